@@ -1,0 +1,224 @@
+//! What data servers, the metadata server and commands say to each other over a control link.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use crate::layout::{ClusterId, DriveId, Epoch, FileId, ObjectId, SegmentIndex, Timestamp};
+use crate::xdr::{Decoder, Encoder, List, Xdr, XdrError, xdr_enum, xdr_struct, xdr_union};
+
+/// A data server serves for this long after it *sent* a heartbeat that was answered with a grant.
+pub const LEASE: Duration = Duration::from_secs(3);
+pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
+pub const DRIVES_PER_NODE_MAX: usize = 256;
+/// The most objects that one [`Apply`] or [`Probe`] names.
+pub const BATCH_MAX: usize = 1024;
+
+/// A request, with its procedure number and the type of its answer.
+pub trait Request: Xdr {
+    const PROCEDURE: Procedure;
+    type Reply: Xdr;
+}
+
+macro_rules! procedures {
+    ($($request:ident = $number:literal -> $reply:ty;)+) => {
+        xdr_enum! { pub enum Procedure { $($request = $number),+ } }
+        $(impl Request for $request {
+            const PROCEDURE: Procedure = Procedure::$request;
+            type Reply = $reply;
+        })+
+    };
+}
+
+procedures! {
+    // From a data server to the metadata server.
+    Join = 1 -> JoinReply;
+    Heartbeat = 2 -> Lease;
+    FindEnd = 3 -> FileEnd;
+    // From the metadata server to a data server.
+    Apply = 10 -> DriveReply;
+    Probe = 11 -> DriveReply;
+    // From a command to the metadata server.
+    Query = 20 -> QueryReply;
+}
+
+xdr_struct! {
+    /// Drawn at random when a drive is formatted, and kept in its identity file.
+    #[derive(Copy, Hash)]
+    pub struct DriveUuid(pub [u8; 16]);
+
+    #[derive(Copy)]
+    pub struct DriveIdentity {
+        pub cluster: ClusterId,
+        pub uuid: DriveUuid,
+    }
+
+    pub struct JoiningDrive {
+        /// As in the node's configuration.
+        pub path: String,
+        /// `None` if the folder has no identity file.
+        pub identity: Option<DriveIdentity>,
+        /// The highest epoch in the drive's journal. A store that has not reached it is out of date.
+        pub epoch: Epoch,
+    }
+
+    /// The first call on a data server's link.
+    pub struct Join {
+        pub name: String,
+        pub address: Advertised,
+        pub drives: List<JoiningDrive, DRIVES_PER_NODE_MAX>,
+    }
+
+    #[derive(Copy)]
+    pub struct DriveReport {
+        pub drive: DriveId,
+        pub condition: DriveCondition,
+        /// Equal for drives that share one file system, so that `df` counts its space once.
+        pub filesystem: u64,
+        pub total_bytes: u64,
+        /// What clients may still write: the file system's free space less the reserve.
+        pub free_bytes: u64,
+    }
+
+    /// Sent every [`HEARTBEAT_INTERVAL`], and at once when a drive's condition changes.
+    pub struct Heartbeat {
+        pub drives: List<DriveReport, DRIVES_PER_NODE_MAX>,
+    }
+
+    /// A READ reaches past its object's end: is the rest a hole, or the end of the file?
+    pub struct FindEnd {
+        pub file: FileId,
+        pub segment: SegmentIndex,
+        pub object: Option<ObjectId>,
+        /// The file offset at which the READ ends.
+        pub read_end: u64,
+    }
+
+    #[derive(Copy)]
+    pub struct ObjectRef {
+        pub object: ObjectId,
+        /// As in a handle: an object shorter than this is lost.
+        pub stored_length: u64,
+    }
+
+    /// A change to an object that the metadata server has recorded, and repeats until it is acknowledged.
+    pub struct Intent {
+        pub epoch: Epoch,
+        pub target: ObjectRef,
+        pub action: Action,
+    }
+
+    /// Carries out intents in order and durably. The reply has each object's state afterwards.
+    pub struct Apply {
+        pub drive: DriveId,
+        pub intents: List<Intent, BATCH_MAX>,
+    }
+
+    /// Asks for objects' states, which include every WRITE that was answered. Changes and syncs nothing.
+    pub struct Probe {
+        pub drive: DriveId,
+        pub objects: List<ObjectRef, BATCH_MAX>,
+    }
+
+    #[derive(Copy)]
+    pub struct Contents {
+        pub length: u64,
+        pub allocated_bytes: u64,
+        /// Rises with every WRITE and with nothing else. Zero if the drive no longer remembers one.
+        pub written_at: Timestamp,
+    }
+}
+
+xdr_enum! {
+    pub enum DriveCondition {
+        Healthy = 0,
+        /// Refuses writes for lack of space.
+        Full = 1,
+        /// Serves nothing: its journal cannot be written, or its identity file is gone.
+        Failed = 2,
+    }
+
+    pub enum Lease {
+        Granted = 0,
+        /// Intents from the node's absence are still on their way. Ask again soon.
+        Withheld = 1,
+    }
+}
+
+xdr_union! {
+    /// Where clients reach a data server.
+    #[derive(Copy)]
+    pub enum Advertised {
+        At(SocketAddr) = 0,
+        /// At the address that it joined from.
+        JoinedFrom { port: u32 } = 1,
+        /// In the metadata server's process: at whichever address the client reached that.
+        BesideMetadata { port: u32 } = 2,
+    }
+
+    pub enum JoinReply {
+        /// `drives` are in the order of the request. Handles below `floor` are from an earlier term.
+        Accepted { cluster: ClusterId, floor: Epoch, drives: List<DriveId, DRIVES_PER_NODE_MAX> } = 0,
+        /// Every drive without an identity is new: format those, then join again.
+        Format { cluster: ClusterId } = 1,
+        Refused { reason: String } = 2,
+    }
+
+    #[derive(Copy)]
+    pub enum FileEnd {
+        /// The file's size, or any value up to it that is beyond `read_end`.
+        Size(u64) = 0,
+        /// The segment has another object now, or the file is gone.
+        Stale = 1,
+        /// A data server that would know is away. Ask again.
+        Unknown = 2,
+    }
+
+    #[derive(Copy)]
+    pub enum Action {
+        /// Fence writes, drain those in flight, sync. If the object is absent, fence reads too.
+        Seal = 0,
+        /// As `Seal`, but fence reads too and drop the bytes from `length` on. Never extends.
+        Cut { length: u64 } = 1,
+        /// Fence everything and free the space.
+        Delete = 2,
+        /// The file may now be longer than this object: disregard `ENDS_FILE` in handles. Fences nothing.
+        Outgrow = 3,
+    }
+
+    #[derive(Copy)]
+    pub enum ObjectState {
+        /// Never written, or deleted.
+        Absent = 0,
+        Present(Contents) = 1,
+        /// It existed, and is now missing, too short or unreadable.
+        Lost = 2,
+    }
+
+    pub enum DriveReply {
+        Objects(List<ObjectState, BATCH_MAX>) = 0,
+        Failed { reason: String } = 1,
+    }
+
+    pub enum Query {
+        Status = 0,
+        Info { path: Bytes } = 1,
+    }
+
+    pub enum QueryReply {
+        /// One of the reports in [`super::reports`]. JSON lets a command read a newer server's answer.
+        Json(Bytes) = 0,
+        Failed { reason: String } = 1,
+    }
+}
+
+impl Xdr for SocketAddr {
+    fn encode(&self, out: &mut Encoder) {
+        out.put(&self.to_string());
+    }
+
+    fn decode(input: &mut Decoder) -> Result<Self, XdrError> {
+        input.get::<String>()?.parse().map_err(|_| XdrError::BadText)
+    }
+}

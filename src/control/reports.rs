@@ -1,0 +1,84 @@
+//! The answers to commands. Their field names are the `--json` output, which users' scripts read.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Health {
+    Ok,
+    Degraded,
+    Down,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum NodeState {
+    Up,
+    Down,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DriveState {
+    Up,
+    Full,
+    Failed,
+    /// Its node is down, or runs without it.
+    Absent,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StatusReport {
+    pub health: Health,
+    /// One sentence for each thing that needs an admin.
+    pub warnings: Vec<String>,
+    pub clients: u64,
+    pub files: u64,
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+    pub nodes: Vec<NodeReport>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NodeReport {
+    pub name: String,
+    pub state: NodeState,
+    pub address: Option<String>,
+    /// The space that file data takes on the node.
+    pub used_bytes: u64,
+    pub drives: Vec<DriveStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DriveStatus {
+    pub path: String,
+    pub state: DriveState,
+    pub used_bytes: u64,
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct InfoReport {
+    /// `file`, `folder`, `symlink` or `special`.
+    pub kind: String,
+    pub size: u64,
+    pub stripe: Option<u64>,
+    /// Only those below the size. Holes have no segment.
+    pub segments: Vec<SegmentReport>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SegmentReport {
+    pub offset: u64,
+    pub length: u64,
+    pub sealed: bool,
+    pub copies: Vec<CopyReport>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CopyReport {
+    pub node: Option<String>,
+    pub tier: String,
+    pub drive: String,
+}

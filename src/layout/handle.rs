@@ -1,0 +1,128 @@
+//! The NFSv3 file handle in a layout: a signed capability that a data server checks without asking anyone.
+//!
+//! No handle outlives its term, so this form is not a stored format.
+
+use std::ops::Range;
+
+use bytes::{Buf, BufMut, Bytes};
+
+use super::{ClusterId, DriveId, Epoch, FileId, ObjectId, Secret, SegmentIndex, Stripe};
+
+const FORMAT: u8 = 1;
+const STORED_LENGTH_BYTES: usize = 6;
+const BODY_BYTES: usize = 34 + STORED_LENGTH_BYTES;
+const SIGNATURE_BYTES: usize = 16;
+const _: () = assert!(BODY_BYTES + SIGNATURE_BYTES <= 64, "NFS3_FHSIZE");
+
+bitflags::bitflags! {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Rights: u8 {
+        /// May write as well as read.
+        const WRITE = 1;
+        /// When the handle was made, the file ended where this object does.
+        const ENDS_FILE = 2;
+        /// The metadata server's own handle, for a client without layouts.
+        const PROXY = 4;
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DataHandle {
+    pub file: FileId,
+    pub segment: SegmentIndex,
+    pub stripe: Stripe,
+    /// `None` for a hole. Such a handle only reads, and only while the metadata server confirms the hole.
+    pub object: Option<ObjectId>,
+    pub drive: DriveId,
+    pub epoch: Epoch,
+    pub rights: Rights,
+    /// The object is known to hold this many bytes durably. If it is shorter or absent, it is lost.
+    pub stored_length: u64,
+}
+
+#[derive(Clone)]
+pub struct HandleKey([u8; 32]);
+
+impl HandleKey {
+    pub fn new(secret: &Secret, cluster: ClusterId) -> Self {
+        Self(secret.key("fanfs 1 data handle", &cluster.0))
+    }
+
+    fn signature(&self, body: &[u8]) -> u128 {
+        Buf::get_u128(&mut &blake3::keyed_hash(&self.0, body).as_bytes()[..])
+    }
+}
+
+impl DataHandle {
+    /// The file offsets that the handle reaches. The object's first byte is at `start`.
+    pub fn range(&self) -> Range<u64> {
+        self.stripe.range(self.segment)
+    }
+
+    pub fn sign(&self, key: &HandleKey) -> Bytes {
+        let mut out = Vec::with_capacity(BODY_BYTES + SIGNATURE_BYTES);
+        out.put_u8(FORMAT);
+        out.put_u8(self.rights.bits());
+        out.put_u16(self.segment.0 as u16);
+        out.put_u16(self.stripe.units());
+        out.put_u32(self.drive.0);
+        out.put_u64(self.file.0);
+        out.put_u64(self.object.map_or(0, |object| object.0));
+        out.put_u64(self.epoch.0);
+        out.put_uint(self.stored_length, STORED_LENGTH_BYTES);
+        out.put_u128(key.signature(&out));
+        out.into()
+    }
+
+    /// `None` unless `key` signed exactly these bytes.
+    pub fn verify(signed: &[u8], key: &HandleKey) -> Option<Self> {
+        let (mut body, signature) = signed.split_at_checked(BODY_BYTES)?;
+        // One XOR of whole words, so that the time taken does not tell how many bytes were right.
+        let difference = u128::from_be_bytes(signature.try_into().ok()?) ^ key.signature(body);
+        if difference != 0 || body.get_u8() != FORMAT {
+            return None;
+        }
+        Some(Self {
+            rights: Rights::from_bits(body.get_u8())?,
+            segment: SegmentIndex(body.get_u16().into()),
+            stripe: Stripe::from_units(body.get_u16())?,
+            drive: DriveId(body.get_u32()),
+            file: FileId(body.get_u64()),
+            object: Some(ObjectId(body.get_u64())).filter(|object| object.0 != 0),
+            epoch: Epoch(body.get_u64()),
+            stored_length: body.get_uint(STORED_LENGTH_BYTES),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_signed_bytes_under_the_same_key_verify() {
+        let key = |secret, cluster| {
+            HandleKey::new(&Secret::from_text(&[secret; 32]).unwrap(), ClusterId([cluster; 16]))
+        };
+        let handle = DataHandle {
+            file: FileId(7),
+            segment: SegmentIndex(900),
+            stripe: Stripe::DEFAULT,
+            object: Some(ObjectId(9)),
+            drive: DriveId(3),
+            epoch: Epoch(1 << 40),
+            rights: Rights::WRITE,
+            stored_length: 1 << 40,
+        };
+        let signed = handle.sign(&key(b'a', 1));
+        assert_eq!(DataHandle::verify(&signed, &key(b'a', 1)), Some(handle));
+        assert_eq!(DataHandle::verify(&signed, &key(b'b', 1)), None);
+        assert_eq!(DataHandle::verify(&signed, &key(b'a', 2)), None);
+        for at in 0..signed.len() {
+            let mut changed = signed.to_vec();
+            changed[at] ^= 1;
+            assert_eq!(DataHandle::verify(&changed, &key(b'a', 1)), None);
+            assert_eq!(DataHandle::verify(&signed[..at], &key(b'a', 1)), None);
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! Paths from the root of the namespace, as exports, policies and commands name them.
+
+use std::fmt;
+
+use bytes::Bytes;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct NamespacePath(Vec<Bytes>);
+
+impl NamespacePath {
+    /// Repeated slashes and `.` are dropped. `None` if the path has a `..` or a NUL.
+    pub fn parse(path: &[u8]) -> Option<Self> {
+        let names = path.split(|&byte| byte == b'/').filter(|name| !matches!(*name, b"" | b"."));
+        let checked =
+            names.map(|name| (name != b".." && !name.contains(&0)).then(|| Bytes::copy_from_slice(name)));
+        checked.collect::<Option<_>>().map(Self)
+    }
+
+    pub fn names(&self) -> &[Bytes] {
+        &self.0
+    }
+}
+
+impl fmt::Display for NamespacePath {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0.is_empty() {
+            return out.write_str("/");
+        }
+        self.0.iter().try_for_each(|name| write!(out, "/{}", String::from_utf8_lossy(name).escape_debug()))
+    }
+}

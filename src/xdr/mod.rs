@@ -1,0 +1,10 @@
+//! The XDR codec and the wire types of RPC, NFSv3, NFSv4.2 and flexible files. No I/O.
+
+mod codec;
+mod derive;
+pub mod nfs3;
+pub mod nfs4;
+pub mod rpc;
+
+pub use codec::{Decoder, Encoder, List, Opaque, Xdr, XdrError};
+pub(crate) use derive::{xdr_enum, xdr_struct, xdr_union};
