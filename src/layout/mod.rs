@@ -4,10 +4,12 @@ mod grid;
 mod handle;
 mod ids;
 mod path;
+mod policy;
 mod secret;
 
 pub use grid::{FILE_SIZE_MAX, SegmentIndex, Stripe};
 pub use handle::{DataHandle, HandleKey, Rights};
 pub use ids::{ClusterId, DriveId, Epoch, FileId, ObjectId, Term, Timestamp, VolumeId};
 pub use path::NamespacePath;
+pub use policy::{Rule, stripe_for};
 pub use secret::Secret;
