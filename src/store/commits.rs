@@ -1,0 +1,173 @@
+//! The queue between the store and its committer, and the ways to wait on it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+use tokio::sync::{SetOnce, oneshot};
+
+use super::StoreError;
+use super::engine::{Change, GROUP_BYTES_MAX, Space, Unit};
+
+/// A unit's place in the order of commits since the store was opened. The default is always durable.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Sequence(u64);
+
+/// The side of a store that is used outside the metadata server's lock.
+#[derive(Clone)]
+pub struct Commits(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    queue: Mutex<Queue>,
+    has_work: Condvar,
+    /// Changes only under `queue`'s lock, so that a waiter cannot miss its commit.
+    durable: AtomicU64,
+    backlog_bytes: AtomicUsize,
+    backlog_bytes_max: usize,
+    free_bytes: AtomicU64,
+    is_low: AtomicBool,
+    failure: SetOnce<StoreError>,
+}
+
+#[derive(Default)]
+struct Queue {
+    units: VecDeque<Unit>,
+    last: Sequence,
+    waiters: Vec<(Sequence, oneshot::Sender<()>)>,
+    is_closed: bool,
+}
+
+impl Commits {
+    /// Returns once `sequence` is durable. If its commit fails this never returns, so that nothing
+    /// can be acknowledged by mistake; the server stops on [`Commits::failed`].
+    pub async fn durable(&self, sequence: Sequence) {
+        if sequence <= self.last_durable() {
+            return;
+        }
+        let (sender, receiver) = oneshot::channel();
+        {
+            let mut queue = self.0.queue.lock();
+            if sequence <= self.last_durable() {
+                return;
+            }
+            queue.waiters.push((sequence, sender));
+        }
+        if receiver.await.is_err() {
+            std::future::pending().await
+        }
+    }
+
+    /// Returns once the committer is close enough behind for more work to start.
+    pub async fn room(&self) {
+        loop {
+            // Read first: a backlog seen afterwards then includes the next unit.
+            let Sequence(durable) = self.last_durable();
+            if self.0.backlog_bytes.load(Ordering::Acquire) <= self.0.backlog_bytes_max {
+                return;
+            }
+            self.durable(Sequence(durable + 1)).await;
+        }
+    }
+
+    /// Waits for every unit finished so far.
+    pub async fn flush(&self) -> Result<(), StoreError> {
+        let last = self.0.queue.lock().last;
+        tokio::select! {
+            biased;
+            () = self.durable(last) => Ok(()),
+            error = self.failed() => Err(error),
+        }
+    }
+
+    /// Returns once the store has stopped committing for good.
+    pub async fn failed(&self) -> StoreError {
+        self.0.failure.wait().await.clone()
+    }
+
+    /// The committer's last look at the disk. Costs no system call.
+    pub fn space(&self) -> Space {
+        Space {
+            free_bytes: self.0.free_bytes.load(Ordering::Relaxed),
+            is_low: self.0.is_low.load(Ordering::Relaxed),
+        }
+    }
+
+    pub(super) fn new(backlog_bytes_max: usize) -> Self {
+        Self(Arc::new(Shared { backlog_bytes_max, ..Shared::default() }))
+    }
+
+    pub(super) fn last_durable(&self) -> Sequence {
+        Sequence(self.0.durable.load(Ordering::Acquire))
+    }
+
+    pub(super) fn enqueue(&self, changes: Arc<[Change]>) -> Unit {
+        let bytes = changes.iter().map(Change::bytes).sum();
+        let mut queue = self.0.queue.lock();
+        queue.last.0 += 1;
+        let unit = Unit { sequence: queue.last, changes, bytes };
+        queue.units.push_back(unit.clone());
+        self.0.backlog_bytes.fetch_add(bytes, Ordering::AcqRel);
+        drop(queue);
+        self.0.has_work.notify_one();
+        unit
+    }
+
+    /// Waits up to `timeout` for a unit. False once the store is closed and nothing is queued.
+    pub(super) fn wait_for_work(&self, timeout: Duration) -> bool {
+        let mut queue = self.0.queue.lock();
+        if queue.units.is_empty() && !queue.is_closed {
+            self.0.has_work.wait_for(&mut queue, timeout);
+        }
+        !(queue.units.is_empty() && queue.is_closed)
+    }
+
+    /// The oldest units, as many as fit in one commit. None after a failure, which left a gap.
+    pub(super) fn take_group(&self) -> Vec<Unit> {
+        if self.has_failed() {
+            return Vec::new();
+        }
+        let mut queue = self.0.queue.lock();
+        let mut bytes = 0;
+        let fitting = queue.units.iter().take_while(|unit| {
+            bytes += unit.bytes;
+            bytes <= GROUP_BYTES_MAX
+        });
+        let count = fitting.count().max(1).min(queue.units.len());
+        queue.units.drain(..count).collect()
+    }
+
+    pub(super) fn acknowledge(&self, group: &[Unit]) {
+        let Some(last) = group.last() else { return };
+        let mut queue = self.0.queue.lock();
+        self.0.backlog_bytes.fetch_sub(group.iter().map(|unit| unit.bytes).sum(), Ordering::AcqRel);
+        self.0.durable.store(last.sequence.0, Ordering::Release);
+        let served: Vec<_> = queue.waiters.extract_if(.., |(wanted, _)| *wanted <= last.sequence).collect();
+        drop(queue);
+        for (_, waiter) in served {
+            // The waiter may have been cancelled.
+            let _ = waiter.send(());
+        }
+    }
+
+    pub(super) fn set_space(&self, space: Space) {
+        self.0.free_bytes.store(space.free_bytes, Ordering::Relaxed);
+        self.0.is_low.store(space.is_low, Ordering::Relaxed);
+    }
+
+    pub(super) fn fail(&self, error: StoreError) {
+        // The first failure is the cause of any other.
+        let _ = self.0.failure.set(error);
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        self.0.failure.initialized()
+    }
+
+    pub(super) fn close(&self) {
+        self.0.queue.lock().is_closed = true;
+        self.0.has_work.notify_one();
+    }
+}

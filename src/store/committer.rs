@@ -1,0 +1,82 @@
+//! The thread that commits. It never waits for a group to fill: whatever was finished during one
+//! commit forms the next, so groups grow with the load and a lone operation pays for one sync.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use foldhash::{HashSet, HashSetExt};
+
+use super::engine::{Change, Engine, Epoch, Unit};
+use super::metrics::Metrics;
+use super::{Commits, StoreError};
+
+/// How often an idle committer looks at the free space and lets the engine keep house.
+const IDLE_INTERVAL: Duration = Duration::from_millis(50);
+
+pub struct Committer {
+    engine: Arc<dyn Engine>,
+    epoch: Epoch,
+    commits: Commits,
+    metrics: Metrics,
+}
+
+impl Committer {
+    pub fn new(engine: Arc<dyn Engine>, commits: Commits, metrics: Metrics) -> Result<Self, StoreError> {
+        let epoch = engine.take_epoch()?;
+        commits.set_space(engine.space()?);
+        Ok(Self { engine, epoch, commits, metrics })
+    }
+
+    pub fn run(self) {
+        while !self.commits.has_failed() && self.commits.wait_for_work(IDLE_INTERVAL) {
+            self.commit_group();
+        }
+    }
+
+    /// Commits the next group, if there is one, and keeps house.
+    pub fn commit_group(&self) {
+        if let Err(error) = self.commit(&self.commits.take_group()).and_then(|()| self.maintain()) {
+            self.commits.fail(error);
+        }
+    }
+
+    fn commit(&self, group: &[Unit]) -> Result<(), StoreError> {
+        if group.is_empty() {
+            return Ok(());
+        }
+        group.iter().try_for_each(Unit::check_limits)?;
+        let changes = coalesce(group);
+        let start = Instant::now();
+        self.engine.commit(self.epoch, &changes)?;
+        self.metrics.commits.inc();
+        self.metrics.commit_changes.observe(changes.len() as f64);
+        self.metrics.commit_seconds.observe(start.elapsed().as_secs_f64());
+        self.commits.acknowledge(group);
+        Ok(())
+    }
+
+    fn maintain(&self) -> Result<(), StoreError> {
+        self.engine.maintain()?;
+        let space = self.engine.space()?;
+        match (self.commits.space().is_low, space.is_low) {
+            (false, true) => {
+                tracing::warn!(space.free_bytes, "the metadata disk is nearly full; refusing growth")
+            }
+            (true, false) => tracing::info!(space.free_bytes, "the metadata disk has room again"),
+            _ => {}
+        }
+        self.commits.set_space(space);
+        Ok(())
+    }
+}
+
+/// The last change to each key: many creates in one folder write its record once.
+fn coalesce(group: &[Unit]) -> Vec<&Change> {
+    let mut seen = HashSet::with_capacity(group.iter().map(|unit| unit.changes.len()).sum());
+    group
+        .iter()
+        .rev()
+        .flat_map(|unit| unit.changes.iter())
+        .filter(|change| seen.insert(&*change.key))
+        .collect()
+}

@@ -1,0 +1,91 @@
+//! What the store asks of a database.
+//!
+//! The limits are within FoundationDB's (10 kB keys, 100 kB values, 10 MB transactions with 1 MB
+//! advised), and the key limit within what PostgreSQL can index, so that either can be an engine.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::{Sequence, StoreError};
+
+pub const KEY_BYTES_MAX: usize = 2_000;
+pub const VALUE_BYTES_MAX: usize = 100_000;
+/// The keys and values that one operation may change.
+pub const UNIT_BYTES_MAX: usize = 4_000_000;
+/// A commit takes whole units up to this size, or one larger unit.
+pub const GROUP_BYTES_MAX: usize = 1_000_000;
+/// Finished but uncommitted changes beyond which new work waits, unless the engine asks for less.
+pub const BACKLOG_BYTES_MAX: usize = 8 * GROUP_BYTES_MAX;
+
+pub type Key = Arc<[u8]>;
+pub type Row = (Bytes, Bytes);
+
+pub struct Change {
+    pub key: Key,
+    /// `None` deletes the key.
+    pub value: Option<Bytes>,
+}
+
+impl Change {
+    pub fn bytes(&self) -> usize {
+        self.key.len() + self.value.as_ref().map_or(0, Bytes::len)
+    }
+}
+
+/// The changes of one operation: all of them become durable, or none.
+#[derive(Clone)]
+pub struct Unit {
+    pub sequence: Sequence,
+    pub changes: Arc<[Change]>,
+    pub bytes: usize,
+}
+
+impl Unit {
+    pub fn check_limits(&self) -> Result<(), StoreError> {
+        let check = |what, bytes, bytes_max| {
+            if bytes > bytes_max { Err(StoreError::TooLarge { what, bytes, bytes_max }) } else { Ok(()) }
+        };
+        for change in self.changes.iter() {
+            check("key", change.key.len(), KEY_BYTES_MAX)?;
+            check("value", change.value.as_ref().map_or(0, Bytes::len), VALUE_BYTES_MAX)?;
+        }
+        check("unit of changes", self.bytes, UNIT_BYTES_MAX)
+    }
+}
+
+/// A writer's turn. Taking an epoch fences the holders of all earlier ones.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Epoch(pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Space {
+    pub free_bytes: u64,
+    /// What is left is needed to commit removals and to compact: refuse growth.
+    pub is_low: bool,
+}
+
+/// An ordered key-value database. Reads may run while another thread commits.
+pub trait Engine: Send + Sync {
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>, StoreError>;
+
+    /// The first `limit` rows whose keys have `prefix`, starting at `from`, which has it too.
+    fn scan(&self, prefix: &[u8], from: &[u8], limit: usize) -> Result<Vec<Row>, StoreError>;
+
+    fn take_epoch(&self) -> Result<Epoch, StoreError>;
+
+    /// Applies all changes or none, durably, if `epoch` is still the latest. Keys are distinct.
+    fn commit(&self, epoch: Epoch, changes: &[&Change]) -> Result<(), StoreError>;
+
+    fn space(&self) -> Result<Space, StoreError>;
+
+    /// Housekeeping. The committer calls it between commits, and regularly when idle.
+    fn maintain(&self) -> Result<(), StoreError> {
+        Ok(())
+    }
+
+    /// How much may be waiting for a commit when [`Space::is_low`] turns true.
+    fn backlog_bytes_max(&self) -> usize {
+        BACKLOG_BYTES_MAX
+    }
+}

@@ -1,0 +1,34 @@
+//! Why a store did not open, or stopped. Each message is complete, for the operator.
+
+use std::error::Error;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::FORMAT_VERSION;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("the metadata store {0:?} is in use by another server; stop that one or choose another folder")]
+    Locked(PathBuf),
+    #[error("{folder:?} is not a metadata store: it holds {name:?}; choose an empty folder")]
+    Foreign { folder: PathBuf, name: std::ffi::OsString },
+    #[error(
+        "the metadata store {folder:?} has format version {version}, and this fanfs reads up to \
+         version {FORMAT_VERSION}; run a newer fanfs"
+    )]
+    NewerFormat { folder: PathBuf, version: u32 },
+    #[error("the metadata store {folder:?} is damaged: {fault}; restore the whole folder from a backup")]
+    Damaged { folder: PathBuf, fault: String },
+    #[error("another metadata server has taken over the store")]
+    Fenced,
+    #[error("the metadata store was given a {what} of {bytes} bytes; the limit is {bytes_max}")]
+    TooLarge { what: &'static str, bytes: usize, bytes_max: usize },
+    #[error("the metadata store could not {action}: {cause}")]
+    Failed { action: String, cause: Arc<dyn Error + Send + Sync> },
+}
+
+impl StoreError {
+    pub(super) fn failed(action: impl Into<String>, cause: impl Error + Send + Sync + 'static) -> Self {
+        Self::Failed { action: action.into(), cause: Arc::new(cause) }
+    }
+}
