@@ -1,12 +1,33 @@
 //! A node's configuration: the checked settings that the rest of the program uses.
+//!
+//! `document` turns YAML into a tree that remembers its lines, `schema` reads the keys out of it,
+//! `values` parses what they hold, and `files` checks what they name on disk. Every fault carries its
+//! line and a way to mend it. `docs/configuration.md` is the reference for users.
+
+mod document;
+mod error;
+mod files;
+mod quickstart;
+mod schema;
+#[cfg(test)]
+mod tests;
+mod values;
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use ipnet::IpNet;
 
+pub use self::error::ConfigError;
+use self::error::Fault;
+use self::files::Folders;
+pub use self::quickstart::{parse_allow, parse_listen, quickstart};
 use crate::layout::{NamespacePath, Rule, Secret};
+
+const MDS_PORT: u16 = 2049;
+const DS_PORT: u16 = 2050;
+const ADMIN_PORT: u16 = 9049;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -15,6 +36,24 @@ pub struct Config {
     pub admin: SocketAddr,
     pub mds: Option<MdsConfig>,
     pub ds: Option<DsConfig>,
+}
+
+impl Config {
+    /// For commands that only talk to a server: reads the file and the secret, and no other path.
+    pub fn load(file: &Path) -> Result<Self, ConfigError> {
+        Self::read(file).map(|(config, _)| config).map_err(|fault| fault.in_file(file))
+    }
+
+    /// For `serve` and `config check`: also makes sure that the store and the drives are usable.
+    pub fn load_to_serve(file: &Path) -> Result<Self, ConfigError> {
+        Self::read(file)
+            .and_then(|(config, folders)| folders.check().map(|()| config))
+            .map_err(|fault| fault.in_file(file))
+    }
+
+    fn read(file: &Path) -> Result<(Self, Folders), Fault> {
+        schema::read(&files::read_text(file)?, &files::folder_of(file)?, files::read_secret)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -58,7 +97,7 @@ pub enum Squash {
 pub struct DsConfig {
     pub listen: SocketAddr,
     pub advertise: Option<SocketAddr>,
-    /// Each is `host:port`, to be resolved at every try.
+    /// Each is `host:port`, to be resolved at every try. Never empty.
     pub join: Vec<String>,
     pub drives: Vec<PathBuf>,
     pub engine: Engine,

@@ -1,0 +1,29 @@
+# A data server. The file names no address of its own, so every machine with
+# the same drives can use it unchanged. Nodes start in any order.
+#
+#   fanfs config check data-server.yaml
+#   fanfs serve --config data-server.yaml
+#
+# docs/configuration.md lists every key.
+
+# Unique in the cluster. The default is the host name.
+#name: gpu-07
+
+# A copy of the metadata server's.
+secret_file: /etc/fanfs/secret
+
+# /metrics and /ready.
+admin: 0.0.0.0:9049
+
+ds:
+  # Clients read and write here.
+  listen: 0.0.0.0:2050
+  # Clients are sent to the address that this node joins from. Set this if they
+  # must use another, as on a separate storage network or behind NAT.
+  #advertise: 10.0.0.7:2050
+  # The metadata server's `admin` address.
+  join: [10.0.0.1:9049]
+  # One folder on each mounted drive.
+  drives: [/nvme0, /nvme1]
+  # auto uses io_uring where the kernel allows it, and threads elsewhere.
+  engine: auto

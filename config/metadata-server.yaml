@@ -1,0 +1,49 @@
+# The metadata server of a cluster. Each machine with drives runs data-server.yaml.
+#
+#   fanfs config check metadata-server.yaml
+#   fanfs serve --config metadata-server.yaml
+#
+# docs/configuration.md lists every key.
+
+name: mds-1
+
+# The same on every node: any text of 32 bytes or more. To make one:
+#   (umask 077; head -c 32 /dev/urandom | base64 >/etc/fanfs/secret)
+secret_file: /etc/fanfs/secret
+
+# Data servers join here. Also commands, /metrics and /ready.
+admin: 10.0.0.1:9049
+
+mds:
+  # Clients run: mount -t nfs -o vers=4.2 10.0.0.1:/ /mnt
+  listen: 10.0.0.1:2049
+  # Names, attributes and the whereabouts of all data. Put it on a fast disk.
+  store: /var/lib/fanfs
+  # Memory for metadata.
+  cache: 2GiB
+  # How long a silent client keeps its open files.
+  lease: 90s
+
+  # As in exports(5), an export is read-only, squashes root and wants a
+  # privileged source port unless it says otherwise.
+  exports:
+    # The compute nodes.
+    - path: /
+      clients: [10.0.0.0/16]
+      access: rw
+    # An admin host, whose root stays root.
+    - path: /
+      clients: [10.1.0.5]
+      access: rw
+      root_squash: false
+    # Another network may read one folder, as the anonymous user.
+    - path: /datasets
+      clients: [10.2.0.0/16]
+      all_squash: true
+
+  # For each setting, the last matching rule wins.
+  policies:
+    # A file moves on to the next data server every `stripe` bytes.
+    - {path: /, copies: 1, stripe: 64MiB}
+    # A short stripe spreads even a modest file over many servers.
+    - {path: /datasets, stripe: 8MiB}

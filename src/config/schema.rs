@@ -1,0 +1,342 @@
+//! The keys of the file, their defaults, and the rules that span several of them.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use ipnet::IpNet;
+
+use super::document::{Document, Keys, Node, Section};
+use super::error::{Fault, quoted};
+use super::files::{Folder, Folders};
+use super::{
+    ADMIN_PORT, Access, Config, DS_PORT, DsConfig, Engine, Export, MDS_PORT, MdsConfig, Squash, values,
+};
+use crate::layout::{NamespacePath, Rule, Secret, Stripe};
+
+const LEASE_DEFAULT: Duration = Duration::from_secs(90);
+/// The bounds of the kernel's own server.
+const LEASE_SECONDS: RangeInclusive<u64> = 10..=3600;
+const CACHE_BYTES_DEFAULT: u64 = 512 << 20;
+const CACHE_BYTES: RangeInclusive<u64> = 16 << 20..=1 << 40;
+const NOBODY: u32 = 65534;
+pub const LOOPBACK: [IpNet; 2] = [
+    IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(127, 0, 0, 0)), 8),
+    IpNet::new_assert(IpAddr::V6(Ipv6Addr::LOCALHOST), 128),
+];
+
+const TOP: Keys = Keys {
+    place: "at the top level",
+    known: &["name", "secret_file", "admin", "mds", "ds"],
+    unsupported: &[],
+    foreign: &[("hostname", "name")],
+};
+const MDS: Keys = Keys {
+    place: "under `mds`",
+    known: &["listen", "store", "lease", "cache", "exports", "policies", "volume", "at"],
+    unsupported: &["buckets", "rebuild_after"],
+    foreign: &[("port", "listen"), ("bind", "listen")],
+};
+const EXPORT: Keys = Keys {
+    place: "in an export",
+    known: &["path", "clients", "access", "root_squash", "all_squash", "anonuid", "anongid", "secure"],
+    unsupported: &[],
+    foreign: &[
+        ("rw", "access: rw"),
+        ("ro", "access: ro"),
+        ("no_root_squash", "root_squash: false"),
+        ("no_all_squash", "all_squash: false"),
+        ("insecure", "secure: false"),
+    ],
+};
+const POLICY: Keys = Keys {
+    place: "in a policy",
+    known: &["path", "stripe", "copies"],
+    unsupported: &["min_copies", "write", "tier", "idle_for", "tag", "cache"],
+    foreign: &[("replicas", "copies")],
+};
+const DS: Keys = Keys {
+    place: "under `ds`",
+    known: &["listen", "advertise", "join", "drives", "engine", "tier"],
+    unsupported: &["failure_domain", "local_clients"],
+    foreign: &[("port", "listen"), ("bind", "listen"), ("disks", "drives")],
+};
+const SECTIONS: &[&Keys] = &[&TOP, &MDS, &EXPORT, &POLICY, &DS];
+
+/// Relative paths start at `base`. The secret is read last, so that faults in the text show anywhere.
+pub fn read(
+    text: &str,
+    base: &Path,
+    read_secret: impl FnOnce(&Path) -> Result<Secret, Fault>,
+) -> Result<(Config, Folders), Fault> {
+    let document = Document::parse(text)?;
+    let top = document.root().section(&TOP, SECTIONS)?;
+    let mds_section = top.get("mds").map(|node| node.section(&MDS, SECTIONS)).transpose()?;
+    let ds_section = top.get("ds").map(|node| node.section(&DS, SECTIONS)).transpose()?;
+    let mut folders = Folders::default();
+    let mut ports = Ports::default();
+
+    let mds = mds_section.map(|section| read_mds(&section, base, &mut folders, &mut ports)).transpose()?;
+    let admin = top.optional("admin", |text| values::socket_address(text, ADMIN_PORT))?;
+    let mds_admin = mds.as_ref().map(|mds| admin.unwrap_or(SocketAddr::new(mds.listen.ip(), ADMIN_PORT)));
+    let mds_addresses = mds.as_ref().map(|mds| mds.listen).zip(mds_admin);
+    let ds = ds_section
+        .map(|section| read_ds(&section, mds_addresses, base, &mut folders, &mut ports))
+        .transpose()?;
+    let ds_admin = ds.as_ref().map(|ds| admin.unwrap_or(SocketAddr::new(ds.listen.ip(), ADMIN_PORT)));
+    let admin = mds_admin.or(ds_admin).ok_or_else(|| {
+        document.root().fault("it has no role to run", "add an `mds` section, a `ds` section, or both")
+    })?;
+    ports.claim("admin", admin, top.line_of("admin"))?;
+
+    let name = match top.optional("name", values::node_name)? {
+        Some(name) => name,
+        None => host_name()?,
+    };
+    let secret =
+        top.require("secret_file", "/etc/fanfs/secret")?.parse(|text| read_secret(&base.join(text)))?;
+    Ok((Config { name, secret, admin, mds, ds }, folders))
+}
+
+pub fn host_name() -> Result<String, Fault> {
+    values::node_name(&rustix::system::uname().nodename().to_string_lossy())
+}
+
+/// Where to listen so that these clients can connect: on loopback if that is enough.
+pub fn host_for(clients: &[IpNet]) -> IpAddr {
+    let is_remote = |client: &&IpNet| !LOOPBACK.iter().any(|loopback| loopback.contains(*client));
+    let is_ipv6 = |client: &IpNet| client.addr().is_ipv6();
+    let remote: Vec<_> = clients.iter().filter(is_remote).copied().collect();
+    match remote.as_slice() {
+        [] if clients.iter().all(is_ipv6) => Ipv6Addr::LOCALHOST.into(),
+        [] => Ipv4Addr::LOCALHOST.into(),
+        _ if remote.iter().any(is_ipv6) => Ipv6Addr::UNSPECIFIED.into(),
+        _ => Ipv4Addr::UNSPECIFIED.into(),
+    }
+}
+
+fn read_mds(
+    section: &Section,
+    base: &Path,
+    folders: &mut Folders,
+    ports: &mut Ports,
+) -> Result<MdsConfig, Fault> {
+    section.optional("volume", |text| only(text, "root", "a second volume"))?;
+    section.optional("at", |text| only(text, "/", "a second volume"))?;
+    let exports = match section.get("exports") {
+        Some(node) => read_exports(node)?,
+        None => vec![Export {
+            access: Access::ReadWrite,
+            ..default_export(NamespacePath::default(), LOOPBACK.into())
+        }],
+    };
+    let rules = section.get("policies").map(Node::items).unwrap_or_default();
+    let policies = rules.into_iter().map(read_rule).collect::<Result<_, _>>()?;
+    let lease = section.optional("lease", lease)?.unwrap_or(LEASE_DEFAULT);
+    let cache_bytes = section.optional("cache", cache_bytes)?.unwrap_or(CACHE_BYTES_DEFAULT);
+
+    let listen =
+        section.optional("listen", |text| values::socket_address(text, MDS_PORT))?.unwrap_or_else(|| {
+            let clients: Vec<_> = exports.iter().flat_map(|export| &export.clients).copied().collect();
+            SocketAddr::new(host_for(&clients), MDS_PORT)
+        });
+    ports.claim("mds.listen", listen, section.line_of("listen"))?;
+
+    let store = section.require("store", "/var/lib/fanfs")?.parse(|text| store_path(text, base))?;
+    folders.store = Some(Folder { path: store.clone(), line: section.line_of("store") });
+    Ok(MdsConfig { listen, store, lease, exports, policies, cache_bytes })
+}
+
+/// For a key of which only the default value is built.
+fn only(text: &str, default: &str, feature: &str) -> Result<(), Fault> {
+    if text == default {
+        return Ok(());
+    }
+    Err(Fault::new(
+        format!("{} needs {feature}, which is not supported yet", quoted(text)),
+        format!("write `{default}`, or remove the key"),
+    ))
+}
+
+fn store_path(text: &str, base: &Path) -> Result<PathBuf, Fault> {
+    let suggestion = "name a folder for the embedded store, such as /var/lib/fanfs";
+    // The rest of a URL may hold a password, so no message repeats it.
+    match text.split_once("://") {
+        Some(("postgresql" | "postgres", _)) => {
+            Err(Fault::new("a PostgreSQL store is not supported yet", suggestion))
+        }
+        Some((scheme, _)) => Err(Fault::new(format!("there is no {} store", quoted(scheme)), suggestion)),
+        None => Ok(local_path(text, base)),
+    }
+}
+
+fn local_path(text: &str, base: &Path) -> PathBuf {
+    base.join(text).components().collect()
+}
+
+fn lease(text: &str) -> Result<Duration, Fault> {
+    let lease = values::duration(text)?;
+    if lease.subsec_nanos() == 0 && LEASE_SECONDS.contains(&lease.as_secs()) {
+        return Ok(lease);
+    }
+    let (shortest, longest) = LEASE_SECONDS.into_inner();
+    Err(Fault::new(
+        format!("{} is not a possible lease", quoted(text)),
+        format!("write whole seconds from {shortest}s to {longest}s"),
+    ))
+}
+
+fn cache_bytes(text: &str) -> Result<u64, Fault> {
+    Some(values::size(text)?).filter(|bytes| CACHE_BYTES.contains(bytes)).ok_or_else(|| {
+        Fault::new(
+            format!("{} is out of range", quoted(text)),
+            "write a size from 16MiB to 1TiB, with its unit",
+        )
+    })
+}
+
+fn stripe(text: &str) -> Result<Stripe, Fault> {
+    Stripe::from_bytes(values::size(text)?).ok_or_else(|| {
+        Fault::new(
+            format!("{} is not a possible stripe", quoted(text)),
+            "write a multiple of 2MiB, from 2MiB to 64GiB, with its unit",
+        )
+    })
+}
+
+fn copies(text: &str) -> Result<(), Fault> {
+    match text.parse::<u64>() {
+        Ok(1..) => only(text, "1", "replication"),
+        _ => Err(Fault::new(
+            format!("{} is not a number of copies", quoted(text)),
+            "write `1`, or remove the key",
+        )),
+    }
+}
+
+fn read_rule(node: Node) -> Result<Rule, Fault> {
+    let section = node.section(&POLICY, SECTIONS)?;
+    section.optional("copies", copies)?;
+    let stripe = section.optional("stripe", stripe)?;
+    Ok(Rule { path: section.require("path", "/")?.parse(values::namespace_path)?, stripe })
+}
+
+/// An export with the defaults of exports(5).
+fn default_export(path: NamespacePath, clients: Vec<IpNet>) -> Export {
+    let (access, squash) = (Access::ReadOnly, Squash::Root);
+    Export { path, clients, access, squash, anonuid: NOBODY, anongid: NOBODY, secure: true }
+}
+
+fn read_exports(list: Node) -> Result<Vec<Export>, Fault> {
+    let mut exports: Vec<Export> = Vec::new();
+    for node in list.some_items("add an export, or remove the key to export / to this machine only")? {
+        let export = read_export(node)?;
+        let mut earlier =
+            exports.iter().filter(|other| other.path == export.path).flat_map(|other| &other.clients);
+        if let Some(client) = earlier.find(|client| export.clients.contains(client)) {
+            return Err(
+                node.fault(format!("{} is exported to {client} twice", export.path), "keep one of the two")
+            );
+        }
+        exports.push(export);
+    }
+    Ok(exports)
+}
+
+fn read_export(node: Node) -> Result<Export, Fault> {
+    let section = node.section(&EXPORT, SECTIONS)?;
+    let path = section.require("path", "/")?.parse(values::namespace_path)?;
+    let clients = section.require("clients", "[10.0.0.0/16]")?.some_items("add an address or a network")?;
+    let clients =
+        clients.into_iter().map(|client| client.parse(values::network)).collect::<Result<_, _>>()?;
+    let access = |text: &str| values::choice(text, &[("ro", Access::ReadOnly), ("rw", Access::ReadWrite)]);
+    let default = default_export(path, clients);
+    let root_squash = section.optional("root_squash", values::boolean)?;
+    Ok(Export {
+        access: section.optional("access", access)?.unwrap_or(default.access),
+        squash: match (section.optional("all_squash", values::boolean)?, root_squash) {
+            (Some(true), _) => Squash::All,
+            (_, Some(false)) => Squash::None,
+            _ => default.squash,
+        },
+        anonuid: section.optional("anonuid", values::id)?.unwrap_or(default.anonuid),
+        anongid: section.optional("anongid", values::id)?.unwrap_or(default.anongid),
+        secure: section.optional("secure", values::boolean)?.unwrap_or(default.secure),
+        ..default
+    })
+}
+
+/// `mds` gives the NFS and admin addresses of a metadata server in the same file.
+fn read_ds(
+    section: &Section,
+    mds: Option<(SocketAddr, SocketAddr)>,
+    base: &Path,
+    folders: &mut Folders,
+    ports: &mut Ports,
+) -> Result<DsConfig, Fault> {
+    section.optional("tier", |text| only(text, "default", "tiering"))?;
+    let engines = [("auto", Engine::Auto), ("io_uring", Engine::IoUring), ("threads", Engine::Threads)];
+    let engine = section.optional("engine", |text| values::choice(text, &engines))?.unwrap_or(Engine::Auto);
+
+    let default_host = mds.map_or(Ipv4Addr::UNSPECIFIED.into(), |(listen, _)| listen.ip());
+    let listen = section.optional("listen", |text| values::socket_address(text, DS_PORT))?;
+    let listen = listen.unwrap_or(SocketAddr::new(default_host, DS_PORT));
+    ports.claim("ds.listen", listen, section.line_of("listen"))?;
+    let advertise = section.optional("advertise", |text| advertised(text, listen.port()))?;
+
+    let join = match (section.get("join"), mds) {
+        (None, Some((_, admin))) if admin.ip().is_unspecified() => {
+            vec![SocketAddr::from((Ipv4Addr::LOCALHOST, admin.port())).to_string()]
+        }
+        (None, Some((_, admin))) => vec![admin.to_string()],
+        _ => {
+            let peers = section.require("join", "[10.0.0.1:9049]")?;
+            let peers = peers.some_items("add the `admin` address of the metadata server")?;
+            peers
+                .into_iter()
+                .map(|peer| peer.parse(|text| values::peer(text, ADMIN_PORT)))
+                .collect::<Result<_, _>>()?
+        }
+    };
+
+    for node in section.require("drives", "[/nvme0]")?.some_items("add a folder for each drive")? {
+        folders.drives.push(Folder { path: node.parse(|text| Ok(local_path(text, base)))?, line: node.line });
+    }
+    let drives = folders.drives.iter().map(|drive| drive.path.clone()).collect();
+    Ok(DsConfig { listen, advertise, join, drives, engine })
+}
+
+fn advertised(text: &str, default_port: u16) -> Result<SocketAddr, Fault> {
+    Some(values::socket_address(text, default_port)?)
+        .filter(|address| !address.ip().is_unspecified())
+        .ok_or_else(|| {
+            Fault::new(
+                "no client can connect to a wildcard",
+                "write the address at which clients reach this node",
+            )
+        })
+}
+
+/// The addresses that the node will listen on.
+#[derive(Default)]
+struct Ports(Vec<(&'static str, SocketAddr)>);
+
+impl Ports {
+    fn claim(&mut self, key: &'static str, address: SocketAddr, line: u64) -> Result<(), Fault> {
+        // The IPv6 wildcard takes IPv4 connections too.
+        let covers = |a: IpAddr, b: IpAddr| a == b || a.is_unspecified() && (a.is_ipv6() || b.is_ipv4());
+        let clashes = |other: SocketAddr| {
+            other.port() == address.port()
+                && (covers(other.ip(), address.ip()) || covers(address.ip(), other.ip()))
+        };
+        if let Some((other_key, other)) = self.0.iter().find(|(_, other)| clashes(*other)) {
+            let cause = format!("{key} ({address}) and {other_key} ({other}) use the same port");
+            let usual =
+                format!("{MDS_PORT} for mds.listen, {DS_PORT} for ds.listen and {ADMIN_PORT} for admin");
+            return Err(Fault::new(cause, format!("give each its own; the usual ones are {usual}")).at(line));
+        }
+        self.0.push((key, address));
+        Ok(())
+    }
+}

@@ -1,0 +1,272 @@
+//! Whole files, as users write them.
+
+use std::fs;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use tempfile::TempDir;
+
+use super::*;
+
+const BOTH_ROLES: &str = "\
+name: node
+secret_file: secret
+admin: 10.0.0.1:9049
+mds:
+  listen: 10.0.0.1:2049
+  store: store
+  lease: 90s
+  exports:
+    - {path: /, clients: [10.0.0.0/16], access: rw}
+  policies:
+    - {path: /, copies: 1, stripe: 64MiB}
+ds:
+  listen: 10.0.0.1:2050
+  join: [10.0.0.1:9049]
+  drives:
+    - nvme0
+    - nvme1
+";
+
+/// A folder with a secret, a short secret, two drives and a link to the first.
+struct Home(TempDir);
+
+impl Home {
+    fn new() -> Self {
+        let home = tempfile::tempdir().unwrap();
+        fs::write(home.path().join("secret"), [b's'; 32]).unwrap();
+        fs::write(home.path().join("short"), "too short\n").unwrap();
+        for folder in ["nvme0/inner", "nvme1"] {
+            fs::create_dir_all(home.path().join(folder)).unwrap();
+        }
+        std::os::unix::fs::symlink("nvme0", home.path().join("link")).unwrap();
+        Self(home)
+    }
+
+    fn write(&self, text: impl AsRef<[u8]>) -> PathBuf {
+        let file = self.0.path().join("node.yaml");
+        fs::write(&file, text).unwrap();
+        file
+    }
+
+    fn load(&self, text: impl AsRef<[u8]>) -> Result<Config, String> {
+        Config::load_to_serve(&self.write(text)).map_err(|error| error.to_string())
+    }
+}
+
+/// Each case replaces a piece of [`BOTH_ROLES`], and gives the line and the words of the message.
+fn assert_faults(cases: &[(&str, &str, u32, &str)]) {
+    let home = Home::new();
+    let wrong = cases.iter().filter_map(|(old, new, line, words)| {
+        let message = home.load(BOTH_ROLES.replacen(old, new, 1)).err().unwrap_or_default();
+        let is_right = message.contains(&format!("node.yaml: line {line}: ")) && message.contains(words);
+        (!is_right).then(|| format!("{new:?} gave {message:?}"))
+    });
+    assert_eq!(wrong.collect::<Vec<_>>(), [""; 0]);
+}
+
+#[test]
+fn a_wrong_key_is_named_with_its_line_and_a_suggestion() {
+    assert_faults(&[
+        ("  lease:", "  laese:", 7, "did you mean `lease`?"),
+        ("secret_file", "Secret-File", 2, "did you mean `secret_file`?"),
+        ("access: rw", "no_root_squash: true", 9, "did you mean `root_squash: false`?"),
+        ("  lease: 90s", "  zzz: 1", 7, "the keys here are listen, store"),
+        ("  drives:", "drives:", 15, "it belongs under `ds`"),
+        ("  lease: 90s", "  store: other", 7, "duplicate key \"store\""),
+        ("stripe: 64MiB", "stripe:64MiB", 11, "a colon and a space"),
+        ("  store: store\n", "", 4, "\"store\" is missing"),
+        ("clients: [10.0.0.0/16], ", "", 9, "\"clients\" is missing"),
+        ("  lease: 90s", "  \"\\e[2J\": 1", 7, "\"\\u{1b}[2J\""),
+    ]);
+}
+
+#[test]
+fn a_wrong_value_is_named_with_its_line_and_a_suggestion() {
+    assert_faults(&[
+        ("64MiB", "lots", 11, "stripe: \"lots\" is not a size"),
+        ("64MiB", "3MiB", 11, "multiple of 2MiB"),
+        ("90s", "90", 7, "did you mean 90s?"),
+        ("90s", "2d", 7, "from 10s to 3600s"),
+        ("90s", "", 7, "lease: no value"),
+        ("lease: 90s", "cache: 512", 7, "with its unit"),
+        ("name: node", "name: 1.10", 1, "put it in quotes"),
+        ("name: node", "name: two words", 1, "cannot be a node's name"),
+        ("10.0.0.1:2049", "10.0.0.300:2049", 5, "not an IP address"),
+        ("10.0.0.1:2049", "[::1]:2049", 5, "in quotes"),
+        ("10.0.0.0/16", "10.0.0.0/40", 9, "nor a network"),
+        ("10.0.0.0/16", "*", 9, "0.0.0.0/0"),
+        ("10.0.0.0/16", "", 9, "the list is empty"),
+        ("access: rw", "access: write", 9, "one of ro, rw"),
+        ("access: rw", "secure: maybe", 9, "true or false"),
+        ("access: rw", "anonuid: -2", 9, "65534"),
+        ("  policies:", "    - {path: /, clients: 10.0.0.0/16}\n  policies:", 10, "twice"),
+        ("/, copies", "data, copies", 11, "did you mean \"/data\"?"),
+        ("/, copies", "/data/*, copies", 11, "wildcard"),
+        ("copies: 1", "copies: 0", 11, "not a number of copies"),
+        ("10.0.0.1:2050", "0.0.0.0:2049", 13, "the same port"),
+        ("admin: 10.0.0.1:9049", "admin: '[::]:2050'", 3, "the same port"),
+        ("  drives:", "  advertise: 0.0.0.0\n  drives:", 15, "wildcard"),
+        ("  drives:", "  engine: iouring\n  drives:", 15, "did you mean `io_uring`?"),
+        ("  lease", "\tlease", 7, "not tabs"),
+    ]);
+}
+
+#[test]
+fn what_is_not_built_is_refused() {
+    let refused = "not supported yet";
+    assert_faults(&[
+        ("lease: 90s", "buckets: {}", 7, refused),
+        ("lease: 90s", "rebuild_after: 5m", 7, refused),
+        ("lease: 90s", "volume: scratch", 7, refused),
+        ("lease: 90s", "at: /scratch", 7, refused),
+        ("store: store", "store: postgresql://user@host/db", 6, refused),
+        ("copies: 1", "copies: 2", 11, refused),
+        ("copies: 1", "min_copies: 1", 11, refused),
+        ("copies: 1", "write: local", 11, refused),
+        ("copies: 1", "tier: bulk", 11, refused),
+        ("copies: 1", "idle_for: 30d", 11, refused),
+        ("path: /, copies: 1", "tag: hot, cache: gpu", 11, refused),
+        ("  drives:", "  tier: gpu\n  drives:", 15, refused),
+        ("  drives:", "  failure_domain: rack-3\n  drives:", 15, refused),
+        ("  drives:", "  local_clients: [10.0.0.7]\n  drives:", 15, refused),
+    ]);
+}
+
+#[test]
+fn an_unusable_path_is_named_with_its_line() {
+    assert_faults(&[
+        (": secret", ": absent", 2, "No such file"),
+        (": secret", ": short", 2, "32 bytes or more"),
+        (": store", ": absent/store", 6, "absent\" does not exist"),
+        (": store", ": secret", 6, "not a folder"),
+        ("nvme1", "absent", 17, "mount the drive"),
+        ("nvme1", "secret", 17, "not a folder"),
+        ("nvme1", "./nvme0/", 17, "the same drive"),
+        ("nvme1", "link", 17, "the same drive"),
+        ("nvme1", "nvme0/inner", 17, "one lies in the other"),
+        (": store", ": nvme1", 17, "the store"),
+    ]);
+}
+
+#[test]
+fn a_command_needs_neither_drives_nor_store() {
+    let home = Home::new();
+    let file = home.write(BOTH_ROLES.replace("nvme", "absent").replace(": store", ": absent/store"));
+    assert_eq!(Config::load(&file).unwrap().ds.unwrap().drives[0], home.0.path().join("absent0"));
+}
+
+#[test]
+fn a_file_without_settings_says_so() {
+    let home = Home::new();
+    for (text, words) in [("", "empty"), ("# nothing\n", "empty"), ("words", "pairs"), ("name: a", "no role")]
+    {
+        let message = home.load(text).unwrap_err();
+        assert!(message.contains(words), "{message}");
+    }
+}
+
+#[test]
+fn the_form_of_the_file_does_not_change_its_meaning() {
+    let home = Home::new();
+    let json = r#"{"name": "node", "secret_file": "secret", "admin": "10.0.0.1:9049",
+        "mds": {"listen": "10.0.0.1:2049", "store": "store", "volume": "root", "at": "/",
+            "exports": [{"path": "/", "clients": ["10.0.0.0/16"], "access": "rw", "root_squash": true}],
+            "policies": [{"path": "/", "copies": 1, "stripe": 67108864}]},
+        "ds": {"tier": "default", "drives": ["nvme0", "nvme1"]}}"#;
+    let forms: [Vec<u8>; _] = [
+        json.into(),
+        format!("\u{feff}{}", BOTH_ROLES.replace('\n', "\r\n")).into(),
+        format!("\u{feff}{BOTH_ROLES}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        BOTH_ROLES.replace("64MiB", "64 mib").replace("90s", "1m 30s").replace("rw", "RW").into(),
+        BOTH_ROLES.replace("[10.0.0.1:9049]", "10.0.0.1").replace(":2049", "").into(),
+    ];
+    let meaning = |text: &[u8]| format!("{:?}", home.load(text).unwrap());
+    for form in forms {
+        assert_eq!(meaning(&form), meaning(BOTH_ROLES.as_bytes()));
+    }
+}
+
+#[test]
+fn a_name_is_text_even_if_it_looks_like_something_else() {
+    let home = Home::new();
+    for name in ["007", "no", "12"] {
+        assert_eq!(home.load(BOTH_ROLES.replace("node", name)).unwrap().name, name);
+    }
+}
+
+#[test]
+fn by_default_nothing_leaves_the_machine() {
+    let config = Home::new().load("secret_file: secret\nmds: {store: store}\nds: {drives: nvme0}").unwrap();
+    let (mds, ds) = (config.mds.unwrap(), config.ds.unwrap());
+    let addresses = [mds.listen, ds.listen, config.admin].map(|address| address.to_string());
+    assert_eq!(addresses, ["127.0.0.1:2049", "127.0.0.1:2050", "127.0.0.1:9049"]);
+    assert_eq!(ds.join, ["127.0.0.1:9049"]);
+    assert_eq!((mds.lease.as_secs(), mds.cache_bytes, ds.engine), (90, 512 << 20, Engine::Auto));
+    let [export] = mds.exports.as_slice() else { panic!("one export") };
+    assert_eq!((export.clients.as_slice(), export.access), (&schema::LOOPBACK[..], Access::ReadWrite));
+}
+
+#[test]
+fn export_options_default_as_in_exports_5() {
+    let home = Home::new();
+    let read = |options| {
+        let export =
+            home.load(BOTH_ROLES.replace(", access: rw", options)).unwrap().mds.unwrap().exports.remove(0);
+        (export.access, export.squash, export.anonuid, export.anongid, export.secure)
+    };
+    assert_eq!(read(""), (Access::ReadOnly, Squash::Root, 65534, 65534, true));
+    assert_eq!(
+        read(", root_squash: no, secure: False"),
+        (Access::ReadOnly, Squash::None, 65534, 65534, false)
+    );
+    assert_eq!(
+        read(", all_squash: true, anonuid: 7, anongid: 8"),
+        (Access::ReadOnly, Squash::All, 7, 8, true)
+    );
+}
+
+#[test]
+fn the_examples_load() {
+    let home = Home::new();
+    let roles = |text: &str| {
+        let local = text.replace("/etc/fanfs/", "").replace("/var/lib/", "").replace("/nvme", "nvme");
+        let config = home.load(local).unwrap();
+        (config.mds.is_some(), config.ds.is_some())
+    };
+    assert_eq!(roles(include_str!("../../config/single-machine.yaml")), (true, true));
+    assert_eq!(roles(include_str!("../../config/metadata-server.yaml")), (true, false));
+    assert_eq!(roles(include_str!("../../config/data-server.yaml")), (false, true));
+}
+
+#[test]
+fn endless_nesting_and_endless_files_are_refused() {
+    let home = Home::new();
+    for text in ["[".repeat(100_000), "- ".repeat(100_000), "a: &a [*a]".to_owned()] {
+        assert!(home.load(text).unwrap_err().contains("not valid YAML"));
+    }
+    assert!(Config::load(Path::new("/dev/zero")).unwrap_err().to_string().contains("larger than"));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn damaged_text_gives_a_configuration_or_a_printable_fault(
+        edits in prop::collection::vec((0..BOTH_ROLES.len(), "[ -~\t\n\r\u{1b}é]{0,4}"), 1..4),
+    ) {
+        let mut pieces: Vec<_> = BOTH_ROLES.chars().map(String::from).collect();
+        for (at, piece) in edits {
+            pieces[at] = piece;
+        }
+        let secret = |_: &Path| Ok(Secret::from_text(&[b's'; 32]).unwrap());
+        if let Err(fault) = schema::read(&pieces.concat(), Path::new("/"), secret) {
+            let message = fault.to_string();
+            prop_assert_eq!(message.matches(char::is_control).collect::<String>(), "\n", "{}", message);
+        }
+    }
+}
