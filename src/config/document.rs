@@ -6,7 +6,7 @@
 use std::fmt;
 
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
-use serde_saphyr::{Error, Spanned, UserMessageFormatter};
+use serde_saphyr::{Error, MessageFormatter, Spanned, UserMessageFormatter};
 
 use super::error::{Fault, nearest, quoted};
 
@@ -70,7 +70,7 @@ impl Document {
 }
 
 fn syntax_fault(text: &str, error: &Error) -> Fault {
-    let line = error.location().map_or(0, |location| location.line());
+    let mut line = error.location().map_or(0, |location| location.line());
     let source = text.lines().nth((line as usize).saturating_sub(1)).unwrap_or_default();
     let fault = match error.original_error() {
         Error::DuplicateMappingKey { key, .. } => Fault::new(
@@ -81,7 +81,11 @@ fn syntax_fault(text: &str, error: &Error) -> Fault {
             Fault::new("the file holds more than one YAML document", "give each node a file of its own")
         }
         other => {
-            let suggestion = if source.contains('\t') {
+            let message = UserMessageFormatter.format_message(other);
+            let suggestion = if message.split(' ').any(|word| word.starts_with("tab")) {
+                // The parser points at the value before the tab.
+                let mut onward = (1..).zip(text.lines()).skip_while(|(number, _)| *number < line);
+                line = onward.find(|(_, text)| text.contains('\t')).map_or(line, |(number, _)| number);
                 "indent with spaces, not tabs"
             } else if source.contains("::") {
                 QUOTE_IPV6
@@ -90,7 +94,6 @@ fn syntax_fault(text: &str, error: &Error) -> Fault {
             } else {
                 "check the indentation, brackets and quotes, and the space after each colon, here and just above"
             };
-            let message = serde_saphyr::MessageFormatter::format_message(&UserMessageFormatter, other);
             Fault::new(format!("not valid YAML: {}", message.replace(char::is_control, " ")), suggestion)
         }
     };
