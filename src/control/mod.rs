@@ -1,6 +1,11 @@
 //! The authenticated link on the admin port, and the messages that cross it.
 
+mod handshake;
+mod link;
 mod messages;
+pub mod metrics;
 pub mod reports;
 
+pub use handshake::FIRST_BYTE;
+pub use link::{Handler, Link, LinkError, NoHandler};
 pub use messages::*;

@@ -1,1 +1,28 @@
-//! rpc
+//! ONC RPC over TCP (RFC 5531). Knows no NFS.
+//!
+//! A [`Connection`] works in both directions: it hands the peer's calls to a [`Service`] and makes calls
+//! of its own, which is all that a back channel or a control link needs. One task (`driver`) owns the
+//! socket. It cuts records out of the stream (`reader`), pays for them from a fixed budget (`budget`) and
+//! sends whatever is ready in one vectored write (`writer`). `limits` names every bound.
+
+mod budget;
+mod connection;
+mod driver;
+mod limits;
+mod log_limit;
+mod mac;
+pub mod net;
+mod reader;
+mod server;
+mod service;
+mod watchdog;
+mod writer;
+
+pub use connection::{CallError, CloseOnDrop, Connection, ConnectionId};
+pub use limits::Limits;
+pub use log_limit::LogLimit;
+pub use mac::RecordKeys;
+pub use server::serve;
+pub use service::{Call, NoService, Rejection, Service};
+
+pub use crate::xdr::rpc::{Credential, Target};

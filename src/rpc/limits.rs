@@ -1,0 +1,80 @@
+//! Every bound on what a peer can make this process hold.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::LogLimit;
+use super::budget::{Account, Budget};
+
+/// Enough for two thousand clients with `nconnect=16`. An idle connection takes about 2 KiB.
+pub(super) const CONNECTIONS_MAX: usize = 32 * 1024;
+/// On one connection, in each direction.
+pub(super) const CALLS_IN_FLIGHT_MAX: usize = 512;
+/// No further call starts while this much of a connection's replies is unsent and outside the budget.
+pub(super) const UNRESERVED_REPLY_BYTES_MAX: usize = 256 * 1024;
+/// Lets a peer cut a 1 MiB record into pieces of 512 bytes, and ends a stream of empty ones.
+pub(super) const FRAGMENTS_MAX: usize = 4096;
+/// A call that is still running keeps the buffer that it was sliced from alive.
+pub(super) const READ_BUFFER_BYTES: usize = 64 * 1024;
+/// A longer record gets its own buffer and is paid for, once this much of it has really arrived.
+pub(super) const SMALL_RECORD_BYTES_MAX: usize = 16 * 1024;
+/// What a call costs besides its record: its future and its task.
+pub(super) const CALL_OVERHEAD_BYTES: usize = 1024;
+/// Each connection may hold this much outside each budget, so small calls go on when others drain it.
+pub(super) const ALLOWANCE_BYTES: usize = 128 * 1024;
+/// One connection may hold this fraction of a budget.
+pub(super) const SHARES_PER_BUDGET: usize = 4;
+
+pub(super) const TICK: Duration = Duration::from_secs(1);
+pub(super) const STALL_TICKS_MAX: u32 = 30;
+/// For a connection that holds budget while others wait for it.
+pub(super) const CONTENDED_STALL_TICKS_MAX: u32 = 4;
+/// Less than this, short of a record's end, is no progress: a trickle must not hold a buffer for ever.
+pub(super) const PROGRESS_BYTES_MIN: usize = 64 * 1024;
+
+const _: () = assert!(2 * SMALL_RECORD_BYTES_MAX <= READ_BUFFER_BYTES);
+const _: () = assert!(SMALL_RECORD_BYTES_MAX + CALL_OVERHEAD_BYTES <= ALLOWANCE_BYTES);
+
+/// The bounds that all connections of one server share.
+#[derive(Clone, Debug)]
+pub struct Limits {
+    pub(super) record_bytes_max: usize,
+    /// Apart from `replies`, or calls that hold all of one budget would wait for it to build their replies.
+    requests: Arc<Budget>,
+    replies: Arc<Budget>,
+    connections: Arc<Semaphore>,
+    refusals: Arc<LogLimit>,
+}
+
+impl Limits {
+    /// Calls and replies get `budget_bytes` each.
+    pub fn new(record_bytes_max: usize, budget_bytes: usize) -> Self {
+        let budget = || Arc::new(Budget::new(budget_bytes, record_bytes_max + CALL_OVERHEAD_BYTES));
+        Self {
+            record_bytes_max,
+            requests: budget(),
+            replies: budget(),
+            connections: Arc::new(Semaphore::new(CONNECTIONS_MAX)),
+            refusals: Arc::default(),
+        }
+    }
+
+    /// A place for one more connection.
+    pub(super) fn admit(&self) -> Option<OwnedSemaphorePermit> {
+        let place = self.connections.clone().try_acquire_owned().ok();
+        if place.is_none() && self.refusals.allows() {
+            tracing::warn!("refusing connections: {CONNECTIONS_MAX} are open");
+        }
+        place
+    }
+
+    pub(super) fn request_account(&self) -> Account {
+        Account::new(self.requests.clone())
+    }
+
+    pub(super) fn reply_account(&self) -> Account {
+        Account::new(self.replies.clone())
+    }
+}

@@ -1,0 +1,223 @@
+//! The one place where sockets are opened.
+
+use std::io::{self, ErrorKind, IoSlice};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::ops::Range;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use anyhow::anyhow;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::time::{Instant, sleep};
+
+use super::LogLimit;
+
+/// A killed process's io_uring can hold its port for a moment.
+const BIND_PATIENCE: Duration = Duration::from_secs(2);
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
+const BACKLOG: u32 = 4096;
+/// The range that the Linux client uses too; well-known services lie below it.
+const PRIVILEGED_PORTS: Range<u16> = 665..1024;
+/// Frees the connection of a peer that vanished, after about two minutes.
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
+    .with_time(Duration::from_secs(60))
+    .with_interval(Duration::from_secs(10))
+    .with_retries(6);
+
+#[derive(Debug)]
+pub struct Listener {
+    socket: TcpListener,
+    address: SocketAddr,
+    failures: LogLimit,
+}
+
+impl Listener {
+    /// `[::]` takes IPv4 connections too.
+    pub async fn bind(address: SocketAddr) -> anyhow::Result<Self> {
+        let deadline = Instant::now() + BIND_PATIENCE;
+        loop {
+            let error = match Self::try_bind(address) {
+                Ok(listener) => return Ok(listener),
+                Err(error) => error,
+            };
+            let cause = match error.kind() {
+                ErrorKind::AddrInUse if Instant::now() < deadline => {
+                    sleep(RETRY_PAUSE).await;
+                    continue;
+                }
+                ErrorKind::AddrInUse => "the port is already in use; stop its user or choose another".into(),
+                ErrorKind::AddrNotAvailable => "this machine does not have that address".into(),
+                ErrorKind::PermissionDenied => "permission denied; ports below 1024 need root".into(),
+                _ => error.to_string(),
+            };
+            return Err(anyhow!("cannot listen on {address}: {cause}"));
+        }
+    }
+
+    fn try_bind(address: SocketAddr) -> io::Result<Self> {
+        let socket = socket_for(address)?;
+        socket.set_reuseaddr(true)?;
+        if address.is_ipv6() {
+            SockRef::from(&socket).set_only_v6(false)?;
+        }
+        socket.bind(address)?;
+        let socket = socket.listen(BACKLOG)?;
+        Ok(Self { address: socket.local_addr()?, socket, failures: LogLimit::default() })
+    }
+
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Cancel-safe. Waits out failures, such as a lack of file descriptors.
+    pub async fn accept(&self) -> Stream {
+        loop {
+            match self.socket.accept().await {
+                Ok((socket, peer)) => match Stream::new(socket, peer) {
+                    Ok(stream) => return stream,
+                    Err(error) => tracing::debug!(%peer, %error, "a connection ended as it was accepted"),
+                },
+                Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
+                Err(error) => {
+                    if self.failures.allows() {
+                        tracing::warn!(address = %self.address, %error, "cannot accept connections");
+                    }
+                    sleep(RETRY_PAUSE).await;
+                }
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SourcePort {
+    Any,
+    /// Below 1024, as `secure` exports ask, if this process has the right. Otherwise any.
+    Privileged,
+}
+
+pub async fn connect(address: SocketAddr, source: SourcePort) -> io::Result<Stream> {
+    if source == SourcePort::Privileged {
+        match connect_privileged(address).await {
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {}
+            result => return Stream::new(result?, address),
+        }
+    }
+    Stream::new(TcpStream::connect(address).await?, address)
+}
+
+async fn connect_privileged(address: SocketAddr) -> io::Result<TcpStream> {
+    let host = if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let first = rand::random_range(PRIVILEGED_PORTS);
+    for port in (first..PRIVILEGED_PORTS.end).chain(PRIVILEGED_PORTS.start..first) {
+        let socket = socket_for(address)?;
+        // There are few such ports, so share them between destinations and with closed connections.
+        socket.set_reuseaddr(true)?;
+        let result = match socket.bind(SocketAddr::new(host, port)) {
+            Ok(()) => socket.connect(address).await,
+            Err(error) => Err(error),
+        };
+        match result {
+            Err(error) if matches!(error.kind(), ErrorKind::AddrInUse | ErrorKind::AddrNotAvailable) => {}
+            result => return result,
+        }
+    }
+    Err(io::Error::new(ErrorKind::AddrInUse, "every privileged source port is in use"))
+}
+
+fn socket_for(address: SocketAddr) -> io::Result<TcpSocket> {
+    if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }
+}
+
+/// A dual-stack socket shows IPv4 addresses as `::ffff:a.b.c.d`, which no export list would match.
+fn canonical(mut address: SocketAddr) -> SocketAddr {
+    address.set_ip(address.ip().to_canonical());
+    address
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Ends {
+    pub local: SocketAddr,
+    pub peer: SocketAddr,
+}
+
+#[derive(Debug)]
+pub struct Stream {
+    socket: TcpStream,
+    pub(super) ends: Ends,
+}
+
+impl Stream {
+    fn new(socket: TcpStream, peer: SocketAddr) -> io::Result<Self> {
+        socket.set_nodelay(true)?;
+        SockRef::from(&socket).set_tcp_keepalive(&KEEPALIVE)?;
+        Ok(Self { ends: Ends { local: canonical(socket.local_addr()?), peer: canonical(peer) }, socket })
+    }
+
+    pub fn peer(&self) -> SocketAddr {
+        self.ends.peer
+    }
+
+    /// Waits for the next byte and leaves it in the stream. `None` at the end.
+    pub async fn peek(&self) -> io::Result<Option<u8>> {
+        let mut byte = [0];
+        Ok((self.socket.peek(&mut byte).await? > 0).then_some(byte[0]))
+    }
+
+    /// Takes the stream off this runtime, so that another can drive it.
+    pub fn detach(self) -> io::Result<DetachedStream> {
+        Ok(DetachedStream { socket: self.socket.into_std()?, ends: self.ends })
+    }
+}
+
+#[derive(Debug)]
+pub struct DetachedStream {
+    socket: std::net::TcpStream,
+    ends: Ends,
+}
+
+impl DetachedStream {
+    /// Puts the stream on the current runtime.
+    pub fn attach(self) -> io::Result<Stream> {
+        Ok(Stream { socket: TcpStream::from_std(self.socket)?, ends: self.ends })
+    }
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.socket).poll_write(context, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        slices: &[IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.socket).poll_write_vectored(context, slices)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_shutdown(context)
+    }
+}

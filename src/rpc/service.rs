@@ -1,0 +1,91 @@
+//! What a server implements, and what it is handed.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::budget::Charge;
+use super::{Connection, Credential};
+use crate::xdr::rpc::{AUTH_TOO_WEAK, Acceptance, Denial, ReplyHeader};
+use crate::xdr::{Decoder, Encoder, XdrError};
+
+pub trait Service: Send + Sync + 'static {
+    /// Returns the results, without an RPC header.
+    ///
+    /// The future is first polled on the connection's own task, so it must not block. It is never
+    /// cancelled, even if the connection closes.
+    fn call(self: Arc<Self>, call: Call)
+    -> impl Future<Output = Result<Encoder, Rejection>> + Send + 'static;
+}
+
+/// For a connection that only makes calls.
+pub struct NoService;
+
+impl Service for NoService {
+    async fn call(self: Arc<Self>, _: Call) -> Result<Encoder, Rejection> {
+        Err(Rejection::ProgramUnavailable)
+    }
+}
+
+/// Where a call leaves the charge that its reply takes along.
+pub(super) type Reservation = Arc<Mutex<Option<Charge>>>;
+
+pub struct Call {
+    pub connection: Connection,
+    pub program: u32,
+    pub version: u32,
+    pub procedure: u32,
+    pub credential: Credential,
+    pub arguments: Decoder,
+    /// The whole message with its RPC header, as session limits count it.
+    pub record_bytes: usize,
+    pub(super) reservation: Reservation,
+}
+
+impl Call {
+    /// Waits for room to build a large reply, and keeps it until the reply has been sent.
+    ///
+    /// Ask once if possible. Asking again gives the first amount back and waits for the sum, because calls
+    /// that each held a part and waited for more would deadlock.
+    pub async fn reserve_reply(&self, bytes: usize) {
+        let held_bytes = self.reservation.lock().take().map_or(0, |charge| charge.bytes());
+        let charge = self.connection.0.replies.charge(held_bytes.saturating_add(bytes)).await;
+        *self.reservation.lock() = Some(charge);
+    }
+}
+
+/// An answer at the level of RPC, in place of results.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Rejection {
+    #[error("the program is not served there")]
+    ProgramUnavailable,
+    #[error("only versions {low} to {high} of the program are served there")]
+    VersionMismatch { low: u32, high: u32 },
+    #[error("the procedure is not served there")]
+    ProcedureUnavailable,
+    #[error("the arguments could not be decoded")]
+    GarbageArguments,
+    #[error("the credential is too weak")]
+    AuthTooWeak,
+    #[error("the server failed")]
+    SystemError,
+}
+
+impl From<XdrError> for Rejection {
+    fn from(_: XdrError) -> Self {
+        Self::GarbageArguments
+    }
+}
+
+impl From<Rejection> for ReplyHeader {
+    fn from(rejection: Rejection) -> Self {
+        Self::accepted(match rejection {
+            Rejection::ProgramUnavailable => Acceptance::ProgramUnavailable,
+            Rejection::VersionMismatch { low, high } => Acceptance::VersionMismatch { low, high },
+            Rejection::ProcedureUnavailable => Acceptance::ProcedureUnavailable,
+            Rejection::GarbageArguments => Acceptance::GarbageArguments,
+            Rejection::SystemError => Acceptance::SystemError,
+            Rejection::AuthTooWeak => return Self::Denied(Denial::Auth(AUTH_TOO_WEAK)),
+        })
+    }
+}
