@@ -5,6 +5,8 @@ mod link;
 mod messages;
 pub mod metrics;
 pub mod reports;
+#[cfg(test)]
+mod tests;
 
 pub use handshake::FIRST_BYTE;
 pub use link::{Handler, Link, LinkError, NoHandler};

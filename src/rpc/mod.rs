@@ -15,6 +15,8 @@ pub mod net;
 mod reader;
 mod server;
 mod service;
+#[cfg(test)]
+mod tests;
 mod watchdog;
 mod writer;
 

@@ -5,6 +5,8 @@ mod derive;
 pub mod nfs3;
 pub mod nfs4;
 pub mod rpc;
+#[cfg(test)]
+mod tests;
 
 pub use codec::{Decoder, Encoder, List, Opaque, Xdr, XdrError};
 pub(crate) use derive::{xdr_enum, xdr_struct, xdr_union};
