@@ -1,1 +1,21 @@
-//! ds
+//! The data server: NFSv3 READ, WRITE and COMMIT on objects, under signed handles and a short lease.
+//!
+//! `service` answers clients and `orders` the metadata server, which `membership` keeps joined. Both work
+//! on a `drive`, which keeps its `journal` and reaches its `disk` through the `engine`.
+//! `docs/data-server.md` has the on-disk format.
+
+mod bay;
+mod disk;
+mod drive;
+mod engine;
+mod journal;
+mod membership;
+mod metrics;
+mod orders;
+mod server;
+mod service;
+mod session;
+#[cfg(test)]
+mod tests;
+
+pub use server::DataServer;

@@ -1,0 +1,123 @@
+//! A configured drive folder, on its way from locked to serving.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, bail};
+use futures_util::future::try_join_all;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::sync::Notify;
+
+use super::disk::{Disk, LocalDisk};
+use super::drive::{self, Drive, Loaded, Setting};
+use super::engine::Workers;
+use super::metrics::Metrics;
+use crate::control::{DriveReport, JoiningDrive};
+use crate::layout::{ClusterId, DriveId};
+
+const DESCRIPTORS_PER_DRIVE_MIN: usize = 8;
+const DESCRIPTORS_PER_DRIVE_MAX: usize = 16 * 1024;
+const CLOSED_ENTRIES_MAX: usize = 128 * 1024;
+
+pub struct Bay {
+    disk: LocalDisk,
+    filesystem: u64,
+    setting: Setting,
+    /// Set from reading the folder until it is recovered.
+    loaded: Option<Loaded<LocalDisk>>,
+    drive: Option<Arc<Drive<LocalDisk>>>,
+}
+
+/// Locks and reads the folders, and changes nothing in them.
+pub async fn open_all(
+    paths: &[PathBuf],
+    changed: &Arc<Notify>,
+    metrics: &Metrics,
+) -> anyhow::Result<Vec<Bay>> {
+    let mut disks: Vec<LocalDisk> = Vec::new();
+    for path in paths {
+        let disk = LocalDisk::new(path).with_context(|| format!("drive {path:?}"))?;
+        if let Some(first) = disks.iter().position(|earlier| earlier.is_same_folder(&disk)) {
+            bail!("drives {:?} and {path:?} are the same folder; list it once", paths[first]);
+        }
+        disks.push(disk);
+    }
+    // The other half is for connections, and for a metadata server in the same process.
+    let descriptors_max = (raise_descriptor_limit() / 2 / paths.len().max(1))
+        .clamp(DESCRIPTORS_PER_DRIVE_MIN, DESCRIPTORS_PER_DRIVE_MAX);
+    try_join_all(paths.iter().zip(disks).map(|(path, disk)| async move {
+        let path = path.to_string_lossy().into_owned();
+        disk.lock().await.with_context(|| format!("drive {path:?}"))?;
+        let loaded = Loaded::read(disk.clone()).await.with_context(|| format!("drive {path:?}"))?;
+        let setting = Setting {
+            metrics: metrics.for_drive(&path),
+            path,
+            descriptors_max,
+            closed_entries_max: CLOSED_ENTRIES_MAX,
+            changed: changed.clone(),
+        };
+        Ok(Bay { filesystem: disk.filesystem(), disk, setting, loaded, drive: None })
+    }))
+    .await
+}
+
+/// The usual soft limit of 1024 is there for programs that call `select`. Returns the limit in force.
+fn raise_descriptor_limit() -> usize {
+    let limit = getrlimit(Resource::Nofile);
+    let is_raised = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).is_ok();
+    let current = if is_raised { limit.maximum } else { limit.current };
+    current.and_then(|count| count.try_into().ok()).unwrap_or(usize::MAX)
+}
+
+impl Bay {
+    pub fn path(&self) -> &str {
+        &self.setting.path
+    }
+
+    pub fn drive(&self) -> Option<&Arc<Drive<LocalDisk>>> {
+        self.drive.as_ref()
+    }
+
+    pub fn is_blank(&self) -> bool {
+        self.loaded.is_none() && self.drive.is_none()
+    }
+
+    pub async fn format(&mut self, cluster: ClusterId) -> anyhow::Result<()> {
+        let formatted = async {
+            drive::format(&self.disk, cluster, drive::journal_bytes(self.disk.space()?)).await?;
+            Loaded::read(self.disk.clone()).await
+        };
+        self.loaded = formatted.await.with_context(|| format!("cannot format drive {:?}", self.path()))?;
+        tracing::info!("formatted drive {:?}", self.path());
+        Ok(())
+    }
+
+    /// Recovers the drive and sets it running, unless it is blank or runs already.
+    pub async fn start(&mut self, workers: &Workers) {
+        if let Some(loaded) = self.loaded.take() {
+            let drive = Arc::new(loaded.recover(self.setting.clone()).await);
+            self.drive = Some(drive.clone());
+            workers.spawn(async move { drive.run().await });
+        }
+    }
+
+    pub fn joining(&self) -> JoiningDrive {
+        JoiningDrive {
+            path: self.path().to_owned(),
+            identity: self.drive().map(|drive| drive.identity()),
+            epoch: self.drive().map(|drive| drive.newest_epoch()).unwrap_or_default(),
+        }
+    }
+
+    pub fn report(&self, id: DriveId) -> Option<DriveReport> {
+        let health = self.drive()?.health();
+        self.setting.metrics.show(&health);
+        Some(DriveReport {
+            drive: id,
+            condition: health.condition,
+            filesystem: self.filesystem,
+            total_bytes: health.total_bytes,
+            free_bytes: health.free_bytes,
+        })
+    }
+}

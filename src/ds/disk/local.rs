@@ -1,0 +1,208 @@
+//! A folder on a local file system, locked against other servers.
+
+use std::ffi::CString;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use bytes::{Buf, Bytes};
+use rustix::fs::{self, Access, AtFlags, FallocateFlags, FlockOperation, Mode, OFlags};
+use rustix::io::Errno;
+use tokio::time::{Instant, sleep};
+
+use super::{Disk, DiskSpace, Durability, FileStatus, IfMissing};
+use crate::ds::engine::{Operation, blocking, perform};
+
+/// A killed server's io_uring can hold its descriptors, and so its lock, for a moment.
+const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+const LOCK_RETRY: Duration = Duration::from_millis(50);
+const STAT_BLOCK_BYTES: u64 = 512;
+
+#[derive(Clone)]
+pub struct LocalDisk {
+    path: Arc<Path>,
+    folder: Arc<OwnedFd>,
+    device: u64,
+    inode: u64,
+}
+
+impl LocalDisk {
+    pub fn new(path: &Path) -> anyhow::Result<Self> {
+        let folder = fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
+            .context("cannot open the folder")?;
+        fs::accessat(&folder, ".", Access::WRITE_OK | Access::EXEC_OK, AtFlags::empty())
+            .context("cannot write to the folder")?;
+        let status = fs::fstat(&folder)?;
+        Ok(Self { path: path.into(), folder: Arc::new(folder), device: status.st_dev, inode: status.st_ino })
+    }
+
+    pub fn is_same_folder(&self, other: &Self) -> bool {
+        (self.device, self.inode) == (other.device, other.inode)
+    }
+
+    /// The lock lasts until the last clone is dropped.
+    pub async fn lock(&self) -> anyhow::Result<()> {
+        let deadline = Instant::now() + LOCK_PATIENCE;
+        loop {
+            match fs::flock(&self.folder, FlockOperation::NonBlockingLockExclusive) {
+                Err(Errno::WOULDBLOCK) if Instant::now() < deadline => sleep(LOCK_RETRY).await,
+                Err(Errno::WOULDBLOCK) => bail!("the folder is in use by another server"),
+                locked => return locked.context("cannot lock the folder"),
+            }
+        }
+    }
+
+    /// Equal for folders on one file system, also in different processes, and unlike any other machine's.
+    pub fn filesystem(&self) -> u64 {
+        let machine = std::fs::read("/proc/sys/kernel/random/boot_id")
+            .unwrap_or_else(|_| rustix::system::uname().nodename().to_bytes().to_vec());
+        xxhash_rust::xxh3::xxh3_64_with_seed(&machine, self.device)
+    }
+
+    async fn in_folder(
+        &self,
+        call: impl FnOnce(&OwnedFd) -> rustix::io::Result<()> + Send + 'static,
+    ) -> io::Result<()> {
+        on_file(&self.folder, call).await
+    }
+}
+
+async fn on_file(
+    file: &Arc<OwnedFd>,
+    call: impl FnOnce(&OwnedFd) -> rustix::io::Result<()> + Send + 'static,
+) -> io::Result<()> {
+    let file = file.clone();
+    blocking(move || Ok(call(&file)?)).await
+}
+
+fn tolerate(harmless: Errno, result: rustix::io::Result<()>) -> rustix::io::Result<()> {
+    result.or_else(|error| if error == harmless { Ok(()) } else { Err(error) })
+}
+
+/// Takes the first `bytes` off `chunks`.
+fn advance(chunks: &mut Vec<Bytes>, mut bytes: usize) {
+    chunks.retain_mut(|chunk| {
+        let taken = bytes.min(chunk.len());
+        chunk.advance(taken);
+        bytes -= taken;
+        !chunk.is_empty()
+    });
+}
+
+impl Disk for LocalDisk {
+    type File = Arc<OwnedFd>;
+
+    async fn open(&self, name: &str, if_missing: IfMissing) -> io::Result<Self::File> {
+        let mut flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NOATIME;
+        flags.set(OFlags::CREATE, if_missing == IfMissing::Create);
+        let open =
+            Operation::Open { folder: self.folder.clone(), name: CString::new(name)?, flags, opened: None };
+        let (Operation::Open { opened: Some(file), .. }, _) = perform(open).await? else {
+            unreachable!("an open that succeeds has a descriptor")
+        };
+        Ok(Arc::new(file))
+    }
+
+    async fn read(&self, file: &Self::File, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+        let mut buffer = Vec::with_capacity(length);
+        while buffer.len() < length {
+            let read = Operation::Read { file: file.clone(), offset: offset + buffer.len() as u64, buffer };
+            let (Operation::Read { buffer: filled, .. }, bytes) = perform(read).await? else {
+                unreachable!("an operation keeps its kind")
+            };
+            buffer = filled;
+            if bytes == 0 {
+                break;
+            }
+        }
+        buffer.truncate(length);
+        Ok(buffer)
+    }
+
+    async fn write(
+        &self,
+        file: &Self::File,
+        mut offset: u64,
+        mut chunks: Vec<Bytes>,
+        durability: Durability,
+    ) -> io::Result<()> {
+        chunks.retain(|chunk| !chunk.is_empty());
+        while !chunks.is_empty() {
+            let write = Operation::Write { file: file.clone(), offset, chunks, durability };
+            let (Operation::Write { chunks: sent, .. }, bytes @ 1..) = perform(write).await? else {
+                return Err(io::ErrorKind::WriteZero.into());
+            };
+            chunks = sent;
+            advance(&mut chunks, bytes);
+            offset += bytes as u64;
+        }
+        Ok(())
+    }
+
+    async fn truncate(&self, file: &Self::File, length: u64) -> io::Result<()> {
+        on_file(file, move |file| fs::ftruncate(file, length)).await
+    }
+
+    async fn allocate(&self, file: &Self::File, length: u64) -> io::Result<()> {
+        on_file(file, move |file| match fs::fallocate(file, FallocateFlags::empty(), 0, length) {
+            // Such a file system copies on write, so it cannot set blocks aside in any other way either.
+            Err(Errno::OPNOTSUPP) => fs::ftruncate(file, length),
+            result => result,
+        })
+        .await
+    }
+
+    async fn sync(&self, file: &Self::File) -> io::Result<()> {
+        perform(Operation::Sync { file: file.clone() }).await.map(drop)
+    }
+
+    fn status(&self, file: &Self::File) -> io::Result<FileStatus> {
+        let status = fs::fstat(file)?;
+        Ok(FileStatus {
+            length: status.st_size as u64,
+            allocated_bytes: status.st_blocks as u64 * STAT_BLOCK_BYTES,
+            is_linked: status.st_nlink > 0,
+        })
+    }
+
+    async fn exists(&self, name: &str) -> io::Result<bool> {
+        // By path: the open folder would still be there after a lazy unmount.
+        let path: PathBuf = self.path.join(name);
+        blocking(move || path.try_exists()).await
+    }
+
+    async fn remove(&self, name: &str) -> io::Result<()> {
+        let name = name.to_owned();
+        self.in_folder(move |folder| tolerate(Errno::NOENT, fs::unlinkat(folder, name, AtFlags::empty())))
+            .await
+    }
+
+    async fn rename(&self, from: &str, to: &str) -> io::Result<()> {
+        let (from, to) = (from.to_owned(), to.to_owned());
+        self.in_folder(move |folder| fs::renameat(folder, from, folder, to).and_then(|()| fs::fsync(folder)))
+            .await
+    }
+
+    async fn make_folders(&self, names: Vec<String>) -> io::Result<()> {
+        self.in_folder(move |folder| {
+            names.iter().try_for_each(|name| tolerate(Errno::EXIST, fs::mkdirat(folder, name, Mode::RWXU)))
+        })
+        .await
+    }
+
+    async fn sync_all(&self) -> io::Result<()> {
+        self.in_folder(|folder| fs::syncfs(folder)).await
+    }
+
+    fn space(&self) -> io::Result<DiskSpace> {
+        let space = fs::fstatvfs(&self.folder)?;
+        Ok(DiskSpace {
+            total_bytes: space.f_blocks.saturating_mul(space.f_frsize),
+            available_bytes: space.f_bavail.saturating_mul(space.f_frsize),
+            available_files: (space.f_files > 0).then_some(space.f_favail),
+        })
+    }
+}

@@ -1,0 +1,73 @@
+//! The seam between a drive and its folder. All of a drive's file I/O passes through [`Disk`].
+
+mod local;
+#[cfg(test)]
+pub mod memory;
+
+use std::io;
+
+use bytes::Bytes;
+
+pub use self::local::LocalDisk;
+pub use super::engine::Durability;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IfMissing {
+    Fail,
+    Create,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct FileStatus {
+    pub length: u64,
+    pub allocated_bytes: u64,
+    /// False once the file has been removed, although it is still open.
+    pub is_linked: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct DiskSpace {
+    pub total_bytes: u64,
+    pub available_bytes: u64,
+    /// `None` if the file system sets no limit.
+    pub available_files: Option<u64>,
+}
+
+pub trait Pending<T>: Future<Output = io::Result<T>> + Send {}
+impl<T, F: Future<Output = io::Result<T>> + Send> Pending<T> for F {}
+
+/// Names are relative to the drive's folder. Nothing is durable unless a method says so.
+pub trait Disk: Clone + Send + Sync + 'static {
+    type File: Clone + Send + Sync + 'static;
+
+    fn open(&self, name: &str, if_missing: IfMissing) -> impl Pending<Self::File>;
+    /// Short only at the end of the file.
+    fn read(&self, file: &Self::File, offset: u64, length: usize) -> impl Pending<Vec<u8>>;
+    /// May have written a part when it fails.
+    fn write(
+        &self,
+        file: &Self::File,
+        offset: u64,
+        chunks: Vec<Bytes>,
+        durability: Durability,
+    ) -> impl Pending<()>;
+    fn truncate(&self, file: &Self::File, length: u64) -> impl Pending<()>;
+    /// Extends the file with zeros that can be overwritten on a full disk.
+    fn allocate(&self, file: &Self::File, length: u64) -> impl Pending<()>;
+    /// Makes the file's bytes and length durable. Linux's file systems save a new file's name with them.
+    fn sync(&self, file: &Self::File) -> impl Pending<()>;
+    /// Does not wait for the disk.
+    fn status(&self, file: &Self::File) -> io::Result<FileStatus>;
+
+    fn exists(&self, name: &str) -> impl Pending<bool>;
+    /// Succeeds if there is no such file.
+    fn remove(&self, name: &str) -> impl Pending<()>;
+    /// Durable, for names directly in the drive's folder.
+    fn rename(&self, from: &str, to: &str) -> impl Pending<()>;
+    /// Skips those that exist.
+    fn make_folders(&self, names: Vec<String>) -> impl Pending<()>;
+    /// Makes every earlier change durable. Fails if any write-back has failed since the last call.
+    fn sync_all(&self) -> impl Pending<()>;
+    /// Does not wait for the disk.
+    fn space(&self) -> io::Result<DiskSpace>;
+}

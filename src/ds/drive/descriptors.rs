@@ -1,0 +1,76 @@
+//! The objects in use: each one's lock and open file, in a bounded cache.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use hashlink::LinkedHashMap;
+use parking_lot::Mutex;
+
+use crate::layout::ObjectId;
+
+pub struct Slot<F> {
+    /// Held to open, change or sync the file, and while journalling that. It gives the file and the
+    /// journal one order, and whoever takes it has drained the writes before. Reads go without.
+    pub turn: tokio::sync::Mutex<()>,
+    pub file: Mutex<Option<F>>,
+}
+
+pub struct Descriptors<F> {
+    /// The least recently used comes first.
+    slots: LinkedHashMap<ObjectId, Arc<Slot<F>>, foldhash::fast::RandomState>,
+    /// Objects with bytes that are neither synced nor journalled. They stay open, as the kernel may forget
+    /// a failed write-back once a file is closed.
+    unstable: HashMap<ObjectId, Arc<Slot<F>>>,
+    capacity: usize,
+}
+
+impl<F> Descriptors<F> {
+    pub fn new(capacity: usize) -> Self {
+        Self { slots: LinkedHashMap::default(), unstable: HashMap::default(), capacity }
+    }
+
+    pub fn slot(&mut self, object: ObjectId) -> Arc<Slot<F>> {
+        if let Some(slot) = self.slots.to_back(&object) {
+            return slot.clone();
+        }
+        self.make_room();
+        let slot = Arc::new(Slot { turn: tokio::sync::Mutex::new(()), file: Mutex::new(None) });
+        self.slots.insert(object, slot.clone());
+        slot
+    }
+
+    /// A slot that someone holds must stay, or its object would get a second lock.
+    fn make_room(&mut self) {
+        for _ in 0..self.slots.len() {
+            if self.slots.len() < self.capacity {
+                return;
+            }
+            if let Some((object, slot)) = self.slots.pop_front()
+                && Arc::strong_count(&slot) > 1
+            {
+                self.slots.insert(object, slot);
+            }
+        }
+    }
+
+    pub fn is_unstable(&self, object: ObjectId) -> bool {
+        self.unstable.contains_key(&object)
+    }
+
+    /// Whether a write to `object` may stay unstable without crowding out the other descriptors.
+    pub fn has_room_for_unstable(&self, object: ObjectId) -> bool {
+        self.unstable.len() < self.capacity / 2 || self.is_unstable(object)
+    }
+
+    pub fn mark_unstable(&mut self, object: ObjectId, slot: &Arc<Slot<F>>) {
+        self.unstable.entry(object).or_insert_with(|| slot.clone());
+    }
+
+    pub fn mark_stable(&mut self, object: ObjectId) {
+        self.unstable.remove(&object);
+    }
+
+    pub fn unstable_objects(&self) -> Vec<ObjectId> {
+        self.unstable.keys().copied().collect()
+    }
+}

@@ -1,0 +1,108 @@
+//! What makes a folder a drive: its identity file and its journal.
+//!
+//! Formatting prepares the journal under another name, then writes the identity, then renames the journal.
+//! A crash therefore leaves either a folder that is still blank, or a drive whose format can be finished.
+
+use std::io;
+
+use anyhow::{Context, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::control::{DriveIdentity, DriveUuid};
+use crate::ds::disk::{Disk, Durability, IfMissing};
+use crate::ds::journal::{self, Shape};
+use crate::layout::{ClusterId, ObjectId};
+
+const FORMAT: u32 = 1;
+pub const IDENTITY: &str = "identity";
+const NEW_IDENTITY: &str = "identity.new";
+pub const JOURNAL: &str = "journal";
+pub const NEW_JOURNAL: &str = "journal.new";
+const OBJECTS: &str = "objects";
+const IDENTITY_BYTES_MAX: usize = 4096;
+
+const SHARDS: u64 = 256;
+/// Neighbouring ids share a folder, so a burst of new files dirties few blocks of folders and inodes.
+const IDS_PER_RUN: u64 = 64;
+
+pub fn object_name(object: ObjectId) -> String {
+    format!("{OBJECTS}/{:02x}/{object}", object.0 / IDS_PER_RUN % SHARDS)
+}
+
+pub fn folder_names() -> Vec<String> {
+    let shards = (0..SHARDS).map(|shard| format!("{OBJECTS}/{shard:02x}"));
+    std::iter::once(OBJECTS.to_owned()).chain(shards).collect()
+}
+
+#[derive(Deserialize)]
+struct Version {
+    format: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+struct IdentityFile {
+    format: u32,
+    cluster: String,
+    drive: String,
+    journal_bytes: u64,
+}
+
+impl IdentityFile {
+    fn parse(text: &[u8]) -> Option<(DriveIdentity, Shape)> {
+        let file: Self = serde_json::from_slice(text).ok()?;
+        let id = |hex: &str| u128::from_str_radix(hex, 16).ok().map(u128::to_be_bytes);
+        let identity =
+            DriveIdentity { cluster: ClusterId(id(&file.cluster)?), uuid: DriveUuid(id(&file.drive)?) };
+        Some((identity, Shape::new(file.journal_bytes, &identity.uuid.0)?))
+    }
+}
+
+/// `None` if the folder is blank.
+pub async fn read(disk: &impl Disk) -> anyhow::Result<Option<(DriveIdentity, Shape)>> {
+    let file = match disk.open(IDENTITY, IfMissing::Fail).await {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            return check_blank(disk).await.map(|()| None);
+        }
+        file => file.context("cannot open its identity file")?,
+    };
+    let text = disk.read(&file, 0, IDENTITY_BYTES_MAX).await.context("cannot read its identity file")?;
+    if let Ok(Version { format }) = serde_json::from_slice(&text)
+        && format != FORMAT
+    {
+        bail!("it has drive format {format}, and this fanfs knows only format {FORMAT}; run a newer fanfs");
+    }
+    IdentityFile::parse(&text).map(Some).context("its identity file is damaged")
+}
+
+async fn check_blank(disk: &impl Disk) -> anyhow::Result<()> {
+    for name in [IDENTITY, JOURNAL, OBJECTS] {
+        ensure!(
+            !disk.exists(name).await?,
+            "it holds `{name}` but has no identity file; restore that file, or empty the folder to start afresh"
+        );
+    }
+    Ok(())
+}
+
+pub async fn format(disk: &impl Disk, cluster: ClusterId, journal_bytes: u64) -> anyhow::Result<()> {
+    check_blank(disk).await?;
+    let uuid: u128 = rand::random();
+    let shape = Shape::new(journal_bytes, &uuid.to_be_bytes()).context("no journal can have that size")?;
+    let file = disk.open(NEW_JOURNAL, IfMissing::Create).await?;
+    if let Err(error) = journal::format(disk, &file, shape).await {
+        disk.remove(NEW_JOURNAL).await?;
+        return Err(error).context(format!("cannot write a journal of {} MiB", journal_bytes >> 20));
+    }
+    let mut text = serde_json::to_vec_pretty(&IdentityFile {
+        format: FORMAT,
+        cluster: format!("{:032x}", u128::from_be_bytes(cluster.0)),
+        drive: format!("{uuid:032x}"),
+        journal_bytes,
+    })?;
+    text.push(b'\n');
+    let file = disk.open(NEW_IDENTITY, IfMissing::Create).await?;
+    disk.truncate(&file, 0).await?;
+    disk.write(&file, 0, vec![text.into()], Durability::Cached).await?;
+    disk.sync(&file).await?;
+    Ok(disk.rename(NEW_IDENTITY, IDENTITY).await?)
+}

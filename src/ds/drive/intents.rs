@@ -1,0 +1,195 @@
+//! The metadata server's side of a drive: fences, cuts, deletions and questions.
+//!
+//! Intents are repeated until they are acknowledged, so each takes effect once for its epoch.
+
+use std::io;
+
+use futures_util::{StreamExt, stream};
+use hashlink::LinkedHashMap;
+use rustix::io::Errno;
+
+use super::descriptors::Slot;
+use super::identity::object_name;
+use super::{Drive, DriveError, Found, PARALLEL_OBJECTS_MAX};
+use crate::control::{Action, Contents, Intent, ObjectRef, ObjectState};
+use crate::ds::disk::{Disk, IfMissing};
+use crate::ds::journal::{Entry, Redo};
+use crate::layout::{Epoch, ObjectId};
+
+impl Entry {
+    fn fence_writes(&mut self, epoch: Epoch) {
+        self.write_fence = self.write_fence.max(epoch);
+        self.writer = self.writer.filter(|&writer| writer >= epoch);
+    }
+
+    fn fence_all(&mut self, epoch: Epoch) {
+        self.fence_writes(epoch);
+        self.all_fence = self.all_fence.max(epoch);
+    }
+
+    /// A write under a newer handle shows it too, when the entry that knew the fence has been dropped.
+    fn has_seen_cut(&self, epoch: Epoch) -> bool {
+        epoch <= self.all_fence || self.writer >= Some(epoch)
+    }
+}
+
+impl<D: Disk> Drive<D> {
+    pub async fn probe(&self, objects: &[ObjectRef]) -> Result<Vec<ObjectState>, DriveError> {
+        let probes = stream::iter(objects.to_vec()).map(|ObjectRef { object, stored_length }| async move {
+            state_of(object, self.look_up(object, stored_length).await, stored_length)
+        });
+        let states: Vec<_> = probes.buffered(PARALLEL_OBJECTS_MAX).collect().await;
+        self.check_working()?;
+        states.into_iter().collect()
+    }
+
+    /// Each object's intents run in order, and different objects' side by side, to share the syncs.
+    pub async fn apply(&self, intents: &[Intent]) -> Result<Vec<ObjectState>, DriveError> {
+        let mut by_object = LinkedHashMap::<ObjectId, Vec<usize>>::new();
+        for (index, intent) in intents.iter().enumerate() {
+            by_object.entry(intent.target.object).or_insert_with(Vec::new).push(index);
+        }
+        let runs = stream::iter(by_object).map(|(object, indexes)| async move {
+            let _permit = self.intents.acquire().await;
+            let slot = self.slot(object);
+            let _turn = slot.turn.lock().await;
+            let mut states = Vec::with_capacity(indexes.len());
+            for index in indexes {
+                states.push((index, self.apply_in_turn(&intents[index], &slot).await?));
+            }
+            Ok::<_, DriveError>(states)
+        });
+        // Every run ends before an error is returned: none may be dropped half-way.
+        let runs: Vec<_> = runs.buffer_unordered(PARALLEL_OBJECTS_MAX).collect().await;
+        let mut states = vec![ObjectState::Absent; intents.len()];
+        for run in runs {
+            run?.into_iter().for_each(|(index, state)| states[index] = state);
+        }
+        self.journal.flush().await?;
+        self.look_at_space()?;
+        let frees_space = |intent: &Intent| matches!(intent.action, Action::Cut { .. } | Action::Delete);
+        if self.space.lock().is_full() && intents.iter().any(frees_space) {
+            // ext4 counts freed blocks only once its own journal has committed.
+            self.checkpoint_wanted.notify_one();
+        }
+        Ok(states)
+    }
+
+    async fn apply_in_turn(&self, intent: &Intent, slot: &Slot<D::File>) -> Result<ObjectState, DriveError> {
+        self.check_working()?;
+        let (epoch, ObjectRef { object, mut stored_length }) = (intent.epoch, intent.target);
+        let entry = self.table.lock().get(object);
+        if epoch < entry.all_fence {
+            // A later cut has overtaken what this intent knew.
+            stored_length = 0;
+        }
+        match intent.action {
+            Action::Outgrow => {
+                self.record(object, Redo::Nothing, |entry| entry.outgrown = entry.outgrown.max(Some(epoch)));
+            }
+            Action::Seal if epoch <= entry.write_fence => {}
+            Action::Seal => self.seal(object, slot, epoch).await?,
+            Action::Cut { .. } | Action::Delete if entry.has_seen_cut(epoch) => {
+                self.record(object, Redo::Nothing, |entry| entry.fence_all(epoch));
+            }
+            Action::Cut { length } => self.cut(object, slot, epoch, length).await?,
+            Action::Delete => {
+                self.delete(object, slot, epoch).await?;
+                return Ok(ObjectState::Absent);
+            }
+        }
+        let stored_length = match intent.action {
+            Action::Cut { length } => stored_length.min(length),
+            Action::Delete => 0,
+            Action::Seal | Action::Outgrow => stored_length,
+        };
+        state_of(object, self.examine(object, slot, IfMissing::Fail).await, stored_length)
+    }
+
+    async fn seal(&self, object: ObjectId, slot: &Slot<D::File>, epoch: Epoch) -> Result<(), DriveError> {
+        self.stabilise(object, slot).await?;
+        let found = match self.examine(object, slot, IfMissing::Fail).await {
+            Ok(found) => found.file.map(|_| found.length),
+            Err(DriveError::Io(error)) if !is_shortage(&error) => None,
+            Err(error) => return Err(error),
+        };
+        self.record(object, Redo::Nothing, |entry| match found {
+            Some(length) => {
+                entry.fence_writes(epoch);
+                entry.durable_length = entry.durable_length.max(length);
+            }
+            // The segment becomes a hole, and may get another object that this one's readers would miss.
+            None => entry.fence_all(epoch),
+        });
+        Ok(())
+    }
+
+    async fn cut(
+        &self,
+        object: ObjectId,
+        slot: &Slot<D::File>,
+        epoch: Epoch,
+        length: u64,
+    ) -> Result<(), DriveError> {
+        let found = match self.examine(object, slot, IfMissing::Fail).await {
+            Err(DriveError::Io(error)) if length == 0 && !is_shortage(&error) => {
+                return self.delete(object, slot, epoch).await;
+            }
+            found => found?,
+        };
+        self.record(object, Redo::Cut { length }, |entry| {
+            entry.fence_all(epoch);
+            entry.durable_length = entry.durable_length.min(length);
+        });
+        self.journal.flush().await?;
+        let Some(file) = &found.file else {
+            self.table.lock().finish(object);
+            return Ok(());
+        };
+        if found.length > length {
+            let cut = self.disk.truncate(file, length).await;
+            cut.map_err(|error| self.fail(&format!("cannot cut object {object}"), error))?;
+        }
+        self.sync(object, file).await
+    }
+
+    async fn delete(&self, object: ObjectId, slot: &Slot<D::File>, epoch: Epoch) -> Result<(), DriveError> {
+        self.record(object, Redo::Remove, |entry| {
+            entry.fence_all(epoch);
+            entry.durable_length = 0;
+        });
+        self.journal.flush().await?;
+        // An open file would keep its space.
+        *slot.file.lock() = None;
+        self.descriptors.lock().mark_stable(object);
+        let removed = self.disk.remove(&object_name(object)).await;
+        removed.map_err(|error| self.fail(&format!("cannot remove object {object}"), error))?;
+        self.table.lock().finish(object);
+        Ok(())
+    }
+}
+
+/// Such an error says nothing about the object.
+fn is_shortage(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::AGAIN))
+}
+
+fn state_of<F>(
+    object: ObjectId,
+    found: Result<Found<F>, DriveError>,
+    stored_length: u64,
+) -> Result<ObjectState, DriveError> {
+    match found {
+        Ok(found) if found.is_lost(stored_length) => Ok(ObjectState::Lost),
+        Ok(Found { file: None, .. }) => Ok(ObjectState::Absent),
+        Ok(Found { length, allocated_bytes, entry, .. }) => {
+            Ok(ObjectState::Present(Contents { length, allocated_bytes, written_at: entry.written_at }))
+        }
+        Err(DriveError::Lost) => Ok(ObjectState::Lost),
+        Err(DriveError::Io(error)) if !is_shortage(&error) => {
+            tracing::warn!("object {object} cannot be opened: {error}");
+            Ok(ObjectState::Lost)
+        }
+        Err(error) => Err(error),
+    }
+}

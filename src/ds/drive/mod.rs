@@ -1,0 +1,189 @@
+//! One drive: objects as plain files, and a journal for what the files cannot say.
+//!
+//! A write goes to the file first and is journalled after; a cut or removal is journalled first. Either way
+//! a checkpoint that syncs the file system after copying the table needs no earlier record.
+//!
+//! After a failed sync the kernel has dropped pages that nobody can name, and a second sync would succeed.
+//! So the first one fails the drive. It serves again after a restart, which redoes the journal and changes
+//! the write verifier, so that both stable and unstable bytes are written again.
+
+mod descriptors;
+mod identity;
+mod intents;
+mod objects;
+mod recovery;
+mod space;
+mod table;
+#[cfg(test)]
+mod tests;
+mod upkeep;
+
+use std::fmt::Display;
+use std::io;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, Semaphore};
+
+use self::descriptors::Descriptors;
+pub use self::objects::{Found, Persistence, Ticket};
+pub use self::recovery::{Loaded, format};
+use self::space::Space;
+pub use self::space::journal_bytes;
+use self::table::Table;
+use super::disk::Disk;
+use super::journal::{Closed, Entry, Journal, Record, Redo, Shape};
+use super::metrics::DriveMetrics;
+use crate::control::{DriveCondition, DriveIdentity};
+use crate::layout::{Epoch, ObjectId};
+
+/// How many objects' cuts, removals and syncs overlap.
+const PARALLEL_OBJECTS_MAX: usize = 64;
+
+#[derive(Debug, thiserror::Error)]
+pub enum DriveError {
+    #[error("the handle is fenced")]
+    Fenced,
+    #[error("the object is missing or too short")]
+    Lost,
+    #[error("the drive is full")]
+    Full,
+    #[error("the drive has failed")]
+    Failed,
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+impl From<Closed> for DriveError {
+    fn from(_: Closed) -> Self {
+        Self::Failed
+    }
+}
+
+/// What a drive gets from its server.
+#[derive(Clone)]
+pub struct Setting {
+    /// For messages.
+    pub path: String,
+    pub descriptors_max: usize,
+    /// More of them cost memory, and fewer send clients for new layouts more often.
+    pub closed_entries_max: usize,
+    /// Told when the drive's condition changes.
+    pub changed: Arc<Notify>,
+    pub metrics: DriveMetrics,
+}
+
+/// Shares out the records that fit a snapshot.
+struct TableLimits {
+    open_max: usize,
+    closed_max: usize,
+}
+
+impl TableLimits {
+    fn new(shape: Shape, closed_entries_max: usize) -> Self {
+        // The floor and the unfinished cuts have records too.
+        let entries_max = shape.snapshot_records_max() - 1 - PARALLEL_OBJECTS_MAX;
+        let closed_max = closed_entries_max.min(entries_max / 4);
+        Self { open_max: entries_max - closed_max, closed_max }
+    }
+}
+
+pub struct Health {
+    pub condition: DriveCondition,
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+}
+
+pub struct Drive<D: Disk> {
+    disk: D,
+    identity: DriveIdentity,
+    setting: Setting,
+    limits: TableLimits,
+    journal: Journal<D>,
+    /// Records are appended under this lock, so the journal has them in the table's order.
+    table: Mutex<Table>,
+    descriptors: Mutex<Descriptors<D::File>>,
+    space: Mutex<Space>,
+    failure: OnceLock<String>,
+    intents: Semaphore,
+    checkpointing: tokio::sync::Mutex<()>,
+    checkpoint_wanted: Notify,
+}
+
+impl<D: Disk> Drive<D> {
+    pub fn identity(&self) -> DriveIdentity {
+        self.identity
+    }
+
+    pub fn newest_epoch(&self) -> Epoch {
+        self.table.lock().newest_epoch()
+    }
+
+    pub fn failure(&self) -> Option<&str> {
+        self.failure.get().map(String::as_str)
+    }
+
+    pub fn health(&self) -> Health {
+        let has_room_to_open = self.table.lock().open_count() < self.limits.open_max;
+        let space = self.space.lock();
+        let (condition, free_bytes) = match self.failure() {
+            Some(_) => (DriveCondition::Failed, 0),
+            None if space.is_full() || !has_room_to_open => (DriveCondition::Full, 0),
+            None => (DriveCondition::Healthy, space.free_bytes),
+        };
+        Health { condition, total_bytes: space.total_bytes, free_bytes }
+    }
+
+    fn fail(&self, what: &str, cause: impl Display) -> DriveError {
+        if self.failure.set(format!("{what}: {cause}")).is_ok() {
+            let path = &self.setting.path;
+            tracing::error!("drive {path:?} serves nothing until this server is restarted: {what}: {cause}");
+            self.journal.close();
+            self.setting.changed.notify_one();
+        }
+        DriveError::Failed
+    }
+
+    fn check_working(&self) -> Result<(), DriveError> {
+        self.failure().map_or(Ok(()), |_| Err(DriveError::Failed))
+    }
+
+    /// Changes an entry and queues its record. The caller has the object's turn.
+    fn record(&self, object: ObjectId, redo: Redo, change: impl FnOnce(&mut Entry)) {
+        let mut table = self.table.lock();
+        let entry = table.update(object, change);
+        match redo {
+            Redo::Cut { .. } | Redo::Remove => table.begin(object, redo.clone()),
+            Redo::Synced => table.finish(object),
+            Redo::Nothing | Redo::Write { .. } => {}
+        }
+        self.journal.append(&Record::Object { object, entry, redo });
+        if table.closed_count() > self.limits.closed_max {
+            table.shrink(self.limits.closed_max / 2);
+            self.journal.append(&Record::Floor(table.floor()));
+        }
+    }
+
+    fn change_space(&self, change: impl FnOnce(&mut Space)) {
+        let mut space = self.space.lock();
+        let was_full = space.is_full();
+        change(&mut space);
+        let is_full = space.is_full();
+        drop(space);
+        if is_full != was_full {
+            let path = &self.setting.path;
+            if is_full {
+                tracing::warn!("drive {path:?} is full");
+            } else {
+                tracing::info!("drive {path:?} has room again");
+            }
+            self.setting.changed.notify_one();
+        }
+    }
+
+    fn look_at_space(&self) -> Result<(), DriveError> {
+        let disk = self.disk.space().map_err(|error| self.fail("cannot read its free space", error))?;
+        self.change_space(|space| space.observe(disk));
+        Ok(())
+    }
+}

@@ -1,0 +1,150 @@
+//! From a folder to a serving drive: read the journal, then redo what a crash may have undone.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::OnceLock;
+
+use anyhow::Context;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, Semaphore};
+
+use super::descriptors::Descriptors;
+pub use super::identity::format;
+use super::identity::{self, JOURNAL, NEW_JOURNAL, object_name};
+use super::table::Table;
+use super::{Drive, DriveError, PARALLEL_OBJECTS_MAX, Setting, TableLimits};
+use crate::control::DriveIdentity;
+use crate::ds::disk::{Disk, Durability, IfMissing};
+use crate::ds::journal::{self, End, Journal, Record, Redo, Shape};
+use crate::layout::ObjectId;
+
+/// A drive that has been read and not yet changed.
+pub struct Loaded<D: Disk> {
+    disk: D,
+    identity: DriveIdentity,
+    shape: Shape,
+    journal_name: &'static str,
+    journal_file: D::File,
+    end: End,
+    table: Table,
+    redo: BTreeMap<ObjectId, Vec<Redo>>,
+}
+
+impl<D: Disk> Loaded<D> {
+    /// `None` if the folder is blank.
+    pub async fn read(disk: D) -> anyhow::Result<Option<Self>> {
+        let Some((identity, shape)) = identity::read(&disk).await? else { return Ok(None) };
+        let is_new = !disk.exists(JOURNAL).await? && disk.exists(NEW_JOURNAL).await?;
+        let journal_name = if is_new { NEW_JOURNAL } else { JOURNAL };
+        let journal_file =
+            disk.open(journal_name, IfMissing::Fail).await.context("cannot open its journal")?;
+        let (records, end) = journal::load(&disk, &journal_file, shape)
+            .await
+            .context("its journal cannot be trusted; take it out of `drives` to start without it")?;
+        let (mut table, mut plans) = (Table::default(), BTreeMap::new());
+        for record in records {
+            match record {
+                Record::Floor(floor) => table.raise_floor(floor),
+                Record::Object { object, entry, redo } => {
+                    table.update(object, |known| *known = entry);
+                    if redo != Redo::Nothing {
+                        plan(plans.entry(object).or_default(), redo);
+                    }
+                }
+            }
+        }
+        Ok(Some(Self { disk, identity, shape, journal_name, journal_file, end, table, redo: plans }))
+    }
+
+    /// If recovery fails, so does the drive, and the server's other drives go on.
+    pub async fn recover(mut self, setting: Setting) -> Drive<D> {
+        let limits = TableLimits::new(self.shape, setting.closed_entries_max);
+        self.table.shrink(limits.closed_max);
+        let syncs = setting.metrics.journal_syncs.clone();
+        let drive = Drive {
+            journal: Journal::resume(self.disk.clone(), self.journal_file, self.shape, self.end, syncs),
+            disk: self.disk,
+            identity: self.identity,
+            limits,
+            table: Mutex::new(self.table),
+            descriptors: Mutex::new(Descriptors::new(setting.descriptors_max)),
+            setting,
+            space: Mutex::default(),
+            failure: OnceLock::new(),
+            intents: Semaphore::new(PARALLEL_OBJECTS_MAX),
+            checkpointing: tokio::sync::Mutex::new(()),
+            checkpoint_wanted: Notify::new(),
+        };
+        if let Err(error) = drive.restore(self.journal_name, self.redo).await {
+            drive.fail("cannot recover", error);
+        }
+        drive
+    }
+}
+
+/// Adds a record to the steps that an object's file needs.
+fn plan(steps: &mut Vec<Redo>, redo: Redo) {
+    match redo {
+        Redo::Synced => return steps.clear(),
+        Redo::Remove => steps.clear(),
+        Redo::Cut { length } => {
+            // The cut may have reached the disk, and then a short file is not a lost one.
+            for step in steps.iter_mut() {
+                if let Redo::Write { length_before, .. } = step {
+                    *length_before = length.min(*length_before);
+                }
+            }
+        }
+        Redo::Nothing | Redo::Write { .. } => {}
+    }
+    steps.push(redo);
+}
+
+impl<D: Disk> Drive<D> {
+    async fn restore(
+        &self,
+        journal_name: &str,
+        plans: BTreeMap<ObjectId, Vec<Redo>>,
+    ) -> Result<(), DriveError> {
+        if journal_name != JOURNAL {
+            self.disk.rename(journal_name, JOURNAL).await?;
+        }
+        self.disk.make_folders(identity::folder_names()).await?;
+        // A killed server's last records may be in the cache only, and must not be lost once acted on.
+        self.disk.sync(&self.disk.open(JOURNAL, IfMissing::Fail).await?).await?;
+        let mut plans = Vec::from_iter(plans);
+        // On a full disk the writes need the space that the others free.
+        plans.sort_by_key(|(_, steps)| matches!(steps.last(), Some(Redo::Write { .. })));
+        for (object, steps) in plans {
+            for step in steps {
+                self.redo(&object_name(object), step).await?;
+            }
+        }
+        // This also syncs what a killed server left unstable, so that a file's length can be trusted.
+        self.checkpoint().await?;
+        self.look_at_space()
+    }
+
+    async fn redo(&self, name: &str, step: Redo) -> io::Result<()> {
+        let if_missing = match step {
+            Redo::Nothing | Redo::Synced => return Ok(()),
+            Redo::Remove => return self.disk.remove(name).await,
+            Redo::Write { length_before: 0, .. } => IfMissing::Create,
+            Redo::Write { .. } | Redo::Cut { .. } => IfMissing::Fail,
+        };
+        let file = match self.disk.open(name, if_missing).await {
+            Err(error) if error.kind() == io::ErrorKind::NotFound && if_missing == IfMissing::Fail => {
+                return Ok(());
+            }
+            file => file?,
+        };
+        let found = self.disk.status(&file)?.length;
+        match step {
+            Redo::Write { offset, length_before, data } if found >= length_before => {
+                self.disk.write(&file, offset, vec![data], Durability::Cached).await
+            }
+            Redo::Cut { length } if found > length => self.disk.truncate(&file, length).await,
+            _ => Ok(()),
+        }
+    }
+}

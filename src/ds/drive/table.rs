@@ -1,0 +1,81 @@
+//! What a drive remembers about objects, and how it forgets.
+//!
+//! An entry matters only to handles older than its last intent: newer ones carry the stored length and
+//! know whether the object ends its file. So the entries of objects that are not open can be dropped, if
+//! the drive's floor rises to refuse those older handles. Their holders then fetch new ones.
+
+use foldhash::HashMap;
+
+use crate::ds::journal::{Entry, Record, Redo};
+use crate::layout::{Epoch, ObjectId};
+
+#[derive(Default)]
+pub struct Table {
+    entries: HashMap<ObjectId, Entry>,
+    open_count: usize,
+    floor: Epoch,
+    /// Cuts and removals that are journalled but not yet done. A snapshot must carry them over.
+    unfinished: HashMap<ObjectId, Redo>,
+}
+
+impl Table {
+    pub fn get(&self, object: ObjectId) -> Entry {
+        self.entries.get(&object).copied().unwrap_or_default()
+    }
+
+    pub fn floor(&self) -> Epoch {
+        self.floor
+    }
+
+    pub fn open_count(&self) -> usize {
+        self.open_count
+    }
+
+    pub fn closed_count(&self) -> usize {
+        self.entries.len() - self.open_count
+    }
+
+    pub fn newest_epoch(&self) -> Epoch {
+        self.entries.values().map(Entry::newest_epoch).fold(self.floor, Epoch::max)
+    }
+
+    pub fn update(&mut self, object: ObjectId, change: impl FnOnce(&mut Entry)) -> Entry {
+        let entry = self.entries.entry(object).or_default();
+        self.open_count -= usize::from(entry.writer.is_some());
+        change(entry);
+        self.open_count += usize::from(entry.writer.is_some());
+        *entry
+    }
+
+    pub fn raise_floor(&mut self, floor: Epoch) {
+        self.floor = self.floor.max(floor);
+    }
+
+    /// Drops the oldest entries of closed objects until at most `keep` are left, and raises the floor.
+    pub fn shrink(&mut self, keep: usize) {
+        let closed = self.entries.values().filter(|entry| entry.writer.is_none());
+        let mut epochs: Vec<Epoch> = closed.map(Entry::newest_epoch).collect();
+        if let Some(last_dropped) = epochs.len().checked_sub(keep + 1) {
+            let floor = *epochs.select_nth_unstable(last_dropped).1;
+            self.entries.retain(|_, entry| entry.writer.is_some() || entry.newest_epoch() > floor);
+            self.raise_floor(floor);
+        }
+    }
+
+    pub fn begin(&mut self, object: ObjectId, redo: Redo) {
+        self.unfinished.insert(object, redo);
+    }
+
+    pub fn finish(&mut self, object: ObjectId) {
+        self.unfinished.remove(&object);
+    }
+
+    pub fn snapshot(&self) -> Vec<Record> {
+        let entries = self.entries.iter().map(|(&object, &entry)| (object, entry, Redo::Nothing));
+        let unfinished =
+            self.unfinished.iter().map(|(&object, redo)| (object, self.get(object), redo.clone()));
+        let objects =
+            entries.chain(unfinished).map(|(object, entry, redo)| Record::Object { object, entry, redo });
+        std::iter::once(Record::Floor(self.floor)).chain(objects).collect()
+    }
+}

@@ -1,0 +1,163 @@
+//! Where calls run, and how they reach the kernel.
+//!
+//! There is one worker thread for each core, with its own single-threaded runtime and io_uring. A
+//! connection stays on one worker, so a cached READ never changes threads. A thread without a ring hands
+//! its file I/O to a pool of threads instead: that is the whole of the fallback engine, and it is also
+//! how control messages, which arrive outside the workers, reach the disk.
+
+mod operation;
+mod ring;
+
+use std::io;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+
+use anyhow::Context;
+use tokio::runtime::{self, Handle};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+pub use self::operation::{Durability, Operation};
+use self::ring::Ring;
+use crate::config::Engine;
+
+/// How many operations of one worker may wait for the disk at once. Parallel syncs share a cache flush.
+const BLOCKED_THREADS_MAX: u32 = 64;
+
+/// Carries out `operation`, and returns it with the count of bytes that it moved.
+pub async fn perform(operation: Operation) -> io::Result<(Operation, usize)> {
+    match ring::of_this_thread() {
+        Some(ring) => ring.perform(operation).await,
+        None => perform_on_a_thread(operation).await,
+    }
+}
+
+async fn perform_on_a_thread(mut operation: Operation) -> io::Result<(Operation, usize)> {
+    match operation.read_from_cache() {
+        Some(bytes) => Ok((operation, bytes)),
+        None => blocking(move || operation.run().map(|bytes| (operation, bytes))).await,
+    }
+}
+
+/// Runs a system call that may wait for the disk, and is too rare to be worth a place in the ring.
+pub async fn blocking<T: Send + 'static>(
+    call: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    tokio::task::spawn_blocking(call).await?
+}
+
+struct Worker {
+    runtime: Handle,
+    /// Cloned by each task on this worker, so that its reference count tells how busy the worker is.
+    load: Arc<()>,
+    thread: JoinHandle<()>,
+}
+
+/// Dropping this ends the threads and every task on them.
+pub struct Workers {
+    workers: Vec<Worker>,
+    uses_rings: bool,
+    stop: DropGuard,
+}
+
+impl Workers {
+    pub fn start(engine: Engine) -> anyhow::Result<Self> {
+        let count = thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        let mut rings = rings_for(engine, count, Ring::new)?;
+        let uses_rings = !rings.is_empty();
+        let stop = CancellationToken::new();
+        let guard = stop.clone().drop_guard();
+        let workers = (0..count)
+            .map(|index| Worker::start(index, rings.pop(), stop.clone()))
+            .collect::<io::Result<_>>()
+            .context("cannot start the data server's threads")?;
+        Ok(Self { workers, uses_rings, stop: guard })
+    }
+
+    /// As the configuration spells it.
+    pub fn engine_name(&self) -> &'static str {
+        if self.uses_rings { "io_uring" } else { "threads" }
+    }
+
+    /// Runs a long-lived task on the worker that has the fewest.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        if let Some(worker) = self.workers.iter().min_by_key(|worker| Arc::strong_count(&worker.load)) {
+            let load = worker.load.clone();
+            worker.runtime.spawn(async move {
+                task.await;
+                drop(load);
+            });
+        }
+    }
+
+    /// Returns once no worker touches a file any more.
+    pub async fn stop(self) -> io::Result<()> {
+        drop(self.stop);
+        let join = |worker: Worker| worker.thread.join().map_err(|_| io::Error::other("a worker panicked"));
+        blocking(move || self.workers.into_iter().try_for_each(join)).await
+    }
+}
+
+/// A ring for each worker, or none at all.
+fn rings_for(
+    engine: Engine,
+    count: usize,
+    new_ring: impl Fn() -> io::Result<Ring>,
+) -> anyhow::Result<Vec<Ring>> {
+    let rings = || (0..count).map(|_| new_ring()).collect::<io::Result<Vec<_>>>();
+    match engine {
+        Engine::Threads => Ok(Vec::new()),
+        Engine::IoUring => rings().context("io_uring is not available here; set `engine: threads`"),
+        Engine::Auto => Ok(rings().unwrap_or_else(|error| {
+            tracing::warn!(
+                "io_uring is not available ({error}), so file I/O falls back to threads; \
+                 the usual causes are a container's seccomp profile and kernel.io_uring_disabled"
+            );
+            Vec::new()
+        })),
+    }
+}
+
+impl Worker {
+    fn start(index: usize, ring: Option<Ring>, stop: CancellationToken) -> io::Result<Self> {
+        let (started, start) = std::sync::mpsc::channel();
+        let thread = thread::Builder::new().name(format!("ds-worker-{index}")).spawn(move || {
+            let runtime = Self::runtime(ring);
+            match runtime {
+                Ok(runtime) => {
+                    let _ = started.send(Ok(runtime.handle().clone()));
+                    runtime.block_on(stop.cancelled());
+                }
+                Err(error) => drop(started.send(Err(error))),
+            }
+        })?;
+        let runtime = start.recv().map_err(io::Error::other)??;
+        Ok(Self { runtime, load: Arc::new(()), thread })
+    }
+
+    fn runtime(ring: Option<Ring>) -> io::Result<runtime::Runtime> {
+        let runtime = runtime::Builder::new_current_thread()
+            .enable_all()
+            .thread_name("ds-disk")
+            .max_blocking_threads(BLOCKED_THREADS_MAX as usize)
+            .build()?;
+        if let Some(ring) = ring {
+            let _context = runtime.enter();
+            ring.serve_this_thread()?;
+        }
+        Ok(runtime)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_auto_falls_back_when_io_uring_is_forbidden() {
+        let forbidden = || Err(io::ErrorKind::PermissionDenied.into());
+        assert!(rings_for(Engine::Auto, 2, forbidden).unwrap().is_empty());
+        let error = rings_for(Engine::IoUring, 2, forbidden).err().unwrap();
+        assert!(format!("{error:#}").contains("permission denied"), "{error:#}");
+    }
+}

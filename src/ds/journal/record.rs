@@ -1,0 +1,53 @@
+//! What the journal stores. Changing any of it makes a new drive format.
+
+use bytes::Bytes;
+
+use crate::layout::{Epoch, ObjectId, Timestamp};
+use crate::xdr::{xdr_struct, xdr_union};
+
+/// The size of the largest record that carries no data.
+pub const PLAIN_RECORD_BYTES_MAX: u64 = 84;
+
+xdr_struct! {
+    /// What a drive knows about an object besides its file.
+    #[derive(Copy, Default)]
+    pub struct Entry {
+        /// Handles below this may not write.
+        pub write_fence: Epoch,
+        /// Handles below this may do nothing.
+        pub all_fence: Epoch,
+        /// When the drive was told that the file may be longer than the object.
+        pub outgrown: Option<Epoch>,
+        /// The newest handle that has written and is not fenced. The object is open while there is one.
+        pub writer: Option<Epoch>,
+        /// Bytes that were acknowledged as stable. Above zero, it also says that the object existed.
+        pub durable_length: u64,
+        pub written_at: Timestamp,
+    }
+}
+
+xdr_union! {
+    /// What recovery must do to an object's file.
+    pub enum Redo {
+        Nothing = 0,
+        /// If the file is shorter than `length_before` it is lost, and writing to it would hide that.
+        Write { offset: u64, length_before: u64, data: Bytes } = 1,
+        Cut { length: u64 } = 2,
+        Remove = 3,
+        /// The file was synced, and may hold newer bytes than earlier records: those must not be redone.
+        Synced = 4,
+    }
+
+    pub enum Record {
+        /// The entry is whole, so an object's last record decides it.
+        Object { object: ObjectId, entry: Entry, redo: Redo } = 0,
+        /// Handles below this may do nothing, as their objects' entries may have been dropped.
+        Floor(Epoch) = 1,
+    }
+}
+
+impl Entry {
+    pub fn newest_epoch(&self) -> Epoch {
+        self.write_fence.max(self.outgrown.unwrap_or_default()).max(self.writer.unwrap_or_default())
+    }
+}

@@ -1,0 +1,190 @@
+//! Joins the metadata server, keeps the lease, and joins again whenever the link is lost.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::anyhow;
+use futures_util::future::{join_all, try_join_all};
+use tokio::net::lookup_host;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use super::bay::Bay;
+use super::engine::Workers;
+use super::orders::Orders;
+use super::session::{LeaseKeeper, Session};
+use crate::control::{
+    Advertised, HEARTBEAT_INTERVAL, Heartbeat, Join, JoinReply, LEASE, Lease, Link, LinkError, Request,
+};
+use crate::layout::{ClusterId, DriveId, HandleKey, Secret};
+
+const REDIAL_PAUSE_MIN: Duration = Duration::from_millis(100);
+const REDIAL_PAUSE_MAX: Duration = Duration::from_millis(500);
+const WITHHELD_PAUSE: Duration = Duration::from_millis(50);
+
+pub struct Membership {
+    pub name: String,
+    pub secret: Secret,
+    pub address: Advertised,
+    pub targets: Vec<String>,
+    pub bays: Vec<Bay>,
+    /// Told when a drive's condition changes.
+    pub changed: Arc<Notify>,
+    pub lease: Arc<LeaseKeeper>,
+    /// The handler of the latest link.
+    pub orders: Arc<Orders>,
+}
+
+/// How an attempt to join ended.
+enum Ending {
+    /// It had succeeded, and the link was lost later.
+    Left(String),
+    /// Trying again may help.
+    Unreachable(String),
+    /// It takes an admin.
+    Refused(String),
+}
+
+impl Membership {
+    /// Returns only if the first join is refused, or a drive cannot be formatted.
+    pub async fn run(&mut self, workers: &Workers) -> anyhow::Result<Infallible> {
+        let mut has_joined = false;
+        let mut pause = REDIAL_PAUSE_MIN;
+        let mut last_complaints = HashMap::new();
+        loop {
+            for target in self.targets.clone() {
+                let complaint = match self.attempt(&target, workers).await? {
+                    Ending::Left(reason) => {
+                        tracing::warn!("lost the metadata server at {target:?}: {reason}; holding requests");
+                        (has_joined, pause) = (true, REDIAL_PAUSE_MIN);
+                        last_complaints.clear();
+                        continue;
+                    }
+                    Ending::Refused(reason) if !has_joined => {
+                        return Err(anyhow!("cannot join {target:?}: {reason}"));
+                    }
+                    Ending::Refused(reason) | Ending::Unreachable(reason) => reason,
+                };
+                if last_complaints.get(&target) != Some(&complaint) {
+                    tracing::warn!("cannot join {target:?} yet: {complaint}; trying on");
+                    last_complaints.insert(target, complaint);
+                }
+            }
+            sleep(pause).await;
+            pause = (pause * 2).min(REDIAL_PAUSE_MAX);
+        }
+    }
+
+    /// Tries each address that `target` has now.
+    async fn attempt(&mut self, target: &str, workers: &Workers) -> anyhow::Result<Ending> {
+        let addresses: Vec<SocketAddr> = match lookup_host(target).await {
+            Ok(addresses) => addresses.collect(),
+            Err(error) => return Ok(Ending::Unreachable(error.to_string())),
+        };
+        let mut ending = Ending::Unreachable("the name has no address".into());
+        for address in addresses {
+            ending = loop {
+                let joined = self.join(address, workers).await;
+                self.leave().await;
+                if let Some(ending) = joined? {
+                    break ending;
+                }
+            };
+            if !matches!(ending, Ending::Unreachable(_)) {
+                break;
+            }
+        }
+        Ok(ending)
+    }
+
+    /// Ends what the last link began, so that none of it can run after the next link's work.
+    pub async fn leave(&self) {
+        self.lease.revoke();
+        self.orders.finish().await;
+    }
+
+    /// The whole life of one link. `None` if drives were formatted, and the next link will be accepted.
+    async fn join(&mut self, address: SocketAddr, workers: &Workers) -> anyhow::Result<Option<Ending>> {
+        self.orders = Arc::default();
+        let link = match Link::connect(address, &self.secret, self.orders.clone()).await {
+            Ok(link) => link,
+            Err(error @ (LinkError::WrongSecret | LinkError::Version { .. })) => {
+                return Ok(Some(Ending::Refused(error.to_string())));
+            }
+            Err(error) => return Ok(Some(Ending::Unreachable(error.to_string()))),
+        };
+        let _close = link.connection().clone().close_on_drop();
+        // Not before: a server with a wrong secret must change nothing.
+        self.start_drives(workers).await;
+        let drives = self.bays.iter().map(Bay::joining).collect();
+        let ending = match call(&link, &Join { name: self.name.clone(), address: self.address, drives }).await
+        {
+            Err(reason) => Ending::Unreachable(reason),
+            Ok(JoinReply::Refused { reason }) => Ending::Refused(reason.replace(char::is_control, " ")),
+            Ok(JoinReply::Format { cluster }) if self.bays.iter().any(Bay::is_blank) => {
+                link.connection().close();
+                try_join_all(
+                    self.bays.iter_mut().filter(|bay| bay.is_blank()).map(|bay| bay.format(cluster)),
+                )
+                .await?;
+                self.start_drives(workers).await;
+                return Ok(None);
+            }
+            Ok(JoinReply::Accepted { cluster, floor, drives: ids }) if self.fits(cluster, &ids) => {
+                let drives =
+                    ids.iter().copied().zip(self.bays.iter().filter_map(Bay::drive).cloned()).collect();
+                let session =
+                    Arc::new(Session { link, key: HandleKey::new(&self.secret, cluster), floor, drives });
+                self.orders.begin(session.clone());
+                tracing::info!("joined the metadata server at {address}");
+                Ending::Left(self.keep_lease(session, &ids).await)
+            }
+            Ok(_) => Ending::Refused("the answer does not fit this node's drives".into()),
+        };
+        Ok(Some(ending))
+    }
+
+    async fn start_drives(&mut self, workers: &Workers) {
+        join_all(self.bays.iter_mut().map(|bay| bay.start(workers))).await;
+    }
+
+    fn fits(&self, cluster: ClusterId, ids: &[DriveId]) -> bool {
+        let belongs = |bay: &Bay| bay.drive().is_some_and(|drive| drive.identity().cluster == cluster);
+        ids.len() == self.bays.len() && self.bays.iter().all(belongs)
+    }
+
+    /// Returns why the link is of no more use.
+    async fn keep_lease(&self, session: Arc<Session>, ids: &[DriveId]) -> String {
+        loop {
+            let drives = self.bays.iter().zip(ids).filter_map(|(bay, &id)| bay.report(id)).collect();
+            // The metadata server counts from later than this, so the lease ends here first.
+            let sent_at = Instant::now();
+            let pause = match call(&session.link, &Heartbeat { drives }).await {
+                Ok(Lease::Granted) => {
+                    self.lease.grant(session.clone(), sent_at + LEASE);
+                    HEARTBEAT_INTERVAL
+                }
+                Ok(Lease::Withheld) => {
+                    self.lease.revoke();
+                    WITHHELD_PAUSE
+                }
+                Err(reason) => return reason,
+            };
+            tokio::select! {
+                () = sleep_until(sent_at + pause) => {}
+                () = self.changed.notified() => {}
+                () = session.link.connection().closed() => return "the link was closed".into(),
+            }
+        }
+    }
+}
+
+async fn call<R: Request>(link: &Link, request: &R) -> Result<R::Reply, String> {
+    match timeout(LEASE, link.call(request)).await {
+        Ok(reply) => reply.map_err(|error| error.to_string()),
+        Err(_) => Err(format!("no answer within {} s", LEASE.as_secs())),
+    }
+}

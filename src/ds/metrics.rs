@@ -1,0 +1,123 @@
+//! What a data server reports on `/metrics`.
+
+use prometheus::core::Collector;
+use prometheus::{IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry};
+
+use super::drive::Health;
+use crate::control::DriveCondition;
+use crate::control::metrics::{IoBytes, io_bytes};
+use crate::xdr::nfs3::Status;
+
+pub struct Metrics {
+    pub io_bytes: IoBytes,
+    pub reads: Calls,
+    pub writes: Calls,
+    pub commits: Calls,
+    pub end_questions: IntCounter,
+    engine: IntGaugeVec,
+    syncs: IntCounterVec,
+    drive_bytes: IntGaugeVec,
+    drive_condition: IntGaugeVec,
+}
+
+/// One procedure's calls. The counter of successes is looked up once.
+pub struct Calls {
+    procedure: &'static str,
+    all: IntCounterVec,
+    succeeded: IntCounter,
+}
+
+impl Calls {
+    fn new(all: &IntCounterVec, procedure: &'static str) -> Self {
+        Self { procedure, all: all.clone(), succeeded: all.with_label_values(&[procedure, "ok"]) }
+    }
+
+    pub fn count(&self, failure: Option<Status>) {
+        match failure {
+            None => self.succeeded.inc(),
+            Some(status) => {
+                self.all.with_label_values(&[self.procedure, &format!("{status:?}").to_lowercase()]).inc();
+            }
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct DriveMetrics {
+    pub journal_syncs: IntCounter,
+    pub object_syncs: IntCounter,
+    pub checkpoints: IntCounter,
+    total_bytes: IntGauge,
+    free_bytes: IntGauge,
+    conditions: [(DriveCondition, IntGauge); 3],
+}
+
+impl DriveMetrics {
+    pub fn show(&self, health: &Health) {
+        self.total_bytes.set(health.total_bytes as i64);
+        self.free_bytes.set(health.free_bytes as i64);
+        for (condition, gauge) in &self.conditions {
+            gauge.set((*condition == health.condition).into());
+        }
+    }
+}
+
+fn register<C: Collector + Clone + 'static>(registry: &Registry, collector: C) -> prometheus::Result<C> {
+    registry.register(Box::new(collector.clone())).map(|()| collector)
+}
+
+impl Metrics {
+    pub fn new(registry: &Registry) -> prometheus::Result<Self> {
+        let counters =
+            |name, help, labels| register(registry, IntCounterVec::new(Opts::new(name, help), labels)?);
+        let gauges =
+            |name, help, labels| register(registry, IntGaugeVec::new(Opts::new(name, help), labels)?);
+        let calls = counters("fanfs_ds_calls_total", "NFSv3 calls answered.", &["procedure", "status"])?;
+        let end_questions = IntCounter::new(
+            "fanfs_ds_end_questions_total",
+            "Times that a READ asked the metadata server where its file ends.",
+        )?;
+        Ok(Self {
+            io_bytes: io_bytes(registry, "direct"),
+            reads: Calls::new(&calls, "read"),
+            writes: Calls::new(&calls, "write"),
+            commits: Calls::new(&calls, "commit"),
+            end_questions: register(registry, end_questions)?,
+            engine: gauges("fanfs_ds_engine", "1 for the I/O engine in use.", &["engine"])?,
+            syncs: counters(
+                "fanfs_ds_syncs_total",
+                "Waits for a drive to make data durable.",
+                &["drive", "kind"],
+            )?,
+            drive_bytes: gauges("fanfs_ds_drive_bytes", "A drive's space.", &["drive", "kind"])?,
+            drive_condition: gauges(
+                "fanfs_ds_drive_condition",
+                "1 for a drive's condition.",
+                &["drive", "condition"],
+            )?,
+        })
+    }
+
+    pub fn show_engine(&self, name: &str) {
+        self.engine.with_label_values(&[name]).set(1);
+    }
+
+    pub fn for_drive(&self, path: &str) -> DriveMetrics {
+        let syncs = |kind| self.syncs.with_label_values(&[path, kind]);
+        let bytes = |kind| self.drive_bytes.with_label_values(&[path, kind]);
+        let conditions = [
+            (DriveCondition::Healthy, "healthy"),
+            (DriveCondition::Full, "full"),
+            (DriveCondition::Failed, "failed"),
+        ];
+        DriveMetrics {
+            journal_syncs: syncs("journal"),
+            object_syncs: syncs("object"),
+            checkpoints: syncs("checkpoint"),
+            total_bytes: bytes("total"),
+            free_bytes: bytes("free"),
+            conditions: conditions
+                .map(|(condition, name)| (condition, self.drive_condition.with_label_values(&[path, name]))),
+        }
+    }
+}

@@ -1,0 +1,249 @@
+//! NFSv3 for clients: checks the lease and the handle, and decides where a READ ends.
+//!
+//! The Linux client answers most errors by fetching a new layout, which is what they are chosen for. It
+//! retries NFS3ERR_PERM at the same server for ever and NFS3ERR_JUKEBOX after 5 s, so neither is ever sent:
+//! a request that cannot be served yet is held.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::disk::LocalDisk;
+use super::drive::{Drive, DriveError, Found, Persistence, Ticket};
+use super::metrics::{Calls, Metrics};
+use super::session::{LeaseKeeper, Session};
+use crate::control::{FileEnd, FindEnd};
+use crate::layout::{DataHandle, Rights};
+use crate::rpc::{Call, LogLimit, Rejection, Service};
+use crate::xdr::Encoder;
+use crate::xdr::nfs3::{
+    self, Attributes, CommitArgs, CommitOk, Procedure, ReadArgs, ReadOk, Reply, Results, Stability, Status,
+    Time, Wcc, WriteArgs, WriteOk,
+};
+
+pub const TRANSFER_BYTES_MAX: usize = 1 << 20;
+const ASK_AGAIN_AFTER: Duration = Duration::from_millis(200);
+const REGULAR_FILE: u32 = 1;
+
+type LocalFound = Found<<LocalDisk as super::disk::Disk>::File>;
+
+pub struct Nfs3Service {
+    lease: Arc<LeaseKeeper>,
+    /// Unstable bytes are lost only with the process, or with a drive that then serves nothing until the
+    /// next start. So one verifier for each start is an honest one.
+    verifier: [u8; 8],
+    metrics: Metrics,
+    complaints: LogLimit,
+}
+
+/// A handle that is good under the present lease.
+struct Access {
+    session: Arc<Session>,
+    handle: DataHandle,
+}
+
+impl Access {
+    /// `None` for a hole.
+    fn object(&self) -> Result<Option<(&Drive<LocalDisk>, Ticket)>, Status> {
+        let DataHandle { object: Some(object), drive, epoch, stored_length, .. } = self.handle else {
+            return Ok(None);
+        };
+        let drive = self.session.drives.get(&drive).ok_or(Status::Stale)?;
+        Ok(Some((drive, Ticket { object, epoch, stored_length })))
+    }
+
+    fn is_direct(&self) -> bool {
+        !self.handle.rights.contains(Rights::PROXY)
+    }
+}
+
+impl Service for Nfs3Service {
+    async fn call(self: Arc<Self>, mut call: Call) -> Result<Encoder, Rejection> {
+        if call.program != nfs3::PROGRAM {
+            return Err(Rejection::ProgramUnavailable);
+        }
+        if call.version != nfs3::VERSION {
+            return Err(Rejection::VersionMismatch { low: nfs3::VERSION, high: nfs3::VERSION });
+        }
+        Ok(match Procedure::from_number(call.procedure).ok_or(Rejection::ProcedureUnavailable)? {
+            Procedure::Null => Encoder::new(),
+            Procedure::Read => {
+                let arguments = call.arguments.get()?;
+                reply(&self.metrics.reads, self.read(&call, arguments).await)
+            }
+            // Boxed, so that their state does not enlarge the future of every READ.
+            Procedure::Write => {
+                let arguments = call.arguments.get()?;
+                reply(&self.metrics.writes, Box::pin(self.write(&call, arguments)).await)
+            }
+            Procedure::Commit => {
+                let arguments = call.arguments.get()?;
+                reply(&self.metrics.commits, Box::pin(self.commit(&call, arguments)).await)
+            }
+        })
+    }
+}
+
+fn reply<T: Results>(calls: &Calls, results: Result<T, Status>) -> Encoder {
+    calls.count(results.as_ref().err().copied());
+    Encoder::of(&Reply(results))
+}
+
+/// Waits while the client's connection lives. After that nobody sees the error.
+async fn hold<T>(call: &Call, until: impl Future<Output = T>) -> Result<T, Status> {
+    tokio::select! {
+        biased;
+        () = call.connection.closed() => Err(Status::Io),
+        outcome = until => Ok(outcome),
+    }
+}
+
+impl Nfs3Service {
+    pub fn new(lease: Arc<LeaseKeeper>, metrics: Metrics) -> Self {
+        Self { lease, verifier: rand::random(), metrics, complaints: LogLimit::default() }
+    }
+
+    async fn authorise(&self, call: &Call, signed: &[u8]) -> Result<Access, Status> {
+        let session = match self.lease.current() {
+            Some(session) => session,
+            None => Box::pin(hold(call, self.lease.wait())).await?,
+        };
+        let handle = DataHandle::verify(signed, &session.key).ok_or(Status::BadHandle)?;
+        if handle.epoch < session.floor {
+            return Err(Status::Stale);
+        }
+        Ok(Access { session, handle })
+    }
+
+    fn status(&self, ticket: Ticket, error: DriveError) -> Status {
+        match error {
+            DriveError::Fenced => Status::Stale,
+            DriveError::Full => Status::NoSpc,
+            DriveError::Failed => Status::Io,
+            DriveError::Lost | DriveError::Io(_) => {
+                if self.complaints.allows() {
+                    tracing::error!("object {}: {error}", ticket.object);
+                }
+                Status::Io
+            }
+        }
+    }
+
+    async fn find(&self, access: &Access) -> Result<Option<LocalFound>, Status> {
+        let Some((drive, ticket)) = access.object()? else { return Ok(None) };
+        drive.find(ticket).await.map(Some).map_err(|error| self.status(ticket, error))
+    }
+
+    /// An O_DIRECT read ends where a reply says that the file does, even in the middle of it, and is not
+    /// clamped to the size that the client knows. So a hole must be padded, and the true end must not be.
+    async fn read(&self, call: &Call, arguments: ReadArgs) -> Result<ReadOk, Status> {
+        let ReadArgs { handle: signed, offset, count } = arguments;
+        let mut access = self.authorise(call, &signed).await?;
+        let range = access.handle.range();
+        if !range.contains(&offset) {
+            return Err(Status::Access);
+        }
+        let asked_end = offset.saturating_add(count.into());
+        let read_end = asked_end.min(offset + TRANSFER_BYTES_MAX as u64).min(range.end);
+        let object_end =
+            |found: &Option<LocalFound>| range.start + found.as_ref().map_or(0, |found| found.length);
+
+        let mut found = self.find(&access).await?;
+        let ends_file = access.handle.rights.contains(Rights::ENDS_FILE)
+            && found.as_ref().is_some_and(|found| !found.is_outgrown());
+        let mut size = ends_file.then(|| object_end(&found));
+        if size.is_none() && (found.is_none() || read_end > object_end(&found)) {
+            let answer = Box::pin(self.ask_for_end(call, &signed, read_end)).await?;
+            // Only now: a write below the answer's size may have landed since the first look.
+            access = self.authorise(call, &signed).await?;
+            found = self.find(&access).await?;
+            let written_end = Some(object_end(&found)).filter(|&end| end > range.start);
+            size = Some(answer.max(written_end.unwrap_or(0)));
+        }
+
+        let reply_end = read_end.min(size.unwrap_or(u64::MAX)).max(offset);
+        let length = (reply_end - offset) as usize;
+        call.reserve_reply(length).await;
+        let mut data = match (access.object()?, &found) {
+            (Some((drive, ticket)), Some(found)) => {
+                let data = drive.read(ticket, found, offset - range.start, length).await;
+                data.map_err(|error| self.status(ticket, error))?
+            }
+            _ => Vec::new(),
+        };
+        data.resize(length, 0);
+        if access.is_direct() {
+            self.metrics.io_bytes.read.inc_by(length as u64);
+        }
+        // Beyond the segment, the next one's handle has the say.
+        let leaves_segment = reply_end == range.end && asked_end > range.end;
+        Ok(ReadOk {
+            attributes: Some(attributes(&access.handle, size.unwrap_or(object_end(&found)), found.as_ref())),
+            count: length as u32,
+            eof: size.is_some_and(|size| size <= reply_end) && !leaves_segment,
+            data: data.into(),
+        })
+    }
+
+    /// The file's size, or a value between `read_end` and that.
+    async fn ask_for_end(&self, call: &Call, signed: &[u8], read_end: u64) -> Result<u64, Status> {
+        loop {
+            let Access { session, handle } = self.authorise(call, signed).await?;
+            let question =
+                FindEnd { file: handle.file, segment: handle.segment, object: handle.object, read_end };
+            self.metrics.end_questions.inc();
+            match hold(call, session.link.call(&question)).await? {
+                Ok(FileEnd::Size(size)) => return Ok(size),
+                Ok(FileEnd::Stale) => return Err(Status::Stale),
+                Ok(FileEnd::Unknown) | Err(_) => hold(call, tokio::time::sleep(ASK_AGAIN_AFTER)).await?,
+            }
+        }
+    }
+
+    async fn write(&self, call: &Call, arguments: WriteArgs) -> Result<WriteOk, Status> {
+        let WriteArgs { handle, offset, count, stable, data } = arguments;
+        let access = self.authorise(call, &handle).await?;
+        let range = access.handle.range();
+        if data.len() != count as usize || data.len() > TRANSFER_BYTES_MAX {
+            return Err(Status::Inval);
+        }
+        let is_inside = range.contains(&offset) && u64::from(count) <= range.end - offset;
+        let may_write = is_inside && access.handle.rights.contains(Rights::WRITE);
+        let (drive, ticket) = access.object()?.filter(|_| may_write).ok_or(Status::Access)?;
+        let asked = if stable == Stability::Unstable { Persistence::Unstable } else { Persistence::Stable };
+        let committed = match drive.write(ticket, offset - range.start, data, asked).await {
+            Ok(Persistence::Unstable) => Stability::Unstable,
+            Ok(Persistence::Stable) => Stability::FileSync,
+            Err(error) => return Err(self.status(ticket, error)),
+        };
+        if access.is_direct() {
+            self.metrics.io_bytes.write.inc_by(count.into());
+        }
+        Ok(WriteOk { wcc: Wcc::default(), count, committed, verifier: self.verifier })
+    }
+
+    /// Commits the whole object, whatever range is named: Linux always names all of it.
+    async fn commit(&self, call: &Call, arguments: CommitArgs) -> Result<CommitOk, Status> {
+        let access = self.authorise(call, &arguments.handle).await?;
+        let (drive, ticket) = access.object()?.ok_or(Status::Access)?;
+        drive.commit(ticket).await.map_err(|error| self.status(ticket, error))?;
+        Ok(CommitOk { wcc: Wcc::default(), verifier: self.verifier })
+    }
+}
+
+/// Linux ignores these, but lays out its receive buffer for them, and has to move the data if they are missing.
+fn attributes(handle: &DataHandle, size: u64, found: Option<&LocalFound>) -> Attributes {
+    let written_at = found.map(Found::written_at).unwrap_or_default();
+    let time = Time { seconds: written_at.seconds as u32, nanoseconds: written_at.nanoseconds };
+    Attributes {
+        kind: REGULAR_FILE,
+        mode: 0o600,
+        links: 1,
+        size,
+        used: found.map_or(0, |found| found.allocated_bytes),
+        file_id: handle.file.0,
+        atime: time,
+        mtime: time,
+        ctime: time,
+        ..Attributes::default()
+    }
+}
