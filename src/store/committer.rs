@@ -23,6 +23,7 @@ pub struct Committer {
 impl Committer {
     pub fn new(engine: Arc<dyn Engine>, commits: Commits, metrics: Metrics) -> Result<Self, StoreError> {
         let epoch = engine.take_epoch()?;
+        engine.maintain()?;
         commits.set_space(engine.space()?);
         Ok(Self { engine, epoch, commits, metrics })
     }

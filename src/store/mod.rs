@@ -21,6 +21,8 @@ mod error;
 mod memory;
 mod metrics;
 mod scan;
+#[cfg(test)]
+mod tests;
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};

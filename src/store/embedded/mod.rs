@@ -1,73 +1,130 @@
 //! The embedded engine: fjall in a folder.
+//!
+//! fjall alone falls short in two ways, and most of this module is about them:
+//! - It takes a damaged journal block for the end of the journal, and drops every later commit
+//!   without a word. [`guard`] records how far commits went, and [`journal`] checks that first.
+//! - It needs hundreds of megabytes to work in, and stops for good at the first failed write.
+//!   [`space`] keeps room aside, and [`upkeep`] does fjall's housekeeping when room is short.
+
+mod database;
+mod folder;
+mod guard;
+mod journal;
+mod space;
+#[cfg(test)]
+mod tests;
+mod upkeep;
+mod writer;
 
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
-use fjall::{Database, Keyspace, KeyspaceCreateOptions, PersistMode};
+use parking_lot::Mutex;
 
 use super::StoreError;
-use super::engine::{Change, Engine, Epoch, Row, Space};
-
-const RESERVE_BYTES: u64 = 32 << 20;
+use super::engine::{BACKLOG_BYTES_MAX, Change, Engine, Epoch, Row, Space};
+use database::Database;
+use space::{Measure, Usage};
+use writer::Writer;
 
 pub struct Embedded {
-    rows: Keyspace,
     database: Database,
-    folder: std::path::PathBuf,
-    epoch: AtomicU64,
+    writer: Mutex<Writer>,
 }
 
 impl Embedded {
     pub fn open(folder: &Path, memory_bytes: u64) -> Result<Self, StoreError> {
-        let failed = |error| StoreError::failed(format!("open {folder:?}"), error);
-        let database =
-            Database::builder(folder.join("database")).cache_size(memory_bytes).open().map_err(failed)?;
-        let rows = database.keyspace("rows", KeyspaceCreateOptions::default).map_err(failed)?;
-        Ok(Self { rows, database, folder: folder.into(), epoch: AtomicU64::new(0) })
+        Self::open_measured(folder, memory_bytes, Box::new(Usage::of))
+    }
+
+    fn open_measured(folder: &Path, memory_bytes: u64, measure: Measure) -> Result<Self, StoreError> {
+        let writer = Writer::open(folder, memory_bytes, measure)?;
+        Ok(Self { database: writer.database.clone(), writer: Mutex::new(writer) })
     }
 }
 
 impl Engine for Embedded {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>, StoreError> {
-        let value = self.rows.get(key).map_err(|error| StoreError::failed("read", error))?;
-        Ok(value.map(|value| Bytes::copy_from_slice(&value)))
+        self.database.get(key).map_err(|fault| StoreError::failed("read", fault))
     }
 
     fn scan(&self, prefix: &[u8], from: &[u8], limit: usize) -> Result<Vec<Row>, StoreError> {
-        let mut rows = Vec::new();
-        for row in self.rows.range(from..).take(limit) {
-            let (key, value) = row.into_inner().map_err(|error| StoreError::failed("read", error))?;
-            if !key.starts_with(prefix) {
-                break;
-            }
-            rows.push((Bytes::copy_from_slice(&key), Bytes::copy_from_slice(&value)));
-        }
-        Ok(rows)
+        self.database.scan(prefix, from, limit).map_err(|fault| StoreError::failed("read", fault))
     }
 
     fn take_epoch(&self) -> Result<Epoch, StoreError> {
-        Ok(Epoch(self.epoch.fetch_add(1, Ordering::AcqRel) + 1))
+        // The folder's lock keeps other processes out, so the epoch can wait for the next commit
+        // to be written, and a start needs no space.
+        let mut writer = self.writer.lock();
+        writer.header.epoch.0 += 1;
+        Ok(writer.header.epoch)
     }
 
     fn commit(&self, epoch: Epoch, changes: &[&Change]) -> Result<(), StoreError> {
-        if epoch.0 != self.epoch.load(Ordering::Acquire) {
+        let mut writer = self.writer.lock();
+        if epoch != writer.header.epoch {
             return Err(StoreError::Fenced);
         }
-        let mut batch = self.database.batch().durability(Some(PersistMode::SyncData));
-        for Change { key, value } in changes {
-            match value {
-                Some(value) => batch.insert(&self.rows, &key[..], &value[..]),
-                None => batch.remove(&self.rows, &key[..]),
-            }
-        }
-        batch.commit().map_err(|error| StoreError::failed("commit", error))
+        writer.commit(changes).map_err(|fault| writer.folder.error("commit to", fault))
     }
 
     fn space(&self) -> Result<Space, StoreError> {
-        let disk = rustix::fs::statvfs(&self.folder)
-            .map_err(|error| StoreError::failed("measure its disk", error))?;
-        let free_bytes = disk.f_bavail.saturating_mul(disk.f_frsize);
-        Ok(Space { free_bytes, is_low: free_bytes < RESERVE_BYTES })
+        let writer = self.writer.lock();
+        writer.space().map_err(|fault| writer.folder.error("measure", fault))
+    }
+
+    fn maintain(&self) -> Result<(), StoreError> {
+        let mut writer = self.writer.lock();
+        writer.maintain().map_err(|fault| writer.folder.error("maintain", fault))
+    }
+
+    fn backlog_bytes_max(&self) -> usize {
+        BACKLOG_BYTES_MAX.min(self.writer.lock().usage.working_bytes() as usize / 8)
+    }
+}
+
+/// What went wrong, before [`folder::Folder::error`] says where.
+#[derive(Debug, thiserror::Error)]
+enum Fault {
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    #[error("a flush or compaction in the background failed")]
+    Poisoned,
+    #[error("the database is closed")]
+    Closed,
+    #[error("{0}")]
+    Damaged(String),
+    #[error("its format version is {0}")]
+    NewerFormat(u32),
+    #[error(transparent)]
+    Fjall(fjall::Error),
+}
+
+impl Fault {
+    fn is_no_space(&self) -> bool {
+        use std::io::ErrorKind::{QuotaExceeded, StorageFull};
+        matches!(self, Self::Io(error) if matches!(error.kind(), StorageFull | QuotaExceeded))
+    }
+}
+
+impl From<fjall::Error> for Fault {
+    fn from(error: fjall::Error) -> Self {
+        match error {
+            fjall::Error::Io(error) | fjall::Error::Storage(fjall::LsmError::Io(error)) => Self::Io(error),
+            fjall::Error::Poisoned => Self::Poisoned,
+            other => Self::Fjall(other),
+        }
+    }
+}
+
+impl From<fjall::LsmError> for Fault {
+    fn from(error: fjall::LsmError) -> Self {
+        fjall::Error::from(error).into()
+    }
+}
+
+impl From<rustix::io::Errno> for Fault {
+    fn from(errno: rustix::io::Errno) -> Self {
+        Self::Io(errno.into())
     }
 }

@@ -1,0 +1,75 @@
+//! The store's folder: what may be in it, and the lock that keeps a second server out.
+
+use std::fs::{DirBuilder, File, TryLockError};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use super::{Fault, StoreError};
+
+pub const DATABASE: &str = "database";
+pub const GUARD: &str = "guard";
+pub const BALLAST: &str = "ballast";
+
+/// A killed server can hold its lock for a moment.
+const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+const LOCK_RETRY_INTERVAL: Duration = Duration::from_millis(20);
+
+pub struct Folder {
+    pub path: PathBuf,
+    /// The lock is on the folder itself, so taking it changes nothing.
+    handle: File,
+}
+
+impl Folder {
+    /// Creates the folder if it is missing.
+    pub fn lock(path: &Path) -> Result<Self, StoreError> {
+        let failed = |error| StoreError::failed(format!("open {path:?}"), error);
+        create(&std::path::absolute(path).map_err(failed)?).map_err(failed)?;
+        let handle = File::open(path).map_err(failed)?;
+        let deadline = Instant::now() + LOCK_PATIENCE;
+        loop {
+            match handle.try_lock() {
+                Ok(()) => break,
+                Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
+                    std::thread::sleep(LOCK_RETRY_INTERVAL)
+                }
+                Err(TryLockError::WouldBlock) => return Err(StoreError::Locked(path.into())),
+                Err(TryLockError::Error(error)) => return Err(failed(error)),
+            }
+        }
+        for entry in path.read_dir().map_err(failed)? {
+            let name = entry.map_err(failed)?.file_name();
+            if ![DATABASE, GUARD, BALLAST, "lost+found"].iter().any(|known| name == *known) {
+                return Err(StoreError::Foreign { folder: path.into(), name });
+            }
+        }
+        Ok(Self { path: path.into(), handle })
+    }
+
+    pub fn sync(&self) -> io::Result<()> {
+        self.handle.sync_all()
+    }
+
+    pub fn error(&self, action: &str, fault: Fault) -> StoreError {
+        explain(&self.path, action, fault)
+    }
+}
+
+pub fn explain(folder: &Path, action: &str, fault: Fault) -> StoreError {
+    match fault {
+        Fault::Damaged(fault) => StoreError::Damaged { folder: folder.into(), fault },
+        Fault::NewerFormat(version) => StoreError::NewerFormat { folder: folder.into(), version },
+        other => StoreError::failed(format!("{action} {folder:?}"), other),
+    }
+}
+
+/// Makes the folder and its missing parents, durably: a store that vanished would be made anew.
+fn create(path: &Path) -> io::Result<()> {
+    let missing = path.ancestors().take_while(|ancestor| !ancestor.exists()).count();
+    if missing > 0 {
+        DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+    }
+    path.ancestors().skip(1).take(missing).try_for_each(|parent| File::open(parent)?.sync_all())
+}

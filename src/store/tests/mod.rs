@@ -1,0 +1,128 @@
+//! The store's promises, whatever the engine.
+
+mod engines;
+mod model;
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use prometheus::Registry;
+
+use super::engine::{BACKLOG_BYTES_MAX, GROUP_BYTES_MAX, KEY_BYTES_MAX, UNIT_BYTES_MAX, VALUE_BYTES_MAX};
+use super::{Driver, MemoryDisk, Sequence, Store, StoreError};
+
+fn put(store: &mut Store, key: &[u8], bytes: usize) -> Sequence {
+    store.put(key, vec![7; bytes].into());
+    store.finish()
+}
+
+#[tokio::test]
+async fn a_waiter_is_released_by_its_own_group() {
+    let mut store = MemoryDisk::default().open_manual();
+    let commits = store.commits();
+    let units_per_group = GROUP_BYTES_MAX / (VALUE_BYTES_MAX + 1);
+    let sequences: Vec<_> = (0..=units_per_group).map(|_| put(&mut store, b"k", VALUE_BYTES_MAX)).collect();
+    let mut waiters: Vec<_> =
+        sequences.iter().map(|&sequence| commits.durable(sequence).boxed().fuse()).collect();
+    let mut released = || waiters.iter_mut().filter_map(|waiter| waiter.now_or_never()).count();
+
+    assert_eq!(released(), 0);
+    store.commit_queued();
+    assert_eq!(released(), units_per_group);
+    store.commit_queued();
+    assert_eq!(released(), 1);
+    // Each group wrote the key once.
+    assert_eq!(store.metrics.commits.get(), 2);
+    assert_eq!(store.metrics.commit_changes.get_sample_sum(), 2.0);
+}
+
+#[tokio::test]
+async fn a_backlog_holds_new_work_back() {
+    let mut store = MemoryDisk::default().open_manual();
+    let commits = store.commits();
+    for _ in 0..BACKLOG_BYTES_MAX / VALUE_BYTES_MAX {
+        assert!(commits.room().now_or_never().is_some());
+        put(&mut store, b"k", VALUE_BYTES_MAX);
+    }
+    let mut room = commits.room().boxed();
+    assert!((&mut room).now_or_never().is_none());
+    store.commit_queued();
+    room.await;
+}
+
+#[tokio::test]
+async fn nothing_is_acknowledged_after_a_failure() {
+    let disk = MemoryDisk::default();
+    let mut store = disk.open();
+    let commits = store.commits();
+    let before = put(&mut store, b"before", 1);
+    let mut successor = disk.open();
+    let after = put(&mut store, b"after", 1);
+
+    assert!(matches!(commits.failed().await, StoreError::Fenced));
+    assert!(commits.flush().await.is_err());
+    assert!(commits.durable(before).now_or_never().is_some());
+    assert!(commits.durable(after).now_or_never().is_none());
+    assert_eq!(successor.get(b"after").unwrap(), None);
+}
+
+#[tokio::test]
+async fn a_unit_beyond_the_limits_is_never_committed_nor_anything_after_it() {
+    let too_many = UNIT_BYTES_MAX / VALUE_BYTES_MAX;
+    for (key_bytes, value_bytes, count) in
+        [(KEY_BYTES_MAX + 1, 1, 1), (1, VALUE_BYTES_MAX + 1, 1), (1, VALUE_BYTES_MAX, too_many)]
+    {
+        let disk = MemoryDisk::default();
+        let mut store = disk.open();
+        (0..count).for_each(|index| store.put(&vec![index as u8; key_bytes], vec![0; value_bytes].into()));
+        store.finish();
+        put(&mut store, b"later", 1);
+        assert!(matches!(store.commits().failed().await, StoreError::TooLarge { .. }));
+        assert_eq!(disk.open().scan(b"", b"", 1).unwrap(), []);
+    }
+}
+
+#[test]
+fn the_cache_keeps_recent_keys_present_or_absent_through_a_scan() {
+    let disk = MemoryDisk::default();
+    let mut writer = disk.open();
+    for key in 0..100 {
+        put(&mut writer, &[key], 100);
+    }
+    let mut store =
+        Store::start(Arc::new(disk), 1000, &Registry::new(), |committer| Ok(Driver::Manual(committer)))
+            .unwrap();
+    let is_hit = |store: &mut Store, key: u8| {
+        let misses = store.metrics.cache_misses.get();
+        store.get(&[key]).unwrap();
+        store.metrics.cache_misses.get() == misses
+    };
+    assert!(!is_hit(&mut store, 0) && !is_hit(&mut store, 200));
+    assert_eq!(store.scan(b"", b"", usize::MAX).unwrap().len(), 100);
+    for key in 1..10 {
+        assert!(is_hit(&mut store, 0) && is_hit(&mut store, 200));
+        assert!(!is_hit(&mut store, key));
+    }
+    assert!(!is_hit(&mut store, 1));
+}
+
+#[test]
+fn a_value_does_not_keep_its_request_alive() {
+    let mut store = Store::in_memory();
+    let request = Bytes::from(vec![1; 1000]);
+    store.put(b"k", request.slice(..10));
+    store.finish();
+    assert!(request.is_unique());
+}
+
+#[test]
+fn low_space_is_reported_and_clears() {
+    let disk = MemoryDisk::default();
+    let store = disk.open();
+    for is_low in [true, false] {
+        disk.set_low(is_low);
+        store.commit_queued();
+        assert_eq!(store.commits().space().is_low, is_low);
+    }
+}
