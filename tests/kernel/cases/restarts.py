@@ -1,0 +1,71 @@
+"""Servers die and return. Applications pause, and lose nothing that was acknowledged."""
+
+from harness.checks import until
+from harness.client import Client
+from harness.cluster import Cluster, Node
+from harness.lab import SAMPLE_BYTES, Lab
+
+# Alternates the contents, so that a write that was lost shows as the other sample.
+WRITE_AND_CHECK = """
+until [ -e /run/stop ]; do
+    for sample in a b; do put $sample f && direct f | cmp - /run/$sample || exit; done
+done"""
+
+
+def case_every_server_crashes(lab: Lab) -> None:
+    cluster = Cluster(lab).start()
+    writer, reader = Client(lab, 1).mount(), Client(lab, 2).mount()
+    writer.run("mkdir d && put a d/old && exec 3<d/old && mv d renamed")
+
+    with writer.holding("log", "b"):
+        cluster.crash()
+        cluster.start()
+        reader.prints("ls | xargs && stat -c %s log", f"log renamed\n{SAMPLE_BYTES}")
+        reader.run("same log /run/b")
+        writer.run("cold && cmp - /run/a <&3 && exec 3<&-")
+
+    reader.run("cat /run/b <(printf end) | cmp - log && put a new")
+    writer.run("ls >/dev/null && same new /run/a")
+
+
+def await_writes(node: Node) -> None:
+    before = node.io_bytes("write")
+    until(lambda: node.io_bytes("write") > before, f"{node.name} takes writes")
+
+
+def case_servers_restart_under_a_writer(lab: Lab) -> None:
+    cluster = Cluster(lab).start()
+    client = Client(lab).mount()
+    victim = cluster.data_servers[1]
+
+    with client.background(WRITE_AND_CHECK):
+        await_writes(victim)
+        cluster.crash(victim)
+        cluster.start(victim)
+
+        # This time it stays away until the metadata server has noticed.
+        await_writes(victim)
+        cluster.crash(victim)
+        cluster.await_health("degraded")
+        cluster.start(victim)
+        cluster.await_health("ok")
+
+    with client.background(WRITE_AND_CHECK):
+        await_writes(victim)
+        cluster.crash(cluster.mds)
+        cluster.start(cluster.mds)
+
+    with client.background(WRITE_AND_CHECK):
+        await_writes(victim)
+        cluster.restart()
+
+    client.run("same f /run/b")
+
+
+def case_new_files_avoid_an_absent_server(lab: Lab) -> None:
+    cluster = Cluster(lab).start()
+    client = Client(lab).mount()
+    cluster.crash(cluster.data_servers[0])
+    cluster.await_health("degraded")
+    client.run("put a f && same f /run/a")
+    cluster.expect_nothing_proxied()

@@ -1,0 +1,105 @@
+"""A stock kernel under QEMU, with one shell that keeps its folder and open files between commands."""
+
+import base64
+import os
+import re
+import shlex
+import socket
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from .checks import expect
+from .cluster import MDS_HOST
+from .lab import SCRIPTS, Lab
+
+AGENT = Path(__file__).with_name("agent.sh")
+COMMAND_SECONDS_MAX = 180
+
+
+class Client:
+    """`agent.sh` has the shell functions that commands may use."""
+
+    def __init__(self, lab: Lab, number: int = 1) -> None:
+        with socket.create_server((MDS_HOST, 0)) as listener:
+            agent = shlex.join(["bash", str(AGENT), MDS_HOST, str(listener.getsockname()[1])])
+            options = ["-k", lab.kernel, "-n", str(number), "-m", "1024", "-t", "3600"]
+            environment = {**os.environ, "GUEST_CONSOLE": str(lab.home / f"guest{number}.log")}
+            subprocess.Popen([str(SCRIPTS / "guest"), *options, agent], env=environment)
+            listener.settimeout(COMMAND_SECONDS_MAX)
+            self.socket = listener.accept()[0]
+        self.socket.settimeout(COMMAND_SECONDS_MAX)
+        self.replies = self.socket.makefile()
+        self.run(f"cp {lab.home}/a {lab.home}/b /run && cd /")
+
+    def attempt(self, command: str) -> tuple[int, str]:
+        """The exit status and the output of a command."""
+        self.socket.sendall(base64.b64encode(command.encode()) + b"\n")
+        try:
+            status, _, output = self.replies.readline().partition(" ")
+        except TimeoutError:
+            raise AssertionError(f"no end within {COMMAND_SECONDS_MAX} s: {command}") from None
+        assert status, f"the guest died during: {command}"
+        return int(status), base64.b64decode(output).decode(errors="replace").strip()
+
+    def run(self, command: str) -> str:
+        status, output = self.attempt(command)
+        assert status == 0, f"status {status} from `{command}`: {output[-500:]}"
+        return output
+
+    def prints(self, command: str, wanted: object) -> None:
+        expect(self.run(command), str(wanted), f"output of `{command}`")
+
+    def fails(self, command: str, pattern: str) -> None:
+        status, output = self.attempt(command)
+        assert status != 0 and re.search(pattern, output), f"`{command}` gave {status}, {output[-500:]!r}, not {pattern}"
+
+    def python(self, code: str) -> str:
+        return self.run(python_command(code))
+
+    def mount(self, options: str = "vers=4.2", path: str = "/", host: str = MDS_HOST) -> "Client":
+        self.run(mount_command(options, path, host))
+        return self
+
+    def unmount(self) -> None:
+        self.run("cd / && umount /mnt")
+
+    def forget_layouts(self) -> None:
+        """Before the first mount: keeps the layout driver from loading, as on a kernel built without it."""
+        self.run("/run/modprobe nfsv4 && echo /bin/false >/proc/sys/kernel/modprobe")
+
+    @contextmanager
+    def background(self, command: str) -> Iterator[None]:
+        """Runs a command beside the block, and expects it to succeed. /run/stop appears as the block ends."""
+        job = self.run(f"rm -f /run/stop; ({command}) >/run/background 2>&1 & echo $!")
+        yield
+        self.run(f"touch /run/stop; wait {job} || {{ cat /run/background; false; }}")
+
+    @contextmanager
+    def holding(self, path: str, sample: str) -> Iterator[None]:
+        """Keeps a new file open during the block, written and flushed by fdatasync alone.
+
+        That sends no LAYOUTCOMMIT, so only the data servers know the size. Afterwards the writer adds
+        `end` through the same descriptor.
+        """
+        writer = f"""
+file = os.open({path!r}, os.O_CREAT | os.O_WRONLY, 0o644)
+os.write(file, open("/run/{sample}", "rb").read())
+os.fdatasync(file)
+open("/run/held", "w").close()
+while not os.path.exists("/run/stop"):
+    time.sleep(0.2)
+os.write(file, b"end")
+os.close(file)"""
+        with self.background(python_command(writer)):
+            self.run("until [ -e /run/held ] || ! kill -0 $!; do sleep 0.2; done; cat /run/background; rm /run/held")
+            yield
+
+
+def mount_command(options: str = "vers=4.2", path: str = "/", host: str = MDS_HOST) -> str:
+    return f"mount -t nfs -o {options},retry=0 {host}:{path} /mnt && cd /mnt"
+
+
+def python_command(code: str) -> str:
+    return shlex.join(["/usr/bin/python3", "-S", "-c", f"import os, time\n{code}"])

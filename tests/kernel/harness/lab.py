@@ -1,0 +1,28 @@
+"""The private network and scratch folder of one case."""
+
+import random
+import subprocess
+from pathlib import Path
+
+SCRIPTS = Path(__file__).resolve().parents[3] / "scripts/lab"
+MIB = 1 << 20
+SAMPLE_BYTES = 16 * MIB
+
+
+class Lab:
+    """Two files of seeded random bytes, `a` and `b`, stand ready in `home` and in each guest's /run."""
+
+    def __init__(self, home: Path, program: Path, kernel: str) -> None:
+        self.home = home
+        self.program = program
+        self.kernel = kernel
+        for name in "ab":
+            (home / name).write_bytes(random.Random(name).randbytes(SAMPLE_BYTES))
+
+    def shell(self, command: str) -> None:
+        subprocess.run(["bash", "-ec", command], check=True, cwd=self.home)
+
+    def mount_disk(self, folder: Path, mebibytes: int) -> None:
+        """Puts a small file system of its own under `folder`."""
+        image = f"{folder}.image"
+        self.shell(f"mkfs.ext4 -q -b 4096 -m 0 {image} {mebibytes}M; mount -o loop {image} {folder}")
