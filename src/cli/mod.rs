@@ -1,8 +1,57 @@
-//! The commands.
+//! The commands, one to a file. Results go to standard output; logs and the one error to standard error.
 
+mod cluster;
+mod config;
+mod info;
+mod output;
+mod status;
+
+use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
+
+use clap::Parser;
+use tracing_subscriber::EnvFilter;
+
+/// `RUST_LOG` is applied on top. The storage engine narrates its routine work at the level `info`.
+const LOG_FILTER: &str = "info,fjall=warn,lsm_tree=warn";
+
+#[derive(Parser)]
+#[command(name = "fanfs", version, about)]
+enum Command {
+    /// Work with configuration files
+    #[command(subcommand)]
+    Config(config::Command),
+    /// Show the cluster's health, nodes and drives
+    Status(status::Arguments),
+    /// Show where a file's data is
+    Info(info::Arguments),
+}
 
 /// Runs the command that the process's arguments name.
 pub fn run() -> ExitCode {
-    ExitCode::FAILURE
+    let command = Command::parse();
+    start_logging();
+    let outcome = match command {
+        Command::Config(command) => config::run(command),
+        Command::Status(arguments) => status::run(arguments),
+        Command::Info(arguments) => info::run(arguments),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            let _ = writeln!(io::stderr(), "fanfs: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn start_logging() {
+    let asked = std::env::var(EnvFilter::DEFAULT_ENV).unwrap_or_default();
+    tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::builder().parse_lossy(format!("{LOG_FILTER},{asked}")))
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
+        // It would report a closed standard error on standard error, and panic.
+        .log_internal_errors(false)
+        .init();
 }

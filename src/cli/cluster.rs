@@ -1,0 +1,153 @@
+//! How a command finds the metadata server, asks it and prints its report.
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail};
+use bytes::Bytes;
+use serde::de::DeserializeOwned;
+use tokio::time::timeout;
+
+use super::output::{plain, print};
+use crate::config::Config;
+use crate::control::{Link, NoHandler, Query, QueryReply};
+use crate::layout::Secret;
+
+const DEFAULT_CONFIG: &str = "/etc/fanfs/fanfs.yaml";
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The configuration file of any node of the cluster
+    #[arg(long, value_name = "FILE", env = "FANFS_CONFIG", default_value = DEFAULT_CONFIG)]
+    config: PathBuf,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Options {
+    /// Prints the answer to `query`. JSON is passed on as it came, with any fields that only the server knows.
+    pub fn report<R: DeserializeOwned>(&self, query: &Query, render: fn(&R) -> String) -> anyhow::Result<()> {
+        if self.config == Path::new(DEFAULT_CONFIG) && matches!(self.config.try_exists(), Ok(false)) {
+            bail!(
+                "there is no {DEFAULT_CONFIG}; name a node's configuration with --config FILE or FANFS_CONFIG"
+            );
+        }
+        let config = Config::load(&self.config)?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let json = runtime.block_on(ask(&addresses(&config), &config.secret, query))?;
+        if self.json {
+            return print(&format!("{}\n", String::from_utf8_lossy(&json)));
+        }
+        print(&render(&serde_json::from_slice(&json).context("cannot read the server's report; try --json")?))
+    }
+}
+
+/// The admin addresses of the metadata servers, as `host:port`.
+fn addresses(config: &Config) -> Vec<String> {
+    match (&config.mds, &config.ds) {
+        (None, Some(ds)) => ds.join.clone(),
+        _ => vec![reachable(config.admin).to_string()],
+    }
+}
+
+fn reachable(mut address: SocketAddr) -> SocketAddr {
+    if address.ip().is_unspecified() {
+        address.set_ip(if address.is_ipv4() {
+            Ipv4Addr::LOCALHOST.into()
+        } else {
+            Ipv6Addr::LOCALHOST.into()
+        });
+    }
+    address
+}
+
+/// Tries each address in turn. If none gives a report, the error says what each did.
+async fn ask(addresses: &[String], secret: &Secret, query: &Query) -> anyhow::Result<Bytes> {
+    let mut faults = Vec::new();
+    for address in addresses {
+        let fault = match timeout(ANSWER_TIMEOUT, ask_one(address, secret, query)).await {
+            Ok(Ok(QueryReply::Json(json))) => return Ok(json),
+            Ok(Ok(QueryReply::Failed { reason })) => {
+                faults.push(plain(&reason));
+                continue;
+            }
+            Ok(Err(error)) => error,
+            Err(_) => anyhow!("no answer within {} s", ANSWER_TIMEOUT.as_secs()),
+        };
+        faults.push(format!("cannot ask the metadata server at {}: {fault}", plain(address)));
+    }
+    faults.dedup();
+    bail!(faults.join("; "))
+}
+
+async fn ask_one(address: &str, secret: &Secret, query: &Query) -> anyhow::Result<QueryReply> {
+    let mut fault = anyhow!("the name has no address");
+    for address in tokio::net::lookup_host(address).await? {
+        match Link::connect(address, secret, Arc::new(NoHandler)).await {
+            Ok(link) => {
+                let _closer = link.connection().clone().close_on_drop();
+                return Ok(link.call(query).await?);
+            }
+            Err(error) => fault = error.into(),
+        }
+    }
+    Err(fault)
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio_util::sync::CancellationToken;
+
+    use super::*;
+    use crate::admin::{self, Node, NotMetadataServer};
+    use crate::control::{Handler, Procedure};
+    use crate::rpc::Rejection;
+    use crate::rpc::net::Listener;
+    use crate::xdr::{Decoder, Encoder};
+
+    struct Reporter;
+
+    impl Handler for Reporter {
+        async fn handle(self: Arc<Self>, _: Link, _: Procedure, _: Decoder) -> Result<Encoder, Rejection> {
+            Ok(Encoder::of(&QueryReply::Json("{}".into())))
+        }
+    }
+
+    fn secret(letter: u8) -> Secret {
+        Secret::from_text(&[letter; Secret::BYTES_MIN]).unwrap()
+    }
+
+    async fn start(secret: Secret, handler: impl Handler) -> String {
+        let listener = Listener::bind(([127, 0, 0, 1], 0).into()).await.unwrap();
+        let address = listener.local_addr().to_string();
+        let node = Node { secret, registry: prometheus::Registry::new(), is_ready: Box::new(|| true) };
+        tokio::spawn(admin::serve(listener, node, Arc::new(handler), CancellationToken::new()));
+        address
+    }
+
+    #[tokio::test]
+    async fn every_address_is_tried_and_every_fault_named() {
+        let addresses = [
+            start(secret(b'b'), Reporter).await,
+            start(secret(b'a'), NotMetadataServer { name: "gpu-07".into() }).await,
+            start(secret(b'a'), Reporter).await,
+        ];
+        assert_eq!(ask(&addresses, &secret(b'a'), &Query::Status).await.unwrap(), "{}");
+        let error = ask(&addresses[..2], &secret(b'a'), &Query::Status).await.unwrap_err().to_string();
+        assert!(error.contains(&format!("{}: wrong secret", addresses[0])), "{error}");
+        assert!(error.contains("not a metadata server"), "{error}");
+    }
+
+    #[test]
+    fn a_wildcard_is_reached_on_loopback() {
+        for (listen, reached) in
+            [("0.0.0.0:9", "127.0.0.1:9"), ("[::]:9", "[::1]:9"), ("10.0.0.1:9", "10.0.0.1:9")]
+        {
+            assert_eq!(reachable(listen.parse().unwrap()).to_string(), reached);
+        }
+    }
+}
