@@ -3,11 +3,8 @@
 use bytes::Bytes;
 
 use super::{StateId, Verifier};
-use crate::xdr::{xdr_enum, xdr_struct};
-
-xdr_enum! {
-    pub enum Stability { Unstable = 0, DataSync = 1, FileSync = 2 }
-}
+pub use crate::xdr::nfs3::Stability;
+use crate::xdr::xdr_struct;
 
 xdr_struct! {
     pub struct ReadArgs {

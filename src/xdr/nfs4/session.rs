@@ -3,6 +3,7 @@
 use bytes::Bytes;
 
 use super::{Bitmap, ClientId, OPAQUE_BYTES_MAX, SessionId, StateId, Status, Time, Verifier};
+use crate::xdr::rpc::AuthSys;
 use crate::xdr::{List, Opaque, xdr_enum, xdr_struct, xdr_union};
 
 /// The longest list of flavours, algorithms or GSS handles.
@@ -95,8 +96,6 @@ xdr_union! {
 }
 
 xdr_struct! {
-    pub struct AuthSys { pub stamp: u32, pub machine: Opaque<255>, pub uid: u32, pub gid: u32, pub gids: List<u32, 16> }
-
     pub struct ProtectedOperations {
         pub must_enforce: Bitmap,
         pub must_allow: Bitmap,

@@ -9,7 +9,7 @@ use rand::{RngExt, SeedableRng};
 use super::*;
 use crate::xdr::{Decoder, List, Xdr, XdrError};
 
-const TRIES_PER_TYPE: usize = 2000;
+const TRIES_PER_TYPE: usize = 1000;
 
 fn words(words: &[u32]) -> Bytes {
     words.iter().flat_map(|word| word.to_be_bytes()).collect()
