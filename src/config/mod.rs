@@ -23,6 +23,7 @@ pub use self::error::ConfigError;
 use self::error::Fault;
 use self::files::Folders;
 pub use self::quickstart::{parse_allow, parse_listen, quickstart};
+pub use self::values::size as parse_size;
 use crate::layout::{NamespacePath, Rule, Secret};
 
 const MDS_PORT: u16 = 2049;

@@ -1,0 +1,177 @@
+//! Building a COMPOUND, sending it, and reading its results in order.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use crate::rpc::net::{self, SourcePort};
+use crate::rpc::{CallError, Connection, Credential, Limits, Service, Target};
+use crate::xdr::nfs4::*;
+use crate::xdr::{Decoder, Encoder, Opaque, Xdr, XdrError};
+
+/// The largest READ or WRITE, as in Linux.
+pub const IO_BYTES_MAX: u32 = 1 << 20;
+/// The largest call or reply: the payload and room for all around it.
+pub const MESSAGE_BYTES_MAX: u32 = IO_BYTES_MAX + 4096;
+const BUFFER_BUDGET_BYTES: usize = 256 << 20;
+/// How long a server may stay silent.
+const CALL_TIMEOUT: Duration = Duration::from_secs(60);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{opcode:?} failed with {status:?}")]
+    Status { opcode: Opcode, status: Status },
+    #[error("the data server {address} answered {status:?}")]
+    DataServer { address: SocketAddr, status: crate::xdr::nfs3::Status },
+    #[error("cannot connect to {0}")]
+    Connect(SocketAddr, #[source] io::Error),
+    #[error("a call to {0} failed")]
+    Call(SocketAddr, #[source] CallError),
+    #[error("{0} has not answered for {CALL_TIMEOUT:?}")]
+    Timeout(SocketAddr),
+    #[error("a reply is malformed")]
+    Xdr(#[from] XdrError),
+    #[error("{0}")]
+    Protocol(&'static str),
+}
+
+impl Error {
+    pub fn status(&self) -> Option<Status> {
+        match self {
+            Self::Status { status, .. } => Some(*status),
+            _ => None,
+        }
+    }
+}
+
+/// Connections to one server, which take calls in turn.
+pub struct Endpoint {
+    pub address: SocketAddr,
+    connections: Vec<Connection>,
+    turn: AtomicUsize,
+}
+
+impl Endpoint {
+    /// Opens `count` connections, at least one. `service` answers the server's calls.
+    pub async fn connect(
+        address: SocketAddr,
+        count: usize,
+        service: Arc<impl Service>,
+    ) -> Result<Self, Error> {
+        let limits = Limits::new(MESSAGE_BYTES_MAX as usize, BUFFER_BUDGET_BYTES);
+        let mut endpoint = Self { address, connections: Vec::new(), turn: AtomicUsize::new(0) };
+        for _ in 0..count.max(1) {
+            let stream = tokio::time::timeout(CALL_TIMEOUT, net::connect(address, SourcePort::Privileged))
+                .await
+                .map_err(|_| Error::Timeout(address))?
+                .map_err(|error| Error::Connect(address, error))?;
+            endpoint.connections.push(Connection::start(stream, service.clone(), limits.clone()));
+        }
+        Ok(endpoint)
+    }
+
+    pub async fn call(&self, target: &Target, arguments: Encoder) -> Result<Decoder, Error> {
+        let connection =
+            &self.connections[self.turn.fetch_add(1, Ordering::Relaxed) % self.connections.len()];
+        tokio::time::timeout(CALL_TIMEOUT, connection.call(target, arguments))
+            .await
+            .map_err(|_| Error::Timeout(self.address))?
+            .map_err(|error| Error::Call(self.address, error))
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        self.connections.iter().for_each(Connection::close);
+    }
+}
+
+#[derive(Clone)]
+pub struct Compound {
+    operations: Encoder,
+    count: u32,
+    /// Whether a session asks the server to keep the reply.
+    pub(super) cache_this: bool,
+}
+
+impl Compound {
+    pub fn new() -> Self {
+        Self { operations: Encoder::new(), count: 0, cache_this: false }
+    }
+
+    /// Starts with PUTFH.
+    pub fn at(handle: &FileHandle) -> Self {
+        Self::new().then(PutFhArgs(handle.clone()))
+    }
+
+    pub fn then<O: Operation>(self, arguments: O) -> Self {
+        self.then_raw(O::OPCODE as u32, &arguments)
+    }
+
+    pub fn then_raw(mut self, opcode: u32, arguments: &impl Xdr) -> Self {
+        self.operations.put(&opcode).put(arguments);
+        self.count += 1;
+        self
+    }
+
+    pub fn then_all(mut self, other: &Self) -> Self {
+        self.operations.append(other.operations.clone());
+        self.count += other.count;
+        self
+    }
+
+    pub fn cached(self) -> Self {
+        Self { cache_this: true, ..self }
+    }
+
+    /// Sends exactly these operations, once.
+    pub async fn send(
+        self,
+        to: &Endpoint,
+        credential: &Credential,
+        minor_version: u32,
+    ) -> Result<Results, Error> {
+        let mut arguments =
+            Encoder::of(&CompoundArgs { tag: Opaque::default(), minor_version, count: self.count });
+        arguments.append(self.operations);
+        let procedure = Procedure::Compound as u32;
+        let target = Target { program: PROGRAM, version: VERSION, procedure, credential: credential.clone() };
+        let mut rest = to.call(&target, arguments).await?;
+        let CompoundReply { status, count, .. } = rest.get()?;
+        Ok(Results { status, count, rest })
+    }
+}
+
+/// The results of a COMPOUND that have not been taken yet.
+#[derive(Debug)]
+pub struct Results {
+    /// The status of the last operation that ran.
+    pub status: Status,
+    count: u32,
+    rest: Decoder,
+}
+
+impl Results {
+    /// The next result, which must be of the operation `O`.
+    pub fn take<O: Operation>(&mut self) -> Result<O::Ok, Error> {
+        let Some(count) = self.count.checked_sub(1) else {
+            return Err(match self.status {
+                Status::Ok => Error::Protocol("a reply lacks results"),
+                status => Error::Status { opcode: O::OPCODE, status },
+            });
+        };
+        self.count = count;
+        match (self.get()?, self.get()?) {
+            (opcode, Status::Ok) if opcode == O::OPCODE => self.get(),
+            (_, Status::Ok) => Err(Error::Protocol("a result belongs to another operation")),
+            (opcode, status) => Err(Error::Status { opcode, status }),
+        }
+    }
+
+    /// What follows the result last taken: the body of an error, or READDIR's items.
+    pub fn get<T: Xdr>(&mut self) -> Result<T, Error> {
+        Ok(self.rest.get()?)
+    }
+}

@@ -1,0 +1,93 @@
+//! Latency in bounded memory, and the CPU time of processes.
+
+use std::time::Duration;
+
+use anyhow::Context;
+
+/// Each power of two is cut into 64 buckets, so a quantile is within 2%.
+const PRECISION_BITS: u32 = 6;
+const BUCKETS: usize = ((u64::BITS - PRECISION_BITS + 1) << PRECISION_BITS) as usize;
+/// The unit of times in `/proc`, whatever the kernel's own tick.
+const PROC_TICK: Duration = Duration::from_millis(10);
+
+pub struct Latencies {
+    counts: Vec<u64>,
+}
+
+impl Default for Latencies {
+    fn default() -> Self {
+        Self { counts: vec![0; BUCKETS] }
+    }
+}
+
+impl Latencies {
+    pub fn record(&mut self, latency: Duration) {
+        let nanoseconds = u64::try_from(latency.as_nanos()).unwrap_or(u64::MAX);
+        let shift = nanoseconds.max(1).ilog2().saturating_sub(PRECISION_BITS);
+        self.counts[((shift as usize) << PRECISION_BITS) + (nanoseconds >> shift) as usize] += 1;
+    }
+
+    /// The latency that `percent` of the operations did not exceed; zero if there were none.
+    pub fn percentile(&self, percent: u64) -> Duration {
+        let rank = (self.counts.iter().sum::<u64>() * percent).div_ceil(100);
+        let mut seen = 0;
+        let bucket = self.counts.iter().take_while(|count| {
+            seen += **count;
+            seen < rank
+        });
+        let bucket = bucket.count() as u64;
+        let shift = (bucket >> PRECISION_BITS).saturating_sub(1);
+        Duration::from_nanos((bucket - (shift << PRECISION_BITS)) << shift)
+    }
+}
+
+/// User and system time of all threads of the processes, so far.
+pub fn cpu_time(processes: &[u32]) -> anyhow::Result<Duration> {
+    let of = |process| {
+        let path = format!("/proc/{process}/stat");
+        let stat = std::fs::read(&path).with_context(|| format!("cannot read {path}"))?;
+        parse_cpu_time(&String::from_utf8_lossy(&stat)).with_context(|| format!("{path} is malformed"))
+    };
+    processes.iter().map(of).sum()
+}
+
+/// `utime` and `stime` are the 12th and 13th fields after the command, which may hold any character.
+fn parse_cpu_time(stat: &str) -> Option<Duration> {
+    let mut fields = stat.rsplit_once(')')?.1.split_whitespace().skip(11);
+    let mut time = || Some(PROC_TICK * fields.next()?.parse::<u32>().ok()?);
+    Some(time()? + time()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn percentiles_are_within_two_percent() {
+        for step in [Duration::from_nanos(1), Duration::from_micros(37), Duration::from_secs(1)] {
+            let mut latencies = Latencies::default();
+            (1..=1000).for_each(|steps| latencies.record(step * steps));
+            for percent in [1, 50, 99, 100] {
+                let ratio = latencies.percentile(percent.into()).div_duration_f64(step * percent * 10);
+                assert!((0.98..=1.0).contains(&ratio), "p{percent} in steps of {step:?}: {ratio}");
+            }
+        }
+    }
+
+    #[test]
+    fn extreme_latencies_fit() {
+        let mut latencies = Latencies::default();
+        assert_eq!(latencies.percentile(50), Duration::ZERO);
+        latencies.record(Duration::ZERO);
+        latencies.record(Duration::MAX);
+        assert_eq!(latencies.percentile(50), Duration::ZERO);
+        assert!(latencies.percentile(99) > Duration::from_secs(1 << 33));
+    }
+
+    #[test]
+    fn cpu_time_is_found_after_an_odd_command_name() {
+        let stat = "12 (a) b (c) S 1 12 12 0 -1 4194560 100 0 0 0 250 31 7 7 20 0 3 0";
+        assert_eq!(parse_cpu_time(stat), Some(Duration::from_millis(2810)));
+        assert_eq!(parse_cpu_time("12 (a) S 1"), None);
+    }
+}

@@ -1,0 +1,83 @@
+//! The bytes of the test files, which cost nothing to make and a `memcmp` to check.
+//!
+//! Every file is the same ring of random bytes, repeated, and starts at a place of its own in it.
+//! The ring's length is prime, so a block that lands in another file, or is moved by fewer than a
+//! million blocks, differs from what belongs there.
+
+use anyhow::bail;
+use bytes::Bytes;
+
+use super::LARGE_BLOCK_BYTES;
+
+const RING_BYTES: u64 = 1_048_583;
+/// Between the starts of consecutive files. Any large number below the ring's length does.
+const FILE_STRIDE: u64 = 648_059;
+
+pub struct Pattern {
+    /// The ring, and its start again, so that no block wraps around.
+    bytes: Bytes,
+}
+
+impl Pattern {
+    /// Each run has its own ring, so that blocks left by an earlier run cannot pass.
+    pub fn new(random: &mut impl rand::Rng) -> Self {
+        let mut bytes = vec![0; RING_BYTES as usize];
+        random.fill_bytes(&mut bytes);
+        bytes.extend_from_within(..LARGE_BLOCK_BYTES as usize);
+        Self { bytes: bytes.into() }
+    }
+
+    /// `count` is at most a large block.
+    pub fn block(&self, file: u64, offset: u64, count: usize) -> Bytes {
+        let start = ((file % RING_BYTES * FILE_STRIDE + offset % RING_BYTES) % RING_BYTES) as usize;
+        self.bytes.slice(start..start + count)
+    }
+
+    pub fn check(&self, file: u64, offset: u64, data: &[u8]) -> anyhow::Result<()> {
+        let expected = self.block(file, offset, data.len());
+        if expected != data {
+            let good = expected.iter().zip(data).take_while(|(expected, read)| expected == read).count();
+            bail!("the data differs from what was written, from byte {}", offset + good as u64);
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::SeedableRng;
+    use rand::rngs::StdRng;
+
+    use super::*;
+
+    fn pattern() -> Pattern {
+        Pattern::new(&mut StdRng::seed_from_u64(1))
+    }
+
+    #[test]
+    fn any_part_of_a_written_block_passes() {
+        let pattern = pattern();
+        let block = pattern.block(7, 5 << 20, LARGE_BLOCK_BYTES as usize);
+        for (index, page) in (0..).zip(block.chunks(4096)) {
+            pattern.check(7, (5 << 20) + index * 4096, page).unwrap();
+        }
+    }
+
+    #[test]
+    fn misplaced_and_zeroed_blocks_fail() {
+        let pattern = pattern();
+        let block = pattern.block(7, 0, 4096);
+        for (file, offset) in [(8, 0), (7, 4096), (7, 1 << 20), (7, 64 << 20), (7, 1 << 32)] {
+            assert!(pattern.check(file, offset, &block).is_err(), "file {file} at {offset}");
+        }
+        assert!(pattern.check(7, 0, &[0; 4096]).is_err());
+    }
+
+    #[test]
+    fn the_first_wrong_byte_is_named() {
+        let pattern = pattern();
+        let mut block = pattern.block(0, 1000, 100).to_vec();
+        block[99] ^= 1;
+        assert!(pattern.check(0, 1000, &block).unwrap_err().to_string().ends_with("from byte 1099"));
+    }
+}
