@@ -165,7 +165,7 @@ async fn measure_all(
             show(measurement.row())?;
             results.push(measurement);
         } else if chosen.iter().any(|chosen| chosen.needs() == Some(workload)) {
-            bench.run(workload, workload.default_depth()).await.with_context(context)?;
+            bench.run(workload).await.with_context(context)?;
         }
     }
     Ok(results)
@@ -177,18 +177,17 @@ async fn measure(
     bench: &Bench<'_>,
     workload: Workload,
 ) -> anyhow::Result<Measurement> {
-    let depth = arguments.depth.unwrap_or(workload.default_depth());
     let (own, servers) = ([std::process::id()], &arguments.server_pid);
     let (own_before, servers_before) = (cpu_time(&own)?, cpu_time(servers)?);
     let (direct_before, start) = (client.direct_bytes(), Instant::now());
-    let tally = bench.run(workload, depth).await?;
+    let tally = bench.run(workload).await?;
     let seconds = start.elapsed().as_secs_f64();
     let servers_cpu = cpu_time(servers)?.saturating_sub(servers_before);
     let (unit, work_per_unit) = workload.unit();
     let units = tally.work as f64 / work_per_unit as f64;
     Ok(Measurement {
         workload,
-        depth,
+        depth: bench.depth(workload),
         unit,
         units,
         seconds,

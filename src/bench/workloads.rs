@@ -55,7 +55,7 @@ impl Workload {
         }
     }
 
-    pub fn default_depth(self) -> u64 {
+    fn default_depth(self) -> u64 {
         match self {
             Self::Write | Self::Read => 16,
             // An operation is a whole listing; a few at once keep both sides busy.
@@ -122,9 +122,14 @@ impl<'a> Bench<'a> {
         })
     }
 
-    pub async fn run(&self, workload: Workload, depth: u64) -> anyhow::Result<Tally> {
+    pub fn depth(&self, workload: Workload) -> u64 {
+        let depth = self.arguments.depth.unwrap_or(workload.default_depth());
+        if workload == Workload::SmallRead { depth.min(self.arguments.small_files) } else { depth }
+    }
+
+    pub async fn run(&self, workload: Workload) -> anyhow::Result<Tally> {
         let Arguments { size, small_files, files, duration, .. } = *self.arguments;
-        let (timed, stop) = (Limit::Time(duration), self.interrupted);
+        let (depth, timed, stop) = (self.depth(workload), Limit::Time(duration), self.interrupted);
         match workload {
             Workload::Write => self.write_large(depth).await,
             Workload::Read => {
@@ -143,7 +148,6 @@ impl<'a> Bench<'a> {
             }
             Workload::SmallRead => {
                 // Each lane has files of its own, so that none is open twice.
-                let depth = depth.min(small_files);
                 drive(depth, timed, stop, async |turn| {
                     let own_files = (small_files - turn.lane).div_ceil(depth);
                     self.read_small(turn.lane + turn.round % own_files * depth).await
