@@ -52,6 +52,7 @@ pub struct Section<'a> {
 
 impl Document {
     pub fn parse(text: &str) -> Result<Self, Fault> {
+        check_pasting(text)?;
         let options = serde_saphyr::options! {
             budget: serde_saphyr::budget! { max_depth: DEPTH_MAX },
             // So that a node called `no` or `007` keeps its name.
@@ -67,6 +68,22 @@ impl Document {
     pub fn root(&self) -> Node<'_> {
         Node { key: "the file", line: self.0.referenced.line().max(1), value: &self.0.value }
     }
+}
+
+/// What pasting from a web page leaves behind. The parser would blame another line, or take it for text.
+fn check_pasting(text: &str) -> Result<(), Fault> {
+    for (number, line) in (1..).zip(text.lines()) {
+        let content = line.split('#').next().unwrap_or_default();
+        let (cause, suggestion) = if content.starts_with("```") {
+            ("a Markdown fence", "remove it, and its twin at the end")
+        } else if content.contains('\u{a0}') {
+            ("a no-break space (U+00A0)", "type a plain space in its place")
+        } else {
+            continue;
+        };
+        return Err(Fault::new(format!("the line has {cause}"), suggestion).at(number));
+    }
+    Ok(())
 }
 
 fn syntax_fault(text: &str, error: &Error) -> Fault {
@@ -147,14 +164,14 @@ impl<'a> Node<'a> {
     /// A map with the given `keys`. `others` serve to tell where a stray key belongs.
     pub fn section(self, keys: &Keys, others: &[&Keys]) -> Result<Section<'a>, Fault> {
         let Value::Map(pairs) = self.value else {
-            let cause = if matches!(self.value, Value::Empty) {
-                "it is empty"
-            } else {
-                "expected `key: value` pairs"
-            };
-            let suggestion =
-                format!("write a space after each colon; the keys are {}", keys.known.join(", "));
-            return Err(self.fault(cause, suggestion));
+            let known = keys.known.join(", ");
+            return Err(match self.value {
+                Value::Empty => self.fault("it is empty", format!("the keys that go here are {known}")),
+                _ => self.fault(
+                    "expected `key: value` pairs",
+                    format!("write a space after each colon; the keys are {known}"),
+                ),
+            });
         };
         let entries = pairs.iter().map(|(key, value)| {
             let line = key.referenced.line();

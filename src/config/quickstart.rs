@@ -96,7 +96,8 @@ fn plan(folder: PathBuf, allow: &[IpNet], listen: Option<SocketAddr>) -> Result<
     let listen = listen.unwrap_or_else(|| SocketAddr::new(schema::host_for(clients), MDS_PORT));
     let text = format!(
         include_str!("quickstart.yaml.in"),
-        name = schema::host_name().unwrap_or_else(|_| "local".to_owned()),
+        // A JSON string is a YAML one too, whatever it holds.
+        name = serde_json::Value::from(schema::host_name().unwrap_or_else(|_| "local".to_owned())),
         secret = SECRET_FILE,
         admin = SocketAddr::new(listen.ip(), ADMIN_PORT),
         mds = listen,

@@ -91,7 +91,7 @@ fn a_wrong_value_is_named_with_its_line_and_a_suggestion() {
         ("90s", "", 7, "lease: no value"),
         ("lease: 90s", "cache: 512", 7, "with its unit"),
         ("name: node", "name: 1.10", 1, "put it in quotes"),
-        ("name: node", "name: two words", 1, "cannot be a node's name"),
+        ("name: node", r#"name: "two\nlines""#, 1, "cannot be a node's name"),
         ("10.0.0.1:2049", "10.0.0.300:2049", 5, "not an IP address"),
         ("10.0.0.1:2049", "[::1]:2049", 5, "in quotes"),
         ("10.0.0.0/16", "10.0.0.0/40", 9, "nor a network"),
@@ -108,6 +108,8 @@ fn a_wrong_value_is_named_with_its_line_and_a_suggestion() {
         ("admin: 10.0.0.1:9049", "admin: '[::]:2050'", 3, "the same port"),
         ("  drives:", "  advertise: 0.0.0.0\n  drives:", 15, "wildcard"),
         ("  drives:", "  engine: iouring\n  drives:", 15, "did you mean `io_uring`?"),
+        (": 90s", ":\u{a0}90s", 7, "no-break space"),
+        ("name", "```yaml\nname", 1, "Markdown"),
         ("  lease", "\tlease", 7, "not tabs"),
     ]);
 }
@@ -190,7 +192,7 @@ fn the_form_of_the_file_does_not_change_its_meaning() {
 #[test]
 fn a_name_is_text_even_if_it_looks_like_something_else() {
     let home = Home::new();
-    for name in ["007", "no", "12"] {
+    for name in ["007", "no", "12", "größe 节点"] {
         assert_eq!(home.load(BOTH_ROLES.replace("node", name)).unwrap().name, name);
     }
 }

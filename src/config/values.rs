@@ -77,12 +77,11 @@ fn is_host_name(text: &str) -> bool {
 }
 
 pub fn node_name(text: &str) -> Result<String, Fault> {
-    is_host_name(text).then(|| text.to_owned()).ok_or_else(|| {
+    let is_fit = (1..=NAME_BYTES_MAX).contains(&text.len()) && !text.contains(char::is_control);
+    is_fit.then(|| text.to_owned()).ok_or_else(|| {
         Fault::new(
             format!("{} cannot be a node's name", quoted(text)),
-            format!(
-                "set `name` to at most {NAME_BYTES_MAX} ASCII letters, digits, dots, dashes and underscores"
-            ),
+            format!("set `name` to one line of at most {NAME_BYTES_MAX} bytes"),
         )
     })
 }
