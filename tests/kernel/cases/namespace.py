@@ -34,7 +34,8 @@ def special_files(client: Client) -> None:
     # The device numbers are from the range kept for local use, and the nodes are never opened.
     client.run("mkfifo pipe && mknod char c 60 3 && mknod block b 61 200")
     client.python("import _socket; _socket.socket(_socket.AF_UNIX).bind('socket')")
-    client.prints("cold && stat -c '%A %Hr:%Lr' pipe char block socket | cut -c 1,11- | xargs", "p 0:0 c 60:3 b 61:200 s 0:0")
+    kinds_and_devices = "cold && stat -c '%A %Hr:%Lr' pipe char block socket | cut -c 1,11- | xargs"
+    client.prints(kinds_and_devices, "p 0:0 c 60:3 b 61:200 s 0:0")
 
 
 def permissions(client: Client) -> None:

@@ -53,7 +53,8 @@ class Client:
 
     def fails(self, command: str, pattern: str) -> None:
         status, output = self.attempt(command)
-        assert status != 0 and re.search(pattern, output), f"`{command}` gave {status}, {output[-500:]!r}, not {pattern}"
+        is_right = status != 0 and re.search(pattern, output)
+        assert is_right, f"`{command}` should fail with {pattern!r}, but gave {status}: {output[-500:]}"
 
     def python(self, code: str) -> str:
         return self.run(python_command(code))
