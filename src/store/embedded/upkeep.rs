@@ -16,6 +16,9 @@ use super::writer::Writer;
 /// bounds keeps the mode from flapping, since each change reopens the database.
 const TIGHT_BELOW_BYTES: u64 = 512 << 20;
 const ROOMY_ABOVE_BYTES: u64 = 768 << 20;
+/// How long the workers stay away after a failure. statvfs does not show a quota, and fjall does
+/// not say why a worker died; doing its work here brings out the real error.
+const TIGHT_AFTER_FAILURE: Duration = Duration::from_secs(60);
 const WORKER_POLL_INTERVAL: Duration = Duration::from_millis(2);
 /// The pause after a step ran out of space.
 const NO_SPACE_PAUSE: Duration = Duration::from_secs(5);
@@ -25,6 +28,7 @@ const RECLAIM_PAUSE: Duration = Duration::from_secs(1);
 pub struct Upkeep {
     is_compaction_due: bool,
     paused_until: Instant,
+    tight_until: Instant,
     reclaim_after: Instant,
     /// The last commit and the free steps of space at the last search for dead rows.
     searched_at: Option<(u64, u64)>,
@@ -33,7 +37,13 @@ pub struct Upkeep {
 impl Upkeep {
     pub fn new() -> Self {
         let now = Instant::now();
-        Self { is_compaction_due: true, paused_until: now, reclaim_after: now, searched_at: None }
+        Self {
+            is_compaction_due: true,
+            paused_until: now,
+            tight_until: now,
+            reclaim_after: now,
+            searched_at: None,
+        }
     }
 }
 
@@ -56,19 +66,31 @@ impl Writer {
         }
         match self.take_step() {
             Ok(()) => return Ok(()),
-            Err(Fault::Poisoned) => self.excuse_poison()?,
-            Err(fault) if fault.is_no_space() => tracing::debug!("no space for the metadata store's upkeep"),
+            Err(Fault::Poisoned) => {}
+            Err(fault) if fault.is_no_space() => {}
             Err(fault) => return Err(fault),
         }
         // Reopening deletes what the step left half written.
-        self.with_ballast(0, |writer| writer.reopen(Mode::Tight))?;
+        self.with_ballast(0, Self::reopen_after_failure)?;
         self.upkeep.paused_until = Instant::now() + NO_SPACE_PAUSE;
         self.measure()
     }
 
+    pub fn reopen_after_failure(&mut self) -> Result<(), Fault> {
+        tracing::warn!(
+            self.usage.free_bytes,
+            "a write to the metadata store failed, likely for lack of space; reopening it"
+        );
+        self.upkeep.tight_until = Instant::now() + TIGHT_AFTER_FAILURE;
+        self.upkeep.is_compaction_due = true;
+        self.reopen(Mode::Tight)
+    }
+
     fn take_step(&mut self) -> Result<(), Fault> {
-        let mode = self.mode.next(self.usage);
+        let mode =
+            if Instant::now() < self.upkeep.tight_until { Mode::Tight } else { self.mode.next(self.usage) };
         if mode != self.mode {
+            self.upkeep.is_compaction_due = true;
             self.reopen(mode)?;
         }
         if self.ballast.missing_bytes(self.usage) > 0 {

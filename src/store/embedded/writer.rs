@@ -16,8 +16,6 @@ use crate::store::engine::{Change, Epoch, Space};
 /// How long a commit waits for space once the ballast is gone, before the store fails.
 const FULL_DISK_PATIENCE: Duration = Duration::from_secs(10);
 const FULL_DISK_RETRY_INTERVAL: Duration = Duration::from_millis(200);
-/// fjall does not say why a worker died. Once is put down to a full disk; twice in this time is not.
-const POISON_INTERVAL: Duration = Duration::from_secs(60);
 
 pub struct Writer {
     pub database: Database,
@@ -32,7 +30,6 @@ pub struct Writer {
     measure: Measure,
     guard: Guard,
     mark: Mark,
-    poisoned_at: Option<Instant>,
     /// Last, so that the lock outlives the other files.
     pub folder: Folder,
 }
@@ -56,7 +53,6 @@ impl Writer {
         let mut writer = Self {
             ballast: Ballast::open(&folder.path.join(BALLAST))?,
             upkeep: Upkeep::new(),
-            poisoned_at: None,
             database,
             mode,
             header,
@@ -84,7 +80,7 @@ impl Writer {
         self.with_ballast(bytes, |writer| {
             loop {
                 if is_poisoned {
-                    writer.reopen(Mode::Tight)?;
+                    writer.reopen_after_failure()?;
                     is_poisoned = false;
                 }
                 if writer.mode == Mode::Tight {
@@ -92,7 +88,7 @@ impl Writer {
                 }
                 is_poisoned = true;
                 match writer.database.commit(header, changes) {
-                    Err(Fault::Poisoned) => writer.excuse_poison()?,
+                    Err(Fault::Poisoned) => continue,
                     result => return result,
                 }
             }
@@ -106,18 +102,7 @@ impl Writer {
     /// looks whole, since after a failed sync the page cache proves nothing about the disk.
     pub fn reopen(&mut self, mode: Mode) -> Result<(), Fault> {
         (self.journal, _) = recover(&self.database, mode, self.mark, self.header.commit)?;
-        if mode != self.mode {
-            tracing::debug!(?mode, "the metadata store changed its way of compacting");
-        }
         self.mode = mode;
-        Ok(())
-    }
-
-    pub fn excuse_poison(&mut self) -> Result<(), Fault> {
-        if self.poisoned_at.replace(Instant::now()).is_some_and(|before| before.elapsed() < POISON_INTERVAL) {
-            return Err(Fault::Poisoned);
-        }
-        tracing::warn!("a flush or compaction of the metadata store failed; reopening it");
         Ok(())
     }
 

@@ -128,12 +128,27 @@ async fn a_real_disk_fills_up_and_recovers() {
     assert!(usage.total_bytes <= 1024 * MIB, "{disk:?} is not a small file system");
     let ballast_bytes = || folder.join(BALLAST).metadata().unwrap().len();
 
-    // The store is told of the full disk too late, so that fjall itself runs into it.
-    let mut store = open_measured(&folder, move |_| Usage { free_bytes: 4096 * MIB, ..usage });
+    // statvfs hides the full disk, as it does a quota, so that fjall itself runs into it.
+    let open_blind = || open_measured(&folder, move |_| Usage { free_bytes: 4096 * MIB, ..usage });
+    let mut store = open_blind();
     put(&mut store, 0..200).await;
     fill_disk(&filler);
-    put(&mut store, 200..1000).await;
-    assert!(ballast_bytes() < usage.ballast_bytes());
+    put(&mut store, 200..600).await;
+    drop(store);
+
+    // Now there is room for a commit, but not for its flush.
+    fs::remove_file(&filler).unwrap();
+    let mut store = open_blind();
+    until(|| ballast_bytes() == usage.ballast_bytes()).await;
+    fill_disk(&filler);
+    let filler_file = File::options().write(true).open(&filler).unwrap();
+    filler_file.set_len(filler_file.metadata().unwrap().len() - 400_000).unwrap();
+    filler_file.sync_all().unwrap();
+    drop(filler_file);
+    put(&mut store, 600..900).await;
+    for number in 900..1000 {
+        put(&mut store, number..number + 1).await;
+    }
     drop(store);
 
     // Someone takes every free byte, again and again, and the server restarts meanwhile.
