@@ -1,1 +1,296 @@
+//! A disk in memory that loses what was never synced, for tests of a drive.
 
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parking_lot::{Mutex, MutexGuard};
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+use rustix::io::Errno;
+use tokio::sync::Notify;
+
+use super::{Disk, DiskSpace, Durability, FileStatus, IfMissing};
+
+const SECTOR_BYTES: usize = 512;
+
+#[derive(Clone, PartialEq)]
+enum Change {
+    Write(usize, Bytes),
+    Resize(usize),
+}
+
+impl Change {
+    fn apply(&self, bytes: &mut Vec<u8>) {
+        match self {
+            Self::Resize(length) => bytes.resize(*length, 0),
+            Self::Write(offset, data) => {
+                bytes.resize(bytes.len().max(offset + data.len()), 0);
+                bytes[*offset..][..data.len()].copy_from_slice(data);
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+struct Inode {
+    cached: Vec<u8>,
+    durable: Vec<u8>,
+    unsynced: Vec<Change>,
+}
+
+impl Inode {
+    fn change(&mut self, change: Change) {
+        change.apply(&mut self.cached);
+        self.unsynced.push(change);
+    }
+
+    fn sync(&mut self) {
+        self.unsynced.drain(..).for_each(|change| change.apply(&mut self.durable));
+    }
+}
+
+pub struct State {
+    inodes: Vec<Inode>,
+    names: BTreeMap<String, usize>,
+    durable_names: BTreeMap<String, usize>,
+    random: StdRng,
+    /// When this reaches zero, every operation hangs until the next restart.
+    steps_left: u64,
+    pub available_bytes: u64,
+    /// Writes that would lengthen a file fail, whatever `available_bytes` says.
+    pub refuses_growth: bool,
+    /// The next sync of a file drops its unsynced changes and says so, once.
+    pub fails_a_sync: bool,
+}
+
+#[derive(Clone)]
+pub struct MemoryDisk {
+    state: Arc<Mutex<State>>,
+    halt: Arc<Notify>,
+}
+
+impl MemoryDisk {
+    pub fn new(seed: u64) -> Self {
+        let state = State {
+            inodes: Vec::new(),
+            names: BTreeMap::new(),
+            durable_names: BTreeMap::new(),
+            random: StdRng::seed_from_u64(seed),
+            steps_left: u64::MAX,
+            available_bytes: 1 << 30,
+            refuses_growth: false,
+            fails_a_sync: false,
+        };
+        Self { state: Arc::new(Mutex::new(state)), halt: Arc::default() }
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock()
+    }
+
+    /// Runs `work` until it ends, or until the disk has taken `steps` steps.
+    pub async fn run_for<T>(&self, steps: u64, work: impl Future<Output = T>) -> Option<T> {
+        self.state().steps_left = steps;
+        let outcome = tokio::select! {
+            biased;
+            () = self.halt.notified() => None,
+            outcome = work => Some(outcome),
+        };
+        self.state().steps_left = u64::MAX;
+        outcome
+    }
+
+    /// Each sector, length and name that was not synced either reached the disk or did not.
+    pub fn cut_power(&self) {
+        let State { inodes, names, durable_names, random, .. } = &mut *self.state();
+        let luck = [0.0, 0.5, 0.9][random.random_range(0..3)];
+        for inode in inodes {
+            for change in inode.unsynced.drain(..) {
+                let parts = match change {
+                    Change::Resize(_) => vec![change],
+                    Change::Write(offset, data) => (0..data.len())
+                        .step_by(SECTOR_BYTES)
+                        .map(|at| {
+                            Change::Write(offset + at, data.slice(at..data.len().min(at + SECTOR_BYTES)))
+                        })
+                        .collect(),
+                };
+                parts
+                    .iter()
+                    .filter(|_| random.random_bool(luck))
+                    .for_each(|part| part.apply(&mut inode.durable));
+            }
+            inode.cached.clone_from(&inode.durable);
+        }
+        durable_names.retain(|name, _| names.contains_key(name) || !random.random_bool(luck));
+        durable_names.extend(names.clone().into_iter().filter(|_| random.random_bool(luck)));
+        names.clone_from(durable_names);
+    }
+
+    pub fn contents(&self, name: &str) -> Option<Vec<u8>> {
+        let state = self.state();
+        state.names.get(name).map(|&inode| state.inodes[inode].cached.clone())
+    }
+
+    /// Changes a file behind the drive's back.
+    pub fn tamper(&self, name: &str, change: impl FnOnce(&mut Vec<u8>)) {
+        let state = &mut *self.state();
+        let inode = &mut state.inodes[state.names[name]];
+        inode.sync();
+        change(&mut inode.cached);
+        inode.durable.clone_from(&inode.cached);
+    }
+
+    /// Lets other work overtake this operation.
+    async fn step(&self) {
+        let turns = self.state().random.random_range(0..4);
+        for _ in 0..turns {
+            tokio::task::yield_now().await;
+        }
+        let steps_left = self.state().steps_left.checked_sub(1);
+        match steps_left {
+            Some(steps_left) => self.state().steps_left = steps_left,
+            None => {
+                self.halt.notify_waiters();
+                std::future::pending().await
+            }
+        }
+    }
+
+    async fn operate<T>(&self, operation: impl FnOnce(&mut State) -> io::Result<T>) -> io::Result<T> {
+        self.step().await;
+        let outcome = operation(&mut self.state());
+        self.step().await;
+        outcome
+    }
+}
+
+impl Disk for MemoryDisk {
+    type File = usize;
+
+    async fn open(&self, name: &str, if_missing: IfMissing) -> io::Result<usize> {
+        self.operate(|state| {
+            if if_missing == IfMissing::Create && !state.names.contains_key(name) {
+                state.names.insert(name.to_owned(), state.inodes.len());
+                state.inodes.push(Inode::default());
+            }
+            state.names.get(name).copied().ok_or(Errno::NOENT.into())
+        })
+        .await
+    }
+
+    async fn read(&self, &file: &usize, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+        self.operate(|state| {
+            let rest = state.inodes[file].cached.get(offset as usize..).unwrap_or_default();
+            Ok(rest[..length.min(rest.len())].to_vec())
+        })
+        .await
+    }
+
+    async fn write(
+        &self,
+        &file: &usize,
+        offset: u64,
+        chunks: Vec<Bytes>,
+        durability: Durability,
+    ) -> io::Result<()> {
+        let data = Bytes::from(chunks.concat());
+        let (end, change) = (offset as usize + data.len(), Change::Write(offset as usize, data));
+        self.operate(|state| {
+            if state.refuses_growth && end > state.inodes[file].cached.len() {
+                return Err(Errno::NOSPC.into());
+            }
+            state.inodes[file].change(change.clone());
+            Ok(())
+        })
+        .await?;
+        if durability == Durability::Synced {
+            let inode = &mut self.state().inodes[file];
+            inode.unsynced.retain(|other| *other != change);
+            change.apply(&mut inode.durable);
+        }
+        Ok(())
+    }
+
+    async fn truncate(&self, &file: &usize, length: u64) -> io::Result<()> {
+        self.operate(|state| {
+            state.inodes[file].change(Change::Resize(length as usize));
+            Ok(())
+        })
+        .await
+    }
+
+    async fn allocate(&self, file: &usize, length: u64) -> io::Result<()> {
+        self.truncate(file, length).await
+    }
+
+    async fn sync(&self, &file: &usize) -> io::Result<()> {
+        self.operate(|state| {
+            if std::mem::take(&mut state.fails_a_sync) {
+                state.inodes[file].unsynced.clear();
+                return Err(Errno::IO.into());
+            }
+            state.inodes[file].sync();
+            state.durable_names.extend(state.names.clone().into_iter().filter(|(_, inode)| *inode == file));
+            Ok(())
+        })
+        .await
+    }
+
+    fn status(&self, &file: &usize) -> io::Result<FileStatus> {
+        let state = self.state();
+        let length = state.inodes[file].cached.len() as u64;
+        Ok(FileStatus {
+            length,
+            allocated_bytes: length,
+            is_linked: state.names.values().any(|&inode| inode == file),
+        })
+    }
+
+    async fn exists(&self, name: &str) -> io::Result<bool> {
+        self.operate(|state| Ok(state.names.contains_key(name))).await
+    }
+
+    async fn remove(&self, name: &str) -> io::Result<()> {
+        self.operate(|state| Ok(state.names.remove(name))).await.map(drop)
+    }
+
+    async fn rename(&self, from: &str, to: &str) -> io::Result<()> {
+        self.operate(|state| {
+            let inode = state.names.remove(from).ok_or(Errno::NOENT)?;
+            state.names.insert(to.to_owned(), inode);
+            state.durable_names.remove(from);
+            state.durable_names.insert(to.to_owned(), inode);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn make_folders(&self, _: Vec<String>) -> io::Result<()> {
+        self.operate(|_| Ok(())).await
+    }
+
+    async fn sync_all(&self) -> io::Result<()> {
+        self.operate(|state| {
+            state.inodes.iter_mut().for_each(Inode::sync);
+            state.durable_names.clone_from(&state.names);
+            Ok(())
+        })
+        .await?;
+        // It is slow, and much is written meanwhile that it does not cover.
+        for _ in 0..8 {
+            self.step().await;
+        }
+        Ok(())
+    }
+
+    fn space(&self) -> io::Result<DiskSpace> {
+        Ok(DiskSpace {
+            total_bytes: 1 << 30,
+            available_bytes: self.state().available_bytes,
+            available_files: None,
+        })
+    }
+}

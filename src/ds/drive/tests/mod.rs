@@ -1,0 +1,61 @@
+//! A drive on a disk in memory.
+
+mod model;
+mod rules;
+
+use std::sync::Arc;
+
+use prometheus::Registry;
+
+use super::identity::object_name;
+use super::*;
+use crate::control::{Action, Intent, ObjectRef, ObjectState};
+use crate::ds::disk::memory::MemoryDisk;
+use crate::ds::metrics::Metrics;
+use crate::layout::ClusterId;
+
+/// A ring of eight blocks, which takes writes of up to one block.
+const JOURNAL_BYTES: u64 = 64 << 10;
+const JOURNALLED_BYTES_MAX: usize = 4096;
+const DESCRIPTORS_MAX: usize = 4;
+const CLOSED_ENTRIES_MAX: usize = 4;
+
+type TestDrive = Drive<MemoryDisk>;
+
+async fn formatted(seed: u64) -> MemoryDisk {
+    let disk = MemoryDisk::new(seed);
+    format(&disk, ClusterId([1; 16]), JOURNAL_BYTES).await.unwrap();
+    disk
+}
+
+/// Recovers the drive and runs it during `work`. Then the server is as good as killed.
+async fn serve<T>(disk: &MemoryDisk, work: impl AsyncFnOnce(&TestDrive) -> T) -> T {
+    let setting = Setting {
+        path: "test".into(),
+        descriptors_max: DESCRIPTORS_MAX,
+        closed_entries_max: CLOSED_ENTRIES_MAX,
+        changed: Arc::default(),
+        metrics: Metrics::new(&Registry::new()).unwrap().for_drive("test"),
+    };
+    let drive = Loaded::read(disk.clone()).await.unwrap().unwrap().recover(setting).await;
+    let upkeep = async {
+        drive.run().await;
+        std::future::pending().await
+    };
+    tokio::select! {
+        biased;
+        outcome = work(&drive) => outcome,
+        outcome = upkeep => outcome,
+    }
+}
+
+impl TestDrive {
+    async fn read_all(&self, ticket: Ticket) -> Result<Vec<u8>, DriveError> {
+        self.read(ticket, &self.find(ticket).await?, 0, usize::MAX).await
+    }
+
+    async fn order(&self, ticket: Ticket, action: Action) -> ObjectState {
+        let target = ObjectRef { object: ticket.object, stored_length: ticket.stored_length };
+        self.apply(&[Intent { epoch: ticket.epoch, target, action }]).await.unwrap()[0]
+    }
+}

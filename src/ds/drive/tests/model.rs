@@ -1,0 +1,259 @@
+//! Several users work on a drive side by side while it is killed and loses power at random steps,
+//! recovery included. Each compares its object with a plain model of what was promised.
+
+use std::cell::Cell;
+
+use futures_util::future::join_all;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+
+use super::*;
+
+const USERS: usize = 4;
+const CRASHES: usize = 12;
+const OBJECT_BYTES_MAX: usize = 3 * JOURNALLED_BYTES_MAX;
+
+/// Plays both a client and the metadata server for one object at a time.
+struct User<'a> {
+    random: StdRng,
+    /// Gives out epochs and object ids.
+    counter: &'a Cell<u64>,
+    handle: Ticket,
+    /// What a read must return while the server lives.
+    current: Vec<u8>,
+    /// After a crash each byte must be as here, or as in one of the unstable writes.
+    stable: Vec<u8>,
+    /// `None` where a later stable write has covered the byte.
+    unstable: Vec<(usize, Vec<Option<u8>>)>,
+    unacknowledged: Option<(Ticket, Action)>,
+    /// May be sent again at any time.
+    last_intent: Option<(Ticket, Action)>,
+    may_not_write: Vec<Ticket>,
+    may_not_read: Vec<Ticket>,
+    outgrown: Vec<Ticket>,
+    deleted: Vec<ObjectId>,
+}
+
+fn overwrite(bytes: &mut Vec<u8>, offset: usize, data: &[u8]) {
+    bytes.resize(bytes.len().max(offset + data.len()), 0);
+    bytes[offset..][..data.len()].copy_from_slice(data);
+}
+
+fn next(counter: &Cell<u64>) -> u64 {
+    counter.update(|count| count + 1);
+    counter.get()
+}
+
+impl<'a> User<'a> {
+    fn new(seed: u64, counter: &'a Cell<u64>) -> Self {
+        Self {
+            random: StdRng::seed_from_u64(seed),
+            counter,
+            handle: Ticket { object: ObjectId(next(counter)), epoch: Epoch(counter.get()), stored_length: 0 },
+            current: Vec::new(),
+            stable: Vec::new(),
+            unstable: Vec::new(),
+            unacknowledged: None,
+            last_intent: None,
+            may_not_write: Vec::new(),
+            may_not_read: Vec::new(),
+            outgrown: Vec::new(),
+            deleted: Vec::new(),
+        }
+    }
+
+    /// Fetches a new handle if, and only if, the drive's floor explains the refusal.
+    async fn with_handle<T>(
+        &mut self,
+        drive: &TestDrive,
+        call: impl AsyncFn(Ticket) -> Result<T, DriveError>,
+    ) -> T {
+        loop {
+            match call(self.handle).await {
+                Err(DriveError::Fenced) if self.handle.epoch < drive.table.lock().floor() => {
+                    self.handle.epoch = Epoch(self.counter.get());
+                }
+                outcome => return outcome.unwrap(),
+            }
+        }
+    }
+
+    fn make_stable(&mut self) {
+        self.stable.clone_from(&self.current);
+        self.unstable.clear();
+    }
+
+    async fn write(&mut self, drive: &TestDrive, asked: Persistence) {
+        let length = self.random.random_range(1..JOURNALLED_BYTES_MAX * 3 / 2);
+        let offset = self.random.random_range(0..OBJECT_BYTES_MAX - length);
+        let data = vec![self.random.random_range(1..=u8::MAX); length];
+        self.unstable.push((offset, vec![Some(data[0]); length]));
+        let write = async |handle| drive.write(handle, offset as u64, data.clone().into(), asked).await;
+        let persistence = self.with_handle(drive, write).await;
+        assert!(persistence == Persistence::Stable || asked == Persistence::Unstable);
+        overwrite(&mut self.current, offset, &data);
+        if persistence == Persistence::Stable {
+            overwrite(&mut self.stable, offset, &data);
+            for (start, bytes) in &mut self.unstable {
+                let [from, to] =
+                    [offset, offset + length].map(|at| at.saturating_sub(*start).min(bytes.len()));
+                bytes[from..to].fill(None);
+            }
+        }
+    }
+
+    async fn intend(&mut self, drive: &TestDrive, action: Action) {
+        self.unacknowledged = Some((Ticket { epoch: Epoch(next(self.counter)), ..self.handle }, action));
+        let state = self.deliver(drive).await;
+        if action != Action::Outgrow {
+            self.make_stable();
+        }
+        match state {
+            Some(ObjectState::Present(contents)) => assert_eq!(contents.length, self.current.len() as u64),
+            state => assert_eq!((state, self.current.len()), (Some(ObjectState::Absent), 0)),
+        }
+    }
+
+    async fn deliver(&mut self, drive: &TestDrive) -> Option<ObjectState> {
+        let (ticket, action) = self.unacknowledged?;
+        let state = drive.order(ticket, action).await;
+        self.last_intent = self.unacknowledged.take();
+        let old = std::mem::replace(&mut self.handle, ticket);
+        let length = match action {
+            Action::Outgrow => {
+                self.outgrown.push(old);
+                return Some(state);
+            }
+            Action::Seal => OBJECT_BYTES_MAX,
+            Action::Cut { length } => length as usize,
+            Action::Delete => 0,
+        };
+        self.may_not_write.push(old);
+        if action != Action::Seal || state == ObjectState::Absent {
+            self.may_not_read.push(old);
+        }
+        self.current.truncate(length);
+        self.stable.truncate(length);
+        self.unstable.iter_mut().for_each(|(start, bytes)| bytes.truncate(length.saturating_sub(*start)));
+        self.handle.stored_length =
+            if let ObjectState::Present(contents) = state { contents.length } else { 0 };
+        if action == Action::Delete {
+            self.deleted.push(old.object);
+            self.handle.object = ObjectId(next(self.counter));
+        }
+        Some(state)
+    }
+
+    async fn check_after_crash(&mut self, drive: &TestDrive) {
+        self.deliver(drive).await;
+        let found = self.with_handle(drive, async |handle| drive.read_all(handle).await).await;
+        let unstable = self.unstable.iter().filter(|(_, bytes)| !bytes.is_empty());
+        let length_max =
+            unstable.map(|(start, bytes)| start + bytes.len()).fold(self.stable.len(), usize::max);
+        let was_cut_into_a_gap = found.len() as u64 == self.handle.stored_length;
+        assert!(found.len() >= self.stable.len(), "stable bytes are gone");
+        assert!(found.len() <= length_max || was_cut_into_a_gap, "bytes have come back");
+        for (at, &byte) in found.iter().enumerate() {
+            let wrote_it = |(start, bytes): &(usize, Vec<Option<u8>>)| {
+                at.checked_sub(*start).and_then(|at| bytes.get(at)) == Some(&Some(byte))
+            };
+            let stable = self.stable.get(at).copied().unwrap_or(0);
+            assert!(
+                byte == stable || self.unstable.iter().any(wrote_it),
+                "byte {at} is {byte}, not {stable}"
+            );
+        }
+        if !self.unstable.is_empty() {
+            // Nothing was promised for those writes, not even that they outlive a repeated cut.
+            self.last_intent = None;
+        }
+        self.current = found;
+        self.make_stable();
+        self.check_fences(drive).await;
+    }
+
+    async fn check_fences(&self, drive: &TestDrive) {
+        const LATEST: usize = 3;
+        for &old in self.may_not_write.iter().rev().take(LATEST) {
+            let written = drive.write(old, 0, vec![0].into(), Persistence::Unstable).await;
+            assert!(matches!(written, Err(DriveError::Fenced)), "{written:?}");
+        }
+        for &old in self.may_not_read.iter().rev().take(LATEST) {
+            assert!(matches!(drive.find(old).await, Err(DriveError::Fenced)));
+        }
+        for &old in self.outgrown.iter().rev().take(LATEST) {
+            let is_outgrown = drive.find(old).await.map(|found| found.is_outgrown());
+            assert!(matches!(is_outgrown, Ok(true) | Err(DriveError::Fenced)), "{is_outgrown:?}");
+        }
+        for &object in &self.deleted {
+            assert_eq!(drive.disk.contents(&object_name(object)), None, "a deleted object takes space");
+        }
+    }
+
+    async fn work(&mut self, drive: &TestDrive) {
+        self.check_after_crash(drive).await;
+        loop {
+            match self.random.random_range(0..20) {
+                0..5 => self.write(drive, Persistence::Stable).await,
+                5..9 => self.write(drive, Persistence::Unstable).await,
+                9..11 => {
+                    self.with_handle(drive, async |handle| drive.commit(handle).await).await;
+                    self.make_stable();
+                }
+                11..13 => self.intend(drive, Action::Seal).await,
+                13..15 => {
+                    let length = self.random.random_range(0..OBJECT_BYTES_MAX as u64);
+                    self.intend(drive, Action::Cut { length }).await;
+                }
+                15 => self.intend(drive, Action::Delete).await,
+                16 => self.intend(drive, Action::Outgrow).await,
+                17 => {
+                    if let Some((ticket, action)) = self.last_intent {
+                        assert_ne!(drive.order(ticket, action).await, ObjectState::Lost);
+                    }
+                }
+                _ => {
+                    let found = self.with_handle(drive, async |handle| drive.read_all(handle).await).await;
+                    assert!(found == self.current, "a read differs from what was written");
+                    self.check_fences(drive).await;
+                }
+            }
+        }
+    }
+}
+
+async fn crash_repeatedly(seed: u64) {
+    let mut random = StdRng::seed_from_u64(seed);
+    let disk = formatted(random.random()).await;
+    let counter = Cell::new(0);
+    let mut users: Vec<_> = (0..USERS).map(|_| User::new(random.random(), &counter)).collect();
+    for _ in 0..CRASHES {
+        let work = serve(&disk, async |drive| join_all(users.iter_mut().map(|user| user.work(drive))).await);
+        let steps_max = if random.random_bool(0.25) { 60 } else { 600 };
+        let run = disk.run_for(random.random_range(0..steps_max), work);
+        assert!(run.await.is_none());
+        if random.random_bool(0.7) {
+            disk.cut_power();
+        }
+    }
+    serve(&disk, async |drive| join_all(users.iter_mut().map(|user| user.check_after_crash(drive))).await)
+        .await;
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        max_shrink_iters: 0,
+        cases: ProptestConfig::default().cases / 4,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn a_drive_keeps_its_promises_through_crashes(seed: u64) {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+        runtime.unwrap().block_on(crash_repeatedly(seed));
+    }
+}
