@@ -4,6 +4,7 @@ mod grid;
 mod handle;
 mod ids;
 mod path;
+mod placement;
 mod policy;
 mod secret;
 
@@ -12,4 +13,5 @@ pub use handle::{DataHandle, HandleKey, Rights};
 pub use ids::{ClusterId, DriveId, Epoch, FileId, ObjectId, Term, Timestamp, VolumeId};
 pub use path::NamespacePath;
 pub use policy::{Rule, stripe_for};
+pub use placement::{Candidate, place};
 pub use secret::Secret;

@@ -1,1 +1,131 @@
-//! mds
+//! The metadata server: NFSv4.1 and 4.2 with flexible-files layouts.
+//!
+//! [`ops`] decodes a COMPOUND and runs each operation as a short transaction on the [`core`]:
+//! [`namespace`] has POSIX's rules, [`state`] what clients hold, [`data`] the segments, and [`cluster`]
+//! the data servers. Changes are ordered in memory and committed many at a time; a reply waits for the
+//! commit of whatever it has read or written.
+
+mod cluster;
+mod core;
+mod data;
+mod error;
+mod exports;
+mod metrics;
+mod namespace;
+mod ops;
+mod state;
+mod tables;
+mod upkeep;
+mod volume;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::Context;
+use parking_lot::Mutex;
+use prometheus::Registry;
+use tokio::sync::{mpsc, watch};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+use tracing::info;
+
+use self::cluster::Cluster;
+use self::core::Core;
+use self::data::{Activities, Proxy};
+use self::error::FsError;
+use self::exports::Exports;
+use self::metrics::Metrics;
+use self::state::{Callback, State};
+use self::tables::{Table, Tables};
+use self::volume::Volume;
+use crate::clock;
+use crate::config::MdsConfig;
+use crate::layout::{HandleKey, Rule, Secret};
+use crate::rpc::net::Listener;
+use crate::rpc::{self, Limits};
+use crate::store::{Commits, Store};
+
+/// The most that one READ or WRITE carries, which is also the most that Linux sends.
+const IO_BYTES_MAX: u32 = 1 << 20;
+/// That, and the operations around it.
+const RECORD_BYTES_MAX: u32 = IO_BYTES_MAX + (16 << 10);
+const BUFFER_BUDGET_BYTES: usize = 128 << 20;
+
+pub struct MetadataServer {
+    core: Mutex<Core>,
+    commits: Commits,
+    /// Changes whenever an operation that had to wait may be able to go on.
+    progress: watch::Sender<()>,
+    callbacks: Mutex<Option<mpsc::UnboundedReceiver<Callback>>>,
+    volume: Volume,
+    exports: Exports,
+    policies: Vec<Rule>,
+    lease_seconds: u32,
+    data_key: HandleKey,
+    proxy: Proxy,
+    metrics: Metrics,
+    ready: AtomicBool,
+}
+
+impl MetadataServer {
+    pub async fn open(config: &MdsConfig, secret: &Secret, registry: &Registry) -> anyhow::Result<Arc<Self>> {
+        let store = Store::open(&config.store, config.cache_bytes, registry)?;
+        let (commits, progress) = (store.commits(), watch::Sender::new(()));
+        let (callback_queue, callbacks) = mpsc::unbounded_channel();
+        let lease_seconds = config.lease.as_secs() as u32;
+        let load = |mut tables: Tables| {
+            let now = Instant::now();
+            let volume = Volume::begin_term(&mut tables, lease_seconds, clock::now())?;
+            tables.keep();
+            let core = Core {
+                cluster: Cluster::load(&mut tables, volume.term, now)?,
+                state: State::load(&mut tables, &volume, config.lease, callback_queue, now)?,
+                activities: Activities::recovered(tables.all(&Table::Unsealed.key())?, now),
+                lost: Default::default(),
+                progress: progress.clone(),
+                tables,
+                now,
+            };
+            Ok::<_, FsError>((volume, core))
+        };
+        let (volume, core) = load(Tables::new(store)).context("cannot read the metadata store")?;
+        commits.flush().await?;
+        Ok(Arc::new(Self {
+            core: Mutex::new(core),
+            commits,
+            progress,
+            callbacks: Mutex::new(Some(callbacks)),
+            exports: Exports::new(&config.exports, volume.handle_key),
+            policies: config.policies.clone(),
+            lease_seconds,
+            data_key: HandleKey::new(secret, volume.cluster),
+            proxy: Proxy::new(registry),
+            metrics: Metrics::new(registry)?,
+            ready: AtomicBool::new(false),
+            volume,
+        }))
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.ready.load(Ordering::Relaxed)
+    }
+
+    /// Serves until `stop`, or until the store fails: what is in memory can then never become true.
+    pub async fn run(self: Arc<Self>, listener: Listener, stop: CancellationToken) -> anyhow::Result<()> {
+        info!(address = %listener.local_addr(), term = self.volume.term.0, "the metadata server is active");
+        let callbacks = self.callbacks.lock().take().context("the metadata server has run before")?;
+        let limits = Limits::new(RECORD_BYTES_MAX as usize, BUFFER_BUDGET_BYTES);
+        self.ready.store(true, Ordering::Relaxed);
+        let failure = tokio::select! {
+            () = rpc::serve(listener, self.clone(), limits, stop) => None,
+            () = self.keep_up() => None,
+            () = self.send_callbacks(callbacks) => None,
+            failure = self.commits.failed() => Some(failure),
+        };
+        self.ready.store(false, Ordering::Relaxed);
+        match failure {
+            Some(failure) => Err(failure).context("cannot commit to the metadata store"),
+            None => Ok(self.commits.flush().await?),
+        }
+    }
+}

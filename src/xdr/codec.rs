@@ -56,6 +56,11 @@ impl Decoder {
         self.rest.len()
     }
 
+    /// Up to `limit` of the bytes that come next.
+    pub fn peek(&self, limit: usize) -> &[u8] {
+        &self.rest[..limit.min(self.rest.len())]
+    }
+
     /// A length, checked against `limit` and against the bytes present before anything is allocated.
     fn length(&mut self, limit: usize, item_bytes_min: usize) -> Result<usize, XdrError> {
         let length = self.get::<u32>()? as usize;

@@ -1,0 +1,163 @@
+//! Admitting a data server, and renewing its lease.
+
+use std::sync::Arc;
+
+use tokio::time::Instant;
+use tracing::{info, warn};
+
+use super::{Address, Cluster, Drive, DriveRecord, Node, NodeId};
+use crate::control::{DriveCondition, DriveUuid, Heartbeat, Join, JoinReply, JoiningDrive, Lease, Link};
+use crate::layout::{ClusterId, DriveId, Epoch};
+use crate::mds::tables::{Table, Tables};
+
+const DRIVES_MAX: usize = 65_536;
+const NODE_NAME_BYTES_MAX: usize = 255;
+const DRIVE_PATH_BYTES_MAX: usize = 4096;
+
+impl Cluster {
+    fn node_named(&self, name: &str) -> Option<NodeId> {
+        self.nodes.iter().position(|node| node.name == name).map(|index| NodeId(index as u32))
+    }
+
+    fn node_on(&self, link: &Link) -> Option<NodeId> {
+        let is_it = |node: &Node| node.link.as_ref().is_some_and(|own| own.connection().id() == link.connection().id());
+        self.nodes.iter().position(is_it).map(|index| NodeId(index as u32))
+    }
+
+    fn drive_with(&self, uuid: DriveUuid) -> Option<&Drive> {
+        self.drives.values().find(|drive| drive.record.uuid == uuid)
+    }
+
+    /// Also moves a known drive to the node that `record` names.
+    pub(super) fn add_drive(&mut self, record: DriveRecord, now: Instant) {
+        let id = record.id;
+        let node = self.node_named(&record.node).unwrap_or_else(|| {
+            let name = record.node.clone();
+            self.nodes.push(Node { name, drives: Vec::new(), link: None, address: None, heard_at: now, leased_at: now, serving: false });
+            NodeId(self.nodes.len() as u32 - 1)
+        });
+        let (applied, excused) = match self.drives.remove(&id) {
+            Some(old) => {
+                self.node_mut(old.node).drives.retain(|&drive| drive != id);
+                (old.applied, old.excused)
+            }
+            // Any intent of an earlier term may have been excused.
+            None => (Epoch::default(), self.floor),
+        };
+        self.node_mut(node).drives.push(id);
+        self.drives.insert(id, Drive { record, node, report: None, applied, excused, intents_queued: Arc::default() });
+    }
+
+    fn check_drive(&self, cluster: ClusterId, join: &Join, drive: &JoiningDrive, now: Instant) -> Result<(), String> {
+        let path = &drive.path;
+        if path.len() > DRIVE_PATH_BYTES_MAX {
+            return Err(format!("a drive's path is longer than {DRIVE_PATH_BYTES_MAX} bytes"));
+        }
+        let uuids = || join.drives.iter().filter_map(|drive| Some(drive.identity?.uuid));
+        let Some(identity) = drive.identity else {
+            let was_here = |known: &&Drive| known.record.node == join.name && known.record.path == *path;
+            return match self.drives.values().filter(was_here).find(|known| uuids().all(|uuid| uuid != known.record.uuid)) {
+                Some(_) => Err(format!(
+                    "the drive {path:?} was in use but has no identity file now. Is its disk mounted? \
+                     To run without it, take it out of `drives`; give a replacement a new path"
+                )),
+                None => Ok(()),
+            };
+        };
+        if identity.cluster != cluster {
+            return Err(format!("the drive {path:?} belongs to another cluster, or the metadata store is not its own"));
+        }
+        if drive.epoch > self.epoch {
+            return Err(format!("the drive {path:?} is ahead of the metadata store, which must be an old copy"));
+        }
+        if uuids().filter(|&uuid| uuid == identity.uuid).count() > 1 {
+            return Err(format!("the drive {path:?} has the identity of another of this node's drives"));
+        }
+        match self.drive_with(identity.uuid).map(|known| self.node(known.node)) {
+            Some(owner) if owner.name != join.name && owner.is_up(now) => {
+                Err(format!("the drive {path:?} has the identity of one that node {:?} serves", owner.name))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn check(&self, cluster: ClusterId, join: &Join, now: Instant) -> Result<(), String> {
+        if join.name.len() > NODE_NAME_BYTES_MAX || join.drives.is_empty() {
+            return Err(format!("a node needs a drive, and a name of at most {NODE_NAME_BYTES_MAX} bytes"));
+        }
+        if self.drives.len() + join.drives.len() > DRIVES_MAX {
+            return Err(format!("a cluster has at most {DRIVES_MAX} drives"));
+        }
+        if let Some(id) = self.node_named(&join.name).filter(|&id| self.node(id).is_up(now)) {
+            let mut known = join.drives.iter().filter_map(|drive| self.drive_with(drive.identity?.uuid));
+            if !known.any(|drive| drive.node == id) {
+                return Err(format!("another node is up under the name {:?}: give each its own `name`", join.name));
+            }
+        }
+        join.drives.iter().try_for_each(|drive| self.check_drive(cluster, join, drive, now))
+    }
+
+    pub fn join(&mut self, tables: &mut Tables, cluster: ClusterId, join: &Join, link: &Link, now: Instant) -> JoinReply {
+        let peer = link.connection().peer();
+        if let Err(reason) = self.check(cluster, join, now) {
+            warn!(node = ?join.name, %peer, "refused a data server: {reason}");
+            return JoinReply::Refused { reason };
+        }
+        let Some(uuids) = join.drives.iter().map(|drive| Some(drive.identity?.uuid)).collect::<Option<Vec<_>>>() else {
+            return JoinReply::Format { cluster };
+        };
+        let mut drives = Vec::new();
+        for (drive, uuid) in join.drives.iter().zip(uuids) {
+            let unused = DriveId(self.drives.keys().next_back().map_or(1, |last| last.0 + 1));
+            let id = self.drive_with(uuid).map_or(unused, |known| known.record.id);
+            let record = DriveRecord { id, uuid, node: join.name.clone(), path: drive.path.clone() };
+            tables.put(&Table::Drive.key().number(id.0), &record);
+            self.add_drive(record, now);
+            drives.push(id);
+        }
+        let address = Address::new(join.address, peer.ip());
+        info!(node = ?join.name, address = %address.direct, drives = drives.len(), "a data server joined");
+        if let Some(id) = self.node_named(&join.name) {
+            self.drives.values_mut().filter(|drive| drive.node == id).for_each(|drive| drive.report = None);
+            let node = self.node_mut(id);
+            let former = node.link.replace(link.clone()).filter(|old| old.connection().id() != link.connection().id());
+            former.inspect(|former| former.connection().close());
+            (node.address, node.heard_at, node.serving) = (Some(address), now, false);
+        }
+        JoinReply::Accepted { cluster, floor: self.floor, drives: drives.into_iter().collect() }
+    }
+
+    /// Also says whether operations that wait for a drive may now get on.
+    pub fn heartbeat(&mut self, heartbeat: &Heartbeat, link: &Link, now: Instant) -> (Lease, bool) {
+        let Some(id) = self.node_on(link) else {
+            link.connection().close();
+            return (Lease::Withheld, false);
+        };
+        let (mut caught_up, mut changed) = (true, false);
+        for report in heartbeat.drives.iter() {
+            let Some(drive) = self.drives.get_mut(&report.drive).filter(|drive| drive.node == id) else { continue };
+            if drive.report.replace(*report).map(|old| old.condition) != Some(report.condition) {
+                changed = true;
+                if report.condition != DriveCondition::Healthy {
+                    warn!(node = ?drive.record.node, drive = ?drive.record.path, "a drive is {:?}", report.condition);
+                }
+            }
+            caught_up &= drive.applied >= drive.excused || report.condition == DriveCondition::Failed;
+        }
+        let node = self.node_mut(id);
+        node.heard_at = now;
+        if !caught_up {
+            return (Lease::Withheld, changed);
+        }
+        changed |= !node.is_up(now);
+        (node.leased_at, node.serving) = (now, true);
+        (Lease::Granted, changed)
+    }
+
+    pub fn disconnect(&mut self, link: &Link) {
+        if let Some(id) = self.node_on(link) {
+            let node = self.node_mut(id);
+            (node.link, node.serving) = (None, false);
+        }
+    }
+}

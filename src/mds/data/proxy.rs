@@ -1,0 +1,129 @@
+//! READ and WRITE for clients without layouts, passed on to the data servers over NFSv3.
+//!
+//! Writes are always made stable. That costs these clients some speed, but no write verifier has to
+//! stand for many data servers, and their COMMIT has nothing left to do.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use bytes::Bytes;
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use prometheus::Registry;
+use tokio::time::timeout;
+
+use super::{Access, Grant};
+use crate::control::LEASE;
+use crate::control::metrics::{IoBytes, io_bytes};
+use crate::layout::{DataHandle, FileId, Rights};
+use crate::mds::core::Patience;
+use crate::mds::error::FsError;
+use crate::mds::{BUFFER_BUDGET_BYTES, MetadataServer, RECORD_BYTES_MAX};
+use crate::rpc::net::{self, SourcePort};
+use crate::rpc::{Connection, Credential, Limits, NoService, Target};
+use crate::xdr::nfs3::{self, Procedure, ReadArgs, ReadOk, Reply, Results, Stability, WriteArgs, WriteOk};
+use crate::xdr::{Encoder, Opaque, Xdr};
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub struct Proxy {
+    connections: Mutex<HashMap<SocketAddr, Connection>>,
+    limits: Limits,
+    io_bytes: IoBytes,
+}
+
+impl Proxy {
+    pub fn new(registry: &Registry) -> Self {
+        let limits = Limits::new(RECORD_BYTES_MAX as usize, BUFFER_BUDGET_BYTES);
+        Self { connections: Mutex::default(), limits, io_bytes: io_bytes(registry, "proxied") }
+    }
+
+    async fn connection(&self, address: SocketAddr) -> Option<Connection> {
+        if let Some(open) = self.connections.lock().get(&address).filter(|open| !open.is_closed()) {
+            return Some(open.clone());
+        }
+        let stream = timeout(LEASE, net::connect(address, SourcePort::Any)).await.ok()?.ok()?;
+        let mut connections = self.connections.lock();
+        connections.retain(|_, connection| !connection.is_closed());
+        let start = || Connection::start(stream, NoService.into(), self.limits.clone());
+        Some(connections.entry(address).or_insert_with(start).clone())
+    }
+
+    /// `None` if there was no answer.
+    async fn call<T: Results>(&self, address: SocketAddr, procedure: Procedure, arguments: Encoder) -> Option<Reply<T>> {
+        let (program, version, procedure) = (nfs3::PROGRAM, nfs3::VERSION, procedure as u32);
+        let target = Target { program, version, procedure, credential: Credential::None };
+        let connection = self.connection(address).await?;
+        let answer = timeout(CALL_TIMEOUT, connection.call(&target, arguments)).await;
+        answer.inspect_err(|_| connection.close()).ok()?.ok()?.get().ok()
+    }
+}
+
+impl MetadataServer {
+    /// Makes one call on the segment at `offset`. `arguments` gets its handle and the bytes left in it.
+    async fn forward<A: Xdr, T: Results>(
+        &self,
+        (file, offset, access): (FileId, u64, Access),
+        procedure: Procedure,
+        arguments: impl Fn(Opaque<64>, u64) -> A,
+    ) -> Result<T, FsError> {
+        let mut patience = Patience::new(self);
+        loop {
+            let Grant { handle, address, .. } = self
+                .durably(|core| core.tables.inode(file).and_then(|inode| core.grant(inode, offset, access)))
+                .await?;
+            let signed = DataHandle { rights: handle.rights | Rights::PROXY, ..handle }.sign(&self.data_key);
+            let arguments = Encoder::of(&arguments(Opaque(signed), handle.range().end - offset));
+            let reply = self.proxy.call(address.direct, procedure, arguments).await;
+            if access != Access::Read {
+                let core = &mut *self.lock();
+                core.activities.note_written(file, core.now);
+            }
+            match reply {
+                Some(Reply(Ok(results))) => return Ok(results),
+                Some(Reply(Err(nfs3::Status::NoSpc))) => return Err(FsError::NoSpace),
+                Some(Reply(Err(nfs3::Status::Stale))) | None if patience.wait().await => {}
+                Some(Reply(Err(nfs3::Status::Stale))) | None => return Err(FsError::Wait),
+                Some(Reply(Err(_))) => {
+                    self.investigate(file, offset, 1).await;
+                    return Err(FsError::Io);
+                }
+            }
+        }
+    }
+
+    /// Up to `count` bytes, fewer at a segment's end, and whether the file ends there.
+    pub async fn read(&self, file: FileId, offset: u64, count: u32) -> Result<(Bytes, bool), FsError> {
+        let size = || self.transact(|core| core.tables.inode(file).map(|inode| inode.size())).0;
+        if offset.saturating_add(count.into()) >= size()? {
+            self.refresh(file).await?;
+        }
+        let size = size()?;
+        let count = u64::from(count).min(size.saturating_sub(offset));
+        if count == 0 {
+            return Ok((Bytes::new(), offset >= size));
+        }
+        let arguments = |handle, room: u64| ReadArgs { handle, offset, count: count.min(room) as u32 };
+        let read: ReadOk = self.forward((file, offset, Access::Read), Procedure::Read, arguments).await?;
+        self.proxy.io_bytes.read.inc_by(read.data.len() as u64);
+        let eof = read.eof || offset + read.data.len() as u64 >= size;
+        Ok((read.data, eof))
+    }
+
+    pub async fn write(&self, file: FileId, mut offset: u64, mut data: Bytes, as_root: bool) -> Result<(), FsError> {
+        while !data.is_empty() {
+            let arguments = |handle, room: u64| {
+                let data = data.slice(..room.min(data.len() as u64) as usize);
+                WriteArgs { handle, offset, count: data.len() as u32, stable: Stability::FileSync, data }
+            };
+            let written: WriteOk = self.forward((file, offset, Access::Write { as_root }), Procedure::Write, arguments).await?;
+            let count = written.count as usize;
+            if written.committed == Stability::Unstable || !(1..=data.len()).contains(&count) {
+                return Err(FsError::Io);
+            }
+            self.proxy.io_bytes.write.inc_by(count as u64);
+            (offset, data) = (offset + count as u64, data.slice(count..));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,88 @@
+//! Making a file longer or shorter without writing, and deleting it.
+
+use crate::control::Action;
+use crate::layout::{FILE_SIZE_MAX, FileId, SegmentIndex};
+use crate::mds::cluster::Fence;
+use crate::mds::core::Core;
+use crate::mds::error::FsError;
+use crate::mds::namespace::{Body, Inode, Unlinked};
+use crate::mds::tables::Table;
+
+impl Core {
+    /// Waits until the first segment's drive knows that the file may end beyond its object. Otherwise
+    /// it would end an O_DIRECT read there. `inode` must hold no unsaved change.
+    pub(super) fn outgrow(&mut self, inode: &mut Inode) -> Result<(), FsError> {
+        let first = self.tables.segment(inode, SegmentIndex::FIRST)?;
+        let mut fence = first.and_then(|first| first.pending_fence());
+        if !inode.file()?.outgrown {
+            inode.file_mut()?.outgrown = true;
+            fence = first.map(|first| self.intend(inode, &first, Action::Outgrow)).transpose()?;
+            self.tables.put_inode(inode);
+        }
+        self.await_fences(fence.as_slice())
+    }
+
+    pub fn await_fences(&mut self, fences: &[Fence]) -> Result<(), FsError> {
+        if fences.iter().all(|&fence| self.cluster.is_in_force(fence, self.now)) { Ok(()) } else { Err(FsError::Wait) }
+    }
+
+    /// Sets the size of a file whose attributes were just refreshed, which a `size` of zero does not
+    /// need. The caller stores the inode, and replies once the fences are in force.
+    pub fn resize(&mut self, inode: &mut Inode, size: u64) -> Result<Vec<Fence>, FsError> {
+        let (old_size, stripe) = (inode.file()?.size, inode.file()?.stripe);
+        let mut fences = Vec::new();
+        if size > FILE_SIZE_MAX {
+            return Err(FsError::TooLarge);
+        } else if size > old_size {
+            self.outgrow(inode)?;
+        } else if size < old_size || size == 0 {
+            for segment in self.tables.segments(inode)? {
+                let range = stripe.range(segment.index);
+                if range.end > size {
+                    let length = size.saturating_sub(range.start);
+                    let action = if length == 0 { Action::Delete } else { Action::Cut { length } };
+                    fences.push(self.intend(inode, &segment, action)?);
+                }
+            }
+            let body = inode.file_mut()?;
+            body.segment_limit = body.segment_limit.min(size.checked_sub(1).map_or(0, |last| stripe.segment_at(last).0 + 1));
+            body.outgrown &= size > 0;
+        }
+        inode.file_mut()?.size = size;
+        Ok(fences)
+    }
+
+    /// Deletes an inode that has lost its last name, or keeps it as an orphan while it may be open.
+    pub fn dispose(&mut self, Unlinked(inode): Unlinked) -> Result<(), FsError> {
+        match inode.links {
+            0 if inode.file().is_ok() && self.state.may_be_open(inode.id) => {
+                self.tables.put(&Table::Orphan.key().number(inode.id.0), &inode.id);
+                Ok(())
+            }
+            0 => self.destroy(inode),
+            _ => Ok(()),
+        }
+    }
+
+    /// Deletes `file` if it is an orphan that nobody has open any more.
+    pub fn reap(&mut self, file: FileId) -> Result<(), FsError> {
+        if self.state.may_be_open(file) {
+            return Ok(());
+        }
+        match self.tables.inode(file) {
+            Ok(inode) if inode.links == 0 => {
+                self.tables.delete(&Table::Orphan.key().number(file.0));
+                self.destroy(inode)
+            }
+            Ok(_) | Err(FsError::Stale) => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn destroy(&mut self, mut inode: Inode) -> Result<(), FsError> {
+        if let Body::File(_) = inode.body {
+            self.resize(&mut inode, 0)?;
+        }
+        self.tables.delete_inode(inode.id)
+    }
+}

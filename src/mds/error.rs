@@ -1,0 +1,96 @@
+//! Why an operation did not happen, and the NFS status that says so.
+
+use crate::xdr::XdrError;
+use crate::xdr::nfs4::Status;
+
+/// A refusal by the namespace or the data layer, in POSIX's terms.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum FsError {
+    #[error("no such file or folder")]
+    NotFound,
+    #[error("the name exists")]
+    Exists,
+    #[error("not a folder")]
+    NotFolder,
+    #[error("is a folder")]
+    IsFolder,
+    #[error("is a symbolic link")]
+    IsSymlink,
+    #[error("not a regular file")]
+    IsSpecial,
+    #[error("the folder is not empty")]
+    NotEmpty,
+    #[error("permission denied")]
+    Denied,
+    #[error("operation not permitted")]
+    NotPermitted,
+    #[error("invalid argument")]
+    Invalid,
+    #[error("not a valid name")]
+    BadName,
+    #[error("the name is too long")]
+    NameTooLong,
+    #[error("too many links")]
+    TooManyLinks,
+    #[error("the file would be too large")]
+    TooLarge,
+    #[error("no space left")]
+    NoSpace,
+    #[error("the file no longer exists")]
+    Stale,
+    #[error("input/output error; the metadata server's log has the cause")]
+    Io,
+    /// Not now. Unlike every other error it keeps the changes made so far, which set going what is
+    /// waited for, and the operation is run again when something has moved.
+    #[error("a data server that holds the file is not answering")]
+    Wait,
+}
+
+impl From<FsError> for Status {
+    fn from(error: FsError) -> Self {
+        match error {
+            FsError::NotFound => Self::NoEnt,
+            FsError::Exists => Self::Exist,
+            FsError::NotFolder => Self::NotDir,
+            FsError::IsFolder => Self::IsDir,
+            FsError::IsSymlink => Self::Symlink,
+            FsError::IsSpecial => Self::WrongType,
+            FsError::NotEmpty => Self::NotEmpty,
+            FsError::Denied => Self::Access,
+            FsError::NotPermitted => Self::Perm,
+            FsError::Invalid => Self::Inval,
+            FsError::BadName => Self::BadName,
+            FsError::NameTooLong => Self::NameTooLong,
+            FsError::TooManyLinks => Self::MLink,
+            FsError::TooLarge => Self::FBig,
+            FsError::NoSpace => Self::NoSpc,
+            FsError::Stale => Self::Stale,
+            FsError::Io => Self::Io,
+            // Not LAYOUTTRYLATER, after which Linux would send the data through this server.
+            FsError::Wait => Self::Delay,
+        }
+    }
+}
+
+impl From<XdrError> for Status {
+    fn from(_: XdrError) -> Self {
+        Self::BadXdr
+    }
+}
+
+/// An error that may mean no more than [`FsError::Wait`] does.
+pub trait Retry: From<FsError> {
+    fn is_wait(&self) -> bool;
+}
+
+impl Retry for FsError {
+    fn is_wait(&self) -> bool {
+        *self == Self::Wait
+    }
+}
+
+impl Retry for Status {
+    fn is_wait(&self) -> bool {
+        matches!(self, Self::Delay | Self::Grace)
+    }
+}

@@ -1,0 +1,202 @@
+//! Which clients may reach which subtrees, and the file handles that carry that.
+//!
+//! A handle names a file and the export through which it was reached, and is signed, so a client can
+//! only hold handles that it was led to. Whether the export still admits the client is checked on
+//! every use. Folders above a client's exports are a *passage*: read-only, and showing only the way down.
+
+use std::net::SocketAddr;
+
+use bytes::{Buf, BufMut, Bytes};
+
+use super::error::FsError;
+use super::namespace::{Caller, Inode};
+use super::tables::Tables;
+use super::volume::ROOT;
+use crate::config::{Access, Export, Squash};
+use crate::layout::{FileId, NamespacePath};
+use crate::rpc::Credential;
+use crate::xdr::Opaque;
+use crate::xdr::nfs4::{FileHandle, Status};
+
+const HANDLE_FORMAT: u8 = 1;
+const BODY_BYTES: usize = 17;
+const SIGNATURE_BYTES: usize = 8;
+
+/// A digest of an export's path, so that handles survive any edit of the configuration that keeps it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct ExportId(u64);
+
+impl ExportId {
+    const PASSAGE: Self = Self(0);
+
+    fn of(path: &NamespacePath) -> Self {
+        let digest = blake3::hash(&path.names().join(&b'/'));
+        Self(Buf::get_u64(&mut &digest.as_bytes()[..]) | 1)
+    }
+}
+
+/// A file as one client sees it.
+#[derive(Clone, Copy, Debug)]
+pub struct Place<'a> {
+    pub file: FileId,
+    id: ExportId,
+    /// `None` in a passage.
+    export: Option<&'a Export>,
+}
+
+impl<'a> Place<'a> {
+    pub fn with(self, file: FileId) -> Self {
+        Self { file, ..self }
+    }
+
+    pub fn is_passage(self) -> bool {
+        self.export.is_none()
+    }
+
+    pub fn is_writable(self) -> bool {
+        self.export.is_some_and(|export| export.access == Access::ReadWrite)
+    }
+
+    pub fn writable(self) -> Result<Self, Status> {
+        if self.is_writable() { Ok(self) } else { Err(Status::RoFs) }
+    }
+
+    pub fn shares_export_with(self, other: Self) -> bool {
+        self.id == other.id
+    }
+
+    pub fn caller(self, credential: &Credential) -> Caller {
+        // A passage leads to an export whatever the modes of its folders.
+        let Some(export) = self.export else { return Caller::default() };
+        let user = match credential {
+            Credential::Sys(user) if export.squash != Squash::All => user,
+            _ => return Caller { uid: export.anonuid, gid: export.anongid, groups: Vec::new() },
+        };
+        let squash = |id, anonymous| if id == 0 && export.squash == Squash::Root { anonymous } else { id };
+        Caller {
+            uid: squash(user.uid, export.anonuid),
+            gid: squash(user.gid, export.anongid),
+            groups: user.gids.iter().map(|&gid| squash(gid, export.anongid)).collect(),
+        }
+    }
+}
+
+pub struct Exports {
+    exports: Vec<(ExportId, Export)>,
+    key: [u8; 32],
+}
+
+/// How closely an export's client list names `peer`.
+fn closeness(export: &Export, peer: SocketAddr) -> Option<u8> {
+    export.clients.iter().filter(|network| network.contains(&peer.ip())).map(|network| network.prefix_len()).max()
+}
+
+fn check_port(export: &Export, peer: SocketAddr) -> Result<(), Status> {
+    if export.secure && peer.port() >= 1024 { Err(Status::Perm) } else { Ok(()) }
+}
+
+impl Exports {
+    pub fn new(exports: &[Export], key: [u8; 32]) -> Self {
+        Self { exports: exports.iter().map(|export| (ExportId::of(&export.path), export.clone())).collect(), key }
+    }
+
+    fn listing(&self, peer: SocketAddr) -> impl DoubleEndedIterator<Item = &(ExportId, Export)> {
+        self.exports.iter().filter(move |(_, export)| closeness(export, peer).is_some())
+    }
+
+    /// Whether `peer` may use any export at all.
+    pub fn admit(&self, peer: SocketAddr) -> Result<(), Status> {
+        let checks = self.listing(peer).map(|(_, export)| check_port(export, peer));
+        checks.reduce(Result::or).unwrap_or(Err(Status::Access))
+    }
+
+    /// Of several entries for one path, the one that names the client most closely, then the first.
+    fn place(&self, peer: SocketAddr, id: ExportId, file: FileId) -> Result<Place<'_>, Status> {
+        if id == ExportId::PASSAGE {
+            return self.admit(peer).map(|()| Place { file, id, export: None });
+        }
+        let entries = self.listing(peer).rev().filter(|entry| entry.0 == id);
+        let (_, export) = entries.max_by_key(|(_, export)| closeness(export, peer)).ok_or(Status::Access)?;
+        check_port(export, peer).map(|()| Place { file, id, export: Some(export) })
+    }
+
+    /// The file at `path`, through the deepest of the client's exports that holds it.
+    fn place_at(&self, peer: SocketAddr, path: &[Bytes], file: FileId) -> Result<Place<'_>, Status> {
+        let holding = self.listing(peer).filter(|(_, export)| path.starts_with(export.path.names()));
+        let deepest = holding.max_by_key(|(_, export)| export.path.names().len());
+        self.place(peer, deepest.map_or(ExportId::PASSAGE, |entry| entry.0), file)
+    }
+
+    pub fn root(&self, peer: SocketAddr) -> Result<Place<'_>, Status> {
+        self.place_at(peer, &[], ROOT)
+    }
+
+    /// The path of `file`, if it is one of the client's exports or on the way to one.
+    fn landmark(&self, tables: &mut Tables, peer: SocketAddr, file: FileId, name: Option<&Bytes>) -> Result<Option<&[Bytes]>, FsError> {
+        for (_, export) in self.listing(peer) {
+            let names = export.path.names();
+            for depth in (1..=names.len()).filter(|&depth| name.is_none_or(|name| names[depth - 1] == name)) {
+                if tables.resolve(&names[..depth])? == Some(file) {
+                    return Ok(Some(&names[..depth]));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// Steps from `folder` to its entry `name`. `None` if a passage hides that.
+    pub fn child<'a>(
+        &'a self,
+        tables: &mut Tables,
+        peer: SocketAddr,
+        folder: Place<'a>,
+        name: &Bytes,
+        file: FileId,
+    ) -> Result<Option<Place<'a>>, Status> {
+        match self.landmark(tables, peer, file, Some(name))? {
+            Some(path) => self.place_at(peer, path, file).map(Some),
+            None => Ok((!folder.is_passage()).then(|| folder.with(file))),
+        }
+    }
+
+    pub fn parent<'a>(&'a self, tables: &mut Tables, peer: SocketAddr, folder: Place<'a>, parent: FileId) -> Result<Place<'a>, Status> {
+        match self.landmark(tables, peer, folder.file, None)? {
+            Some(path) => self.place_at(peer, &path[..path.len() - 1], parent),
+            None if folder.is_passage() => Err(Status::Stale),
+            None => Ok(folder.with(parent)),
+        }
+    }
+
+    /// A folder that has been moved out of its export must not take the client along.
+    pub fn check_inside(tables: &mut Tables, place: Place, inode: &Inode) -> Result<(), FsError> {
+        let Some(export) = place.export.filter(|_| inode.is_folder()) else { return Ok(()) };
+        let top = tables.resolve(export.path.names())?.ok_or(FsError::Stale)?;
+        if tables.descends_from(inode.id, top)? { Ok(()) } else { Err(FsError::Stale) }
+    }
+
+    fn signature(&self, body: &[u8]) -> u64 {
+        Buf::get_u64(&mut &blake3::keyed_hash(&self.key, body).as_bytes()[..])
+    }
+
+    pub fn handle(&self, place: Place) -> FileHandle {
+        let mut handle = Vec::with_capacity(BODY_BYTES + SIGNATURE_BYTES);
+        handle.put_u8(HANDLE_FORMAT);
+        handle.put_u64(place.file.0);
+        handle.put_u64(place.id.0);
+        handle.put_u64(self.signature(&handle));
+        Opaque(handle.into())
+    }
+
+    pub fn follow(&self, peer: SocketAddr, handle: &[u8]) -> Result<Place<'_>, Status> {
+        if handle.len() != BODY_BYTES + SIGNATURE_BYTES || handle[0] != HANDLE_FORMAT {
+            return Err(Status::BadHandle);
+        }
+        let mut fields = &handle[1..];
+        let (file, id) = (FileId(fields.get_u64()), ExportId(fields.get_u64()));
+        // Stale, not bad: the likely cause is a mount that has outlived its volume.
+        if fields.get_u64() != self.signature(&handle[..BODY_BYTES]) {
+            return Err(Status::Stale);
+        }
+        self.place(peer, id, file)
+    }
+}

@@ -1,0 +1,76 @@
+//! The metadata server's Prometheus metrics. Every label value comes from a fixed set.
+
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry};
+
+use super::core::Core;
+use super::error::FsError;
+use crate::control::reports::NodeState;
+use crate::xdr::nfs4::{Opcode, Status};
+
+const OPCODES: usize = Opcode::RemoveXattr as usize + 1;
+
+pub struct Metrics {
+    operations: IntCounterVec,
+    /// By opcode: looking a label up for every operation would cost more than most operations do.
+    successes: [OnceLock<IntCounter>; OPCODES],
+    compound_seconds: Histogram,
+    pub layout_errors: IntCounter,
+    held: IntGaugeVec,
+    nodes: IntGaugeVec,
+    space: IntGaugeVec,
+    files: IntGauge,
+    grace: IntGauge,
+}
+
+impl Metrics {
+    pub fn new(registry: &Registry) -> prometheus::Result<Self> {
+        fn add<M: prometheus::core::Collector + Clone + 'static>(registry: &Registry, metric: M) -> prometheus::Result<M> {
+            registry.register(Box::new(metric.clone())).map(|()| metric)
+        }
+        let gauges = |name, help, label| add(registry, IntGaugeVec::new(Opts::new(name, help), &[label])?);
+        let operations = Opts::new("fanfs_mds_operations_total", "NFSv4 operations, by outcome");
+        let seconds = HistogramOpts::new("fanfs_mds_compound_seconds", "Time to answer a COMPOUND")
+            .buckets(prometheus::exponential_buckets(25e-6, 4.0, 10)?);
+        Ok(Self {
+            operations: add(registry, IntCounterVec::new(operations, &["op", "status"])?)?,
+            successes: [const { OnceLock::new() }; OPCODES],
+            compound_seconds: add(registry, Histogram::with_opts(seconds)?)?,
+            layout_errors: add(registry, IntCounter::new("fanfs_mds_layout_errors_total", "Data-server errors that clients reported")?)?,
+            held: gauges("fanfs_mds_client_state", "Entries in the tables of client state", "kind")?,
+            nodes: gauges("fanfs_mds_data_servers", "Known data servers", "state")?,
+            space: gauges("fanfs_mds_space_bytes", "Space on the drives that serve", "kind")?,
+            files: add(registry, IntGauge::new("fanfs_mds_files", "Inodes in the volume")?)?,
+            grace: add(registry, IntGauge::new("fanfs_mds_grace", "1 while clients may reclaim state after a restart")?)?,
+        })
+    }
+
+    pub fn count(&self, opcode: Opcode, status: Status) {
+        let counter = || self.operations.with_label_values(&[format!("{opcode:?}"), format!("{status:?}")]);
+        match self.successes.get(opcode as usize) {
+            Some(cached) if status == Status::Ok => cached.get_or_init(counter).inc(),
+            _ => counter().inc(),
+        }
+    }
+
+    pub fn time_compound(&self, took: Duration) {
+        self.compound_seconds.observe(took.as_secs_f64());
+    }
+
+    pub fn observe(&self, core: &mut Core) -> Result<(), FsError> {
+        for (kind, count) in core.state.census() {
+            self.held.with_label_values(&[kind]).set(count as i64);
+        }
+        let status = core.status()?;
+        for (label, state) in [("up", NodeState::Up), ("down", NodeState::Down)] {
+            self.nodes.with_label_values(&[label]).set(status.nodes.iter().filter(|node| node.state == state).count() as i64);
+        }
+        self.space.with_label_values(&["total"]).set(status.total_bytes as i64);
+        self.space.with_label_values(&["free"]).set(status.free_bytes as i64);
+        self.files.set(status.files as i64);
+        self.grace.set(core.state.in_grace().into());
+        Ok(())
+    }
+}

@@ -1,0 +1,91 @@
+//! New inodes, and new names for old ones.
+
+use super::permission::{GROUP_EXECUTE, SET_GID, STICKY};
+use super::{Body, Caller, Changes, FolderChange, Inode, Name, change_attributes};
+use crate::layout::{FileId, Timestamp};
+use crate::mds::error::FsError;
+use crate::mds::tables::Tables;
+use crate::mds::volume::ROOT;
+
+pub const LINKS_MAX: u32 = i32::MAX as u32;
+/// Linux's `PATH_MAX`, less the NUL.
+const SYMLINK_BYTES_MAX: usize = 4095;
+
+fn new_inode(id: FileId, owner: &Caller, mode: u32, body: Body, now: Timestamp) -> Inode {
+    let links = if matches!(body, Body::Folder(_)) { 2 } else { 1 };
+    let (uid, gid) = (owner.uid, owner.gid);
+    Inode { id, mode, uid, gid, links, accessed: now, modified: now, changed: now, version: 1, created: now, body }
+}
+
+pub fn make_root(tables: &mut Tables, now: Timestamp) -> Result<(), FsError> {
+    let id = tables.new_file_id()?;
+    assert_eq!(id, ROOT, "the root is a volume's first file");
+    tables.put_inode(&new_inode(id, &Caller::default(), STICKY | 0o777, Body::empty_folder(ROOT), now));
+    Ok(())
+}
+
+fn check_new_name(tables: &mut Tables, caller: &Caller, folder: &Inode, name: &Name) -> Result<(), FsError> {
+    if tables.look_up(caller, folder, name)?.is_some() {
+        return Err(FsError::Exists);
+    }
+    caller.check_add_to(folder)?;
+    tables.check_room()
+}
+
+pub fn create(
+    tables: &mut Tables,
+    caller: &Caller,
+    mut folder: Inode,
+    name: &Name,
+    body: Body,
+    wanted: &Changes,
+    now: Timestamp,
+) -> Result<(Inode, FolderChange), FsError> {
+    check_new_name(tables, caller, &folder, name)?;
+    let mode = match &body {
+        Body::Block(_) | Body::Character(_) if !caller.is_root() => return Err(FsError::NotPermitted),
+        Body::Symlink(target) if target.is_empty() => return Err(FsError::Invalid),
+        Body::Symlink(target) if target.len() > SYMLINK_BYTES_MAX => return Err(FsError::NameTooLong),
+        Body::Symlink(_) => 0o777,
+        Body::Folder(_) => wanted.mode.unwrap_or(0o755),
+        _ => wanted.mode.unwrap_or(0o644),
+    };
+    let mut inode = new_inode(tables.new_file_id()?, caller, mode, body, now);
+    let inherits_group = folder.mode & SET_GID != 0;
+    if inherits_group {
+        inode.gid = folder.gid;
+    }
+    change_attributes(caller, &mut inode, &Changes { mode: None, ..wanted.clone() }, now)?;
+    inode.mode = mode;
+    if inode.is_folder() {
+        inode.mode = mode & !SET_GID | if inherits_group { SET_GID } else { 0 };
+    } else if mode & GROUP_EXECUTE != 0 && !caller.is_root() && !caller.is_in(inode.gid) {
+        inode.mode &= !SET_GID;
+    }
+    tables.put_inode(&inode);
+    tables.attach(&mut folder, name, &inode, None)?;
+    Ok((inode, tables.put_folder(&mut folder, now)))
+}
+
+pub fn link(
+    tables: &mut Tables,
+    caller: &Caller,
+    mut folder: Inode,
+    name: &Name,
+    mut inode: Inode,
+    now: Timestamp,
+) -> Result<FolderChange, FsError> {
+    if inode.is_folder() {
+        return Err(FsError::IsFolder);
+    }
+    check_new_name(tables, caller, &folder, name)?;
+    match inode.links {
+        0 => return Err(FsError::NotFound),
+        LINKS_MAX.. => return Err(FsError::TooManyLinks),
+        _ => inode.links += 1,
+    }
+    inode.note_change(now);
+    tables.put_inode(&inode);
+    tables.attach(&mut folder, name, &inode, None)?;
+    Ok(tables.put_folder(&mut folder, now))
+}

@@ -1,0 +1,148 @@
+//! A folder's entries.
+//!
+//! Each entry has two rows: one by name, and one by a cookie that the folder hands out in rising
+//! order. A listing resumes after a cookie, so it stays valid while other entries come and go.
+
+use bytes::Bytes;
+
+use super::{Body, Caller, FolderBody, Inode, Permission};
+use crate::layout::{FileId, NamespacePath, Timestamp};
+use crate::mds::error::FsError;
+use crate::mds::tables::{Key, Table, Tables};
+use crate::mds::volume::ROOT;
+use crate::xdr::xdr_struct;
+
+pub const NAME_BYTES_MAX: usize = 255;
+
+/// One path component: any bytes but `/` and NUL, in no particular encoding.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Name(Bytes);
+
+impl Name {
+    pub fn new(bytes: Bytes) -> Result<Self, FsError> {
+        match &bytes[..] {
+            b"" => Err(FsError::Invalid),
+            b"." | b".." => Err(FsError::BadName),
+            name if name.len() > NAME_BYTES_MAX => Err(FsError::NameTooLong),
+            name if name.contains(&b'/') || name.contains(&0) => Err(FsError::BadName),
+            _ => Ok(Self(bytes)),
+        }
+    }
+
+    pub fn bytes(&self) -> &Bytes {
+        &self.0
+    }
+}
+
+xdr_struct! {
+    #[derive(Copy)]
+    pub struct Cookie(pub u64);
+
+    pub struct Entry {
+        pub cookie: Cookie,
+        pub file: FileId,
+        pub name: Bytes,
+    }
+}
+
+/// A folder's version around one operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FolderChange {
+    pub before: u64,
+    pub after: u64,
+}
+
+impl FolderChange {
+    pub fn none(folder: &Inode) -> Self {
+        Self { before: folder.version, after: folder.version }
+    }
+}
+
+fn name_key(folder: FileId, name: &[u8]) -> Key {
+    Table::Name.key().number(folder.0).bytes(name)
+}
+
+fn listing_key(folder: FileId, cookie: Cookie) -> Key {
+    Table::Listing.key().number(folder.0).number(cookie.0)
+}
+
+impl Tables {
+    pub fn entry(&mut self, folder: FileId, name: &[u8]) -> Result<Option<Entry>, FsError> {
+        self.get(&name_key(folder, name))
+    }
+
+    /// The entry, if `caller` may search the folder.
+    pub fn look_up(&mut self, caller: &Caller, folder: &Inode, name: &Name) -> Result<Option<Entry>, FsError> {
+        folder.folder()?;
+        caller.check(folder, Permission::EXECUTE)?;
+        self.entry(folder.id, name.bytes())
+    }
+
+    pub fn list(&mut self, folder: FileId, after: Cookie, limit: usize) -> Result<Vec<Entry>, FsError> {
+        let from = listing_key(folder, Cookie(after.0.saturating_add(1)));
+        self.scan(&Table::Listing.key().number(folder.0), &from, limit)
+    }
+
+    /// Follows no symbolic link and checks no permission: for paths that an admin gave.
+    pub fn resolve(&mut self, names: &[Bytes]) -> Result<Option<FileId>, FsError> {
+        let mut file = ROOT;
+        for name in names {
+            let Some(entry) = self.entry(file, name)? else { return Ok(None) };
+            file = entry.file;
+        }
+        Ok(Some(file))
+    }
+
+    /// Whether `folder` is `ancestor` or lies below it.
+    pub fn descends_from(&mut self, mut folder: FileId, ancestor: FileId) -> Result<bool, FsError> {
+        while folder != ancestor && folder != ROOT && ancestor != ROOT {
+            folder = self.inode(folder)?.folder()?.parent;
+        }
+        Ok(folder == ancestor || ancestor == ROOT)
+    }
+
+    /// Whether `name` in `folder`, which need not exist yet, is `path` or lies below it.
+    pub fn is_under(&mut self, folder: FileId, name: &Name, path: &NamespacePath) -> Result<bool, FsError> {
+        let Some((last, parents)) = path.names().split_last() else { return Ok(true) };
+        let Some(parent) = self.resolve(parents)? else { return Ok(false) };
+        if parent == folder {
+            return Ok(last == name.bytes());
+        }
+        self.entry(parent, last)?.map_or(Ok(false), |entry| self.descends_from(folder, entry.file))
+    }
+
+    /// Gives `child` a name. `cookie` is the place in the listing of an entry just detached, to keep.
+    pub(super) fn attach(
+        &mut self,
+        folder: &mut Inode,
+        name: &Name,
+        child: &Inode,
+        cookie: Option<Cookie>,
+    ) -> Result<(), FsError> {
+        let body = folder.folder()?;
+        let last_cookie = body.last_cookie + u64::from(cookie.is_none());
+        folder.body = Body::Folder(FolderBody { entries: body.entries + 1, last_cookie, ..body });
+        folder.links = folder.links.checked_add(child.is_folder().into()).ok_or(FsError::TooManyLinks)?;
+        let entry = Entry { cookie: cookie.unwrap_or(Cookie(last_cookie)), file: child.id, name: name.0.clone() };
+        self.put(&name_key(folder.id, &entry.name), &entry);
+        self.put(&listing_key(folder.id, entry.cookie), &entry);
+        Ok(())
+    }
+
+    pub(super) fn detach(&mut self, folder: &mut Inode, entry: &Entry, child: &Inode) -> Result<(), FsError> {
+        let body = folder.folder()?;
+        folder.body = Body::Folder(FolderBody { entries: body.entries - 1, ..body });
+        folder.links -= u32::from(child.is_folder());
+        self.delete(&name_key(folder.id, &entry.name));
+        self.delete(&listing_key(folder.id, entry.cookie));
+        Ok(())
+    }
+
+    /// Stores a folder whose entries have changed.
+    pub(super) fn put_folder(&mut self, folder: &mut Inode, now: Timestamp) -> FolderChange {
+        let before = folder.version;
+        folder.note_modification(now);
+        self.put_inode(folder);
+        FolderChange { before, after: folder.version }
+    }
+}

@@ -1,0 +1,153 @@
+//! The record of one file, folder, link or special file.
+
+use bytes::Bytes;
+
+use crate::layout::{FileId, Stripe, Timestamp};
+use crate::mds::error::FsError;
+use crate::mds::tables::{Table, Tables};
+use crate::xdr::{xdr_struct, xdr_union};
+
+xdr_struct! {
+    pub struct Inode {
+        pub id: FileId,
+        /// The twelve permission bits.
+        pub mode: u32,
+        pub uid: u32,
+        pub gid: u32,
+        pub links: u32,
+        pub accessed: Timestamp,
+        pub modified: Timestamp,
+        pub changed: Timestamp,
+        /// Rises with every change, whatever the clocks do.
+        pub version: u64,
+        pub created: Timestamp,
+        pub body: Body,
+    }
+
+    pub struct FileBody {
+        /// While `unsealed_segments` is above zero, the data servers may know a larger one.
+        pub size: u64,
+        pub allocated_bytes: u64,
+        pub stripe: Stripe,
+        /// No segment has this index or a higher one.
+        pub segment_limit: u32,
+        pub unsealed_segments: u32,
+        /// The first segment's drive has been told that the file may end beyond its object.
+        pub outgrown: bool,
+        /// Lets the retry of an exclusive create know its own file.
+        pub create_verifier: Option<[u8; 8]>,
+    }
+
+    #[derive(Copy)]
+    pub struct FolderBody {
+        pub parent: FileId,
+        pub entries: u64,
+        pub last_cookie: u64,
+    }
+
+    #[derive(Copy)]
+    pub struct Device {
+        pub major: u32,
+        pub minor: u32,
+    }
+}
+
+xdr_union! {
+    pub enum Body {
+        File(FileBody) = 1,
+        Folder(FolderBody) = 2,
+        Block(Device) = 3,
+        Character(Device) = 4,
+        Symlink(Bytes) = 5,
+        Socket = 6,
+        Fifo = 7,
+    }
+}
+
+impl Body {
+    pub fn empty_file(stripe: Stripe, create_verifier: Option<[u8; 8]>) -> Self {
+        Self::File(FileBody {
+            size: 0,
+            allocated_bytes: 0,
+            stripe,
+            segment_limit: 0,
+            unsealed_segments: 0,
+            outgrown: false,
+            create_verifier,
+        })
+    }
+
+    pub fn empty_folder(parent: FileId) -> Self {
+        // Cookies 0, 1 and 2 are reserved (RFC 8881 section 18.23.3).
+        Self::Folder(FolderBody { parent, entries: 0, last_cookie: 2 })
+    }
+
+    fn not_a_file(&self) -> FsError {
+        match self {
+            Self::Folder(_) => FsError::IsFolder,
+            Self::Symlink(_) => FsError::IsSymlink,
+            _ => FsError::IsSpecial,
+        }
+    }
+}
+
+impl Inode {
+    pub fn is_folder(&self) -> bool {
+        matches!(self.body, Body::Folder(_))
+    }
+
+    pub fn file(&self) -> Result<&FileBody, FsError> {
+        match &self.body {
+            Body::File(file) => Ok(file),
+            other => Err(other.not_a_file()),
+        }
+    }
+
+    pub fn file_mut(&mut self) -> Result<&mut FileBody, FsError> {
+        match &mut self.body {
+            Body::File(file) => Ok(file),
+            other => Err(other.not_a_file()),
+        }
+    }
+
+    pub fn folder(&self) -> Result<FolderBody, FsError> {
+        match self.body {
+            Body::Folder(folder) => Ok(folder),
+            _ => Err(FsError::NotFolder),
+        }
+    }
+
+    pub fn size(&self) -> u64 {
+        match &self.body {
+            Body::File(file) => file.size,
+            Body::Folder(_) => 4096,
+            Body::Symlink(target) => target.len() as u64,
+            _ => 0,
+        }
+    }
+
+    pub fn note_change(&mut self, now: Timestamp) {
+        self.changed = now.but_after(self.changed);
+ self.version += 1;
+    }
+
+    pub fn note_modification(&mut self, now: Timestamp) {
+        self.note_change(now);
+        self.modified = self.changed;
+    }
+}
+
+impl Tables {
+    pub fn inode(&mut self, id: FileId) -> Result<Inode, FsError> {
+        self.get(&Table::Inode.key().number(id.0))?.ok_or(FsError::Stale)
+    }
+
+    pub fn put_inode(&mut self, inode: &Inode) {
+        self.put(&Table::Inode.key().number(inode.id.0), inode);
+    }
+
+    pub fn delete_inode(&mut self, id: FileId) -> Result<(), FsError> {
+        self.delete(&Table::Inode.key().number(id.0));
+        self.retire_file_id()
+    }
+}

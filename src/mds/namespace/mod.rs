@@ -1,0 +1,17 @@
+//! POSIX's rules for names, permissions and attributes. No NFS types, no clock and no I/O beyond the tables.
+
+mod attributes;
+mod create;
+mod folder;
+mod inode;
+mod permission;
+mod remove;
+mod rename;
+
+pub use attributes::{Changes, NewTime, change_attributes, drop_privileges};
+pub use create::{LINKS_MAX, create, link, make_root};
+pub use folder::{Cookie, Entry, FolderChange, NAME_BYTES_MAX, Name};
+pub use inode::{Body, Device, FileBody, FolderBody, Inode};
+pub use permission::{Caller, Permission};
+pub use remove::{Unlinked, remove};
+pub use rename::rename;

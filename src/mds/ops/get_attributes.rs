@@ -1,0 +1,218 @@
+//! GETATTR, VERIFY and NVERIFY, and the encoding of attributes (RFC 8881 section 5).
+
+use std::io::Write;
+
+use super::compound::Compound;
+use crate::clock;
+use crate::layout::{FILE_SIZE_MAX, FileId};
+use crate::mds::cluster::Capacity;
+use crate::mds::core::Core;
+use crate::mds::error::FsError;
+use crate::mds::exports::Place;
+use crate::mds::namespace::{Body, Inode, LINKS_MAX, NAME_BYTES_MAX};
+use crate::mds::state::Use;
+use crate::mds::{IO_BYTES_MAX, MetadataServer};
+use crate::xdr::nfs4::Attribute::{self, *};
+use crate::xdr::nfs4::{
+    self, Attributes, Bitmap, ChangeAttrType, FileType, GetAttrArgs, GetAttrOk, LayoutType, NVerifyArgs, Status, Time, VerifyArgs,
+};
+use crate::xdr::{Encoder, List};
+
+/// Those that a write to a data server changes.
+pub const FROM_DATA_SERVERS: Bitmap = Bitmap::of(&[Change, Size, SpaceUsed, TimeMetadata, TimeModify]);
+const OF_THE_VOLUME: Bitmap = Bitmap::of(&[FilesAvail, FilesFree, FilesTotal, SpaceAvail, SpaceFree, SpaceTotal]);
+const WRITE_ONLY: Bitmap = Bitmap::of(&[TimeAccessSet, TimeModifySet, ModeUmask, TimeDelegAccess, TimeDelegModify]);
+const AT_EXCLUSIVE_CREATE: Bitmap = Bitmap::of(&[Size, Mode, Owner, OwnerGroup, TimeAccessSet, TimeModifySet, ModeUmask]);
+#[rustfmt::skip]
+const SUPPORTED: Bitmap = FROM_DATA_SERVERS.union(OF_THE_VOLUME).union(WRITE_ONLY).union(Bitmap::of(&[
+    SupportedAttrs, Type, FhExpireType, LinkSupport, SymlinkSupport, NamedAttr, Fsid, UniqueHandles, LeaseTime,
+    ReadDirError, CanSetTime, CaseInsensitive, CasePreserving, ChownRestricted, FileHandle, Attribute::FileId,
+    Homogeneous, MaxFileSize, MaxLink, MaxName, MaxRead, MaxWrite, Mode, NoTrunc, NumLinks, Owner, OwnerGroup,
+    RawDev, TimeAccess, TimeCreate, TimeDelta, MountedOnFileId, FsLayoutTypes, SupportedExclusiveCreate,
+    ChangeAttrType, OpenArguments,
+]));
+/// Roughly what a small file takes in the store, for the inode counts of `df -i`.
+const STORE_BYTES_PER_FILE: u64 = 512;
+
+pub fn supported(minor_version: u32) -> Bitmap {
+    const UP_TO_4_1: Bitmap = Bitmap::from_bits((1 << CloneBlockSize as u32) - 1);
+    if minor_version > 1 { SUPPORTED } else { SUPPORTED.intersection(UP_TO_4_1) }
+}
+
+/// Which of the attributes that a client asks for it gets.
+pub fn readable(asked: Bitmap, minor_version: u32) -> Result<Bitmap, Status> {
+    let mask = asked.intersection(supported(minor_version));
+    if mask.intersection(WRITE_ONLY).is_empty() { Ok(mask) } else { Err(Status::Inval) }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    capacity: Capacity,
+    files: u64,
+}
+
+impl Core {
+    /// Only worked out if `mask` needs it.
+    pub fn usage(&mut self, mask: Bitmap) -> Result<Usage, FsError> {
+        if mask.intersection(OF_THE_VOLUME).is_empty() {
+            return Ok(Usage::default());
+        }
+        Ok(Usage { capacity: self.cluster.capacity(self.now), files: self.tables.counters()?.files })
+    }
+}
+
+fn file_type(body: &Body) -> FileType {
+    match body {
+        Body::File(_) => FileType::Regular,
+        Body::Folder(_) => FileType::Directory,
+        Body::Block(_) => FileType::Block,
+        Body::Character(_) => FileType::Character,
+        Body::Symlink(_) => FileType::Symlink,
+        Body::Socket => FileType::Socket,
+        Body::Fifo => FileType::Fifo,
+    }
+}
+
+/// Under AUTH_SYS an owner is its number in decimal (RFC 8881 section 5.9).
+fn put_id(out: &mut Encoder, id: u32) -> &mut Encoder {
+    let mut digits = std::io::Cursor::new([0; 10]);
+    write!(digits, "{id}").expect("a u32 has at most ten digits");
+    out.opaque(&digits.get_ref()[..digits.position() as usize]);
+    out
+}
+
+/// What OPEN understands, as bitmaps of the values in RFC 9754 section 3.1.
+fn open_arguments() -> nfs4::OpenArguments {
+    nfs4::OpenArguments {
+        share_access: Bitmap::from_bits(0b1110),
+        share_deny: Bitmap::from_bits(0b1111),
+        // Any delegation, none, cancel; delegated times; a delegation instead of an open.
+        share_access_want: Bitmap::from_bits(1 << 3 | 1 << 4 | 1 << 5 | 1 << 20 | 1 << 21),
+        // All but the two that reclaim a delegation after the *client* has restarted.
+        claim: Bitmap::from_bits(0b11_0111),
+        create_mode: Bitmap::from_bits(0b1111),
+    }
+}
+
+impl MetadataServer {
+    /// `mask` must have come from [`readable`].
+    pub fn attributes(&self, place: Place, inode: &Inode, usage: Usage, mask: Bitmap, minor_version: u32) -> Attributes {
+        let mut out = Encoder::new();
+        let files_free = || self.commits.space().free_bytes / STORE_BYTES_PER_FILE;
+        for attribute in mask.attributes() {
+            match attribute {
+                SupportedAttrs => out.put(&supported(minor_version)),
+                Type => out.put(&file_type(&inode.body)),
+                // FH4_PERSISTENT.
+                FhExpireType => out.put(&0u32),
+                Change => out.put(&inode.version),
+                Size => out.put(&inode.size()),
+                LinkSupport | SymlinkSupport | CanSetTime | CasePreserving | ChownRestricted | Homogeneous | NoTrunc => out.put(&true),
+                // A file has a handle for each export that it is reached through.
+                NamedAttr | CaseInsensitive | UniqueHandles => out.put(&false),
+                Fsid => out.put(&self.volume.cluster.0),
+                LeaseTime => out.put(&self.lease_seconds),
+                ReadDirError => out.put(&Status::Ok),
+                FileHandle => out.put(&self.exports.handle(place)),
+                Attribute::FileId | MountedOnFileId => out.put(&inode.id),
+                FilesAvail | FilesFree => out.put(&files_free()),
+                FilesTotal => out.put(&(usage.files + files_free())),
+                MaxFileSize => out.put(&FILE_SIZE_MAX),
+                MaxLink => out.put(&LINKS_MAX),
+                MaxName => out.put(&(NAME_BYTES_MAX as u32)),
+                MaxRead | MaxWrite => out.put(&u64::from(IO_BYTES_MAX)),
+                Mode => out.put(&inode.mode),
+                NumLinks => out.put(&inode.links),
+                Owner => put_id(&mut out, inode.uid),
+                OwnerGroup => put_id(&mut out, inode.gid),
+                RawDev => match &inode.body {
+                    Body::Block(device) | Body::Character(device) => out.put(device),
+                    _ => out.put(&nfs4::DeviceNumbers::default()),
+                },
+                SpaceAvail | SpaceFree => out.put(&usage.capacity.free_bytes),
+                SpaceTotal => out.put(&usage.capacity.total_bytes),
+                SpaceUsed => out.put(&inode.file().map_or(0, |file| file.allocated_bytes)),
+                TimeAccess => out.put(&inode.accessed),
+                TimeCreate => out.put(&inode.created),
+                TimeDelta => out.put(&Time { seconds: 0, nanoseconds: 1 }),
+                TimeMetadata => out.put(&inode.changed),
+                TimeModify => out.put(&inode.modified),
+                FsLayoutTypes => out.put(&List::<_, 1>(vec![LayoutType::FLEX_FILES])),
+                SupportedExclusiveCreate => out.put(&AT_EXCLUSIVE_CREATE.intersection(supported(minor_version))),
+                ChangeAttrType => out.put(&ChangeAttrType::Monotonic),
+                OpenArguments => out.put(&open_arguments()),
+                _ => &mut out,
+            };
+        }
+        Attributes { mask, values: out.into_bytes() }
+    }
+}
+
+impl Compound<'_> {
+    /// The inode as the holder of its write delegation has it, with data that it has not written yet.
+    async fn as_its_holder_sees_it(&mut self, file: FileId) -> Result<Inode, Status> {
+        let (client, view) = (self.client()?, self.server.ask_holder(file).await);
+        if view.is_none() {
+            self.run(|core| Ok(core.clear_delegations(Some(client), file, Use::Read)?)).await?;
+        }
+        self.server.refresh(file).await?;
+        self.run(|core| {
+            let mut inode = core.tables.inode(file)?;
+            let Some(view) = view else { return Ok(inode) };
+            // What it has flushed, the data servers have told us already.
+            if core.state.note_view(file, view, inode.size()) {
+                inode.note_modification(clock::now());
+                core.tables.put_inode(&inode);
+            }
+            inode.accessed = view.accessed.unwrap_or(inode.accessed);
+            inode.modified = view.modified.unwrap_or(inode.modified);
+            inode.file_mut()?.size = view.size.max(inode.size());
+            Ok(inode)
+        })
+        .await
+    }
+
+    async fn current_attributes(&mut self, asked: Bitmap) -> Result<Attributes, Status> {
+        let (place, client, refreshed) = (self.place()?, self.client()?, self.refreshed.take());
+        let mask = readable(asked, self.header.minor_version)?;
+        let (mut inode, usage, delegated, current) = self
+            .run(|core| {
+                let inode = core.tables.inode(place.file)?;
+                let (delegated, current) = (core.state.is_write_delegated_to_another(client, inode.id), core.is_current(&inode));
+                Ok((inode, core.usage(mask)?, delegated, current))
+            })
+            .await?;
+        if !mask.intersection(FROM_DATA_SERVERS).is_empty() {
+            if delegated {
+                inode = Box::pin(self.as_its_holder_sees_it(place.file)).await?;
+            } else if !current && refreshed != Some(place.file) {
+                self.server.refresh(place.file).await?;
+                inode = self.run(|core| Ok(core.tables.inode(place.file)?)).await?;
+            }
+        }
+        Ok(self.server.attributes(place, &inode, usage, mask, self.header.minor_version))
+    }
+
+    pub async fn get_attr(&mut self, GetAttrArgs(asked): GetAttrArgs) -> Result<GetAttrOk, Status> {
+        self.current_attributes(asked).await.map(GetAttrOk)
+    }
+
+    async fn matches(&mut self, expected: Attributes) -> Result<bool, Status> {
+        self.place()?;
+        if !expected.mask.is_subset(supported(self.header.minor_version)) {
+            return Err(Status::AttrNotSupp);
+        }
+        if expected.mask.contains(ReadDirError) {
+            return Err(Status::Inval);
+        }
+        Ok(self.current_attributes(expected.mask).await?.values == expected.values)
+    }
+
+    pub async fn verify(&mut self, VerifyArgs(expected): VerifyArgs) -> Result<(), Status> {
+        if self.matches(expected).await? { Ok(()) } else { Err(Status::NotSame) }
+    }
+
+    pub async fn n_verify(&mut self, NVerifyArgs(expected): NVerifyArgs) -> Result<(), Status> {
+        if self.matches(expected).await? { Err(Status::Same) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,126 @@
+//! The operations that move the current file handle, and ACCESS.
+
+use bytes::Bytes;
+
+use super::compound::Compound;
+use crate::mds::exports::{Exports, Place};
+use crate::mds::namespace::{Body, FolderBody, Inode, Name, Permission};
+use crate::mds::volume::ROOT;
+use crate::xdr::List;
+use crate::xdr::nfs4::*;
+
+/// For a symbolic link NFS has a status of its own, on which a client may go and read it.
+pub fn searchable(inode: &Inode) -> Result<FolderBody, Status> {
+    match inode.body {
+        Body::Symlink(_) => Err(Status::Symlink),
+        _ => Ok(inode.folder()?),
+    }
+}
+
+impl<'a> Compound<'a> {
+    pub async fn put_fh(&mut self, PutFhArgs(handle): PutFhArgs) -> Result<(), Status> {
+        let place = self.server.exports.follow(self.call.connection.peer(), &handle)?;
+        // A handle was only given out once its file was durable, so success depends on no commit.
+        let (found, depends_on) = self.server.transact(|core| {
+            let inode = core.tables.inode(place.file)?;
+            Exports::check_inside(&mut core.tables, place, &inode)
+        });
+        if found.is_err() {
+            self.server.commits.durable(depends_on).await;
+        }
+        self.move_to(found.map(|()| place)?);
+        Ok(())
+    }
+
+    pub async fn put_root_fh(&mut self, _: PutRootFhArgs) -> Result<(), Status> {
+        self.move_to(self.server.exports.root(self.call.connection.peer())?);
+        Ok(())
+    }
+
+    pub async fn put_pub_fh(&mut self, _: PutPubFhArgs) -> Result<(), Status> {
+        self.put_root_fh(PutRootFhArgs).await
+    }
+
+    pub async fn get_fh(&mut self, _: GetFhArgs) -> Result<GetFhOk, Status> {
+        Ok(GetFhOk(self.server.exports.handle(self.place()?)))
+    }
+
+    pub async fn save_fh(&mut self, _: SaveFhArgs) -> Result<(), Status> {
+        self.saved = Some(self.current.ok_or(Status::NoFileHandle)?);
+        Ok(())
+    }
+
+    pub async fn restore_fh(&mut self, _: RestoreFhArgs) -> Result<(), Status> {
+        self.current = Some(self.saved.ok_or(Status::NoFileHandle)?);
+        Ok(())
+    }
+
+    async fn child(&mut self, name: Bytes) -> Result<Place<'a>, Status> {
+        let (place, name) = (self.place()?, Name::new(name));
+        let (caller, exports, peer) = (self.caller(place), &self.server.exports, self.call.connection.peer());
+        self.run(|core| {
+            let folder = core.tables.inode(place.file)?;
+            searchable(&folder)?;
+            let entry = core.tables.look_up(&caller, &folder, name.as_ref().map_err(|&error| error)?)?.ok_or(Status::NoEnt)?;
+            exports.child(&mut core.tables, peer, place, &entry.name, entry.file)?.ok_or(Status::NoEnt)
+        })
+        .await
+    }
+
+    async fn parent(&mut self) -> Result<Place<'a>, Status> {
+        let place = self.place()?;
+        let (caller, exports, peer) = (self.caller(place), &self.server.exports, self.call.connection.peer());
+        self.run(|core| {
+            let folder = core.tables.inode(place.file)?;
+            let parent = searchable(&folder)?.parent;
+            caller.check(&folder, Permission::EXECUTE)?;
+            if place.file == ROOT { Err(Status::NoEnt) } else { exports.parent(&mut core.tables, peer, place, parent) }
+        })
+        .await
+    }
+
+    pub async fn lookup(&mut self, LookupArgs(name): LookupArgs) -> Result<(), Status> {
+        self.child(name).await.map(|child| self.move_to(child))
+    }
+
+    pub async fn lookup_parent(&mut self, _: LookupParentArgs) -> Result<(), Status> {
+        self.parent().await.map(|parent| self.move_to(parent))
+    }
+
+    /// It uses the current file handle up (RFC 8881 section 2.6.3.1.1.8).
+    fn flavours(&mut self) -> SecInfoOk {
+        self.current = None;
+        SecInfoOk(List(vec![SecurityFlavor::Sys]))
+    }
+
+    pub async fn sec_info(&mut self, SecInfoArgs(name): SecInfoArgs) -> Result<SecInfoOk, Status> {
+        self.child(name).await.map(|_| self.flavours())
+    }
+
+    pub async fn sec_info_no_name(&mut self, SecInfoNoNameArgs(style): SecInfoNoNameArgs) -> Result<SecInfoOk, Status> {
+        match style {
+            SecInfoStyle::CurrentFh => self.place(),
+            SecInfoStyle::Parent => self.parent().await,
+        }
+        .map(|_| self.flavours())
+    }
+
+    pub async fn access(&mut self, AccessArgs(asked): AccessArgs) -> Result<AccessOk, Status> {
+        let place = self.place()?;
+        let inode = self.run(|core| Ok(core.tables.inode(place.file)?)).await?;
+        let (read, write, execute) = (Permission::READ, Permission::WRITE, Permission::EXECUTE);
+        let changes = AccessFlags::MODIFY | AccessFlags::EXTEND;
+        let needs = match inode.is_folder() {
+            true => [(AccessFlags::READ, read), (changes | AccessFlags::DELETE, write | execute), (AccessFlags::LOOKUP, execute)],
+            false => [(AccessFlags::READ, read), (changes, write), (AccessFlags::EXECUTE, execute)],
+        };
+        let mut held = self.caller(place).permissions(&inode);
+        held.set(write, held.contains(write) && place.is_writable());
+        let mut result = AccessOk { supported: AccessFlags::empty(), access: AccessFlags::empty() };
+        for (flags, needed) in needs {
+            result.supported |= flags & asked;
+            result.access.set(flags & asked, held.contains(needed));
+        }
+        Ok(result)
+    }
+}

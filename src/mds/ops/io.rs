@@ -1,0 +1,66 @@
+//! READ, WRITE and COMMIT, for clients that have no layout.
+
+use super::compound::Compound;
+use crate::layout::{Epoch, FILE_SIZE_MAX};
+use crate::mds::IO_BYTES_MAX;
+use crate::mds::exports::Place;
+use crate::mds::namespace::Permission;
+use crate::mds::state::Share;
+use crate::xdr::nfs4::*;
+
+/// `eof` and the data's length.
+const READ_HEADER_BYTES: usize = 8;
+
+impl Compound<'_> {
+    /// Whether the caller may read or write the file at `place` with `stateid`.
+    pub async fn check_io(&mut self, place: Place<'_>, stateid: StateId, wanted: Share) -> Result<(), Status> {
+        let (client, caller) = (self.client()?, self.caller(place));
+        if wanted.writes() {
+            place.writable()?;
+        }
+        self.run(|core| {
+            let inode = core.tables.inode(place.file)?;
+            inode.file()?;
+            match core.check_io(client, place.file, stateid, wanted)? {
+                true => Ok(()),
+                false if wanted.writes() => Ok(caller.check(&inode, Permission::WRITE)?),
+                false => Ok(caller.check_read_data(&inode)?),
+            }
+        })
+        .await
+    }
+
+    /// It never has to change, as no write through this server is unstable. Some clients expect it to
+    /// with a restart, though.
+    pub fn write_verifier(&self) -> Verifier {
+        Verifier(Epoch::first_of(self.server.volume.term).0.to_be_bytes())
+    }
+
+    pub async fn read(&mut self, ReadArgs { stateid, offset, count }: ReadArgs) -> Result<ReadOk, Status> {
+        let place = self.place()?;
+        self.check_io(place, self.resolve(stateid)?, Share::READ).await?;
+        let count = count.min(IO_BYTES_MAX);
+        self.call.reserve_reply(READ_HEADER_BYTES + count as usize).await;
+        let (data, eof) = Box::pin(self.server.read(place.file, offset, count)).await?;
+        Ok(ReadOk { eof, data })
+    }
+
+    pub async fn write(&mut self, WriteArgs { stateid, offset, mut data, .. }: WriteArgs) -> Result<WriteOk, Status> {
+        let place = self.place()?;
+        self.check_io(place, self.resolve(stateid)?, Share::WRITE).await?;
+        data.truncate(IO_BYTES_MAX as usize);
+        let count = data.len() as u32;
+        if offset.saturating_add(count.into()) > FILE_SIZE_MAX {
+            return Err(Status::FBig);
+        }
+        Box::pin(self.server.write(place.file, offset, data, self.caller(place).is_root())).await?;
+        Ok(WriteOk { count, committed: Stability::FileSync, verifier: self.write_verifier() })
+    }
+
+    pub async fn commit(&mut self, CommitArgs { offset, count }: CommitArgs) -> Result<CommitOk, Status> {
+        let file = self.place()?.file;
+        self.run(|core| Ok(core.tables.inode(file)?.file().map(drop)?)).await?;
+        offset.checked_add(count.into()).ok_or(Status::Inval)?;
+        Ok(CommitOk(self.write_verifier()))
+    }
+}

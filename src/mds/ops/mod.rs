@@ -1,0 +1,44 @@
+//! The NFSv4 operations: thin handlers from typed arguments to typed results, by subject.
+
+mod compound;
+mod get_attributes;
+mod handles;
+mod io;
+mod layouts;
+mod listing;
+mod locks;
+mod names;
+mod open;
+mod sessions;
+mod set_attributes;
+
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use self::compound::Compound;
+use super::MetadataServer;
+use crate::rpc::{Call, Rejection, Service};
+use crate::xdr::Encoder;
+use crate::xdr::nfs4::{PROGRAM, Procedure, VERSION};
+
+impl Service for MetadataServer {
+    async fn call(self: Arc<Self>, call: Call) -> Result<Encoder, Rejection> {
+        if call.program != PROGRAM {
+            return Err(Rejection::ProgramUnavailable);
+        }
+        if call.version != VERSION {
+            return Err(Rejection::VersionMismatch { low: VERSION, high: VERSION });
+        }
+        match Procedure::from_number(call.procedure).ok_or(Rejection::ProcedureUnavailable)? {
+            Procedure::Null => Ok(Encoder::default()),
+            Procedure::Compound => {
+                let began = Instant::now();
+                self.commits.room().await;
+                let reply = Compound::serve(&self, &call).await;
+                self.metrics.time_compound(began.elapsed());
+                reply
+            }
+        }
+    }
+}

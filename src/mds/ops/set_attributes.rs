@@ -1,0 +1,146 @@
+//! SETATTR, and the decoding of attributes that a client sets.
+
+use bytes::Bytes;
+
+use super::compound::Compound;
+use super::get_attributes::supported;
+use crate::clock;
+use crate::layout::Timestamp;
+use crate::mds::cluster::Fence;
+use crate::mds::core::Core;
+use crate::mds::namespace::{Caller, Changes, Inode, NewTime, Permission, change_attributes, drop_privileges};
+use crate::mds::state::{Share, Use};
+use crate::xdr::Decoder;
+use crate::xdr::nfs4::{Attribute, Attributes, ModeUmask, SetAttrArgs, SetAttrOk, SetTime, Status, Time};
+
+#[derive(Clone, Debug, Default)]
+pub struct Wanted {
+    pub changes: Changes,
+    pub size: Option<u64>,
+    /// The times that a delegation's holder has kept (RFC 9754 section 5).
+    delegated_access: Option<Timestamp>,
+    delegated_modify: Option<Timestamp>,
+}
+
+fn id(text: Bytes) -> Result<u32, Status> {
+    let digits = str::from_utf8(&text).ok().filter(|text| text.bytes().all(|byte| byte.is_ascii_digit()));
+    digits.and_then(|digits| digits.parse().ok()).ok_or(if text.is_empty() { Status::Inval } else { Status::BadOwner })
+}
+
+fn mode(bits: u32) -> Result<u32, Status> {
+    // Some clients leave the file's type in.
+    if bits <= 0o177_777 { Ok(bits & 0o7777) } else { Err(Status::Inval) }
+}
+
+fn timestamp(Time { seconds, nanoseconds }: Time) -> Result<Timestamp, Status> {
+    if nanoseconds < 1_000_000_000 { Ok(Timestamp { seconds, nanoseconds }) } else { Err(Status::Inval) }
+}
+
+fn new_time(time: SetTime) -> Result<NewTime, Status> {
+    match time {
+        SetTime::Server => Ok(NewTime::Now),
+        SetTime::Client(time) => timestamp(time).map(NewTime::At),
+    }
+}
+
+impl Wanted {
+    fn decode(attributes: &Attributes, minor_version: u32) -> Result<Self, Status> {
+        if !attributes.mask.is_subset(supported(minor_version)) {
+            return Err(Status::AttrNotSupp);
+        }
+        let (mut wanted, mut values) = (Self::default(), Decoder::new(attributes.values.clone()));
+        for attribute in attributes.mask.attributes() {
+            let changes = &mut wanted.changes;
+            match attribute {
+                Attribute::Size => wanted.size = Some(values.get()?),
+                Attribute::Mode => changes.mode = Some(mode(values.get()?)?),
+                Attribute::Owner => changes.uid = Some(id(values.get()?)?),
+                Attribute::OwnerGroup => changes.gid = Some(id(values.get()?)?),
+                Attribute::TimeAccessSet => changes.accessed = Some(new_time(values.get()?)?),
+                Attribute::TimeModifySet => changes.modified = Some(new_time(values.get()?)?),
+                Attribute::ModeUmask if changes.mode.is_none() => {
+                    let given: ModeUmask = values.get()?;
+                    changes.mode = Some(mode(given.mode)? & !(given.umask & 0o777));
+                }
+                Attribute::TimeDelegAccess => wanted.delegated_access = Some(timestamp(values.get()?)?),
+                Attribute::TimeDelegModify => wanted.delegated_modify = Some(timestamp(values.get()?)?),
+                _ => return Err(Status::Inval),
+            }
+        }
+        if values.remaining() == 0 { Ok(wanted) } else { Err(Status::BadXdr) }
+    }
+
+    fn has_delegated_times(&self) -> bool {
+        self.delegated_access.or(self.delegated_modify).is_some()
+    }
+
+    /// For a file that is about to be made.
+    pub fn at_creation(attributes: &Attributes, minor_version: u32) -> Result<Self, Status> {
+        Self::decode(attributes, minor_version).and_then(|wanted| if wanted.has_delegated_times() { Err(Status::Inval) } else { Ok(wanted) })
+    }
+}
+
+impl Core {
+    /// Sets the size for a caller who may. The caller stores the inode and waits for the fences.
+    pub fn truncate(&mut self, caller: &Caller, inode: &mut Inode, size: u64) -> Result<Vec<Fence>, Status> {
+        let fences = self.resize(inode, size)?;
+        inode.note_modification(clock::now());
+        if !caller.is_root() {
+            drop_privileges(inode);
+        }
+        Ok(fences)
+    }
+}
+
+impl Compound<'_> {
+    pub async fn set_attr(&mut self, SetAttrArgs { stateid, attributes }: SetAttrArgs) -> Result<SetAttrOk, Status> {
+        let (place, client, stateid) = (self.place()?.writable()?, self.client()?, self.resolve(stateid)?);
+        let (file, caller) = (place.file, self.caller(place));
+        let wanted = Wanted::decode(&attributes, self.header.minor_version)?;
+        let allowed = |core: &mut Core| {
+            let inode = core.tables.inode(file)?;
+            change_attributes(&caller, &mut inode.clone(), &wanted.changes, inode.changed)?;
+            if wanted.size.is_some() {
+                inode.file()?;
+                if !core.check_io(client, file, stateid, Share::WRITE)? {
+                    caller.check(&inode, Permission::WRITE)?;
+                }
+            }
+            if wanted.has_delegated_times() {
+                let kind = core.state.find_delegation(client, file, stateid)?;
+                if !kind.write && wanted.delegated_modify.is_some() {
+                    return Err(Status::OpenMode);
+                }
+                // The holder of a read delegation must not set off the recall of all the others.
+                if wanted.changes == Changes::default() {
+                    return Ok(inode);
+                }
+            }
+            core.clear_delegations(Some(client), file, Use::Change)?;
+            Ok(inode)
+        };
+        // A holder flushes before it gives a delegation back, so that comes first.
+        self.run(allowed).await?;
+        // Writes that came to light later would pass for changes after this one, and undo a `cp -p`.
+        if wanted.size != Some(0) {
+            self.server.refresh(file).await?;
+        }
+        let fences = self
+            .run(|core| {
+                let (mut inode, now) = (allowed(core)?, clock::now());
+                let fences = wanted.size.map(|size| core.truncate(&caller, &mut inode, size)).transpose()?;
+                change_attributes(&caller, &mut inode, &wanted.changes, now)?;
+                inode.accessed = wanted.delegated_access.unwrap_or(inode.accessed);
+                // Linux also sends what utimes() set this way, so a time is taken as it is, past or future.
+                if let Some(modified) = wanted.delegated_modify.filter(|&modified| modified != inode.modified) {
+                    inode.note_change(modified.min(now));
+                    inode.modified = modified;
+                }
+                core.tables.put_inode(&inode);
+                Ok(fences.unwrap_or_default())
+            })
+            .await?;
+        self.server.wait_for(&fences).await;
+        Ok(SetAttrOk(attributes.mask))
+    }
+}

@@ -1,0 +1,99 @@
+//! The end of a client. A silent one keeps its state until someone needs it, and its writes are fenced
+//! on the data servers before anything passes on.
+
+use std::time::Duration;
+
+use tracing::info;
+
+use super::clients::Incarnations;
+use super::holdings::Holding;
+use crate::mds::core::Core;
+use crate::mds::error::FsError;
+use crate::xdr::nfs4::ClientId;
+
+/// A silent client's opens keep deleted files' space and stop sealing, so courtesy has an end.
+const COURTESY: Duration = Duration::from_secs(24 * 3600);
+/// A client that has held nothing for this long is not waited for after a restart.
+const STATELESS_BEFORE_UNRECORDED: Duration = Duration::from_secs(5);
+
+impl Core {
+    /// Drops a client and all that it holds.
+    pub(super) fn forget_client(&mut self, id: ClientId) -> Result<(), FsError> {
+        let Some(client) = self.state.clients.get(&id) else { return Ok(()) };
+        let (sessions, entries) = (client.sessions.clone(), client.entries.clone());
+        // First, so that it cannot reclaim what another has held since (RFC 8881 section 8.4.3).
+        self.unrecord(id);
+        sessions.into_iter().for_each(|session| self.state.remove_session(session));
+        entries.into_iter().try_for_each(|serial| self.release(serial))?;
+        let Some(client) = self.state.clients.remove(&id) else { return Ok(()) };
+        let other = |incarnation: Option<ClientId>| incarnation.filter(|&other| other != id);
+        if let Some(Incarnations { confirmed, unconfirmed }) = self.state.owners.remove(&client.owner) {
+            let rest = Incarnations { confirmed: other(confirmed), unconfirmed: other(unconfirmed) };
+            if rest.confirmed.or(rest.unconfirmed).is_some() {
+                self.state.owners.insert(client.owner, rest);
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes a client's state away against its will. Waits until its writes are fenced.
+    pub(super) fn expel(&mut self, id: ClientId) -> Result<(), FsError> {
+        let Some(client) = self.state.clients.get(&id) else { return Ok(()) };
+        let fences = match client.expulsion.clone() {
+            Some(fences) => fences,
+            None => {
+                if !client.entries.is_empty() {
+                    info!(client = %client.address, "taking the state of a client that is gone");
+                }
+                let entries = client.entries.iter().filter_map(|serial| self.state.entries.get(serial));
+                let written = entries.filter(|entry| entry.holding.writes() || matches!(&entry.holding, Holding::Layout(layout) if layout.writes));
+                let (files, sessions): (Vec<_>, _) = (written.map(|entry| entry.file).collect(), client.sessions.clone());
+                let mut fences = Vec::new();
+                for file in files {
+                    fences.extend(self.seal(file)?);
+                    self.tables.keep();
+                }
+                sessions.into_iter().for_each(|session| self.state.remove_session(session));
+                self.state.clients.entry(id).and_modify(|client| client.expulsion = Some(fences.clone()));
+                fences
+            }
+        };
+        self.await_fences(&fences)?;
+        self.forget_client(id)
+    }
+
+    /// `holders` stand in someone's way. Expels them if all are silent, and says whether it did.
+    pub(super) fn expel_if_silent(&mut self, holders: &[ClientId]) -> Result<bool, FsError> {
+        if !holders.iter().all(|&holder| self.state.is_silent(holder, self.now)) {
+            return Ok(false);
+        }
+        // Not stopping at the first that has to wait gets all their fences under way together.
+        let outcomes: Vec<_> = holders.iter().map(|&holder| self.expel(holder)).collect();
+        outcomes.into_iter().collect::<Result<(), _>>().map(|()| true)
+    }
+
+    /// Makes room in a full table, or waits.
+    pub(super) fn expel_longest_silent(&mut self) -> Result<(), FsError> {
+        let oldest = self.state.clients.iter().min_by_key(|(_, client)| client.renewed_at).map(|(&id, _)| id);
+        if self.expel_if_silent(oldest.as_slice())? { Ok(()) } else { Err(FsError::Wait) }
+    }
+
+    pub fn sweep_clients(&mut self) -> Result<(), FsError> {
+        let (mut gone, mut idle) = (Vec::new(), Vec::new());
+        for (&id, client) in &self.state.clients {
+            let silence = self.now.saturating_duration_since(client.renewed_at);
+            let stateless = client.entries.is_empty();
+            if client.expulsion.is_some() || silence > if stateless { self.state.lease } else { COURTESY } {
+                gone.push(id);
+            } else if stateless && client.recorded_at.is_some_and(|at| self.now > at + STATELESS_BEFORE_UNRECORDED) {
+                idle.push(id);
+            }
+        }
+        idle.into_iter().for_each(|id| self.unrecord(id));
+        for id in gone {
+            self.expel(id).or_else(|error| if error == FsError::Wait { Ok(()) } else { Err(error) })?;
+        }
+        self.state.shrink();
+        Ok(())
+    }
+}

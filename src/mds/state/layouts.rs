@@ -1,0 +1,129 @@
+//! Who holds layouts (RFC 8881 section 12.5).
+//!
+//! Safety never rests on this table, but on the data servers' fences. It exists to recall layouts, which
+//! frees a client from a silent data server, so it keeps no ranges and may forget.
+
+use tokio::time::Instant;
+
+use super::holdings::{Holding, Kind, Serial};
+use super::{Callback, State};
+use crate::layout::FileId;
+use crate::mds::cluster::NodeId;
+use crate::xdr::nfs4::{CbLayoutRecallArgs, ClientId, FileHandle, IoMode, LENGTH_ALL, LayoutRecall, LayoutType, StateId, Status};
+
+pub struct Layout {
+    handle: FileHandle,
+    reads: bool,
+    pub writes: bool,
+    nodes: Vec<NodeId>,
+    granted_at: Instant,
+    recall: Option<(StateId, Instant)>,
+}
+
+impl Layout {
+    pub fn recall_arguments(&self) -> Option<CbLayoutRecallArgs> {
+        let what = LayoutRecall::File { handle: self.handle.clone(), offset: 0, length: LENGTH_ALL, stateid: self.recall?.0 };
+        // `changed` tells the client not to bother flushing to the server that has gone.
+        Some(CbLayoutRecallArgs { layout_type: LayoutType::FLEX_FILES, io_mode: IoMode::Any, changed: true, what })
+    }
+}
+
+impl State {
+    fn layout_of(&self, client: ClientId, file: FileId) -> Option<Serial> {
+        self.files.get(&file)?.layouts.get(&client).copied()
+    }
+
+    /// An older seqid is accepted, since a client sends several LAYOUTGETs at once (section 12.5.5.2.1).
+    pub fn check_layout_stateid(&self, client: ClientId, file: FileId, stateid: StateId) -> Result<(), Status> {
+        match self.find(client, file, stateid) {
+            Err(Status::OldStateId) if self.identify(client, stateid)?.1.file == file => Ok(()),
+            found => found.map(drop),
+        }
+    }
+
+    pub fn check_layout_get(&self, client: ClientId, file: FileId, stateid: StateId, writes: bool) -> Result<(), Status> {
+        self.check_layout_stateid(client, file, stateid)?;
+        match self.client_writes(client, file) {
+            None => return Err(Status::BadStateId),
+            Some(false) if writes => return Err(Status::BadIoMode),
+            Some(_) => {}
+        }
+        match self.layout_of(client, file).and_then(|serial| self.holding(serial)) {
+            Some(Holding::Layout(Layout { recall: Some(_), .. })) => Err(Status::RecallConflict),
+            None if !self.has_room(client, Kind::Layout) => Err(Status::LayoutUnavailable),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn add_layout(&mut self, (client, file): (ClientId, FileId), handle: &FileHandle, writes: bool, node: NodeId, now: Instant) -> StateId {
+        let serial = self.layout_of(client, file).unwrap_or_else(|| {
+            let layout = Layout { handle: handle.clone(), reads: false, writes: false, nodes: Vec::new(), granted_at: now, recall: None };
+            let serial = self.insert(client, file, Holding::Layout(layout));
+            self.files.entry(file).or_default().layouts.insert(client, serial);
+            serial
+        });
+        if let Some(Holding::Layout(layout)) = self.holding_mut(serial) {
+            (layout.reads, layout.writes, layout.granted_at) = (layout.reads || !writes, layout.writes || writes, now);
+            if !layout.nodes.contains(&node) {
+                layout.nodes.push(node);
+            }
+        }
+        self.advance(serial)
+    }
+
+    /// The stateid of what remains. Only the return of a `whole` file is known to leave nothing.
+    pub fn return_layout(&mut self, (client, file): (ClientId, FileId), stateid: StateId, mode: IoMode, whole: bool) -> Result<Option<StateId>, Status> {
+        let (serial, _) = self.find(client, file, stateid)?;
+        let Some(Holding::Layout(layout)) = self.holding_mut(serial) else { return Err(Status::BadStateId) };
+        if whole {
+            layout.reads &= mode == IoMode::ReadWrite;
+            layout.writes &= mode == IoMode::Read;
+        }
+        if layout.reads || layout.writes {
+            return Ok(Some(self.advance(serial)));
+        }
+        self.remove(serial);
+        Ok(None)
+    }
+
+    fn layouts_where(&self, wanted: impl Fn(ClientId, FileId, &Layout) -> bool) -> Vec<Serial> {
+        let chosen = self.entries.iter().filter(|(_, entry)| match &entry.holding {
+            Holding::Layout(layout) => wanted(entry.client, entry.file, layout),
+            _ => false,
+        });
+        chosen.map(|(&serial, _)| serial).collect()
+    }
+
+    pub fn return_all_layouts(&mut self, client: ClientId, mode: IoMode) {
+        let held: Vec<_> = self.clients.get(&client).into_iter().flat_map(|client| &client.entries).copied().collect();
+        for serial in held {
+            if let Some(file) = self.entries.get(&serial).map(|entry| entry.file) {
+                // It refuses the entries that are not layouts.
+                let _ = self.return_layout((client, file), self.stateid(serial), mode, true);
+            }
+        }
+    }
+
+    pub fn recall_layouts_on(&mut self, node: NodeId, now: Instant) {
+        for serial in self.layouts_where(|_, _, layout| layout.recall.is_none() && layout.nodes.contains(&node)) {
+            let stateid = self.advance(serial);
+            if let Some(Holding::Layout(layout)) = self.holding_mut(serial) {
+                layout.recall = Some((stateid, now));
+            }
+            self.queue(Callback::Recall(serial));
+        }
+    }
+
+    /// Linux drops unused layouts without a word, and a client may ignore a recall.
+    pub fn forget_stale_layouts(&mut self, now: Instant) {
+        if now < self.layouts_swept_at + self.lease / 4 {
+            return;
+        }
+        self.layouts_swept_at = now;
+        let stale = self.layouts_where(|client, file, layout| match layout.recall {
+            Some((_, recalled_at)) => now > recalled_at + self.lease,
+            None => now > layout.granted_at + self.lease && self.client_writes(client, file).is_none(),
+        });
+        stale.into_iter().for_each(|serial| drop(self.remove(serial)));
+    }
+}

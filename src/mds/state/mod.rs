@@ -1,0 +1,132 @@
+//! What clients hold: sessions, opens, locks, delegations and layouts.
+//!
+//! None of it is stored, only the names of the clients that hold some; after a restart they reclaim it
+//! ([`grace`]). A client that falls silent keeps everything until another needs it ([`expiry`]).
+
+mod callbacks;
+mod clients;
+mod delegations;
+mod expiry;
+mod grace;
+mod holdings;
+mod layouts;
+mod locks;
+mod opens;
+mod ranges;
+mod sessions;
+mod slots;
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use foldhash::HashMap;
+use hashlink::LruCache;
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::time::Instant;
+
+pub use self::callbacks::Callback;
+use self::clients::{Client, Incarnations};
+pub use self::clients::{Principal, SERVER_NAME};
+pub use self::delegations::{DelegationKind, HolderView, Offer, Use};
+use self::grace::Grace;
+use self::holdings::{Entry, FileState, Serial, Tally};
+pub use self::opens::Share;
+pub use self::ranges::Span;
+use self::sessions::Session;
+pub use self::sessions::{Sequenced, Turn};
+use super::error::FsError;
+use super::tables::Tables;
+use super::volume::Volume;
+use crate::layout::{FileId, Term};
+use crate::rpc::LogLimit;
+use crate::xdr::nfs4::{ClientId, SessionId};
+
+const CLIENTS_MAX: usize = 32_768;
+const SESSIONS_PER_CLIENT_MAX: usize = 16;
+const SLOTS_PER_SESSION_MAX: u32 = 256;
+/// Over all sessions. A slot holds its last reply, which is typically 300 bytes.
+const SLOTS_MAX: usize = 1 << 20;
+/// Of each kind of state, over all clients. An entry takes about 500 bytes.
+const ENTRIES_MAX: usize = 1 << 21;
+/// Of each kind, so that one client cannot use up the table.
+const ENTRIES_PER_CLIENT_MAX: usize = 1 << 18;
+const CONTENDED_FILES_MAX: usize = 65_536;
+
+pub struct State {
+    term: Term,
+    lease: Duration,
+    last_serial: u64,
+    clients: HashMap<ClientId, Client>,
+    owners: HashMap<Bytes, Incarnations>,
+    sessions: HashMap<SessionId, Session>,
+    slot_count: usize,
+    entries: HashMap<Serial, Entry>,
+    files: HashMap<FileId, FileState>,
+    tally: Tally,
+    /// The files that someone waits to lock.
+    awaited: foldhash::HashSet<FileId>,
+    /// When each file's delegation was last recalled.
+    contended: LruCache<FileId, Instant>,
+    layouts_swept_at: Instant,
+    grace: Option<Grace>,
+    /// Unbounded, but a callback is queued at most once for each entry or waiter.
+    callbacks: UnboundedSender<Callback>,
+    clash_warning: LogLimit,
+}
+
+impl State {
+    pub fn load(
+        tables: &mut Tables,
+        volume: &Volume,
+        lease: Duration,
+        callbacks: UnboundedSender<Callback>,
+        now: Instant,
+    ) -> Result<Self, FsError> {
+        Ok(Self {
+            term: volume.term,
+            lease,
+            last_serial: 0,
+            clients: HashMap::default(),
+            owners: HashMap::default(),
+            sessions: HashMap::default(),
+            slot_count: 0,
+            entries: HashMap::default(),
+            files: HashMap::default(),
+            tally: Tally::default(),
+            awaited: Default::default(),
+            contended: LruCache::new(CONTENDED_FILES_MAX),
+            layouts_swept_at: now,
+            grace: Grace::begin(tables, volume, now)?,
+            callbacks,
+            clash_warning: LogLimit::default(),
+        })
+    }
+
+    fn next_serial(&mut self) -> u64 {
+        self.last_serial += 1;
+        self.last_serial
+    }
+
+    pub fn client_count(&self) -> usize {
+        self.clients.values().filter(|client| client.confirmed).count()
+    }
+
+    /// The size of every table, by name.
+    pub fn census(&self) -> impl Iterator<Item = (&'static str, usize)> {
+        [("clients", self.clients.len()), ("sessions", self.sessions.len())].into_iter().chain(self.tally.named())
+    }
+
+    /// Hands back the memory of tables that have been much larger.
+    fn shrink(&mut self) {
+        fn trim<K: Eq + std::hash::Hash, V>(table: &mut HashMap<K, V>) {
+            if table.capacity() > 1024.max(8 * table.len()) {
+                table.shrink_to(2 * table.len());
+            }
+        }
+        trim(&mut self.clients);
+        trim(&mut self.owners);
+        trim(&mut self.sessions);
+        trim(&mut self.entries);
+        trim(&mut self.files);
+    }
+}

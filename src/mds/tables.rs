@@ -1,0 +1,130 @@
+//! The store's key space, and typed access to it.
+//!
+//! A key is a table's letter followed by big-endian ids, so that related rows sort together.
+//! A value is the XDR form of its record.
+
+use std::mem;
+
+use bytes::Bytes;
+use tracing::error;
+
+use super::error::FsError;
+use crate::store::{Commits, Sequence, Store, StoreError};
+use crate::xdr::Xdr;
+
+#[derive(Clone, Copy)]
+#[repr(u8)]
+pub enum Table {
+    /// The volume's identity and term.
+    Volume = b'V',
+    Counters = b'C',
+    /// By file.
+    Inode = b'i',
+    /// By folder and name.
+    Name = b'n',
+    /// By folder and cookie: the order of a listing.
+    Listing = b'l',
+    /// By file and segment index.
+    Segment = b's',
+    /// By file: those with a segment that may take writes.
+    Unsealed = b'u',
+    /// By file: those without a name, kept while they are open.
+    Orphan = b'o',
+    /// By drive.
+    Drive = b'D',
+    /// By drive: the bytes that its objects take.
+    DriveUsage = b'U',
+    /// By drive and epoch: changes that the drive has yet to acknowledge.
+    Intent = b't',
+    /// By client owner: who may reclaim state after a restart.
+    Client = b'c',
+}
+
+#[derive(Clone)]
+pub struct Key(Vec<u8>);
+
+impl Table {
+    pub fn key(self) -> Key {
+        let mut key = Vec::with_capacity(64);
+        key.push(self as u8);
+        Key(key)
+    }
+}
+
+impl Key {
+    pub fn number(self, number: impl Into<u64>) -> Self {
+        self.bytes(&number.into().to_be_bytes())
+    }
+
+    pub fn bytes(mut self, bytes: &[u8]) -> Self {
+        self.0.extend_from_slice(bytes);
+        self
+    }
+}
+
+pub struct Tables {
+    store: Store,
+    commits: Commits,
+    depends_on: Sequence,
+}
+
+impl Tables {
+    pub fn new(store: Store) -> Self {
+        Self { commits: store.commits(), store, depends_on: Sequence::default() }
+    }
+
+    pub fn get<T: Xdr>(&mut self, key: &Key) -> Result<Option<T>, FsError> {
+        self.store.get(&key.0).map_err(unreadable)?.map(|value| decode(&key.0, value)).transpose()
+    }
+
+    /// Up to `limit` records under `prefix`, beginning at the key `from`.
+    pub fn scan<T: Xdr>(&mut self, prefix: &Key, from: &Key, limit: usize) -> Result<Vec<T>, FsError> {
+        let rows = self.store.scan(&prefix.0, &from.0, limit).map_err(unreadable)?;
+        rows.into_iter().map(|(key, value)| decode(&key, value)).collect()
+    }
+
+    pub fn all<T: Xdr>(&mut self, prefix: &Key) -> Result<Vec<T>, FsError> {
+        self.scan(prefix, prefix, usize::MAX)
+    }
+
+    pub fn put<T: Xdr>(&mut self, key: &Key, record: &T) {
+        self.store.put(&key.0, record.to_bytes());
+    }
+
+    pub fn delete(&mut self, key: &Key) {
+        self.store.delete(&key.0);
+    }
+
+    /// Guards every change that adds rows. Removals go on when the disk is low, so that `rm` works.
+    pub fn check_room(&self) -> Result<(), FsError> {
+        if self.commits.space().is_low { Err(FsError::NoSpace) } else { Ok(()) }
+    }
+
+    /// Queues the changes so far as one atomic unit, whatever becomes of the rest of the operation.
+    pub fn keep(&mut self) {
+        self.depends_on = self.depends_on.max(self.store.finish());
+    }
+
+    /// Drops the changes since the last `keep`.
+    pub fn undo(&mut self) {
+        self.depends_on = self.depends_on.max(self.store.abort());
+    }
+
+    /// Undoes what was not kept, and gives the commit that a reply must wait for.
+    pub fn end(&mut self) -> Sequence {
+        self.undo();
+        mem::take(&mut self.depends_on)
+    }
+}
+
+fn unreadable(cause: StoreError) -> FsError {
+    error!("cannot read the metadata store: {cause}");
+    FsError::Io
+}
+
+fn decode<T: Xdr>(key: &[u8], value: Bytes) -> Result<T, FsError> {
+    T::from_bytes(value).map_err(|cause| {
+        error!("the metadata record {} is damaged: {cause}", key.escape_ascii());
+        FsError::Io
+    })
+}
