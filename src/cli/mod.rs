@@ -4,6 +4,7 @@ mod cluster;
 mod config;
 mod info;
 mod output;
+mod serve;
 mod status;
 
 use std::io::{self, IsTerminal, Write};
@@ -18,6 +19,8 @@ const LOG_FILTER: &str = "info,fjall=warn,lsm_tree=warn";
 #[derive(Parser)]
 #[command(name = "fanfs", version, about)]
 enum Command {
+    /// Run a whole cluster in a folder, or the roles that a configuration file has
+    Serve(serve::Arguments),
     /// Work with configuration files
     #[command(subcommand)]
     Config(config::Command),
@@ -25,6 +28,8 @@ enum Command {
     Status(status::Arguments),
     /// Show where a file's data is
     Info(info::Arguments),
+    /// Measure any NFSv4.1 server from user space
+    Bench(crate::bench::Arguments),
 }
 
 /// Runs the command that the process's arguments name.
@@ -32,9 +37,11 @@ pub fn run() -> ExitCode {
     let command = Command::parse();
     start_logging();
     let outcome = match command {
+        Command::Serve(arguments) => serve::run(arguments),
         Command::Config(command) => config::run(command),
         Command::Status(arguments) => status::run(arguments),
         Command::Info(arguments) => info::run(arguments),
+        Command::Bench(arguments) => crate::bench::run(arguments),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

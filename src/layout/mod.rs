@@ -12,6 +12,6 @@ pub use grid::{FILE_SIZE_MAX, SegmentIndex, Stripe};
 pub use handle::{DataHandle, HandleKey, Rights};
 pub use ids::{ClusterId, DriveId, Epoch, FileId, ObjectId, Term, Timestamp, VolumeId};
 pub use path::NamespacePath;
-pub use policy::{Rule, stripe_for};
 pub use placement::{Candidate, place};
+pub use policy::{Rule, stripe_for};
 pub use secret::Secret;

@@ -52,7 +52,10 @@ mod tests {
     const GIB: u64 = 1 << 30;
 
     fn drives(free: &[(u8, u64)]) -> Vec<Candidate<u8>> {
-        (0..).zip(free).map(|(id, &(node, free_bytes))| Candidate { node, drive: DriveId(id), free_bytes }).collect()
+        (0..)
+            .zip(free)
+            .map(|(id, &(node, free_bytes))| Candidate { node, drive: DriveId(id), free_bytes })
+            .collect()
     }
 
     fn counts(drives: &[Candidate<u8>], files: u64, segments: u32) -> Vec<u32> {

@@ -73,7 +73,10 @@ impl MetadataServer {
     }
 
     /// Runs `body` once. Nothing that it found or did may be revealed before the sequence is durable.
-    pub(super) fn transact<T, E: Retry>(&self, body: impl FnOnce(&mut Core) -> Result<T, E>) -> (Result<T, E>, Sequence) {
+    pub(super) fn transact<T, E: Retry>(
+        &self,
+        body: impl FnOnce(&mut Core) -> Result<T, E>,
+    ) -> (Result<T, E>, Sequence) {
         let mut core = self.lock();
         let outcome = body(&mut core);
         if outcome.as_ref().err().is_none_or(Retry::is_wait) {
@@ -83,7 +86,10 @@ impl MetadataServer {
     }
 
     /// Runs `body` until it need not wait, or patience runs out.
-    pub(super) async fn persist<T, E: Retry>(&self, mut body: impl FnMut(&mut Core) -> Result<T, E>) -> (Result<T, E>, Sequence) {
+    pub(super) async fn persist<T, E: Retry>(
+        &self,
+        mut body: impl FnMut(&mut Core) -> Result<T, E>,
+    ) -> (Result<T, E>, Sequence) {
         let (mut patience, mut depends_on) = (Patience::new(self), Sequence::default());
         loop {
             let (outcome, sequence) = self.transact(&mut body);
@@ -95,7 +101,10 @@ impl MetadataServer {
     }
 
     /// As `persist`, and returns only once the outcome would survive a crash.
-    pub(super) async fn durably<T>(&self, body: impl FnMut(&mut Core) -> Result<T, FsError>) -> Result<T, FsError> {
+    pub(super) async fn durably<T>(
+        &self,
+        body: impl FnMut(&mut Core) -> Result<T, FsError>,
+    ) -> Result<T, FsError> {
         let (outcome, depends_on) = self.persist(body).await;
         self.commits.durable(depends_on).await;
         outcome

@@ -88,7 +88,12 @@ pub struct Exports {
 
 /// How closely an export's client list names `peer`.
 fn closeness(export: &Export, peer: SocketAddr) -> Option<u8> {
-    export.clients.iter().filter(|network| network.contains(&peer.ip())).map(|network| network.prefix_len()).max()
+    export
+        .clients
+        .iter()
+        .filter(|network| network.contains(&peer.ip()))
+        .map(|network| network.prefix_len())
+        .max()
 }
 
 fn check_port(export: &Export, peer: SocketAddr) -> Result<(), Status> {
@@ -97,7 +102,10 @@ fn check_port(export: &Export, peer: SocketAddr) -> Result<(), Status> {
 
 impl Exports {
     pub fn new(exports: &[Export], key: [u8; 32]) -> Self {
-        Self { exports: exports.iter().map(|export| (ExportId::of(&export.path), export.clone())).collect(), key }
+        Self {
+            exports: exports.iter().map(|export| (ExportId::of(&export.path), export.clone())).collect(),
+            key,
+        }
     }
 
     fn listing(&self, peer: SocketAddr) -> impl DoubleEndedIterator<Item = &(ExportId, Export)> {
@@ -132,7 +140,13 @@ impl Exports {
     }
 
     /// The path of `file`, if it is one of the client's exports or on the way to one.
-    fn landmark(&self, tables: &mut Tables, peer: SocketAddr, file: FileId, name: Option<&Bytes>) -> Result<Option<&[Bytes]>, FsError> {
+    fn landmark(
+        &self,
+        tables: &mut Tables,
+        peer: SocketAddr,
+        file: FileId,
+        name: Option<&Bytes>,
+    ) -> Result<Option<&[Bytes]>, FsError> {
         for (_, export) in self.listing(peer) {
             let names = export.path.names();
             for depth in (1..=names.len()).filter(|&depth| name.is_none_or(|name| names[depth - 1] == name)) {
@@ -159,7 +173,13 @@ impl Exports {
         }
     }
 
-    pub fn parent<'a>(&'a self, tables: &mut Tables, peer: SocketAddr, folder: Place<'a>, parent: FileId) -> Result<Place<'a>, Status> {
+    pub fn parent<'a>(
+        &'a self,
+        tables: &mut Tables,
+        peer: SocketAddr,
+        folder: Place<'a>,
+        parent: FileId,
+    ) -> Result<Place<'a>, Status> {
         match self.landmark(tables, peer, folder.file, None)? {
             Some(path) => self.place_at(peer, &path[..path.len() - 1], parent),
             None if folder.is_passage() => Err(Status::Stale),

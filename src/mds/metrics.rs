@@ -3,7 +3,9 @@
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry};
+use prometheus::{
+    Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
+};
 
 use super::core::Core;
 use super::error::FsError;
@@ -27,7 +29,10 @@ pub struct Metrics {
 
 impl Metrics {
     pub fn new(registry: &Registry) -> prometheus::Result<Self> {
-        fn add<M: prometheus::core::Collector + Clone + 'static>(registry: &Registry, metric: M) -> prometheus::Result<M> {
+        fn add<M: prometheus::core::Collector + Clone + 'static>(
+            registry: &Registry,
+            metric: M,
+        ) -> prometheus::Result<M> {
             registry.register(Box::new(metric.clone())).map(|()| metric)
         }
         let gauges = |name, help, label| add(registry, IntGaugeVec::new(Opts::new(name, help), &[label])?);
@@ -38,12 +43,18 @@ impl Metrics {
             operations: add(registry, IntCounterVec::new(operations, &["op", "status"])?)?,
             successes: [const { OnceLock::new() }; OPCODES],
             compound_seconds: add(registry, Histogram::with_opts(seconds)?)?,
-            layout_errors: add(registry, IntCounter::new("fanfs_mds_layout_errors_total", "Data-server errors that clients reported")?)?,
+            layout_errors: add(
+                registry,
+                IntCounter::new("fanfs_mds_layout_errors_total", "Data-server errors that clients reported")?,
+            )?,
             held: gauges("fanfs_mds_client_state", "Entries in the tables of client state", "kind")?,
             nodes: gauges("fanfs_mds_data_servers", "Known data servers", "state")?,
             space: gauges("fanfs_mds_space_bytes", "Space on the drives that serve", "kind")?,
             files: add(registry, IntGauge::new("fanfs_mds_files", "Inodes in the volume")?)?,
-            grace: add(registry, IntGauge::new("fanfs_mds_grace", "1 while clients may reclaim state after a restart")?)?,
+            grace: add(
+                registry,
+                IntGauge::new("fanfs_mds_grace", "1 while clients may reclaim state after a restart")?,
+            )?,
         })
     }
 
@@ -65,7 +76,9 @@ impl Metrics {
         }
         let status = core.status()?;
         for (label, state) in [("up", NodeState::Up), ("down", NodeState::Down)] {
-            self.nodes.with_label_values(&[label]).set(status.nodes.iter().filter(|node| node.state == state).count() as i64);
+            self.nodes
+                .with_label_values(&[label])
+                .set(status.nodes.iter().filter(|node| node.state == state).count() as i64);
         }
         self.space.with_label_values(&["total"]).set(status.total_bytes as i64);
         self.space.with_label_values(&["free"]).set(status.free_bytes as i64);

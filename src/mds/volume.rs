@@ -30,10 +30,19 @@ impl Volume {
     /// Begins a new term, in a new volume if the store is empty.
     pub fn begin_term(tables: &mut Tables, lease_seconds: u32, now: Timestamp) -> Result<Self, FsError> {
         let volume = match tables.get::<Self>(&Table::Volume.key())? {
-            Some(known) => Self { term: Term(known.term.0 + 1), lease_seconds: lease_seconds.max(known.lease_seconds), ..known },
+            Some(known) => Self {
+                term: Term(known.term.0 + 1),
+                lease_seconds: lease_seconds.max(known.lease_seconds),
+                ..known
+            },
             None => {
                 namespace::make_root(tables, now)?;
-                Self { cluster: ClusterId(rand::random()), handle_key: rand::random(), term: Term(1), lease_seconds }
+                Self {
+                    cluster: ClusterId(rand::random()),
+                    handle_key: rand::random(),
+                    term: Term(1),
+                    lease_seconds,
+                }
             }
         };
         tables.put(&Table::Volume.key(), &volume);

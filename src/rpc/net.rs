@@ -1,7 +1,7 @@
 //! The one place where sockets are opened.
 
 use std::io::{self, ErrorKind, IoSlice};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::ops::Range;
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -110,7 +110,7 @@ pub async fn connect(address: SocketAddr, source: SourcePort) -> io::Result<Stre
 }
 
 async fn connect_privileged(address: SocketAddr) -> io::Result<TcpStream> {
-    let host = if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let host = wildcard_for(address.ip());
     let first = rand::random_range(PRIVILEGED_PORTS);
     for port in (first..PRIVILEGED_PORTS.end).chain(PRIVILEGED_PORTS.start..first) {
         let socket = socket_for(address)?;
@@ -126,6 +126,18 @@ async fn connect_privileged(address: SocketAddr) -> io::Result<TcpStream> {
         }
     }
     Err(io::Error::new(ErrorKind::AddrInUse, "every privileged source port is in use"))
+}
+
+/// The address of this machine that the routing table picks for `peer`. Nothing is sent.
+pub fn local_address_towards(peer: IpAddr) -> io::Result<IpAddr> {
+    const ANY_PORT: u16 = 9;
+    let socket = UdpSocket::bind((wildcard_for(peer), 0))?;
+    socket.connect((peer, ANY_PORT))?;
+    Ok(socket.local_addr()?.ip())
+}
+
+fn wildcard_for(address: IpAddr) -> IpAddr {
+    if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
 }
 
 fn socket_for(address: SocketAddr) -> io::Result<TcpSocket> {

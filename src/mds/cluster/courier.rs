@@ -16,7 +16,10 @@ const RETRY_PAUSE_MAX: Duration = Duration::from_secs(60);
 
 impl MetadataServer {
     pub(super) async fn carry_intents(self: Arc<Self>, drive: DriveId, link: Link) {
-        let Ok(queued) = self.core.lock().cluster.drive(drive).map(|drive| drive.intents_queued.clone()) else { return };
+        let Ok(queued) = self.core.lock().cluster.drive(drive).map(|drive| drive.intents_queued.clone())
+        else {
+            return;
+        };
         let carry = async {
             let mut pause = RETRY_PAUSE_MIN;
             loop {

@@ -39,7 +39,10 @@ impl Cluster {
     ) -> Fence {
         self.epoch = self.epoch.next();
         let epoch = self.epoch;
-        tables.put(&intent_key(drive, epoch), &PendingIntent { file, segment, intent: Intent { epoch, target, action } });
+        tables.put(
+            &intent_key(drive, epoch),
+            &PendingIntent { file, segment, intent: Intent { epoch, target, action } },
+        );
         if let Some(drive) = self.drives.get(&drive) {
             drive.intents_queued.notify_one();
         }
@@ -47,9 +50,17 @@ impl Cluster {
     }
 
     /// The drive's oldest unacknowledged intents.
-    pub(super) fn pending(&mut self, tables: &mut Tables, id: DriveId) -> Result<Vec<PendingIntent>, FsError> {
+    pub(super) fn pending(
+        &mut self,
+        tables: &mut Tables,
+        id: DriveId,
+    ) -> Result<Vec<PendingIntent>, FsError> {
         let drive = self.drives.get_mut(&id).ok_or(FsError::Io)?;
-        let batch = tables.scan(&Table::Intent.key().number(id.0), &intent_key(id, drive.applied.next()), BATCH_MAX)?;
+        let batch = tables.scan(
+            &Table::Intent.key().number(id.0),
+            &intent_key(id, drive.applied.next()),
+            BATCH_MAX,
+        )?;
         if batch.is_empty() {
             drive.applied = self.epoch;
         }
@@ -67,7 +78,8 @@ impl Cluster {
     pub fn is_in_force(&mut self, fence: Fence, now: Instant) -> bool {
         let Some(drive) = self.drives.get_mut(&fence.drive) else { return true };
         let node = &self.nodes[drive.node.0 as usize];
-        let out_of_service = node.serving && drive.report.is_none_or(|report| report.condition == DriveCondition::Failed);
+        let out_of_service =
+            node.serving && drive.report.is_none_or(|report| report.condition == DriveCondition::Failed);
         let excused = drive.applied < fence.epoch && (out_of_service || node.lease_has_lapsed(now));
         if excused {
             drive.excused = drive.excused.max(fence.epoch);

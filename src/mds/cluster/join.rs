@@ -20,7 +20,9 @@ impl Cluster {
     }
 
     fn node_on(&self, link: &Link) -> Option<NodeId> {
-        let is_it = |node: &Node| node.link.as_ref().is_some_and(|own| own.connection().id() == link.connection().id());
+        let is_it = |node: &Node| {
+            node.link.as_ref().is_some_and(|own| own.connection().id() == link.connection().id())
+        };
         self.nodes.iter().position(is_it).map(|index| NodeId(index as u32))
     }
 
@@ -33,7 +35,15 @@ impl Cluster {
         let id = record.id;
         let node = self.node_named(&record.node).unwrap_or_else(|| {
             let name = record.node.clone();
-            self.nodes.push(Node { name, drives: Vec::new(), link: None, address: None, heard_at: now, leased_at: now, serving: false });
+            self.nodes.push(Node {
+                name,
+                drives: Vec::new(),
+                link: None,
+                address: None,
+                heard_at: now,
+                leased_at: now,
+                serving: false,
+            });
             NodeId(self.nodes.len() as u32 - 1)
         });
         let (applied, excused) = match self.drives.remove(&id) {
@@ -45,10 +55,19 @@ impl Cluster {
             None => (Epoch::default(), self.floor),
         };
         self.node_mut(node).drives.push(id);
-        self.drives.insert(id, Drive { record, node, report: None, applied, excused, intents_queued: Arc::default() });
+        self.drives.insert(
+            id,
+            Drive { record, node, report: None, applied, excused, intents_queued: Arc::default() },
+        );
     }
 
-    fn check_drive(&self, cluster: ClusterId, join: &Join, drive: &JoiningDrive, now: Instant) -> Result<(), String> {
+    fn check_drive(
+        &self,
+        cluster: ClusterId,
+        join: &Join,
+        drive: &JoiningDrive,
+        now: Instant,
+    ) -> Result<(), String> {
         let path = &drive.path;
         if path.len() > DRIVE_PATH_BYTES_MAX {
             return Err(format!("a drive's path is longer than {DRIVE_PATH_BYTES_MAX} bytes"));
@@ -56,7 +75,12 @@ impl Cluster {
         let uuids = || join.drives.iter().filter_map(|drive| Some(drive.identity?.uuid));
         let Some(identity) = drive.identity else {
             let was_here = |known: &&Drive| known.record.node == join.name && known.record.path == *path;
-            return match self.drives.values().filter(was_here).find(|known| uuids().all(|uuid| uuid != known.record.uuid)) {
+            return match self
+                .drives
+                .values()
+                .filter(was_here)
+                .find(|known| uuids().all(|uuid| uuid != known.record.uuid))
+            {
                 Some(_) => Err(format!(
                     "the drive {path:?} was in use but has no identity file now. Is its disk mounted? \
                      To run without it, take it out of `drives`; give a replacement a new path"
@@ -65,10 +89,14 @@ impl Cluster {
             };
         };
         if identity.cluster != cluster {
-            return Err(format!("the drive {path:?} belongs to another cluster, or the metadata store is not its own"));
+            return Err(format!(
+                "the drive {path:?} belongs to another cluster, or the metadata store is not its own"
+            ));
         }
         if drive.epoch > self.epoch {
-            return Err(format!("the drive {path:?} is ahead of the metadata store, which must be an old copy"));
+            return Err(format!(
+                "the drive {path:?} is ahead of the metadata store, which must be an old copy"
+            ));
         }
         if uuids().filter(|&uuid| uuid == identity.uuid).count() > 1 {
             return Err(format!("the drive {path:?} has the identity of another of this node's drives"));
@@ -91,19 +119,31 @@ impl Cluster {
         if let Some(id) = self.node_named(&join.name).filter(|&id| self.node(id).is_up(now)) {
             let mut known = join.drives.iter().filter_map(|drive| self.drive_with(drive.identity?.uuid));
             if !known.any(|drive| drive.node == id) {
-                return Err(format!("another node is up under the name {:?}: give each its own `name`", join.name));
+                return Err(format!(
+                    "another node is up under the name {:?}: give each its own `name`",
+                    join.name
+                ));
             }
         }
         join.drives.iter().try_for_each(|drive| self.check_drive(cluster, join, drive, now))
     }
 
-    pub fn join(&mut self, tables: &mut Tables, cluster: ClusterId, join: &Join, link: &Link, now: Instant) -> JoinReply {
+    pub fn join(
+        &mut self,
+        tables: &mut Tables,
+        cluster: ClusterId,
+        join: &Join,
+        link: &Link,
+        now: Instant,
+    ) -> JoinReply {
         let peer = link.connection().peer();
         if let Err(reason) = self.check(cluster, join, now) {
             warn!(node = ?join.name, %peer, "refused a data server: {reason}");
             return JoinReply::Refused { reason };
         }
-        let Some(uuids) = join.drives.iter().map(|drive| Some(drive.identity?.uuid)).collect::<Option<Vec<_>>>() else {
+        let Some(uuids) =
+            join.drives.iter().map(|drive| Some(drive.identity?.uuid)).collect::<Option<Vec<_>>>()
+        else {
             return JoinReply::Format { cluster };
         };
         let mut drives = Vec::new();
@@ -120,7 +160,8 @@ impl Cluster {
         if let Some(id) = self.node_named(&join.name) {
             self.drives.values_mut().filter(|drive| drive.node == id).for_each(|drive| drive.report = None);
             let node = self.node_mut(id);
-            let former = node.link.replace(link.clone()).filter(|old| old.connection().id() != link.connection().id());
+            let former =
+                node.link.replace(link.clone()).filter(|old| old.connection().id() != link.connection().id());
             former.inspect(|former| former.connection().close());
             (node.address, node.heard_at, node.serving) = (Some(address), now, false);
         }
@@ -135,7 +176,9 @@ impl Cluster {
         };
         let (mut caught_up, mut changed) = (true, false);
         for report in heartbeat.drives.iter() {
-            let Some(drive) = self.drives.get_mut(&report.drive).filter(|drive| drive.node == id) else { continue };
+            let Some(drive) = self.drives.get_mut(&report.drive).filter(|drive| drive.node == id) else {
+                continue;
+            };
             if drive.report.replace(*report).map(|old| old.condition) != Some(report.condition) {
                 changed = true;
                 if report.condition != DriveCondition::Healthy {

@@ -176,15 +176,26 @@ impl Cluster {
     }
 
     /// A drive for a new segment, or for reading a hole if `wanted_bytes` is zero.
-    pub fn place(&self, file: FileId, segment: SegmentIndex, wanted_bytes: u64, now: Instant) -> Result<DriveId, FsError> {
+    pub fn place(
+        &self,
+        file: FileId,
+        segment: SegmentIndex,
+        wanted_bytes: u64,
+        now: Instant,
+    ) -> Result<DriveId, FsError> {
         let candidates: Vec<_> = self
             .serving_drives(now)
             .filter(|(_, report)| wanted_bytes == 0 || report.condition == DriveCondition::Healthy)
             .map(|(node, report)| Candidate { node, drive: report.drive, free_bytes: report.free_bytes })
             .collect();
         place(&candidates, file, segment, wanted_bytes).ok_or_else(|| {
-            let one_may_return = self.nodes.iter().any(|node| !node.is_up(now) && !node.lease_has_lapsed(now));
-            if self.serving_drives(now).next().is_some() && !one_may_return { FsError::NoSpace } else { FsError::Wait }
+            let one_may_return =
+                self.nodes.iter().any(|node| !node.is_up(now) && !node.lease_has_lapsed(now));
+            if self.serving_drives(now).next().is_some() && !one_may_return {
+                FsError::NoSpace
+            } else {
+                FsError::Wait
+            }
         })
     }
 
@@ -192,9 +203,11 @@ impl Cluster {
     pub fn capacity(&self, now: Instant) -> Capacity {
         let mut counted = HashSet::new();
         let reports = self.serving_drives(now).map(|(_, report)| report);
-        reports.filter(|report| counted.insert(report.filesystem)).fold(Capacity::default(), |sum, report| Capacity {
-            total_bytes: sum.total_bytes.saturating_add(report.total_bytes),
-            free_bytes: sum.free_bytes.saturating_add(report.free_bytes),
+        reports.filter(|report| counted.insert(report.filesystem)).fold(Capacity::default(), |sum, report| {
+            Capacity {
+                total_bytes: sum.total_bytes.saturating_add(report.total_bytes),
+                free_bytes: sum.free_bytes.saturating_add(report.free_bytes),
+            }
         })
     }
 

@@ -4,7 +4,8 @@ use serde::Serialize;
 
 use super::{Drive, Node};
 use crate::control::reports::{
-    CopyReport, DriveState, DriveStatus, Health, InfoReport, NodeReport, NodeState, SegmentReport, StatusReport,
+    CopyReport, DriveState, DriveStatus, Health, InfoReport, NodeReport, NodeState, SegmentReport,
+    StatusReport,
 };
 use crate::control::{DriveCondition, Query, QueryReply};
 use crate::layout::{FileId, NamespacePath};
@@ -88,7 +89,9 @@ impl Core {
                 let trouble = match state {
                     DriveState::Full => "is full",
                     DriveState::Failed => "has failed; see that node's log",
-                    DriveState::Absent if *used_bytes > 0 => "holds data but is not in the node's configuration",
+                    DriveState::Absent if *used_bytes > 0 => {
+                        "holds data but is not in the node's configuration"
+                    }
                     DriveState::Up | DriveState::Absent => continue,
                 };
                 warnings.push(format!("Drive {path:?} of node {name:?} {trouble}."));
@@ -96,7 +99,10 @@ impl Core {
             }
         }
         if !self.lost.is_empty() {
-            warnings.push(format!("Data was found lost in {} segments; the log names their inodes.", self.lost.len()));
+            warnings.push(format!(
+                "Data was found lost in {} segments; the log names their inodes.",
+                self.lost.len()
+            ));
             degraded = true;
         }
         if self.tables.check_room().is_err() {
@@ -130,13 +136,18 @@ impl Core {
             Body::Symlink(_) => "symlink",
             _ => "special",
         };
-        let mut report = InfoReport { kind: kind.to_owned(), size: inode.size(), stripe: None, segments: Vec::new() };
+        let mut report =
+            InfoReport { kind: kind.to_owned(), size: inode.size(), stripe: None, segments: Vec::new() };
         let Body::File(body) = &inode.body else { return Ok(report) };
         report.stripe = Some(body.stripe.bytes());
         for segment in self.tables.segments(&inode)? {
             let range = body.stripe.range(segment.index);
             let record = &self.cluster.drive(segment.drive)?.record;
-            let copy = CopyReport { node: Some(record.node.clone()), tier: "default".to_owned(), drive: record.path.clone() };
+            let copy = CopyReport {
+                node: Some(record.node.clone()),
+                tier: "default".to_owned(),
+                drive: record.path.clone(),
+            };
             if range.start < body.size {
                 report.segments.push(SegmentReport {
                     offset: range.start,

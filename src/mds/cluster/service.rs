@@ -9,7 +9,12 @@ use crate::rpc::Rejection;
 use crate::xdr::{Decoder, Encoder};
 
 impl Handler for MetadataServer {
-    async fn handle(self: Arc<Self>, link: Link, procedure: Procedure, mut arguments: Decoder) -> Result<Encoder, Rejection> {
+    async fn handle(
+        self: Arc<Self>,
+        link: Link,
+        procedure: Procedure,
+        mut arguments: Decoder,
+    ) -> Result<Encoder, Rejection> {
         Ok(match procedure {
             Procedure::Join => Encoder::of(&self.join(arguments.get()?, link).await?),
             Procedure::Heartbeat => Encoder::of(&self.heartbeat(&arguments.get()?, &link)),
@@ -24,7 +29,9 @@ impl MetadataServer {
     async fn join(self: Arc<Self>, join: Join, link: Link) -> Result<JoinReply, Rejection> {
         let cluster = self.volume.cluster;
         let reply = self
-            .durably(|core| Ok::<_, FsError>(core.cluster.join(&mut core.tables, cluster, &join, &link, core.now)))
+            .durably(|core| {
+                Ok::<_, FsError>(core.cluster.join(&mut core.tables, cluster, &join, &link, core.now))
+            })
             .await
             .map_err(|_| Rejection::SystemError)?;
         if let JoinReply::Accepted { drives, .. } = &reply {

@@ -43,7 +43,8 @@ impl Activities {
     }
 
     pub(super) fn begin(&mut self, file: FileId, now: Instant) {
-        self.files.insert(file, Activity { at: now, written: Moment(0), asked: Moment(0), only_root_wrote: true });
+        self.files
+            .insert(file, Activity { at: now, written: Moment(0), asked: Moment(0), only_root_wrote: true });
         self.note_written(file, now);
     }
 

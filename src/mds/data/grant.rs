@@ -71,7 +71,12 @@ impl Core {
         Ok(Grant { handle, node, address })
     }
 
-    fn open_segment(&mut self, inode: &mut Inode, index: SegmentIndex, old: Option<Segment>) -> Result<Segment, FsError> {
+    fn open_segment(
+        &mut self,
+        inode: &mut Inode,
+        index: SegmentIndex,
+        old: Option<Segment>,
+    ) -> Result<Segment, FsError> {
         if index != SegmentIndex::FIRST {
             self.outgrow(inode)?;
         }
@@ -123,9 +128,12 @@ impl Core {
     fn place_ahead(&mut self, inode: &mut Inode, index: SegmentIndex) -> Result<(), FsError> {
         let body = inode.file()?;
         let limit = body.stripe.segment_at(FILE_SIZE_MAX).0.min(index.0 + SEGMENTS_AHEAD);
-        let Some(previous) = index.0.checked_sub(1).filter(|_| body.segment_limit == index.0 + 1) else { return Ok(()) };
+        let Some(previous) = index.0.checked_sub(1).filter(|_| body.segment_limit == index.0 + 1) else {
+            return Ok(());
+        };
         if self.tables.segment(inode, SegmentIndex(previous))?.is_some() {
-            (index.0 + 1..limit).try_for_each(|ahead| self.place_segment(inode, SegmentIndex(ahead)).map(drop))?;
+            (index.0 + 1..limit)
+                .try_for_each(|ahead| self.place_segment(inode, SegmentIndex(ahead)).map(drop))?;
         }
         Ok(())
     }

@@ -50,7 +50,12 @@ impl Proxy {
     }
 
     /// `None` if there was no answer.
-    async fn call<T: Results>(&self, address: SocketAddr, procedure: Procedure, arguments: Encoder) -> Option<Reply<T>> {
+    async fn call<T: Results>(
+        &self,
+        address: SocketAddr,
+        procedure: Procedure,
+        arguments: Encoder,
+    ) -> Option<Reply<T>> {
         let (program, version, procedure) = (nfs3::PROGRAM, nfs3::VERSION, procedure as u32);
         let target = Target { program, version, procedure, credential: Credential::None };
         let connection = self.connection(address).await?;
@@ -110,13 +115,20 @@ impl MetadataServer {
         Ok((read.data, eof))
     }
 
-    pub async fn write(&self, file: FileId, mut offset: u64, mut data: Bytes, as_root: bool) -> Result<(), FsError> {
+    pub async fn write(
+        &self,
+        file: FileId,
+        mut offset: u64,
+        mut data: Bytes,
+        as_root: bool,
+    ) -> Result<(), FsError> {
         while !data.is_empty() {
             let arguments = |handle, room: u64| {
                 let data = data.slice(..room.min(data.len() as u64) as usize);
                 WriteArgs { handle, offset, count: data.len() as u32, stable: Stability::FileSync, data }
             };
-            let written: WriteOk = self.forward((file, offset, Access::Write { as_root }), Procedure::Write, arguments).await?;
+            let written: WriteOk =
+                self.forward((file, offset, Access::Write { as_root }), Procedure::Write, arguments).await?;
             let count = written.count as usize;
             if written.committed == Stability::Unstable || !(1..=data.len()).contains(&count) {
                 return Err(FsError::Io);

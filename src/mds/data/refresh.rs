@@ -56,7 +56,11 @@ impl Core {
                 return Err(FsError::Wait);
             }
             let batches = segments.chunks(BATCH_MAX);
-            questions.extend(batches.map(|batch| Question { link: link.clone(), drive, segments: batch.to_vec() }));
+            questions.extend(batches.map(|batch| Question {
+                link: link.clone(),
+                drive,
+                segments: batch.to_vec(),
+            }));
         }
         Ok(questions)
     }
@@ -92,7 +96,12 @@ impl Core {
 }
 
 impl MetadataServer {
-    async fn probe(&self, file: FileId, questions: &[Question], began: Option<Moment>) -> Result<(), FsError> {
+    async fn probe(
+        &self,
+        file: FileId,
+        questions: &[Question],
+        began: Option<Moment>,
+    ) -> Result<(), FsError> {
         let answers = try_join_all(questions.iter().map(Question::ask)).await?.concat();
         let take = |core: &mut Core| {
             core.take_answers(file, &answers)?;
@@ -135,7 +144,8 @@ impl MetadataServer {
         let plan = |core: &mut Core| {
             let inode = core.tables.inode(file)?;
             let stripe = inode.file()?.stripe;
-            let named = stripe.segment_at(offset)..=stripe.segment_at(offset.saturating_add(length.saturating_sub(1)));
+            let named = stripe.segment_at(offset)
+                ..=stripe.segment_at(offset.saturating_add(length.saturating_sub(1)));
             let segments = core.tables.segments(&inode)?;
             core.questions(segments.into_iter().filter(|segment| named.contains(&segment.index)))
         };

@@ -23,7 +23,11 @@ impl Core {
     }
 
     pub fn await_fences(&mut self, fences: &[Fence]) -> Result<(), FsError> {
-        if fences.iter().all(|&fence| self.cluster.is_in_force(fence, self.now)) { Ok(()) } else { Err(FsError::Wait) }
+        if fences.iter().all(|&fence| self.cluster.is_in_force(fence, self.now)) {
+            Ok(())
+        } else {
+            Err(FsError::Wait)
+        }
     }
 
     /// Sets the size of a file whose attributes were just refreshed, which a `size` of zero does not
@@ -45,7 +49,8 @@ impl Core {
                 }
             }
             let body = inode.file_mut()?;
-            body.segment_limit = body.segment_limit.min(size.checked_sub(1).map_or(0, |last| stripe.segment_at(last).0 + 1));
+            body.segment_limit =
+                body.segment_limit.min(size.checked_sub(1).map_or(0, |last| stripe.segment_at(last).0 + 1));
             body.outgrown &= size > 0;
         }
         inode.file_mut()?.size = size;

@@ -94,14 +94,21 @@ impl Tables {
 impl Core {
     /// Stores, replaces or removes a segment, and keeps every total that depends on it. The caller
     /// stores the inode.
-    pub(super) fn set_segment(&mut self, inode: &mut Inode, old: Option<&Segment>, new: Option<&Segment>) -> Result<(), FsError> {
+    pub(super) fn set_segment(
+        &mut self,
+        inode: &mut Inode,
+        old: Option<&Segment>,
+        new: Option<&Segment>,
+    ) -> Result<(), FsError> {
         let Some(&Segment { index, drive, .. }) = new.or(old) else { return Ok(()) };
         let file = inode.id;
         let body = inode.file_mut()?;
         let allocated = |segment: Option<&Segment>| segment.map_or(0, |segment| segment.allocated_bytes);
-        let unsealed = |segment: Option<&Segment>| u32::from(segment.is_some_and(|segment| !segment.is_sealed()));
+        let unsealed =
+            |segment: Option<&Segment>| u32::from(segment.is_some_and(|segment| !segment.is_sealed()));
         self.tables.count_usage(drive, allocated(old), allocated(new))?;
-        body.allocated_bytes = body.allocated_bytes.saturating_add(allocated(new)).saturating_sub(allocated(old));
+        body.allocated_bytes =
+            body.allocated_bytes.saturating_add(allocated(new)).saturating_sub(allocated(old));
 
         let was_unsealed = body.unsealed_segments > 0;
         body.unsealed_segments = body.unsealed_segments + unsealed(new) - unsealed(old);
@@ -125,7 +132,12 @@ impl Core {
     }
 
     /// Records an intent on a segment's object. The caller stores the inode.
-    pub(super) fn intend(&mut self, inode: &mut Inode, old: &Segment, action: Action) -> Result<Fence, FsError> {
+    pub(super) fn intend(
+        &mut self,
+        inode: &mut Inode,
+        old: &Segment,
+        action: Action,
+    ) -> Result<Fence, FsError> {
         let mut new = Segment { pending: true, ..*old };
         if let Action::Cut { length } = action {
             new.length = new.length.min(length);
@@ -134,7 +146,8 @@ impl Core {
         if action != Action::Outgrow && old.phase == Phase::Open {
             new.phase = Phase::Sealing;
         }
-        let fence = self.cluster.queue(&mut self.tables, old.drive, (inode.id, old.index), new.target(), action);
+        let fence =
+            self.cluster.queue(&mut self.tables, old.drive, (inode.id, old.index), new.target(), action);
         new.epoch = fence.epoch;
         if action == Action::Delete {
             self.lost.remove(&old.object);
@@ -144,7 +157,12 @@ impl Core {
     }
 
     /// Takes what a drive said about an object into its segment and the file's attributes.
-    pub(super) fn learn(&mut self, inode: &mut Inode, segment: &mut Segment, state: ObjectState) -> Result<(), FsError> {
+    pub(super) fn learn(
+        &mut self,
+        inode: &mut Inode,
+        segment: &mut Segment,
+        state: ObjectState,
+    ) -> Result<(), FsError> {
         let start = inode.file()?.stripe.range(segment.index).start;
         if state == ObjectState::Lost {
             if self.lost.len() >= LOST_OBJECTS_MAX || self.lost.insert(segment.object) {

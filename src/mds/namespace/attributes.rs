@@ -42,7 +42,12 @@ fn check(caller: &Caller, inode: &Inode, changes: &Changes) -> Result<(), FsErro
     Ok(())
 }
 
-pub fn change_attributes(caller: &Caller, inode: &mut Inode, changes: &Changes, now: Timestamp) -> Result<(), FsError> {
+pub fn change_attributes(
+    caller: &Caller,
+    inode: &mut Inode,
+    changes: &Changes,
+    now: Timestamp,
+) -> Result<(), FsError> {
     if *changes == Changes::default() {
         return Ok(());
     }

@@ -14,7 +14,19 @@ const SYMLINK_BYTES_MAX: usize = 4095;
 fn new_inode(id: FileId, owner: &Caller, mode: u32, body: Body, now: Timestamp) -> Inode {
     let links = if matches!(body, Body::Folder(_)) { 2 } else { 1 };
     let (uid, gid) = (owner.uid, owner.gid);
-    Inode { id, mode, uid, gid, links, accessed: now, modified: now, changed: now, version: 1, created: now, body }
+    Inode {
+        id,
+        mode,
+        uid,
+        gid,
+        links,
+        accessed: now,
+        modified: now,
+        changed: now,
+        version: 1,
+        created: now,
+        body,
+    }
 }
 
 pub fn make_root(tables: &mut Tables, now: Timestamp) -> Result<(), FsError> {

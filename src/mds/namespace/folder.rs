@@ -72,7 +72,12 @@ impl Tables {
     }
 
     /// The entry, if `caller` may search the folder.
-    pub fn look_up(&mut self, caller: &Caller, folder: &Inode, name: &Name) -> Result<Option<Entry>, FsError> {
+    pub fn look_up(
+        &mut self,
+        caller: &Caller,
+        folder: &Inode,
+        name: &Name,
+    ) -> Result<Option<Entry>, FsError> {
         folder.folder()?;
         caller.check(folder, Permission::EXECUTE)?;
         self.entry(folder.id, name.bytes())
@@ -123,7 +128,8 @@ impl Tables {
         let last_cookie = body.last_cookie + u64::from(cookie.is_none());
         folder.body = Body::Folder(FolderBody { entries: body.entries + 1, last_cookie, ..body });
         folder.links = folder.links.checked_add(child.is_folder().into()).ok_or(FsError::TooManyLinks)?;
-        let entry = Entry { cookie: cookie.unwrap_or(Cookie(last_cookie)), file: child.id, name: name.0.clone() };
+        let entry =
+            Entry { cookie: cookie.unwrap_or(Cookie(last_cookie)), file: child.id, name: name.0.clone() };
         self.put(&name_key(folder.id, &entry.name), &entry);
         self.put(&listing_key(folder.id, entry.cookie), &entry);
         Ok(())

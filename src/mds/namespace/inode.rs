@@ -128,7 +128,7 @@ impl Inode {
 
     pub fn note_change(&mut self, now: Timestamp) {
         self.changed = now.but_after(self.changed);
- self.version += 1;
+        self.version += 1;
     }
 
     pub fn note_modification(&mut self, now: Timestamp) {

@@ -24,7 +24,12 @@ pub fn rename(
     let entry = tables.look_up(caller, &source, old_name)?.ok_or(FsError::NotFound)?;
     let existing = tables.look_up(caller, &target, new_name)?;
     if existing.as_ref().is_some_and(|existing| existing.file == entry.file) {
-        return Ok(Renamed { source: FolderChange::none(&source), target: FolderChange::none(&target), moved: None, replaced: None });
+        return Ok(Renamed {
+            source: FolderChange::none(&source),
+            target: FolderChange::none(&target),
+            moved: None,
+            replaced: None,
+        });
     }
     let mut moved = tables.inode(entry.file)?;
     let same_folder = source.id == target.id;

@@ -72,7 +72,11 @@ impl<'a> Compound<'a> {
             results: Encoder::new(),
             depends_on: Sequence::default(),
         };
-        let mut status = if matches!(compound.header.minor_version, 1 | 2) { Status::Ok } else { Status::MinorVersionMismatch };
+        let mut status = if matches!(compound.header.minor_version, 1 | 2) {
+            Status::Ok
+        } else {
+            Status::MinorVersionMismatch
+        };
         while status == Status::Ok && compound.position < compound.header.count {
             status = compound.step().await;
             if let Standing::Replay(cached) = &compound.standing {
@@ -86,7 +90,9 @@ impl<'a> Compound<'a> {
 
     async fn step(&mut self) -> Status {
         let number = self.input.get::<u32>();
-        let known = |opcode: &Opcode| self.header.minor_version > 1 || *opcode as u32 <= Opcode::ReclaimComplete as u32;
+        let known = |opcode: &Opcode| {
+            self.header.minor_version > 1 || *opcode as u32 <= Opcode::ReclaimComplete as u32
+        };
         let opcode = number.ok().and_then(Opcode::from_number).filter(known).unwrap_or(Opcode::Illegal);
         let outcome = match number.map_err(Status::from).and_then(|_| self.check_position(opcode)) {
             Ok(()) => self.dispatch(opcode).await.and_then(|body| self.check_fits(body.len()).map(|()| body)),
@@ -115,10 +121,12 @@ impl<'a> Compound<'a> {
             (Opcode::Sequence, _) if self.position > 0 => Err(Status::SequencePos),
             (BindConnToSession, Standing::In(_)) => Err(Status::NotOnlyOp),
             (Opcode::Sequence, _) | (_, Standing::In(_)) => Ok(()),
-            (ExchangeId | CreateSession | DestroySession | BindConnToSession | DestroyClientId, _) => match self.header.count {
-                1 => self.server.exports.admit(self.call.connection.peer()),
-                _ => Err(Status::NotOnlyOp),
-            },
+            (ExchangeId | CreateSession | DestroySession | BindConnToSession | DestroyClientId, _) => {
+                match self.header.count {
+                    1 => self.server.exports.admit(self.call.connection.peer()),
+                    _ => Err(Status::NotOnlyOp),
+                }
+            }
             _ => Err(Status::OpNotInSession),
         }
     }
@@ -192,8 +200,10 @@ impl<'a> Compound<'a> {
         let mut reply = Encoder::of(&CompoundReply { status, tag: self.header.tag, count: self.position });
         reply.append(self.results);
         if let Standing::In(turn) = &self.standing {
-            let asked = turn.arguments.cache_this && reply.len() <= turn.limits.cached_response_bytes_max as usize;
-            let cached = (asked || reply.len() <= ALWAYS_CACHED_BYTES_MAX).then(|| reply.clone().into_bytes());
+            let asked =
+                turn.arguments.cache_this && reply.len() <= turn.limits.cached_response_bytes_max as usize;
+            let cached =
+                (asked || reply.len() <= ALWAYS_CACHED_BYTES_MAX).then(|| reply.clone().into_bytes());
             let core = &mut *self.server.lock();
             core.state.finish_turn(turn, cached, core.now);
         }
@@ -212,7 +222,9 @@ impl<'a> Compound<'a> {
         let Standing::In(Turn { arguments, limits, .. }) = &self.standing else { return Ok(()) };
         match self.reply_bytes_with(bytes) {
             total if total > limits.response_bytes_max as usize => Err(Status::RepTooBig),
-            total if arguments.cache_this && total > limits.cached_response_bytes_max as usize => Err(Status::RepTooBigToCache),
+            total if arguments.cache_this && total > limits.cached_response_bytes_max as usize => {
+                Err(Status::RepTooBigToCache)
+            }
             _ => Ok(()),
         }
     }

@@ -14,15 +14,19 @@ use crate::mds::state::Use;
 use crate::mds::{IO_BYTES_MAX, MetadataServer};
 use crate::xdr::nfs4::Attribute::{self, *};
 use crate::xdr::nfs4::{
-    self, Attributes, Bitmap, ChangeAttrType, FileType, GetAttrArgs, GetAttrOk, LayoutType, NVerifyArgs, Status, Time, VerifyArgs,
+    self, Attributes, Bitmap, ChangeAttrType, FileType, GetAttrArgs, GetAttrOk, LayoutType, NVerifyArgs,
+    Status, Time, VerifyArgs,
 };
 use crate::xdr::{Encoder, List};
 
 /// Those that a write to a data server changes.
 pub const FROM_DATA_SERVERS: Bitmap = Bitmap::of(&[Change, Size, SpaceUsed, TimeMetadata, TimeModify]);
-const OF_THE_VOLUME: Bitmap = Bitmap::of(&[FilesAvail, FilesFree, FilesTotal, SpaceAvail, SpaceFree, SpaceTotal]);
-const WRITE_ONLY: Bitmap = Bitmap::of(&[TimeAccessSet, TimeModifySet, ModeUmask, TimeDelegAccess, TimeDelegModify]);
-const AT_EXCLUSIVE_CREATE: Bitmap = Bitmap::of(&[Size, Mode, Owner, OwnerGroup, TimeAccessSet, TimeModifySet, ModeUmask]);
+const OF_THE_VOLUME: Bitmap =
+    Bitmap::of(&[FilesAvail, FilesFree, FilesTotal, SpaceAvail, SpaceFree, SpaceTotal]);
+const WRITE_ONLY: Bitmap =
+    Bitmap::of(&[TimeAccessSet, TimeModifySet, ModeUmask, TimeDelegAccess, TimeDelegModify]);
+const AT_EXCLUSIVE_CREATE: Bitmap =
+    Bitmap::of(&[Size, Mode, Owner, OwnerGroup, TimeAccessSet, TimeModifySet, ModeUmask]);
 #[rustfmt::skip]
 const SUPPORTED: Bitmap = FROM_DATA_SERVERS.union(OF_THE_VOLUME).union(WRITE_ONLY).union(Bitmap::of(&[
     SupportedAttrs, Type, FhExpireType, LinkSupport, SymlinkSupport, NamedAttr, Fsid, UniqueHandles, LeaseTime,
@@ -96,7 +100,14 @@ fn open_arguments() -> nfs4::OpenArguments {
 
 impl MetadataServer {
     /// `mask` must have come from [`readable`].
-    pub fn attributes(&self, place: Place, inode: &Inode, usage: Usage, mask: Bitmap, minor_version: u32) -> Attributes {
+    pub fn attributes(
+        &self,
+        place: Place,
+        inode: &Inode,
+        usage: Usage,
+        mask: Bitmap,
+        minor_version: u32,
+    ) -> Attributes {
         let mut out = Encoder::new();
         let files_free = || self.commits.space().free_bytes / STORE_BYTES_PER_FILE;
         for attribute in mask.attributes() {
@@ -107,7 +118,8 @@ impl MetadataServer {
                 FhExpireType => out.put(&0u32),
                 Change => out.put(&inode.version),
                 Size => out.put(&inode.size()),
-                LinkSupport | SymlinkSupport | CanSetTime | CasePreserving | ChownRestricted | Homogeneous | NoTrunc => out.put(&true),
+                LinkSupport | SymlinkSupport | CanSetTime | CasePreserving | ChownRestricted
+                | Homogeneous | NoTrunc => out.put(&true),
                 // A file has a handle for each export that it is reached through.
                 NamedAttr | CaseInsensitive | UniqueHandles => out.put(&false),
                 Fsid => out.put(&self.volume.cluster.0),
@@ -138,7 +150,9 @@ impl MetadataServer {
                 TimeMetadata => out.put(&inode.changed),
                 TimeModify => out.put(&inode.modified),
                 FsLayoutTypes => out.put(&List::<_, 1>(vec![LayoutType::FLEX_FILES])),
-                SupportedExclusiveCreate => out.put(&AT_EXCLUSIVE_CREATE.intersection(supported(minor_version))),
+                SupportedExclusiveCreate => {
+                    out.put(&AT_EXCLUSIVE_CREATE.intersection(supported(minor_version)))
+                }
                 ChangeAttrType => out.put(&ChangeAttrType::Monotonic),
                 OpenArguments => out.put(&open_arguments()),
                 _ => &mut out,
@@ -178,7 +192,8 @@ impl Compound<'_> {
         let (mut inode, usage, delegated, current) = self
             .run(|core| {
                 let inode = core.tables.inode(place.file)?;
-                let (delegated, current) = (core.state.is_write_delegated_to_another(client, inode.id), core.is_current(&inode));
+                let (delegated, current) =
+                    (core.state.is_write_delegated_to_another(client, inode.id), core.is_current(&inode));
                 Ok((inode, core.usage(mask)?, delegated, current))
             })
             .await?;

@@ -61,7 +61,10 @@ impl<'a> Compound<'a> {
         self.run(|core| {
             let folder = core.tables.inode(place.file)?;
             searchable(&folder)?;
-            let entry = core.tables.look_up(&caller, &folder, name.as_ref().map_err(|&error| error)?)?.ok_or(Status::NoEnt)?;
+            let entry = core
+                .tables
+                .look_up(&caller, &folder, name.as_ref().map_err(|&error| error)?)?
+                .ok_or(Status::NoEnt)?;
             exports.child(&mut core.tables, peer, place, &entry.name, entry.file)?.ok_or(Status::NoEnt)
         })
         .await
@@ -74,7 +77,11 @@ impl<'a> Compound<'a> {
             let folder = core.tables.inode(place.file)?;
             let parent = searchable(&folder)?.parent;
             caller.check(&folder, Permission::EXECUTE)?;
-            if place.file == ROOT { Err(Status::NoEnt) } else { exports.parent(&mut core.tables, peer, place, parent) }
+            if place.file == ROOT {
+                Err(Status::NoEnt)
+            } else {
+                exports.parent(&mut core.tables, peer, place, parent)
+            }
         })
         .await
     }
@@ -97,7 +104,10 @@ impl<'a> Compound<'a> {
         self.child(name).await.map(|_| self.flavours())
     }
 
-    pub async fn sec_info_no_name(&mut self, SecInfoNoNameArgs(style): SecInfoNoNameArgs) -> Result<SecInfoOk, Status> {
+    pub async fn sec_info_no_name(
+        &mut self,
+        SecInfoNoNameArgs(style): SecInfoNoNameArgs,
+    ) -> Result<SecInfoOk, Status> {
         match style {
             SecInfoStyle::CurrentFh => self.place(),
             SecInfoStyle::Parent => self.parent().await,
@@ -111,7 +121,11 @@ impl<'a> Compound<'a> {
         let (read, write, execute) = (Permission::READ, Permission::WRITE, Permission::EXECUTE);
         let changes = AccessFlags::MODIFY | AccessFlags::EXTEND;
         let needs = match inode.is_folder() {
-            true => [(AccessFlags::READ, read), (changes | AccessFlags::DELETE, write | execute), (AccessFlags::LOOKUP, execute)],
+            true => [
+                (AccessFlags::READ, read),
+                (changes | AccessFlags::DELETE, write | execute),
+                (AccessFlags::LOOKUP, execute),
+            ],
             false => [(AccessFlags::READ, read), (changes, write), (AccessFlags::EXECUTE, execute)],
         };
         let mut held = self.caller(place).permissions(&inode);

@@ -13,7 +13,12 @@ const READ_HEADER_BYTES: usize = 8;
 
 impl Compound<'_> {
     /// Whether the caller may read or write the file at `place` with `stateid`.
-    pub async fn check_io(&mut self, place: Place<'_>, stateid: StateId, wanted: Share) -> Result<(), Status> {
+    pub async fn check_io(
+        &mut self,
+        place: Place<'_>,
+        stateid: StateId,
+        wanted: Share,
+    ) -> Result<(), Status> {
         let (client, caller) = (self.client()?, self.caller(place));
         if wanted.writes() {
             place.writable()?;
@@ -45,7 +50,10 @@ impl Compound<'_> {
         Ok(ReadOk { eof, data })
     }
 
-    pub async fn write(&mut self, WriteArgs { stateid, offset, mut data, .. }: WriteArgs) -> Result<WriteOk, Status> {
+    pub async fn write(
+        &mut self,
+        WriteArgs { stateid, offset, mut data, .. }: WriteArgs,
+    ) -> Result<WriteOk, Status> {
         let place = self.place()?;
         self.check_io(place, self.resolve(stateid)?, Share::WRITE).await?;
         data.truncate(IO_BYTES_MAX as usize);

@@ -57,7 +57,12 @@ impl Compound<'_> {
             group: GID.to_owned(),
         };
         let mirrors = List(vec![FlexMirror(List(vec![server]))]);
-        let content = flex_body(&FlexLayout { stripe_unit: 0, mirrors, flags: FlexFlags::empty(), stats_interval_seconds: 0 });
+        let content = flex_body(&FlexLayout {
+            stripe_unit: 0,
+            mirrors,
+            flags: FlexFlags::empty(),
+            stats_interval_seconds: 0,
+        });
         let range = handle.range();
         Layout { offset: range.start, length: range.end - range.start, io_mode, content }
     }
@@ -88,19 +93,29 @@ impl Compound<'_> {
                 inode.file().map_err(|_| Status::WrongType)?;
                 core.state.check_layout_get(client, place.file, stateid, writes)?;
                 let grant = core.grant(inode, offset, access)?;
-                Ok((grant, core.state.add_layout((client, place.file), &handle, writes, grant.node, core.now)))
+                Ok((
+                    grant,
+                    core.state.add_layout((client, place.file), &handle, writes, grant.node, core.now),
+                ))
             })
             .await?;
         // Returning on close rides along with CLOSE. Otherwise Linux would keep layouts without limit,
         // and run into the fence of a sealed segment at its next write.
-        Ok(LayoutGetOk { return_on_close: true, stateid: self.adopt(stateid), layouts: List(vec![self.layout(grant, io_mode)]) })
+        Ok(LayoutGetOk {
+            return_on_close: true,
+            stateid: self.adopt(stateid),
+            layouts: List(vec![self.layout(grant, io_mode)]),
+        })
     }
 
     pub async fn get_device_info(&mut self, arguments: GetDeviceInfoArgs) -> Result<GetDeviceInfoOk, Status> {
         check_type(arguments.layout_type)?;
-        let (node, reached) = (NodeId((&arguments.device.0[..]).get_u32()), self.call.connection.local().ip());
+        let (node, reached) =
+            (NodeId((&arguments.device.0[..]).get_u32()), self.call.connection.local().ip());
         let address = self.server.lock().cluster.address(node);
-        let address = address.filter(|&address| device_id(node, address, reached) == arguments.device).ok_or(Status::NoEnt)?;
+        let address = address
+            .filter(|&address| device_id(node, address, reached) == arguments.device)
+            .ok_or(Status::NoEnt)?;
         let version = FlexDeviceVersion {
             version: 3,
             minor_version: 0,
@@ -108,7 +123,10 @@ impl Compound<'_> {
             write_bytes_max: IO_BYTES_MAX,
             tightly_coupled: false,
         };
-        let address = flex_body(&FlexDevice { addresses: List(vec![address.for_client(reached).into()]), versions: List(vec![version]) });
+        let address = flex_body(&FlexDevice {
+            addresses: List(vec![address.for_client(reached).into()]),
+            versions: List(vec![version]),
+        });
         let reply_bytes_min = address.to_bytes().len() as u32;
         if (1..reply_bytes_min).contains(&arguments.reply_bytes_max) {
             self.failure_body = Some(GetDeviceInfoTooSmall { reply_bytes_min }.to_bytes());
@@ -116,7 +134,10 @@ impl Compound<'_> {
         }
         // Without exactly these, Linux drops the device and its connections along with its last layout.
         // No notification is ever due, as an id never changes its meaning.
-        Ok(GetDeviceInfoOk { address, notifications: arguments.notifications.intersection(NOTIFY_DEVICE_CHANGE_AND_DELETE) })
+        Ok(GetDeviceInfoOk {
+            address,
+            notifications: arguments.notifications.intersection(NOTIFY_DEVICE_CHANGE_AND_DELETE),
+        })
     }
 
     pub async fn layout_commit(&mut self, arguments: LayoutCommitArgs) -> Result<LayoutCommitOk, Status> {
@@ -128,7 +149,10 @@ impl Compound<'_> {
                 match arguments.reclaim {
                     true => core.state.check_claim(client, true, core.now)?,
                     // Linux takes this status calmly, and nothing is lost: the data servers know it all.
-                    false => core.state.check_layout_stateid(client, file, stateid).map_err(|_| Status::BadLayout)?,
+                    false => core
+                        .state
+                        .check_layout_stateid(client, file, stateid)
+                        .map_err(|_| Status::BadLayout)?,
                 }
                 Ok(size)
             })
@@ -170,15 +194,24 @@ impl Compound<'_> {
         }
         // After a restart a client only has errors to report (RFC 9737).
         if arguments.reclaim || stateid == StateId::ANONYMOUS {
-            return if self.server.lock().state.in_grace() { Ok(LayoutReturnOk(None)) } else { Err(Status::NoGrace) };
+            return if self.server.lock().state.in_grace() {
+                Ok(LayoutReturnOk(None))
+            } else {
+                Err(Status::NoGrace)
+            };
         }
         let whole = offset == 0 && length == LENGTH_ALL;
-        let rest = self.server.lock().state.return_layout((client, file), stateid, arguments.io_mode, whole)?;
+        let rest =
+            self.server.lock().state.return_layout((client, file), stateid, arguments.io_mode, whole)?;
         Ok(LayoutReturnOk(rest.map(|stateid| self.adopt(stateid))))
     }
 
     fn check_layout_held(&self, stateid: StateId) -> Result<(), Status> {
-        self.server.lock().state.check_layout_stateid(self.client()?, self.place()?.file, self.resolve(stateid)?)
+        self.server.lock().state.check_layout_stateid(
+            self.client()?,
+            self.place()?.file,
+            self.resolve(stateid)?,
+        )
     }
 
     pub async fn layout_error(&mut self, arguments: LayoutErrorArgs) -> Result<(), Status> {

@@ -10,7 +10,9 @@ use super::get_attributes::{FROM_DATA_SERVERS, Usage, readable};
 use crate::mds::error::FsError;
 use crate::mds::exports::Place;
 use crate::mds::namespace::{Cookie, Entry, Inode, Permission};
-use crate::xdr::nfs4::{Attribute, Bitmap, DirectoryEntry, DirectoryItem, ReadDirArgs, ReadDirOk, Status, Verifier};
+use crate::xdr::nfs4::{
+    Attribute, Bitmap, DirectoryEntry, DirectoryItem, ReadDirArgs, ReadDirOk, Status, Verifier,
+};
 use crate::xdr::{Encoder, Xdr};
 
 const REPLY_BYTES_MAX: usize = 1 << 20;
@@ -21,7 +23,8 @@ const END_BYTES: usize = 8;
 /// After this, files on a silent data server are listed without their sizes, so that `ls` still works.
 const REFRESH_TIME_MAX: Duration = Duration::from_secs(1);
 /// What readdir(3) itself shows. Linux looks up an entry that comes with no more.
-const BARE: Bitmap = Bitmap::of(&[Attribute::Type, Attribute::ReadDirError, Attribute::FileId, Attribute::MountedOnFileId]);
+const BARE: Bitmap =
+    Bitmap::of(&[Attribute::Type, Attribute::ReadDirError, Attribute::FileId, Attribute::MountedOnFileId]);
 
 struct Row<'a> {
     entry: Entry,
@@ -42,7 +45,8 @@ struct Page<'a> {
 impl<'a> Compound<'a> {
     async fn page(&mut self, after: Cookie, mask: Bitmap) -> Result<Page<'a>, Status> {
         let folder = self.place()?;
-        let (caller, exports, peer) = (self.caller(folder), &self.server.exports, self.call.connection.peer());
+        let (caller, exports, peer) =
+            (self.caller(folder), &self.server.exports, self.call.connection.peer());
         let needs_current = !mask.intersection(FROM_DATA_SERVERS).is_empty();
         self.run(|core| {
             let inode = core.tables.inode(folder.file)?;
@@ -55,19 +59,33 @@ impl<'a> Compound<'a> {
             let mut rows = Vec::with_capacity(entries.len());
             for entry in entries {
                 // Also hidden: an export that this client may not enter from its port.
-                if let Ok(Some(place)) = exports.child(&mut core.tables, peer, folder, &entry.name, entry.file) {
+                if let Ok(Some(place)) =
+                    exports.child(&mut core.tables, peer, folder, &entry.name, entry.file)
+                {
                     let inode = core.tables.inode(entry.file)?;
-                    rows.push(Row { current: !needs_current || core.is_current(&inode), entry, place, inode });
+                    rows.push(Row {
+                        current: !needs_current || core.is_current(&inode),
+                        entry,
+                        place,
+                        inode,
+                    });
                 }
             }
-            Ok(Page { rows, next, usage: core.usage(mask)?, searchable: caller.check(&inode, Permission::EXECUTE).is_ok() })
+            Ok(Page {
+                rows,
+                next,
+                usage: core.usage(mask)?,
+                searchable: caller.check(&inode, Permission::EXECUTE).is_ok(),
+            })
         })
         .await
     }
 
     async fn refresh_rows(&mut self, rows: &mut [Row<'a>], deadline: Instant) -> Result<(), Status> {
         let server = self.server;
-        let refresh = async |row: &Row| !row.current && timeout_at(deadline, server.refresh(row.inode.id)).await == Ok(Ok(()));
+        let refresh = async |row: &Row| {
+            !row.current && timeout_at(deadline, server.refresh(row.inode.id)).await == Ok(Ok(()))
+        };
         let refreshed = join_all(rows.iter().map(|row| refresh(row)).collect::<Vec<_>>()).await;
         self.run(|core| {
             for (row, _) in rows.iter_mut().zip(&refreshed).filter(|(_, refreshed)| **refreshed) {
@@ -102,7 +120,12 @@ impl<'a> Compound<'a> {
             for Row { entry, place, inode, current } in page.rows {
                 let mask = if current && page.searchable { mask } else { mask.intersection(BARE) };
                 let attributes = self.server.attributes(place, &inode, page.usage, mask, minor_version);
-                let item = DirectoryItem::Entry(DirectoryEntry { cookie: entry.cookie.0, name: entry.name, attributes }).to_bytes();
+                let item = DirectoryItem::Entry(DirectoryEntry {
+                    cookie: entry.cookie.0,
+                    name: entry.name,
+                    attributes,
+                })
+                .to_bytes();
                 if out.len() + item.len() + END_BYTES > bytes_max {
                     break 'pages;
                 }
@@ -111,7 +134,11 @@ impl<'a> Compound<'a> {
             next = page.next;
         }
         if out.len() + END_BYTES > bytes_max || next.is_some() && out.len() == empty_bytes {
-            return Err(if bytes_max < arguments.reply_bytes_max as usize { Status::RepTooBig } else { Status::TooSmall });
+            return Err(if bytes_max < arguments.reply_bytes_max as usize {
+                Status::RepTooBig
+            } else {
+                Status::TooSmall
+            });
         }
         out.put(&DirectoryItem::End { eof: next.is_none() });
         Ok(out)

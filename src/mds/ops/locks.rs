@@ -15,11 +15,15 @@ impl Compound<'_> {
         Status::Denied
     }
 
-    pub async fn lock(&mut self, LockArgs { kind, reclaim, offset, length, mut locker }: LockArgs) -> Result<LockOk, Status> {
+    pub async fn lock(
+        &mut self,
+        LockArgs { kind, reclaim, offset, length, mut locker }: LockArgs,
+    ) -> Result<LockOk, Status> {
         let (place, client, span) = (self.place()?, self.client()?, span(kind, offset, length)?);
         let (Locker::New { open_stateid: stateid, .. } | Locker::Existing { stateid, .. }) = &mut locker;
         *stateid = self.resolve(*stateid)?;
-        let waits_on = matches!(kind, LockType::ReadWait | LockType::WriteWait).then(|| self.server.exports.handle(place));
+        let waits_on = matches!(kind, LockType::ReadWait | LockType::WriteWait)
+            .then(|| self.server.exports.handle(place));
         let outcome = self
             .run(|core| {
                 core.tables.inode(place.file)?.file()?;
@@ -34,7 +38,10 @@ impl Compound<'_> {
         }
     }
 
-    pub async fn lock_test(&mut self, LockTestArgs { kind, offset, length, owner }: LockTestArgs) -> Result<(), Status> {
+    pub async fn lock_test(
+        &mut self,
+        LockTestArgs { kind, offset, length, owner }: LockTestArgs,
+    ) -> Result<(), Status> {
         let (file, client, span) = (self.place()?.file, self.client()?, span(kind, offset, length)?);
         let denied = self
             .run(|core| {
@@ -45,7 +52,10 @@ impl Compound<'_> {
         denied.map_or(Ok(()), |denied| Err(self.deny(&denied)))
     }
 
-    pub async fn unlock(&mut self, UnlockArgs { kind, stateid, offset, length, .. }: UnlockArgs) -> Result<UnlockOk, Status> {
+    pub async fn unlock(
+        &mut self,
+        UnlockArgs { kind, stateid, offset, length, .. }: UnlockArgs,
+    ) -> Result<UnlockOk, Status> {
         let (file, client, span) = (self.place()?.file, self.client()?, span(kind, offset, length)?);
         let stateid = self.resolve(stateid)?;
         let stateid = self.run(|core| core.state.unlock(client, file, stateid, span, core.now)).await?;

@@ -19,8 +19,13 @@ impl From<FolderChange> for ChangeInfo {
 impl Core {
     /// A delegation also promises that the file keeps its names (RFC 8881 section 10.4.4). The change has
     /// been made by now, which shows that the caller may make it; it is undone if it has to wait.
-    fn keep_promises(&mut self, client: ClientId, files: impl IntoIterator<Item = FileId>) -> Result<(), Status> {
-        let delegated: Vec<_> = files.into_iter().filter(|&file| self.state.may_be_delegated_to_another(client, file)).collect();
+    fn keep_promises(
+        &mut self,
+        client: ClientId,
+        files: impl IntoIterator<Item = FileId>,
+    ) -> Result<(), Status> {
+        let delegated: Vec<_> =
+            files.into_iter().filter(|&file| self.state.may_be_delegated_to_another(client, file)).collect();
         if delegated.is_empty() {
             return Ok(());
         }
@@ -44,18 +49,31 @@ impl Compound<'_> {
             CreateType::Character(numbers) => Body::Character(device(numbers)),
             CreateType::Socket => Body::Socket,
             CreateType::Fifo => Body::Fifo,
-            CreateType::Regular | CreateType::AttributeDirectory | CreateType::NamedAttribute => return Err(Status::BadType),
+            CreateType::Regular | CreateType::AttributeDirectory | CreateType::NamedAttribute => {
+                return Err(Status::BadType);
+            }
         };
         let (caller, name) = (self.caller(place), Name::new(arguments.name)?);
         let wanted = Wanted::at_creation(&arguments.attributes, self.header.minor_version)?;
         let (inode, change) = self
             .run(|core| {
                 let folder = core.tables.inode(place.file)?;
-                Ok(namespace::create(&mut core.tables, &caller, folder, &name, body.clone(), &wanted.changes, clock::now())?)
+                Ok(namespace::create(
+                    &mut core.tables,
+                    &caller,
+                    folder,
+                    &name,
+                    body.clone(),
+                    &wanted.changes,
+                    clock::now(),
+                )?)
             })
             .await?;
         self.move_to(place.with(inode.id));
-        Ok(CreateOk { change: change.into(), attributes_set: arguments.attributes.mask.difference(Bitmap::of(&[Attribute::Size])) })
+        Ok(CreateOk {
+            change: change.into(),
+            attributes_set: arguments.attributes.mask.difference(Bitmap::of(&[Attribute::Size])),
+        })
     }
 
     pub async fn link(&mut self, LinkArgs(name): LinkArgs) -> Result<LinkOk, Status> {
@@ -78,7 +96,8 @@ impl Compound<'_> {
         let (caller, name) = (self.caller(place), Name::new(name)?);
         self.run(|core| {
             let folder = core.tables.inode(place.file)?;
-            let (unlinked, change) = namespace::remove(&mut core.tables, &caller, folder, &name, clock::now())?;
+            let (unlinked, change) =
+                namespace::remove(&mut core.tables, &caller, folder, &name, clock::now())?;
             core.keep_promises(client, unlinked.0.file().is_ok().then_some(unlinked.0.id))?;
             core.dispose(unlinked)?;
             Ok(RemoveOk(change.into()))
@@ -91,10 +110,17 @@ impl Compound<'_> {
         if !from.shares_export_with(to) {
             return Err(Status::XDev);
         }
-        let (caller, old_name, new_name) = (self.caller(to), Name::new(arguments.old_name)?, Name::new(arguments.new_name)?);
+        let (caller, old_name, new_name) =
+            (self.caller(to), Name::new(arguments.old_name)?, Name::new(arguments.new_name)?);
         self.run(|core| {
             let (source, target) = (core.tables.inode(from.file)?, core.tables.inode(to.file)?);
-            let renamed = namespace::rename(&mut core.tables, &caller, (source, &old_name), (target, &new_name), clock::now())?;
+            let renamed = namespace::rename(
+                &mut core.tables,
+                &caller,
+                (source, &old_name),
+                (target, &new_name),
+                clock::now(),
+            )?;
             let touched = renamed.moved.iter().chain(renamed.replaced.as_ref().map(|replaced| &replaced.0));
             core.keep_promises(client, touched.filter(|inode| inode.file().is_ok()).map(|inode| inode.id))?;
             renamed.replaced.map(|replaced| core.dispose(replaced)).transpose()?;

@@ -84,20 +84,32 @@ impl Opening<'_> {
     /// Two nodes that booted together can well pick the same verifier, from their clock ticks and a pid.
     fn own_verifier(&self, core: &mut Core, verifier: [u8; 8]) -> Result<[u8; 8], Status> {
         let mut digest = [0; 8];
-        blake3::Hasher::new().update(&verifier).update(core.state.owner_of(self.client)?).finalize_xof().fill(&mut digest);
+        blake3::Hasher::new()
+            .update(&verifier)
+            .update(core.state.owner_of(self.client)?)
+            .finalize_xof()
+            .fill(&mut digest);
         Ok(digest)
     }
 
-    fn create(&self, core: &mut Core, folder: Inode, name: &Name, creation: &Creation) -> Result<Found, Status> {
+    fn create(
+        &self,
+        core: &mut Core,
+        folder: Inode,
+        name: &Name,
+        creation: &Creation,
+    ) -> Result<Found, Status> {
         self.place.writable()?;
         core.check_open(self.client, &self.arguments.owner.owner, None, self.share)?;
         let verifier = match creation.if_present {
             IfPresent::Verify(verifier) => Some(self.own_verifier(core, verifier)?),
             _ => None,
         };
-        let stripe = stripe_for(&self.server.policies, |path| core.tables.is_under(folder.id, name, path) == Ok(true));
+        let stripe =
+            stripe_for(&self.server.policies, |path| core.tables.is_under(folder.id, name, path) == Ok(true));
         let (body, changes) = (Body::empty_file(stripe, verifier), &creation.wanted.changes);
-        let (mut inode, change) = namespace::create(&mut core.tables, &self.caller, folder, name, body, changes, clock::now())?;
+        let (mut inode, change) =
+            namespace::create(&mut core.tables, &self.caller, folder, name, body, changes, clock::now())?;
         if let Some(size @ 1..) = creation.wanted.size {
             core.resize(&mut inode, size)?;
             core.tables.put_inode(&inode);
@@ -153,13 +165,17 @@ impl Opening<'_> {
             Claim::Null(name) => return self.by_name(core, name),
             Claim::Fh | Claim::Previous(_) => (self.place.file, None),
             Claim::DelegateCurrentFh(stateid) => (self.place.file, Some(*stateid)),
-            Claim::DelegateCurrent { stateid, name } => (core.tables.entry(self.place.file, name)?.ok_or(Status::NoEnt)?.file, Some(*stateid)),
+            Claim::DelegateCurrent { stateid, name } => {
+                (core.tables.entry(self.place.file, name)?.ok_or(Status::NoEnt)?.file, Some(*stateid))
+            }
             Claim::DelegatePrevious(_) | Claim::DelegatePreviousFh => return Err(Status::NotSupp),
         };
         let inode = core.tables.inode(file)?;
-        let delegated = delegation.map(|stateid| core.state.find_delegation(self.client, file, stateid)).transpose()?;
+        let delegated =
+            delegation.map(|stateid| core.state.find_delegation(self.client, file, stateid)).transpose()?;
         // The open exists already, and the mode may have changed since: a file made read-only is still written.
-        let was_allowed = reclaim && self.caller.controls(&inode) || delegated.is_some_and(|kind| kind.write || !self.share.writes());
+        let was_allowed = reclaim && self.caller.controls(&inode)
+            || delegated.is_some_and(|kind| kind.write || !self.share.writes());
         self.admit(core, &inode, !was_allowed)?;
         Ok(Found::as_it_is(inode, ChangeInfo::default()))
     }
@@ -168,7 +184,9 @@ impl Opening<'_> {
         let (client, file, wants) = (self.client, inode.id, self.arguments.access);
         let reclaimed = |write, times| Ok(DelegationKind { write, times });
         let choice = match self.arguments.claim {
-            Claim::Null(_) | Claim::Fh => core.state.choose_delegation(&Offer { client, file, share: self.share, wants }, core.now),
+            Claim::Null(_) | Claim::Fh => {
+                core.state.choose_delegation(&Offer { client, file, share: self.share, wants }, core.now)
+            }
             Claim::Previous(DelegationType::Read) => reclaimed(false, false),
             Claim::Previous(DelegationType::ReadWithTimes) => reclaimed(false, true),
             Claim::Previous(DelegationType::Write) if self.share.writes() => reclaimed(true, false),
@@ -188,7 +206,12 @@ impl Opening<'_> {
             Err(why) => return Delegation::NoneExplained(why),
         };
         // An entry that allows nothing: the client asks ACCESS about each user.
-        let permissions = Ace { kind: AceType::Allow, flags: AceFlags::empty(), mask: AceMask::empty(), who: Default::default() };
+        let permissions = Ace {
+            kind: AceType::Allow,
+            flags: AceFlags::empty(),
+            mask: AceMask::empty(),
+            who: Default::default(),
+        };
         let read = ReadDelegation { stateid, recall: false, permissions: permissions.clone() };
         // With no space promised, close() still flushes, and so still reports a full drive.
         let write = WriteDelegation { stateid, recall: false, space_limit: SpaceLimit::Size(0), permissions };
@@ -211,8 +234,13 @@ impl Opening<'_> {
             && delegation_stateid(&delegation).is_some()
             && !core.state.has_open(self.client, owner, file);
         flags.set(OpenFlags::NO_OPEN_STATEID, replaces_open);
-        let stateid = if replaces_open { StateId::ANONYMOUS } else { core.add_open(self.client, owner, file, self.share) };
-        let reply = OpenOk { stateid, change: found.change, flags, attributes_set: found.attributes_set, delegation };
+        let stateid = if replaces_open {
+            StateId::ANONYMOUS
+        } else {
+            core.add_open(self.client, owner, file, self.share)
+        };
+        let reply =
+            OpenOk { stateid, change: found.change, flags, attributes_set: found.attributes_set, delegation };
         Ok((found, reply))
     }
 }
@@ -228,7 +256,9 @@ fn delegation_stateid(delegation: &Delegation) -> Option<StateId> {
 impl Compound<'_> {
     pub async fn open(&mut self, arguments: OpenArgs) -> Result<OpenOk, Status> {
         let place = self.place()?;
-        if ShareAccess::from_bits(arguments.access.bits()).is_none() || arguments.create.is_some() && !matches!(arguments.claim, Claim::Null(_)) {
+        if ShareAccess::from_bits(arguments.access.bits()).is_none()
+            || arguments.create.is_some() && !matches!(arguments.claim, Claim::Null(_))
+        {
             return Err(Status::Inval);
         }
         let opening = Opening {
@@ -238,7 +268,11 @@ impl Compound<'_> {
             place,
             caller: self.caller(place),
             share: Share::new(arguments.access, arguments.deny)?,
-            creation: arguments.create.as_ref().map(|how| Creation::new(how, self.header.minor_version)).transpose()?,
+            creation: arguments
+                .create
+                .as_ref()
+                .map(|how| Creation::new(how, self.header.minor_version))
+                .transpose()?,
         };
         let (found, reply) = self.run(|core| opening.run(core)).await?;
         self.server.wait_for(&found.fences).await;

@@ -33,7 +33,9 @@ impl Compound<'_> {
         }
         let (principal, address) = (self.principal(), self.call.connection.peer().ip());
         let update = arguments.flags.contains(ExchangeIdFlags::UPD_CONFIRMED_REC_A);
-        let exchanged = self.run(|core| core.exchange_id((&arguments.owner, arguments.verifier), principal, address, update)).await?;
+        let exchanged = self
+            .run(|core| core.exchange_id((&arguments.owner, arguments.verifier), principal, address, update))
+            .await?;
         let mut flags = ExchangeIdFlags::USE_PNFS_MDS;
         flags.set(ExchangeIdFlags::CONFIRMED_R, exchanged.confirmed);
         // Owner and scope stay the same over restarts, or clients would not reclaim.
@@ -46,33 +48,53 @@ impl Compound<'_> {
             server_minor_id: 0,
             server_major_id: identity.clone(),
             server_scope: identity,
-            implementation: Some(Implementation { domain: Bytes::new(), name: SERVER_NAME.into(), date: Time::default() }),
+            implementation: Some(Implementation {
+                domain: Bytes::new(),
+                name: SERVER_NAME.into(),
+                date: Time::default(),
+            }),
         })
     }
 
     pub async fn create_session(&mut self, arguments: CreateSessionArgs) -> Result<CreateSessionOk, Status> {
-        let (principal, connection, minor_version) = (self.principal(), &self.call.connection, self.header.minor_version);
+        let (principal, connection, minor_version) =
+            (self.principal(), &self.call.connection, self.header.minor_version);
         self.run(|core| core.create_session(&arguments, principal, connection, minor_version)).await
     }
 
-    pub async fn destroy_session(&mut self, DestroySessionArgs(session): DestroySessionArgs) -> Result<(), Status> {
-        if self.turn().is_ok_and(|turn| turn.arguments.session == session) && self.position + 1 < self.header.count {
+    pub async fn destroy_session(
+        &mut self,
+        DestroySessionArgs(session): DestroySessionArgs,
+    ) -> Result<(), Status> {
+        if self.turn().is_ok_and(|turn| turn.arguments.session == session)
+            && self.position + 1 < self.header.count
+        {
             return Err(Status::NotOnlyOp);
         }
         self.server.lock().state.destroy_session(session, &self.call.connection)
     }
 
-    pub async fn destroy_client_id(&mut self, DestroyClientIdArgs(client): DestroyClientIdArgs) -> Result<(), Status> {
+    pub async fn destroy_client_id(
+        &mut self,
+        DestroyClientIdArgs(client): DestroyClientIdArgs,
+    ) -> Result<(), Status> {
         self.run(|core| core.destroy_client(client)).await
     }
 
-    pub async fn bind_connection(&mut self, arguments: BindConnToSessionArgs) -> Result<BindConnToSessionOk, Status> {
+    pub async fn bind_connection(
+        &mut self,
+        arguments: BindConnToSessionArgs,
+    ) -> Result<BindConnToSessionOk, Status> {
         let channels = match arguments.channels {
             ChannelsAsked::Fore => ChannelsBound::Fore,
             ChannelsAsked::Back => ChannelsBound::Back,
             ChannelsAsked::ForeOrBoth | ChannelsAsked::BackOrBoth => ChannelsBound::Both,
         };
-        self.server.lock().state.bind_connection(arguments.session, &self.call.connection, channels != ChannelsBound::Fore)?;
+        self.server.lock().state.bind_connection(
+            arguments.session,
+            &self.call.connection,
+            channels != ChannelsBound::Fore,
+        )?;
         Ok(BindConnToSessionOk { session: arguments.session, channels, rdma: false })
     }
 
@@ -83,14 +105,18 @@ impl Compound<'_> {
 
     pub async fn sequence(&mut self, arguments: SequenceArgs) -> Result<SequenceOk, Status> {
         let start = self.input.peek(FINGERPRINT_BYTES);
-        let fingerprint = foldhash::fast::FixedState::default().hash_one((self.principal().0, self.header.count, start));
+        let fingerprint =
+            foldhash::fast::FixedState::default().hash_one((self.principal().0, self.header.count, start));
         let request = (self.call.record_bytes, self.header.count, fingerprint);
         let core = &mut *self.server.lock();
         let reply;
-        (self.standing, reply) = match core.state.sequence(arguments, &self.call.connection, request, core.now)? {
-            Sequenced::New(turn, reply) => (Standing::In(turn), reply),
-            Sequenced::Retry(reply, cached) => (cached.map_or(Standing::Forgotten, Standing::Replay), reply),
-        };
+        (self.standing, reply) =
+            match core.state.sequence(arguments, &self.call.connection, request, core.now)? {
+                Sequenced::New(turn, reply) => (Standing::In(turn), reply),
+                Sequenced::Retry(reply, cached) => {
+                    (cached.map_or(Standing::Forgotten, Standing::Replay), reply)
+                }
+            };
         Ok(reply)
     }
 
@@ -103,7 +129,10 @@ impl Compound<'_> {
         self.run(|core| core.complete_reclaim(client)).await
     }
 
-    pub async fn test_stateid(&mut self, TestStateIdArgs(stateids): TestStateIdArgs) -> Result<TestStateIdOk, Status> {
+    pub async fn test_stateid(
+        &mut self,
+        TestStateIdArgs(stateids): TestStateIdArgs,
+    ) -> Result<TestStateIdOk, Status> {
         let (client, core) = (self.client()?, self.server.lock());
         Ok(TestStateIdOk(stateids.iter().map(|&stateid| core.state.test_stateid(client, stateid)).collect()))
     }

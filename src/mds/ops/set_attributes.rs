@@ -8,7 +8,9 @@ use crate::clock;
 use crate::layout::Timestamp;
 use crate::mds::cluster::Fence;
 use crate::mds::core::Core;
-use crate::mds::namespace::{Caller, Changes, Inode, NewTime, Permission, change_attributes, drop_privileges};
+use crate::mds::namespace::{
+    Caller, Changes, Inode, NewTime, Permission, change_attributes, drop_privileges,
+};
 use crate::mds::state::{Share, Use};
 use crate::xdr::Decoder;
 use crate::xdr::nfs4::{Attribute, Attributes, ModeUmask, SetAttrArgs, SetAttrOk, SetTime, Status, Time};
@@ -24,7 +26,11 @@ pub struct Wanted {
 
 fn id(text: Bytes) -> Result<u32, Status> {
     let digits = str::from_utf8(&text).ok().filter(|text| text.bytes().all(|byte| byte.is_ascii_digit()));
-    digits.and_then(|digits| digits.parse().ok()).ok_or(if text.is_empty() { Status::Inval } else { Status::BadOwner })
+    digits.and_then(|digits| digits.parse().ok()).ok_or(if text.is_empty() {
+        Status::Inval
+    } else {
+        Status::BadOwner
+    })
 }
 
 fn mode(bits: u32) -> Result<u32, Status> {
@@ -76,7 +82,8 @@ impl Wanted {
 
     /// For a file that is about to be made.
     pub fn at_creation(attributes: &Attributes, minor_version: u32) -> Result<Self, Status> {
-        Self::decode(attributes, minor_version).and_then(|wanted| if wanted.has_delegated_times() { Err(Status::Inval) } else { Ok(wanted) })
+        Self::decode(attributes, minor_version)
+            .and_then(|wanted| if wanted.has_delegated_times() { Err(Status::Inval) } else { Ok(wanted) })
     }
 }
 
@@ -93,7 +100,10 @@ impl Core {
 }
 
 impl Compound<'_> {
-    pub async fn set_attr(&mut self, SetAttrArgs { stateid, attributes }: SetAttrArgs) -> Result<SetAttrOk, Status> {
+    pub async fn set_attr(
+        &mut self,
+        SetAttrArgs { stateid, attributes }: SetAttrArgs,
+    ) -> Result<SetAttrOk, Status> {
         let (place, client, stateid) = (self.place()?.writable()?, self.client()?, self.resolve(stateid)?);
         let (file, caller) = (place.file, self.caller(place));
         let wanted = Wanted::decode(&attributes, self.header.minor_version)?;
@@ -132,7 +142,8 @@ impl Compound<'_> {
                 change_attributes(&caller, &mut inode, &wanted.changes, now)?;
                 inode.accessed = wanted.delegated_access.unwrap_or(inode.accessed);
                 // Linux also sends what utimes() set this way, so a time is taken as it is, past or future.
-                if let Some(modified) = wanted.delegated_modify.filter(|&modified| modified != inode.modified) {
+                if let Some(modified) = wanted.delegated_modify.filter(|&modified| modified != inode.modified)
+                {
                     inode.note_change(modified.min(now));
                     inode.modified = modified;
                 }

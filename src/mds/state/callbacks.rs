@@ -14,8 +14,8 @@ use crate::mds::MetadataServer;
 use crate::mds::error::FsError;
 use crate::rpc::{Connection, Credential, Target};
 use crate::xdr::nfs4::{
-    CALLBACK_VERSION, CallbackSecurity, CbCompoundArgs, CbNotifyLockArgs, CbOpcode, CbSequenceArgs, CbSequenceOk,
-    ChannelAttributes, ClientId, CompoundReply, Procedure, SessionId, Status,
+    CALLBACK_VERSION, CallbackSecurity, CbCompoundArgs, CbNotifyLockArgs, CbOpcode, CbSequenceArgs,
+    CbSequenceOk, ChannelAttributes, ClientId, CompoundReply, Procedure, SessionId, Status,
 };
 use crate::xdr::{Decoder, Encoder, List, Opaque, Xdr};
 
@@ -63,7 +63,8 @@ impl BackChannel {
             return Err(Status::EncrAlgUnsupp);
         }
         let (version, procedure) = (CALLBACK_VERSION, Procedure::Compound as u32);
-        self.route.lock().target = credential.map(|credential| Target { program, version, procedure, credential });
+        self.route.lock().target =
+            credential.map(|credential| Target { program, version, procedure, credential });
         Ok(())
     }
 
@@ -92,8 +93,20 @@ impl BackChannel {
         let mut last_sequence = self.last_sequence.lock().await;
         let (connection, target) = self.way()?;
         let sequence = last_sequence.wrapping_add(1);
-        let mut call = Encoder::of(&CbCompoundArgs { tag: Opaque::default(), minor_version: self.minor_version, callback_ident: 0, count: 2 });
-        let slot = CbSequenceArgs { session: self.session, sequence, slot: 0, highest_slot: 0, cache_this: false, referring: List::default() };
+        let mut call = Encoder::of(&CbCompoundArgs {
+            tag: Opaque::default(),
+            minor_version: self.minor_version,
+            callback_ident: 0,
+            count: 2,
+        });
+        let slot = CbSequenceArgs {
+            session: self.session,
+            sequence,
+            slot: 0,
+            highest_slot: 0,
+            cache_this: false,
+            referring: List::default(),
+        };
         call.put(&CbOpcode::Sequence).put(&slot).put(&opcode).raw(arguments);
 
         let mut reply = timeout(CALL_TIMEOUT, connection.call(&target, call)).await.ok()?.ok()?;
@@ -114,7 +127,8 @@ impl BackChannel {
 
 impl State {
     pub(super) fn back_channel(&self, client: ClientId) -> Option<Arc<BackChannel>> {
-        let sessions = self.clients.get(&client)?.sessions.iter().rev().filter_map(|id| self.sessions.get(id));
+        let sessions =
+            self.clients.get(&client)?.sessions.iter().rev().filter_map(|id| self.sessions.get(id));
         sessions.map(|session| &session.back).find(|back| back.way().is_some()).cloned()
     }
 
@@ -125,7 +139,12 @@ impl State {
 }
 
 impl MetadataServer {
-    pub(super) async fn call_back(&self, client: ClientId, opcode: CbOpcode, arguments: &Bytes) -> Option<(Status, Decoder)> {
+    pub(super) async fn call_back(
+        &self,
+        client: ClientId,
+        opcode: CbOpcode,
+        arguments: &Bytes,
+    ) -> Option<(Status, Decoder)> {
         let channel = self.lock().state.back_channel(client)?;
         channel.call(opcode, arguments).await
     }
@@ -143,7 +162,9 @@ impl MetadataServer {
 
     async fn deliver(self: Arc<Self>, callback: Callback) {
         match callback {
-            Callback::NotifyLock(notice) => drop(self.call_back(notice.owner.client, CbOpcode::NotifyLock, &notice.to_bytes()).await),
+            Callback::NotifyLock(notice) => {
+                drop(self.call_back(notice.owner.client, CbOpcode::NotifyLock, &notice.to_bytes()).await)
+            }
             Callback::Recall(serial) => self.recall(serial).await,
         }
     }
@@ -154,7 +175,9 @@ impl MetadataServer {
             let Some((client, opcode, arguments)) = self.lock().state.recall_call(serial) else { return };
             match self.call_back(client, opcode, &arguments).await {
                 Some((Status::Ok, _)) => return,
-                Some((Status::NoMatchingLayout, _)) => return drop(self.transact(|core| core.release(serial)) as (Result<_, FsError>, _)),
+                Some((Status::NoMatchingLayout, _)) => {
+                    return drop(self.transact(|core| core.release(serial)) as (Result<_, FsError>, _));
+                }
                 // Also BADHANDLE and BAD_STATEID: the recall may have overtaken the grant.
                 _ => sleep(pause).await,
             }
@@ -169,8 +192,14 @@ impl State {
         use super::holdings::Holding;
         let entry = self.entries.get(&serial)?;
         match &entry.holding {
-            Holding::Delegation(delegation) => Some((entry.client, CbOpcode::Recall, delegation.recall_arguments(self.stateid(serial)).to_bytes())),
-            Holding::Layout(layout) => Some((entry.client, CbOpcode::LayoutRecall, layout.recall_arguments()?.to_bytes())),
+            Holding::Delegation(delegation) => Some((
+                entry.client,
+                CbOpcode::Recall,
+                delegation.recall_arguments(self.stateid(serial)).to_bytes(),
+            )),
+            Holding::Layout(layout) => {
+                Some((entry.client, CbOpcode::LayoutRecall, layout.recall_arguments()?.to_bytes()))
+            }
             _ => None,
         }
     }

@@ -67,10 +67,19 @@ impl State {
     }
 
     pub(super) fn is_silent(&self, id: ClientId, now: Instant) -> bool {
-        self.clients.get(&id).is_some_and(|client| client.expulsion.is_some() || now > client.renewed_at + self.lease)
+        self.clients
+            .get(&id)
+            .is_some_and(|client| client.expulsion.is_some() || now > client.renewed_at + self.lease)
     }
 
-    fn add_client(&mut self, owner: &[u8], verifier: Verifier, principal: Principal, address: IpAddr, now: Instant) -> ClientId {
+    fn add_client(
+        &mut self,
+        owner: &[u8],
+        verifier: Verifier,
+        principal: Principal,
+        address: IpAddr,
+        now: Instant,
+    ) -> ClientId {
         // A client only compares its id with others, so a 24-bit term leaves room enough for the serial.
         let id = ClientId(u64::from(self.term.0) << 40 ^ self.next_serial());
         let owner = Bytes::copy_from_slice(owner);
@@ -126,12 +135,20 @@ impl Core {
             }
             match (known.principal == principal, known.verifier == verifier) {
                 _ if known.expulsion.is_some() => self.expel(id)?,
-                (true, true) => return Ok(Exchanged { client: id, sequence: known.create_sequence.wrapping_add(1), confirmed: true }),
+                (true, true) => {
+                    return Ok(Exchanged {
+                        client: id,
+                        sequence: known.create_sequence.wrapping_add(1),
+                        confirmed: true,
+                    });
+                }
                 (false, _) if update => return Err(Status::Perm),
                 (true, false) if update => return Err(Status::NotSame),
                 // It has rebooted. The old incarnation goes when the new one is confirmed.
                 (true, false) => {}
-                (false, _) if silent || known.sessions.is_empty() && known.entries.is_empty() => self.expel(id)?,
+                (false, _) if silent || known.sessions.is_empty() && known.entries.is_empty() => {
+                    self.expel(id)?
+                }
                 (false, _) => return Err(Status::ClientIdInUse),
             }
         }

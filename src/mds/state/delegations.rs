@@ -17,8 +17,8 @@ use crate::mds::cluster::Fence;
 use crate::mds::core::Core;
 use crate::mds::error::FsError;
 use crate::xdr::nfs4::{
-    Attribute, Bitmap, CbGetAttrArgs, CbGetAttrOk, CbOpcode, CbRecallArgs, ClientId, FileHandle, ShareAccess, StateId, Status,
-    WhyNoDelegation,
+    Attribute, Bitmap, CbGetAttrArgs, CbGetAttrOk, CbOpcode, CbRecallArgs, ClientId, FileHandle, ShareAccess,
+    StateId, Status, WhyNoDelegation,
 };
 use crate::xdr::{Decoder, Xdr};
 
@@ -88,7 +88,9 @@ impl State {
     /// A write delegation is its file's only one.
     pub(super) fn write_delegation(&self, file: FileId) -> Option<(ClientId, Serial, &Delegation)> {
         let (&client, &serial) = self.files.get(&file)?.delegations.first_key_value()?;
-        self.delegation_at(serial).filter(|delegation| delegation.kind.write).map(|delegation| (client, serial, delegation))
+        self.delegation_at(serial)
+            .filter(|delegation| delegation.kind.write)
+            .map(|delegation| (client, serial, delegation))
     }
 
     pub fn is_write_delegated_to_another(&self, client: ClientId, file: FileId) -> bool {
@@ -97,10 +99,19 @@ impl State {
 
     /// In grace nobody knows yet.
     pub fn may_be_delegated_to_another(&self, client: ClientId, file: FileId) -> bool {
-        self.in_grace() || self.files.get(&file).is_some_and(|state| state.delegations.keys().any(|&holder| holder != client))
+        self.in_grace()
+            || self
+                .files
+                .get(&file)
+                .is_some_and(|state| state.delegations.keys().any(|&holder| holder != client))
     }
 
-    pub fn find_delegation(&self, client: ClientId, file: FileId, stateid: StateId) -> Result<DelegationKind, Status> {
+    pub fn find_delegation(
+        &self,
+        client: ClientId,
+        file: FileId,
+        stateid: StateId,
+    ) -> Result<DelegationKind, Status> {
         match self.find(client, file, stateid)?.1 {
             Holding::Delegation(delegation) => Ok(delegation.kind),
             _ => Err(Status::BadStateId),
@@ -110,17 +121,24 @@ impl State {
     /// Whether a delegation would conflict with nothing that is held now.
     pub fn can_delegate(&self, client: ClientId, file: FileId, write: bool) -> bool {
         let Some(state) = self.files.get(&file) else { return true };
-        let is_foreign_writer = |serial| self.entries.get(serial).is_some_and(|entry| entry.client != client && entry.holding.writes());
+        let is_foreign_writer = |serial| {
+            self.entries.get(serial).is_some_and(|entry| entry.client != client && entry.holding.writes())
+        };
         let shared = match write {
             true => !state.delegations.is_empty() || state.opens_of(client).count() < state.opens.len(),
             false => {
-                self.write_delegation(file).is_some() || state.shares.has_writer() && state.opens.values().any(is_foreign_writer)
+                self.write_delegation(file).is_some()
+                    || state.shares.has_writer() && state.opens.values().any(is_foreign_writer)
             }
         };
         !shared && !state.shares.denies_any() && !state.delegations.contains_key(&client)
     }
 
-    pub fn choose_delegation(&mut self, offer: &Offer, now: Instant) -> Result<DelegationKind, WhyNoDelegation> {
+    pub fn choose_delegation(
+        &mut self,
+        offer: &Offer,
+        now: Instant,
+    ) -> Result<DelegationKind, WhyNoDelegation> {
         let Offer { client, file, share, wants } = *offer;
         let want = wants & ShareAccess::WANT_MASK;
         if want == ShareAccess::WANT_NO_DELEG {
@@ -129,7 +147,10 @@ impl State {
             return Err(WhyNoDelegation::Cancelled);
         }
         let (write, asked) = (share.writes(), !want.is_empty());
-        let reopened = self.clients.get_mut(&client).is_some_and(|client| client.recently_opened.insert(file, ()).is_some());
+        let reopened = self
+            .clients
+            .get_mut(&client)
+            .is_some_and(|client| client.recently_opened.insert(file, ()).is_some());
         let replaces_open = wants.contains(ShareAccess::WANT_OPEN_XOR_DELEGATION);
         let has_writer = self.files.get(&file).is_some_and(|state| state.shares.has_writer());
         let pays = if write { reopened } else { (reopened || replaces_open) && !has_writer };
@@ -137,16 +158,30 @@ impl State {
         if contended || !self.can_delegate(client, file, write) {
             return Err(WhyNoDelegation::Contention { will_push: false });
         }
-        if !(asked || pays) || !self.has_room(client, Kind::Delegation) || self.back_channel(client).is_none() {
+        if !(asked || pays) || !self.has_room(client, Kind::Delegation) || self.back_channel(client).is_none()
+        {
             return Err(WhyNoDelegation::Resource { will_signal: false });
         }
         // Reads do not change the access time here, and delegating it would make every reader write it back.
-        Ok(DelegationKind { write, times: wants.contains(ShareAccess::WANT_DELEG_TIMESTAMPS) && (write || asked) })
+        Ok(DelegationKind {
+            write,
+            times: wants.contains(ShareAccess::WANT_DELEG_TIMESTAMPS) && (write || asked),
+        })
     }
 
-    pub fn add_delegation(&mut self, (client, file): (ClientId, FileId), handle: FileHandle, kind: DelegationKind, (change, size): (u64, u64)) -> StateId {
+    pub fn add_delegation(
+        &mut self,
+        (client, file): (ClientId, FileId),
+        handle: FileHandle,
+        kind: DelegationKind,
+        (change, size): (u64, u64),
+    ) -> StateId {
         let last_view = HolderView { change, size, accessed: None, modified: None };
-        let serial = self.insert(client, file, Holding::Delegation(Delegation { kind, handle, tenure: Tenure::Held, last_view }));
+        let serial = self.insert(
+            client,
+            file,
+            Holding::Delegation(Delegation { kind, handle, tenure: Tenure::Held, last_view }),
+        );
         self.files.entry(file).or_default().delegations.insert(client, serial);
         self.advance(serial)
     }
@@ -160,7 +195,9 @@ impl State {
     /// Says whether the holder has new changes that are still only in its cache (RFC 8881 section 10.4.3).
     pub fn note_view(&mut self, file: FileId, view: HolderView, known_size: u64) -> bool {
         let serial = self.write_delegation(file).map(|(_, serial, _)| serial);
-        let Some(Holding::Delegation(delegation)) = serial.and_then(|serial| self.holding_mut(serial)) else { return false };
+        let Some(Holding::Delegation(delegation)) = serial.and_then(|serial| self.holding_mut(serial)) else {
+            return false;
+        };
         let last = std::mem::replace(&mut delegation.last_view, view);
         view.change > last.change || view.size != last.size && view.size > known_size
     }
@@ -168,10 +205,20 @@ impl State {
 
 impl Core {
     /// Recalls the delegations that `usage` by `client` conflicts with, and waits until they are gone.
-    pub fn clear_delegations(&mut self, client: Option<ClientId>, file: FileId, usage: Use) -> Result<(), FsError> {
+    pub fn clear_delegations(
+        &mut self,
+        client: Option<ClientId>,
+        file: FileId,
+        usage: Use,
+    ) -> Result<(), FsError> {
         let Some(state) = self.state.files.get(&file) else { return Ok(()) };
         let conflicting: Vec<_> = match usage {
-            Use::Read => self.state.write_delegation(file).map(|(holder, serial, _)| (holder, serial)).into_iter().collect(),
+            Use::Read => self
+                .state
+                .write_delegation(file)
+                .map(|(holder, serial, _)| (holder, serial))
+                .into_iter()
+                .collect(),
             Use::Change => state.delegations.iter().map(|(&holder, &serial)| (holder, serial)).collect(),
         };
         let others = conflicting.into_iter().filter(|&(holder, _)| Some(holder) != client);
@@ -191,7 +238,9 @@ impl Core {
                 Tenure::Recalled(self.now)
             }
             Tenure::Recalled(at) if self.now < *at + self.state.lease => return Err(FsError::Wait),
-            Tenure::Recalled(_) => Tenure::Revoking(if delegation.kind.write { self.seal(file)? } else { Vec::new() }),
+            Tenure::Recalled(_) => {
+                Tenure::Revoking(if delegation.kind.write { self.seal(file)? } else { Vec::new() })
+            }
             Tenure::Revoking(fences) => {
                 self.await_fences(&fences.clone())?;
                 return self.revoke(serial);
@@ -205,7 +254,8 @@ impl Core {
 
     fn revoke(&mut self, serial: Serial) -> Result<(), FsError> {
         let Some(entry) = self.state.entries.get_mut(&serial) else { return Ok(()) };
-        let (holder, file, holding) = (entry.client, entry.file, std::mem::replace(&mut entry.holding, Holding::Revoked));
+        let (holder, file, holding) =
+            (entry.client, entry.file, std::mem::replace(&mut entry.holding, Holding::Revoked));
         self.state.files.entry(file).or_default().delegations.remove(&holder);
         self.state.drop_if_unused(file);
         if let Some(client) = self.state.clients.get_mut(&holder) {
@@ -217,7 +267,12 @@ impl Core {
         self.after_release(file, &holding)
     }
 
-    pub fn return_delegation(&mut self, client: ClientId, file: FileId, stateid: StateId) -> Result<(), Status> {
+    pub fn return_delegation(
+        &mut self,
+        client: ClientId,
+        file: FileId,
+        stateid: StateId,
+    ) -> Result<(), Status> {
         self.state.find_delegation(client, file, stateid)?;
         let (serial, _) = self.state.identify(client, stateid)?;
         Ok(self.release(serial)?)
@@ -227,20 +282,34 @@ impl Core {
 impl MetadataServer {
     /// Asks the holder of the file's write delegation. `None` if there is none, or it does not answer.
     pub async fn ask_holder(&self, file: FileId) -> Option<HolderView> {
-        let (holder, arguments) = self.lock().state.write_delegation(file).map(|(holder, _, delegation)| {
-            let all = [Attribute::Change, Attribute::Size, Attribute::TimeDelegAccess, Attribute::TimeDelegModify];
-            let attributes = Bitmap::of(if delegation.kind.times { &all } else { &all[..2] });
-            (holder, CbGetAttrArgs { handle: delegation.handle.clone(), attributes }.to_bytes())
-        })?;
+        let (holder, arguments) =
+            self.lock().state.write_delegation(file).map(|(holder, _, delegation)| {
+                let all = [
+                    Attribute::Change,
+                    Attribute::Size,
+                    Attribute::TimeDelegAccess,
+                    Attribute::TimeDelegModify,
+                ];
+                let attributes = Bitmap::of(if delegation.kind.times { &all } else { &all[..2] });
+                (holder, CbGetAttrArgs { handle: delegation.handle.clone(), attributes }.to_bytes())
+            })?;
         let call = self.call_back(holder, CbOpcode::GetAttr, &arguments);
-        let (Status::Ok, mut results) = tokio::time::timeout(GETATTR_TIMEOUT, call).await.ok()?? else { return None };
+        let (Status::Ok, mut results) = tokio::time::timeout(GETATTR_TIMEOUT, call).await.ok()?? else {
+            return None;
+        };
         let CbGetAttrOk(attributes) = results.get().ok()?;
         let mut values = Decoder::new(attributes.values);
         if !Bitmap::of(&[Attribute::Change, Attribute::Size]).is_subset(attributes.mask) {
             return None;
         }
         let (change, size) = (values.get().ok()?, values.get().ok()?);
-        let mut time = |attribute| attributes.mask.contains(attribute).then(|| values.get::<Timestamp>().ok()).flatten();
-        Some(HolderView { change, size, accessed: time(Attribute::TimeDelegAccess), modified: time(Attribute::TimeDelegModify) })
+        let mut time =
+            |attribute| attributes.mask.contains(attribute).then(|| values.get::<Timestamp>().ok()).flatten();
+        Some(HolderView {
+            change,
+            size,
+            accessed: time(Attribute::TimeDelegAccess),
+            modified: time(Attribute::TimeDelegModify),
+        })
     }
 }

@@ -46,8 +46,12 @@ impl Core {
                     info!(client = %client.address, "taking the state of a client that is gone");
                 }
                 let entries = client.entries.iter().filter_map(|serial| self.state.entries.get(serial));
-                let written = entries.filter(|entry| entry.holding.writes() || matches!(&entry.holding, Holding::Layout(layout) if layout.writes));
-                let (files, sessions): (Vec<_>, _) = (written.map(|entry| entry.file).collect(), client.sessions.clone());
+                let written = entries.filter(|entry| {
+                    entry.holding.writes()
+                        || matches!(&entry.holding, Holding::Layout(layout) if layout.writes)
+                });
+                let (files, sessions): (Vec<_>, _) =
+                    (written.map(|entry| entry.file).collect(), client.sessions.clone());
                 let mut fences = Vec::new();
                 for file in files {
                     fences.extend(self.seal(file)?);
@@ -85,7 +89,9 @@ impl Core {
             let stateless = client.entries.is_empty();
             if client.expulsion.is_some() || silence > if stateless { self.state.lease } else { COURTESY } {
                 gone.push(id);
-            } else if stateless && client.recorded_at.is_some_and(|at| self.now > at + STATELESS_BEFORE_UNRECORDED) {
+            } else if stateless
+                && client.recorded_at.is_some_and(|at| self.now > at + STATELESS_BEFORE_UNRECORDED)
+            {
                 idle.push(id);
             }
         }

@@ -39,7 +39,11 @@ impl Grace {
         if !awaited.is_empty() {
             info!(clients = awaited.len(), "waiting up to {lease:?} for clients to reclaim their state");
         }
-        Ok((volume.term > Term(1)).then(|| Self { awaited, ends_at: now + lease, ends_at_latest: now + 2 * lease }))
+        Ok((volume.term > Term(1)).then(|| Self {
+            awaited,
+            ends_at: now + lease,
+            ends_at_latest: now + 2 * lease,
+        }))
     }
 }
 
@@ -55,7 +59,8 @@ impl State {
 
     /// Whether the client may take new state now, or reclaim old.
     pub fn check_claim(&mut self, id: ClientId, reclaim: bool, now: Instant) -> Result<(), Status> {
-        let client = self.clients.get(&id).filter(|client| client.expulsion.is_none()).ok_or(Status::BadSession)?;
+        let client =
+            self.clients.get(&id).filter(|client| client.expulsion.is_none()).ok_or(Status::BadSession)?;
         match &mut self.grace {
             None if !reclaim && client.reclaim_complete => Ok(()),
             _ if !reclaim => Err(Status::Grace),
@@ -112,7 +117,8 @@ impl Core {
 
     pub fn end_grace_if_due(&mut self) -> Result<(), FsError> {
         let due = |grace: &mut Grace| {
-            (grace.awaited.is_empty() || self.now >= grace.ends_at) && self.cluster.earlier_terms_are_fenced(self.now)
+            (grace.awaited.is_empty() || self.now >= grace.ends_at)
+                && self.cluster.earlier_terms_are_fenced(self.now)
         };
         let Some(grace) = self.state.grace.take_if(due) else { return Ok(()) };
         info!(clients_missing = grace.awaited.len(), "grace has ended");

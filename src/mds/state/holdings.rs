@@ -142,7 +142,10 @@ impl State {
     pub(super) fn identify(&self, client: ClientId, stateid: StateId) -> Result<(Serial, &Entry), Status> {
         let [a, b, c, d, serial @ ..] = stateid.other;
         let serial = Serial(u64::from_be_bytes(serial));
-        let entry = self.entries.get(&serial).filter(|entry| entry.client == client && [a, b, c, d] == self.term.0.to_be_bytes());
+        let entry = self
+            .entries
+            .get(&serial)
+            .filter(|entry| entry.client == client && [a, b, c, d] == self.term.0.to_be_bytes());
         Ok((serial, entry.ok_or(Status::BadStateId)?))
     }
 
@@ -158,7 +161,12 @@ impl State {
     }
 
     /// The client's current entry for `file`.
-    pub(super) fn find(&self, client: ClientId, file: FileId, stateid: StateId) -> Result<(Serial, &Holding), Status> {
+    pub(super) fn find(
+        &self,
+        client: ClientId,
+        file: FileId,
+        stateid: StateId,
+    ) -> Result<(Serial, &Holding), Status> {
         let (serial, entry) = self.check(client, stateid)?;
         if entry.file == file { Ok((serial, &entry.holding)) } else { Err(Status::BadStateId) }
     }
@@ -206,7 +214,11 @@ impl State {
     }
 
     pub(super) fn drop_if_unused(&mut self, file: FileId) {
-        if self.files.get(&file).is_some_and(|state| !state.is_open() && state.layouts.is_empty() && state.locks.is_empty()) {
+        if self
+            .files
+            .get(&file)
+            .is_some_and(|state| !state.is_open() && state.layouts.is_empty() && state.locks.is_empty())
+        {
             self.files.remove(&file);
         }
     }
@@ -218,7 +230,9 @@ impl State {
 
     /// A layout outlives CLOSE, but its client does not write with it before it has opened the file again.
     pub fn may_be_written(&self, file: FileId) -> bool {
-        self.in_grace() || self.files.get(&file).is_some_and(|state| state.shares.has_writer()) || self.write_delegation(file).is_some()
+        self.in_grace()
+            || self.files.get(&file).is_some_and(|state| state.shares.has_writer())
+            || self.write_delegation(file).is_some()
     }
 }
 

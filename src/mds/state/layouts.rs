@@ -9,7 +9,9 @@ use super::holdings::{Holding, Kind, Serial};
 use super::{Callback, State};
 use crate::layout::FileId;
 use crate::mds::cluster::NodeId;
-use crate::xdr::nfs4::{CbLayoutRecallArgs, ClientId, FileHandle, IoMode, LENGTH_ALL, LayoutRecall, LayoutType, StateId, Status};
+use crate::xdr::nfs4::{
+    CbLayoutRecallArgs, ClientId, FileHandle, IoMode, LENGTH_ALL, LayoutRecall, LayoutType, StateId, Status,
+};
 
 pub struct Layout {
     handle: FileHandle,
@@ -22,9 +24,19 @@ pub struct Layout {
 
 impl Layout {
     pub fn recall_arguments(&self) -> Option<CbLayoutRecallArgs> {
-        let what = LayoutRecall::File { handle: self.handle.clone(), offset: 0, length: LENGTH_ALL, stateid: self.recall?.0 };
+        let what = LayoutRecall::File {
+            handle: self.handle.clone(),
+            offset: 0,
+            length: LENGTH_ALL,
+            stateid: self.recall?.0,
+        };
         // `changed` tells the client not to bother flushing to the server that has gone.
-        Some(CbLayoutRecallArgs { layout_type: LayoutType::FLEX_FILES, io_mode: IoMode::Any, changed: true, what })
+        Some(CbLayoutRecallArgs {
+            layout_type: LayoutType::FLEX_FILES,
+            io_mode: IoMode::Any,
+            changed: true,
+            what,
+        })
     }
 }
 
@@ -34,14 +46,25 @@ impl State {
     }
 
     /// An older seqid is accepted, since a client sends several LAYOUTGETs at once (section 12.5.5.2.1).
-    pub fn check_layout_stateid(&self, client: ClientId, file: FileId, stateid: StateId) -> Result<(), Status> {
+    pub fn check_layout_stateid(
+        &self,
+        client: ClientId,
+        file: FileId,
+        stateid: StateId,
+    ) -> Result<(), Status> {
         match self.find(client, file, stateid) {
             Err(Status::OldStateId) if self.identify(client, stateid)?.1.file == file => Ok(()),
             found => found.map(drop),
         }
     }
 
-    pub fn check_layout_get(&self, client: ClientId, file: FileId, stateid: StateId, writes: bool) -> Result<(), Status> {
+    pub fn check_layout_get(
+        &self,
+        client: ClientId,
+        file: FileId,
+        stateid: StateId,
+        writes: bool,
+    ) -> Result<(), Status> {
         self.check_layout_stateid(client, file, stateid)?;
         match self.client_writes(client, file) {
             None => return Err(Status::BadStateId),
@@ -55,15 +78,30 @@ impl State {
         }
     }
 
-    pub fn add_layout(&mut self, (client, file): (ClientId, FileId), handle: &FileHandle, writes: bool, node: NodeId, now: Instant) -> StateId {
+    pub fn add_layout(
+        &mut self,
+        (client, file): (ClientId, FileId),
+        handle: &FileHandle,
+        writes: bool,
+        node: NodeId,
+        now: Instant,
+    ) -> StateId {
         let serial = self.layout_of(client, file).unwrap_or_else(|| {
-            let layout = Layout { handle: handle.clone(), reads: false, writes: false, nodes: Vec::new(), granted_at: now, recall: None };
+            let layout = Layout {
+                handle: handle.clone(),
+                reads: false,
+                writes: false,
+                nodes: Vec::new(),
+                granted_at: now,
+                recall: None,
+            };
             let serial = self.insert(client, file, Holding::Layout(layout));
             self.files.entry(file).or_default().layouts.insert(client, serial);
             serial
         });
         if let Some(Holding::Layout(layout)) = self.holding_mut(serial) {
-            (layout.reads, layout.writes, layout.granted_at) = (layout.reads || !writes, layout.writes || writes, now);
+            (layout.reads, layout.writes, layout.granted_at) =
+                (layout.reads || !writes, layout.writes || writes, now);
             if !layout.nodes.contains(&node) {
                 layout.nodes.push(node);
             }
@@ -72,7 +110,13 @@ impl State {
     }
 
     /// The stateid of what remains. Only the return of a `whole` file is known to leave nothing.
-    pub fn return_layout(&mut self, (client, file): (ClientId, FileId), stateid: StateId, mode: IoMode, whole: bool) -> Result<Option<StateId>, Status> {
+    pub fn return_layout(
+        &mut self,
+        (client, file): (ClientId, FileId),
+        stateid: StateId,
+        mode: IoMode,
+        whole: bool,
+    ) -> Result<Option<StateId>, Status> {
         let (serial, _) = self.find(client, file, stateid)?;
         let Some(Holding::Layout(layout)) = self.holding_mut(serial) else { return Err(Status::BadStateId) };
         if whole {
@@ -95,7 +139,8 @@ impl State {
     }
 
     pub fn return_all_layouts(&mut self, client: ClientId, mode: IoMode) {
-        let held: Vec<_> = self.clients.get(&client).into_iter().flat_map(|client| &client.entries).copied().collect();
+        let held: Vec<_> =
+            self.clients.get(&client).into_iter().flat_map(|client| &client.entries).copied().collect();
         for serial in held {
             if let Some(file) = self.entries.get(&serial).map(|entry| entry.file) {
                 // It refuses the entries that are not layouts.
@@ -105,7 +150,9 @@ impl State {
     }
 
     pub fn recall_layouts_on(&mut self, node: NodeId, now: Instant) {
-        for serial in self.layouts_where(|_, _, layout| layout.recall.is_none() && layout.nodes.contains(&node)) {
+        for serial in
+            self.layouts_where(|_, _, layout| layout.recall.is_none() && layout.nodes.contains(&node))
+        {
             let stateid = self.advance(serial);
             if let Some(Holding::Layout(layout)) = self.holding_mut(serial) {
                 layout.recall = Some((stateid, now));

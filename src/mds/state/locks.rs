@@ -12,7 +12,9 @@ use super::{Callback, State, Use};
 use crate::layout::FileId;
 use crate::mds::core::Core;
 use crate::xdr::Opaque;
-use crate::xdr::nfs4::{CbNotifyLockArgs, ClientId, FileHandle, LockDenied, LockType, Locker, StateId, StateOwner, Status};
+use crate::xdr::nfs4::{
+    CbNotifyLockArgs, ClientId, FileHandle, LockDenied, LockType, Locker, StateId, StateOwner, Status,
+};
 
 /// Beyond it a waiter is not told, and finds out by polling.
 const WAITERS_PER_FILE_MAX: usize = 16_384;
@@ -46,7 +48,8 @@ impl State {
 
     fn clashes(&self, file: FileId, owner: &Owner, wanted: Span) -> impl Iterator<Item = (&Owner, Span)> {
         let locks = self.files.get(&file).into_iter().flat_map(|state| state.locks.values());
-        let others = locks.filter_map(|&serial| self.lock_at(serial)).filter(move |lock| lock.owner != *owner);
+        let others =
+            locks.filter_map(|&serial| self.lock_at(serial)).filter(move |lock| lock.owner != *owner);
         others.filter_map(move |lock| Some((&lock.owner, lock.ranges.clash(wanted)?)))
     }
 
@@ -63,7 +66,9 @@ impl State {
     /// The lock-owner, and the open that it locks through.
     fn locker(&self, client: ClientId, file: FileId, locker: &Locker) -> Result<(Owner, Serial), Status> {
         match locker {
-            Locker::New { open_stateid, owner, .. } => Ok((Owner::new(client, &owner.owner), self.find_open(client, file, *open_stateid)?.0)),
+            Locker::New { open_stateid, owner, .. } => {
+                Ok((Owner::new(client, &owner.owner), self.find_open(client, file, *open_stateid)?.0))
+            }
             Locker::Existing { stateid, .. } => match self.find(client, file, *stateid)?.1 {
                 Holding::Lock(lock) => Ok((lock.owner.clone(), lock.open)),
                 _ => Err(Status::BadStateId),
@@ -94,7 +99,10 @@ impl State {
                 || self.clashes(file, owner, *span).any(|(holder, _)| !self.is_silent(holder.client, now));
             if !blocked {
                 promised.lock(*span);
-                self.queue(Callback::NotifyLock(CbNotifyLockArgs { handle: handle.clone(), owner: wire_owner(owner) }));
+                self.queue(Callback::NotifyLock(CbNotifyLockArgs {
+                    handle: handle.clone(),
+                    owner: wire_owner(owner),
+                }));
             }
             blocked
         });
@@ -111,9 +119,21 @@ impl State {
         }
     }
 
-    pub fn unlock(&mut self, client: ClientId, file: FileId, stateid: StateId, span: Span, now: Instant) -> Result<StateId, Status> {
-        let (serial, Holding::Lock(lock)) = self.find(client, file, stateid)? else { return Err(Status::BadStateId) };
-        let splits = lock.ranges.clash(Span { exclusive: true, ..span }).is_some_and(|held| held.first < span.first && span.last < held.last);
+    pub fn unlock(
+        &mut self,
+        client: ClientId,
+        file: FileId,
+        stateid: StateId,
+        span: Span,
+        now: Instant,
+    ) -> Result<StateId, Status> {
+        let (serial, Holding::Lock(lock)) = self.find(client, file, stateid)? else {
+            return Err(Status::BadStateId);
+        };
+        let splits = lock
+            .ranges
+            .clash(Span { exclusive: true, ..span })
+            .is_some_and(|held| held.first < span.first && span.last < held.last);
         if splits && !self.has_room(client, Kind::LockRange) {
             return Err(Status::LockRange);
         }
@@ -126,12 +146,21 @@ impl State {
 impl Core {
     fn obstacle(&mut self, file: FileId, owner: &Owner, span: Span) -> Result<Option<LockDenied>, Status> {
         // A delegation's holder keeps its locks to itself.
-        self.clear_delegations(Some(owner.client), file, if span.exclusive { Use::Change } else { Use::Read })?;
+        self.clear_delegations(
+            Some(owner.client),
+            file,
+            if span.exclusive { Use::Change } else { Use::Read },
+        )?;
         let mut silent = Vec::new();
         for (holder, held) in self.state.clashes(file, owner, span) {
             if !self.state.is_silent(holder.client, self.now) {
                 let kind = if held.exclusive { LockType::Write } else { LockType::Read };
-                return Ok(Some(LockDenied { offset: held.first, length: held.length(), kind, owner: wire_owner(holder) }));
+                return Ok(Some(LockDenied {
+                    offset: held.first,
+                    length: held.length(),
+                    kind,
+                    owner: wire_owner(holder),
+                }));
             }
             silent.push(holder.client);
         }
@@ -139,7 +168,13 @@ impl Core {
         Ok(None)
     }
 
-    pub fn test_lock(&mut self, client: ClientId, file: FileId, owner: &[u8], span: Span) -> Result<Option<LockDenied>, Status> {
+    pub fn test_lock(
+        &mut self,
+        client: ClientId,
+        file: FileId,
+        owner: &[u8],
+        span: Span,
+    ) -> Result<Option<LockDenied>, Status> {
         self.state.check_not_in_grace()?;
         self.obstacle(file, &Owner::new(client, owner), span)
     }
@@ -158,18 +193,25 @@ impl Core {
         }
         if let Some(denied) = self.obstacle(file, &owner, span)? {
             if let Some(handle) = waits_on {
-                self.state.add_waiter(file, Waiter { owner, span, handle: handle.clone(), asked_at: self.now });
+                self.state
+                    .add_waiter(file, Waiter { owner, span, handle: handle.clone(), asked_at: self.now });
             }
             return Ok(Err(denied));
         }
         let state = &mut self.state;
         let known = state.files.get(&file).and_then(|file| file.locks.get(&owner)).copied();
-        if !state.has_room(client, Kind::LockRange) || known.is_none() && !state.has_room(client, Kind::LockOwner) {
+        if !state.has_room(client, Kind::LockRange)
+            || known.is_none() && !state.has_room(client, Kind::LockOwner)
+        {
             // LOCK has no status for a full table (RFC 8881 section 15.2).
             return Err(Status::Delay);
         }
         let serial = known.unwrap_or_else(|| {
-            let serial = state.insert(client, file, Holding::Lock(Lock { owner: owner.clone(), open, ranges: Ranges::default() }));
+            let serial = state.insert(
+                client,
+                file,
+                Holding::Lock(Lock { owner: owner.clone(), open, ranges: Ranges::default() }),
+            );
             if let Some(Holding::Open(open)) = state.holding_mut(open) {
                 open.locks.insert(serial);
             }

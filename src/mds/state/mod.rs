@@ -113,7 +113,9 @@ impl State {
 
     /// The size of every table, by name.
     pub fn census(&self) -> impl Iterator<Item = (&'static str, usize)> {
-        [("clients", self.clients.len()), ("sessions", self.sessions.len())].into_iter().chain(self.tally.named())
+        [("clients", self.clients.len()), ("sessions", self.sessions.len())]
+            .into_iter()
+            .chain(self.tally.named())
     }
 
     /// Hands back the memory of tables that have been much larger.

@@ -24,7 +24,11 @@ impl Share {
 
     pub fn new(access: ShareAccess, deny: ShareDeny) -> Result<Self, Status> {
         let (access, deny) = (access.bits() & 0xff, deny.bits());
-        if (1..=READ | WRITE).contains(&access) && deny <= READ | WRITE { Ok(Self { access, deny }) } else { Err(Status::Inval) }
+        if (1..=READ | WRITE).contains(&access) && deny <= READ | WRITE {
+            Ok(Self { access, deny })
+        } else {
+            Err(Status::Inval)
+        }
     }
 
     pub fn reads(self) -> bool {
@@ -57,7 +61,9 @@ pub struct Shares {
 
 impl Shares {
     pub fn replace(&mut self, old: Option<Share>, new: Option<Share>) {
-        let has = |share: Option<Share>, bit: usize| share.map_or(0, |share| (share.deny << 2 | share.access) >> bit & 1);
+        let has = |share: Option<Share>, bit: usize| {
+            share.map_or(0, |share| (share.deny << 2 | share.access) >> bit & 1)
+        };
         for (bit, count) in self.counts.iter_mut().enumerate() {
             *count = *count + has(new, bit) - has(old, bit);
         }
@@ -99,7 +105,12 @@ impl State {
         self.advance(serial)
     }
 
-    pub(super) fn find_open(&self, client: ClientId, file: FileId, stateid: StateId) -> Result<(Serial, Share), Status> {
+    pub(super) fn find_open(
+        &self,
+        client: ClientId,
+        file: FileId,
+        stateid: StateId,
+    ) -> Result<(Serial, Share), Status> {
         match self.find(client, file, stateid)? {
             (serial, Holding::Open(open)) => Ok((serial, open.share)),
             _ => Err(Status::BadStateId),
@@ -120,15 +131,35 @@ impl State {
 
 impl Core {
     /// Whether `share` goes with every open but those that `is_own`.
-    fn is_shareable(&mut self, file: FileId, share: Share, is_own: impl Fn(&Owner) -> bool) -> Result<bool, Status> {
-        let Some(state) = self.state.files.get(&file).filter(|state| state.shares.union().clashes_with(share)) else { return Ok(true) };
-        let others = state.opens.values().filter_map(|&serial| self.state.open_at(serial)).filter(|open| !is_own(&open.owner));
-        let holders: Vec<_> = others.filter(|open| open.share.clashes_with(share)).map(|open| open.owner.client).collect();
+    fn is_shareable(
+        &mut self,
+        file: FileId,
+        share: Share,
+        is_own: impl Fn(&Owner) -> bool,
+    ) -> Result<bool, Status> {
+        let Some(state) =
+            self.state.files.get(&file).filter(|state| state.shares.union().clashes_with(share))
+        else {
+            return Ok(true);
+        };
+        let others = state
+            .opens
+            .values()
+            .filter_map(|&serial| self.state.open_at(serial))
+            .filter(|open| !is_own(&open.owner));
+        let holders: Vec<_> =
+            others.filter(|open| open.share.clashes_with(share)).map(|open| open.owner.client).collect();
         Ok(self.expel_if_silent(&holders)?)
     }
 
     /// Everything that can refuse an open, so that `add_open` cannot fail after the file was created.
-    pub fn check_open(&mut self, client: ClientId, owner: &[u8], file: Option<FileId>, share: Share) -> Result<(), Status> {
+    pub fn check_open(
+        &mut self,
+        client: ClientId,
+        owner: &[u8],
+        file: Option<FileId>,
+        share: Share,
+    ) -> Result<(), Status> {
         if !self.state.has_room(client, Kind::Open) {
             return Err(Status::NoSpc);
         }
@@ -147,14 +178,24 @@ impl Core {
         if let Some((serial, open)) = known.and_then(|serial| Some((serial, state.open_at(serial)?))) {
             return state.set_share(file, serial, open.share.union(share));
         }
-        let serial = state.insert(client, file, Holding::Open(Open { owner: owner.clone(), share, locks: BTreeSet::new() }));
+        let serial = state.insert(
+            client,
+            file,
+            Holding::Open(Open { owner: owner.clone(), share, locks: BTreeSet::new() }),
+        );
         let file = state.files.entry(file).or_default();
         file.opens.insert(owner, serial);
         file.shares.replace(None, Some(share));
         state.advance(serial)
     }
 
-    pub fn downgrade(&mut self, client: ClientId, file: FileId, stateid: StateId, share: Share) -> Result<StateId, Status> {
+    pub fn downgrade(
+        &mut self,
+        client: ClientId,
+        file: FileId,
+        stateid: StateId,
+        share: Share,
+    ) -> Result<StateId, Status> {
         let (serial, held) = self.state.find_open(client, file, stateid)?;
         if held.union(share) != held {
             return Err(Status::Inval);
@@ -172,12 +213,22 @@ impl Core {
 
     /// Checks the stateid of a READ, a WRITE or the like. True if it stands for an open, whose
     /// permission was checked when it was made; otherwise the caller has to.
-    pub fn check_io(&mut self, client: ClientId, file: FileId, stateid: StateId, wanted: Share) -> Result<bool, Status> {
+    pub fn check_io(
+        &mut self,
+        client: ClientId,
+        file: FileId,
+        stateid: StateId,
+        wanted: Share,
+    ) -> Result<bool, Status> {
         if stateid == StateId::ANONYMOUS || stateid == StateId::READ_BYPASS {
             self.state.check_not_in_grace()?;
             self.clear_delegations(Some(client), file, wanted.as_use())?;
             let bypasses = stateid == StateId::READ_BYPASS && !wanted.writes();
-            return if bypasses || self.is_shareable(file, wanted, |_| false)? { Ok(false) } else { Err(Status::Locked) };
+            return if bypasses || self.is_shareable(file, wanted, |_| false)? {
+                Ok(false)
+            } else {
+                Err(Status::Locked)
+            };
         }
         let holding = match self.state.find(client, file, stateid)?.1 {
             Holding::Lock(lock) => self.state.holding(lock.open).ok_or(Status::BadStateId)?,

@@ -67,7 +67,8 @@ impl Ranges {
 
     pub fn lock(&mut self, mut new: Span) {
         self.unlock(new);
-        let neighbours: Vec<_> = self.overlapping(new.first.saturating_sub(1), new.last.saturating_add(1)).collect();
+        let neighbours: Vec<_> =
+            self.overlapping(new.first.saturating_sub(1), new.last.saturating_add(1)).collect();
         for held in neighbours {
             if held.exclusive == new.exclusive {
                 self.0.remove(&held.first);

@@ -13,8 +13,8 @@ use crate::mds::RECORD_BYTES_MAX;
 use crate::mds::core::Core;
 use crate::rpc::Connection;
 use crate::xdr::nfs4::{
-    BackchannelCtlArgs, ChannelAttributes, ClientId, CreateSessionArgs, CreateSessionOk, SequenceArgs, SequenceFlags,
-    SequenceOk, SessionFlags, SessionId, Status,
+    BackchannelCtlArgs, ChannelAttributes, ClientId, CreateSessionArgs, CreateSessionOk, SequenceArgs,
+    SequenceFlags, SequenceOk, SessionFlags, SessionId, Status,
 };
 
 const OPERATIONS_MAX: u32 = 256;
@@ -83,7 +83,12 @@ impl State {
         Ok(())
     }
 
-    pub fn bind_connection(&mut self, id: SessionId, connection: &Connection, for_callbacks: bool) -> Result<(), Status> {
+    pub fn bind_connection(
+        &mut self,
+        id: SessionId,
+        connection: &Connection,
+        for_callbacks: bool,
+    ) -> Result<(), Status> {
         let session = self.session(id)?;
         session.bind(connection);
         if for_callbacks {
@@ -92,7 +97,11 @@ impl State {
         Ok(())
     }
 
-    pub fn redirect_callbacks(&mut self, id: SessionId, arguments: &BackchannelCtlArgs) -> Result<(), Status> {
+    pub fn redirect_callbacks(
+        &mut self,
+        id: SessionId,
+        arguments: &BackchannelCtlArgs,
+    ) -> Result<(), Status> {
         self.session(id)?.back.redirect(arguments.callback_program, &arguments.callback_security)
     }
 
@@ -122,9 +131,18 @@ impl State {
         flags.set(SequenceFlags::RECALLABLE_STATE_REVOKED, client.revoked > 0);
         let SequenceArgs { session: id, sequence, slot, .. } = arguments;
         let highest_slot = session.fore.requests_max - 1;
-        let reply = SequenceOk { session: id, sequence, slot, highest_slot, target_highest_slot: highest_slot, flags };
+        let reply = SequenceOk {
+            session: id,
+            sequence,
+            slot,
+            highest_slot,
+            target_highest_slot: highest_slot,
+            flags,
+        };
         Ok(match arrival {
-            Arrival::New => Sequenced::New(Turn { client: session.client, arguments, limits: session.fore }, reply),
+            Arrival::New => {
+                Sequenced::New(Turn { client: session.client, arguments, limits: session.fore }, reply)
+            }
             Arrival::Retry(cached) => Sequenced::Retry(reply, cached),
         })
     }
@@ -189,10 +207,14 @@ impl Core {
         channel.redirect(asked.callback_program, &asked.callback_security)?;
         if !confirmed {
             // It may not have rebooted but be another machine of the same name, so it is fenced like any other.
-            if let Some(former) = self.state.owners.get(&owner).and_then(|incarnations| incarnations.confirmed) {
+            if let Some(former) =
+                self.state.owners.get(&owner).and_then(|incarnations| incarnations.confirmed)
+            {
                 self.expel(former)?;
             }
-            self.state.owners.insert(owner, Incarnations { confirmed: Some(asked.client), unconfirmed: None });
+            self.state
+                .owners
+                .insert(owner, Incarnations { confirmed: Some(asked.client), unconfirmed: None });
         }
 
         let flags = asked.flags & SessionFlags::CONN_BACK_CHAN;
@@ -201,7 +223,13 @@ impl Core {
         }
         let slots = vec![Slot::default(); fore.requests_max as usize];
         self.state.slot_count += slots.len();
-        let session = Session { client: asked.client, fore, slots, connections: vec![connection.clone()], back: Arc::new(channel) };
+        let session = Session {
+            client: asked.client,
+            fore,
+            slots,
+            connections: vec![connection.clone()],
+            back: Arc::new(channel),
+        };
         self.state.sessions.insert(id, session);
         let reply = CreateSessionOk { session: id, sequence: asked.sequence, flags, fore, back };
         let client = self.state.client(asked.client)?;

@@ -1,0 +1,250 @@
+//! `fanfs serve`: runs a node's roles until a signal or a fatal error.
+//!
+//! What can be refused comes before what writes: the configuration, then every port, then the locks on the
+//! drives, and only then the store. So a start that fails leaves things as they were.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use futures_util::future::OptionFuture;
+use ipnet::IpNet;
+use prometheus::Registry;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use super::output::{plain, print};
+use crate::admin::{self, Node, NotMetadataServer};
+use crate::config::{self, Config, MdsConfig};
+use crate::ds::DataServer;
+use crate::mds::MetadataServer;
+use crate::rpc::net::{self, Listener};
+
+const NFS_PORT: u16 = 2049;
+const READY_POLL_INTERVAL: Duration = Duration::from_millis(20);
+/// Once the roles have stopped, for blocking work that nobody waits for, such as a name look-up.
+const EXIT_PATIENCE: Duration = Duration::from_secs(1);
+
+#[derive(clap::Args)]
+#[command(
+    override_usage = "fanfs serve DIR [--allow CIDR]... [--listen ADDRESS]\n       fanfs serve --config FILE"
+)]
+pub struct Arguments {
+    /// A folder for both roles' data. The first start writes DIR/fanfs.yaml
+    #[arg(value_name = "DIR", required_unless_present = "config")]
+    folder: Option<PathBuf>,
+    /// Clients that may mount, such as 10.0.0.0/16; may be repeated [default: only this machine]
+    #[arg(long, value_name = "CIDR", value_parser = config::parse_allow)]
+    allow: Vec<IpNet>,
+    /// The NFS address, as IP or IP:PORT [default: loopback, or every address with --allow]
+    #[arg(long, value_name = "ADDRESS", value_parser = config::parse_listen)]
+    listen: Option<SocketAddr>,
+    /// Run the roles that this file has
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["folder", "allow", "listen"])]
+    config: Option<PathBuf>,
+}
+
+pub fn run(arguments: Arguments) -> anyhow::Result<()> {
+    raise_file_limit();
+    let runtime = tokio::runtime::Runtime::new().context("cannot start threads")?;
+    let outcome = runtime.block_on(serve(arguments));
+    runtime.shutdown_timeout(EXIT_PATIENCE);
+    outcome
+}
+
+/// Every connection and every open object takes a descriptor, and the usual soft limit is 1,024.
+fn raise_file_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        tracing::warn!(%error, "cannot raise the limit on open files");
+    }
+}
+
+async fn serve(arguments: Arguments) -> anyhow::Result<()> {
+    let mut signals = Signals::listen()?;
+    let (config, ports, greeting) = match (&arguments.folder, &arguments.config) {
+        (Some(folder), _) => {
+            let quickstart = config::quickstart(folder, &arguments.allow, arguments.listen)?;
+            let ports = Ports::bind(&quickstart.config).await?;
+            quickstart.create()?;
+            let file = plain(&quickstart.file.to_string_lossy());
+            let greeting = quickstart.config.mds.as_ref().map(|mds| {
+                format!(
+                    "fanfs is ready; its settings are in {file}. As root on a client:\n{}\n",
+                    mount_command(mds)
+                )
+            });
+            (quickstart.config, ports, greeting)
+        }
+        (None, file) => {
+            let config = Config::load_to_serve(file.as_ref().context("name a folder or --config FILE")?)?;
+            let ports = Ports::bind(&config).await?;
+            (config, ports, None)
+        }
+    };
+
+    let stop = CancellationToken::new();
+    let (roles, mut tasks) = start(&config, ports, &stop).await?;
+    tokio::spawn(announce(roles, greeting));
+
+    let mut outcome = Ok(());
+    loop {
+        tokio::select! {
+            () = signals.next() => {
+                if stop.is_cancelled() {
+                    outcome?;
+                    bail!("stopped by a second signal, without waiting");
+                }
+                tracing::info!("stopping");
+            }
+            ended = tasks.join_next() => match ended {
+                Some(ended) => outcome = outcome.and(ended.unwrap_or_else(|panic| Err(panic.into()))),
+                None => return outcome,
+            },
+        }
+        // A node runs whole or not at all.
+        stop.cancel();
+    }
+}
+
+struct Ports {
+    admin: Listener,
+    mds: Option<Listener>,
+    ds: Option<Listener>,
+}
+
+impl Ports {
+    async fn bind(config: &Config) -> anyhow::Result<Self> {
+        let bind = |address: Option<SocketAddr>| OptionFuture::from(address.map(Listener::bind));
+        Ok(Self {
+            mds: bind(config.mds.as_ref().map(|mds| mds.listen)).await.transpose()?,
+            ds: bind(config.ds.as_ref().map(|ds| ds.listen)).await.transpose()?,
+            admin: Listener::bind(config.admin).await?,
+        })
+    }
+}
+
+#[derive(Clone, Default)]
+struct Roles {
+    mds: Option<Arc<MetadataServer>>,
+    ds: Option<Arc<DataServer>>,
+}
+
+impl Roles {
+    fn are_ready(&self) -> bool {
+        self.mds.as_ref().is_none_or(|mds| mds.is_ready()) && self.ds.as_ref().is_none_or(|ds| ds.is_ready())
+    }
+}
+
+/// Opens the roles, then runs them and the admin port until `stop`.
+async fn start(
+    config: &Config,
+    ports: Ports,
+    stop: &CancellationToken,
+) -> anyhow::Result<(Roles, JoinSet<anyhow::Result<()>>)> {
+    let (registry, mut roles, mut tasks) = (Registry::new(), Roles::default(), JoinSet::new());
+    if let Some((ds, listener)) = config.ds.as_ref().zip(ports.ds) {
+        roles.ds = Some(DataServer::open(config, ds, listener, &registry).await?);
+    }
+    if let Some((mds, listener)) = config.mds.as_ref().zip(ports.mds) {
+        let server = MetadataServer::open(mds, &config.secret, &registry).await?;
+        tasks.spawn(server.clone().run(listener, stop.clone()));
+        roles.mds = Some(server);
+    }
+    if let Some(server) = roles.ds.clone() {
+        tasks.spawn(server.run(stop.clone()));
+    }
+
+    tracing::info!(
+        "node {:?}, fanfs {}, admin port on {}",
+        config.name,
+        env!("CARGO_PKG_VERSION"),
+        config.admin
+    );
+    let (watched, stopping) = (roles.clone(), stop.clone());
+    let is_ready = Box::new(move || !stopping.is_cancelled() && watched.are_ready());
+    let node = Node { secret: config.secret.clone(), registry, is_ready };
+    // The admin port stays open until the process ends, as a role may need its links to stop cleanly.
+    let never = CancellationToken::new();
+    match roles.mds.clone() {
+        Some(mds) => tokio::spawn(admin::serve(ports.admin, node, mds, never)),
+        None => {
+            let handler = Arc::new(NotMetadataServer { name: config.name.clone() });
+            tokio::spawn(admin::serve(ports.admin, node, handler, never))
+        }
+    };
+    Ok((roles, tasks))
+}
+
+async fn announce(roles: Roles, greeting: Option<String>) {
+    while !roles.are_ready() {
+        tokio::time::sleep(READY_POLL_INTERVAL).await;
+    }
+    tracing::info!("ready");
+    if let Some(Err(error)) = greeting.as_deref().map(print) {
+        tracing::warn!("{error:#}");
+    }
+}
+
+fn mount_command(mds: &MdsConfig) -> String {
+    let mut clients = mds.exports.iter().flat_map(|export| &export.clients);
+    let address = match mds.listen.ip() {
+        wildcard if wildcard.is_unspecified() => {
+            clients.find_map(|client| net::local_address_towards(client.hosts().next()?).ok())
+        }
+        address => Some(address),
+    };
+    format_mount(address, mds.listen.port())
+}
+
+fn format_mount(address: Option<IpAddr>, port: u16) -> String {
+    let host = match address {
+        Some(IpAddr::V4(address)) => address.to_string(),
+        Some(IpAddr::V6(address)) => format!("[{address}]"),
+        None => plain(&rustix::system::uname().nodename().to_string_lossy()),
+    };
+    let port = if port == NFS_PORT { String::new() } else { format!(",port={port}") };
+    format!("mount -t nfs -o vers=4.2{port} {host}:/ /mnt")
+}
+
+struct Signals {
+    terminate: Signal,
+    interrupt: Signal,
+}
+
+impl Signals {
+    fn listen() -> anyhow::Result<Self> {
+        Ok(Self { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
+    }
+
+    async fn next(&mut self) {
+        tokio::select! {
+            _ = self.terminate.recv() => {}
+            _ = self.interrupt.recv() => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_mount_command_names_an_address_that_the_clients_reach() {
+        let folder = tempfile::tempdir().unwrap();
+        for (allow, listen, expected) in [
+            ("10.0.0.0/8", "10.0.0.1", "mount -t nfs -o vers=4.2 10.0.0.1:/ /mnt"),
+            ("::1", "[::1]:7", "mount -t nfs -o vers=4.2,port=7 [::1]:/ /mnt"),
+            ("127.0.0.0/8", "0.0.0.0", "mount -t nfs -o vers=4.2 127.0.0.1:/ /mnt"),
+        ] {
+            let (allow, listen) =
+                (config::parse_allow(allow).unwrap(), config::parse_listen(listen).unwrap());
+            let config = config::quickstart(folder.path(), &[allow], Some(listen)).unwrap().config;
+            assert_eq!(mount_command(&config.mds.unwrap()), expected);
+        }
+    }
+}
