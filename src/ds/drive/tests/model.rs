@@ -12,7 +12,7 @@ use rand::{RngExt, SeedableRng};
 use super::*;
 
 const USERS: usize = 4;
-const CRASHES: usize = 12;
+const CRASHES: usize = 24;
 const OBJECT_BYTES_MAX: usize = 3 * JOURNALLED_BYTES_MAX;
 
 /// Plays both a client and the metadata server for one object at a time.
@@ -226,15 +226,18 @@ impl<'a> User<'a> {
 
 async fn crash_repeatedly(seed: u64) {
     let mut random = StdRng::seed_from_u64(seed);
-    let disk = formatted(random.random()).await;
+    let disk = MemoryDisk::new(random.random());
+    // The small journal is always near full. The large one leaves much to redo, as checkpoints are rare.
+    let journal_bytes = if random.random() { JOURNAL_BYTES } else { 16 * JOURNAL_BYTES };
+    format(&disk, ClusterId([1; 16]), journal_bytes).await.unwrap();
     let counter = Cell::new(0);
     let mut users: Vec<_> = (0..USERS).map(|_| User::new(random.random(), &counter)).collect();
     for _ in 0..CRASHES {
         let work = serve(&disk, async |drive| join_all(users.iter_mut().map(|user| user.work(drive))).await);
-        let steps_max = if random.random_bool(0.25) { 60 } else { 600 };
+        let steps_max = [40, 200, 400, 600][random.random_range(0..4)];
         let run = disk.run_for(random.random_range(0..steps_max), work);
         assert!(run.await.is_none());
-        if random.random_bool(0.7) {
+        if random.random_bool(0.6) {
             disk.cut_power();
         }
     }

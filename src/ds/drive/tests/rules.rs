@@ -253,3 +253,26 @@ async fn a_folder_that_is_not_blank_or_whole_is_refused() {
     assert!(refusal(&disk).await.contains("no identity file"));
     assert!(format(&disk, ClusterId([1; 16]), JOURNAL_BYTES).await.is_err());
 }
+
+#[tokio::test]
+async fn a_cut_survives_a_kill_and_then_a_power_cut_at_any_steps() {
+    for (first, second, seed) in (0..2000).map(|case| (case % 10, case / 10 % 40, case)) {
+        let disk = formatted(seed).await;
+        let cut = async |drive: &TestDrive| drive.order(ticket(1, 2), Action::Cut { length: 3 }).await;
+        serve(&disk, async |drive| {
+            drive.put(ticket(1, 1), 0, b"oldest", Stable).await.unwrap();
+            drive.checkpoint().await.unwrap();
+            drive.put(ticket(1, 1), 0, b"new", Stable).await.unwrap();
+            disk.run_for(first, cut(drive)).await;
+        })
+        .await;
+        disk.run_for(second, serve(&disk, async |_| ())).await;
+        disk.cut_power();
+        serve(&disk, async |drive| {
+            assert_ne!(drive.state(ticket(1, 1)).await, ObjectState::Lost);
+            cut(drive).await;
+            assert_eq!(drive.read_all(ticket(1, 2)).await.unwrap(), b"new");
+        })
+        .await;
+    }
+}
