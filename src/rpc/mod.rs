@@ -20,7 +20,7 @@ mod tests;
 mod watchdog;
 mod writer;
 
-pub use connection::{CallError, CloseOnDrop, Connection, ConnectionId};
+pub use connection::{CallError, CloseOnDrop, Connection};
 pub use limits::Limits;
 pub use log_limit::LogLimit;
 pub use mac::RecordKeys;

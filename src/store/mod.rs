@@ -37,7 +37,6 @@ use cache::Cache;
 pub use commits::{Commits, Sequence};
 use committer::Committer;
 use embedded::Embedded;
-pub use engine::Space;
 use engine::{Change, Engine, Key, Unit};
 pub use error::StoreError;
 #[cfg(test)]

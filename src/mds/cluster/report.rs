@@ -18,7 +18,9 @@ impl MetadataServer {
     pub(super) async fn query(&self, query: Query) -> QueryReply {
         match query {
             Query::Status => reply(self.transact(Core::status).0),
-            Query::Info { path } => reply(self.info(&path).await),
+            Query::Info { path } => {
+                reply(self.info(&path).await.map_err(|cause| format!("{:?}: {cause}", String::from_utf8_lossy(&path))))
+            }
         }
     }
 
@@ -31,7 +33,7 @@ impl MetadataServer {
     }
 }
 
-fn reply(report: Result<impl Serialize, FsError>) -> QueryReply {
+fn reply(report: Result<impl Serialize, impl ToString>) -> QueryReply {
     let json = report.map_err(|cause| cause.to_string());
     match json.and_then(|report| serde_json::to_vec(&report).map_err(|cause| cause.to_string())) {
         Ok(json) => QueryReply::Json(json.into()),
