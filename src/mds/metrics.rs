@@ -10,7 +10,7 @@ use prometheus::{
 use super::core::Core;
 use super::error::FsError;
 use crate::control::reports::NodeState;
-use crate::xdr::nfs4::{Opcode, Status};
+use crate::xdr::nfs4::{CbOpcode, Opcode, Status};
 
 const OPCODES: usize = Opcode::RemoveXattr as usize + 1;
 
@@ -19,6 +19,7 @@ pub struct Metrics {
     /// By opcode: looking a label up for every operation would cost more than most operations do.
     successes: [OnceLock<IntCounter>; OPCODES],
     compound_seconds: Histogram,
+    callbacks: IntCounterVec,
     pub layout_errors: IntCounter,
     held: IntGaugeVec,
     nodes: IntGaugeVec,
@@ -37,10 +38,12 @@ impl Metrics {
         }
         let gauges = |name, help, label| add(registry, IntGaugeVec::new(Opts::new(name, help), &[label])?);
         let operations = Opts::new("fanfs_mds_operations_total", "NFSv4 operations, by outcome");
+        let callbacks = Opts::new("fanfs_mds_callbacks_total", "Calls to clients, by outcome");
         let seconds = HistogramOpts::new("fanfs_mds_compound_seconds", "Time to answer a COMPOUND")
             .buckets(prometheus::exponential_buckets(25e-6, 4.0, 10)?);
         Ok(Self {
             operations: add(registry, IntCounterVec::new(operations, &["op", "status"])?)?,
+            callbacks: add(registry, IntCounterVec::new(callbacks, &["op", "status"])?)?,
             successes: [const { OnceLock::new() }; OPCODES],
             compound_seconds: add(registry, Histogram::with_opts(seconds)?)?,
             layout_errors: add(
@@ -64,6 +67,11 @@ impl Metrics {
             Some(cached) if status == Status::Ok => cached.get_or_init(counter).inc(),
             _ => counter().inc(),
         }
+    }
+
+    pub fn count_callback(&self, opcode: CbOpcode, status: Option<Status>) {
+        let status = status.map_or("Unanswered".to_owned(), |status| format!("{status:?}"));
+        self.callbacks.with_label_values(&[format!("{opcode:?}"), status]).inc();
     }
 
     pub fn time_compound(&self, took: Duration) {

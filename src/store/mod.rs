@@ -57,6 +57,7 @@ struct Version {
 pub struct Store {
     engine: Arc<dyn Engine>,
     commits: Commits,
+    #[cfg_attr(not(test), expect(dead_code, reason = "dropping it stops the committer"))]
     driver: Driver,
     metrics: Metrics,
     cache: Cache,

@@ -14,7 +14,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from cases import data, exports, mounts, namespace, restarts, servers, space
+from cases import data, delegations, exports, locks, mounts, namespace, restarts, servers, space, suites
 from harness.lab import SCRIPTS, Lab
 
 KERNELS = ["6.1", "6.12"]
@@ -22,7 +22,7 @@ CASE_SECONDS_MAX = 600
 LOG_LINES = 15
 CASES = {
     f"{module.__name__.removeprefix('cases.')}/{name.removeprefix('case_')}": function
-    for module in (mounts, data, namespace, restarts, space, exports, servers)
+    for module in (suites, locks, delegations, mounts, data, namespace, restarts, space, exports, servers)
     for name, function in vars(module).items()
     if name.startswith("case_")
 }
@@ -63,6 +63,7 @@ def run_case(name: str, kernel: str, program: Path) -> bool:
             status = 1
 
     report = [f"{'FAIL' if status else 'ok':4} {kernel:4} {name} ({time.monotonic() - start:.0f} s)"]
+    report += [line for path in home.glob("report") for line in path.read_text().splitlines()]
     if status:
         for path in sorted(home.glob("*.log")):
             report += [f"--- {path}", *path.read_text(errors="replace").splitlines()[-LOG_LINES:]]

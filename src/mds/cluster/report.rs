@@ -18,9 +18,11 @@ impl MetadataServer {
     pub(super) async fn query(&self, query: Query) -> QueryReply {
         match query {
             Query::Status => reply(self.transact(Core::status).0),
-            Query::Info { path } => {
-                reply(self.info(&path).await.map_err(|cause| format!("{:?}: {cause}", String::from_utf8_lossy(&path))))
-            }
+            Query::Info { path } => reply(
+                self.info(&path)
+                    .await
+                    .map_err(|cause| format!("{:?}: {cause}", String::from_utf8_lossy(&path))),
+            ),
         }
     }
 

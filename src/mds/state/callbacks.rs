@@ -146,7 +146,9 @@ impl MetadataServer {
         arguments: &Bytes,
     ) -> Option<(Status, Decoder)> {
         let channel = self.lock().state.back_channel(client)?;
-        channel.call(opcode, arguments).await
+        let answer = channel.call(opcode, arguments).await;
+        self.metrics.count_callback(opcode, answer.as_ref().map(|(status, _)| *status));
+        answer
     }
 
     pub async fn send_callbacks(self: &Arc<Self>, mut queue: UnboundedReceiver<Callback>) {

@@ -173,10 +173,6 @@ xdr_struct! {
     /// The attributes that were set.
     pub struct SetAttrOk(pub Bitmap);
 
-    /// Follows every error status of SETATTR: the attributes that were set nevertheless.
-    #[derive(Default)]
-    pub struct SetAttrFailed(pub Bitmap);
-
     pub struct VerifyArgs(pub Attributes);
     pub struct NVerifyArgs(pub Attributes);
 }

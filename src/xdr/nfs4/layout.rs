@@ -66,11 +66,6 @@ xdr_struct! {
         pub layouts: List<Layout, LAYOUTS_MAX>,
     }
 
-    /// Follows the status LAYOUTTRYLATER of LAYOUTGET.
-    pub struct LayoutGetTryLater {
-        pub will_signal: bool,
-    }
-
     pub struct LayoutCommitArgs {
         pub offset: u64,
         pub length: u64,

@@ -125,7 +125,7 @@ fn other_types_survive_random_input() {
         ($($type:ty),+) => { $(fuzz::<$type>();)+ };
     }
     each!(CompoundArgs, CompoundReply, Opcode, DirectoryItem);
-    each!(LockDenied, LayoutGetTryLater, GetDeviceInfoTooSmall, SetAttrFailed);
+    each!(LockDenied, GetDeviceInfoTooSmall);
     each!(FileType, ChangeAttrType, SetTime, Fsid, ModeUmask, OpenArguments, Acl, AclSupport);
     each!(FlexLayout, FlexDevice, FlexReturn);
     each!(CbCompoundArgs, CbOpcode, CbSequenceArgs, CbSequenceOk, CbLayoutRecallArgs, CbRecallArgs);

@@ -29,17 +29,17 @@ class Client:
             subprocess.Popen([str(SCRIPTS / "guest"), *options, agent], env=environment)
             listener.settimeout(COMMAND_SECONDS_MAX)
             self.socket = listener.accept()[0]
-        self.socket.settimeout(COMMAND_SECONDS_MAX)
         self.replies = self.socket.makefile()
         self.run(f"cp {lab.home}/a {lab.home}/b /run && cd /")
 
-    def attempt(self, command: str) -> tuple[int, str]:
+    def attempt(self, command: str, seconds: float = COMMAND_SECONDS_MAX) -> tuple[int, str]:
         """The exit status and the output of a command."""
+        self.socket.settimeout(seconds)
         self.socket.sendall(base64.b64encode(command.encode()) + b"\n")
         try:
             status, _, output = self.replies.readline().partition(" ")
         except TimeoutError:
-            raise AssertionError(f"no end within {COMMAND_SECONDS_MAX} s: {command}") from None
+            raise AssertionError(f"no end within {seconds} s: {command}") from None
         assert status, f"the guest died during: {command}"
         return int(status), base64.b64decode(output).decode(errors="replace").strip()
 

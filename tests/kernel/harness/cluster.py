@@ -28,11 +28,16 @@ def http_get(address: str, path: str) -> str | None:
         return None
 
 
+def samples(admin: str, name: str, **labels: str) -> list[int]:
+    lines = [line for line in (http_get(admin, "/metrics") or "").splitlines() if line.startswith(name)]
+    wanted = [f'{label}="{value}"' for label, value in labels.items()]
+    return [int(float(line.split()[-1])) for line in lines if all(part in line for part in wanted)]
+
+
 def io_bytes(admin: str, op: str, route: str) -> int:
-    wanted = ("fanfs_io_bytes_total{", f'op="{op}"', f'route="{route}"')
-    lines = [line for line in (http_get(admin, "/metrics") or "").splitlines() if all(w in line for w in wanted)]
-    assert lines, f"{admin} does not count {route} {op} bytes"
-    return sum(int(float(line.split()[-1])) for line in lines)
+    counts = samples(admin, "fanfs_io_bytes_total", op=op, route=route)
+    assert counts, f"{admin} does not count {route} {op} bytes"
+    return sum(counts)
 
 
 class Node:
@@ -58,6 +63,9 @@ class Node:
     def is_ready(self) -> bool:
         expect(self.process.poll(), None, f"exit status of {self.name}")
         return http_get(self.config["admin"], "/ready") is not None
+
+    def metric(self, name: str, **labels: str) -> int:
+        return sum(samples(self.config["admin"], name, **labels))
 
     def io_bytes(self, op: str) -> int:
         return io_bytes(self.config["admin"], op, "proxied" if "mds" in self.config else "direct")

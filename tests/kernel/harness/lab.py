@@ -19,6 +19,11 @@ class Lab:
         for name in "ab":
             (home / name).write_bytes(random.Random(name).randbytes(SAMPLE_BYTES))
 
+    def report(self, line: str) -> None:
+        """Shown under the case's result, also when it passes."""
+        with (self.home / "report").open("a") as report:
+            print(f"          {line}", file=report)
+
     def shell(self, command: str) -> None:
         subprocess.run(["bash", "-ec", command], check=True, cwd=self.home)
 

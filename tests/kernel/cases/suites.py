@@ -1,0 +1,49 @@
+"""Outside suites, which scripts/test installs. docs/conformance.md has their full runs."""
+
+import os
+import re
+
+from harness.client import Client
+from harness.cluster import Cluster
+from harness.lab import Lab
+
+PROGRAMS = os.environ.get("LAB_CACHE", "/var/cache/nfs-lab") + "/bin"
+FSX_OPERATIONS = 1000
+PJDFSTEST = """
+[features]
+posix_fallocate = {}
+rename_ctime = {}
+utime_now = {}
+utimensat = {}
+[settings]
+naptime = 0.05
+[dummy_auth]
+entries = [["nobody", "nogroup"], ["daemon", "daemon"]]
+"""
+# Long enough for five segments.
+FSX = """
+flen = 9000000
+[weights]
+close_open = 2
+truncate = 2
+fsync = 2
+punch_hole = 2
+posix_fallocate = 2
+copy_file_range = 2
+"""
+
+
+def case_pjdfstest(lab: Lab) -> None:
+    Cluster(lab).start()
+    (lab.home / "pjdfstest.toml").write_text(PJDFSTEST)
+    command = f"{PROGRAMS}/pjdfstest -c {lab.home}/pjdfstest.toml -p /mnt -s /dev/shm"
+    output = Client(lab).mount().attempt(command, seconds=500)[1]
+    unusual = "\n".join(line for line in output.splitlines() if not line.endswith((" ok", "skipped")))
+    assert re.search(r" 0 failed.* 384 passed", output), unusual
+
+
+def case_fsx(lab: Lab) -> None:
+    cluster = Cluster(lab).start()
+    (lab.home / "fsx.toml").write_text(FSX)
+    Client(lab).mount().run(f"{PROGRAMS}/fsx -f {lab.home}/fsx.toml -N {FSX_OPERATIONS} -S 1 -P /run /mnt/fsx")
+    cluster.expect_nothing_proxied()
