@@ -46,6 +46,13 @@ pub enum FsError {
     Wait,
 }
 
+impl FsError {
+    /// For upkeep, which comes round again by itself.
+    pub fn unless_wait(self) -> Result<(), Self> {
+        if self == Self::Wait { Ok(()) } else { Err(self) }
+    }
+}
+
 impl From<FsError> for Status {
     fn from(error: FsError) -> Self {
         match error {
@@ -91,6 +98,6 @@ impl Retry for FsError {
 
 impl Retry for Status {
     fn is_wait(&self) -> bool {
-        matches!(self, Self::Delay | Self::Grace)
+        *self == Self::Delay
     }
 }

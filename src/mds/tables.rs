@@ -105,6 +105,16 @@ impl Tables {
         self.depends_on = self.depends_on.max(self.store.finish());
     }
 
+    /// The commit that holds everything read or kept so far.
+    pub fn dependency(&self) -> Sequence {
+        self.depends_on
+    }
+
+    /// Makes the reply wait for a commit whose rows it has not read.
+    pub fn depend_on(&mut self, sequence: Sequence) {
+        self.depends_on = self.depends_on.max(sequence);
+    }
+
     /// Drops the changes since the last `keep`.
     pub fn undo(&mut self) {
         self.depends_on = self.depends_on.max(self.store.abort());

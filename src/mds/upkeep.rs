@@ -21,6 +21,7 @@ impl Core {
     fn sweep(&mut self) -> Result<(), FsError> {
         self.state.wake_all_lock_waiters(self.now);
         self.state.forget_stale_layouts(self.now);
+        self.sweep_recalls()?;
         self.sweep_clients()
     }
 }

@@ -211,7 +211,7 @@ impl<'a> Compound<'a> {
     }
 
     /// The reply's length if the next result had a body of `bytes`.
-    fn reply_bytes_with(&self, bytes: usize) -> usize {
+    pub fn reply_bytes_with(&self, bytes: usize) -> usize {
         let header = RPC_HEADER_BYTES + 12 + self.header.tag.len().next_multiple_of(4);
         // One more result must still fit, to say that it does not.
         let reserve = if self.position + 1 < self.header.count { RESULT_HEADER_BYTES } else { 0 };
@@ -219,14 +219,7 @@ impl<'a> Compound<'a> {
     }
 
     pub fn check_fits(&self, bytes: usize) -> Result<(), Status> {
-        let Standing::In(Turn { arguments, limits, .. }) = &self.standing else { return Ok(()) };
-        match self.reply_bytes_with(bytes) {
-            total if total > limits.response_bytes_max as usize => Err(Status::RepTooBig),
-            total if arguments.cache_this && total > limits.cached_response_bytes_max as usize => {
-                Err(Status::RepTooBigToCache)
-            }
-            _ => Ok(()),
-        }
+        self.turn().map_or(Ok(()), |turn| turn.check_fits(self.reply_bytes_with(bytes)))
     }
 
     /// The largest body that the next result may have.
@@ -267,9 +260,20 @@ impl<'a> Compound<'a> {
         stateid
     }
 
+    /// Puts the current stateid in the place of its special value, at whatever seqid it has by now
+    /// (RFC 8881 section 8.2.3).
     pub fn resolve(&self, stateid: StateId) -> Result<StateId, Status> {
+        let exact = self.resolve_exactly(stateid)?;
+        Ok(if stateid == StateId::CURRENT { StateId { seqid: 0, ..exact } } else { exact })
+    }
+
+    /// For CLOSE and OPEN_DOWNGRADE, which must not undo an OPEN that has run in between.
+    pub fn resolve_exactly(&self, stateid: StateId) -> Result<StateId, Status> {
+        let current = self.current.and_then(|cursor| cursor.stateid);
         match stateid {
-            StateId::CURRENT => self.current.and_then(|cursor| cursor.stateid).ok_or(Status::BadStateId),
+            StateId::CURRENT => {
+                current.filter(|&current| current != StateId::INVALID).ok_or(Status::BadStateId)
+            }
             given => Ok(given),
         }
     }

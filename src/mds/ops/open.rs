@@ -176,8 +176,10 @@ impl Opening<'_> {
         // The open exists already, and the mode may have changed since: a file made read-only is still written.
         let was_allowed = reclaim && self.caller.controls(&inode)
             || delegated.is_some_and(|kind| kind.write || !self.share.writes());
-        self.admit(core, &inode, !was_allowed)?;
-        Ok(Found::as_it_is(inode, ChangeInfo::default()))
+        match self.admit(core, &inode, !was_allowed) {
+            Err(Status::ShareDenied) if reclaim => Err(Status::ReclaimConflict),
+            admitted => admitted.map(|()| Found::as_it_is(inode, ChangeInfo::default())),
+        }
     }
 
     fn delegate(&self, core: &mut Core, inode: &Inode) -> Delegation {
@@ -284,14 +286,16 @@ impl Compound<'_> {
     }
 
     pub async fn open_downgrade(&mut self, arguments: OpenDowngradeArgs) -> Result<OpenDowngradeOk, Status> {
-        let (file, client, stateid) = (self.place()?.file, self.client()?, self.resolve(arguments.stateid)?);
+        let (file, client, stateid) =
+            (self.place()?.file, self.client()?, self.resolve_exactly(arguments.stateid)?);
         let share = Share::new(arguments.access, arguments.deny)?;
         let stateid = self.run(|core| core.downgrade(client, file, stateid, share)).await?;
         Ok(OpenDowngradeOk(self.adopt(stateid)))
     }
 
     pub async fn close(&mut self, arguments: CloseArgs) -> Result<CloseOk, Status> {
-        let (file, client, stateid) = (self.place()?.file, self.client()?, self.resolve(arguments.stateid)?);
+        let (file, client, stateid) =
+            (self.place()?.file, self.client()?, self.resolve_exactly(arguments.stateid)?);
         self.run(|core| core.close(client, file, stateid)).await?;
         Ok(CloseOk(self.adopt(StateId::INVALID)))
     }

@@ -5,13 +5,15 @@ use std::hash::BuildHasher;
 use bytes::Bytes;
 
 use super::compound::{Compound, Standing};
-use crate::mds::state::{Principal, SERVER_NAME, Sequenced};
+use crate::mds::state::{Principal, Request, SERVER_NAME, Sequenced};
 use crate::rpc::Credential;
 use crate::xdr::Opaque;
 use crate::xdr::nfs4::*;
 
 /// How much of a request tells it from another. The operations and the file handle come first.
 const FINGERPRINT_BYTES: usize = 256;
+/// A session id and five numbers.
+const SEQUENCE_RESULT_BYTES: usize = 36;
 
 impl Compound<'_> {
     fn principal(&self) -> Principal {
@@ -107,7 +109,12 @@ impl Compound<'_> {
         let start = self.input.peek(FINGERPRINT_BYTES);
         let fingerprint =
             foldhash::fast::FixedState::default().hash_one((self.principal().0, self.header.count, start));
-        let request = (self.call.record_bytes, self.header.count, fingerprint);
+        let request = Request {
+            bytes: self.call.record_bytes,
+            operations: self.header.count,
+            fingerprint,
+            reply_bytes: self.reply_bytes_with(SEQUENCE_RESULT_BYTES),
+        };
         let core = &mut *self.server.lock();
         let reply;
         (self.standing, reply) =

@@ -11,7 +11,6 @@ use tokio::time::{sleep, timeout};
 use super::State;
 use super::holdings::Serial;
 use crate::mds::MetadataServer;
-use crate::mds::error::FsError;
 use crate::rpc::{Connection, Credential, Target};
 use crate::xdr::nfs4::{
     CALLBACK_VERSION, CallbackSecurity, CbCompoundArgs, CbNotifyLockArgs, CbOpcode, CbSequenceArgs,
@@ -37,19 +36,26 @@ struct Route {
     was_bound: bool,
 }
 
+#[derive(Default)]
+struct Slot {
+    last_sequence: u32,
+    /// The next id has been sent, and the client has not been heard to take it.
+    in_doubt: bool,
+}
+
 /// Uses one slot, so a client's callbacks go one at a time.
 pub struct BackChannel {
     session: SessionId,
     minor_version: u32,
     usable: bool,
     route: Mutex<Route>,
-    last_sequence: tokio::sync::Mutex<u32>,
+    slot: tokio::sync::Mutex<Slot>,
 }
 
 impl BackChannel {
     pub fn new(session: SessionId, minor_version: u32, limits: &ChannelAttributes) -> Self {
         let usable = limits.requests_max > 0 && limits.operations_max >= 2;
-        Self { session, minor_version, usable, route: Mutex::default(), last_sequence: Default::default() }
+        Self { session, minor_version, usable, route: Mutex::default(), slot: Default::default() }
     }
 
     pub fn redirect(&self, program: u32, choices: &[CallbackSecurity]) -> Result<(), Status> {
@@ -90,39 +96,52 @@ impl BackChannel {
 
     /// The operation's status and its results; `None` if the client did not get that far.
     async fn call(&self, opcode: CbOpcode, arguments: &Bytes) -> Option<(Status, Decoder)> {
-        let mut last_sequence = self.last_sequence.lock().await;
+        // Without a limit here, calls to a client that never answers would pile up.
+        let mut slot = timeout(CALL_TIMEOUT, self.slot.lock()).await.ok()?;
+        if slot.in_doubt {
+            // The client may have seen the id, and would answer from its cache. This uses it up either way.
+            self.exchange(&mut slot, None).await?;
+        }
+        let mut reply = self.exchange(&mut slot, Some((opcode, arguments))).await?;
+        reply.get::<CbSequenceOk>().ok()?;
+        Some((next_status(&mut reply)?, reply))
+    }
+
+    /// Sends CB_SEQUENCE and `operation`, and gives what follows the status of the first.
+    async fn exchange(&self, slot: &mut Slot, operation: Option<(CbOpcode, &Bytes)>) -> Option<Decoder> {
         let (connection, target) = self.way()?;
-        let sequence = last_sequence.wrapping_add(1);
+        let sequence = slot.last_sequence.wrapping_add(1);
         let mut call = Encoder::of(&CbCompoundArgs {
             tag: Opaque::default(),
             minor_version: self.minor_version,
             callback_ident: 0,
-            count: 2,
+            count: 1 + u32::from(operation.is_some()),
         });
-        let slot = CbSequenceArgs {
+        call.put(&CbOpcode::Sequence).put(&CbSequenceArgs {
             session: self.session,
             sequence,
             slot: 0,
             highest_slot: 0,
             cache_this: false,
             referring: List::default(),
-        };
-        call.put(&CbOpcode::Sequence).put(&slot).put(&opcode).raw(arguments);
+        });
+        if let Some((opcode, arguments)) = operation {
+            call.put(&opcode).raw(arguments);
+        }
 
+        slot.in_doubt = true;
         let mut reply = timeout(CALL_TIMEOUT, connection.call(&target, call)).await.ok()?.ok()?;
-        let header: CompoundReply = reply.get().ok()?;
-        let status_of = |reply: &mut Decoder| reply.get::<u32>().and_then(|_| reply.get::<Status>()).ok();
-        let sequenced = status_of(&mut reply)?;
-        // After a lost reply the id is used again. If the client did see it, it says so, and we move on.
-        if matches!(sequenced, Status::Ok | Status::RetryUncachedRep | Status::SeqFalseRetry) {
-            *last_sequence = sequence;
-        }
-        if sequenced != Status::Ok || header.count < 2 {
-            return None;
-        }
-        reply.get::<CbSequenceOk>().ok()?;
-        Some((status_of(&mut reply)?, reply))
+        reply.get::<CompoundReply>().ok()?;
+        let status = next_status(&mut reply)?;
+        matches!(status, Status::Ok | Status::RetryUncachedRep | Status::SeqFalseRetry).then(|| {
+            *slot = Slot { last_sequence: sequence, in_doubt: false };
+            reply
+        })
     }
+}
+
+fn next_status(reply: &mut Decoder) -> Option<Status> {
+    reply.get::<u32>().and_then(|_opcode| reply.get()).ok()
 }
 
 impl State {
@@ -178,7 +197,8 @@ impl MetadataServer {
             match self.call_back(client, opcode, &arguments).await {
                 Some((Status::Ok, _)) => return,
                 Some((Status::NoMatchingLayout, _)) => {
-                    return drop(self.transact(|core| core.release(serial)) as (Result<_, FsError>, _));
+                    let _ = self.transact(|core| core.release(serial));
+                    return;
                 }
                 // Also BADHANDLE and BAD_STATEID: the recall may have overtaken the grant.
                 _ => sleep(pause).await,

@@ -45,7 +45,9 @@ pub struct Client {
     pub recorded_at: Option<Instant>,
     pub entries: HashSet<Serial>,
     pub tally: Tally,
+    /// How many of its entries are revoked delegations, and when SEQUENCE first told it of the latest.
     pub revoked: usize,
+    pub told_of_loss_at: Option<Instant>,
     pub recently_opened: LruCache<FileId, ()>,
     /// It has lost its sessions, and loses its state once these are in force.
     pub expulsion: Option<Vec<Fence>>,
@@ -99,6 +101,7 @@ impl State {
             entries: HashSet::default(),
             tally: Tally::default(),
             revoked: 0,
+            told_of_loss_at: None,
             recently_opened: LruCache::new(RECENT_OPENS_MAX),
             expulsion: None,
         };
@@ -130,7 +133,8 @@ impl Core {
         let incarnations = self.state.owners.get(owner).copied().unwrap_or_default();
         if let Some(id) = incarnations.confirmed {
             let (known, silent) = (&self.state.clients[&id], self.state.is_silent(id, self.now));
-            if !silent {
+            // With the same verifier it is one machine, at another of its addresses.
+            if !silent && known.verifier != verifier {
                 self.state.warn_of_clash(known, address);
             }
             match (known.principal == principal, known.verifier == verifier) {
@@ -160,6 +164,7 @@ impl Core {
         }
         if self.state.clients.len() >= CLIENTS_MAX {
             self.expel_longest_silent()?;
+            return Err(Status::Delay);
         }
         let client = self.state.add_client(owner, verifier, principal, address, self.now);
         Ok(Exchanged { client, sequence: 1, confirmed: false })

@@ -93,6 +93,12 @@ impl State {
             .map(|delegation| (client, serial, delegation))
     }
 
+    /// The file's writers are being fenced, so that its write delegation can be revoked.
+    pub(super) fn is_being_revoked(&self, file: FileId) -> bool {
+        self.write_delegation(file)
+            .is_some_and(|(.., delegation)| matches!(delegation.tenure, Tenure::Revoking(_)))
+    }
+
     pub fn is_write_delegated_to_another(&self, client: ClientId, file: FileId) -> bool {
         self.write_delegation(file).is_some_and(|(holder, ..)| holder != client)
     }
@@ -118,8 +124,11 @@ impl State {
         }
     }
 
-    /// Whether a delegation would conflict with nothing that is held now.
+    /// Whether a delegation would fit in the table, and conflict with nothing that is held now.
     pub fn can_delegate(&self, client: ClientId, file: FileId, write: bool) -> bool {
+        if !self.has_room(client, Kind::Delegation) {
+            return false;
+        }
         let Some(state) = self.files.get(&file) else { return true };
         let is_foreign_writer = |serial| {
             self.entries.get(serial).is_some_and(|entry| entry.client != client && entry.holding.writes())
@@ -158,8 +167,7 @@ impl State {
         if contended || !self.can_delegate(client, file, write) {
             return Err(WhyNoDelegation::Contention { will_push: false });
         }
-        if !(asked || pays) || !self.has_room(client, Kind::Delegation) || self.back_channel(client).is_none()
-        {
+        if !(asked || pays) || self.back_channel(client).is_none() {
             return Err(WhyNoDelegation::Resource { will_signal: false });
         }
         // Reads do not change the access time here, and delegating it would make every reader write it back.
@@ -226,14 +234,25 @@ impl Core {
         outcomes.into_iter().collect()
     }
 
+    /// A recall runs its course even if whoever caused it has given up.
+    pub fn sweep_recalls(&mut self) -> Result<(), FsError> {
+        let mut recalled = std::mem::take(&mut self.state.recalled);
+        recalled.retain(|&serial| self.state.delegation_at(serial).is_some());
+        self.state.recalled.extend(&recalled);
+        recalled.into_iter().try_for_each(|serial| {
+            let Some(entry) = self.state.entries.get(&serial) else { return Ok(()) };
+            self.take_back(entry.client, entry.file, serial).or_else(FsError::unless_wait)
+        })
+    }
+
+    /// One step towards the end of a delegation. After the last, too, the operation starts again.
     fn take_back(&mut self, holder: ClientId, file: FileId, serial: Serial) -> Result<(), FsError> {
-        if self.expel_if_silent(&[holder])? {
-            return Ok(());
-        }
+        self.expel_if_silent(&[holder])?;
         let Some(delegation) = self.state.delegation_at(serial) else { return Ok(()) };
         let tenure = match &delegation.tenure {
             Tenure::Held => {
                 self.state.contended.insert(file, self.now);
+                self.state.recalled.insert(serial);
                 self.state.queue(Callback::Recall(serial));
                 Tenure::Recalled(self.now)
             }
@@ -243,7 +262,7 @@ impl Core {
             }
             Tenure::Revoking(fences) => {
                 self.await_fences(&fences.clone())?;
-                return self.revoke(serial);
+                return self.revoke(serial).and(Err(FsError::Wait));
             }
         };
         if let Some(Holding::Delegation(delegation)) = self.state.holding_mut(serial) {
@@ -260,10 +279,10 @@ impl Core {
         self.state.drop_if_unused(file);
         if let Some(client) = self.state.clients.get_mut(&holder) {
             warn!(client = %client.address, inode = file.0, "revoked a delegation that was not returned in time");
-            client.revoked += 1;
+            (client.revoked, client.told_of_loss_at) = (client.revoked + 1, None);
         }
         // Until it has acknowledged the loss, it must not be able to reclaim (RFC 8881 section 8.4.3).
-        self.unrecord(holder);
+        self.forfeit(holder);
         self.after_release(file, &holding)
     }
 

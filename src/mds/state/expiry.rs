@@ -22,7 +22,7 @@ impl Core {
         let Some(client) = self.state.clients.get(&id) else { return Ok(()) };
         let (sessions, entries) = (client.sessions.clone(), client.entries.clone());
         // First, so that it cannot reclaim what another has held since (RFC 8881 section 8.4.3).
-        self.unrecord(id);
+        self.forfeit(id);
         sessions.into_iter().for_each(|session| self.state.remove_session(session));
         entries.into_iter().try_for_each(|serial| self.release(serial))?;
         let Some(client) = self.state.clients.remove(&id) else { return Ok(()) };
@@ -66,39 +66,46 @@ impl Core {
         self.forget_client(id)
     }
 
-    /// `holders` stand in someone's way. Expels them if all are silent, and says whether it did.
-    pub(super) fn expel_if_silent(&mut self, holders: &[ClientId]) -> Result<bool, FsError> {
-        if !holders.iter().all(|&holder| self.state.is_silent(holder, self.now)) {
-            return Ok(false);
+    /// `holders` stand in someone's way. If all are silent they are expelled, and the operation starts
+    /// again: what it has read may have gone with them, such as a file that only they had open.
+    pub(super) fn expel_if_silent(&mut self, holders: &[ClientId]) -> Result<(), FsError> {
+        if holders.is_empty() || !holders.iter().all(|&holder| self.state.is_silent(holder, self.now)) {
+            return Ok(());
         }
         // Not stopping at the first that has to wait gets all their fences under way together.
         let outcomes: Vec<_> = holders.iter().map(|&holder| self.expel(holder)).collect();
-        outcomes.into_iter().collect::<Result<(), _>>().map(|()| true)
+        outcomes.into_iter().collect::<Result<(), _>>()?;
+        self.note_progress();
+        Err(FsError::Wait)
     }
 
-    /// Makes room in a full table, or waits.
     pub(super) fn expel_longest_silent(&mut self) -> Result<(), FsError> {
         let oldest = self.state.clients.iter().min_by_key(|(_, client)| client.renewed_at).map(|(&id, _)| id);
-        if self.expel_if_silent(oldest.as_slice())? { Ok(()) } else { Err(FsError::Wait) }
+        self.expel_if_silent(oldest.as_slice())
     }
 
     pub fn sweep_clients(&mut self) -> Result<(), FsError> {
-        let (mut gone, mut idle) = (Vec::new(), Vec::new());
+        let (lease, crowded) = (self.state.lease, self.state.is_crowded());
+        let (mut gone, mut idle, mut heedless) = (Vec::new(), Vec::new(), Vec::new());
         for (&id, client) in &self.state.clients {
             let silence = self.now.saturating_duration_since(client.renewed_at);
             let stateless = client.entries.is_empty();
-            if client.expulsion.is_some() || silence > if stateless { self.state.lease } else { COURTESY } {
+            if client.expulsion.is_some() || silence > if stateless || crowded { lease } else { COURTESY } {
                 gone.push(id);
             } else if stateless
+                && !self.state.in_grace()
                 && client.recorded_at.is_some_and(|at| self.now > at + STATELESS_BEFORE_UNRECORDED)
             {
                 idle.push(id);
+            } else if client.revoked > 0
+                && client.told_of_loss_at.is_some_and(|at| client.renewed_at > at + lease)
+            {
+                heedless.push(id);
             }
         }
         idle.into_iter().for_each(|id| self.unrecord(id));
-        for id in gone {
-            self.expel(id).or_else(|error| if error == FsError::Wait { Ok(()) } else { Err(error) })?;
-        }
+        heedless.into_iter().try_for_each(|id| self.free_revoked(id))?;
+        gone.into_iter().try_for_each(|id| self.expel(id).or_else(FsError::unless_wait))?;
         self.state.shrink();
         Ok(())
     }

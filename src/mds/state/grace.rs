@@ -1,8 +1,8 @@
 //! Reclaiming state after a restart (RFC 8881 section 8.4.2).
 //!
-//! The store names exactly the clients that hold state. Only they may reclaim, and grace ends as soon as
-//! all of them have. A client loses its record before its state passes to another, and when it misses
-//! a grace period, which closes both edge conditions of section 8.4.3.
+//! The store names the clients that hold state, or did or mounted a moment ago. Only they may reclaim, and
+//! grace ends as soon as all of them have. A client loses its record before its state passes to another,
+//! and when it misses a grace period, which closes both edge conditions of section 8.4.3.
 
 use std::time::Duration;
 
@@ -12,6 +12,7 @@ use tokio::time::Instant;
 use tracing::info;
 
 use super::State;
+use super::clients::Client;
 use crate::layout::{FileId, Term};
 use crate::mds::core::Core;
 use crate::mds::error::FsError;
@@ -19,7 +20,7 @@ use crate::mds::tables::{Key, Table, Tables};
 use crate::mds::volume::Volume;
 use crate::xdr::nfs4::{ClientId, Status};
 
-/// Grace does not end within this of the last reclaim, unless it has lasted two leases.
+/// Grace does not run out within this of the last reclaim, unless it has lasted two leases.
 const QUIET_BEFORE_END: Duration = Duration::from_secs(2);
 
 pub struct Grace {
@@ -54,16 +55,22 @@ impl State {
 
     /// For anything that could conflict with state that has yet to be reclaimed.
     pub fn check_not_in_grace(&self) -> Result<(), Status> {
-        if self.in_grace() { Err(Status::Grace) } else { Ok(()) }
+        match &self.grace {
+            None => Ok(()),
+            // Only the data servers are still waited for, which is over soon enough to hold the call.
+            Some(grace) if grace.awaited.is_empty() => Err(Status::Delay),
+            Some(_) => Err(Status::Grace),
+        }
     }
 
     /// Whether the client may take new state now, or reclaim old.
     pub fn check_claim(&mut self, id: ClientId, reclaim: bool, now: Instant) -> Result<(), Status> {
         let client =
             self.clients.get(&id).filter(|client| client.expulsion.is_none()).ok_or(Status::BadSession)?;
+        if !reclaim {
+            return if client.reclaim_complete { self.check_not_in_grace() } else { Err(Status::Grace) };
+        }
         match &mut self.grace {
-            None if !reclaim && client.reclaim_complete => Ok(()),
-            _ if !reclaim => Err(Status::Grace),
             Some(grace) if !client.reclaim_complete && grace.awaited.contains(&client.owner) => {
                 grace.ends_at = grace.ends_at.max(now + QUIET_BEFORE_END).min(grace.ends_at_latest);
                 Ok(())
@@ -74,23 +81,19 @@ impl State {
 }
 
 impl Core {
-    /// The client is about to take state. Reading the record makes the reply wait for its commit.
-    pub(super) fn record(&mut self, id: ClientId) -> Result<(), Status> {
-        let client = self.state.client(id)?;
-        if client.revoked > 0 {
-            return Ok(());
-        }
+    /// The client is about to take state. The reply waits until its record is durable, and until that of
+    /// whoever held the state before is gone.
+    pub(super) fn record(&mut self, id: ClientId) -> Result<(), FsError> {
+        self.tables.depend_on(self.state.last_forfeit);
+        let in_grace = self.state.in_grace();
+        let may_reclaim = |client: &&mut Client| client.revoked == 0 && (client.reclaim_complete || in_grace);
+        let Some(client) = self.state.clients.get_mut(&id).filter(may_reclaim) else { return Ok(()) };
         client.recorded_at = Some(self.now);
         let key = client_key(&client.owner);
         if self.tables.get::<Bytes>(&key)?.is_none() {
             self.tables.put(&key, &client.owner);
         }
         Ok(())
-    }
-
-    /// The client has acknowledged a loss, after which it may reclaim what it still has.
-    pub(super) fn record_again(&mut self, id: ClientId) -> Result<(), Status> {
-        if self.state.client(id)?.entries.is_empty() { Ok(()) } else { self.record(id) }
     }
 
     pub(super) fn unrecord(&mut self, id: ClientId) {
@@ -102,16 +105,27 @@ impl Core {
         }
     }
 
+    /// The client's state is about to pass to others, so it must not be able to reclaim it.
+    pub(super) fn forfeit(&mut self, id: ClientId) {
+        self.unrecord(id);
+        self.note_forfeit();
+    }
+
+    fn note_forfeit(&mut self) {
+        self.state.last_forfeit = self.state.last_forfeit.max(self.tables.dependency());
+    }
+
+    /// A client that has just mounted is recorded too, which saves its first OPEN a commit.
     pub fn complete_reclaim(&mut self, id: ClientId) -> Result<(), Status> {
-        let client = self.state.clients.get_mut(&id).ok_or(Status::BadSession)?;
+        let client = self.state.client(id).map_err(|_| Status::BadSession)?;
         if std::mem::replace(&mut client.reclaim_complete, true) {
             return Err(Status::CompleteAlready);
         }
-        if self.state.grace.as_mut().is_some_and(|grace| grace.awaited.remove(&client.owner)) {
-            // From here on the record is this incarnation's, to drop if it holds nothing.
-            client.recorded_at = Some(self.now);
+        let owner = client.owner.clone();
+        if let Some(grace) = &mut self.state.grace {
+            grace.awaited.remove(&owner);
         }
-        self.record_again(id)?;
+        self.record(id)?;
         Ok(self.end_grace_if_due()?)
     }
 
@@ -131,6 +145,7 @@ impl Core {
             self.tables.delete(&client_key(owner));
             self.tables.keep();
         }
+        self.note_forfeit();
         Volume::settle_lease(&mut self.tables, self.state.lease.as_secs() as u32)?;
         self.note_progress();
         for orphan in self.tables.all::<FileId>(&Table::Orphan.key())? {

@@ -140,6 +140,10 @@ impl State {
 
     /// The client's entry, whatever the seqid.
     pub(super) fn identify(&self, client: ClientId, stateid: StateId) -> Result<(Serial, &Entry), Status> {
+        // A call that was under way when its client was expelled could get a handle from behind the fence.
+        if self.clients.get(&client).is_none_or(|client| client.expulsion.is_some()) {
+            return Err(Status::BadSession);
+        }
         let [a, b, c, d, serial @ ..] = stateid.other;
         let serial = Serial(u64::from_be_bytes(serial));
         let entry = self
@@ -246,7 +250,18 @@ impl Core {
             }
         }
         self.state.remove(serial);
-        self.record_again(client)
+        // Once it has acknowledged every loss, it may reclaim what it still has.
+        Ok(self.record(client)?)
+    }
+
+    /// Frees the revoked delegations of a client that has been told of them for a whole lease. Linux
+    /// cannot name one whose DELEGRETURN met a deleted file, and would start a recovery with every call.
+    pub(super) fn free_revoked(&mut self, client: ClientId) -> Result<(), FsError> {
+        let held = self.state.clients.get(&client).into_iter().flat_map(|client| &client.entries).copied();
+        let revoked: Vec<_> =
+            held.filter(|&serial| matches!(self.state.holding(serial), Some(Holding::Revoked))).collect();
+        revoked.into_iter().for_each(|serial| drop(self.state.remove(serial)));
+        self.record(client)
     }
 
     /// Ends an entry, and does what follows from that for its file.

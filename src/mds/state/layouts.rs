@@ -69,6 +69,7 @@ impl State {
         match self.client_writes(client, file) {
             None => return Err(Status::BadStateId),
             Some(false) if writes => return Err(Status::BadIoMode),
+            Some(_) if self.is_being_revoked(file) => return Err(Status::RecallConflict),
             Some(_) => {}
         }
         match self.layout_of(client, file).and_then(|serial| self.holding(serial)) {

@@ -16,8 +16,9 @@ use crate::xdr::nfs4::{
     CbNotifyLockArgs, ClientId, FileHandle, LockDenied, LockType, Locker, StateId, StateOwner, Status,
 };
 
-/// Beyond it a waiter is not told, and finds out by polling.
+/// Beyond these a waiter is not told, and finds out by polling.
 const WAITERS_PER_FILE_MAX: usize = 16_384;
+const WAITERS_MAX: usize = 1 << 18;
 /// Two of Linux's polls.
 const WAITER_LIFETIME: Duration = Duration::from_secs(65);
 
@@ -80,8 +81,9 @@ impl State {
         let waiters = &mut self.files.entry(file).or_default().waiters;
         if let Some(known) = waiters.iter_mut().find(|known| known.owner == waiter.owner) {
             *known = waiter;
-        } else if waiters.len() < WAITERS_PER_FILE_MAX {
+        } else if waiters.len() < WAITERS_PER_FILE_MAX && self.waiter_count < WAITERS_MAX {
             waiters.push(waiter);
+            self.waiter_count += 1;
         }
         self.awaited.insert(file);
     }
@@ -111,9 +113,11 @@ impl State {
 
     /// Catches the holders that have fallen silent, too.
     pub fn wake_all_lock_waiters(&mut self, now: Instant) {
+        self.waiter_count = 0;
         for file in std::mem::take(&mut self.awaited) {
             self.wake_lock_waiters(file, now);
-            if self.files.get(&file).is_some_and(|state| !state.waiters.is_empty()) {
+            if let Some(state) = self.files.get(&file).filter(|state| !state.waiters.is_empty()) {
+                self.waiter_count += state.waiters.len();
                 self.awaited.insert(file);
             }
         }
@@ -198,6 +202,7 @@ impl Core {
             }
             return Ok(Err(denied));
         }
+        self.record(client)?;
         let state = &mut self.state;
         let known = state.files.get(&file).and_then(|file| file.locks.get(&owner)).copied();
         if !state.has_room(client, Kind::LockRange)

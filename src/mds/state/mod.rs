@@ -27,18 +27,19 @@ use tokio::time::Instant;
 pub use self::callbacks::Callback;
 use self::clients::{Client, Incarnations};
 pub use self::clients::{Principal, SERVER_NAME};
-pub use self::delegations::{DelegationKind, HolderView, Offer, Use};
+pub use self::delegations::{DelegationKind, Offer, Use};
 use self::grace::Grace;
 use self::holdings::{Entry, FileState, Serial, Tally};
 pub use self::opens::Share;
 pub use self::ranges::Span;
 use self::sessions::Session;
-pub use self::sessions::{Sequenced, Turn};
+pub use self::sessions::{Request, Sequenced, Turn};
 use super::error::FsError;
 use super::tables::Tables;
 use super::volume::Volume;
 use crate::layout::{FileId, Term};
 use crate::rpc::LogLimit;
+use crate::store::Sequence;
 use crate::xdr::nfs4::{ClientId, SessionId};
 
 const CLIENTS_MAX: usize = 32_768;
@@ -65,10 +66,16 @@ pub struct State {
     tally: Tally,
     /// The files that someone waits to lock.
     awaited: foldhash::HashSet<FileId>,
+    /// At least as many as there are; each sweep makes it exact.
+    waiter_count: usize,
+    /// The delegations that have been recalled. A sweep drops those that are gone.
+    recalled: foldhash::HashSet<Serial>,
     /// When each file's delegation was last recalled.
     contended: LruCache<FileId, Instant>,
     layouts_swept_at: Instant,
     grace: Option<Grace>,
+    /// The commit that last took a client's right to reclaim.
+    last_forfeit: Sequence,
     /// Unbounded, but a callback is queued at most once for each entry or waiter.
     callbacks: UnboundedSender<Callback>,
     clash_warning: LogLimit,
@@ -94,6 +101,9 @@ impl State {
             files: HashMap::default(),
             tally: Tally::default(),
             awaited: Default::default(),
+            waiter_count: 0,
+            recalled: Default::default(),
+            last_forfeit: Sequence::default(),
             contended: LruCache::new(CONTENDED_FILES_MAX),
             layouts_swept_at: now,
             grace: Grace::begin(tables, volume, now)?,
@@ -116,6 +126,12 @@ impl State {
         [("clients", self.clients.len()), ("sessions", self.sessions.len())]
             .into_iter()
             .chain(self.tally.named())
+    }
+
+    /// A table is nearly full, so silent clients can no longer be indulged.
+    fn is_crowded(&self) -> bool {
+        self.slot_count > SLOTS_MAX / 8 * 7
+            || self.tally.named().any(|(_, count)| count > ENTRIES_MAX / 8 * 7)
     }
 
     /// Hands back the memory of tables that have been much larger.

@@ -149,7 +149,8 @@ impl Core {
             .filter(|open| !is_own(&open.owner));
         let holders: Vec<_> =
             others.filter(|open| open.share.clashes_with(share)).map(|open| open.owner.client).collect();
-        Ok(self.expel_if_silent(&holders)?)
+        self.expel_if_silent(&holders)?;
+        Ok(holders.is_empty())
     }
 
     /// Everything that can refuse an open, so that `add_open` cannot fail after the file was created.
@@ -169,7 +170,7 @@ impl Core {
                 return Err(Status::ShareDenied);
             }
         }
-        self.record(client)
+        Ok(self.record(client)?)
     }
 
     pub fn add_open(&mut self, client: ClientId, owner: &[u8], file: FileId, share: Share) -> StateId {

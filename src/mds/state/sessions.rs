@@ -57,6 +57,28 @@ pub struct Turn {
     pub limits: ChannelAttributes,
 }
 
+/// What a session has to know of a COMPOUND to admit it.
+pub struct Request {
+    pub bytes: usize,
+    pub operations: u32,
+    /// Tells a retry from another request.
+    pub fingerprint: u64,
+    /// The reply's length up to the end of SEQUENCE's result.
+    pub reply_bytes: usize,
+}
+
+impl Turn {
+    pub fn check_fits(&self, reply_bytes: usize) -> Result<(), Status> {
+        if reply_bytes > self.limits.response_bytes_max as usize {
+            Err(Status::RepTooBig)
+        } else if self.arguments.cache_this && reply_bytes > self.limits.cached_response_bytes_max as usize {
+            Err(Status::RepTooBigToCache)
+        } else {
+            Ok(())
+        }
+    }
+}
+
 pub enum Sequenced {
     New(Turn, SequenceOk),
     /// It has run before; the whole reply, if that was kept.
@@ -109,26 +131,32 @@ impl State {
         &mut self,
         arguments: SequenceArgs,
         connection: &Connection,
-        (request_bytes, operations, fingerprint): (usize, u32, u64),
+        request: Request,
         now: Instant,
     ) -> Result<Sequenced, Status> {
         let session = self.sessions.get_mut(&arguments.session).ok_or(Status::BadSession)?;
-        if request_bytes > session.fore.request_bytes_max as usize {
+        if request.bytes > session.fore.request_bytes_max as usize {
             return Err(Status::ReqTooBig);
         }
-        if operations > session.fore.operations_max {
+        if request.operations > session.fore.operations_max {
             return Err(Status::TooManyOps);
         }
+        // A SEQUENCE that fails must leave its slot as it was (RFC 8881 section 2.10.6.1.2).
+        let turn = Turn { client: session.client, arguments, limits: session.fore };
+        turn.check_fits(request.reply_bytes)?;
         let client = self.clients.get_mut(&session.client).ok_or(Status::BadSession)?;
         let slot = session.slots.get_mut(arguments.slot as usize).ok_or(Status::BadSlot)?;
-        let arrival = slot.begin(arguments.sequence, fingerprint)?;
+        let arrival = slot.begin(arguments.sequence, request.fingerprint)?;
         session.bind(connection);
         client.renewed_at = now;
 
         let mut flags = SequenceFlags::empty();
         // Linux answers this by binding its connections again.
         flags.set(SequenceFlags::CB_PATH_DOWN_SESSION, session.back.is_broken());
-        flags.set(SequenceFlags::RECALLABLE_STATE_REVOKED, client.revoked > 0);
+        if client.revoked > 0 {
+            flags.insert(SequenceFlags::RECALLABLE_STATE_REVOKED);
+            client.told_of_loss_at.get_or_insert(now);
+        }
         let SequenceArgs { session: id, sequence, slot, .. } = arguments;
         let highest_slot = session.fore.requests_max - 1;
         let reply = SequenceOk {
@@ -140,9 +168,7 @@ impl State {
             flags,
         };
         Ok(match arrival {
-            Arrival::New => {
-                Sequenced::New(Turn { client: session.client, arguments, limits: session.fore }, reply)
-            }
+            Arrival::New => Sequenced::New(turn, reply),
             Arrival::Retry(cached) => Sequenced::Retry(reply, cached),
         })
     }
