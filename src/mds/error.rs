@@ -34,6 +34,10 @@ pub enum FsError {
     TooManyLinks,
     #[error("the file would be too large")]
     TooLarge,
+    #[error("no such extended attribute")]
+    NoXattr,
+    #[error("the extended attribute is too large")]
+    XattrTooLarge,
     #[error("no space left")]
     NoSpace,
     #[error("the file no longer exists")]
@@ -70,6 +74,8 @@ impl From<FsError> for Status {
             FsError::NameTooLong => Self::NameTooLong,
             FsError::TooManyLinks => Self::MLink,
             FsError::TooLarge => Self::FBig,
+            FsError::NoXattr => Self::NoXattr,
+            FsError::XattrTooLarge => Self::XattrTooBig,
             FsError::NoSpace => Self::NoSpc,
             FsError::Stale => Self::Stale,
             FsError::Io => Self::Io,

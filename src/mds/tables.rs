@@ -24,6 +24,8 @@ pub enum Table {
     Name = b'n',
     /// By folder and cookie: the order of a listing.
     Listing = b'l',
+    /// By file: the names of its extended attributes. By file and name: a value.
+    Xattr = b'x',
     /// By file and segment index.
     Segment = b's',
     /// By file: those with a segment that may take writes.

@@ -88,6 +88,6 @@ impl Core {
         if let Body::File(_) = inode.body {
             self.resize(&mut inode, 0)?;
         }
-        self.tables.delete_inode(inode.id)
+        self.tables.delete_inode(&inode)
     }
 }

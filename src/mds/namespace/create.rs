@@ -25,6 +25,7 @@ fn new_inode(id: FileId, owner: &Caller, mode: u32, body: Body, now: Timestamp) 
         changed: now,
         version: 1,
         created: now,
+        has_xattrs: false,
         body,
     }
 }

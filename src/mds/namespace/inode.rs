@@ -21,6 +21,7 @@ xdr_struct! {
         /// Rises with every change, whatever the clocks do.
         pub version: u64,
         pub created: Timestamp,
+        pub has_xattrs: bool,
         pub body: Body,
     }
 
@@ -146,8 +147,9 @@ impl Tables {
         self.put(&Table::Inode.key().number(inode.id.0), inode);
     }
 
-    pub fn delete_inode(&mut self, id: FileId) -> Result<(), FsError> {
-        self.delete(&Table::Inode.key().number(id.0));
+    pub fn delete_inode(&mut self, inode: &Inode) -> Result<(), FsError> {
+        self.delete_xattrs(inode)?;
+        self.delete(&Table::Inode.key().number(inode.id.0));
         self.retire_file_id()
     }
 }

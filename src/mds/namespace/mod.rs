@@ -7,6 +7,7 @@ mod inode;
 mod permission;
 mod remove;
 mod rename;
+mod xattrs;
 
 pub use attributes::{Changes, NewTime, change_attributes, drop_privileges};
 pub use create::{LINKS_MAX, create, link, make_root};
@@ -15,3 +16,4 @@ pub use inode::{Body, Device, FileBody, FolderBody, Inode};
 pub use permission::{Caller, Permission};
 pub use remove::{Unlinked, remove};
 pub use rename::rename;
+pub use xattrs::{Expect, XattrEntry, XattrName};

@@ -33,7 +33,7 @@ const SUPPORTED: Bitmap = FROM_DATA_SERVERS.union(OF_THE_VOLUME).union(WRITE_ONL
     ReadDirError, CanSetTime, CaseInsensitive, CasePreserving, ChownRestricted, FileHandle, Attribute::FileId,
     Homogeneous, MaxFileSize, MaxLink, MaxName, MaxRead, MaxWrite, Mode, NoTrunc, NumLinks, Owner, OwnerGroup,
     RawDev, TimeAccess, TimeCreate, TimeDelta, MountedOnFileId, FsLayoutTypes, SupportedExclusiveCreate,
-    ChangeAttrType, OpenArguments,
+    ChangeAttrType, XattrSupport, OpenArguments,
 ]));
 /// Roughly what a small file takes in the store, for the inode counts of `df -i`.
 const STORE_BYTES_PER_FILE: u64 = 512;
@@ -119,7 +119,7 @@ impl MetadataServer {
                 Change => out.put(&inode.version),
                 Size => out.put(&inode.size()),
                 LinkSupport | SymlinkSupport | CanSetTime | CasePreserving | ChownRestricted
-                | Homogeneous | NoTrunc => out.put(&true),
+                | Homogeneous | NoTrunc | XattrSupport => out.put(&true),
                 // A file has a handle for each export that it is reached through.
                 NamedAttr | CaseInsensitive | UniqueHandles => out.put(&false),
                 Fsid => out.put(&self.volume.cluster.0),

@@ -118,22 +118,29 @@ impl<'a> Compound<'a> {
     pub async fn access(&mut self, AccessArgs(asked): AccessArgs) -> Result<AccessOk, Status> {
         let place = self.place()?;
         let inode = self.run(|core| Ok(core.tables.inode(place.file)?)).await?;
-        let (read, write, execute) = (Permission::READ, Permission::WRITE, Permission::EXECUTE);
-        let changes = AccessFlags::MODIFY | AccessFlags::EXTEND;
-        let needs = match inode.is_folder() {
-            true => [
-                (AccessFlags::READ, read),
-                (changes | AccessFlags::DELETE, write | execute),
-                (AccessFlags::LOOKUP, execute),
-            ],
-            false => [(AccessFlags::READ, read), (changes, write), (AccessFlags::EXECUTE, execute)],
-        };
-        let mut held = self.caller(place).permissions(&inode);
-        held.set(write, held.contains(write) && place.is_writable());
+        let (caller, writable) = (self.caller(place), place.is_writable());
+        let held = caller.permissions(&inode);
         let mut result = AccessOk { supported: AccessFlags::empty(), access: AccessFlags::empty() };
-        for (flags, needed) in needs {
+        let mut answer = |flags: AccessFlags, allowed: bool| {
             result.supported |= flags & asked;
-            result.access.set(flags & asked, held.contains(needed));
+            result.access.set(flags & asked, allowed);
+        };
+        let changes = AccessFlags::MODIFY | AccessFlags::EXTEND;
+        answer(AccessFlags::READ, held.contains(Permission::READ));
+        if inode.is_folder() {
+            answer(AccessFlags::LOOKUP, held.contains(Permission::EXECUTE));
+            answer(
+                changes | AccessFlags::DELETE,
+                writable && held.contains(Permission::WRITE | Permission::EXECUTE),
+            );
+        } else {
+            answer(AccessFlags::EXECUTE, held.contains(Permission::EXECUTE));
+            answer(changes, writable && held.contains(Permission::WRITE));
+        }
+        if self.header.minor_version > 1 {
+            answer(AccessFlags::XATTR_LIST, true);
+            answer(AccessFlags::XATTR_READ, caller.check_read_xattrs(&inode).is_ok());
+            answer(AccessFlags::XATTR_WRITE, writable && caller.check_write_xattrs(&inode).is_ok());
         }
         Ok(result)
     }

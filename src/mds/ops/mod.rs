@@ -11,6 +11,7 @@ mod names;
 mod open;
 mod sessions;
 mod set_attributes;
+mod xattrs;
 
 use std::sync::Arc;
 
