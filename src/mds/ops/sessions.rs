@@ -24,7 +24,10 @@ impl Compound<'_> {
     }
 
     pub async fn exchange_id(&mut self, arguments: ExchangeIdArgs) -> Result<ExchangeIdOk, Status> {
-        if !(ExchangeIdFlags::all() - ExchangeIdFlags::CONFIRMED_R).contains(arguments.flags) {
+        let mut allowed = ExchangeIdFlags::all() - ExchangeIdFlags::CONFIRMED_R;
+        // Undefined in NFSv4.1; an NFSv4.2 client SHOULD set it (RFC 7862 section 14.1.4).
+        allowed.set(ExchangeIdFlags::SUPP_FENCE_OPS, self.header.minor_version > 1);
+        if !allowed.contains(arguments.flags) {
             return Err(Status::Inval);
         }
         match arguments.state_protect {

@@ -247,9 +247,16 @@ impl Core {
 
     /// One step towards the end of a delegation. After the last, too, the operation starts again.
     fn take_back(&mut self, holder: ClientId, file: FileId, serial: Serial) -> Result<(), FsError> {
-        self.expel_if_silent(&[holder])?;
+        // A writer must not come back and flush its cache under locks that only it knew of.
+        if self.state.write_delegation(file).is_some() {
+            self.expel_if_silent(&[holder])?;
+        }
         let Some(delegation) = self.state.delegation_at(serial) else { return Ok(()) };
         let tenure = match &delegation.tenure {
+            // A silent reader loses no more than is needed.
+            _ if self.state.is_silent(holder, self.now) => {
+                return self.revoke(serial).and(Err(FsError::Wait));
+            }
             Tenure::Held => {
                 self.state.contended.insert(file, self.now);
                 self.state.recalled.insert(serial);

@@ -13,7 +13,8 @@ use crate::xdr::nfs4::ClientId;
 
 /// A silent client's opens keep deleted files' space and stop sealing, so courtesy has an end.
 const COURTESY: Duration = Duration::from_secs(24 * 3600);
-/// A client that has held nothing for this long is not waited for after a restart.
+/// A client that has held nothing for this long is not waited for after a restart. An idle Linux client
+/// would take up to two thirds of a lease to notice one.
 const STATELESS_BEFORE_UNRECORDED: Duration = Duration::from_secs(5);
 
 impl Core {
@@ -86,16 +87,17 @@ impl Core {
 
     pub fn sweep_clients(&mut self) -> Result<(), FsError> {
         let (lease, crowded) = (self.state.lease, self.state.is_crowded());
+        // While clients are still arriving a job is starting, and the first are about to open files.
+        let arriving =
+            self.state.in_grace() || self.now < self.state.last_mount_at + STATELESS_BEFORE_UNRECORDED;
+        let idle_allowance = if arriving { lease } else { STATELESS_BEFORE_UNRECORDED };
         let (mut gone, mut idle, mut heedless) = (Vec::new(), Vec::new(), Vec::new());
         for (&id, client) in &self.state.clients {
             let silence = self.now.saturating_duration_since(client.renewed_at);
             let stateless = client.entries.is_empty();
             if client.expulsion.is_some() || silence > if stateless || crowded { lease } else { COURTESY } {
                 gone.push(id);
-            } else if stateless
-                && !self.state.in_grace()
-                && client.recorded_at.is_some_and(|at| self.now > at + STATELESS_BEFORE_UNRECORDED)
-            {
+            } else if stateless && client.recorded_at.is_some_and(|at| self.now > at + idle_allowance) {
                 idle.push(id);
             } else if client.revoked > 0
                 && client.told_of_loss_at.is_some_and(|at| client.renewed_at > at + lease)

@@ -125,6 +125,7 @@ impl Core {
         if let Some(grace) = &mut self.state.grace {
             grace.awaited.remove(&owner);
         }
+        self.state.last_mount_at = self.now;
         self.record(id)?;
         Ok(self.end_grace_if_due()?)
     }

@@ -74,6 +74,7 @@ pub struct State {
     contended: LruCache<FileId, Instant>,
     layouts_swept_at: Instant,
     grace: Option<Grace>,
+    last_mount_at: Instant,
     /// The commit that last took a client's right to reclaim.
     last_forfeit: Sequence,
     /// Unbounded, but a callback is queued at most once for each entry or waiter.
@@ -103,6 +104,7 @@ impl State {
             awaited: Default::default(),
             waiter_count: 0,
             recalled: Default::default(),
+            last_mount_at: now,
             last_forfeit: Sequence::default(),
             contended: LruCache::new(CONTENDED_FILES_MAX),
             layouts_swept_at: now,
