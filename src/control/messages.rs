@@ -39,6 +39,7 @@ procedures! {
     // From the metadata server to a data server.
     Apply = 10 -> DriveReply;
     Probe = 11 -> DriveReply;
+    RaiseFloor = 19 -> ();
     // From a command to the metadata server.
     Query = 20 -> QueryReply;
 }
@@ -85,6 +86,9 @@ xdr_struct! {
     pub struct Heartbeat {
         pub drives: List<DriveReport, DRIVES_PER_NODE_MAX>,
     }
+
+    /// From now on handles below this epoch are refused.
+    pub struct RaiseFloor(pub Epoch);
 
     /// A READ reaches past its object's end: is the rest a hole, or the end of the file?
     pub struct FindEnd {
@@ -158,7 +162,7 @@ xdr_union! {
     }
 
     pub enum JoinReply {
-        /// `drives` are in the order of the request. Handles below `floor` are from an earlier term.
+        /// `drives` are in the order of the request. Handles below `floor` are refused.
         Accepted { cluster: ClusterId, floor: Epoch, drives: List<DriveId, DRIVES_PER_NODE_MAX> } = 0,
         /// Every drive without an identity is new: format those, then join again.
         Format { cluster: ClusterId } = 1,

@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use super::bay::Bay;
 use super::engine::Workers;
 use super::orders::Orders;
-use super::session::{LeaseKeeper, Session};
+use super::session::{Floor, LeaseKeeper, Session};
 use crate::control::{
     Advertised, HEARTBEAT_INTERVAL, Heartbeat, Join, JoinReply, LEASE, Lease, Link, LinkError, Request,
 };
@@ -136,8 +136,12 @@ impl Membership {
             Ok(JoinReply::Accepted { cluster, floor, drives: ids }) if self.fits(cluster, &ids) => {
                 let drives =
                     ids.iter().copied().zip(self.bays.iter().filter_map(Bay::drive).cloned()).collect();
-                let session =
-                    Arc::new(Session { link, key: HandleKey::new(&self.secret, cluster), floor, drives });
+                let session = Arc::new(Session {
+                    link,
+                    key: HandleKey::new(&self.secret, cluster),
+                    floor: Floor::new(floor),
+                    drives,
+                });
                 self.orders.begin(session.clone());
                 tracing::info!("joined the metadata server at {address}");
                 Ending::Left(self.keep_lease(session, &ids).await)

@@ -7,7 +7,7 @@ use tokio::sync::{RwLock, watch};
 use super::disk::LocalDisk;
 use super::drive::{Drive, DriveError};
 use super::session::Session;
-use crate::control::{Apply, DriveReply, Handler, Link, ObjectState, Probe, Procedure};
+use crate::control::{Apply, DriveReply, Handler, Link, ObjectState, Probe, Procedure, RaiseFloor};
 use crate::layout::DriveId;
 use crate::rpc::Rejection;
 use crate::xdr::{Decoder, Encoder, List};
@@ -31,16 +31,19 @@ impl Orders {
         drop(self.working.write().await);
     }
 
-    async fn drive(&self, link: &Link, id: DriveId) -> Result<Arc<Drive<LocalDisk>>, String> {
+    /// `None` if the link closes first.
+    async fn joined(&self, link: &Link) -> Option<Arc<Session>> {
         let mut session = self.session.subscribe();
-        let drive = tokio::select! {
+        tokio::select! {
             biased;
-            () = link.connection().closed() => return Err("the link is closed".into()),
-            session = session.wait_for(Option::is_some) => {
-                session.ok().and_then(|session| session.as_ref()?.drives.get(&id).cloned())
-            }
-        };
-        drive.ok_or_else(|| format!("this node has no drive {}", id.0))
+            () = link.connection().closed() => None,
+            session = session.wait_for(Option::is_some) => session.ok()?.clone(),
+        }
+    }
+
+    async fn drive(&self, link: &Link, id: DriveId) -> Result<Arc<Drive<LocalDisk>>, String> {
+        let session = self.joined(link).await.ok_or("the link is closed")?;
+        session.drives.get(&id).cloned().ok_or_else(|| format!("this node has no drive {}", id.0))
     }
 }
 
@@ -66,6 +69,11 @@ impl Handler for Orders {
                     Ok(drive) => explain(&drive, drive.probe(&objects).await),
                     Err(reason) => Err(reason),
                 }
+            }
+            Procedure::RaiseFloor => {
+                let RaiseFloor(floor) = arguments.get()?;
+                self.joined(&link).await.ok_or(Rejection::SystemError)?.floor.raise(floor);
+                return Ok(Encoder::default());
             }
             _ => return Err(Rejection::ProcedureUnavailable),
         };

@@ -108,7 +108,7 @@ impl Nfs3Service {
             None => Box::pin(hold(call, self.lease.wait())).await?,
         };
         let handle = DataHandle::verify(signed, &session.key).ok_or(Status::BadHandle)?;
-        if handle.epoch < session.floor {
+        if session.floor.refuses(handle.epoch) {
             return Err(Status::Stale);
         }
         Ok(Access { session, handle })

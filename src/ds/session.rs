@@ -1,6 +1,7 @@
 //! What a join grants, and the lease under which it may be used.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use foldhash::HashMap;
 use tokio::sync::watch;
@@ -15,9 +16,25 @@ use crate::layout::{DriveId, Epoch, HandleKey};
 pub struct Session {
     pub link: Link,
     pub key: HandleKey,
-    /// Handles below this are from an earlier term.
-    pub floor: Epoch,
+    pub floor: Floor,
     pub drives: HashMap<DriveId, Arc<Drive<LocalDisk>>>,
+}
+
+/// Handles below it are from a term whose clients have had their time to notice that it is over.
+pub struct Floor(AtomicU64);
+
+impl Floor {
+    pub fn new(epoch: Epoch) -> Self {
+        Self(epoch.0.into())
+    }
+
+    pub fn raise(&self, epoch: Epoch) {
+        self.0.fetch_max(epoch.0, Ordering::SeqCst);
+    }
+
+    pub fn refuses(&self, epoch: Epoch) -> bool {
+        epoch.0 < self.0.load(Ordering::SeqCst)
+    }
 }
 
 struct Grant {

@@ -57,7 +57,7 @@ impl<D: Disk> Drive<D> {
     fn check_readable(&self, ticket: Ticket) -> Result<(), DriveError> {
         self.check_working()?;
         let table = self.table.lock();
-        let fence = table.get(ticket.object).all_fence.max(table.floor());
+        let fence = table.get(ticket.object).all_fence.max(table.floor_for(ticket.object));
         if ticket.epoch < fence { Err(DriveError::Fenced) } else { Ok(()) }
     }
 
@@ -208,7 +208,7 @@ impl<D: Disk> Drive<D> {
         let is_full = self.space.lock().is_full();
         let mut table = self.table.lock();
         let entry = table.get(ticket.object);
-        if ticket.epoch < entry.write_fence.max(table.floor()) {
+        if ticket.epoch < entry.write_fence.max(table.floor_for(ticket.object)) {
             return Err(DriveError::Fenced);
         }
         if entry.writer.is_none() && table.open_count() >= self.limits.open_max {

@@ -27,6 +27,12 @@ impl Table {
         self.floor
     }
 
+    /// An open object's entry has been here since its writer was admitted, so nothing about that handle has
+    /// been forgotten. Otherwise a long write would be fenced whenever many other files are deleted.
+    pub fn floor_for(&self, object: ObjectId) -> Epoch {
+        self.get(object).writer.map_or(self.floor, |writer| writer.min(self.floor))
+    }
+
     pub fn open_count(&self) -> usize {
         self.open_count
     }

@@ -40,6 +40,7 @@ impl Cluster {
                 drives: Vec::new(),
                 link: None,
                 address: None,
+                floor: Epoch::default(),
                 heard_at: now,
                 leased_at: now,
                 serving: false,
@@ -52,7 +53,7 @@ impl Cluster {
                 (old.applied, old.excused)
             }
             // Any intent of an earlier term may have been excused.
-            None => (Epoch::default(), self.floor),
+            None => (Epoch::default(), self.term_start),
         };
         self.node_mut(node).drives.push(id);
         self.drives.insert(
@@ -165,7 +166,7 @@ impl Cluster {
             former.inspect(|former| former.connection().close());
             (node.address, node.heard_at, node.serving) = (Some(address), now, false);
         }
-        JoinReply::Accepted { cluster, floor: self.floor, drives: drives.into_iter().collect() }
+        JoinReply::Accepted { cluster, floor: *self.floor.borrow(), drives: drives.into_iter().collect() }
     }
 
     /// Also says whether operations that wait for a drive may now get on.
@@ -187,14 +188,22 @@ impl Cluster {
             }
             caught_up &= drive.applied >= drive.excused || report.condition == DriveCondition::Failed;
         }
+        let floor = *self.floor.borrow();
         let node = self.node_mut(id);
         node.heard_at = now;
-        if !caught_up {
+        // One whose lease has lapsed may have been counted as fenced.
+        if !caught_up || node.floor < floor && node.lease_has_lapsed(now) {
             return (Lease::Withheld, changed);
         }
         changed |= !node.is_up(now);
         (node.leased_at, node.serving) = (now, true);
         (Lease::Granted, changed)
+    }
+
+    pub(super) fn note_floor(&mut self, link: &Link, floor: Epoch) {
+        if let Some(id) = self.node_on(link) {
+            self.node_mut(id).floor = floor;
+        }
     }
 
     pub fn disconnect(&mut self, link: &Link) {

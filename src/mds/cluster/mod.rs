@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::{HashSet, HashSetExt};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
 pub use self::intents::{Fence, PendingIntent};
@@ -62,6 +62,8 @@ struct Node {
     drives: Vec<DriveId>,
     link: Option<Link>,
     address: Option<Address>,
+    /// The floor that it is known to have.
+    floor: Epoch,
     heard_at: Instant,
     /// When it was last granted a lease. At first, the start of the term: the last term's may still run.
     leased_at: Instant,
@@ -112,15 +114,24 @@ pub struct Capacity {
 pub struct Cluster {
     nodes: Vec<Node>,
     drives: BTreeMap<DriveId, Drive>,
-    floor: Epoch,
+    term_start: Epoch,
+    /// Handles below it are refused. It reaches `term_start` only as grace ends, so that a client which has
+    /// not noticed the restart can still flush: see [`super::state`]'s layouts on why that matters.
+    floor: watch::Sender<Epoch>,
     /// The last one given to an intent. New handles carry it.
     epoch: Epoch,
 }
 
 impl Cluster {
     pub fn load(tables: &mut Tables, term: Term, now: Instant) -> Result<Self, FsError> {
-        let floor = Epoch::first_of(term);
-        let mut cluster = Self { nodes: Vec::new(), drives: BTreeMap::new(), floor, epoch: floor };
+        let (term_start, floor) = (Epoch::first_of(term), Epoch::first_of(Term(term.0 - 1)));
+        let mut cluster = Self {
+            nodes: Vec::new(),
+            drives: BTreeMap::new(),
+            term_start,
+            floor: watch::Sender::new(floor),
+            epoch: term_start,
+        };
         for record in tables.all(&Table::Drive.key())? {
             cluster.add_drive(record, now);
         }
@@ -211,9 +222,10 @@ impl Cluster {
         })
     }
 
-    /// No node can still be honouring the handles of an earlier term.
-    pub fn earlier_terms_are_fenced(&self, now: Instant) -> bool {
-        self.nodes.iter().all(|node| node.serving || node.lease_has_lapsed(now))
+    /// Has the nodes refuse the handles of earlier terms, and says whether all do by now.
+    pub fn fence_earlier_terms(&mut self, now: Instant) -> bool {
+        self.floor.send_if_modified(|floor| std::mem::replace(floor, self.term_start) != self.term_start);
+        self.nodes.iter().all(|node| node.floor == self.term_start || node.lease_has_lapsed(now))
     }
 
     /// The nodes that have been silent for a whole lease, each once since the last call.

@@ -1,8 +1,10 @@
 //! Answers data servers and commands on the control link.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 
-use crate::control::{Handler, Heartbeat, Join, JoinReply, Lease, Link, Procedure};
+use crate::control::{Handler, Heartbeat, Join, JoinReply, Lease, Link, Procedure, RaiseFloor};
+use crate::layout::Epoch;
 use crate::mds::MetadataServer;
 use crate::mds::error::FsError;
 use crate::rpc::Rejection;
@@ -34,16 +36,33 @@ impl MetadataServer {
             })
             .await
             .map_err(|_| Rejection::SystemError)?;
-        if let JoinReply::Accepted { drives, .. } = &reply {
+        if let JoinReply::Accepted { drives, floor, .. } = &reply {
             for &drive in drives.iter() {
                 tokio::spawn(self.clone().carry_intents(drive, link.clone()));
             }
+            let floor = *floor;
             tokio::spawn(async move {
-                link.connection().closed().await;
+                tokio::select! {
+                    () = link.connection().closed() => {}
+                    _ = self.raise_floor(&link, floor) => link.connection().close(),
+                }
                 self.lock().cluster.disconnect(&link);
             });
         }
         Ok(reply)
+    }
+
+    /// Keeps a node's floor up with the cluster's. Ends only if that fails.
+    async fn raise_floor(&self, link: &Link, mut known: Epoch) -> Option<Infallible> {
+        let mut floor = self.lock().cluster.floor.subscribe();
+        loop {
+            let _ = self.transact(|core| {
+                core.cluster.note_floor(link, known);
+                core.end_grace_if_due()
+            });
+            known = *floor.wait_for(|&floor| floor > known).await.ok()?;
+            link.call(&RaiseFloor(known)).await.ok()?;
+        }
     }
 
     fn heartbeat(&self, heartbeat: &Heartbeat, link: &Link) -> Lease {

@@ -149,6 +149,9 @@ impl Core {
         let fence =
             self.cluster.queue(&mut self.tables, old.drive, (inode.id, old.index), new.target(), action);
         new.epoch = fence.epoch;
+        if action != Action::Outgrow {
+            self.state.recall_write_layouts(inode.id, self.now);
+        }
         if action == Action::Delete {
             self.lost.remove(&old.object);
         }

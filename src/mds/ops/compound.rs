@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use crate::layout::FileId;
 use crate::mds::MetadataServer;
-use crate::mds::core::Core;
+use crate::mds::core::{Core, Patience};
 use crate::mds::exports::Place;
 use crate::mds::namespace::Caller;
 use crate::mds::state::Turn;
@@ -98,6 +98,17 @@ impl<'a> Compound<'a> {
             Ok(()) => self.dispatch(opcode).await.and_then(|body| self.check_fits(body.len()).map(|()| body)),
             Err(status) => Err(status),
         };
+        if matches!(
+            opcode,
+            Opcode::SetAttr
+                | Opcode::Open
+                | Opcode::Allocate
+                | Opcode::Deallocate
+                | Opcode::Clone
+                | Opcode::Copy
+        ) {
+            self.await_recalls().await;
+        }
         let status = outcome.as_ref().err().copied().unwrap_or(Status::Ok);
         self.results.put(&opcode).put(&status);
         match (outcome, self.failure_body.take()) {
@@ -110,6 +121,18 @@ impl<'a> Compound<'a> {
         self.position += 1;
         self.server.metrics.count(opcode, status);
         status
+    }
+
+    /// After an operation that may have fenced a file: the next write must not use a layout from before.
+    async fn await_recalls(&self) {
+        let files = [self.current, self.saved].map(|cursor| cursor.map(|cursor| cursor.place.file));
+        let mut patience = Patience::new(self.server);
+        let is_pending = |core: &Core| {
+            files.iter().flatten().any(|&file| core.state.has_unanswered_recall(file, core.now))
+        };
+        while is_pending(&self.server.lock()) {
+            patience.wait().await;
+        }
     }
 
     /// RFC 8881 section 18.46.3.

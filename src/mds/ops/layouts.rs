@@ -201,8 +201,11 @@ impl Compound<'_> {
             };
         }
         let whole = offset == 0 && length == LENGTH_ALL;
-        let rest =
-            self.server.lock().state.return_layout((client, file), stateid, arguments.io_mode, whole)?;
+        let mut core = self.server.lock();
+        if core.state.has_unanswered_recall(file, core.now) {
+            core.note_progress();
+        }
+        let rest = core.state.return_layout((client, file), stateid, arguments.io_mode, whole)?;
         Ok(LayoutReturnOk(rest.map(|stateid| self.adopt(stateid))))
     }
 

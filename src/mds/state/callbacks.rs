@@ -195,7 +195,11 @@ impl MetadataServer {
         loop {
             let Some((client, opcode, arguments)) = self.lock().state.recall_call(serial) else { return };
             match self.call_back(client, opcode, &arguments).await {
-                Some((Status::Ok, _)) => return,
+                Some((Status::Ok, _)) => {
+                    let mut core = self.lock();
+                    core.state.note_recall_accepted(serial);
+                    return core.note_progress();
+                }
                 Some((Status::NoMatchingLayout, _)) => {
                     let _ = self.transact(|core| core.release(serial));
                     return;

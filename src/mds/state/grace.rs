@@ -133,7 +133,7 @@ impl Core {
     pub fn end_grace_if_due(&mut self) -> Result<(), FsError> {
         let due = |grace: &mut Grace| {
             (grace.awaited.is_empty() || self.now >= grace.ends_at)
-                && self.cluster.earlier_terms_are_fenced(self.now)
+                && self.cluster.fence_earlier_terms(self.now)
         };
         let Some(grace) = self.state.grace.take_if(due) else { return Ok(()) };
         info!(clients_missing = grace.awaited.len(), "grace has ended");

@@ -274,7 +274,7 @@ impl Core {
         if holding.writes() {
             self.activities.note_written(file, self.now);
         }
-        if matches!(holding, Holding::Delegation(_)) {
+        if matches!(holding, Holding::Delegation(_) | Holding::Layout(_)) {
             self.note_progress();
         }
         self.state.wake_lock_waiters(file, self.now);

@@ -1,7 +1,11 @@
 //! Who holds layouts (RFC 8881 section 12.5).
 //!
-//! Safety never rests on this table, but on the data servers' fences. It exists to recall layouts, which
-//! frees a client from a silent data server, so it keeps no ranges and may forget.
+//! Safety never rests on this table, but on the data servers' fences, so it keeps no ranges and may forget.
+//! It exists to recall layouts: to free a client from a silent data server, and to keep writers from running
+//! into a fence. Linux (6.1 and 6.12) marks the pages of a refused WRITE dirty again, and of its flushes only
+//! fsync then tries once more. `close` would report success with the data unwritten.
+
+use std::time::Duration;
 
 use tokio::time::Instant;
 
@@ -13,13 +17,24 @@ use crate::xdr::nfs4::{
     CbLayoutRecallArgs, ClientId, FileHandle, IoMode, LENGTH_ALL, LayoutRecall, LayoutType, StateId, Status,
 };
 
+/// How long an operation waits for a client that does not answer its recall.
+const RECALL_ANSWER_TIME: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy)]
+struct Recall {
+    stateid: StateId,
+    at: Instant,
+    /// The client starts no more I/O with the layout, though it may have yet to return it.
+    is_accepted: bool,
+}
+
 pub struct Layout {
     handle: FileHandle,
     reads: bool,
     pub writes: bool,
     nodes: Vec<NodeId>,
     granted_at: Instant,
-    recall: Option<(StateId, Instant)>,
+    recall: Option<Recall>,
 }
 
 impl Layout {
@@ -28,7 +43,7 @@ impl Layout {
             handle: self.handle.clone(),
             offset: 0,
             length: LENGTH_ALL,
-            stateid: self.recall?.0,
+            stateid: self.recall?.stateid,
         };
         // `changed` tells the client not to bother flushing to the server that has gone.
         Some(CbLayoutRecallArgs {
@@ -150,16 +165,48 @@ impl State {
         }
     }
 
+    fn recall_layout(&mut self, serial: Serial, now: Instant) {
+        let stateid = self.advance(serial);
+        if let Some(Holding::Layout(layout)) = self.holding_mut(serial) {
+            layout.recall = Some(Recall { stateid, at: now, is_accepted: false });
+        }
+        self.queue(Callback::Recall(serial));
+    }
+
     pub fn recall_layouts_on(&mut self, node: NodeId, now: Instant) {
         for serial in
             self.layouts_where(|_, _, layout| layout.recall.is_none() && layout.nodes.contains(&node))
         {
-            let stateid = self.advance(serial);
-            if let Some(Holding::Layout(layout)) = self.holding_mut(serial) {
-                layout.recall = Some((stateid, now));
-            }
-            self.queue(Callback::Recall(serial));
+            self.recall_layout(serial, now);
         }
+    }
+
+    fn layouts_on(&self, file: FileId) -> impl Iterator<Item = (Serial, &Layout)> {
+        let serials = self.files.get(&file).into_iter().flat_map(|state| state.layouts.values());
+        serials.filter_map(|&serial| match self.holding(serial)? {
+            Holding::Layout(layout) => Some((serial, layout)),
+            _ => None,
+        })
+    }
+
+    /// A part of the file is about to be fenced. Readers may find that out by themselves.
+    pub fn recall_write_layouts(&mut self, file: FileId, now: Instant) {
+        let writers = self.layouts_on(file).filter(|(_, layout)| layout.writes && layout.recall.is_none());
+        for serial in writers.map(|(serial, _)| serial).collect::<Vec<_>>() {
+            self.recall_layout(serial, now);
+        }
+    }
+
+    pub(super) fn note_recall_accepted(&mut self, serial: Serial) {
+        if let Some(Holding::Layout(Layout { recall: Some(recall), .. })) = self.holding_mut(serial) {
+            recall.is_accepted = true;
+        }
+    }
+
+    pub fn has_unanswered_recall(&self, file: FileId, now: Instant) -> bool {
+        let mut recalls =
+            self.layouts_on(file).filter_map(|(_, layout)| layout.recall.filter(|_| layout.writes));
+        recalls.any(|recall| !recall.is_accepted && now < recall.at + RECALL_ANSWER_TIME)
     }
 
     /// Linux drops unused layouts without a word, and a client may ignore a recall.
@@ -169,7 +216,7 @@ impl State {
         }
         self.layouts_swept_at = now;
         let stale = self.layouts_where(|client, file, layout| match layout.recall {
-            Some((_, recalled_at)) => now > recalled_at + self.lease,
+            Some(recall) => now > recall.at + self.lease,
             None => now > layout.granted_at + self.lease && self.client_writes(client, file).is_none(),
         });
         stale.into_iter().for_each(|serial| drop(self.remove(serial)));

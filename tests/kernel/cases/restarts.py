@@ -28,6 +28,17 @@ def case_every_server_crashes(lab: Lab) -> None:
     writer.run("ls >/dev/null && same new /run/a")
 
 
+def case_close_flushes_after_a_restart(lab: Lab) -> None:
+    """Linux's close does not retry a refused WRITE, so the old layout has to work until it has noticed."""
+    cluster = Cluster(lab).start()
+    writer, reader = Client(lab, 1).mount(), Client(lab, 2).mount()
+    with writer.holding("f", "a"):
+        cluster.crash(cluster.mds)
+        cluster.start(cluster.mds)
+        cluster.await_health("ok")
+    reader.run("cat /run/a <(printf end) | cmp - f")
+
+
 def await_writes(node: Node) -> None:
     before = node.io_bytes("write")
     until(lambda: node.io_bytes("write") > before, f"{node.name} takes writes")
