@@ -26,11 +26,11 @@ impl Compound<'_> {
         self.run(|core| {
             let inode = core.tables.inode(place.file)?;
             inode.file()?;
-            match core.check_io(client, place.file, stateid, wanted)? {
-                true => Ok(()),
-                false if wanted.writes() => Ok(caller.check(&inode, Permission::WRITE)?),
-                false => Ok(caller.check_read_data(&inode)?),
-            }
+            let permission = match wanted.writes() {
+                true => caller.check(&inode, Permission::WRITE),
+                false => caller.check_read_data(&inode),
+            };
+            core.check_io(client, place.file, stateid, wanted, permission)
         })
         .await
     }

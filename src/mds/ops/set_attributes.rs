@@ -112,9 +112,7 @@ impl Compound<'_> {
             change_attributes(&caller, &mut inode.clone(), &wanted.changes, inode.changed)?;
             if wanted.size.is_some() {
                 inode.file()?;
-                if !core.check_io(client, file, stateid, Share::WRITE)? {
-                    caller.check(&inode, Permission::WRITE)?;
-                }
+                core.check_io(client, file, stateid, Share::WRITE, caller.check(&inode, Permission::WRITE))?;
             }
             if wanted.has_delegated_times() {
                 let kind = core.state.find_delegation(client, file, stateid)?;

@@ -6,6 +6,7 @@ use super::holdings::{Holding, Kind, Owner, Serial};
 use super::{State, Use};
 use crate::layout::FileId;
 use crate::mds::core::Core;
+use crate::mds::error::FsError;
 use crate::xdr::nfs4::{ClientId, ShareAccess, ShareDeny, StateId, Status};
 
 const READ: u32 = 1;
@@ -212,21 +213,24 @@ impl Core {
         Ok(self.release(serial)?)
     }
 
-    /// Checks the stateid of a READ, a WRITE or the like. True if it stands for an open, whose
-    /// permission was checked when it was made; otherwise the caller has to.
+    /// Checks the stateid of a READ, a WRITE or the like. `permission` counts only for I/O without
+    /// an open, as that of an open was checked when it was made.
     pub fn check_io(
         &mut self,
         client: ClientId,
         file: FileId,
         stateid: StateId,
         wanted: Share,
-    ) -> Result<bool, Status> {
+        permission: Result<(), FsError>,
+    ) -> Result<(), Status> {
         if stateid == StateId::ANONYMOUS || stateid == StateId::READ_BYPASS {
+            // First, so that a user who may not touch the file costs nobody a delegation.
+            permission?;
             self.state.check_not_in_grace()?;
             self.clear_delegations(Some(client), file, wanted.as_use())?;
             let bypasses = stateid == StateId::READ_BYPASS && !wanted.writes();
             return if bypasses || self.is_shareable(file, wanted, |_| false)? {
-                Ok(false)
+                Ok(())
             } else {
                 Err(Status::Locked)
             };
@@ -237,6 +241,6 @@ impl Core {
             other => other,
         };
         // A write-only open may read: the client has to fill the rest of a page that it changes.
-        if wanted.writes() && !holding.writes() { Err(Status::OpenMode) } else { Ok(true) }
+        if wanted.writes() && !holding.writes() { Err(Status::OpenMode) } else { Ok(()) }
     }
 }
