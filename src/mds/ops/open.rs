@@ -10,7 +10,7 @@ use crate::mds::cluster::Fence;
 use crate::mds::core::Core;
 use crate::mds::exports::Place;
 use crate::mds::namespace::{self, Body, Caller, FolderChange, Inode, Name, Permission};
-use crate::mds::state::{DelegationKind, Offer, Share, Use};
+use crate::mds::state::{DelegationKind, Offer, Share};
 use crate::xdr::nfs4::*;
 
 /// What to do if the name exists.
@@ -144,8 +144,9 @@ impl Opening<'_> {
                 inode.file()?;
                 self.place.writable()?;
                 self.caller.check(inode, Permission::WRITE)?;
-                core.clear_delegations(Some(self.client), inode.id, Use::Change)?;
                 self.admit(core, inode, true)?;
+                // Truncating is writing, whatever access was asked for.
+                core.check_open(self.client, &self.arguments.owner.owner, Some(inode.id), Share::WRITE)?;
                 found.fences = core.truncate(&self.caller, inode, 0)?;
                 core.tables.put_inode(inode);
                 found.attributes_set.insert(Attribute::Size);
