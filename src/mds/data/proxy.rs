@@ -16,7 +16,7 @@ use super::{Access, Grant};
 use crate::control::LEASE;
 use crate::control::metrics::{IoBytes, io_bytes};
 use crate::layout::{DataHandle, FileId, Rights};
-use crate::mds::core::Patience;
+use crate::mds::core::{Core, Patience};
 use crate::mds::error::FsError;
 use crate::mds::{BUFFER_BUDGET_BYTES, MetadataServer, RECORD_BYTES_MAX};
 use crate::rpc::net::{self, SourcePort};
@@ -69,13 +69,18 @@ impl MetadataServer {
     async fn forward<A: Xdr, T: Results>(
         &self,
         (file, offset, access): (FileId, u64, Access),
+        is_cut_off: impl Fn(&Core) -> bool,
         procedure: Procedure,
         arguments: impl Fn(Opaque<64>, u64) -> A,
     ) -> Result<T, FsError> {
         let mut patience = Patience::new(self);
         loop {
             let Grant { handle, address, .. } = self
-                .durably(|core| core.tables.inode(file).and_then(|inode| core.grant(inode, offset, access)))
+                .durably(|core| match is_cut_off(core) {
+                    // The client's retry is told what it has lost.
+                    true => Err(FsError::Wait),
+                    false => core.tables.inode(file).and_then(|inode| core.grant(inode, offset, access)),
+                })
                 .await?;
             let signed = DataHandle { rights: handle.rights | Rights::PROXY, ..handle }.sign(&self.data_key);
             let arguments = Encoder::of(&arguments(Opaque(signed), handle.range().end - offset));
@@ -109,26 +114,30 @@ impl MetadataServer {
             return Ok((Bytes::new(), offset >= size));
         }
         let arguments = |handle, room: u64| ReadArgs { handle, offset, count: count.min(room) as u32 };
-        let read: ReadOk = self.forward((file, offset, Access::Read), Procedure::Read, arguments).await?;
+        let read: ReadOk =
+            self.forward((file, offset, Access::Read), |_| false, Procedure::Read, arguments).await?;
         self.proxy.io_bytes.read.inc_by(read.data.len() as u64);
         let eof = read.eof || offset + read.data.len() as u64 >= size;
         Ok((read.data, eof))
     }
 
+    /// A write that meets a fence goes on with a new handle, unless the fence was meant for its client.
     pub async fn write(
         &self,
         file: FileId,
         mut offset: u64,
         mut data: Bytes,
         as_root: bool,
+        is_cut_off: impl Fn(&Core) -> bool,
     ) -> Result<(), FsError> {
         while !data.is_empty() {
             let arguments = |handle, room: u64| {
                 let data = data.slice(..room.min(data.len() as u64) as usize);
                 WriteArgs { handle, offset, count: data.len() as u32, stable: Stability::FileSync, data }
             };
-            let written: WriteOk =
-                self.forward((file, offset, Access::Write { as_root }), Procedure::Write, arguments).await?;
+            let written: WriteOk = self
+                .forward((file, offset, Access::Write { as_root }), &is_cut_off, Procedure::Write, arguments)
+                .await?;
             let count = written.count as usize;
             if written.committed == Stability::Unstable || !(1..=data.len()).contains(&count) {
                 return Err(FsError::Io);

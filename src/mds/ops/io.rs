@@ -3,6 +3,7 @@
 use super::compound::Compound;
 use crate::layout::{Epoch, FILE_SIZE_MAX};
 use crate::mds::IO_BYTES_MAX;
+use crate::mds::core::Core;
 use crate::mds::exports::Place;
 use crate::mds::namespace::Permission;
 use crate::mds::state::Share;
@@ -54,14 +55,16 @@ impl Compound<'_> {
         &mut self,
         WriteArgs { stateid, offset, mut data, .. }: WriteArgs,
     ) -> Result<WriteOk, Status> {
-        let place = self.place()?;
-        self.check_io(place, self.resolve(stateid)?, Share::WRITE).await?;
+        let (place, client, stateid) = (self.place()?, self.client()?, self.resolve(stateid)?);
+        self.check_io(place, stateid, Share::WRITE).await?;
         data.truncate(IO_BYTES_MAX as usize);
         let count = data.len() as u32;
         if offset.saturating_add(count.into()) > FILE_SIZE_MAX {
             return Err(Status::FBig);
         }
-        Box::pin(self.server.write(place.file, offset, data, self.caller(place).is_root())).await?;
+        let is_cut_off = |core: &Core| core.state.is_cut_off(client, place.file, stateid);
+        Box::pin(self.server.write(place.file, offset, data, self.caller(place).is_root(), is_cut_off))
+            .await?;
         Ok(WriteOk { count, committed: Stability::FileSync, verifier: self.write_verifier() })
     }
 

@@ -122,6 +122,12 @@ impl State {
         self.files.get(&file).is_some_and(|state| state.opens.contains_key(&Owner::new(client, owner)))
     }
 
+    /// Whether I/O that was admitted with `stateid` is being fenced, or has been since.
+    pub fn is_cut_off(&self, client: ClientId, file: FileId, stateid: StateId) -> bool {
+        matches!(self.test_stateid(client, stateid), Status::BadSession | Status::DelegRevoked)
+            || self.is_being_revoked(file)
+    }
+
     /// Whether the client has the file open or delegated, and if so, whether for writing.
     pub(super) fn client_writes(&self, client: ClientId, file: FileId) -> Option<bool> {
         let state = self.files.get(&file)?;
