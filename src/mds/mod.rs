@@ -10,11 +10,15 @@ mod core;
 mod data;
 mod error;
 mod exports;
+#[cfg(test)]
+mod harness;
 mod metrics;
 mod namespace;
 mod ops;
 mod state;
 mod tables;
+#[cfg(test)]
+mod tests;
 mod upkeep;
 mod volume;
 
@@ -70,6 +74,18 @@ pub struct MetadataServer {
 impl MetadataServer {
     pub async fn open(config: &MdsConfig, secret: &Secret, registry: &Registry) -> anyhow::Result<Arc<Self>> {
         let store = Store::open(&config.store, config.cache_bytes, registry)?;
+        let server = Self::on_store(store, config, secret, registry)?;
+        server.commits.flush().await?;
+        Ok(server)
+    }
+
+    /// The new term is not yet durable when this returns.
+    fn on_store(
+        store: Store,
+        config: &MdsConfig,
+        secret: &Secret,
+        registry: &Registry,
+    ) -> anyhow::Result<Arc<Self>> {
         let (commits, progress) = (store.commits(), watch::Sender::new(()));
         let (callback_queue, callbacks) = mpsc::unbounded_channel();
         let lease_seconds = config.lease.as_secs() as u32;
@@ -89,7 +105,6 @@ impl MetadataServer {
             Ok::<_, FsError>((volume, core))
         };
         let (volume, core) = load(Tables::new(store)).context("cannot read the metadata store")?;
-        commits.flush().await?;
         Ok(Arc::new(Self {
             core: Mutex::new(core),
             commits,

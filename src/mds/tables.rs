@@ -129,6 +129,18 @@ impl Tables {
     }
 }
 
+#[cfg(test)]
+impl Tables {
+    pub fn commit_queued(&self) {
+        self.store.commit_queued();
+    }
+
+    pub fn row_count(&mut self, table: Table) -> usize {
+        let prefix = table.key().0;
+        self.store.scan(&prefix, &prefix, usize::MAX).unwrap().len()
+    }
+}
+
 fn unreadable(cause: StoreError) -> FsError {
     error!("cannot read the metadata store: {cause}");
     FsError::Io

@@ -11,6 +11,8 @@ mod names;
 mod open;
 mod sessions;
 mod set_attributes;
+#[cfg(test)]
+mod tests;
 mod xattrs;
 
 use std::sync::Arc;

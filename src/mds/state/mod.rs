@@ -42,15 +42,16 @@ use crate::rpc::LogLimit;
 use crate::store::Sequence;
 use crate::xdr::nfs4::{ClientId, SessionId};
 
-const CLIENTS_MAX: usize = 32_768;
+// Tests get limits that they can reach.
+const CLIENTS_MAX: usize = if cfg!(test) { 64 } else { 32_768 };
 const SESSIONS_PER_CLIENT_MAX: usize = 16;
 const SLOTS_PER_SESSION_MAX: u32 = 256;
 /// Over all sessions. A slot holds its last reply, which is typically 300 bytes.
 const SLOTS_MAX: usize = 1 << 20;
 /// Of each kind of state, over all clients. An entry takes about 500 bytes.
-const ENTRIES_MAX: usize = 1 << 21;
+const ENTRIES_MAX: usize = if cfg!(test) { 384 } else { 1 << 21 };
 /// Of each kind, so that one client cannot use up the table.
-const ENTRIES_PER_CLIENT_MAX: usize = 1 << 18;
+const ENTRIES_PER_CLIENT_MAX: usize = if cfg!(test) { 256 } else { 1 << 18 };
 const CONTENDED_FILES_MAX: usize = 65_536;
 
 pub struct State {
@@ -134,6 +135,20 @@ impl State {
     fn is_crowded(&self) -> bool {
         self.slot_count > SLOTS_MAX / 8 * 7
             || self.tally.named().any(|(_, count)| count > ENTRIES_MAX / 8 * 7)
+    }
+
+    /// The size of the indexes behind those tables.
+    #[cfg(test)]
+    pub fn index_census(&self) -> [(&'static str, usize); 7] {
+        [
+            ("owners", self.owners.len()),
+            ("slots", self.slot_count),
+            ("entries", self.entries.len()),
+            ("files", self.files.len()),
+            ("awaited", self.awaited.len()),
+            ("waiters", self.waiter_count),
+            ("recalled", self.recalled.len()),
+        ]
     }
 
     /// Hands back the memory of tables that have been much larger.

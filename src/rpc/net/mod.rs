@@ -1,5 +1,8 @@
 //! The one place where sockets are opened.
 
+#[cfg(test)]
+pub mod memory;
+
 use std::io::{self, ErrorKind, IoSlice};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::ops::Range;
@@ -28,8 +31,15 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_retries(6);
 
 #[derive(Debug)]
+enum Port {
+    Tcp(TcpListener),
+    #[cfg(test)]
+    Memory(memory::Port),
+}
+
+#[derive(Debug)]
 pub struct Listener {
-    socket: TcpListener,
+    port: Port,
     address: SocketAddr,
     failures: LogLimit,
 }
@@ -58,6 +68,10 @@ impl Listener {
     }
 
     fn try_bind(address: SocketAddr) -> io::Result<Self> {
+        #[cfg(test)]
+        if let Some(network) = memory::Network::current() {
+            return network.bind(address);
+        }
         let socket = socket_for(address)?;
         socket.set_reuseaddr(true)?;
         if address.is_ipv6() {
@@ -65,7 +79,7 @@ impl Listener {
         }
         socket.bind(address)?;
         let socket = socket.listen(BACKLOG)?;
-        Ok(Self { address: socket.local_addr()?, socket, failures: LogLimit::default() })
+        Ok(Self { address: socket.local_addr()?, port: Port::Tcp(socket), failures: LogLimit::default() })
     }
 
     pub fn local_addr(&self) -> SocketAddr {
@@ -74,8 +88,16 @@ impl Listener {
 
     /// Cancel-safe. Waits out failures, such as a lack of file descriptors.
     pub async fn accept(&self) -> Stream {
+        match &self.port {
+            Port::Tcp(socket) => self.accept_on(socket).await,
+            #[cfg(test)]
+            Port::Memory(port) => port.accept().await,
+        }
+    }
+
+    async fn accept_on(&self, socket: &TcpListener) -> Stream {
         loop {
-            match self.socket.accept().await {
+            match socket.accept().await {
                 Ok((socket, peer)) => match Stream::new(socket, peer) {
                     Ok(stream) => return stream,
                     Err(error) => tracing::debug!(%peer, %error, "a connection ended as it was accepted"),
@@ -100,6 +122,10 @@ pub enum SourcePort {
 }
 
 pub async fn connect(address: SocketAddr, source: SourcePort) -> io::Result<Stream> {
+    #[cfg(test)]
+    if let Some(network) = memory::Network::current() {
+        return network.connect(address, source);
+    }
     if source == SourcePort::Privileged {
         match connect_privileged(address).await {
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {}
@@ -157,8 +183,15 @@ pub(super) struct Ends {
 }
 
 #[derive(Debug)]
+enum Socket<Tcp> {
+    Tcp(Tcp),
+    #[cfg(test)]
+    Memory(memory::Pipe),
+}
+
+#[derive(Debug)]
 pub struct Stream {
-    socket: TcpStream,
+    socket: Socket<TcpStream>,
     pub(super) ends: Ends,
 }
 
@@ -166,7 +199,8 @@ impl Stream {
     fn new(socket: TcpStream, peer: SocketAddr) -> io::Result<Self> {
         socket.set_nodelay(true)?;
         SockRef::from(&socket).set_tcp_keepalive(&KEEPALIVE)?;
-        Ok(Self { ends: Ends { local: canonical(socket.local_addr()?), peer: canonical(peer) }, socket })
+        let ends = Ends { local: canonical(socket.local_addr()?), peer: canonical(peer) };
+        Ok(Self { socket: Socket::Tcp(socket), ends })
     }
 
     pub fn peer(&self) -> SocketAddr {
@@ -176,25 +210,53 @@ impl Stream {
     /// Waits for the next byte and leaves it in the stream. `None` at the end.
     pub async fn peek(&self) -> io::Result<Option<u8>> {
         let mut byte = [0];
-        Ok((self.socket.peek(&mut byte).await? > 0).then_some(byte[0]))
+        match &self.socket {
+            Socket::Tcp(socket) => Ok((socket.peek(&mut byte).await? > 0).then_some(byte[0])),
+            #[cfg(test)]
+            Socket::Memory(pipe) => pipe.peek().await,
+        }
     }
 
     /// Takes the stream off this runtime, so that another can drive it.
     pub fn detach(self) -> io::Result<DetachedStream> {
-        Ok(DetachedStream { socket: self.socket.into_std()?, ends: self.ends })
+        Ok(DetachedStream { socket: self.socket.convert(TcpStream::into_std)?, ends: self.ends })
     }
 }
 
 #[derive(Debug)]
 pub struct DetachedStream {
-    socket: std::net::TcpStream,
+    socket: Socket<std::net::TcpStream>,
     ends: Ends,
 }
 
 impl DetachedStream {
     /// Puts the stream on the current runtime.
     pub fn attach(self) -> io::Result<Stream> {
-        Ok(Stream { socket: TcpStream::from_std(self.socket)?, ends: self.ends })
+        Ok(Stream { socket: self.socket.convert(TcpStream::from_std)?, ends: self.ends })
+    }
+}
+
+impl<Tcp> Socket<Tcp> {
+    fn convert<Other>(self, convert: impl FnOnce(Tcp) -> io::Result<Other>) -> io::Result<Socket<Other>> {
+        match self {
+            Self::Tcp(socket) => convert(socket).map(Socket::Tcp),
+            #[cfg(test)]
+            Self::Memory(pipe) => Ok(Socket::Memory(pipe)),
+        }
+    }
+}
+
+trait Duplex: AsyncRead + AsyncWrite + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin> Duplex for T {}
+
+impl Socket<TcpStream> {
+    fn pinned(&mut self) -> Pin<&mut dyn Duplex> {
+        Pin::new(match self {
+            Self::Tcp(socket) => socket as &mut dyn Duplex,
+            #[cfg(test)]
+            Self::Memory(pipe) => pipe.get_mut(),
+        })
     }
 }
 
@@ -204,13 +266,13 @@ impl AsyncRead for Stream {
         context: &mut Context,
         buffer: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_read(context, buffer)
+        self.socket.pinned().poll_read(context, buffer)
     }
 }
 
 impl AsyncWrite for Stream {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.socket).poll_write(context, bytes)
+        self.socket.pinned().poll_write(context, bytes)
     }
 
     fn poll_write_vectored(
@@ -218,7 +280,7 @@ impl AsyncWrite for Stream {
         context: &mut Context,
         slices: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.socket).poll_write_vectored(context, slices)
+        self.socket.pinned().poll_write_vectored(context, slices)
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -226,10 +288,10 @@ impl AsyncWrite for Stream {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_flush(context)
+        self.socket.pinned().poll_flush(context)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_shutdown(context)
+        self.socket.pinned().poll_shutdown(context)
     }
 }

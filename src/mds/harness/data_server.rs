@@ -1,0 +1,258 @@
+//! A data server with one drive in memory: the least that keeps the rules of `control::messages`.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+
+use super::client::limits;
+use super::{CONTROL_ADDRESS, address, secret, until};
+use crate::clock;
+use crate::control::*;
+use crate::layout::{ClusterId, DataHandle, DriveId, Epoch, HandleKey, ObjectId, Rights, Timestamp};
+use crate::rpc::net::Listener;
+use crate::rpc::{self, Call, Rejection, Service};
+use crate::xdr::nfs3::{self, ReadArgs, ReadOk, Reply, Stability, Status, WriteArgs, WriteOk};
+use crate::xdr::{Decoder, Encoder, List};
+
+const ADDRESS: SocketAddr = address(2, 2050);
+
+#[derive(Default)]
+struct Object {
+    /// By offset; the rest are zero.
+    bytes: BTreeMap<u64, u8>,
+    length: u64,
+    written_at: Timestamp,
+}
+
+/// Handles below these epochs are refused. It outlives its object.
+#[derive(Clone, Copy, Default)]
+struct Fences {
+    reads: Epoch,
+    writes: Epoch,
+    outgrown: bool,
+}
+
+#[derive(Default)]
+struct Drive {
+    cluster: Option<ClusterId>,
+    id: Option<DriveId>,
+    floor: Epoch,
+    applied: Epoch,
+    lease_ends: Option<Instant>,
+    objects: BTreeMap<ObjectId, Object>,
+    fences: BTreeMap<ObjectId, Fences>,
+    silent: bool,
+    holds_intents: bool,
+    probes: usize,
+}
+
+impl Drive {
+    fn state(&self, target: ObjectRef) -> ObjectState {
+        match self.objects.get(&target.object) {
+            None if target.stored_length == 0 => ObjectState::Absent,
+            Some(&Object { ref bytes, length, written_at }) if length >= target.stored_length => {
+                ObjectState::Present(Contents { length, allocated_bytes: bytes.len() as u64, written_at })
+            }
+            _ => ObjectState::Lost,
+        }
+    }
+
+    fn apply(&mut self, &Intent { epoch, target, action }: &Intent) -> ObjectState {
+        // A repeated intent must not destroy what was written since.
+        if epoch > self.applied {
+            self.applied = epoch;
+            let (fences, object) =
+                (self.fences.entry(target.object).or_default(), self.objects.get_mut(&target.object));
+            match (action, object) {
+                (Action::Outgrow, _) => fences.outgrown = true,
+                (Action::Seal, Some(_)) => fences.writes = epoch,
+                (Action::Cut { length }, Some(object)) => {
+                    (fences.reads, fences.writes) = (epoch, epoch);
+                    object.bytes.split_off(&length);
+                    object.length = object.length.min(length);
+                }
+                (Action::Delete, _) | (Action::Seal | Action::Cut { .. }, None) => {
+                    (fences.reads, fences.writes) = (epoch, epoch);
+                    self.objects.remove(&target.object);
+                }
+            }
+        }
+        if action == Action::Delete { ObjectState::Absent } else { self.state(target) }
+    }
+
+    /// The handle, its object's fences, and where in the object the I/O begins.
+    fn admit(&self, signed: &[u8], offset: u64, count: u32) -> Result<(DataHandle, Fences, u64), Status> {
+        let key = HandleKey::new(&secret(), self.cluster.unwrap());
+        let handle = DataHandle::verify(signed, &key).ok_or(Status::BadHandle)?;
+        let range = handle.range();
+        assert!(range.start <= offset && offset + u64::from(count) <= range.end, "I/O stays in its segment");
+        let fences = handle.object.and_then(|object| self.fences.get(&object)).copied().unwrap_or_default();
+        let target = handle.object.map(|object| ObjectRef { object, stored_length: handle.stored_length });
+        if handle.epoch < self.floor.max(fences.reads) {
+            Err(Status::Stale)
+        } else if target.is_some_and(|target| self.state(target) == ObjectState::Lost) {
+            Err(Status::Io)
+        } else {
+            Ok((handle, fences, offset - range.start))
+        }
+    }
+
+    fn read(&self, ReadArgs { handle, offset, count }: ReadArgs) -> Result<ReadOk, Status> {
+        let (handle, fences, start) = self.admit(&handle, offset, count)?;
+        let absent = Object::default();
+        let object = handle.object.and_then(|object| self.objects.get(&object)).unwrap_or(&absent);
+        let eof = handle.rights.contains(Rights::ENDS_FILE)
+            && !fences.outgrown
+            && start + u64::from(count) >= object.length;
+        let count = if eof { object.length.saturating_sub(start) } else { count.into() };
+        let mut data = vec![0; count as usize];
+        object.bytes.range(start..start + count).for_each(|(at, &byte)| data[(at - start) as usize] = byte);
+        Ok(ReadOk { attributes: None, count: count as u32, eof, data: data.into() })
+    }
+
+    fn write(&mut self, WriteArgs { handle, offset, count, data, .. }: WriteArgs) -> Result<WriteOk, Status> {
+        let (handle, fences, start) = self.admit(&handle, offset, count)?;
+        assert!(handle.rights.contains(Rights::WRITE));
+        if handle.epoch < fences.writes {
+            return Err(Status::Stale);
+        }
+        let object = self.objects.entry(handle.object.unwrap()).or_default();
+        object.bytes.extend((start..).zip(data));
+        object.length = object.length.max(start + u64::from(count));
+        object.written_at = clock::now::<Timestamp>().but_after(object.written_at);
+        Ok(WriteOk { wcc: Default::default(), count, committed: Stability::FileSync, verifier: [0; 8] })
+    }
+}
+
+pub struct DataServer(Mutex<Drive>);
+
+impl DataServer {
+    pub(super) async fn start() -> Arc<Self> {
+        let server = Arc::new(Self(Mutex::default()));
+        let listener = Listener::bind(ADDRESS).await.unwrap();
+        tokio::spawn(rpc::serve(listener, server.clone(), limits(), CancellationToken::new()));
+        let member = server.clone();
+        tokio::spawn(async move {
+            loop {
+                if !member.0.lock().silent
+                    && let Ok(link) = Link::connect(CONTROL_ADDRESS, &secret(), member.clone()).await
+                {
+                    member.stay_joined(&link).await;
+                    link.connection().close();
+                }
+                sleep(HEARTBEAT_INTERVAL / 5).await;
+            }
+        });
+        server
+    }
+
+    async fn join(&self, link: &Link) -> Option<DriveId> {
+        loop {
+            let identity =
+                self.0.lock().cluster.map(|cluster| DriveIdentity { cluster, uuid: DriveUuid([1; 16]) });
+            let drives =
+                List(vec![JoiningDrive { path: "/drive".into(), identity, epoch: self.0.lock().applied }]);
+            let reply = link
+                .call(&Join { name: "node".into(), address: Advertised::At(ADDRESS), drives })
+                .await
+                .ok()?;
+            let drive = &mut *self.0.lock();
+            match reply {
+                JoinReply::Format { cluster } => drive.cluster = Some(cluster),
+                JoinReply::Accepted { floor, drives, .. } => {
+                    (drive.floor, drive.id) = (floor, Some(drives[0]));
+                    return drive.id;
+                }
+                JoinReply::Refused { reason } => panic!("the data server was refused: {reason}"),
+            }
+        }
+    }
+
+    async fn stay_joined(&self, link: &Link) -> Option<()> {
+        let (drive, condition) = (self.join(link).await?, DriveCondition::Healthy);
+        let report =
+            DriveReport { drive, condition, filesystem: 1, total_bytes: 1 << 60, free_bytes: 1 << 60 };
+        loop {
+            let sent_at = Instant::now();
+            if !self.0.lock().silent
+                && link.call(&Heartbeat { drives: List(vec![report]) }).await.ok()? == Lease::Granted
+            {
+                self.0.lock().lease_ends = Some(sent_at + LEASE);
+            }
+            if tokio::time::timeout(HEARTBEAT_INTERVAL, link.connection().closed()).await.is_ok() {
+                return None;
+            }
+        }
+    }
+
+    pub fn has_lease(&self) -> bool {
+        self.0.lock().lease_ends.is_some_and(|end| Instant::now() < end)
+    }
+
+    /// Cuts it off from the metadata server. Clients still reach it.
+    pub fn set_silent(&self, silent: bool) {
+        self.0.lock().silent = silent;
+    }
+
+    /// While held, intents wait unapplied, as behind a slow drive. Heartbeats go on.
+    pub fn hold_intents(&self, held: bool) {
+        self.0.lock().holds_intents = held;
+    }
+
+    pub fn lose_objects(&self) {
+        self.0.lock().objects.clear();
+    }
+
+    pub fn object_count(&self) -> usize {
+        self.0.lock().objects.len()
+    }
+
+    pub fn probe_count(&self) -> usize {
+        self.0.lock().probes
+    }
+
+    pub(super) fn drive(&self) -> DriveId {
+        self.0.lock().id.unwrap()
+    }
+}
+
+impl Handler for DataServer {
+    async fn handle(
+        self: Arc<Self>,
+        link: Link,
+        procedure: Procedure,
+        mut arguments: Decoder,
+    ) -> Result<Encoder, Rejection> {
+        let stalled = |drive: &Drive| drive.silent || drive.holds_intents && procedure == Procedure::Apply;
+        until("the data server goes on", || !stalled(&self.0.lock())).await;
+        let drive = &mut *self.0.lock();
+        let states = match procedure {
+            _ if link.connection().is_closed() => return Err(Rejection::SystemError),
+            Procedure::Apply => {
+                arguments.get::<Apply>()?.intents.iter().map(|intent| drive.apply(intent)).collect()
+            }
+            Procedure::Probe => {
+                drive.probes += 1;
+                arguments.get::<Probe>()?.objects.iter().map(|&target| drive.state(target)).collect()
+            }
+            _ => return Err(Rejection::ProcedureUnavailable),
+        };
+        Ok(Encoder::of(&DriveReply::Objects(states)))
+    }
+}
+
+impl Service for DataServer {
+    async fn call(self: Arc<Self>, mut call: Call) -> Result<Encoder, Rejection> {
+        until("the data server has a lease", || self.has_lease()).await;
+        let drive = &mut *self.0.lock();
+        match nfs3::Procedure::from_number(call.procedure) {
+            Some(nfs3::Procedure::Read) => Ok(Encoder::of(&Reply(drive.read(call.arguments.get()?)))),
+            Some(nfs3::Procedure::Write) => Ok(Encoder::of(&Reply(drive.write(call.arguments.get()?)))),
+            _ => Err(Rejection::ProcedureUnavailable),
+        }
+    }
+}

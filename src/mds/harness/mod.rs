@@ -1,0 +1,239 @@
+//! Runs the real metadata server on a disk and a network in memory, under tokio's paused clock.
+//!
+//! [`data_server`] stands in for the data servers, [`client`] is an NFSv4.2 client that renews its lease
+//! and answers callbacks, and [`calls`] has its everyday operations. Time passes only while every task
+//! waits, so a lease takes no real time and a duration can be asserted.
+
+mod calls;
+mod client;
+mod data_server;
+mod request;
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use prometheus::Registry;
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+pub use self::calls::*;
+pub use self::client::{Callback, Client, Delegated};
+pub use self::data_server::DataServer;
+pub use self::request::{Request, Results};
+use super::MetadataServer;
+use super::tables::Table;
+use crate::config::{Access, Export, MdsConfig, Squash};
+use crate::control::Link;
+use crate::layout::{NamespacePath, Rule, Secret, Stripe};
+use crate::rpc::net::Listener;
+use crate::rpc::net::memory::{Installation, Network};
+use crate::store::MemoryDisk;
+use crate::xdr::nfs4::ClientId;
+
+pub const LEASE: Duration = Duration::from_secs(15);
+pub const SECOND: Duration = Duration::from_secs(1);
+pub const SEGMENT_BYTES: u64 = 2 << 20;
+const COMMIT_INTERVAL: Duration = Duration::from_millis(50);
+const NFS_ADDRESS: SocketAddr = address(1, 2049);
+const CONTROL_ADDRESS: SocketAddr = address(1, 9049);
+
+pub const fn address(host: u8, port: u16) -> SocketAddr {
+    SocketAddr::new(IpAddr::V4(Ipv4Addr::new(127, 0, 0, host)), port)
+}
+
+fn secret() -> Secret {
+    Secret::from_text(&[b's'; Secret::BYTES_MIN]).unwrap()
+}
+
+/// Writable by every client, with nobody squashed.
+pub fn export(path: &str) -> Export {
+    Export {
+        path: NamespacePath::parse(path.as_bytes()).unwrap(),
+        clients: vec!["127.0.0.0/24".parse().unwrap()],
+        access: Access::ReadWrite,
+        squash: Squash::None,
+        anonuid: 65_534,
+        anongid: 65_534,
+        secure: true,
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Commits {
+    AtOnce,
+    /// Every [`COMMIT_INTERVAL`], so that a crash loses the last changes.
+    Periodic,
+}
+
+/// One run of the metadata server, from its start to its crash.
+struct Process {
+    server: Arc<MetadataServer>,
+    tasks: JoinSet<()>,
+    links: Arc<Mutex<Vec<Link>>>,
+    commits_held: Arc<AtomicBool>,
+}
+
+impl Process {
+    async fn start(disk: &MemoryDisk, config: &MdsConfig, commits: Commits) -> Self {
+        let store = if commits == Commits::AtOnce { disk.open() } else { disk.open_manual() };
+        let (server, mut tasks) = (Self::load(store, config).await, JoinSet::new());
+        let (links, commits_held) = (Arc::new(Mutex::new(Vec::new())), Arc::new(AtomicBool::new(false)));
+        let running =
+            server.clone().run(Listener::bind(NFS_ADDRESS).await.unwrap(), CancellationToken::new());
+        tasks.spawn(async { running.await.unwrap() });
+        let (control, handler, accepted) =
+            (Listener::bind(CONTROL_ADDRESS).await.unwrap(), server.clone(), links.clone());
+        tasks.spawn(async move {
+            loop {
+                let link = Link::accept(control.accept().await, &secret(), handler.clone()).await;
+                accepted.lock().extend(link);
+            }
+        });
+        if commits == Commits::Periodic {
+            let (server, held) = (server.clone(), commits_held.clone());
+            tasks.spawn(async move {
+                loop {
+                    sleep(COMMIT_INTERVAL).await;
+                    if !held.load(Ordering::Relaxed) {
+                        server.lock().tables.commit_queued();
+                    }
+                }
+            });
+        }
+        Self { server, tasks, links, commits_held }
+    }
+
+    /// What `MetadataServer::open` does, for a store that has no thread to commit for it.
+    async fn load(store: crate::store::Store, config: &MdsConfig) -> Arc<MetadataServer> {
+        let server = MetadataServer::on_store(store, config, &secret(), &Registry::new()).unwrap();
+        server.lock().tables.commit_queued();
+        server.commits.flush().await.unwrap();
+        server
+    }
+
+    fn assert_running(&mut self) {
+        let ended = self.tasks.try_join_next();
+        assert!(ended.is_none(), "the server has stopped: {ended:?}");
+    }
+}
+
+pub struct Cluster {
+    /// Takes effect at the next restart.
+    pub config: MdsConfig,
+    pub data: Arc<DataServer>,
+    disk: MemoryDisk,
+    commits: Commits,
+    process: Process,
+    _network: Installation,
+}
+
+impl Cluster {
+    pub async fn start() -> Self {
+        Self::committing(Commits::AtOnce).await
+    }
+
+    pub async fn committing(commits: Commits) -> Self {
+        let config = MdsConfig {
+            listen: NFS_ADDRESS,
+            store: Default::default(),
+            lease: LEASE,
+            exports: vec![export("/")],
+            policies: vec![Rule { path: export("/").path, stripe: Stripe::from_bytes(SEGMENT_BYTES) }],
+            cache_bytes: 0,
+        };
+        let (network, disk) = (Network::install(), MemoryDisk::default());
+        let process = Process::start(&disk, &config, commits).await;
+        let data = DataServer::start().await;
+        until("the data server has a lease", || data.has_lease()).await;
+        Self { config, data, disk, commits, process, _network: network }
+    }
+
+    /// A crash, which loses what was not committed, and a new start.
+    pub async fn restart(&mut self) {
+        self.process.assert_running();
+        self.process.tasks.shutdown().await;
+        self.process.links.lock().iter().for_each(|link| link.connection().close());
+        self.process = Process::start(&self.disk, &self.config, self.commits).await;
+    }
+
+    pub fn hold_commits(&self, held: bool) {
+        assert!(self.commits == Commits::Periodic);
+        self.process.commits_held.store(held, Ordering::Relaxed);
+    }
+
+    pub fn in_grace(&self) -> bool {
+        self.process.server.lock().state.in_grace()
+    }
+
+    pub async fn grace_ends(&self) {
+        until("grace has ended", || !self.in_grace()).await;
+    }
+
+    pub fn knows(&self, client: ClientId) -> bool {
+        self.process.server.lock().state.owner_of(client).is_ok()
+    }
+
+    pub fn count(&self, table: &str) -> usize {
+        self.process.server.lock().state.census().find(|(name, _)| *name == table).unwrap().1
+    }
+
+    /// For when every client has left and every file is removed: nothing may stay behind, anywhere.
+    pub async fn assert_empty(&mut self) {
+        sleep(LEASE + 2 * SECOND).await;
+        self.process.assert_running();
+        let core = &mut *self.process.server.lock();
+        let mut left: Vec<_> = core.state.census().chain(core.state.index_census()).collect();
+        for (name, table, permanent) in [
+            ("stored inodes", Table::Inode, 1),
+            ("stored names", Table::Name, 0),
+            ("stored listings", Table::Listing, 0),
+            ("stored attributes", Table::Xattr, 0),
+            ("stored segments", Table::Segment, 0),
+            ("stored unsealed files", Table::Unsealed, 0),
+            ("stored orphans", Table::Orphan, 0),
+            ("stored intents", Table::Intent, 0),
+            ("stored clients", Table::Client, 0),
+        ] {
+            left.push((name, core.tables.row_count(table) - permanent));
+        }
+        left.push(("counted files", core.tables.counters().unwrap().files as usize - 1));
+        left.push(("counted bytes", core.tables.drive_usage(self.data.drive()).unwrap() as usize));
+        left.push(("objects", self.data.object_count()));
+        left.retain(|&(_, count)| count > 0);
+        assert_eq!(left, []);
+    }
+}
+
+/// Lets time pass until `condition` holds, which it must within a few leases.
+pub async fn until(what: &str, condition: impl Fn() -> bool) {
+    let wait = async {
+        while !condition() {
+            sleep(SECOND / 10).await;
+        }
+    };
+    assert!(tokio::time::timeout(4 * LEASE, wait).await.is_ok(), "it never came true that {what}");
+}
+
+/// Runs `test` once for each seed, on a paused clock of its own. `FANFS_SEEDS=5000` runs that many
+/// instead of `count`, and `FANFS_SEED=17` that one.
+pub fn for_each_seed(count: u64, test: impl AsyncFn(u64)) {
+    struct Announce(u64);
+    impl Drop for Announce {
+        fn drop(&mut self) {
+            if std::thread::panicking() {
+                eprintln!("to run this case alone, set FANFS_SEED={}", self.0);
+            }
+        }
+    }
+    let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
+    for seed in number("FANFS_SEED").map_or(0..number("FANFS_SEEDS").unwrap_or(count), |seed| seed..seed + 1)
+    {
+        let _announce = Announce(seed);
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+        runtime.unwrap().block_on(test(seed));
+    }
+}

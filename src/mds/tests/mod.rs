@@ -1,0 +1,4 @@
+//! The whole server under seeded random requests. The rules one by one are in `ops/tests`.
+
+mod fuzz;
+mod model;
