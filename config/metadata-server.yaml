@@ -31,6 +31,8 @@ mds:
     - path: /
       clients: [10.0.0.0/16]
       access: rw
+      # A client sends only 16 of a user's groups. Look them up here instead.
+      manage_gids: true
     # An admin host, whose root stays root.
     - path: /
       clients: [10.1.0.5]

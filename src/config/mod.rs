@@ -78,6 +78,8 @@ pub struct Export {
     pub anongid: u32,
     /// Only calls from source ports below 1024 are served.
     pub secure: bool,
+    /// A user's supplementary groups are looked up on the server.
+    pub manage_gids: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -40,7 +40,17 @@ const MDS: Keys = Keys {
 };
 const EXPORT: Keys = Keys {
     place: "in an export",
-    known: &["path", "clients", "access", "root_squash", "all_squash", "anonuid", "anongid", "secure"],
+    known: &[
+        "path",
+        "clients",
+        "access",
+        "root_squash",
+        "all_squash",
+        "anonuid",
+        "anongid",
+        "secure",
+        "manage_gids",
+    ],
     unsupported: &[],
     foreign: &[
         ("rw", "access: rw"),
@@ -225,7 +235,16 @@ fn read_rule(node: Node) -> Result<Rule, Fault> {
 /// An export with the defaults of exports(5).
 fn default_export(path: NamespacePath, clients: Vec<IpNet>) -> Export {
     let (access, squash) = (Access::ReadOnly, Squash::Root);
-    Export { path, clients, access, squash, anonuid: NOBODY, anongid: NOBODY, secure: true }
+    Export {
+        path,
+        clients,
+        access,
+        squash,
+        anonuid: NOBODY,
+        anongid: NOBODY,
+        secure: true,
+        manage_gids: false,
+    }
 }
 
 fn read_exports(list: Node) -> Result<Vec<Export>, Fault> {
@@ -263,6 +282,7 @@ fn read_export(node: Node) -> Result<Export, Fault> {
         anonuid: section.optional("anonuid", values::id)?.unwrap_or(default.anonuid),
         anongid: section.optional("anongid", values::id)?.unwrap_or(default.anongid),
         secure: section.optional("secure", values::boolean)?.unwrap_or(default.secure),
+        manage_gids: section.optional("manage_gids", values::boolean)?.unwrap_or(default.manage_gids),
         ..default
     })
 }

@@ -65,7 +65,12 @@ impl<'a> Place<'a> {
         self.id == other.id
     }
 
-    pub fn caller(self, credential: &Credential) -> Caller {
+    pub fn manages_groups(self) -> bool {
+        self.export.is_some_and(|export| export.manage_gids && export.squash != Squash::All)
+    }
+
+    /// `looked_up` is what this machine knows of the user's groups.
+    pub fn caller(self, credential: &Credential, looked_up: Option<&[u32]>) -> Caller {
         // A passage leads to an export whatever the modes of its folders.
         let Some(export) = self.export else { return Caller::default() };
         let user = match credential {
@@ -73,10 +78,11 @@ impl<'a> Place<'a> {
             _ => return Caller { uid: export.anonuid, gid: export.anongid, groups: Vec::new() },
         };
         let squash = |id, anonymous| if id == 0 && export.squash == Squash::Root { anonymous } else { id };
+        let groups = looked_up.filter(|_| export.manage_gids).unwrap_or(&user.gids);
         Caller {
             uid: squash(user.uid, export.anonuid),
             gid: squash(user.gid, export.anongid),
-            groups: user.gids.iter().map(|&gid| squash(gid, export.anongid)).collect(),
+            groups: groups.iter().map(|&gid| squash(gid, export.anongid)).collect(),
         }
     }
 }

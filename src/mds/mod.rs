@@ -10,6 +10,7 @@ mod core;
 mod data;
 mod error;
 mod exports;
+mod groups;
 #[cfg(test)]
 mod harness;
 mod metrics;
@@ -38,6 +39,7 @@ use self::core::Core;
 use self::data::{Activities, Proxy};
 use self::error::FsError;
 use self::exports::Exports;
+use self::groups::Groups;
 use self::metrics::Metrics;
 use self::state::{Callback, State};
 use self::tables::{Table, Tables};
@@ -63,6 +65,7 @@ pub struct MetadataServer {
     callbacks: Mutex<Option<mpsc::UnboundedReceiver<Callback>>>,
     volume: Volume,
     exports: Exports,
+    groups: Groups,
     policies: Vec<Rule>,
     lease_seconds: u32,
     data_key: HandleKey,
@@ -111,6 +114,7 @@ impl MetadataServer {
             progress,
             callbacks: Mutex::new(Some(callbacks)),
             exports: Exports::new(&config.exports, volume.handle_key),
+            groups: Groups::of_this_machine(),
             policies: config.policies.clone(),
             lease_seconds,
             data_key: HandleKey::new(secret, volume.cluster),

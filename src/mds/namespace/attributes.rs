@@ -1,7 +1,8 @@
-//! chmod, chown and utimes.
+//! chmod, chown, utimes and the setting of an ACL.
 
+use super::acl::{apply_mode, set_acl};
 use super::permission::{GROUP_EXECUTE, SET_GID, SET_UID};
-use super::{Body, Caller, Inode, Permission};
+use super::{AclEntry, Body, Caller, Inode, Permission};
 use crate::layout::Timestamp;
 use crate::mds::error::FsError;
 
@@ -14,6 +15,10 @@ pub enum NewTime {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Changes {
     pub mode: Option<u32>,
+    /// Bits to take from `mode`, unless a new inode inherits an ACL.
+    pub umask: u32,
+    /// Applied after the mode (RFC 8881 section 6.4.1.3).
+    pub acl: Option<Vec<AclEntry>>,
     pub uid: Option<u32>,
     pub gid: Option<u32>,
     pub accessed: Option<NewTime>,
@@ -27,16 +32,19 @@ pub fn drop_privileges(inode: &mut Inode) {
 
 fn check(caller: &Caller, inode: &Inode, changes: &Changes) -> Result<(), FsError> {
     let times = [changes.accessed, changes.modified];
-    let needs_owner = changes.mode.is_some()
-        || changes.uid.is_some()
-        || changes.gid.is_some()
-        || times.iter().any(|time| matches!(time, Some(NewTime::At(_))));
-    let needs_root = changes.uid.is_some_and(|uid| uid != inode.uid)
+    let (held, is_owner) = (caller.permissions(inode), caller.controls(inode));
+    let mut needed = Permission::empty();
+    needed.set(Permission::WRITE_ACL, changes.mode.is_some() || changes.acl.is_some());
+    needed.set(Permission::WRITE_OWNER, !is_owner && changes.uid.or(changes.gid).is_some());
+    needed.set(Permission::WRITE_TIMES, times.iter().any(|time| matches!(time, Some(NewTime::At(_)))));
+    // An ACL must not let anyone make a program that runs with another's rights, or give a file away.
+    let needs_owner = changes.mode.is_some_and(|mode| mode & !inode.mode & (SET_UID | SET_GID) != 0);
+    let needs_root = changes.uid.is_some_and(|uid| uid != inode.uid && uid != caller.uid)
         || changes.gid.is_some_and(|gid| gid != inode.gid && !caller.is_in(gid));
-    if needs_owner && !caller.controls(inode) || needs_root && !caller.is_root() {
+    if !held.contains(needed) || needs_owner && !is_owner || needs_root && !caller.is_root() {
         return Err(FsError::NotPermitted);
     }
-    if times.contains(&Some(NewTime::Now)) && !caller.controls(inode) {
+    if times.contains(&Some(NewTime::Now)) && !held.contains(Permission::WRITE_TIMES) {
         caller.check(inode, Permission::WRITE)?;
     }
     Ok(())
@@ -58,10 +66,16 @@ pub fn change_attributes(
     }
     inode.uid = changes.uid.unwrap_or(inode.uid);
     inode.gid = changes.gid.unwrap_or(inode.gid);
-    if let Some(mode) = changes.mode
-        && !matches!(inode.body, Body::Symlink(_))
-    {
-        inode.mode = if caller.is_root() || caller.is_in(inode.gid) { mode } else { mode & !SET_GID };
+    if !matches!(inode.body, Body::Symlink(_)) {
+        if let Some(mode) = changes.mode.map(|mode| mode & !changes.umask) {
+            apply_mode(
+                inode,
+                if caller.is_root() || caller.is_in(inode.gid) { mode } else { mode & !SET_GID },
+            );
+        }
+        if let Some(entries) = &changes.acl {
+            set_acl(inode, entries)?;
+        }
     }
     let now = inode.changed;
     for (time, new) in [(&mut inode.accessed, changes.accessed), (&mut inode.modified, changes.modified)] {

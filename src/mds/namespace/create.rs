@@ -1,5 +1,6 @@
 //! New inodes, and new names for old ones.
 
+use super::acl::{inherit, set_acl};
 use super::permission::{GROUP_EXECUTE, SET_GID, STICKY};
 use super::{Body, Caller, Changes, FolderChange, Inode, Name, change_attributes};
 use crate::layout::{FileId, Timestamp};
@@ -10,6 +11,8 @@ use crate::mds::volume::ROOT;
 pub const LINKS_MAX: u32 = i32::MAX as u32;
 /// Linux's `PATH_MAX`, less the NUL.
 const SYMLINK_BYTES_MAX: usize = 4095;
+/// For a creator who names no mode.
+const DEFAULT_UMASK: u32 = 0o022;
 
 fn new_inode(id: FileId, owner: &Caller, mode: u32, body: Body, now: Timestamp) -> Inode {
     let links = if matches!(body, Body::Folder(_)) { 2 } else { 1 };
@@ -25,6 +28,7 @@ fn new_inode(id: FileId, owner: &Caller, mode: u32, body: Body, now: Timestamp) 
         changed: now,
         version: 1,
         created: now,
+        acl: None,
         has_xattrs: false,
         body,
     }
@@ -37,11 +41,17 @@ pub fn make_root(tables: &mut Tables, now: Timestamp) -> Result<(), FsError> {
     Ok(())
 }
 
-fn check_new_name(tables: &mut Tables, caller: &Caller, folder: &Inode, name: &Name) -> Result<(), FsError> {
+fn check_new_name(
+    tables: &mut Tables,
+    caller: &Caller,
+    folder: &Inode,
+    name: &Name,
+    body: &Body,
+) -> Result<(), FsError> {
     if tables.look_up(caller, folder, name)?.is_some() {
         return Err(FsError::Exists);
     }
-    caller.check_add_to(folder)?;
+    caller.check_add_to(folder, matches!(body, Body::Folder(_)))?;
     tables.check_room()
 }
 
@@ -54,26 +64,33 @@ pub fn create(
     wanted: &Changes,
     now: Timestamp,
 ) -> Result<(Inode, FolderChange), FsError> {
-    check_new_name(tables, caller, &folder, name)?;
-    let mode = match &body {
+    check_new_name(tables, caller, &folder, name, &body)?;
+    let (asked, umask) = match &body {
         Body::Block(_) | Body::Character(_) if !caller.is_root() => return Err(FsError::NotPermitted),
         Body::Symlink(target) if target.is_empty() => return Err(FsError::Invalid),
         Body::Symlink(target) if target.len() > SYMLINK_BYTES_MAX => return Err(FsError::NameTooLong),
-        Body::Symlink(_) => 0o777,
-        Body::Folder(_) => wanted.mode.unwrap_or(0o755),
-        _ => wanted.mode.unwrap_or(0o644),
+        Body::Symlink(_) => (0o777, 0),
+        _ if let Some(mode) = wanted.mode => (mode, wanted.umask),
+        Body::Folder(_) => (0o777, DEFAULT_UMASK),
+        _ => (0o666, DEFAULT_UMASK),
     };
+    let mode = asked & !umask;
     let mut inode = new_inode(tables.new_file_id()?, caller, mode, body, now);
     let inherits_group = folder.mode & SET_GID != 0;
     if inherits_group {
         inode.gid = folder.gid;
     }
-    change_attributes(caller, &mut inode, &Changes { mode: None, ..wanted.clone() }, now)?;
+    change_attributes(caller, &mut inode, &Changes { mode: None, umask: 0, acl: None, ..*wanted }, now)?;
     inode.mode = mode;
     if inode.is_folder() {
         inode.mode = mode & !SET_GID | if inherits_group { SET_GID } else { 0 };
     } else if mode & GROUP_EXECUTE != 0 && !caller.is_root() && !caller.is_in(inode.gid) {
         inode.mode &= !SET_GID;
+    }
+    match &wanted.acl {
+        _ if matches!(inode.body, Body::Symlink(_)) => {}
+        Some(entries) => set_acl(&mut inode, entries)?,
+        None => inherit(&mut inode, &folder, asked),
     }
     tables.put_inode(&inode);
     tables.attach(&mut folder, name, &inode, None)?;
@@ -91,7 +108,7 @@ pub fn link(
     if inode.is_folder() {
         return Err(FsError::IsFolder);
     }
-    check_new_name(tables, caller, &folder, name)?;
+    check_new_name(tables, caller, &folder, name, &inode.body)?;
     match inode.links {
         0 => return Err(FsError::NotFound),
         LINKS_MAX.. => return Err(FsError::TooManyLinks),

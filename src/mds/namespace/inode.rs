@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 
+use super::acl::Acl;
 use crate::layout::{FileId, Stripe, Timestamp};
 use crate::mds::error::FsError;
 use crate::mds::tables::{Table, Tables};
@@ -21,6 +22,8 @@ xdr_struct! {
         /// Rises with every change, whatever the clocks do.
         pub version: u64,
         pub created: Timestamp,
+        /// Only if it says more than the mode, which is kept in step with it.
+        pub acl: Option<Acl>,
         pub has_xattrs: bool,
         pub body: Body,
     }

@@ -1,5 +1,6 @@
 //! POSIX's rules for names, permissions and attributes. No NFS types, no clock and no I/O beyond the tables.
 
+mod acl;
 mod attributes;
 mod create;
 mod folder;
@@ -7,8 +8,11 @@ mod inode;
 mod permission;
 mod remove;
 mod rename;
+#[cfg(test)]
+mod tests;
 mod xattrs;
 
+pub use acl::{AclEntry, Effect, Inheritance, Principal};
 pub use attributes::{Changes, NewTime, change_attributes, drop_privileges};
 pub use create::{LINKS_MAX, create, link, make_root};
 pub use folder::{Cookie, Entry, FolderChange, NAME_BYTES_MAX, Name};

@@ -1,6 +1,7 @@
 //! Who may do what to an inode.
 
 use super::Inode;
+use super::acl::Verdict;
 use crate::mds::error::FsError;
 
 pub const SET_UID: u32 = 0o4000;
@@ -10,11 +11,51 @@ pub const GROUP_EXECUTE: u32 = 0o010;
 const ANY_EXECUTE: u32 = 0o111;
 
 bitflags::bitflags! {
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    /// The numbers are those of `acemask4`.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct Permission: u32 {
-        const READ = 4;
-        const WRITE = 2;
-        const EXECUTE = 1;
+        const READ = 0x1;
+        /// On a folder: add anything but a folder.
+        const WRITE = 0x2;
+        /// On a folder: add a folder. Alone it opens no file, as a layout could not be held to appending.
+        const APPEND = 0x4;
+        const READ_NAMED_ATTRIBUTES = 0x8;
+        const WRITE_NAMED_ATTRIBUTES = 0x10;
+        const EXECUTE = 0x20;
+        const DELETE_CHILD = 0x40;
+        const READ_ATTRIBUTES = 0x80;
+        const WRITE_TIMES = 0x100;
+        const WRITE_RETENTION = 0x200;
+        const WRITE_RETENTION_HOLD = 0x400;
+        const DELETE = 0x1_0000;
+        const READ_ACL = 0x2_0000;
+        const WRITE_ACL = 0x4_0000;
+        const WRITE_OWNER = 0x8_0000;
+        const SYNCHRONIZE = 0x10_0000;
+    }
+}
+
+impl Permission {
+    /// Everybody has these, whatever an ACL says.
+    pub(super) const ANYONES: Self = Self::READ_ATTRIBUTES.union(Self::READ_ACL).union(Self::SYNCHRONIZE);
+    /// So has the owner these.
+    pub(super) const OWNERS: Self = Self::WRITE_TIMES.union(Self::WRITE_ACL);
+    pub(super) const BEYOND_THE_MODE: Self = Self::OWNERS.union(Self::DELETE).union(Self::WRITE_OWNER);
+    /// The rest are only stored.
+    pub(super) const ENFORCED: Self = Self::of_digit(7, true).union(Self::BEYOND_THE_MODE);
+
+    /// What the lowest three bits of a mode allow.
+    pub(super) const fn of_digit(digit: u32, is_folder: bool) -> Self {
+        let write = Self::WRITE.union(Self::APPEND);
+        let write = if is_folder { write.union(Self::DELETE_CHILD) } else { write };
+        (if digit & 4 != 0 { Self::READ } else { Self::empty() })
+            .union(if digit & 2 != 0 { write } else { Self::empty() })
+            .union(if digit & 1 != 0 { Self::EXECUTE } else { Self::empty() })
+    }
+
+    pub(super) fn digit(self) -> u32 {
+        let bit = |permission| u32::from(self.contains(permission));
+        bit(Self::READ) << 2 | bit(Self::WRITE) << 1 | bit(Self::EXECUTE)
     }
 }
 
@@ -39,17 +80,27 @@ impl Caller {
         self.is_root() || self.uid == inode.uid
     }
 
-    pub fn permissions(&self, inode: &Inode) -> Permission {
+    fn verdict(&self, inode: &Inode) -> Verdict {
+        let mut verdict = Verdict::default();
         if self.is_root() {
-            let runs = inode.is_folder() || inode.mode & ANY_EXECUTE != 0;
-            return if runs { Permission::all() } else { Permission::READ | Permission::WRITE };
+            verdict.allowed = Permission::all();
+            verdict.allowed.set(Permission::EXECUTE, inode.is_folder() || inode.mode & ANY_EXECUTE != 0);
+        } else if let Some(acl) = &inode.acl {
+            verdict = acl.verdict(self, inode);
+        } else {
+            let shift = match () {
+                () if self.uid == inode.uid => 6,
+                () if self.is_in(inode.gid) => 3,
+                () => 0,
+            };
+            verdict.allowed = Permission::of_digit(inode.mode >> shift, inode.is_folder());
         }
-        let shift = match () {
-            () if self.uid == inode.uid => 6,
-            () if self.is_in(inode.gid) => 3,
-            () => 0,
-        };
-        Permission::from_bits_truncate(inode.mode >> shift)
+        verdict
+    }
+
+    pub fn permissions(&self, inode: &Inode) -> Permission {
+        self.verdict(inode).allowed
+            | if self.controls(inode) { Permission::OWNERS } else { Permission::empty() }
     }
 
     pub fn check(&self, inode: &Inode, wanted: Permission) -> Result<(), FsError> {
@@ -61,12 +112,32 @@ impl Caller {
         self.check(inode, Permission::READ).or_else(|_| self.check(inode, Permission::EXECUTE))
     }
 
-    pub fn check_add_to(&self, folder: &Inode) -> Result<(), FsError> {
-        self.check(folder, Permission::WRITE | Permission::EXECUTE)
+    pub fn check_add_to(&self, folder: &Inode, adds_folder: bool) -> Result<(), FsError> {
+        self.check(
+            folder,
+            Permission::EXECUTE | if adds_folder { Permission::APPEND } else { Permission::WRITE },
+        )
     }
 
+    /// Whether the folder lets its entries go: if nothing is said about that, to those who may add files.
+    pub fn may_delete_children(&self, folder: &Inode) -> bool {
+        let Verdict { allowed, denied } = self.verdict(folder);
+        allowed.contains(Permission::DELETE_CHILD)
+            || allowed.contains(Permission::WRITE) && !denied.contains(Permission::DELETE_CHILD)
+    }
+
+    /// RFC 8881 section 6.2.1.3.2: the leave of either the folder or the victim is enough.
     pub fn check_remove_from(&self, folder: &Inode, victim: &Inode) -> Result<(), FsError> {
-        self.check(folder, Permission::WRITE | Permission::EXECUTE)?;
+        self.check(folder, Permission::EXECUTE)?;
+        let Verdict { allowed, denied } = self.verdict(victim);
+        if allowed.contains(Permission::DELETE) {
+            return Ok(());
+        }
+        if denied.contains(Permission::DELETE) {
+            self.check(folder, Permission::DELETE_CHILD)?;
+        } else if !self.may_delete_children(folder) {
+            return Err(FsError::Denied);
+        }
         let protected = folder.mode & STICKY != 0 && !self.controls(folder) && !self.controls(victim);
         if protected { Err(FsError::NotPermitted) } else { Ok(()) }
     }

@@ -34,7 +34,7 @@ pub fn rename(
     let mut moved = tables.inode(entry.file)?;
     let same_folder = source.id == target.id;
     caller.check_remove_from(&source, &moved)?;
-    caller.check_add_to(&target)?;
+    caller.check_add_to(&target, moved.is_folder())?;
     if let Body::Folder(body) = moved.body
         && !same_folder
     {

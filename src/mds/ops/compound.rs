@@ -6,9 +6,10 @@ use crate::layout::FileId;
 use crate::mds::MetadataServer;
 use crate::mds::core::{Core, Patience};
 use crate::mds::exports::Place;
+use crate::mds::groups::Membership;
 use crate::mds::namespace::Caller;
 use crate::mds::state::Turn;
-use crate::rpc::{Call, Rejection};
+use crate::rpc::{Call, Credential, Rejection};
 use crate::store::Sequence;
 use crate::xdr::nfs4::{Bitmap, ClientId, CompoundArgs, CompoundReply, Opcode, Operation, StateId, Status};
 use crate::xdr::{Decoder, Encoder, Xdr};
@@ -51,6 +52,8 @@ pub struct Compound<'a> {
     pub refreshed: Option<FileId>,
     /// How many operations have been answered.
     pub position: u32,
+    /// The caller's groups, once an export has had them looked up.
+    membership: Option<Membership>,
     results: Encoder,
     depends_on: Sequence,
 }
@@ -69,6 +72,7 @@ impl<'a> Compound<'a> {
             failure_body: None,
             refreshed: None,
             position: 0,
+            membership: None,
             results: Encoder::new(),
             depends_on: Sequence::default(),
         };
@@ -154,7 +158,22 @@ impl<'a> Compound<'a> {
         }
     }
 
+    /// Operations that check no permission go on while the user database hangs.
+    async fn look_up_groups(&mut self, opcode: Opcode) -> Result<(), Status> {
+        use Opcode::{Close, DelegReturn, GetAttr, GetFh, LayoutCommit, LayoutReturn, Unlock};
+        let mut cursors = self.current.iter().chain(&self.saved);
+        if self.membership.is_none()
+            && cursors.any(|cursor| cursor.place.manages_groups())
+            && !matches!(opcode, Close | DelegReturn | GetAttr | GetFh | LayoutCommit | LayoutReturn | Unlock)
+            && let Credential::Sys(user) = &self.call.credential
+        {
+            self.membership = Some(self.server.groups.of(user.uid).await?);
+        }
+        Ok(())
+    }
+
     async fn dispatch(&mut self, opcode: Opcode) -> Result<Encoder, Status> {
+        self.look_up_groups(opcode).await?;
         macro_rules! handlers {
             ($($opcode:ident => $handler:ident,)+) => {
                 match opcode {
@@ -274,7 +293,7 @@ impl<'a> Compound<'a> {
     }
 
     pub fn caller(&self, place: Place) -> Caller {
-        place.caller(&self.call.credential)
+        place.caller(&self.call.credential, self.membership.as_ref().and_then(Option::as_deref))
     }
 
     pub fn move_to(&mut self, place: Place<'a>) {

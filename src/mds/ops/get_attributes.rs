@@ -2,6 +2,7 @@
 
 use std::io::Write;
 
+use super::acl;
 use super::compound::Compound;
 use crate::clock;
 use crate::layout::{FILE_SIZE_MAX, FileId};
@@ -26,14 +27,14 @@ const OF_THE_VOLUME: Bitmap =
 const WRITE_ONLY: Bitmap =
     Bitmap::of(&[TimeAccessSet, TimeModifySet, ModeUmask, TimeDelegAccess, TimeDelegModify]);
 const AT_EXCLUSIVE_CREATE: Bitmap =
-    Bitmap::of(&[Size, Mode, Owner, OwnerGroup, TimeAccessSet, TimeModifySet, ModeUmask]);
+    Bitmap::of(&[Size, Acl, Mode, Owner, OwnerGroup, TimeAccessSet, TimeModifySet, ModeUmask]);
 #[rustfmt::skip]
 const SUPPORTED: Bitmap = FROM_DATA_SERVERS.union(OF_THE_VOLUME).union(WRITE_ONLY).union(Bitmap::of(&[
     SupportedAttrs, Type, FhExpireType, LinkSupport, SymlinkSupport, NamedAttr, Fsid, UniqueHandles, LeaseTime,
     ReadDirError, CanSetTime, CaseInsensitive, CasePreserving, ChownRestricted, FileHandle, Attribute::FileId,
     Homogeneous, MaxFileSize, MaxLink, MaxName, MaxRead, MaxWrite, Mode, NoTrunc, NumLinks, Owner, OwnerGroup,
     RawDev, TimeAccess, TimeCreate, TimeDelta, MountedOnFileId, FsLayoutTypes, SupportedExclusiveCreate,
-    ChangeAttrType, XattrSupport, OpenArguments,
+    Acl, AclSupport, ChangeAttrType, XattrSupport, OpenArguments,
 ]));
 /// Roughly what a small file takes in the store, for the inode counts of `df -i`.
 const STORE_BYTES_PER_FILE: u64 = 512;
@@ -133,6 +134,8 @@ impl MetadataServer {
                 MaxLink => out.put(&LINKS_MAX),
                 MaxName => out.put(&(NAME_BYTES_MAX as u32)),
                 MaxRead | MaxWrite => out.put(&u64::from(IO_BYTES_MAX)),
+                Acl => out.put(&acl::encode(inode)),
+                AclSupport => out.put(&(nfs4::AclSupport::ALLOW | nfs4::AclSupport::DENY)),
                 Mode => out.put(&inode.mode),
                 NumLinks => out.put(&inode.links),
                 Owner => put_id(&mut out, inode.uid),

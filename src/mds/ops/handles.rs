@@ -128,11 +128,10 @@ impl<'a> Compound<'a> {
         let changes = AccessFlags::MODIFY | AccessFlags::EXTEND;
         answer(AccessFlags::READ, held.contains(Permission::READ));
         if inode.is_folder() {
-            answer(AccessFlags::LOOKUP, held.contains(Permission::EXECUTE));
-            answer(
-                changes | AccessFlags::DELETE,
-                writable && held.contains(Permission::WRITE | Permission::EXECUTE),
-            );
+            let searches = held.contains(Permission::EXECUTE);
+            answer(AccessFlags::LOOKUP, searches);
+            answer(changes, writable && searches && held.intersects(Permission::WRITE | Permission::APPEND));
+            answer(AccessFlags::DELETE, writable && searches && caller.may_delete_children(&inode));
         } else {
             answer(AccessFlags::EXECUTE, held.contains(Permission::EXECUTE));
             answer(changes, writable && held.contains(Permission::WRITE));

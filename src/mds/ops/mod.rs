@@ -1,5 +1,6 @@
 //! The NFSv4 operations: thin handlers from typed arguments to typed results, by subject.
 
+mod acl;
 mod compound;
 mod get_attributes;
 mod handles;

@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 
+use super::acl;
 use super::compound::Compound;
 use super::get_attributes::supported;
 use crate::clock;
@@ -24,7 +25,7 @@ pub struct Wanted {
     delegated_modify: Option<Timestamp>,
 }
 
-fn id(text: Bytes) -> Result<u32, Status> {
+pub fn id(text: Bytes) -> Result<u32, Status> {
     let digits = str::from_utf8(&text).ok().filter(|text| text.bytes().all(|byte| byte.is_ascii_digit()));
     digits.and_then(|digits| digits.parse().ok()).ok_or(if text.is_empty() {
         Status::Inval
@@ -59,6 +60,7 @@ impl Wanted {
             let changes = &mut wanted.changes;
             match attribute {
                 Attribute::Size => wanted.size = Some(values.get()?),
+                Attribute::Acl => changes.acl = Some(acl::decode(&values.get()?)?),
                 Attribute::Mode => changes.mode = Some(mode(values.get()?)?),
                 Attribute::Owner => changes.uid = Some(id(values.get()?)?),
                 Attribute::OwnerGroup => changes.gid = Some(id(values.get()?)?),
@@ -66,7 +68,7 @@ impl Wanted {
                 Attribute::TimeModifySet => changes.modified = Some(new_time(values.get()?)?),
                 Attribute::ModeUmask if changes.mode.is_none() => {
                     let given: ModeUmask = values.get()?;
-                    changes.mode = Some(mode(given.mode)? & !(given.umask & 0o777));
+                    (changes.mode, changes.umask) = (Some(mode(given.mode)?), given.umask & 0o777);
                 }
                 Attribute::TimeDelegAccess => wanted.delegated_access = Some(timestamp(values.get()?)?),
                 Attribute::TimeDelegModify => wanted.delegated_modify = Some(timestamp(values.get()?)?),
@@ -110,6 +112,9 @@ impl Compound<'_> {
         let allowed = |core: &mut Core| {
             let inode = core.tables.inode(file)?;
             change_attributes(&caller, &mut inode.clone(), &wanted.changes, inode.changed)?;
+            if wanted.changes.acl.is_some() {
+                core.tables.check_room()?;
+            }
             if wanted.size.is_some() {
                 inode.file()?;
                 core.check_io(client, file, stateid, Share::WRITE, caller.check(&inode, Permission::WRITE))?;

@@ -1,0 +1,55 @@
+//! The wire form of the `acl` attribute (RFC 8881 section 6.2.1).
+
+use bytes::Bytes;
+
+use super::set_attributes::id;
+use crate::mds::namespace::{AclEntry, Effect, Inheritance, Inode, Permission, Principal};
+use crate::xdr::nfs4::{Ace, AceFlags, AceMask, AceType, Acl, Status};
+
+fn encode_entry(entry: AclEntry) -> Ace {
+    let (who, flags) = match entry.who {
+        Principal::Owner => (Bytes::from("OWNER@"), AceFlags::empty()),
+        Principal::OwningGroup => ("GROUP@".into(), AceFlags::empty()),
+        Principal::Everyone => ("EVERYONE@".into(), AceFlags::empty()),
+        Principal::User(uid) => (uid.to_string().into(), AceFlags::empty()),
+        Principal::Group(gid) => (gid.to_string().into(), AceFlags::IDENTIFIER_GROUP),
+    };
+    Ace {
+        kind: if entry.effect == Effect::Allow { AceType::Allow } else { AceType::Deny },
+        flags: flags | AceFlags::from_bits_retain(entry.inheritance.bits()),
+        mask: AceMask::from_bits_retain(entry.permissions.bits()),
+        who,
+    }
+}
+
+pub fn encode(inode: &Inode) -> Acl {
+    inode.acl_entries().into_iter().map(encode_entry).collect()
+}
+
+fn decode_entry(ace: &Ace) -> Result<AclEntry, Status> {
+    // The mark of an inherited entry belongs to the `dacl` attribute (section 6.4.3.2).
+    let flags = ace.flags - AceFlags::IDENTIFIER_GROUP - AceFlags::INHERITED;
+    let entry = AclEntry {
+        effect: match ace.kind {
+            AceType::Allow => Effect::Allow,
+            AceType::Deny => Effect::Deny,
+            AceType::Audit | AceType::Alarm => return Err(Status::AttrNotSupp),
+        },
+        who: match &ace.who[..] {
+            b"OWNER@" => Principal::Owner,
+            b"GROUP@" => Principal::OwningGroup,
+            b"EVERYONE@" => Principal::Everyone,
+            _ if ace.flags.contains(AceFlags::IDENTIFIER_GROUP) => Principal::Group(id(ace.who.clone())?),
+            _ => Principal::User(id(ace.who.clone())?),
+        },
+        permissions: Permission::from_bits(ace.mask.bits()).ok_or(Status::Inval)?,
+        inheritance: Inheritance::from_bits(flags.bits()).ok_or(Status::Inval)?,
+    };
+    // Section 6.2.1.4.1: it would apply to nothing.
+    let is_void = entry.inheritance.contains(Inheritance::ONLY) && !entry.is_inheritable();
+    if is_void { Err(Status::AttrNotSupp) } else { Ok(entry) }
+}
+
+pub fn decode(acl: &Acl) -> Result<Vec<AclEntry>, Status> {
+    acl.iter().map(decode_entry).collect()
+}
