@@ -14,6 +14,8 @@ pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 pub const DRIVES_PER_NODE_MAX: usize = 256;
 /// The most objects that one [`Apply`] or [`Probe`] names.
 pub const BATCH_MAX: usize = 1024;
+/// The most that one pull copies, and so syncs at a time.
+pub const PULL_BYTES_MAX: u64 = 64 << 20;
 
 /// A request, with its procedure number and the type of its answer.
 pub trait Request: Xdr {
@@ -39,7 +41,8 @@ procedures! {
     // From the metadata server to a data server.
     Apply = 10 -> DriveReply;
     Probe = 11 -> DriveReply;
-    RaiseFloor = 19 -> ();
+    Errand = 12 -> Outcome;
+    RaiseFloor = 13 -> ();
     // From a command to the metadata server.
     Query = 20 -> QueryReply;
 }
@@ -125,6 +128,12 @@ xdr_struct! {
         pub objects: List<ObjectRef, BATCH_MAX>,
     }
 
+    /// A signed handle, and an offset in its file that lies within its segment.
+    pub struct Position {
+        pub handle: Bytes,
+        pub offset: u64,
+    }
+
     #[derive(Copy)]
     pub struct Contents {
         pub length: u64,
@@ -141,6 +150,11 @@ xdr_enum! {
         Full = 1,
         /// Serves nothing: its journal cannot be written, or its identity file is gone.
         Failed = 2,
+    }
+
+    pub enum Sought {
+        Data = 0,
+        Hole = 1,
     }
 
     pub enum Lease {
@@ -189,6 +203,29 @@ xdr_union! {
         Delete = 2,
         /// The file may now be longer than this object: disregard `ENDS_FILE` in handles. Fences nothing.
         Outgrow = 3,
+        /// As `Seal`, but fence reads too and make this range a hole. The length stays.
+        Punch { offset: u64, length: u64 } = 4,
+        /// One of a shared object's files lets go of it. Fence everything, and change nothing.
+        Release = 5,
+    }
+
+    /// Work on one segment for a client's operation. What it changes is stable by the reply.
+    pub enum Errand {
+        Seek { from: Position, sought: Sought } = 0,
+        /// Sets space aside, and lengthens the object to the range's end.
+        Allocate { at: Position, length: u64 } = 1,
+        /// Copies from the data server at `peer`, or from this one.
+        Pull { target: Position, source: Position, peer: Option<SocketAddr>, length: u64 } = 2,
+    }
+
+    pub enum Outcome {
+        /// Of a seek: the offset in the file, or `None` if no more data follows in this object.
+        Found(Option<u64>) = 0,
+        Stored(Contents) = 1,
+        /// A handle is fenced, or the peer is away. A part may have been done.
+        Again = 2,
+        Full = 3,
+        Failed { reason: String } = 4,
     }
 
     #[derive(Copy)]

@@ -4,6 +4,7 @@ mod handshake;
 mod link;
 mod messages;
 pub mod metrics;
+mod peers;
 pub mod reports;
 #[cfg(test)]
 mod tests;
@@ -11,3 +12,4 @@ mod tests;
 pub use handshake::FIRST_BYTE;
 pub use link::{Handler, Link, LinkError, NoHandler};
 pub use messages::*;
+pub use peers::Peers;

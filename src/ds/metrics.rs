@@ -16,6 +16,7 @@ pub struct Metrics {
     pub end_questions: IntCounter,
     engine: IntGaugeVec,
     syncs: IntCounterVec,
+    copied_bytes: IntCounterVec,
     drive_bytes: IntGaugeVec,
     drive_condition: IntGaugeVec,
 }
@@ -47,6 +48,7 @@ pub struct DriveMetrics {
     pub journal_syncs: IntCounter,
     pub object_syncs: IntCounter,
     pub checkpoints: IntCounter,
+    pub copied_bytes: IntCounter,
     total_bytes: IntGauge,
     free_bytes: IntGauge,
     conditions: [(DriveCondition, IntGauge); 3],
@@ -89,6 +91,11 @@ impl Metrics {
                 "Waits for a drive to make data durable.",
                 &["drive", "kind"],
             )?,
+            copied_bytes: counters(
+                "fanfs_ds_copied_bytes_total",
+                "Bytes copied onto a drive from other objects.",
+                &["drive"],
+            )?,
             drive_bytes: gauges("fanfs_ds_drive_bytes", "A drive's space.", &["drive", "kind"])?,
             drive_condition: gauges(
                 "fanfs_ds_drive_condition",
@@ -114,6 +121,7 @@ impl Metrics {
             journal_syncs: syncs("journal"),
             object_syncs: syncs("object"),
             checkpoints: syncs("checkpoint"),
+            copied_bytes: self.copied_bytes.with_label_values(&[path]),
             total_bytes: bytes("total"),
             free_bytes: bytes("free"),
             conditions: conditions

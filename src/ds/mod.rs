@@ -8,6 +8,7 @@ mod bay;
 mod disk;
 mod drive;
 mod engine;
+mod errands;
 mod journal;
 mod membership;
 mod metrics;

@@ -7,7 +7,7 @@ use tokio::sync::{RwLock, watch};
 use super::disk::LocalDisk;
 use super::drive::{Drive, DriveError};
 use super::session::Session;
-use crate::control::{Apply, DriveReply, Handler, Link, ObjectState, Probe, Procedure, RaiseFloor};
+use crate::control::{Apply, DriveReply, Handler, Link, ObjectState, Peers, Probe, Procedure, RaiseFloor};
 use crate::layout::DriveId;
 use crate::rpc::Rejection;
 use crate::xdr::{Decoder, Encoder, List};
@@ -18,6 +18,7 @@ pub struct Orders {
     session: watch::Sender<Option<Arc<Session>>>,
     /// Read by each request at work.
     working: RwLock<()>,
+    peers: Peers,
 }
 
 impl Orders {
@@ -74,6 +75,11 @@ impl Handler for Orders {
                 let RaiseFloor(floor) = arguments.get()?;
                 self.joined(&link).await.ok_or(Rejection::SystemError)?.floor.raise(floor);
                 return Ok(Encoder::default());
+            }
+            Procedure::Errand => {
+                let session = self.joined(&link).await.ok_or(Rejection::SystemError)?;
+                let (Ok(outcome) | Err(outcome)) = session.run_errand(&self.peers, arguments.get()?).await;
+                return Ok(Encoder::of(&outcome));
             }
             _ => return Err(Rejection::ProcedureUnavailable),
         };

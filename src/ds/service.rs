@@ -48,7 +48,8 @@ impl Access {
             return Ok(None);
         };
         let drive = self.session.drives.get(&drive).ok_or(Status::Stale)?;
-        Ok(Some((drive, Ticket { object, epoch, stored_length })))
+        let is_reserved = self.handle.rights.contains(Rights::RESERVED);
+        Ok(Some((drive, Ticket { object, epoch, stored_length, is_reserved })))
     }
 
     fn is_direct(&self) -> bool {

@@ -23,6 +23,8 @@ bitflags::bitflags! {
         const ENDS_FILE = 2;
         /// The metadata server's own handle, for a client without layouts.
         const PROXY = 4;
+        /// The stored length has its blocks set aside, so it may be written on a full drive.
+        const RESERVED = 8;
     }
 }
 

@@ -12,7 +12,7 @@ use tokio::time::{Instant, timeout};
 
 use super::MetadataServer;
 use super::cluster::{Cluster, Fence};
-use super::data::Activities;
+use super::data::{Activities, PrivateCopies};
 use super::error::{FsError, Retry};
 use super::state::State;
 use super::tables::Tables;
@@ -30,6 +30,7 @@ pub struct Core {
     pub state: State,
     pub cluster: Cluster,
     pub activities: Activities,
+    pub private_copies: PrivateCopies,
     /// Objects that their drive was last heard to have lost.
     pub lost: HashSet<ObjectId>,
     pub progress: watch::Sender<()>,

@@ -100,6 +100,7 @@ impl MetadataServer {
                 cluster: Cluster::load(&mut tables, volume.term, now)?,
                 state: State::load(&mut tables, &volume, config.lease, callback_queue, now)?,
                 activities: Activities::recovered(tables.all(&Table::Unsealed.key())?, now),
+                private_copies: Default::default(),
                 lost: Default::default(),
                 progress: progress.clone(),
                 tables,
@@ -138,6 +139,7 @@ impl MetadataServer {
         let failure = tokio::select! {
             () = rpc::serve(listener, self.clone(), limits, stop) => None,
             () = self.keep_up() => None,
+            () = self.make_private_copies() => None,
             () = self.send_callbacks(callbacks) => None,
             failure = self.commits.failed() => Some(failure),
         };

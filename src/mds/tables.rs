@@ -28,6 +28,10 @@ pub enum Table {
     Xattr = b'x',
     /// By file and segment index.
     Segment = b's',
+    /// By object: the references to one that segments share.
+    Share = b'r',
+    /// By object: copies in the making, which no segment refers to yet.
+    Scratch = b'w',
     /// By file: those with a segment that may take writes.
     Unsealed = b'u',
     /// By file: those without a name, kept while they are open.

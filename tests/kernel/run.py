@@ -14,7 +14,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from cases import data, delegations, exports, locks, mounts, namespace, permissions, restarts, servers, space, suites
+from cases import data, delegations, exports, locks, mounts, namespace, sparse, permissions, restarts, servers, space, sparse, suites
 from harness.lab import SCRIPTS, Lab
 
 KERNELS = ["6.1", "6.12"]
@@ -22,7 +22,7 @@ CASE_SECONDS_MAX = 600
 LOG_LINES = 15
 CASES = {
     f"{module.__name__.removeprefix('cases.')}/{name.removeprefix('case_')}": function
-    for module in (suites, locks, delegations, mounts, data, namespace, restarts, space, exports, permissions, servers)
+    for module in (suites, locks, delegations, mounts, data, namespace, sparse, restarts, space, sparse, exports, permissions, servers)
     for name, function in vars(module).items()
     if name.startswith("case_")
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::CString;
 use std::io;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,11 +10,12 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use bytes::{Buf, Bytes};
-use rustix::fs::{self, Access, AtFlags, FallocateFlags, FlockOperation, Mode, OFlags};
+use rustix::fs::{self, Access, AtFlags, FallocateFlags, FlockOperation, Mode, OFlags, SeekFrom};
 use rustix::io::Errno;
 use tokio::time::{Instant, sleep};
 
-use super::{Disk, DiskSpace, Durability, FileStatus, IfMissing};
+use super::{Disk, DiskSpace, Durability, FileStatus, IfMissing, copy_through_memory, zero_data};
+use crate::control::Sought;
 use crate::ds::engine::{Operation, blocking, perform};
 
 /// A killed server's io_uring can hold its descriptors, and so its lock, for a moment.
@@ -146,13 +148,59 @@ impl Disk for LocalDisk {
         on_file(file, move |file| fs::ftruncate(file, length)).await
     }
 
-    async fn allocate(&self, file: &Self::File, length: u64) -> io::Result<()> {
-        on_file(file, move |file| match fs::fallocate(file, FallocateFlags::empty(), 0, length) {
+    async fn allocate(&self, file: &Self::File, Range { start, end }: Range<u64>) -> io::Result<()> {
+        on_file(file, move |file| match fs::fallocate(file, FallocateFlags::empty(), start, end - start) {
             // Such a file system copies on write, so it cannot set blocks aside in any other way either.
-            Err(Errno::OPNOTSUPP) => fs::ftruncate(file, length),
+            Err(Errno::OPNOTSUPP) => fs::ftruncate(file, end.max(fs::fstat(file)?.st_size as u64)),
             result => result,
         })
         .await
+    }
+
+    async fn punch(&self, file: &Self::File, Range { start, end }: Range<u64>) -> io::Result<()> {
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        match on_file(file, move |file| fs::fallocate(file, flags, start, end - start)).await {
+            // Splitting an extent can need a block, which overwriting does not.
+            Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::OPNOTSUPP | Errno::NOSPC)) => {
+                zero_data(self, file, start..end).await
+            }
+            result => result,
+        }
+    }
+
+    async fn seek(&self, file: &Self::File, offset: u64, sought: Sought) -> io::Result<Option<u64>> {
+        let from = if sought == Sought::Data { SeekFrom::Data(offset) } else { SeekFrom::Hole(offset) };
+        let file = file.clone();
+        blocking(move || match fs::seek(&file, from) {
+            Err(Errno::NXIO) => Ok(None),
+            found => Ok(Some(found?)),
+        })
+        .await
+    }
+
+    async fn copy(
+        &self,
+        source: &Self::File,
+        offset: u64,
+        file: &Self::File,
+        range: Range<u64>,
+    ) -> io::Result<()> {
+        let (from, to, Range { start, end }) = (source.clone(), file.clone(), range);
+        // This shares the blocks where the file system can. Whatever stops it, the plain way does the
+        // rest, or finds the real error.
+        let reached = blocking(move || {
+            let (mut read_at, mut write_at) = (offset, start);
+            while write_at < end {
+                let length = (end - write_at) as usize;
+                let copied = fs::copy_file_range(&from, Some(&mut read_at), &to, Some(&mut write_at), length);
+                if !matches!(copied, Ok(1..)) {
+                    break;
+                }
+            }
+            Ok(write_at)
+        })
+        .await?;
+        copy_through_memory(self, (source, offset + (reached - start)), (file, reached..end)).await
     }
 
     async fn sync(&self, file: &Self::File) -> io::Result<()> {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -11,7 +12,8 @@ use rand::{RngExt, SeedableRng};
 use rustix::io::Errno;
 use tokio::sync::Notify;
 
-use super::{Disk, DiskSpace, Durability, FileStatus, IfMissing};
+use super::{Disk, DiskSpace, Durability, FileStatus, IfMissing, copy_through_memory, zero_data};
+use crate::control::Sought;
 
 const SECTOR_BYTES: usize = 512;
 
@@ -222,8 +224,27 @@ impl Disk for MemoryDisk {
         .await
     }
 
-    async fn allocate(&self, file: &usize, length: u64) -> io::Result<()> {
-        self.truncate(file, length).await
+    async fn allocate(&self, file: &usize, range: Range<u64>) -> io::Result<()> {
+        self.truncate(file, range.end.max(self.status(file)?.length)).await
+    }
+
+    async fn punch(&self, file: &usize, range: Range<u64>) -> io::Result<()> {
+        zero_data(self, file, range).await
+    }
+
+    /// Every zero counts as a hole.
+    async fn seek(&self, &file: &usize, offset: u64, sought: Sought) -> io::Result<Option<u64>> {
+        self.operate(|state| {
+            let rest = state.inodes[file].cached.get(offset as usize..).unwrap_or_default();
+            let found = rest.iter().position(|&byte| (byte == 0) == (sought == Sought::Hole));
+            let end = (sought == Sought::Hole && !rest.is_empty()).then_some(rest.len());
+            Ok(found.or(end).map(|distance| offset + distance as u64))
+        })
+        .await
+    }
+
+    async fn copy(&self, source: &usize, offset: u64, file: &usize, range: Range<u64>) -> io::Result<()> {
+        copy_through_memory(self, (source, offset), (file, range)).await
     }
 
     async fn sync(&self, &file: &usize) -> io::Result<()> {

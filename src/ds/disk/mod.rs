@@ -5,11 +5,16 @@ mod local;
 pub mod memory;
 
 use std::io;
+use std::ops::Range;
 
 use bytes::Bytes;
 
 pub use self::local::LocalDisk;
 pub use super::engine::Durability;
+use crate::control::Sought;
+
+/// For copying and zeroing where the file system has no call for it.
+const BUFFER_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum IfMissing {
@@ -52,8 +57,20 @@ pub trait Disk: Clone + Send + Sync + 'static {
         durability: Durability,
     ) -> impl Pending<()>;
     fn truncate(&self, file: &Self::File, length: u64) -> impl Pending<()>;
-    /// Extends the file with zeros that can be overwritten on a full disk.
-    fn allocate(&self, file: &Self::File, length: u64) -> impl Pending<()>;
+    /// Lets `range` be written on a full disk, and lengthens the file to its end.
+    fn allocate(&self, file: &Self::File, range: Range<u64>) -> impl Pending<()>;
+    /// Makes `range` read as zeros and frees its blocks. The length stays.
+    fn punch(&self, file: &Self::File, range: Range<u64>) -> impl Pending<()>;
+    /// `None` from the end of the file on, and if no data follows.
+    fn seek(&self, file: &Self::File, offset: u64, sought: Sought) -> impl Pending<Option<u64>>;
+    /// Fills `range` of `file` from `source`, which may lie on another disk. Fails if that ends early.
+    fn copy(
+        &self,
+        source: &Self::File,
+        offset: u64,
+        file: &Self::File,
+        range: Range<u64>,
+    ) -> impl Pending<()>;
     /// Makes the file's bytes and length durable. Linux's file systems save a new file's name with them.
     fn sync(&self, file: &Self::File) -> impl Pending<()>;
     /// Does not wait for the disk.
@@ -70,4 +87,32 @@ pub trait Disk: Clone + Send + Sync + 'static {
     fn sync_all(&self) -> impl Pending<()>;
     /// Does not wait for the disk.
     fn space(&self) -> io::Result<DiskSpace>;
+}
+
+/// Writes zeros over the data in `range`, and neither fills holes nor lengthens the file.
+pub async fn zero_data<D: Disk>(disk: &D, file: &D::File, mut range: Range<u64>) -> io::Result<()> {
+    while let Some(start) = disk.seek(file, range.start, Sought::Data).await?.filter(|&at| at < range.end) {
+        let hole = disk.seek(file, start, Sought::Hole).await?.unwrap_or(range.end);
+        range.start = hole.min(range.end).min(start + BUFFER_BYTES);
+        let zeros = vec![0; (range.start - start) as usize];
+        disk.write(file, start, vec![zeros.into()], Durability::Cached).await?;
+    }
+    Ok(())
+}
+
+/// [`Disk::copy`] by reading and writing.
+async fn copy_through_memory<D: Disk>(
+    disk: &D,
+    (source, offset): (&D::File, u64),
+    (file, range): (&D::File, Range<u64>),
+) -> io::Result<()> {
+    for start in range.clone().step_by(BUFFER_BYTES as usize) {
+        let length = BUFFER_BYTES.min(range.end - start) as usize;
+        let data = disk.read(source, offset + (start - range.start), length).await?;
+        if data.len() < length {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        disk.write(file, start, vec![data.into()], Durability::Cached).await?;
+    }
+    Ok(())
 }

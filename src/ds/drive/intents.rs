@@ -3,6 +3,7 @@
 //! Intents are repeated until they are acknowledged, so each takes effect once for its epoch.
 
 use std::io;
+use std::ops::Range;
 
 use futures_util::{StreamExt, stream};
 use hashlink::LinkedHashMap;
@@ -11,7 +12,7 @@ use rustix::io::Errno;
 use super::descriptors::Slot;
 use super::identity::object_name;
 use super::{Drive, DriveError, Found, PARALLEL_OBJECTS_MAX};
-use crate::control::{Action, Contents, Intent, ObjectRef, ObjectState};
+use crate::control::{Action, Intent, ObjectRef, ObjectState};
 use crate::ds::disk::{Disk, IfMissing};
 use crate::ds::journal::{Entry, Redo};
 use crate::layout::{Epoch, ObjectId};
@@ -67,7 +68,9 @@ impl<D: Disk> Drive<D> {
         }
         self.journal.flush().await?;
         self.look_at_space()?;
-        let frees_space = |intent: &Intent| matches!(intent.action, Action::Cut { .. } | Action::Delete);
+        let frees_space = |intent: &Intent| {
+            matches!(intent.action, Action::Cut { .. } | Action::Punch { .. } | Action::Delete)
+        };
         if self.space.lock().is_full() && intents.iter().any(frees_space) {
             // ext4 counts freed blocks only once its own journal has committed.
             self.checkpoint_wanted.notify_one();
@@ -89,10 +92,14 @@ impl<D: Disk> Drive<D> {
             }
             Action::Seal if epoch <= entry.write_fence => {}
             Action::Seal => self.seal(object, slot, epoch).await?,
-            Action::Cut { .. } | Action::Delete if entry.has_seen_cut(epoch) => {
+            Action::Release => self.record(object, Redo::Nothing, |entry| entry.fence_all(epoch)),
+            Action::Cut { .. } | Action::Punch { .. } | Action::Delete if entry.has_seen_cut(epoch) => {
                 self.record(object, Redo::Nothing, |entry| entry.fence_all(epoch));
             }
             Action::Cut { length } => self.cut(object, slot, epoch, length).await?,
+            Action::Punch { offset, length } => {
+                self.punch(object, slot, epoch, offset..offset.saturating_add(length)).await?;
+            }
             Action::Delete => {
                 self.delete(object, slot, epoch).await?;
                 return Ok(ObjectState::Absent);
@@ -101,7 +108,7 @@ impl<D: Disk> Drive<D> {
         let stored_length = match intent.action {
             Action::Cut { length } => stored_length.min(length),
             Action::Delete => 0,
-            Action::Seal | Action::Outgrow => stored_length,
+            Action::Seal | Action::Outgrow | Action::Punch { .. } | Action::Release => stored_length,
         };
         state_of(object, self.examine(object, slot, IfMissing::Fail).await, stored_length)
     }
@@ -153,6 +160,27 @@ impl<D: Disk> Drive<D> {
         self.sync(object, file).await
     }
 
+    /// The fence comes last, so a crash before it has the intent carried out again. The record of the sync
+    /// precedes it, and keeps recovery from redoing older writes into the hole.
+    async fn punch(
+        &self,
+        object: ObjectId,
+        slot: &Slot<D::File>,
+        epoch: Epoch,
+        range: Range<u64>,
+    ) -> Result<(), DriveError> {
+        let found = self.examine(object, slot, IfMissing::Fail).await?;
+        if let Some(file) = &found.file {
+            if range.start < range.end.min(found.length) {
+                let punched = self.disk.punch(file, range).await;
+                punched.map_err(|error| self.fail(&format!("cannot punch object {object}"), error))?;
+            }
+            self.sync(object, file).await?;
+        }
+        self.record(object, Redo::Nothing, |entry| entry.fence_all(epoch));
+        Ok(())
+    }
+
     async fn delete(&self, object: ObjectId, slot: &Slot<D::File>, epoch: Epoch) -> Result<(), DriveError> {
         self.record(object, Redo::Remove, |entry| {
             entry.fence_all(epoch);
@@ -182,9 +210,7 @@ fn state_of<F>(
     match found {
         Ok(found) if found.is_lost(stored_length) => Ok(ObjectState::Lost),
         Ok(Found { file: None, .. }) => Ok(ObjectState::Absent),
-        Ok(Found { length, allocated_bytes, entry, .. }) => {
-            Ok(ObjectState::Present(Contents { length, allocated_bytes, written_at: entry.written_at }))
-        }
+        Ok(found) => Ok(ObjectState::Present(found.contents())),
         Err(DriveError::Lost) => Ok(ObjectState::Lost),
         Err(DriveError::Io(error)) if !is_shortage(&error) => {
             tracing::warn!("object {object} cannot be opened: {error}");

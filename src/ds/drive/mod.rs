@@ -7,6 +7,7 @@
 //! So the first one fails the drive. It serves again after a restart, which redoes the journal and changes
 //! the write verifier, so that both stable and unstable bytes are written again.
 
+mod bulk;
 mod descriptors;
 mod identity;
 mod intents;
@@ -113,6 +114,10 @@ pub struct Drive<D: Disk> {
 impl<D: Disk> Drive<D> {
     pub fn identity(&self) -> DriveIdentity {
         self.identity
+    }
+
+    pub fn metrics(&self) -> &DriveMetrics {
+        &self.setting.metrics
     }
 
     pub fn newest_epoch(&self) -> Epoch {

@@ -9,6 +9,7 @@ use super::descriptors::Slot;
 use super::identity::object_name;
 use super::{Drive, DriveError};
 use crate::clock;
+use crate::control::Contents;
 use crate::ds::disk::{Disk, Durability, IfMissing};
 use crate::ds::journal::{Entry, Redo};
 use crate::layout::{Epoch, ObjectId, Timestamp};
@@ -19,6 +20,17 @@ pub struct Ticket {
     pub object: ObjectId,
     pub epoch: Epoch,
     pub stored_length: u64,
+    /// The stored length has its blocks set aside.
+    pub is_reserved: bool,
+}
+
+impl Ticket {
+    /// A client asks for a layout at the start of a page. If it got one there and were then refused, it
+    /// would ask for ever, so the rest of the largest page counts too.
+    fn has_room_at(self, offset: u64) -> bool {
+        const PAGE_BYTES_MAX: u64 = 64 << 10;
+        self.is_reserved && offset < self.stored_length.next_multiple_of(PAGE_BYTES_MAX)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +56,10 @@ impl<F> Found<F> {
         self.entry.written_at
     }
 
+    pub fn contents(&self) -> Contents {
+        Contents { length: self.length, allocated_bytes: self.allocated_bytes, written_at: self.written_at() }
+    }
+
     pub(super) fn is_lost(&self, stored_length: u64) -> bool {
         self.length < self.entry.durable_length.max(stored_length)
     }
@@ -54,7 +70,7 @@ impl<D: Disk> Drive<D> {
         self.descriptors.lock().slot(object)
     }
 
-    fn check_readable(&self, ticket: Ticket) -> Result<(), DriveError> {
+    pub(super) fn check_readable(&self, ticket: Ticket) -> Result<(), DriveError> {
         self.check_working()?;
         let table = self.table.lock();
         let fence = table.get(ticket.object).all_fence.max(table.floor_for(ticket.object));
@@ -174,7 +190,7 @@ impl<D: Disk> Drive<D> {
         persistence: Persistence,
     ) -> Result<bool, DriveError> {
         let (object, bytes) = (ticket.object, data.len() as u64);
-        let length_before = self.admit_write(ticket, bytes)?.durable_length.max(ticket.stored_length);
+        let length_before = self.admit_write(ticket, offset, bytes)?.durable_length.max(ticket.stored_length);
         if bytes == 0 {
             return Ok(true);
         }
@@ -200,7 +216,7 @@ impl<D: Disk> Drive<D> {
     }
 
     /// Checks fences and room, and opens the object's entry so that it cannot be dropped.
-    fn admit_write(&self, ticket: Ticket, bytes: u64) -> Result<Entry, DriveError> {
+    pub(super) fn admit_write(&self, ticket: Ticket, offset: u64, bytes: u64) -> Result<Entry, DriveError> {
         self.check_working()?;
         if !self.space.lock().spend(bytes) {
             self.look_at_space()?;
@@ -215,7 +231,7 @@ impl<D: Disk> Drive<D> {
             self.setting.changed.notify_one();
             return Err(DriveError::Full);
         }
-        if is_full {
+        if is_full && !ticket.has_room_at(offset) {
             return Err(DriveError::Full);
         }
         Ok(table.update(ticket.object, |entry| entry.writer = entry.writer.max(Some(ticket.epoch))))
@@ -256,6 +272,6 @@ impl<D: Disk> Drive<D> {
     }
 }
 
-fn is_out_of_space(error: &io::Error) -> bool {
+pub(super) fn is_out_of_space(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }

@@ -73,7 +73,7 @@ pub struct Journal<D: Disk> {
 /// Makes an empty journal of `file`, durably.
 pub async fn format<D: Disk>(disk: &D, file: &D::File, shape: Shape) -> io::Result<()> {
     disk.truncate(file, 0).await?;
-    disk.allocate(file, shape.file_bytes()).await?;
+    disk.allocate(file, 0..shape.file_bytes()).await?;
     // The first write to a block that is merely allocated costs a commit of the file system's own journal.
     let zeros = Bytes::from(vec![0; ZERO_FILL_BYTES]);
     for offset in (0..shape.ring_bytes()).step_by(ZERO_FILL_BYTES) {

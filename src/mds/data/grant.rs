@@ -45,7 +45,10 @@ impl Core {
             if offset >= FILE_SIZE_MAX {
                 return Err(FsError::TooLarge);
             }
-            segment = Some(self.open_segment(&mut inode, index, segment)?);
+            let is_reserved =
+                segment.is_some_and(|old| offset - stripe.range(index).start < old.reservation());
+            segment = Some(self.open_segment(&mut inode, index, segment, is_reserved)?);
+            rights.set(Rights::RESERVED, is_reserved);
             self.activities.note_writer(inode.id, as_root);
             self.activities.note_written(inode.id, self.now);
             rights |= Rights::WRITE;
@@ -76,6 +79,7 @@ impl Core {
         inode: &mut Inode,
         index: SegmentIndex,
         old: Option<Segment>,
+        is_reserved: bool,
     ) -> Result<Segment, FsError> {
         if index != SegmentIndex::FIRST {
             self.outgrow(inode)?;
@@ -88,9 +92,10 @@ impl Core {
                 return Err(FsError::Wait);
             }
             // A client retries a data server's NOSPC for ever; only this ends it.
-            Some(old) if self.cluster.is_full(old.drive) => return Err(FsError::NoSpace),
+            Some(old) if self.cluster.is_full(old.drive) && !is_reserved => return Err(FsError::NoSpace),
             Some(old) if old.phase == Phase::Open => return Ok(old),
             Some(old) => {
+                let old = self.own(inode, old)?;
                 let opened = Segment { phase: Phase::Open, ..old };
                 self.set_segment(inode, Some(&old), Some(&opened))?;
                 opened
@@ -115,9 +120,11 @@ impl Core {
             phase: Phase::Open,
             epoch: Epoch::default(),
             pending: false,
+            shared: false,
             length: 0,
             stored_length: 0,
             allocated_bytes: 0,
+            reserved_length: 0,
             written_at: Timestamp::default(),
         };
         self.set_segment(inode, None, Some(&segment))?;

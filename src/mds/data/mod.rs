@@ -6,13 +6,20 @@
 //! other change to an object is an intent; no handle is given out for a segment that has one pending.
 
 mod activity;
+mod copy;
+mod errand;
 mod grant;
+mod holes;
 mod proxy;
 mod refresh;
 mod resize;
 mod seal;
 mod segment;
+mod share;
+mod unshare;
 
 pub use activity::Activities;
+pub use copy::Transfer;
 pub use grant::{Access, Grant};
 pub use proxy::Proxy;
+pub use unshare::PrivateCopies;

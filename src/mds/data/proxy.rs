@@ -3,64 +3,34 @@
 //! Writes are always made stable. That costs these clients some speed, but no write verifier has to
 //! stand for many data servers, and their COMMIT has nothing left to do.
 
-use std::net::SocketAddr;
-use std::time::Duration;
-
 use bytes::Bytes;
-use foldhash::HashMap;
-use parking_lot::Mutex;
 use prometheus::Registry;
-use tokio::time::timeout;
+use tokio::sync::Semaphore;
 
+use super::errand::ERRANDS_MAX;
 use super::{Access, Grant};
-use crate::control::LEASE;
+use crate::control::Peers;
 use crate::control::metrics::{IoBytes, io_bytes};
 use crate::layout::{DataHandle, FileId, Rights};
+use crate::mds::MetadataServer;
 use crate::mds::core::{Core, Patience};
 use crate::mds::error::FsError;
-use crate::mds::{BUFFER_BUDGET_BYTES, MetadataServer, RECORD_BYTES_MAX};
-use crate::rpc::net::{self, SourcePort};
-use crate::rpc::{Connection, Credential, Limits, NoService, Target};
 use crate::xdr::nfs3::{self, Procedure, ReadArgs, ReadOk, Reply, Results, Stability, WriteArgs, WriteOk};
 use crate::xdr::{Encoder, Opaque, Xdr};
 
-const CALL_TIMEOUT: Duration = Duration::from_secs(30);
-
 pub struct Proxy {
-    connections: Mutex<HashMap<SocketAddr, Connection>>,
-    limits: Limits,
+    peers: Peers,
+    pub(super) errands: Semaphore,
     io_bytes: IoBytes,
 }
 
 impl Proxy {
     pub fn new(registry: &Registry) -> Self {
-        let limits = Limits::new(RECORD_BYTES_MAX as usize, BUFFER_BUDGET_BYTES);
-        Self { connections: Mutex::default(), limits, io_bytes: io_bytes(registry, "proxied") }
-    }
-
-    async fn connection(&self, address: SocketAddr) -> Option<Connection> {
-        if let Some(open) = self.connections.lock().get(&address).filter(|open| !open.is_closed()) {
-            return Some(open.clone());
+        Self {
+            peers: Peers::default(),
+            errands: Semaphore::new(ERRANDS_MAX),
+            io_bytes: io_bytes(registry, "proxied"),
         }
-        let stream = timeout(LEASE, net::connect(address, SourcePort::Any)).await.ok()?.ok()?;
-        let mut connections = self.connections.lock();
-        connections.retain(|_, connection| !connection.is_closed());
-        let start = || Connection::start(stream, NoService.into(), self.limits.clone());
-        Some(connections.entry(address).or_insert_with(start).clone())
-    }
-
-    /// `None` if there was no answer.
-    async fn call<T: Results>(
-        &self,
-        address: SocketAddr,
-        procedure: Procedure,
-        arguments: Encoder,
-    ) -> Option<Reply<T>> {
-        let (program, version, procedure) = (nfs3::PROGRAM, nfs3::VERSION, procedure as u32);
-        let target = Target { program, version, procedure, credential: Credential::None };
-        let connection = self.connection(address).await?;
-        let answer = timeout(CALL_TIMEOUT, connection.call(&target, arguments)).await;
-        answer.inspect_err(|_| connection.close()).ok()?.ok()?.get().ok()
     }
 }
 
@@ -84,7 +54,7 @@ impl MetadataServer {
                 .await?;
             let signed = DataHandle { rights: handle.rights | Rights::PROXY, ..handle }.sign(&self.data_key);
             let arguments = Encoder::of(&arguments(Opaque(signed), handle.range().end - offset));
-            let reply = self.proxy.call(address.direct, procedure, arguments).await;
+            let reply = self.proxy.peers.call(address.direct, procedure, arguments).await;
             if access != Access::Read {
                 let core = &mut *self.lock();
                 core.activities.note_written(file, core.now);

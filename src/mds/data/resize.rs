@@ -40,12 +40,15 @@ impl Core {
         } else if size > old_size {
             self.outgrow(inode)?;
         } else if size < old_size || size == 0 {
+            // The one that is cut comes first, so nothing has changed yet if it has to wait for a copy.
             for segment in self.tables.segments(inode)? {
                 let range = stripe.range(segment.index);
-                if range.end > size {
-                    let length = size.saturating_sub(range.start);
-                    let action = if length == 0 { Action::Delete } else { Action::Cut { length } };
-                    fences.push(self.intend(inode, &segment, action)?);
+                let length = size.saturating_sub(range.start);
+                if length == 0 {
+                    fences.push(self.intend(inode, &segment, Action::Delete)?);
+                } else if range.end > size && !(segment.shared && segment.length <= length) {
+                    let own = self.own(inode, segment)?;
+                    fences.push(self.intend(inode, &own, Action::Cut { length })?);
                 }
             }
             let body = inode.file_mut()?;

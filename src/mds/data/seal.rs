@@ -53,8 +53,10 @@ impl Core {
 
     /// A drive has carried out an intent, after which its object is in `state`.
     pub fn note_applied(&mut self, pending: &PendingIntent, state: ObjectState) -> Result<(), FsError> {
-        if pending.intent.action == Action::Delete {
-            return Ok(());
+        match pending.intent.action {
+            Action::Delete => return Ok(()),
+            Action::Release => return self.note_released(pending),
+            _ => {}
         }
         let Some(mut inode) = self.surviving(pending.file)? else { return Ok(()) };
         // After a later intent, such as a further cut, this answer is out of date.

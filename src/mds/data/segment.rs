@@ -1,5 +1,7 @@
 //! The record of one segment, and the only ways in which it changes.
 
+use std::ops::Range;
+
 use tracing::error;
 
 use crate::control::{Action, ObjectRef, ObjectState};
@@ -36,11 +38,15 @@ xdr_struct! {
         pub epoch: Epoch,
         /// The drive has yet to acknowledge that intent.
         pub pending: bool,
+        /// The object has a count of references, and must not change.
+        pub shared: bool,
         /// The object's length, as last heard.
         pub length: u64,
         /// How much of that is known to be durable: the length at the last seal.
         pub stored_length: u64,
         pub allocated_bytes: u64,
+        /// Where the last range that ALLOCATE set aside ends. Never above `stored_length`.
+        pub reserved_length: u64,
         /// The drive's last stamp that the file's times reflect.
         pub written_at: Timestamp,
     }
@@ -49,6 +55,11 @@ xdr_struct! {
 impl Segment {
     pub fn is_sealed(&self) -> bool {
         self.phase == Phase::Sealed
+    }
+
+    /// How much of the object's start may be written even if its drive is full.
+    pub(super) fn reservation(&self) -> u64 {
+        if !self.shared && self.allocated_bytes >= self.length { self.reserved_length } else { 0 }
     }
 
     pub fn target(&self) -> ObjectRef {
@@ -78,11 +89,27 @@ impl Tables {
         }
     }
 
+    /// The first `limit` segments that touch a range of the file, which is not empty.
+    pub(super) fn segments_between(
+        &mut self,
+        inode: &Inode,
+        range: Range<u64>,
+        limit: usize,
+    ) -> Result<Vec<Segment>, FsError> {
+        let stripe = inode.file()?.stripe;
+        let (first, last) = (stripe.segment_at(range.start), stripe.segment_at(range.end - 1));
+        let limit = limit.min((last.0 - first.0) as usize + 1);
+        let mut segments: Vec<Segment> =
+            self.scan(&Table::Segment.key().number(inode.id.0), &segment_key(inode.id, first), limit)?;
+        segments.retain(|segment| segment.index <= last);
+        Ok(segments)
+    }
+
     pub fn drive_usage(&mut self, drive: DriveId) -> Result<u64, FsError> {
         Ok(self.get(&Table::DriveUsage.key().number(drive.0))?.unwrap_or(0))
     }
 
-    fn count_usage(&mut self, drive: DriveId, before: u64, after: u64) -> Result<(), FsError> {
+    pub(super) fn count_usage(&mut self, drive: DriveId, before: u64, after: u64) -> Result<(), FsError> {
         if before != after {
             let usage = self.drive_usage(drive)?.saturating_add(after).saturating_sub(before);
             self.put(&Table::DriveUsage.key().number(drive.0), &usage);
@@ -106,7 +133,8 @@ impl Core {
         let allocated = |segment: Option<&Segment>| segment.map_or(0, |segment| segment.allocated_bytes);
         let unsealed =
             |segment: Option<&Segment>| u32::from(segment.is_some_and(|segment| !segment.is_sealed()));
-        self.tables.count_usage(drive, allocated(old), allocated(new))?;
+        let own = |segment: Option<&Segment>| allocated(segment.filter(|segment| !segment.shared));
+        self.tables.count_usage(drive, own(old), own(new))?;
         body.allocated_bytes =
             body.allocated_bytes.saturating_add(allocated(new)).saturating_sub(allocated(old));
 
@@ -131,17 +159,22 @@ impl Core {
         Ok(())
     }
 
-    /// Records an intent on a segment's object. The caller stores the inode.
+    /// Records an intent on a segment's object. Before a cut or a punch the caller must [`Self::own`] it.
+    /// The caller stores the inode.
     pub(super) fn intend(
         &mut self,
         inode: &mut Inode,
         old: &Segment,
         action: Action,
     ) -> Result<Fence, FsError> {
+        let is_removed = action == Action::Delete;
+        let old = &if is_removed { self.own_if_last(inode, *old)? } else { *old };
+        let action = if is_removed && old.shared { Action::Release } else { action };
         let mut new = Segment { pending: true, ..*old };
         if let Action::Cut { length } = action {
             new.length = new.length.min(length);
             new.stored_length = new.stored_length.min(length);
+            new.reserved_length = new.reserved_length.min(length);
         }
         if action != Action::Outgrow && old.phase == Phase::Open {
             new.phase = Phase::Sealing;
@@ -155,7 +188,7 @@ impl Core {
         if action == Action::Delete {
             self.lost.remove(&old.object);
         }
-        self.set_segment(inode, Some(old), (action != Action::Delete).then_some(&new))?;
+        self.set_segment(inode, Some(old), (!is_removed).then_some(&new))?;
         Ok(fence)
     }
 

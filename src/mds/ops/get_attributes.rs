@@ -34,7 +34,7 @@ const SUPPORTED: Bitmap = FROM_DATA_SERVERS.union(OF_THE_VOLUME).union(WRITE_ONL
     ReadDirError, CanSetTime, CaseInsensitive, CasePreserving, ChownRestricted, FileHandle, Attribute::FileId,
     Homogeneous, MaxFileSize, MaxLink, MaxName, MaxRead, MaxWrite, Mode, NoTrunc, NumLinks, Owner, OwnerGroup,
     RawDev, TimeAccess, TimeCreate, TimeDelta, MountedOnFileId, FsLayoutTypes, SupportedExclusiveCreate,
-    Acl, AclSupport, ChangeAttrType, XattrSupport, OpenArguments,
+    Acl, AclSupport, CloneBlockSize, ChangeAttrType, XattrSupport, OpenArguments,
 ]));
 /// Roughly what a small file takes in the store, for the inode counts of `df -i`.
 const STORE_BYTES_PER_FILE: u64 = 512;
@@ -131,6 +131,7 @@ impl MetadataServer {
                 FilesAvail | FilesFree => out.put(&files_free()),
                 FilesTotal => out.put(&(usage.files + files_free())),
                 MaxFileSize => out.put(&FILE_SIZE_MAX),
+                CloneBlockSize => out.put(&super::copy::CLONE_BLOCK_BYTES),
                 MaxLink => out.put(&LINKS_MAX),
                 MaxName => out.put(&(NAME_BYTES_MAX as u32)),
                 MaxRead | MaxWrite => out.put(&u64::from(IO_BYTES_MAX)),

@@ -2,6 +2,7 @@
 
 mod acl;
 mod compound;
+mod copy;
 mod get_attributes;
 mod handles;
 mod io;
@@ -12,6 +13,7 @@ mod names;
 mod open;
 mod sessions;
 mod set_attributes;
+mod sparse;
 #[cfg(test)]
 mod tests;
 mod xattrs;

@@ -2,6 +2,7 @@
 //! recovery included. Each compares its object with a plain model of what was promised.
 
 use std::cell::Cell;
+use std::ops::Range;
 
 use futures_util::future::join_all;
 use proptest::prelude::*;
@@ -51,7 +52,12 @@ impl<'a> User<'a> {
         Self {
             random: StdRng::seed_from_u64(seed),
             counter,
-            handle: Ticket { object: ObjectId(next(counter)), epoch: Epoch(counter.get()), stored_length: 0 },
+            handle: Ticket {
+                object: ObjectId(next(counter)),
+                epoch: Epoch(counter.get()),
+                stored_length: 0,
+                is_reserved: false,
+            },
             current: Vec::new(),
             stable: Vec::new(),
             unstable: Vec::new(),
@@ -96,12 +102,46 @@ impl<'a> User<'a> {
         overwrite(&mut self.current, offset, &data);
         if persistence == Persistence::Stable {
             overwrite(&mut self.stable, offset, &data);
-            for (start, bytes) in &mut self.unstable {
-                let [from, to] =
-                    [offset, offset + length].map(|at| at.saturating_sub(*start).min(bytes.len()));
-                bytes[from..to].fill(None);
-            }
+            self.supersede(offset..offset + length);
         }
+    }
+
+    /// No unstable write may show in this range any more.
+    fn supersede(&mut self, range: Range<usize>) {
+        for (start, bytes) in &mut self.unstable {
+            let [from, to] = [range.start, range.end].map(|at| at.saturating_sub(*start).min(bytes.len()));
+            bytes[from..to].fill(None);
+        }
+    }
+
+    fn some_range(&mut self, length_max: usize) -> Range<usize> {
+        let length = self.random.random_range(1..=length_max);
+        let start = self.random.random_range(0..=OBJECT_BYTES_MAX - length);
+        start..start + length
+    }
+
+    async fn allocate(&mut self, drive: &TestDrive) {
+        let Range { start, end } = self.some_range(OBJECT_BYTES_MAX / 2);
+        self.unstable.push((0, vec![None; end]));
+        self.with_handle(drive, async |handle| drive.allocate(handle, start as u64..end as u64).await).await;
+        self.current.resize(self.current.len().max(end), 0);
+    }
+
+    /// Within the object, which may end before the source does.
+    async fn copy(&mut self, drive: &TestDrive) {
+        let (to, source) = (self.some_range(OBJECT_BYTES_MAX / 3), self.some_range(1).start);
+        if source.abs_diff(to.start) < to.len() {
+            return;
+        }
+        let data: Vec<u8> =
+            (source..source + to.len()).map(|at| self.current.get(at).copied().unwrap_or(0)).collect();
+        self.unstable.push((to.start, data.iter().copied().map(Some).collect()));
+        let range = to.start as u64..to.end as u64;
+        self.with_handle(drive, async |handle| {
+            drive.copy((handle, range.clone()), (drive, handle, source as u64)).await
+        })
+        .await;
+        overwrite(&mut self.current, to.start, &data);
     }
 
     async fn intend(&mut self, drive: &TestDrive, action: Action) {
@@ -126,7 +166,15 @@ impl<'a> User<'a> {
                 self.outgrown.push(old);
                 return Some(state);
             }
-            Action::Seal => OBJECT_BYTES_MAX,
+            Action::Seal | Action::Release => OBJECT_BYTES_MAX,
+            Action::Punch { offset, length } => {
+                let range = offset as usize..(offset + length) as usize;
+                for bytes in [&mut self.current, &mut self.stable] {
+                    bytes.iter_mut().take(range.end).skip(range.start).for_each(|byte| *byte = 0);
+                }
+                self.supersede(range);
+                OBJECT_BYTES_MAX
+            }
             Action::Cut { length } => length as usize,
             Action::Delete => 0,
         };
@@ -195,7 +243,7 @@ impl<'a> User<'a> {
     async fn work(&mut self, drive: &TestDrive) {
         self.check_after_crash(drive).await;
         loop {
-            match self.random.random_range(0..20) {
+            match self.random.random_range(0..26) {
                 0..5 => self.write(drive, Persistence::Stable).await,
                 5..9 => self.write(drive, Persistence::Unstable).await,
                 9..11 => {
@@ -209,6 +257,21 @@ impl<'a> User<'a> {
                 }
                 15 => self.intend(drive, Action::Delete).await,
                 16 => self.intend(drive, Action::Outgrow).await,
+                20..22 => {
+                    let range = self.some_range(OBJECT_BYTES_MAX / 2);
+                    self.intend(
+                        drive,
+                        Action::Punch { offset: range.start as u64, length: range.len() as u64 },
+                    )
+                    .await;
+                }
+                22 => {
+                    // Only a sealed object is shared.
+                    self.intend(drive, Action::Seal).await;
+                    self.intend(drive, Action::Release).await;
+                }
+                23 => self.allocate(drive).await,
+                24..26 => self.copy(drive).await,
                 17 => {
                     if let Some((ticket, action)) = self.last_intent {
                         assert_ne!(drive.order(ticket, action).await, ObjectState::Lost);

@@ -10,7 +10,7 @@ use super::*;
 use crate::ds::disk::IfMissing;
 
 fn ticket(object: u64, epoch: u64) -> Ticket {
-    Ticket { object: ObjectId(object), epoch: Epoch(epoch), stored_length: 0 }
+    Ticket { object: ObjectId(object), epoch: Epoch(epoch), stored_length: 0, is_reserved: false }
 }
 
 impl TestDrive {

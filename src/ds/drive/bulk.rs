@@ -1,0 +1,120 @@
+//! Work on ranges of an object for which no client sends bytes: seeking, allocating and copying.
+//!
+//! Each change is an unstable write as far as fences and crashes go, and [`Drive::commit`] makes it
+//! stable. A copy takes the object's turn for one chunk at a time, so no intent waits long for it.
+
+use std::io;
+use std::ops::Range;
+
+use super::objects::is_out_of_space;
+use super::{Drive, DriveError, Found, Ticket};
+use crate::clock;
+use crate::control::Sought;
+use crate::ds::disk::{Disk, IfMissing, zero_data};
+use crate::layout::Timestamp;
+
+const CHUNK_BYTES: u64 = 4 << 20;
+
+enum Change<'a, F> {
+    Allocate,
+    Zero,
+    Copy { source: &'a F, offset: u64 },
+}
+
+impl<D: Disk> Drive<D> {
+    /// The first such offset from `offset` on. Beyond its end, an object is one hole.
+    pub async fn seek(&self, ticket: Ticket, offset: u64, sought: Sought) -> Result<Option<u64>, DriveError> {
+        let at = match &self.find(ticket).await?.file {
+            Some(file) => self.disk.seek(file, offset, sought).await?,
+            None => None,
+        };
+        self.check_readable(ticket)?;
+        Ok(at.or((sought == Sought::Hole).then_some(offset)))
+    }
+
+    /// Sets blocks aside for `range`, and lengthens the object to its end.
+    pub async fn allocate(&self, ticket: Ticket, range: Range<u64>) -> Result<(), DriveError> {
+        self.change(ticket, range, Change::Allocate).await?;
+        self.look_at_space()
+    }
+
+    /// As a write of zeros, but leaves holes as they are.
+    pub async fn write_zeros(&self, ticket: Ticket, range: Range<u64>) -> Result<(), DriveError> {
+        self.change(ticket, range, Change::Zero).await
+    }
+
+    /// Fills `range` from an object on this drive or another of this node. The two must not overlap.
+    pub async fn copy(
+        &self,
+        (ticket, range): (Ticket, Range<u64>),
+        (drive, source, source_start): (&Self, Ticket, u64),
+    ) -> Result<(), DriveError> {
+        let found = drive.find(source).await?;
+        let mut at = range.start;
+        while at < range.end {
+            let offset = source_start + (at - range.start);
+            let distance = async |sought| match &found.file {
+                Some(file) => {
+                    io::Result::Ok(drive.disk.seek(file, offset, sought).await?.map(|at| at - offset))
+                }
+                None => Ok(None),
+            };
+            let (length, change) = match (distance(Sought::Data).await?, &found.file) {
+                (Some(0), Some(source)) => {
+                    let data = distance(Sought::Hole).await?.unwrap_or(0);
+                    (data.min(CHUNK_BYTES), Change::Copy { source, offset })
+                }
+                (hole, _) => (hole.unwrap_or(u64::MAX), Change::Zero),
+            };
+            let end = at + length.min(range.end - at);
+            let changed = self.change(ticket, at..end, change).await;
+            // A fence comes before the cut that it guards, so it explains a source that ended early.
+            drive.check_readable(source)?;
+            changed?;
+            at = end;
+        }
+        Ok(())
+    }
+
+    async fn change(
+        &self,
+        ticket: Ticket,
+        range: Range<u64>,
+        change: Change<'_, D::File>,
+    ) -> Result<(), DriveError> {
+        let (object, length) = (ticket.object, range.end - range.start);
+        let slot = self.slot(object);
+        let _turn = slot.turn.lock().await;
+        let length_before =
+            self.admit_write(ticket, range.start, length)?.durable_length.max(ticket.stored_length);
+        let if_missing = if length_before == 0 { IfMissing::Create } else { IfMissing::Fail };
+        let found = self.examine(object, &slot, if_missing).await?;
+        let file = found.file.as_ref().filter(|_| !found.is_lost(length_before)).ok_or(DriveError::Lost)?;
+        let changed = match change {
+            Change::Allocate => {
+                self.look_at_space()?;
+                if unallocated_bytes_max(&found, &range) > self.space.lock().free_bytes {
+                    return Err(DriveError::Full);
+                }
+                self.disk.allocate(file, range).await
+            }
+            Change::Zero => match zero_data(&self.disk, file, range.clone()).await {
+                Ok(()) if range.end > found.length => self.disk.truncate(file, range.end).await,
+                zeroed => zeroed,
+            },
+            Change::Copy { source, offset } => self.disk.copy(source, offset, file, range).await,
+        };
+        let now: Timestamp = clock::now();
+        // Also after a failure, which may have changed a part of the file.
+        self.descriptors.lock().mark_unstable(object, &slot);
+        self.table.lock().update(object, |entry| entry.written_at = now.but_after(entry.written_at));
+        changed.map_err(|error| if is_out_of_space(&error) { DriveError::Full } else { error.into() })
+    }
+}
+
+/// As if all of the object's holes lay in `range`.
+fn unallocated_bytes_max<F>(found: &Found<F>, range: &Range<u64>) -> u64 {
+    let inside = found.length.clamp(range.start, range.end) - range.start;
+    let beyond = range.end - range.start - inside;
+    beyond + inside.min(found.length.saturating_sub(found.allocated_bytes))
+}
