@@ -57,7 +57,8 @@ impl Session {
         let is_inside = segment.contains(&at.offset) && length <= segment.end - at.offset;
         let object = handle.object.filter(|_| is_inside && handle.rights.contains(needed));
         let object = object.ok_or_else(|| failed("the handle does not reach that far"))?;
-        let drive = self.drives.get(&handle.drive).filter(|_| epoch >= self.floor).ok_or(Outcome::Again)?;
+        let drive =
+            self.drives.get(&handle.drive).filter(|_| !self.floor.refuses(epoch)).ok_or(Outcome::Again)?;
         let start = at.offset - segment.start;
         let ticket =
             Ticket { object, epoch, stored_length, is_reserved: handle.rights.contains(Rights::RESERVED) };

@@ -75,7 +75,12 @@ impl Drive {
                     object.bytes.split_off(&length);
                     object.length = object.length.min(length);
                 }
-                (Action::Delete, _) | (Action::Seal | Action::Cut { .. }, None) => {
+                (Action::Punch { offset, length }, Some(object)) => {
+                    (fences.reads, fences.writes) = (epoch, epoch);
+                    object.bytes.retain(|at, _| !(offset..offset + length).contains(at));
+                }
+                (Action::Release, _) => (fences.reads, fences.writes) = (epoch, epoch),
+                (Action::Delete, _) | (Action::Seal | Action::Cut { .. } | Action::Punch { .. }, None) => {
                     (fences.reads, fences.writes) = (epoch, epoch);
                     self.objects.remove(&target.object);
                 }

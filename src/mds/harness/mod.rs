@@ -59,6 +59,7 @@ pub fn export(path: &str) -> Export {
         anonuid: 65_534,
         anongid: 65_534,
         secure: true,
+        manage_gids: false,
     }
 }
 
