@@ -132,6 +132,12 @@ impl Acl {
         offers.map(|entry| entry.permissions & Permission::ENFORCED).collect()
     }
 
+    /// What the owner gets even if every denial for a group or a name is meant for it.
+    fn assured_to_owner(&self) -> Permission {
+        let counts = |entry: &AclEntry| entry.effect == Deny || matches!(entry.who, Owner | Everyone);
+        Self::new(self.entries.iter().copied().filter(counts)).evaluate(|_| true).allowed
+    }
+
     /// Takes away all that `mode` does not allow, and adds the bits of `gained`.
     fn bounded_by(self, mode: u32, gained: u32, is_folder: bool) -> Self {
         let (before, ceilings, gained) = (self.classes(), digits(mode).map(ceiling), digits(gained));
@@ -139,7 +145,9 @@ impl Acl {
             before[class] & ceilings[class] | Permission::of_digit(gained[class], is_folder)
         });
         let [owner_ceiling, limit, _] = ceilings;
-        if after == before && (owner_ceiling | Permission::OWNERS).contains(self.offered()) {
+        let is_owner_settled = (owner_ceiling | Permission::OWNERS).contains(self.offered())
+            && self.assured_to_owner().contains(after[0]);
+        if after == before && is_owner_settled {
             Self { limit, ..self }
         } else {
             self.reshaped(after, owner_ceiling, limit)

@@ -156,6 +156,14 @@ proptest! {
 }
 
 #[test]
+fn a_chmod_gives_the_owner_its_digit_even_behind_a_denial_for_its_group() {
+    let inode =
+        holding(file(), &[entry(Deny, OwningGroup, Permission::EXECUTE, 0), entry(Allow, Owner, RWX, 0)]);
+    assert_eq!(user(1).permissions(&inode).digit(), 6);
+    assert_eq!(user(1).permissions(&changed(&inode, 1, with_mode(0o700)).unwrap()).digit(), 7);
+}
+
+#[test]
 fn the_list_of_a_plain_mode_is_not_stored() {
     for body in [file(), folder()] {
         let mut inode = make(None, body, Changes::default()).unwrap();
