@@ -169,6 +169,10 @@ impl Core {
         share: Share,
     ) -> Result<(), Status> {
         if !self.state.has_room(client, Kind::Open) {
+            // Before the next sweep would: this status reaches the application.
+            if self.state.is_crowded() {
+                self.expel_longest_silent()?;
+            }
             return Err(Status::NoSpc);
         }
         if let Some(file) = file {
