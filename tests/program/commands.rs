@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Home, Process, fanfs, http_get, is_empty};
+use crate::harness::{Home, Process, fanfs, http_get, is_empty, until};
 
 #[test]
 fn config_check_accepts_a_good_file_and_changes_nothing() {
@@ -44,20 +44,18 @@ fn status_follows_a_node_down_and_up() {
     let (first, second) = (home.data_server("a", &mds), home.data_server("b", &mds));
     let _running = [mds.start(), first.start()];
     let doomed = second.start();
-    mds.await_nodes(&["a:up", "b:up"]);
-    let status = mds.status();
+    let status = mds.await_nodes(&["a:up", "b:up"]);
     assert_eq!((&status["health"], &status["nodes"][0]["used_bytes"]), (&json!("ok"), &json!(0)));
 
     drop(doomed);
-    mds.await_nodes(&["a:up", "b:down"]);
-    assert_eq!(mds.status()["health"], "degraded");
-    assert!(mds.command(&["status"]).succeeds().contains("degraded"));
+    assert_eq!(mds.await_nodes(&["a:up", "b:down"])["health"], "degraded");
+    until("the text says so too", || mds.command(&["status"]).succeeds().contains("degraded"));
 
     let _again = second.start();
     mds.await_nodes(&["a:up", "b:up"]);
     // A data server's file leads to the cluster too, and so does the environment.
     let answer = Process::spawn(fanfs().args(["status", "--json"]).env("FANFS_CONFIG", first.write_config()));
-    assert_eq!(serde_json::from_str::<Value>(&answer.succeeds()).unwrap()["health"], "ok");
+    assert_eq!(serde_json::from_str::<Value>(&answer.succeeds()).unwrap()["nodes"][1]["name"], "b");
 }
 
 #[test]

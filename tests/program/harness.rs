@@ -190,14 +190,17 @@ impl Node {
         serde_json::from_str(&self.command(&["status", "--json"]).succeeds()).unwrap()
     }
 
-    /// Waits until `status` lists exactly these data servers, each as `name:state`.
-    pub fn await_nodes(&self, wanted: &[&str]) {
+    /// Waits until `status` lists exactly these data servers, each as `name:state`, and returns that very
+    /// report: on a busy machine a node may be late with a heartbeat, and be down in the next.
+    pub fn await_nodes(&self, wanted: &[&str]) -> Value {
+        let mut status = Value::Null;
         until(&format!("the nodes are {wanted:?}"), || {
-            let status = self.status();
+            status = self.status();
             let brief = |node: &Value| format!("{}:{}", node["name"], node["state"]).replace('"', "");
             let mut nodes: Vec<_> = status["nodes"].as_array().unwrap().iter().map(brief).collect();
             nodes.sort();
             nodes == wanted
         });
+        status
     }
 }

@@ -19,8 +19,8 @@ fn user(uid: u32) -> io::Result<Option<(CString, u32)>> {
         libc::getpwuid_r(uid, record.as_mut_ptr(), strings.as_mut_ptr(), strings.len(), &mut found)
     };
     match status {
-        // SAFETY: `found` points to `record`, which has been filled in. Its name is a C string in `strings`.
         0 if !found.is_null() => {
+            // SAFETY: `found` points to `record`, which has been filled in. Its name is a C string in `strings`.
             Ok(Some(unsafe { (CStr::from_ptr((*found).pw_name).into(), (*found).pw_gid) }))
         }
         0 => Ok(None),

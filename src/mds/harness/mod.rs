@@ -32,7 +32,7 @@ use crate::layout::{NamespacePath, Rule, Secret, Stripe};
 use crate::rpc::net::Listener;
 use crate::rpc::net::memory::{Installation, Network};
 use crate::store::MemoryDisk;
-use crate::xdr::nfs4::ClientId;
+use crate::xdr::nfs4::{ClientId, StateId, Status};
 
 pub const LEASE: Duration = Duration::from_secs(15);
 pub const SECOND: Duration = Duration::from_secs(1);
@@ -176,6 +176,10 @@ impl Cluster {
 
     pub fn knows(&self, client: ClientId) -> bool {
         self.process.server.lock().state.owner_of(client).is_ok()
+    }
+
+    pub fn has_revoked(&self, client: ClientId, stateid: StateId) -> bool {
+        self.process.server.lock().state.test_stateid(client, stateid) == Status::DelegRevoked
     }
 
     pub fn count(&self, table: &str) -> usize {

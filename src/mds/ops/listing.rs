@@ -86,7 +86,7 @@ impl<'a> Compound<'a> {
         let refresh = async |row: &Row| {
             !row.current && timeout_at(deadline, server.refresh(row.inode.id)).await == Ok(Ok(()))
         };
-        let refreshed = join_all(rows.iter().map(|row| refresh(row)).collect::<Vec<_>>()).await;
+        let refreshed = join_all(rows.iter().map(refresh).collect::<Vec<_>>()).await;
         self.run(|core| {
             for (row, _) in rows.iter_mut().zip(&refreshed).filter(|(_, refreshed)| **refreshed) {
                 match core.tables.inode(row.inode.id) {

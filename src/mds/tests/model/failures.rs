@@ -5,7 +5,7 @@ use tokio::time::sleep;
 
 use super::World;
 use crate::mds::harness::{LEASE, SECOND, claiming, locking, owner};
-use crate::xdr::nfs4::{Claim, DelegationType, LockArgs, OpenArgs, Status};
+use crate::xdr::nfs4::{Claim, DelegationType, FreeStateIdArgs, LockArgs, OpenArgs, Status};
 
 impl World {
     /// Perhaps long enough for files to be sealed.
@@ -33,6 +33,9 @@ impl World {
                 machine.client.remount().await;
             } else {
                 outcome.unwrap();
+                for stateid in std::mem::take(&mut machine.revoked) {
+                    machine.client.in_session(FreeStateIdArgs(stateid)).await.unwrap();
+                }
                 self.seen.insert("courtesy".to_owned());
             }
         }

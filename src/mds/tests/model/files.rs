@@ -4,7 +4,7 @@ use rand::RngExt;
 
 use super::tree::{MAY_READ, MAY_WRITE, NodeId, Refusals, refuse_if};
 use super::{Actor, World};
-use crate::mds::harness::{File, SEGMENT_BYTES, claiming, creating, locking, opening, owner, unlocking};
+use crate::mds::harness::*;
 use crate::xdr::nfs3;
 use crate::xdr::nfs4::*;
 
@@ -187,7 +187,13 @@ impl World {
             assert_eq!(status, nfs3::Status::Stale);
             self.seen.insert("fenced layout".to_owned());
         }
-        let segment = actor.client.layout(file, offset).await.unwrap();
+        let mut segment = actor.client.layout(file, offset).await;
+        if segment == Err(Status::RecallConflict) {
+            let everything = LayoutReturnArgs { what: LayoutReturn::All, ..returning_layout(file.stateid) };
+            actor.client.in_session(everything).await.unwrap();
+            segment = actor.client.layout(file, offset).await;
+        }
+        let segment = segment.unwrap();
         segment.write(offset, data).await.unwrap();
         layouts.insert(place, segment);
     }

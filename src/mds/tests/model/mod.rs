@@ -21,7 +21,7 @@ use self::files::{Open, OpenKey};
 use self::names::Listing;
 use self::tree::{NodeId, ROOT, Refusals, Tree, refuse_if};
 use crate::mds::harness::{Client, Cluster, Commits, Segment, for_each_seed};
-use crate::xdr::nfs4::{FileHandle, FileType, Status};
+use crate::xdr::nfs4::{FileHandle, FileType, StateId, Status};
 
 const SEEDS: u64 = 12;
 const STEPS: usize = 500;
@@ -35,6 +35,8 @@ struct Machine {
     silent: bool,
     /// The server has dropped it.
     expelled: bool,
+    /// Read delegations that the server has taken from it, and that it has yet to free.
+    revoked: Vec<StateId>,
     /// By file and segment. They are kept through everything, to run into the fences.
     layouts: BTreeMap<(NodeId, u64), Segment>,
 }
@@ -64,7 +66,8 @@ impl World {
         let (mut machines, mut tree) = (Vec::new(), Tree::default());
         for name in ["first", "second", "third"] {
             let client = Client::mount(name).await;
-            machines.push(Machine { client, silent: false, expelled: false, layouts: BTreeMap::new() });
+            let (revoked, layouts) = Default::default();
+            machines.push(Machine { client, silent: false, expelled: false, revoked, layouts });
         }
         tree.add(machines[0].client.root().await, FileType::Directory, 0, 0o1777);
         let (opens, listing, seen) = Default::default();
@@ -119,11 +122,24 @@ impl World {
     fn drop_state_of(&mut self, machine: usize) {
         self.opens.retain(|key, _| key.machine != machine);
         self.machines[machine].client.memory().delegations.clear();
+        self.machines[machine].revoked.clear();
     }
 
-    /// Notes which clients the server has dropped during an operation on `touched`.
+    fn note_revocation(&mut self, index: usize, node: NodeId) {
+        let (handle, machine) = (self.handle(node), &mut self.machines[index]);
+        let Some(held) = machine.client.memory().delegations.get(&handle).copied() else { return };
+        if self.cluster.has_revoked(machine.client.id(), held.stateid) {
+            assert!(machine.silent && !held.write, "client {index} lost {held:?} for no reason");
+            machine.client.memory().delegations.remove(&handle);
+            machine.revoked.push(held.stateid);
+            self.seen.insert("revocation".to_owned());
+        }
+    }
+
+    /// Notes which clients and delegations the server has dropped during an operation on `touched`.
     fn note_expulsions(&mut self, touched: &[Option<NodeId>]) {
         for index in 0..self.machines.len() {
+            touched.iter().flatten().for_each(|&node| self.note_revocation(index, node));
             let machine = &self.machines[index];
             if !machine.expelled && !self.cluster.knows(machine.client.id()) {
                 let stateless = !(0..self.tree.nodes.len()).any(|node| self.holds(index, node));
@@ -237,6 +253,7 @@ fn the_server_agrees_with_a_plain_file_system() {
     // The steps must stay able to reach the cases that matter. Fewer seeds need not.
     let missed: Vec<_> = [
         "expulsion",
+        "revocation",
         "delegation",
         "reclaimed lock",
         "reclaimed delegation",
