@@ -1,7 +1,8 @@
 """Runs fanfs against Debian's stock NFS clients. It needs root; `scripts/test kernel` is the usual way in.
 
-Each case runs once for each kernel, in a private network that ends with it and takes its servers,
-guests and mounts along. A guest takes seconds to boot, so a case makes several checks with one.
+Each case runs in a private network that ends with it and takes its servers, guests and mounts along.
+A guest takes seconds to boot, so a case makes several checks with one. Every case is meant to pass on
+both kernels, but to save time most run on only one unless --kernel asks for more.
 """
 
 import argparse
@@ -12,27 +13,54 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
-from cases import data, delegations, exports, locks, mounts, namespace, sparse, permissions, restarts, servers, space, sparse, suites
+from cases import data, delegations, exports, locks, mounts, namespace, permissions, restarts, servers, space, sparse, suites
 from harness.lab import SCRIPTS, Lab
 
 KERNELS = ["6.1", "6.12"]
 CASE_SECONDS_MAX = 600
 LOG_LINES = 15
+# The long ones come first, so that no core is left waiting at the end.
+SUBJECTS = suites, locks, restarts, sparse, data, namespace, permissions, delegations, space, exports, servers, mounts
 CASES = {
     f"{module.__name__.removeprefix('cases.')}/{name.removeprefix('case_')}": function
-    for module in (suites, locks, delegations, mounts, data, namespace, sparse, restarts, space, sparse, exports, permissions, servers)
+    for module in SUBJECTS
     for name, function in vars(module).items()
     if name.startswith("case_")
 }
+# The kernels of a run without --kernel. Cases that are not named here use 6.12.
+ON_BOTH = {
+    "data/striping",
+    "delegations/calls_per_file",
+    "mounts/quickstart",
+    "restarts/every_server_crashes",
+}
+ON_OLDEST = {
+    "data/close_to_open",
+    "data/lost_object_is_an_error",
+    "exports/export_options",
+    "locks/silent_client_gives_way",
+    "mounts/client_without_layouts",
+    "mounts/versions_and_nconnect",
+    "namespace/listing_and_df",
+    "permissions/groups_from_the_server",
+    "restarts/close_flushes_after_a_restart",
+    "servers/both_engines_without_root",
+    "space/deleted_data_is_freed",
+    "space/full_drive",
+    "sparse/holes",
+    "sparse/random_changes",
+}
+assert ON_BOTH | ON_OLDEST <= CASES.keys()
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="SUBJECT|CASE", help="default: all")
-    parser.add_argument("--list", action="store_true", help="name the cases")
-    parser.add_argument("--kernel", choices=KERNELS, help="default: both")
+    parser.add_argument("--list", action="store_true", help="name the cases and their kernels")
+    parser.add_argument("--kernel", choices=[*KERNELS, "both"], help="default: one or both, by case")
     parser.add_argument("--program", type=Path, default=Path("target/release/fanfs"))
     parser.add_argument("--jobs", type=int, default=min(len(os.sched_getaffinity(0)), 4), help="cases at a time")
     parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
@@ -47,22 +75,39 @@ def select(words: list[str]) -> list[str]:
     return list(dict.fromkeys(name for word in words for name in names_for(word))) or list(CASES)
 
 
+def kernels_for(name: str, asked: str | None) -> list[str]:
+    if asked:
+        return KERNELS if asked == "both" else [asked]
+    return KERNELS if name in ON_BOTH else KERNELS[:1] if name in ON_OLDEST else KERNELS[-1:]
+
+
+def processor_seconds() -> float:
+    """What the lab has used so far. Its /proc shows its own processes only."""
+    ticks = 0
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            ticks += sum(map(int, path.read_text().rpartition(")")[2].split()[11:15]))
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
 def run_case(name: str, kernel: str, program: Path) -> bool:
     home = Path(tempfile.mkdtemp(prefix="fanfs-test.", dir="/var/tmp"))
     home.chmod(0o755)
     inside = [sys.executable, "-B", __file__, name, f"--kernel={kernel}", f"--program={program}", f"--inside={home}"]
+    seconds_max = CASE_SECONDS_MAX + (suites.FSX_SECONDS_MAX if CASES[name] is suites.case_fsx else 0)
     start = time.monotonic()
     with (home / "case.log").open("w") as log:
         command = [str(SCRIPTS / "lab"), *inside]
         try:
             status = subprocess.run(
-                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, timeout=CASE_SECONDS_MAX
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, timeout=seconds_max
             ).returncode
         except subprocess.TimeoutExpired:
-            print(f"no end within {CASE_SECONDS_MAX} s", file=log)
+            print(f"no end within {seconds_max} s", file=log)
             status = 1
 
-    report = [f"{'FAIL' if status else 'ok':4} {kernel:4} {name} ({time.monotonic() - start:.0f} s)"]
+    times = [f"{time.monotonic() - start:.0f} s", *(path.read_text() for path in home.glob("cost"))]
+    report = [f"{'FAIL' if status else 'ok':4} {kernel:4} {name} ({', '.join(times)})"]
     report += [line for path in home.glob("report") for line in path.read_text().splitlines()]
     if status:
         for path in sorted(home.glob("*.log")):
@@ -78,18 +123,19 @@ def main() -> None:
     names = select(arguments.names)
     program = arguments.program.resolve()
     if arguments.list:
-        print(*names, sep="\n")
+        for name in names:
+            print(name, *kernels_for(name, arguments.kernel))
         return
     if arguments.inside:
         CASES[names[0]](Lab(arguments.inside, program, arguments.kernel))
+        (arguments.inside / "cost").write_text(f"{processor_seconds():.0f} s of CPU")
         return
     if os.geteuid() != 0 or not os.access(program, os.X_OK):
         sys.exit(f"these tests need root and the program {program}; `scripts/test kernel` sees to both")
 
     subprocess.run([SCRIPTS / "setup"], check=True, stdout=subprocess.DEVNULL)
-    kernels = [arguments.kernel] if arguments.kernel else KERNELS
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        runs = [(name, kernel) for name in names for kernel in kernels]
+        runs = [(name, kernel) for name in names for kernel in kernels_for(name, arguments.kernel)]
         results = list(pool.map(lambda run: run_case(run[0], run[1], program), runs))
     print(f"kernel: {results.count(True)} passed, {results.count(False)} failed")
     sys.exit(0 if all(results) else 1)

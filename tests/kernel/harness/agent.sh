@@ -25,7 +25,19 @@ verified_fio() {
 
 set -o pipefail
 umask 022
+# Only what Debian has, and no time lost in searching the uncached share.
+PATH=/usr/bin:/usr/sbin
 exec 99<>"/dev/tcp/$1/$2"
+
+# When a command hangs, the host asks on a second connection what everything is waiting for.
+(
+    exec 98<>"/dev/tcp/$1/$2" && read -r -u 98 || exit
+    for task in /proc/[0-9]*; do
+        if grep -qE 'nfs|rpc|folio|lock' "$task/stack"; then echo "$(<"$task/comm"): $(cut -d' ' -f2 "$task/stack" | xargs)"; fi
+    done >&98
+) &
+disown
+
 while read -r -u 99 line; do
     eval "$(base64 -d <<<"$line")" >/run/output 2>&1
     echo "$? $(base64 -w0 /run/output)" >&99

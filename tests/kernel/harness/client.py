@@ -7,7 +7,7 @@ import shlex
 import socket
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from .checks import expect
@@ -24,11 +24,12 @@ class Client:
     def __init__(self, lab: Lab, number: int = 1) -> None:
         with socket.create_server((MDS_HOST, 0)) as listener:
             agent = shlex.join(["bash", str(AGENT), MDS_HOST, str(listener.getsockname()[1])])
-            options = ["-k", lab.kernel, "-n", str(number), "-m", "1024", "-t", "3600"]
+            # No time limit of its own: it ends with the case.
+            options = ["-k", lab.kernel, "-n", str(number), "-m", "1024", "-t", "0"]
             environment = {**os.environ, "GUEST_CONSOLE": str(lab.home / f"guest{number}.log")}
             subprocess.Popen([str(SCRIPTS / "guest"), *options, agent], env=environment)
             listener.settimeout(COMMAND_SECONDS_MAX)
-            self.socket = listener.accept()[0]
+            self.socket, self.spare_socket = listener.accept()[0], listener.accept()[0]
         self.replies = self.socket.makefile()
         self.run(f"cp {lab.home}/a {lab.home}/b /run && cd /")
 
@@ -39,9 +40,16 @@ class Client:
         try:
             status, _, output = self.replies.readline().partition(" ")
         except TimeoutError:
-            raise AssertionError(f"no end within {seconds} s: {command}") from None
+            raise AssertionError(f"no end within {seconds} s: {command}\n{self.kernel_stacks()}") from None
         assert status, f"the guest died during: {command}"
         return int(status), base64.b64decode(output).decode(errors="replace").strip()
+
+    def kernel_stacks(self) -> str:
+        self.spare_socket.settimeout(30)
+        with suppress(OSError):
+            self.spare_socket.sendall(b"\n")
+            return self.spare_socket.makefile().read()
+        return "the guest does not answer"
 
     def run(self, command: str) -> str:
         status, output = self.attempt(command)
