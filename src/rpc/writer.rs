@@ -1,11 +1,13 @@
-//! Queues records and sends many of them in one vectored write, without copying their bodies.
+//! Queues records and sends many of them in one vectored write.
+//!
+//! Small records are packed into one buffer, which costs less than a slice for each. Payloads are not copied.
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Buf, Bytes};
 use tokio::io::AsyncWrite;
 
 use super::budget::Charge;
@@ -15,12 +17,12 @@ use super::watchdog::Watchdog;
 use crate::xdr::Encoder;
 use crate::xdr::rpc::{Direction, Envelope, ReplyHeader, Target};
 
-const SLICES_PER_WRITE_MAX: usize = 256;
+const SLICES_PER_WRITE_MAX: usize = 128;
 
 /// A message on its way to the socket.
 #[derive(Debug)]
 pub struct Message {
-    /// Room for the record mark, then the RPC header.
+    /// The RPC header.
     head: Encoder,
     body: Encoder,
     direction: Direction,
@@ -29,9 +31,7 @@ pub struct Message {
 
 impl Message {
     fn new(xid: u32, direction: Direction, body: Encoder, charge: Option<Charge>) -> Self {
-        let mut head = Encoder::of(&[0u8; MARK_BYTES]);
-        head.put(&Envelope { xid, direction });
-        Self { head, body, direction, charge }
+        Self { head: Encoder::of(&Envelope { xid, direction }), body, direction, charge }
     }
 
     pub fn call(xid: u32, target: &Target, arguments: Encoder) -> Self {
@@ -49,19 +49,17 @@ impl Message {
 
 /// What a record holds until its last byte is sent.
 struct Held {
+    unsent_bytes: usize,
     unreserved_bytes: usize,
     _charge: Option<Charge>,
 }
 
-struct Chunk {
-    bytes: Bytes,
-    /// On the last chunk of each record.
-    held: Option<Held>,
-}
-
 #[derive(Default)]
 pub struct Writer {
-    chunks: VecDeque<Chunk>,
+    chunks: VecDeque<Bytes>,
+    /// What follows `chunks`: the records pushed since the last write.
+    packed: Encoder,
+    records: VecDeque<Held>,
     unreserved_bytes: usize,
     mac: Option<Mac>,
     pub watchdog: Watchdog,
@@ -73,7 +71,7 @@ impl Writer {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.chunks.is_empty()
+        self.records.is_empty()
     }
 
     /// The bytes of queued replies that no budget covers.
@@ -82,26 +80,19 @@ impl Writer {
     }
 
     pub fn push(&mut self, Message { head, body, direction, charge }: Message) {
-        let tag_bytes = if self.mac.is_some() { TAG_BYTES } else { 0 };
-        let length = head.len() - MARK_BYTES + body.len() + tag_bytes;
-        let mut head = BytesMut::from(head.into_bytes());
-        head[..MARK_BYTES].copy_from_slice(&(LAST_FRAGMENT | length as u32).to_be_bytes());
-
-        let mut hasher = self.mac.as_mut().map(Mac::begin);
-        if let Some(hasher) = &mut hasher {
-            hasher.update(&head[MARK_BYTES..]);
-        }
-        let mut last = head.freeze();
-        let mut append =
-            |bytes| self.chunks.push_back(Chunk { bytes: std::mem::replace(&mut last, bytes), held: None });
-        for bytes in body.into_chunks() {
-            if let Some(hasher) = &mut hasher {
-                hasher.update(&bytes);
+        let tag = self.mac.as_mut().map(|mac| {
+            let mut hasher = mac.begin();
+            for slice in head.slices().chain(body.slices()) {
+                hasher.update(slice);
             }
-            append(bytes);
-        }
-        if let Some(hasher) = &hasher {
-            append(Bytes::copy_from_slice(hasher.finalize().as_bytes()));
+            *hasher.finalize().as_bytes()
+        });
+        let length = head.len() + body.len() + tag.map_or(0, |_| TAG_BYTES);
+        self.packed.put(&(LAST_FRAGMENT | length as u32));
+        self.packed.append(head);
+        self.packed.append(body);
+        if let Some(tag) = &tag {
+            self.packed.put(tag);
         }
 
         let unreserved_bytes = match direction {
@@ -109,7 +100,7 @@ impl Writer {
             Direction::Reply => length.saturating_sub(charge.as_ref().map_or(0, Charge::bytes)),
         };
         self.unreserved_bytes += unreserved_bytes;
-        self.chunks.push_back(Chunk { bytes: last, held: Some(Held { unreserved_bytes, _charge: charge }) });
+        self.records.push_back(Held { unsent_bytes: MARK_BYTES + length, unreserved_bytes, _charge: charge });
     }
 
     /// Ready once the queue is empty.
@@ -118,37 +109,45 @@ impl Writer {
         context: &mut Context,
         socket: &mut (impl AsyncWrite + Unpin),
     ) -> Poll<io::Result<()>> {
+        self.chunks.extend(std::mem::take(&mut self.packed).into_chunks());
         while !self.chunks.is_empty() {
             let mut slices = [IoSlice::new(&[]); SLICES_PER_WRITE_MAX];
             let count = self.chunks.len().min(SLICES_PER_WRITE_MAX);
-            slices
-                .iter_mut()
-                .zip(&self.chunks)
-                .for_each(|(slice, chunk)| *slice = IoSlice::new(&chunk.bytes));
+            slices.iter_mut().zip(&self.chunks).for_each(|(slice, chunk)| *slice = IoSlice::new(chunk));
             match ready!(Pin::new(&mut *socket).poll_write_vectored(context, &slices[..count]))? {
                 0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
-                sent_bytes => self.advance(sent_bytes),
+                sent_bytes => {
+                    self.drop_chunks(sent_bytes);
+                    self.release_records(sent_bytes);
+                }
             }
         }
         Poll::Ready(Ok(()))
     }
 
-    fn advance(&mut self, mut bytes: usize) {
+    fn drop_chunks(&mut self, mut bytes: usize) {
+        while let Some(chunk) = self.chunks.pop_front_if(|chunk| chunk.len() <= bytes) {
+            bytes -= chunk.len();
+        }
+        if let Some(chunk) = self.chunks.front_mut() {
+            chunk.advance(bytes);
+        }
+    }
+
+    fn release_records(&mut self, mut bytes: usize) {
         self.watchdog.moved(bytes);
-        while let Some(chunk) = self.chunks.front_mut() {
-            if bytes < chunk.bytes.len() {
-                return chunk.bytes.advance(bytes);
-            }
-            bytes -= chunk.bytes.len();
-            if let Some(held) = &chunk.held {
-                self.unreserved_bytes -= held.unreserved_bytes;
-                self.watchdog.reset();
-            }
-            self.chunks.pop_front();
+        while let Some(record) = self.records.pop_front_if(|record| record.unsent_bytes <= bytes) {
+            bytes -= record.unsent_bytes;
+            self.unreserved_bytes -= record.unreserved_bytes;
+            self.watchdog.reset();
+        }
+        if let Some(record) = self.records.front_mut() {
+            record.unsent_bytes -= bytes;
         }
     }
 
     pub fn shrink(&mut self) {
         self.chunks.shrink_to_fit();
+        self.records.shrink_to_fit();
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Deref;
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
 /// Opaques of this size and more are sent from where they lie instead of being copied.
-const SHARED_OPAQUE_BYTES_MIN: usize = 8 * 1024;
+const SHARED_OPAQUE_BYTES_MIN: usize = 2 * 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum XdrError {
@@ -97,6 +97,7 @@ pub struct Encoder {
 }
 
 impl Encoder {
+    #[inline]
     pub fn new() -> Self {
         Self { tail: BytesMut::with_capacity(256), ..Self::default() }
     }
@@ -120,7 +121,17 @@ impl Encoder {
     pub fn opaque(&mut self, bytes: &[u8]) {
         self.put(&(bytes.len() as u32));
         self.tail.put_slice(bytes);
-        self.tail.put_bytes(0, padding(bytes.len()));
+        self.pad(bytes.len());
+    }
+
+    /// Fills up the last word of an opaque. Adding a whole word and cutting it back needs no `memset`.
+    #[inline]
+    fn pad(&mut self, length: usize) {
+        let end = self.tail.len() + padding(length);
+        if end > self.tail.len() {
+            self.tail.put_u32(0);
+            self.tail.truncate(end);
+        }
     }
 
     /// Bytes that are XDR already.
@@ -136,7 +147,17 @@ impl Encoder {
     }
 
     pub fn append(&mut self, other: Encoder) {
-        other.into_chunks().for_each(|chunk| self.raw(&chunk));
+        other.chunks.iter().for_each(|chunk| self.raw(chunk));
+        // Freezing allocates, so only what will be shared is frozen.
+        if other.tail.len() < SHARED_OPAQUE_BYTES_MIN {
+            self.tail.put_slice(&other.tail);
+        } else {
+            self.raw(&other.tail.freeze());
+        }
+    }
+
+    pub fn slices(&self) -> impl Iterator<Item = &[u8]> {
+        self.chunks.iter().map(|chunk| &chunk[..]).chain([&self.tail[..]])
     }
 
     pub fn into_chunks(self) -> impl Iterator<Item = Bytes> {
@@ -147,9 +168,14 @@ impl Encoder {
         if self.chunks.is_empty() {
             return self.tail.freeze();
         }
-        let mut whole = BytesMut::with_capacity(self.len());
-        self.into_chunks().for_each(|chunk| whole.put_slice(&chunk));
-        whole.freeze()
+        self.copy_to_bytes()
+    }
+
+    /// The message in one allocation of just its size.
+    pub fn copy_to_bytes(&self) -> Bytes {
+        let mut whole = Vec::with_capacity(self.len());
+        self.slices().for_each(|slice| whole.extend_from_slice(slice));
+        whole.into()
     }
 }
 
@@ -195,7 +221,7 @@ impl Xdr for bool {
 impl<const N: usize> Xdr for [u8; N] {
     fn encode(&self, out: &mut Encoder) {
         out.tail.put_slice(self);
-        out.tail.put_bytes(0, padding(N));
+        out.pad(N);
     }
 
     fn decode(input: &mut Decoder) -> Result<Self, XdrError> {
@@ -213,7 +239,7 @@ impl<const N: usize> Xdr for [u8; N] {
 impl Xdr for Bytes {
     fn encode(&self, out: &mut Encoder) {
         out.put(&(self.len() as u32)).raw(self);
-        out.tail.put_bytes(0, padding(self.len()));
+        out.pad(self.len());
     }
 
     fn decode(input: &mut Decoder) -> Result<Self, XdrError> {

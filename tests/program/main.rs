@@ -1,5 +1,6 @@
 //! The built program, driven as an admin would, on loopback and without privileges.
 
+mod bench;
 mod commands;
 mod harness;
 mod malformed;

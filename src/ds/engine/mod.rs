@@ -25,16 +25,12 @@ use crate::config::Engine;
 const BLOCKED_THREADS_MAX: u32 = 64;
 
 /// Carries out `operation`, and returns it with the count of bytes that it moved.
-pub async fn perform(operation: Operation) -> io::Result<(Operation, usize)> {
+pub async fn perform(mut operation: Operation) -> io::Result<(Operation, usize)> {
+    if let Some(bytes) = operation.read_from_cache() {
+        return Ok((operation, bytes));
+    }
     match ring::of_this_thread() {
         Some(ring) => ring.perform(operation).await,
-        None => perform_on_a_thread(operation).await,
-    }
-}
-
-async fn perform_on_a_thread(mut operation: Operation) -> io::Result<(Operation, usize)> {
-    match operation.read_from_cache() {
-        Some(bytes) => Ok((operation, bytes)),
         None => blocking(move || operation.run().map(|bytes| (operation, bytes))).await,
     }
 }

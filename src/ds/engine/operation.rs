@@ -74,7 +74,7 @@ impl Operation {
         })?)
     }
 
-    /// Serves a read from the page cache, which spares it the trip to another thread.
+    /// Serves a read from the page cache, which spares its call a task and the trip to a ring or a thread.
     pub(super) fn read_from_cache(&mut self) -> Option<usize> {
         let Self::Read { file, offset, buffer } = self else { return None };
         let offset = libc::off_t::try_from(*offset).ok()?;

@@ -1,8 +1,8 @@
 //! One worker's io_uring.
 //!
 //! A task on the worker drives it. That task runs after the calls that were ready in the same turn, so one
-//! system call submits all their operations. Cached reads complete inside that system call and are reaped
-//! straight after it; only operations that wait for the disk wake the worker through the ring's descriptor.
+//! system call submits all their operations. Those that complete inside that system call are reaped straight
+//! after it; only operations that wait for the disk wake the worker through the ring's descriptor.
 #![allow(unsafe_code)]
 
 use std::cell::OnceCell;
@@ -204,5 +204,30 @@ impl Drop for Ring {
                 _ => self.reap(),
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::sync::Arc;
+
+    use super::*;
+
+    /// Other tests read what they have just written, which the page cache answers without the ring.
+    #[tokio::test]
+    async fn a_read_appends_to_its_buffer_and_stops_at_the_end_of_the_file() {
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(b"0123456789").unwrap();
+        Ring::new().unwrap().serve_this_thread().unwrap();
+
+        let mut buffer = Vec::with_capacity(64);
+        buffer.extend(b"ab");
+        let read = Operation::Read { file: Arc::new(file.into()), offset: 7, buffer };
+        let (Operation::Read { buffer, .. }, bytes) = of_this_thread().unwrap().perform(read).await.unwrap()
+        else {
+            panic!("an operation keeps its kind")
+        };
+        assert_eq!((&buffer[..], bytes), (&b"ab789"[..], 3));
     }
 }

@@ -12,7 +12,7 @@ use crate::mds::state::Turn;
 use crate::rpc::{Call, Credential, Rejection};
 use crate::store::Sequence;
 use crate::xdr::nfs4::{Bitmap, ClientId, CompoundArgs, CompoundReply, Opcode, Operation, StateId, Status};
-use crate::xdr::{Decoder, Encoder, Xdr};
+use crate::xdr::{Decoder, Encoder};
 
 /// An accepted RPC reply's header, which a session's limits include.
 const RPC_HEADER_BYTES: usize = 24;
@@ -254,8 +254,7 @@ impl<'a> Compound<'a> {
         if let Standing::In(turn) = &self.standing {
             let asked =
                 turn.arguments.cache_this && reply.len() <= turn.limits.cached_response_bytes_max as usize;
-            let cached =
-                (asked || reply.len() <= ALWAYS_CACHED_BYTES_MAX).then(|| reply.clone().into_bytes());
+            let cached = (asked || reply.len() <= ALWAYS_CACHED_BYTES_MAX).then(|| reply.copy_to_bytes());
             let core = &mut *self.server.lock();
             core.state.finish_turn(turn, cached, core.now);
         }
@@ -340,9 +339,6 @@ impl<'a> Compound<'a> {
 
 /// Ties a handler's result type to its arguments' operation.
 fn result_encoder<A: Operation>(_: &A) -> impl Fn(A::Ok) -> Encoder + use<A> {
-    |result| {
-        let mut body = Encoder::default();
-        result.encode(&mut body);
-        body
-    }
+    // An empty result needs no buffer.
+    |result| if size_of::<A::Ok>() == 0 { Encoder::default() } else { Encoder::of(&result) }
 }

@@ -1,7 +1,5 @@
 //! GETATTR, VERIFY and NVERIFY, and the encoding of attributes (RFC 8881 section 5).
 
-use std::io::Write;
-
 use super::acl;
 use super::compound::Compound;
 use crate::clock;
@@ -80,9 +78,7 @@ fn file_type(body: &Body) -> FileType {
 
 /// Under AUTH_SYS an owner is its number in decimal (RFC 8881 section 5.9).
 fn put_id(out: &mut Encoder, id: u32) -> &mut Encoder {
-    let mut digits = std::io::Cursor::new([0; 10]);
-    write!(digits, "{id}").expect("a u32 has at most ten digits");
-    out.opaque(&digits.get_ref()[..digits.position() as usize]);
+    out.opaque(itoa::Buffer::new().format(id).as_bytes());
     out
 }
 

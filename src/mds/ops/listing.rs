@@ -10,10 +10,10 @@ use super::get_attributes::{FROM_DATA_SERVERS, Usage, readable};
 use crate::mds::error::FsError;
 use crate::mds::exports::Place;
 use crate::mds::namespace::{Cookie, Entry, Inode, Permission};
+use crate::xdr::Encoder;
 use crate::xdr::nfs4::{
     Attribute, Bitmap, DirectoryEntry, DirectoryItem, ReadDirArgs, ReadDirOk, Status, Verifier,
 };
-use crate::xdr::{Encoder, Xdr};
 
 const REPLY_BYTES_MAX: usize = 1 << 20;
 /// Bounds how long one listing holds the lock.
@@ -120,16 +120,12 @@ impl<'a> Compound<'a> {
             for Row { entry, place, inode, current } in page.rows {
                 let mask = if current && page.searchable { mask } else { mask.intersection(BARE) };
                 let attributes = self.server.attributes(place, &inode, page.usage, mask, minor_version);
-                let item = DirectoryItem::Entry(DirectoryEntry {
-                    cookie: entry.cookie.0,
-                    name: entry.name,
-                    attributes,
-                })
-                .to_bytes();
+                let entry = DirectoryEntry { cookie: entry.cookie.0, name: entry.name, attributes };
+                let item = Encoder::of(&DirectoryItem::Entry(entry));
                 if out.len() + item.len() + END_BYTES > bytes_max {
                     break 'pages;
                 }
-                out.raw(&item);
+                out.append(item);
             }
             next = page.next;
         }
