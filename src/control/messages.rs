@@ -14,7 +14,9 @@ pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 pub const DRIVES_PER_NODE_MAX: usize = 256;
 /// The most objects that one [`Apply`] or [`Probe`] names.
 pub const BATCH_MAX: usize = 1024;
-/// The most that one pull copies, and so syncs at a time.
+/// The most objects in a [`Page`].
+pub const PAGE_OBJECTS_MAX: usize = 8192;
+/// The most that one pull copies, and so syncs at a time, and that one [`Verify`] reads.
 pub const PULL_BYTES_MAX: u64 = 64 << 20;
 
 /// A request, with its procedure number and the type of its answer.
@@ -43,6 +45,8 @@ procedures! {
     Probe = 11 -> DriveReply;
     Errand = 12 -> Outcome;
     RaiseFloor = 13 -> ();
+    Verify = 14 -> DriveReply;
+    ListObjects = 15 -> ListReply;
     // From a command to the metadata server.
     Query = 20 -> QueryReply;
 }
@@ -128,6 +132,40 @@ xdr_struct! {
         pub objects: List<ObjectRef, BATCH_MAX>,
     }
 
+    /// Reads a range of an object from the medium, not from the page cache. The reply has one state: `Lost`
+    /// if the object is missing or short, or if a byte of the range fails its checksum.
+    pub struct Verify {
+        pub drive: DriveId,
+        pub target: ObjectRef,
+        pub offset: u64,
+        /// At most [`PULL_BYTES_MAX`].
+        pub length: u64,
+    }
+
+    /// Asks which objects have a file on the drive. One that exists throughout is in exactly one page.
+    pub struct ListObjects {
+        pub drive: DriveId,
+        /// `None` at first, then the last page's `next`.
+        pub cursor: Option<ObjectId>,
+    }
+
+    #[derive(Copy)]
+    pub struct ListedObject {
+        pub object: ObjectId,
+        pub allocated_bytes: u64,
+    }
+
+    pub struct Page {
+        /// Not in the order of their ids. There may be none although more pages follow.
+        pub objects: List<ListedObject, PAGE_OBJECTS_MAX>,
+        /// `None` on the last page.
+        pub next: Option<ObjectId>,
+    }
+
+    /// Depends on an object's length and bytes alone, with holes as zeros: equal copies have equal digests.
+    #[derive(Copy, Hash)]
+    pub struct Digest(pub u64);
+
     /// A signed handle, and an offset in its file that lies within its segment.
     pub struct Position {
         pub handle: Bytes,
@@ -140,6 +178,8 @@ xdr_struct! {
         pub allocated_bytes: u64,
         /// Rises with every WRITE and with nothing else. Zero if the drive no longer remembers one.
         pub written_at: Timestamp,
+        /// Given for `Seal`, `Cut` and `Punch`, also repeated ones, and by the [`Verify`] that reaches the end.
+        pub digest: Option<Digest>,
     }
 }
 
@@ -239,6 +279,11 @@ xdr_union! {
 
     pub enum DriveReply {
         Objects(List<ObjectState, BATCH_MAX>) = 0,
+        Failed { reason: String } = 1,
+    }
+
+    pub enum ListReply {
+        Page(Page) = 0,
         Failed { reason: String } = 1,
     }
 

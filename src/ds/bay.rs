@@ -19,13 +19,15 @@ const DESCRIPTORS_PER_DRIVE_MIN: usize = 8;
 const DESCRIPTORS_PER_DRIVE_MAX: usize = 16 * 1024;
 const CLOSED_ENTRIES_MAX: usize = 128 * 1024;
 
-pub struct Bay {
-    disk: LocalDisk,
+pub struct Bay<D: Disk> {
+    disk: D,
     filesystem: u64,
+    /// For formatting.
+    journal_bytes: u64,
     setting: Setting,
     /// Set from reading the folder until it is recovered.
-    loaded: Option<Loaded<LocalDisk>>,
-    drive: Option<Arc<Drive<LocalDisk>>>,
+    loaded: Option<Loaded<D>>,
+    drive: Option<Arc<Drive<D>>>,
 }
 
 /// Locks and reads the folders, and changes nothing in them.
@@ -33,7 +35,7 @@ pub async fn open_all(
     paths: &[PathBuf],
     changed: &Arc<Notify>,
     metrics: &Metrics,
-) -> anyhow::Result<Vec<Bay>> {
+) -> anyhow::Result<Vec<Bay<LocalDisk>>> {
     let mut disks: Vec<LocalDisk> = Vec::new();
     for path in paths {
         let disk = LocalDisk::new(path).with_context(|| format!("drive {path:?}"))?;
@@ -48,7 +50,7 @@ pub async fn open_all(
     try_join_all(paths.iter().zip(disks).map(|(path, disk)| async move {
         let path = path.to_string_lossy().into_owned();
         disk.lock().await.with_context(|| format!("drive {path:?}"))?;
-        let loaded = Loaded::read(disk.clone()).await.with_context(|| format!("drive {path:?}"))?;
+        let space = disk.space().with_context(|| format!("drive {path:?}"))?;
         let setting = Setting {
             metrics: metrics.for_drive(&path),
             path,
@@ -56,7 +58,7 @@ pub async fn open_all(
             closed_entries_max: CLOSED_ENTRIES_MAX,
             changed: changed.clone(),
         };
-        Ok(Bay { filesystem: disk.filesystem(), disk, setting, loaded, drive: None })
+        Bay::open(disk.filesystem(), disk, drive::journal_bytes(space), setting).await
     }))
     .await
 }
@@ -69,12 +71,23 @@ fn raise_descriptor_limit() -> usize {
     current.and_then(|count| count.try_into().ok()).unwrap_or(usize::MAX)
 }
 
-impl Bay {
+impl<D: Disk> Bay<D> {
+    /// Reads the folder, and changes nothing in it.
+    pub async fn open(
+        filesystem: u64,
+        disk: D,
+        journal_bytes: u64,
+        setting: Setting,
+    ) -> anyhow::Result<Self> {
+        let loaded = Loaded::read(disk.clone()).await.with_context(|| format!("drive {:?}", setting.path))?;
+        Ok(Self { disk, filesystem, journal_bytes, setting, loaded, drive: None })
+    }
+
     pub fn path(&self) -> &str {
         &self.setting.path
     }
 
-    pub fn drive(&self) -> Option<&Arc<Drive<LocalDisk>>> {
+    pub fn drive(&self) -> Option<&Arc<Drive<D>>> {
         self.drive.as_ref()
     }
 
@@ -84,7 +97,7 @@ impl Bay {
 
     pub async fn format(&mut self, cluster: ClusterId) -> anyhow::Result<()> {
         let formatted = async {
-            drive::format(&self.disk, cluster, drive::journal_bytes(self.disk.space()?)).await?;
+            drive::format(&self.disk, cluster, self.journal_bytes).await?;
             Loaded::read(self.disk.clone()).await
         };
         self.loaded = formatted.await.with_context(|| format!("cannot format drive {:?}", self.path()))?;

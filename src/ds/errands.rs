@@ -9,7 +9,7 @@ use std::pin::pin;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 
-use super::disk::LocalDisk;
+use super::disk::Disk;
 use super::drive::{Drive, DriveError, Persistence, Ticket};
 use super::service::TRANSFER_BYTES_MAX;
 use super::session::Session;
@@ -35,23 +35,23 @@ fn failed(reason: impl ToString) -> Outcome {
 }
 
 /// A part of an object on this node.
-struct Part<'a> {
-    drive: &'a Drive<LocalDisk>,
+struct Part<'a, D: Disk> {
+    drive: &'a Drive<D>,
     ticket: Ticket,
     range: Range<u64>,
     /// The file offset of the object's first byte.
     base: u64,
 }
 
-impl Part<'_> {
+impl<D: Disk> Part<'_, D> {
     async fn commit(&self) -> Result<Outcome, Outcome> {
         self.drive.commit(self.ticket).await?;
         Ok(Outcome::Stored(self.drive.find(self.ticket).await?.contents()))
     }
 }
 
-impl Session {
-    fn part(&self, at: &Position, length: u64, needed: Rights) -> Result<Part<'_>, Outcome> {
+impl<D: Disk> Session<D> {
+    fn part(&self, at: &Position, length: u64, needed: Rights) -> Result<Part<'_, D>, Outcome> {
         let handle = DataHandle::verify(&at.handle, &self.key).ok_or_else(|| failed("a bad handle"))?;
         let (DataHandle { epoch, stored_length, .. }, segment) = (handle, handle.range());
         let is_inside = segment.contains(&at.offset) && length <= segment.end - at.offset;
@@ -94,7 +94,7 @@ impl Session {
 
     async fn pull(
         &self,
-        target: &Part<'_>,
+        target: &Part<'_, D>,
         peers: &Peers,
         peer: SocketAddr,
         source: &Position,

@@ -13,6 +13,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::bay::Bay;
+use super::disk::Disk;
 use super::engine::Workers;
 use super::orders::Orders;
 use super::session::{Floor, LeaseKeeper, Session};
@@ -25,17 +26,17 @@ const REDIAL_PAUSE_MIN: Duration = Duration::from_millis(100);
 const REDIAL_PAUSE_MAX: Duration = Duration::from_millis(500);
 const WITHHELD_PAUSE: Duration = Duration::from_millis(50);
 
-pub struct Membership {
+pub struct Membership<D: Disk> {
     pub name: String,
     pub secret: Secret,
     pub address: Advertised,
     pub targets: Vec<String>,
-    pub bays: Vec<Bay>,
+    pub bays: Vec<Bay<D>>,
     /// Told when a drive's condition changes.
     pub changed: Arc<Notify>,
-    pub lease: Arc<LeaseKeeper>,
+    pub lease: Arc<LeaseKeeper<D>>,
     /// The handler of the latest link.
-    pub orders: Arc<Orders>,
+    pub orders: Arc<Orders<D>>,
 }
 
 /// How an attempt to join ended.
@@ -48,7 +49,7 @@ enum Ending {
     Refused(String),
 }
 
-impl Membership {
+impl<D: Disk> Membership<D> {
     /// Returns only if the first join is refused, or a drive cannot be formatted.
     pub async fn run(&mut self, workers: &Workers) -> anyhow::Result<Infallible> {
         let mut has_joined = false;
@@ -156,12 +157,12 @@ impl Membership {
     }
 
     fn fits(&self, cluster: ClusterId, ids: &[DriveId]) -> bool {
-        let belongs = |bay: &Bay| bay.drive().is_some_and(|drive| drive.identity().cluster == cluster);
+        let belongs = |bay: &Bay<D>| bay.drive().is_some_and(|drive| drive.identity().cluster == cluster);
         ids.len() == self.bays.len() && self.bays.iter().all(belongs)
     }
 
     /// Returns why the link is of no more use.
-    async fn keep_lease(&self, session: Arc<Session>, ids: &[DriveId]) -> String {
+    async fn keep_lease(&self, session: Arc<Session<D>>, ids: &[DriveId]) -> String {
         loop {
             let drives = self.bays.iter().zip(ids).filter_map(|(bay, &id)| bay.report(id)).collect();
             // The metadata server counts from later than this, so the lease ends here first.
@@ -178,10 +179,11 @@ impl Membership {
                 Err(reason) => return reason,
             };
             tokio::select! {
-                () = sleep_until(sent_at + pause) => {}
-                () = self.changed.notified() => {}
-                () = session.link.connection().closed() => return "the link was closed".into(),
-            }
+            biased;
+                           () = sleep_until(sent_at + pause) => {}
+                           () = self.changed.notified() => {}
+                           () = session.link.connection().closed() => return "the link was closed".into(),
+                       }
         }
     }
 }

@@ -17,6 +17,8 @@ mod server;
 mod service;
 mod session;
 #[cfg(test)]
+pub mod simulated;
+#[cfg(test)]
 mod tests;
 
 pub use server::DataServer;

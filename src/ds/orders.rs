@@ -4,25 +4,33 @@ use std::sync::Arc;
 
 use tokio::sync::{RwLock, watch};
 
-use super::disk::LocalDisk;
+use super::disk::Disk;
 use super::drive::{Drive, DriveError};
 use super::session::Session;
-use crate::control::{Apply, DriveReply, Handler, Link, ObjectState, Peers, Probe, Procedure, RaiseFloor};
+use crate::control::{
+    Apply, DriveReply, Handler, Link, ListObjects, ListReply, PULL_BYTES_MAX, Peers, Probe, Procedure,
+    RaiseFloor, Verify,
+};
 use crate::layout::DriveId;
 use crate::rpc::Rejection;
 use crate::xdr::{Decoder, Encoder, List};
 
-#[derive(Default)]
-pub struct Orders {
+pub struct Orders<D: Disk> {
     /// A request can overtake the reply to the join, which names the drives.
-    session: watch::Sender<Option<Arc<Session>>>,
+    session: watch::Sender<Option<Arc<Session<D>>>>,
     /// Read by each request at work.
     working: RwLock<()>,
     peers: Peers,
 }
 
-impl Orders {
-    pub fn begin(&self, session: Arc<Session>) {
+impl<D: Disk> Default for Orders<D> {
+    fn default() -> Self {
+        Self { session: watch::Sender::default(), working: RwLock::default(), peers: Peers::default() }
+    }
+}
+
+impl<D: Disk> Orders<D> {
+    pub fn begin(&self, session: Arc<Session<D>>) {
         self.session.send_replace(Some(session));
     }
 
@@ -33,7 +41,7 @@ impl Orders {
     }
 
     /// `None` if the link closes first.
-    async fn joined(&self, link: &Link) -> Option<Arc<Session>> {
+    async fn joined(&self, link: &Link) -> Option<Arc<Session<D>>> {
         let mut session = self.session.subscribe();
         tokio::select! {
             biased;
@@ -42,13 +50,13 @@ impl Orders {
         }
     }
 
-    async fn drive(&self, link: &Link, id: DriveId) -> Result<Arc<Drive<LocalDisk>>, String> {
+    async fn drive(&self, link: &Link, id: DriveId) -> Result<Arc<Drive<D>>, String> {
         let session = self.joined(link).await.ok_or("the link is closed")?;
         session.drives.get(&id).cloned().ok_or_else(|| format!("this node has no drive {}", id.0))
     }
 }
 
-impl Handler for Orders {
+impl<D: Disk> Handler for Orders<D> {
     async fn handle(
         self: Arc<Self>,
         link: Link,
@@ -71,6 +79,27 @@ impl Handler for Orders {
                     Err(reason) => Err(reason),
                 }
             }
+            Procedure::Verify => {
+                let Verify { drive, target, offset, length } = arguments.get()?;
+                match self.drive(&link, drive).await {
+                    Ok(_) if length > PULL_BYTES_MAX => Err("too long a range to verify".into()),
+                    Ok(drive) => {
+                        let state = drive.verify(target, offset..offset.saturating_add(length)).await;
+                        explain(&drive, state).map(|state| vec![state])
+                    }
+                    Err(reason) => Err(reason),
+                }
+            }
+            Procedure::ListObjects => {
+                let ListObjects { drive, cursor } = arguments.get()?;
+                let page = match self.drive(&link, drive).await {
+                    Ok(drive) => explain(&drive, drive.list(cursor).await),
+                    Err(reason) => Err(reason),
+                };
+                return Ok(Encoder::of(
+                    &page.map_or_else(|reason| ListReply::Failed { reason }, ListReply::Page),
+                ));
+            }
             Procedure::RaiseFloor => {
                 let RaiseFloor(floor) = arguments.get()?;
                 self.joined(&link).await.ok_or(Rejection::SystemError)?.floor.raise(floor);
@@ -90,9 +119,6 @@ impl Handler for Orders {
     }
 }
 
-fn explain(
-    drive: &Drive<LocalDisk>,
-    states: Result<Vec<ObjectState>, DriveError>,
-) -> Result<Vec<ObjectState>, String> {
-    states.map_err(|error| drive.failure().map_or_else(|| error.to_string(), str::to_owned))
+fn explain<D: Disk, T>(drive: &Drive<D>, outcome: Result<T, DriveError>) -> Result<T, String> {
+    outcome.map_err(|error| drive.failure().map_or_else(|| error.to_string(), str::to_owned))
 }

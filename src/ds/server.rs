@@ -11,6 +11,7 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use super::bay::{self, Bay};
+use super::disk::{Disk, LocalDisk};
 use super::engine::Workers;
 use super::membership::Membership;
 use super::metrics::Metrics;
@@ -26,17 +27,17 @@ const RECORD_BYTES_MAX: usize = TRANSFER_BYTES_MAX + 4096;
 /// For calls, and as much again for replies.
 const BUDGET_BYTES: usize = 256 << 20;
 
-pub struct DataServer {
-    lease: Arc<LeaseKeeper>,
+pub struct DataServer<D: Disk = LocalDisk> {
+    lease: Arc<LeaseKeeper<D>>,
     /// Taken by `run`, so that the port and the drives are free once that returns.
-    parts: Mutex<Option<Parts>>,
+    parts: Mutex<Option<Parts<D>>>,
 }
 
-struct Parts {
+struct Parts<D: Disk> {
     listener: Listener,
     workers: Workers,
-    service: Arc<Nfs3Service>,
-    membership: Membership,
+    service: Arc<Nfs3Service<D>>,
+    membership: Membership<D>,
 }
 
 impl DataServer {
@@ -50,7 +51,21 @@ impl DataServer {
         let metrics = Metrics::new(registry)?;
         let changed = Arc::new(Notify::new());
         let bays = bay::open_all(&ds.drives, &changed, &metrics).await?;
-        let workers = Workers::start(ds.engine)?;
+        Ok(Self::assemble(config, ds, listener, bays, changed, Workers::start(ds.engine)?, metrics))
+    }
+}
+
+impl<D: Disk> DataServer<D> {
+    /// `changed` is the one that the bays tell.
+    pub(super) fn assemble(
+        config: &Config,
+        ds: &DsConfig,
+        listener: Listener,
+        bays: Vec<Bay<D>>,
+        changed: Arc<Notify>,
+        workers: Workers,
+        metrics: Metrics,
+    ) -> Arc<Self> {
         metrics.show_engine(workers.engine_name());
         let lease = Arc::new(LeaseKeeper::default());
         let membership = Membership {
@@ -64,10 +79,7 @@ impl DataServer {
             orders: Arc::default(),
         };
         let service = Arc::new(Nfs3Service::new(lease.clone(), metrics));
-        Ok(Arc::new(Self {
-            lease,
-            parts: Mutex::new(Some(Parts { listener, workers, service, membership })),
-        }))
+        Arc::new(Self { lease, parts: Mutex::new(Some(Parts { listener, workers, service, membership })) })
     }
 
     /// Whether the server has joined and holds a lease.
@@ -81,10 +93,11 @@ impl DataServer {
         let Parts { listener, workers, service, mut membership } = parts;
         tracing::info!("data server on {}, with the {} engine", listener.local_addr(), workers.engine_name());
         let served = tokio::select! {
-            () = stop.cancelled() => Ok(()),
-            () = accept(listener, &workers, service) => Ok(()),
-            Err(error) = membership.run(&workers) => Err(error),
-        };
+        biased;
+                   () = stop.cancelled() => Ok(()),
+                   () = accept(listener, &workers, service) => Ok(()),
+                   Err(error) = membership.run(&workers) => Err(error),
+               };
         membership.leave().await;
         let stopped = join_all(membership.bays.iter().map(stop_drive)).await;
         workers.stop().await?;
@@ -103,7 +116,7 @@ fn advertised(configured: Option<SocketAddr>, listening: SocketAddr, has_metadat
 }
 
 /// Deals connections out to the workers. Dropping this closes them.
-async fn accept(listener: Listener, workers: &Workers, service: Arc<Nfs3Service>) {
+async fn accept<D: Disk>(listener: Listener, workers: &Workers, service: Arc<Nfs3Service<D>>) {
     let limits = Limits::new(RECORD_BYTES_MAX, BUDGET_BYTES);
     let ended = CancellationToken::new();
     let _end_on_drop = ended.drop_guard_ref();
@@ -122,7 +135,7 @@ async fn accept(listener: Listener, workers: &Workers, service: Arc<Nfs3Service>
     }
 }
 
-async fn stop_drive(bay: &Bay) -> anyhow::Result<()> {
+async fn stop_drive<D: Disk>(bay: &Bay<D>) -> anyhow::Result<()> {
     // A drive that failed earlier has said so then.
     let Some(drive) = bay.drive().filter(|drive| drive.failure().is_none()) else { return Ok(()) };
     let stopped = drive.stop().await;

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::disk::LocalDisk;
+use super::disk::Disk;
 use super::drive::{Drive, DriveError, Found, Persistence, Ticket};
 use super::metrics::{Calls, Metrics};
 use super::session::{LeaseKeeper, Session};
@@ -24,10 +24,8 @@ pub const TRANSFER_BYTES_MAX: usize = 1 << 20;
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(200);
 const REGULAR_FILE: u32 = 1;
 
-type LocalFound = Found<<LocalDisk as super::disk::Disk>::File>;
-
-pub struct Nfs3Service {
-    lease: Arc<LeaseKeeper>,
+pub struct Nfs3Service<D: Disk> {
+    lease: Arc<LeaseKeeper<D>>,
     /// Unstable bytes are lost only with the process, or with a drive that then serves nothing until the
     /// next start. So one verifier for each start is an honest one.
     verifier: [u8; 8],
@@ -36,14 +34,14 @@ pub struct Nfs3Service {
 }
 
 /// A handle that is good under the present lease.
-struct Access {
-    session: Arc<Session>,
+struct Access<D: Disk> {
+    session: Arc<Session<D>>,
     handle: DataHandle,
 }
 
-impl Access {
+impl<D: Disk> Access<D> {
     /// `None` for a hole.
-    fn object(&self) -> Result<Option<(&Drive<LocalDisk>, Ticket)>, Status> {
+    fn object(&self) -> Result<Option<(&Drive<D>, Ticket)>, Status> {
         let DataHandle { object: Some(object), drive, epoch, stored_length, .. } = self.handle else {
             return Ok(None);
         };
@@ -57,7 +55,7 @@ impl Access {
     }
 }
 
-impl Service for Nfs3Service {
+impl<D: Disk> Service for Nfs3Service<D> {
     async fn call(self: Arc<Self>, mut call: Call) -> Result<Encoder, Rejection> {
         if call.program != nfs3::PROGRAM {
             return Err(Rejection::ProgramUnavailable);
@@ -98,12 +96,12 @@ async fn hold<T>(call: &Call, until: impl Future<Output = T>) -> Result<T, Statu
     }
 }
 
-impl Nfs3Service {
-    pub fn new(lease: Arc<LeaseKeeper>, metrics: Metrics) -> Self {
+impl<D: Disk> Nfs3Service<D> {
+    pub fn new(lease: Arc<LeaseKeeper<D>>, metrics: Metrics) -> Self {
         Self { lease, verifier: rand::random(), metrics, complaints: LogLimit::default() }
     }
 
-    async fn authorise(&self, call: &Call, signed: &[u8]) -> Result<Access, Status> {
+    async fn authorise(&self, call: &Call, signed: &[u8]) -> Result<Access<D>, Status> {
         let session = match self.lease.current() {
             Some(session) => session,
             None => Box::pin(hold(call, self.lease.wait())).await?,
@@ -120,7 +118,7 @@ impl Nfs3Service {
             DriveError::Fenced => Status::Stale,
             DriveError::Full => Status::NoSpc,
             DriveError::Failed => Status::Io,
-            DriveError::Lost | DriveError::Io(_) => {
+            DriveError::Lost | DriveError::Damaged | DriveError::Io(_) => {
                 if self.complaints.allows() {
                     tracing::error!("object {}: {error}", ticket.object);
                 }
@@ -129,7 +127,7 @@ impl Nfs3Service {
         }
     }
 
-    async fn find(&self, access: &Access) -> Result<Option<LocalFound>, Status> {
+    async fn find(&self, access: &Access<D>) -> Result<Option<Found<D::File>>, Status> {
         let Some((drive, ticket)) = access.object()? else { return Ok(None) };
         drive.find(ticket).await.map(Some).map_err(|error| self.status(ticket, error))
     }
@@ -146,7 +144,7 @@ impl Nfs3Service {
         let asked_end = offset.saturating_add(count.into());
         let read_end = asked_end.min(offset + TRANSFER_BYTES_MAX as u64).min(range.end);
         let object_end =
-            |found: &Option<LocalFound>| range.start + found.as_ref().map_or(0, |found| found.length);
+            |found: &Option<Found<D::File>>| range.start + found.as_ref().map_or(0, |found| found.length);
 
         let mut found = self.find(&access).await?;
         let ends_file = access.handle.rights.contains(Rights::ENDS_FILE)
@@ -232,7 +230,7 @@ impl Nfs3Service {
 }
 
 /// Linux ignores these, but lays out its receive buffer for them, and has to move the data if they are missing.
-fn attributes(handle: &DataHandle, size: u64, found: Option<&LocalFound>) -> Attributes {
+fn attributes<F>(handle: &DataHandle, size: u64, found: Option<&Found<F>>) -> Attributes {
     let written_at = found.map(Found::written_at).unwrap_or_default();
     let time = Time { seconds: written_at.seconds as u32, nanoseconds: written_at.nanoseconds };
     Attributes {

@@ -7,17 +7,17 @@ use foldhash::HashMap;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::disk::LocalDisk;
+use super::disk::Disk;
 use super::drive::Drive;
 use crate::control::Link;
 use crate::layout::{DriveId, Epoch, HandleKey};
 
 /// Lasts as long as one link to the metadata server.
-pub struct Session {
+pub struct Session<D: Disk> {
     pub link: Link,
     pub key: HandleKey,
     pub floor: Floor,
-    pub drives: HashMap<DriveId, Arc<Drive<LocalDisk>>>,
+    pub drives: HashMap<DriveId, Arc<Drive<D>>>,
 }
 
 /// Handles below it are from a term whose clients have had their time to notice that it is over.
@@ -37,16 +37,21 @@ impl Floor {
     }
 }
 
-struct Grant {
-    session: Arc<Session>,
+struct Grant<D: Disk> {
+    session: Arc<Session<D>>,
     until: Instant,
 }
 
-#[derive(Default)]
-pub struct LeaseKeeper(watch::Sender<Option<Grant>>);
+pub struct LeaseKeeper<D: Disk>(watch::Sender<Option<Grant<D>>>);
 
-impl LeaseKeeper {
-    pub fn grant(&self, session: Arc<Session>, until: Instant) {
+impl<D: Disk> Default for LeaseKeeper<D> {
+    fn default() -> Self {
+        Self(watch::Sender::default())
+    }
+}
+
+impl<D: Disk> LeaseKeeper<D> {
+    pub fn grant(&self, session: Arc<Session<D>>, until: Instant) {
         self.0.send_replace(Some(Grant { session, until }));
     }
 
@@ -54,7 +59,7 @@ impl LeaseKeeper {
         self.0.send_replace(None);
     }
 
-    pub fn current(&self) -> Option<Arc<Session>> {
+    pub fn current(&self) -> Option<Arc<Session<D>>> {
         self.0
             .borrow()
             .as_ref()
@@ -62,7 +67,7 @@ impl LeaseKeeper {
             .map(|grant| grant.session.clone())
     }
 
-    pub async fn wait(&self) -> Arc<Session> {
+    pub async fn wait(&self) -> Arc<Session<D>> {
         let mut grants = self.0.subscribe();
         loop {
             if let Some(session) = self.current() {

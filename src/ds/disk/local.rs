@@ -222,6 +222,21 @@ impl Disk for LocalDisk {
         blocking(move || path.try_exists()).await
     }
 
+    async fn names(&self, folder: &str) -> io::Result<Vec<String>> {
+        let path = self.path.join(folder);
+        let name = |entry: std::fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
+        blocking(move || std::fs::read_dir(path)?.map(|entry| entry.map(name)).collect()).await
+    }
+
+    async fn allocated_bytes(&self, names: Vec<String>) -> io::Result<Vec<Option<u64>>> {
+        let folder = self.folder.clone();
+        let bytes = move |name| match fs::statat(&folder, name, AtFlags::SYMLINK_NOFOLLOW) {
+            Err(Errno::NOENT) => Ok(None),
+            status => Ok(Some(status?.st_blocks as u64 * STAT_BLOCK_BYTES)),
+        };
+        blocking(move || names.into_iter().map(bytes).collect()).await
+    }
+
     async fn remove(&self, name: &str) -> io::Result<()> {
         let name = name.to_owned();
         self.in_folder(move |folder| tolerate(Errno::NOENT, fs::unlinkat(folder, name, AtFlags::empty())))

@@ -60,6 +60,8 @@ pub struct State {
     random: StdRng,
     /// When this reaches zero, every operation hangs until the next restart.
     steps_left: u64,
+    /// Counts the calls of [`MemoryDisk::detach_all`].
+    generation: u64,
     pub available_bytes: u64,
     /// Writes that would lengthen a file fail, whatever `available_bytes` says.
     pub refuses_growth: bool,
@@ -71,6 +73,8 @@ pub struct State {
 pub struct MemoryDisk {
     state: Arc<Mutex<State>>,
     halt: Arc<Notify>,
+    /// The generation in which this handle works, or `None` for all.
+    attached_in: Option<u64>,
 }
 
 impl MemoryDisk {
@@ -81,11 +85,22 @@ impl MemoryDisk {
             durable_names: BTreeMap::new(),
             random: StdRng::seed_from_u64(seed),
             steps_left: u64::MAX,
+            generation: 0,
             available_bytes: 1 << 30,
             refuses_growth: false,
             fails_a_sync: false,
         };
-        Self { state: Arc::new(Mutex::new(state)), halt: Arc::default() }
+        Self { state: Arc::new(Mutex::new(state)), halt: Arc::default(), attached_in: None }
+    }
+
+    /// A handle for one run of a server.
+    pub fn attach(&self) -> Self {
+        Self { attached_in: Some(self.state().generation), ..self.clone() }
+    }
+
+    /// From now on, the operations of every handle that was attached so far hang.
+    pub fn detach_all(&self) {
+        self.state().generation += 1;
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -150,6 +165,9 @@ impl MemoryDisk {
         let turns = self.state().random.random_range(0..4);
         for _ in 0..turns {
             tokio::task::yield_now().await;
+        }
+        if self.attached_in.is_some_and(|generation| generation != self.state().generation) {
+            return std::future::pending().await;
         }
         let steps_left = self.state().steps_left.checked_sub(1);
         match steps_left {
@@ -272,6 +290,19 @@ impl Disk for MemoryDisk {
 
     async fn exists(&self, name: &str) -> io::Result<bool> {
         self.operate(|state| Ok(state.names.contains_key(name))).await
+    }
+
+    async fn names(&self, folder: &str) -> io::Result<Vec<String>> {
+        let inside = |name: &String| Some(name.strip_prefix(folder)?.strip_prefix('/')?.to_owned());
+        self.operate(|state| Ok(state.names.keys().filter_map(inside).collect())).await
+    }
+
+    async fn allocated_bytes(&self, names: Vec<String>) -> io::Result<Vec<Option<u64>>> {
+        self.operate(|state| {
+            let bytes = |name| Some(state.inodes[*state.names.get(name)?].cached.len() as u64);
+            Ok(names.iter().map(bytes).collect())
+        })
+        .await
     }
 
     async fn remove(&self, name: &str) -> io::Result<()> {

@@ -77,6 +77,10 @@ pub trait Disk: Clone + Send + Sync + 'static {
     fn status(&self, file: &Self::File) -> io::Result<FileStatus>;
 
     fn exists(&self, name: &str) -> impl Pending<bool>;
+    /// What `folder` holds, in any order.
+    fn names(&self, folder: &str) -> impl Pending<Vec<String>>;
+    /// The space that each file takes, or `None` if there is no such file.
+    fn allocated_bytes(&self, names: Vec<String>) -> impl Pending<Vec<Option<u64>>>;
     /// Succeeds if there is no such file.
     fn remove(&self, name: &str) -> impl Pending<()>;
     /// Durable, for names directly in the drive's folder.

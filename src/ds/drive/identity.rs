@@ -21,16 +21,24 @@ pub const NEW_JOURNAL: &str = "journal.new";
 const OBJECTS: &str = "objects";
 const IDENTITY_BYTES_MAX: usize = 4096;
 
-const SHARDS: u64 = 256;
+pub const SHARDS: u64 = 256;
 /// Neighbouring ids share a folder, so a burst of new files dirties few blocks of folders and inodes.
 const IDS_PER_RUN: u64 = 64;
 
+pub fn shard_of(object: ObjectId) -> u64 {
+    object.0 / IDS_PER_RUN % SHARDS
+}
+
+pub fn shard_name(shard: u64) -> String {
+    format!("{OBJECTS}/{shard:02x}")
+}
+
 pub fn object_name(object: ObjectId) -> String {
-    format!("{OBJECTS}/{:02x}/{object}", object.0 / IDS_PER_RUN % SHARDS)
+    format!("{OBJECTS}/{:02x}/{object}", shard_of(object))
 }
 
 pub fn folder_names() -> Vec<String> {
-    let shards = (0..SHARDS).map(|shard| format!("{OBJECTS}/{shard:02x}"));
+    let shards = (0..SHARDS).map(shard_name);
     std::iter::once(OBJECTS.to_owned()).chain(shards).collect()
 }
 

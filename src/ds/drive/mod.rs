@@ -7,6 +7,7 @@
 //! So the first one fails the drive. It serves again after a restart, which redoes the journal and changes
 //! the write verifier, so that both stable and unstable bytes are written again.
 
+mod audit;
 mod bulk;
 mod descriptors;
 mod identity;
@@ -47,6 +48,8 @@ pub enum DriveError {
     Fenced,
     #[error("the object is missing or too short")]
     Lost,
+    #[error("the object's bytes do not match their checksums")]
+    Damaged,
     #[error("the drive is full")]
     Full,
     #[error("the drive has failed")]

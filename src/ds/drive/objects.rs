@@ -57,7 +57,12 @@ impl<F> Found<F> {
     }
 
     pub fn contents(&self) -> Contents {
-        Contents { length: self.length, allocated_bytes: self.allocated_bytes, written_at: self.written_at() }
+        Contents {
+            length: self.length,
+            allocated_bytes: self.allocated_bytes,
+            written_at: self.written_at(),
+            digest: None,
+        }
     }
 
     pub(super) fn is_lost(&self, stored_length: u64) -> bool {

@@ -46,7 +46,8 @@ struct Worker {
     runtime: Handle,
     /// Cloned by each task on this worker, so that its reference count tells how busy the worker is.
     load: Arc<()>,
-    thread: JoinHandle<()>,
+    /// `None` if the runtime is borrowed.
+    thread: Option<JoinHandle<()>>,
 }
 
 /// Dropping this ends the threads and every task on them.
@@ -70,6 +71,13 @@ impl Workers {
         Ok(Self { workers, uses_rings, stop: guard })
     }
 
+    /// No threads: every task runs on the caller's runtime, whose clock may be paused.
+    #[cfg(test)]
+    pub fn on_this_runtime() -> Self {
+        let worker = Worker { runtime: Handle::current(), load: Arc::new(()), thread: None };
+        Self { workers: vec![worker], uses_rings: false, stop: CancellationToken::new().drop_guard() }
+    }
+
     /// As the configuration spells it.
     pub fn engine_name(&self) -> &'static str {
         if self.uses_rings { "io_uring" } else { "threads" }
@@ -78,9 +86,9 @@ impl Workers {
     /// Runs a long-lived task on the worker that has the fewest.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         if let Some(worker) = self.workers.iter().min_by_key(|worker| Arc::strong_count(&worker.load)) {
-            let load = worker.load.clone();
+            let (load, stop) = (worker.load.clone(), self.stop.token().clone());
             worker.runtime.spawn(async move {
-                task.await;
+                stop.run_until_cancelled(task).await;
                 drop(load);
             });
         }
@@ -89,8 +97,10 @@ impl Workers {
     /// Returns once no worker touches a file any more.
     pub async fn stop(self) -> io::Result<()> {
         drop(self.stop);
-        let join = |worker: Worker| worker.thread.join().map_err(|_| io::Error::other("a worker panicked"));
-        blocking(move || self.workers.into_iter().try_for_each(join)).await
+        for thread in self.workers.into_iter().filter_map(|worker| worker.thread) {
+            blocking(move || thread.join().map_err(|_| io::Error::other("a worker panicked"))).await?;
+        }
+        Ok(())
     }
 }
 
@@ -128,7 +138,7 @@ impl Worker {
             }
         })?;
         let runtime = start.recv().map_err(io::Error::other)??;
-        Ok(Self { runtime, load: Arc::new(()), thread })
+        Ok(Self { runtime, load: Arc::new(()), thread: Some(thread) })
     }
 
     fn runtime(ring: Option<Ring>) -> io::Result<runtime::Runtime> {

@@ -3,6 +3,7 @@
 mod clients;
 mod joining;
 mod mock;
+mod simulation;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;

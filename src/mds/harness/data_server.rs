@@ -55,7 +55,12 @@ impl Drive {
         match self.objects.get(&target.object) {
             None if target.stored_length == 0 => ObjectState::Absent,
             Some(&Object { ref bytes, length, written_at }) if length >= target.stored_length => {
-                ObjectState::Present(Contents { length, allocated_bytes: bytes.len() as u64, written_at })
+                ObjectState::Present(Contents {
+                    length,
+                    allocated_bytes: bytes.len() as u64,
+                    written_at,
+                    digest: None,
+                })
             }
             _ => ObjectState::Lost,
         }

@@ -1,0 +1,89 @@
+//! A whole data server on disks in memory and on the caller's runtime, for simulations.
+//!
+//! It uses no thread, and no socket while a [`crate::rpc::net::memory::Network`] is installed and the
+//! addresses to join are numeric. So a paused clock is exact.
+
+use std::sync::Arc;
+
+use prometheus::Registry;
+use tokio::sync::Notify;
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::DataServer;
+use super::bay::Bay;
+pub use super::disk::memory::MemoryDisk;
+use super::drive::Setting;
+use super::engine::Workers;
+use super::metrics::Metrics;
+use crate::config::{Config, DsConfig};
+use crate::rpc::net::Listener;
+
+/// All small, so that short runs reach checkpoints and evictions.
+const JOURNAL_BYTES: u64 = 512 << 10;
+const DESCRIPTORS_MAX: usize = 16;
+const CLOSED_ENTRIES_MAX: usize = 64;
+
+/// Dropping this kills the server: its connections close, and its disks keep their caches.
+pub struct SimulatedServer {
+    server: Arc<DataServer<MemoryDisk>>,
+    disks: Vec<MemoryDisk>,
+    stop: CancellationToken,
+    running: JoinHandle<anyhow::Result<()>>,
+}
+
+impl SimulatedServer {
+    /// There is a disk for each of `ds.drives`. Blank ones are formatted when the metadata server says so.
+    pub async fn start(
+        config: &Config,
+        ds: &DsConfig,
+        disks: &[MemoryDisk],
+        registry: &Registry,
+    ) -> anyhow::Result<Self> {
+        assert_eq!(disks.len(), ds.drives.len());
+        let listener = Listener::bind(ds.listen).await?;
+        let (metrics, changed) = (Metrics::new(registry)?, Arc::new(Notify::new()));
+        let mut bays = Vec::new();
+        for (path, disk) in ds.drives.iter().zip(disks) {
+            let path = path.to_string_lossy().into_owned();
+            let filesystem = xxh3_64(format!("{}:{path}", config.name).as_bytes());
+            let setting = Setting {
+                metrics: metrics.for_drive(&path),
+                path,
+                descriptors_max: DESCRIPTORS_MAX,
+                closed_entries_max: CLOSED_ENTRIES_MAX,
+                changed: changed.clone(),
+            };
+            bays.push(Bay::open(filesystem, disk.attach(), JOURNAL_BYTES, setting).await?);
+        }
+        let workers = Workers::on_this_runtime();
+        let server = DataServer::assemble(config, ds, listener, bays, changed, workers, metrics);
+        let stop = CancellationToken::new();
+        let running = tokio::spawn(server.clone().run(stop.clone()));
+        Ok(Self { server, disks: disks.to_vec(), stop, running })
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.server.is_ready()
+    }
+
+    /// As on SIGTERM. Also gives the error of a server that has ended by itself.
+    pub async fn stop(mut self) -> anyhow::Result<()> {
+        self.stop.cancel();
+        (&mut self.running).await?
+    }
+
+    /// Kills the server, and drops or tears what its disks had not synced.
+    pub fn cut_power(self) {
+        self.disks.iter().for_each(MemoryDisk::cut_power);
+    }
+}
+
+impl Drop for SimulatedServer {
+    fn drop(&mut self) {
+        self.running.abort();
+        // Calls that have begun are tasks of their own, which nobody can abort.
+        self.disks.iter().for_each(MemoryDisk::detach_all);
+    }
+}
