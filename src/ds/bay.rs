@@ -44,8 +44,9 @@ pub async fn open_all(
         }
         disks.push(disk);
     }
-    // The other half is for connections, and for a metadata server in the same process.
-    let descriptors_max = (raise_descriptor_limit() / 2 / paths.len().max(1))
+    // Over half is left for connections, and for a metadata server in the same process. A large object
+    // has two files, and packs of checksums take a few more.
+    let descriptors_max = (raise_descriptor_limit() / 5 / paths.len().max(1))
         .clamp(DESCRIPTORS_PER_DRIVE_MIN, DESCRIPTORS_PER_DRIVE_MAX);
     try_join_all(paths.iter().zip(disks).map(|(path, disk)| async move {
         let path = path.to_string_lossy().into_owned();

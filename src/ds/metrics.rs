@@ -17,6 +17,7 @@ pub struct Metrics {
     engine: IntGaugeVec,
     syncs: IntCounterVec,
     copied_bytes: IntCounterVec,
+    checksum_failures: IntCounterVec,
     drive_bytes: IntGaugeVec,
     drive_condition: IntGaugeVec,
 }
@@ -49,6 +50,7 @@ pub struct DriveMetrics {
     pub object_syncs: IntCounter,
     pub checkpoints: IntCounter,
     pub copied_bytes: IntCounter,
+    pub checksum_failures: IntCounter,
     total_bytes: IntGauge,
     free_bytes: IntGauge,
     conditions: [(DriveCondition, IntGauge); 3],
@@ -96,6 +98,11 @@ impl Metrics {
                 "Bytes copied onto a drive from other objects.",
                 &["drive"],
             )?,
+            checksum_failures: counters(
+                "fanfs_ds_checksum_failures_total",
+                "Times that bytes or their checksums were wrong, missing or unreadable.",
+                &["drive"],
+            )?,
             drive_bytes: gauges("fanfs_ds_drive_bytes", "A drive's space.", &["drive", "kind"])?,
             drive_condition: gauges(
                 "fanfs_ds_drive_condition",
@@ -122,6 +129,7 @@ impl Metrics {
             object_syncs: syncs("object"),
             checkpoints: syncs("checkpoint"),
             copied_bytes: self.copied_bytes.with_label_values(&[path]),
+            checksum_failures: self.checksum_failures.with_label_values(&[path]),
             total_bytes: bytes("total"),
             free_bytes: bytes("free"),
             conditions: conditions

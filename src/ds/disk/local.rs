@@ -11,10 +11,10 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use bytes::{Buf, Bytes};
 use rustix::fs::{self, Access, AtFlags, FallocateFlags, FlockOperation, Mode, OFlags, SeekFrom};
-use rustix::io::Errno;
+use rustix::io::{Errno, pread, retry_on_intr};
 use tokio::time::{Instant, sleep};
 
-use super::{Disk, DiskSpace, Durability, FileStatus, IfMissing, copy_through_memory, zero_data};
+use super::{Disk, DiskSpace, Durability, FileStatus, IfMissing, zero_data};
 use crate::control::Sought;
 use crate::ds::engine::{Operation, blocking, perform};
 
@@ -22,6 +22,8 @@ use crate::ds::engine::{Operation, blocking, perform};
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 const LOCK_RETRY: Duration = Duration::from_millis(50);
 const STAT_BLOCK_BYTES: u64 = 512;
+/// For `O_DIRECT`, of offsets, lengths and addresses.
+const ALIGNMENT: usize = 4096;
 
 #[derive(Clone)]
 pub struct LocalDisk {
@@ -84,6 +86,24 @@ fn tolerate(harmless: Errno, result: rustix::io::Result<()>) -> rustix::io::Resu
     result.or_else(|error| if error == harmless { Ok(()) } else { Err(error) })
 }
 
+fn read_aligned(file: &OwnedFd, offset: u64, length: usize) -> rustix::io::Result<Vec<u8>> {
+    let skipped = offset as usize % ALIGNMENT;
+    let (start, span) = (offset - skipped as u64, (skipped + length).next_multiple_of(ALIGNMENT));
+    let mut buffer = vec![0; span + ALIGNMENT];
+    let base = buffer.as_ptr().addr().next_multiple_of(ALIGNMENT) - buffer.as_ptr().addr();
+    let mut filled = 0;
+    while filled < span && filled.is_multiple_of(ALIGNMENT) {
+        let window = &mut buffer[base + filled..base + span];
+        match retry_on_intr(|| pread(file, &mut *window, start + filled as u64))? {
+            0 => break,
+            bytes => filled += bytes,
+        }
+    }
+    buffer.truncate(base + filled.clamp(skipped, skipped + length));
+    buffer.drain(..base + skipped);
+    Ok(buffer)
+}
+
 /// Takes the first `bytes` off `chunks`.
 fn advance(chunks: &mut Vec<Bytes>, mut bytes: usize) {
     chunks.retain_mut(|chunk| {
@@ -122,6 +142,22 @@ impl Disk for LocalDisk {
         }
         buffer.truncate(length);
         Ok(buffer)
+    }
+
+    async fn read_medium(&self, name: &str, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+        let (folder, name) = (self.folder.clone(), name.to_owned());
+        blocking(move || {
+            let read = |flags| {
+                let flags = flags | OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NOATIME;
+                read_aligned(&fs::openat(&folder, &name, flags, Mode::empty())?, offset, length)
+            };
+            match read(OFlags::DIRECT) {
+                // The file system has no direct I/O.
+                Err(Errno::INVAL) => Ok(read(OFlags::empty())?),
+                data => Ok(data?),
+            }
+        })
+        .await
     }
 
     async fn write(
@@ -176,31 +212,6 @@ impl Disk for LocalDisk {
             found => Ok(Some(found?)),
         })
         .await
-    }
-
-    async fn copy(
-        &self,
-        source: &Self::File,
-        offset: u64,
-        file: &Self::File,
-        range: Range<u64>,
-    ) -> io::Result<()> {
-        let (from, to, Range { start, end }) = (source.clone(), file.clone(), range);
-        // This shares the blocks where the file system can. Whatever stops it, the plain way does the
-        // rest, or finds the real error.
-        let reached = blocking(move || {
-            let (mut read_at, mut write_at) = (offset, start);
-            while write_at < end {
-                let length = (end - write_at) as usize;
-                let copied = fs::copy_file_range(&from, Some(&mut read_at), &to, Some(&mut write_at), length);
-                if !matches!(copied, Ok(1..)) {
-                    break;
-                }
-            }
-            Ok(write_at)
-        })
-        .await?;
-        copy_through_memory(self, (source, offset + (reached - start)), (file, reached..end)).await
     }
 
     async fn sync(&self, file: &Self::File) -> io::Result<()> {

@@ -12,7 +12,7 @@ use rand::{RngExt, SeedableRng};
 use rustix::io::Errno;
 use tokio::sync::Notify;
 
-use super::{Disk, DiskSpace, Durability, FileStatus, IfMissing, copy_through_memory, zero_data};
+use super::{Disk, DiskSpace, Durability, FileStatus, IfMissing, zero_data};
 use crate::control::Sought;
 
 const SECTOR_BYTES: usize = 512;
@@ -40,12 +40,22 @@ struct Inode {
     cached: Vec<u8>,
     durable: Vec<u8>,
     unsynced: Vec<Change>,
+    /// Reads of this byte fail, until the file is cut before it.
+    unreadable: Option<usize>,
 }
 
 impl Inode {
     fn change(&mut self, change: Change) {
         change.apply(&mut self.cached);
         self.unsynced.push(change);
+        self.unreadable = self.unreadable.filter(|&at| at < self.cached.len());
+    }
+
+    fn read(&self, bytes: &[u8], offset: u64, length: usize) -> io::Result<Vec<u8>> {
+        let rest = bytes.get(offset as usize..).unwrap_or_default();
+        let data = &rest[..length.min(rest.len())];
+        let is_hit = |at| (offset as usize..offset as usize + data.len()).contains(&at);
+        if self.unreadable.is_some_and(is_hit) { Err(Errno::IO.into()) } else { Ok(data.to_vec()) }
     }
 
     fn sync(&mut self) {
@@ -202,9 +212,16 @@ impl Disk for MemoryDisk {
     }
 
     async fn read(&self, &file: &usize, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+        self.operate(|state| state.inodes[file].read(&state.inodes[file].cached, offset, length)).await
+    }
+
+    async fn read_medium(&self, name: &str, offset: u64, length: usize) -> io::Result<Vec<u8>> {
         self.operate(|state| {
-            let rest = state.inodes[file].cached.get(offset as usize..).unwrap_or_default();
-            Ok(rest[..length.min(rest.len())].to_vec())
+            let inode = &state.inodes[*state.names.get(name).ok_or(Errno::NOENT)?];
+            // Dirty pages are written first, but only as far as the disk's own cache.
+            let mut medium = inode.durable.clone();
+            inode.unsynced.iter().for_each(|change| change.apply(&mut medium));
+            inode.read(&medium, offset, length)
         })
         .await
     }
@@ -259,10 +276,6 @@ impl Disk for MemoryDisk {
             Ok(found.or(end).map(|distance| offset + distance as u64))
         })
         .await
-    }
-
-    async fn copy(&self, source: &usize, offset: u64, file: &usize, range: Range<u64>) -> io::Result<()> {
-        copy_through_memory(self, (source, offset), (file, range)).await
     }
 
     async fn sync(&self, &file: &usize) -> io::Result<()> {

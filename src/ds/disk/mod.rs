@@ -13,7 +13,7 @@ pub use self::local::LocalDisk;
 pub use super::engine::Durability;
 use crate::control::Sought;
 
-/// For copying and zeroing where the file system has no call for it.
+/// For zeroing where the file system has no call for it.
 const BUFFER_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +48,8 @@ pub trait Disk: Clone + Send + Sync + 'static {
     fn open(&self, name: &str, if_missing: IfMissing) -> impl Pending<Self::File>;
     /// Short only at the end of the file.
     fn read(&self, file: &Self::File, offset: u64, length: usize) -> impl Pending<Vec<u8>>;
+    /// As `read`, but past the page cache, which it leaves as it is.
+    fn read_medium(&self, name: &str, offset: u64, length: usize) -> impl Pending<Vec<u8>>;
     /// May have written a part when it fails.
     fn write(
         &self,
@@ -63,14 +65,6 @@ pub trait Disk: Clone + Send + Sync + 'static {
     fn punch(&self, file: &Self::File, range: Range<u64>) -> impl Pending<()>;
     /// `None` from the end of the file on, and if no data follows.
     fn seek(&self, file: &Self::File, offset: u64, sought: Sought) -> impl Pending<Option<u64>>;
-    /// Fills `range` of `file` from `source`, which may lie on another disk. Fails if that ends early.
-    fn copy(
-        &self,
-        source: &Self::File,
-        offset: u64,
-        file: &Self::File,
-        range: Range<u64>,
-    ) -> impl Pending<()>;
     /// Makes the file's bytes and length durable. Linux's file systems save a new file's name with them.
     fn sync(&self, file: &Self::File) -> impl Pending<()>;
     /// Does not wait for the disk.
@@ -100,23 +94,6 @@ pub async fn zero_data<D: Disk>(disk: &D, file: &D::File, mut range: Range<u64>)
         range.start = hole.min(range.end).min(start + BUFFER_BYTES);
         let zeros = vec![0; (range.start - start) as usize];
         disk.write(file, start, vec![zeros.into()], Durability::Cached).await?;
-    }
-    Ok(())
-}
-
-/// [`Disk::copy`] by reading and writing.
-async fn copy_through_memory<D: Disk>(
-    disk: &D,
-    (source, offset): (&D::File, u64),
-    (file, range): (&D::File, Range<u64>),
-) -> io::Result<()> {
-    for start in range.clone().step_by(BUFFER_BYTES as usize) {
-        let length = BUFFER_BYTES.min(range.end - start) as usize;
-        let data = disk.read(source, offset + (start - range.start), length).await?;
-        if data.len() < length {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
-        disk.write(file, start, vec![data.into()], Durability::Cached).await?;
     }
     Ok(())
 }

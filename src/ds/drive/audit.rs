@@ -3,14 +3,50 @@
 use std::ops::Range;
 
 use super::identity::{SHARDS, object_name, shard_name, shard_of};
+use super::integrity::Guarded;
+use super::intents::state_of;
+use super::resum::CHUNK_BLOCKS;
+use super::sums::{Head, Source, as_damage, blocks_of, bytes_of};
 use super::{Drive, DriveError};
 use crate::control::{ListedObject, ObjectRef, ObjectState, PAGE_OBJECTS_MAX, Page};
-use crate::ds::disk::Disk;
+use crate::ds::disk::{Disk, IfMissing};
 use crate::layout::ObjectId;
 
 impl<D: Disk> Drive<D> {
-    pub async fn verify(&self, target: ObjectRef, _: Range<u64>) -> Result<ObjectState, DriveError> {
-        Ok(self.probe(&[target]).await?[0])
+    /// Reads `range` and its checksums from the medium.
+    pub async fn verify(&self, target: ObjectRef, range: Range<u64>) -> Result<ObjectState, DriveError> {
+        self.check_working()?;
+        let state = self.verify_chunks(target, range).await;
+        self.check_working()?;
+        state_of(target.object, state)
+    }
+
+    /// Takes the object's turn for one chunk at a time.
+    async fn verify_chunks(&self, target: ObjectRef, range: Range<u64>) -> Result<ObjectState, DriveError> {
+        let (slot, mut blocks) = (self.slot(target.object), blocks_of(&range));
+        loop {
+            let _turn = slot.turn.lock().await;
+            let found = self.examine(target, &slot, IfMissing::Fail).await?;
+            found.check(target.stored_length)?;
+            let Some(guarded) = found.guarded(target.object) else { return Ok(found.state()) };
+            let chunk = blocks.start..blocks.end.min(blocks.start + CHUNK_BLOCKS);
+            if bytes_of(&chunk, found.length).is_empty() {
+                self.count_damage(self.verify_head(&guarded).await)?;
+                let reaches_end = range.end >= found.length;
+                return if reaches_end { self.state_with_digest(&found).await } else { Ok(found.state()) };
+            }
+            blocks.start = chunk.end;
+            self.count_damage(self.read_blocks(&guarded, chunk, Source::Medium).await)?;
+        }
+    }
+
+    async fn verify_head(&self, Guarded { object, sums, .. }: &Guarded<D::File>) -> Result<(), DriveError> {
+        let is_in_pack = sums.published_length() > 0 && self.table.lock().head(*object).is_none();
+        if is_in_pack {
+            let head = self.packs.read_medium(*object).await.map_err(as_damage)?;
+            Head::decode(*object, &head).ok_or(DriveError::Damaged)?;
+        }
+        Ok(())
     }
 
     /// The objects after `cursor`, by folder and then by id. Files with other names are left out.

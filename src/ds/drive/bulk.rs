@@ -7,18 +7,17 @@ use std::io;
 use std::ops::Range;
 
 use super::objects::is_out_of_space;
-use super::{Drive, DriveError, Found, Ticket};
+use super::{Drive, DriveError, Found, Persistence, Ticket};
 use crate::clock;
 use crate::control::Sought;
-use crate::ds::disk::{Disk, IfMissing, zero_data};
+use crate::ds::disk::{Disk, zero_data};
 use crate::layout::Timestamp;
 
-const CHUNK_BYTES: u64 = 4 << 20;
+const CHUNK_BYTES: u64 = 1 << 20;
 
-enum Change<'a, F> {
+enum Change {
     Allocate,
     Zero,
-    Copy { source: &'a F, offset: u64 },
 }
 
 impl<D: Disk> Drive<D> {
@@ -59,15 +58,19 @@ impl<D: Disk> Drive<D> {
                 }
                 None => Ok(None),
             };
-            let (length, change) = match (distance(Sought::Data).await?, &found.file) {
-                (Some(0), Some(source)) => {
-                    let data = distance(Sought::Hole).await?.unwrap_or(0);
-                    (data.min(CHUNK_BYTES), Change::Copy { source, offset })
-                }
-                (hole, _) => (hole.unwrap_or(u64::MAX), Change::Zero),
+            let (length, is_data) = match distance(Sought::Data).await? {
+                Some(0) => (distance(Sought::Hole).await?.unwrap_or(0), true),
+                hole => (hole.unwrap_or(u64::MAX), false),
             };
-            let end = at + length.min(range.end - at);
-            let changed = self.change(ticket, at..end, change).await;
+            let end = at + length.min(range.end - at).min(CHUNK_BYTES);
+            // Holes too are verified, so that damage in the source is never given a new checksum.
+            let mut data = drive.read(source, &found, offset, (end - at) as usize).await?;
+            let changed = if is_data {
+                data.resize((end - at) as usize, 0);
+                self.write(ticket, at, data.into(), Persistence::Unstable).await.map(drop)
+            } else {
+                self.write_zeros(ticket, at..end).await
+            };
             // A fence comes before the cut that it guards, so it explains a source that ended early.
             drive.check_readable(source)?;
             changed?;
@@ -76,39 +79,52 @@ impl<D: Disk> Drive<D> {
         Ok(())
     }
 
-    async fn change(
-        &self,
-        ticket: Ticket,
-        range: Range<u64>,
-        change: Change<'_, D::File>,
-    ) -> Result<(), DriveError> {
+    async fn change(&self, ticket: Ticket, range: Range<u64>, change: Change) -> Result<(), DriveError> {
         let (object, length) = (ticket.object, range.end - range.start);
         let slot = self.slot(object);
         let _turn = slot.turn.lock().await;
         let length_before =
             self.admit_write(ticket, range.start, length)?.durable_length.max(ticket.stored_length);
-        let if_missing = if length_before == 0 { IfMissing::Create } else { IfMissing::Fail };
-        let found = self.examine(object, &slot, if_missing).await?;
-        let file = found.file.as_ref().filter(|_| !found.is_lost(length_before)).ok_or(DriveError::Lost)?;
+        let (mut guarded, found) = self.open_to_change(object, &slot, length_before).await?;
         let changed = match change {
             Change::Allocate => {
                 self.look_at_space()?;
                 if unallocated_bytes_max(&found, &range) > self.space.lock().free_bytes {
                     return Err(DriveError::Full);
                 }
-                self.disk.allocate(file, range).await
+                let allocated = async {
+                    guarded.sums.grow(&self.disk, range.end).await?;
+                    Ok(self.disk.allocate(&guarded.file, range).await?)
+                };
+                allocated.await
             }
-            Change::Zero => match zero_data(&self.disk, file, range.clone()).await {
-                Ok(()) if range.end > found.length => self.disk.truncate(file, range.end).await,
-                zeroed => zeroed,
-            },
-            Change::Copy { source, offset } => self.disk.copy(source, offset, file, range).await,
+            Change::Zero => {
+                let zeroing = self.plan_zeroing(&guarded, range.clone()).await?;
+                if zeroing.meets_damage() {
+                    return Err(DriveError::Damaged);
+                }
+                self.announce(&guarded, &range).await?;
+                let zeroed = async {
+                    zeroing.apply(&self.disk, &mut guarded.sums).await?;
+                    guarded.sums.grow(&self.disk, range.end).await?;
+                    zero_data(&self.disk, &guarded.file, range.clone()).await?;
+                    if range.end > found.length {
+                        self.disk.truncate(&guarded.file, range.end).await?;
+                    }
+                    Ok(())
+                };
+                zeroed.await
+            }
         };
+        self.conclude(&slot, guarded, &changed);
         let now: Timestamp = clock::now();
         // Also after a failure, which may have changed a part of the file.
         self.descriptors.lock().mark_unstable(object, &slot);
         self.table.lock().update(object, |entry| entry.written_at = now.but_after(entry.written_at));
-        changed.map_err(|error| if is_out_of_space(&error) { DriveError::Full } else { error.into() })
+        match self.count_damage(changed) {
+            Err(DriveError::Io(error)) if is_out_of_space(&error) => Err(DriveError::Full),
+            changed => changed,
+        }
     }
 }
 

@@ -6,13 +6,29 @@ use foldhash::HashMap;
 use hashlink::LinkedHashMap;
 use parking_lot::Mutex;
 
+use super::sums::Sums;
 use crate::layout::ObjectId;
+
+#[derive(Clone)]
+pub enum Checksums<F> {
+    Unread,
+    Sound(Sums<F>),
+    /// Missing or unreadable, so no byte of the object can be served.
+    Damaged,
+}
+
+impl<F> Checksums<F> {
+    pub fn sound(self) -> Option<Sums<F>> {
+        if let Self::Sound(sums) = self { Some(sums) } else { None }
+    }
+}
 
 pub struct Slot<F> {
     /// Held to open, change or sync the file, and while journalling that. It gives the file and the
     /// journal one order, and whoever takes it has drained the writes before. Reads go without.
     pub turn: tokio::sync::Mutex<()>,
     pub file: Mutex<Option<F>>,
+    pub sums: Mutex<Checksums<F>>,
 }
 
 pub struct Descriptors<F> {
@@ -34,7 +50,11 @@ impl<F> Descriptors<F> {
             return slot.clone();
         }
         self.make_room();
-        let slot = Arc::new(Slot { turn: tokio::sync::Mutex::new(()), file: Mutex::new(None) });
+        let slot = Arc::new(Slot {
+            turn: tokio::sync::Mutex::new(()),
+            file: Mutex::new(None),
+            sums: Mutex::new(Checksums::Unread),
+        });
         self.slots.insert(object, slot.clone());
         slot
     }

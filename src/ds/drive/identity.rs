@@ -19,6 +19,7 @@ const NEW_IDENTITY: &str = "identity.new";
 pub const JOURNAL: &str = "journal";
 pub const NEW_JOURNAL: &str = "journal.new";
 const OBJECTS: &str = "objects";
+const SUMS: &str = "sums";
 const IDENTITY_BYTES_MAX: usize = 4096;
 
 pub const SHARDS: u64 = 256;
@@ -37,9 +38,20 @@ pub fn object_name(object: ObjectId) -> String {
     format!("{OBJECTS}/{:02x}/{object}", shard_of(object))
 }
 
+/// The checksums of an object that its head has no room for.
+pub fn sums_name(object: ObjectId) -> String {
+    format!("{SUMS}/{:02x}/{object}", shard_of(object))
+}
+
+pub fn pack_name(pack: u64) -> String {
+    format!("{SUMS}/{:02x}/{pack:x}.heads", pack % SHARDS)
+}
+
 pub fn folder_names() -> Vec<String> {
-    let shards = (0..SHARDS).map(shard_name);
-    std::iter::once(OBJECTS.to_owned()).chain(shards).collect()
+    let tree = |top: &'static str| {
+        std::iter::once(top.to_owned()).chain((0..SHARDS).map(move |shard| format!("{top}/{shard:02x}")))
+    };
+    tree(OBJECTS).chain(tree(SUMS)).collect()
 }
 
 #[derive(Deserialize)]

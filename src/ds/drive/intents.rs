@@ -9,12 +9,14 @@ use futures_util::{StreamExt, stream};
 use hashlink::LinkedHashMap;
 use rustix::io::Errno;
 
-use super::descriptors::Slot;
-use super::identity::object_name;
+use super::descriptors::{Checksums, Slot};
+use super::integrity::{Guarded, Zeroing};
+use super::objects::is_out_of_space;
+use super::sums::{BLOCK_BYTES, blocks_of};
 use super::{Drive, DriveError, Found, PARALLEL_OBJECTS_MAX};
-use crate::control::{Action, Intent, ObjectRef, ObjectState};
+use crate::control::{Action, Contents, Intent, ObjectRef, ObjectState};
 use crate::ds::disk::{Disk, IfMissing};
-use crate::ds::journal::{Entry, Redo};
+use crate::ds::journal::{Blocks, Entry, Redo};
 use crate::layout::{Epoch, ObjectId};
 
 impl Entry {
@@ -36,8 +38,8 @@ impl Entry {
 
 impl<D: Disk> Drive<D> {
     pub async fn probe(&self, objects: &[ObjectRef]) -> Result<Vec<ObjectState>, DriveError> {
-        let probes = stream::iter(objects.to_vec()).map(|ObjectRef { object, stored_length }| async move {
-            state_of(object, self.look_up(object, stored_length).await, stored_length)
+        let probes = stream::iter(objects.to_vec()).map(|target| async move {
+            state_of(target.object, self.look_up(target).await.map(|found| found.state()))
         });
         let states: Vec<_> = probes.buffered(PARALLEL_OBJECTS_MAX).collect().await;
         self.check_working()?;
@@ -86,19 +88,20 @@ impl<D: Disk> Drive<D> {
             // A later cut has overtaken what this intent knew.
             stored_length = 0;
         }
+        let target = ObjectRef { object, stored_length };
         match intent.action {
             Action::Outgrow => {
                 self.record(object, Redo::Nothing, |entry| entry.outgrown = entry.outgrown.max(Some(epoch)));
             }
             Action::Seal if epoch <= entry.write_fence => {}
-            Action::Seal => self.seal(object, slot, epoch).await?,
+            Action::Seal => self.seal(target, slot, epoch).await?,
             Action::Release => self.record(object, Redo::Nothing, |entry| entry.fence_all(epoch)),
             Action::Cut { .. } | Action::Punch { .. } | Action::Delete if entry.has_seen_cut(epoch) => {
                 self.record(object, Redo::Nothing, |entry| entry.fence_all(epoch));
             }
-            Action::Cut { length } => self.cut(object, slot, epoch, length).await?,
+            Action::Cut { length } => self.cut(target, slot, epoch, length).await?,
             Action::Punch { offset, length } => {
-                self.punch(object, slot, epoch, offset..offset.saturating_add(length)).await?;
+                self.punch(target, slot, epoch, offset..offset.saturating_add(length)).await?;
             }
             Action::Delete => {
                 self.delete(object, slot, epoch).await?;
@@ -110,15 +113,31 @@ impl<D: Disk> Drive<D> {
             Action::Delete => 0,
             Action::Seal | Action::Outgrow | Action::Punch { .. } | Action::Release => stored_length,
         };
-        state_of(object, self.examine(object, slot, IfMissing::Fail).await, stored_length)
+        let state = async {
+            let found = self.examine(ObjectRef { object, stored_length }, slot, IfMissing::Fail).await?;
+            found.check(stored_length)?;
+            match intent.action {
+                Action::Seal | Action::Cut { .. } | Action::Punch { .. } => {
+                    self.state_with_digest(&found).await
+                }
+                Action::Delete | Action::Outgrow | Action::Release => Ok(found.state()),
+            }
+        };
+        state_of(object, state.await)
     }
 
-    async fn seal(&self, object: ObjectId, slot: &Slot<D::File>, epoch: Epoch) -> Result<(), DriveError> {
-        self.stabilise(object, slot).await?;
-        let found = match self.examine(object, slot, IfMissing::Fail).await {
-            Ok(found) => found.file.map(|_| found.length),
+    /// The caller has the object's turn.
+    pub(super) async fn state_with_digest(&self, found: &Found<D::File>) -> Result<ObjectState, DriveError> {
+        let Some(sums) = &found.sums else { return Ok(found.state()) };
+        let digest = Some(self.count_damage(sums.digest(&self.disk).await)?);
+        Ok(ObjectState::Present(Contents { digest, ..found.contents() }))
+    }
+
+    async fn seal(&self, target: ObjectRef, slot: &Slot<D::File>, epoch: Epoch) -> Result<(), DriveError> {
+        let object = target.object;
+        let found = match self.settle(target, slot).await {
             Err(DriveError::Io(error)) if !is_shortage(&error) => None,
-            Err(error) => return Err(error),
+            found => found?,
         };
         self.record(object, Redo::Nothing, |entry| match found {
             Some(length) => {
@@ -133,20 +152,31 @@ impl<D: Disk> Drive<D> {
 
     async fn cut(
         &self,
-        object: ObjectId,
+        target: ObjectRef,
         slot: &Slot<D::File>,
         epoch: Epoch,
         length: u64,
     ) -> Result<(), DriveError> {
-        let found = match self.examine(object, slot, IfMissing::Fail).await {
-            Err(DriveError::Io(error)) if length == 0 && !is_shortage(&error) => {
+        let object = target.object;
+        let found = match self.examine(target, slot, IfMissing::Fail).await {
+            // Whatever was wrong with the object, it can be written afresh.
+            Ok(Found { sums: None, .. }) | Err(DriveError::Io(_)) if length == 0 => {
                 return self.delete(object, slot, epoch).await;
             }
             found => found?,
         };
+        let guarded = found.guarded(object).filter(|guarded| guarded.sums.length() > length);
+        let mut plan = None;
+        if let Some(guarded) = guarded {
+            let rest_of_block = length..length.next_multiple_of(BLOCK_BYTES);
+            plan = Some((self.plan_zeroing(&guarded, rest_of_block).await?, guarded));
+        }
         self.record(object, Redo::Cut { length }, |entry| {
             entry.fence_all(epoch);
             entry.durable_length = entry.durable_length.min(length);
+            if plan.is_some() {
+                entry.unsure = entry.unsure.including(blocks_of(&(length..length + 1)));
+            }
         });
         self.journal.flush().await?;
         let Some(file) = &found.file else {
@@ -157,40 +187,71 @@ impl<D: Disk> Drive<D> {
             let cut = self.disk.truncate(file, length).await;
             cut.map_err(|error| self.fail(&format!("cannot cut object {object}"), error))?;
         }
-        self.sync(object, file).await
+        if let Some((zeroing, guarded)) = plan {
+            self.follow_intent(slot, guarded, zeroing, length).await;
+        }
+        self.sync(object, slot, file).await
     }
 
     /// The fence comes last, so a crash before it has the intent carried out again. The record of the sync
     /// precedes it, and keeps recovery from redoing older writes into the hole.
     async fn punch(
         &self,
-        object: ObjectId,
+        target: ObjectRef,
         slot: &Slot<D::File>,
         epoch: Epoch,
         range: Range<u64>,
     ) -> Result<(), DriveError> {
-        let found = self.examine(object, slot, IfMissing::Fail).await?;
+        let (object, found) = (target.object, self.examine(target, slot, IfMissing::Fail).await?);
         if let Some(file) = &found.file {
             if range.start < range.end.min(found.length) {
+                if let Some(guarded) = found.guarded(object) {
+                    let zeroing = self.plan_zeroing(&guarded, range.clone()).await?;
+                    self.announce(&guarded, &range).await?;
+                    self.follow_intent(slot, guarded, zeroing, u64::MAX).await;
+                }
                 let punched = self.disk.punch(file, range).await;
                 punched.map_err(|error| self.fail(&format!("cannot punch object {object}"), error))?;
             }
-            self.sync(object, file).await?;
+            self.sync(object, slot, file).await?;
         }
         self.record(object, Redo::Nothing, |entry| entry.fence_all(epoch));
         Ok(())
+    }
+
+    /// An intent cannot be refused, so checksums that cannot follow it leave the object damaged.
+    async fn follow_intent(
+        &self,
+        slot: &Slot<D::File>,
+        Guarded { object, mut sums, .. }: Guarded<D::File>,
+        zeroing: Zeroing,
+        length_max: u64,
+    ) {
+        let mut followed = zeroing.apply(&self.disk, &mut sums).await;
+        if followed.is_ok() && length_max < sums.length() {
+            followed = sums.shrink(&self.disk, length_max).await;
+        }
+        *slot.sums.lock() = match self.count_damage(followed) {
+            Ok(()) => Checksums::Sound(sums),
+            Err(error) => {
+                tracing::warn!("the checksums of object {object} cannot be changed: {error}");
+                Checksums::Damaged
+            }
+        };
     }
 
     async fn delete(&self, object: ObjectId, slot: &Slot<D::File>, epoch: Epoch) -> Result<(), DriveError> {
         self.record(object, Redo::Remove, |entry| {
             entry.fence_all(epoch);
             entry.durable_length = 0;
+            entry.unsure = Blocks::default();
         });
         self.journal.flush().await?;
         // An open file would keep its space.
         *slot.file.lock() = None;
+        *slot.sums.lock() = Checksums::Unread;
         self.descriptors.lock().mark_stable(object);
-        let removed = self.disk.remove(&object_name(object)).await;
+        let removed = self.remove_files(object).await;
         removed.map_err(|error| self.fail(&format!("cannot remove object {object}"), error))?;
         self.table.lock().finish(object);
         Ok(())
@@ -198,24 +259,26 @@ impl<D: Disk> Drive<D> {
 }
 
 /// Such an error says nothing about the object.
-fn is_shortage(error: &io::Error) -> bool {
-    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::AGAIN))
+pub(super) fn is_shortage(error: &io::Error) -> bool {
+    let errno = Errno::from_io_error(error);
+    is_out_of_space(error) || matches!(errno, Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::AGAIN))
 }
 
-fn state_of<F>(
+/// What is wrong with the object is its state, and no error.
+pub(super) fn state_of(
     object: ObjectId,
-    found: Result<Found<F>, DriveError>,
-    stored_length: u64,
+    state: Result<ObjectState, DriveError>,
 ) -> Result<ObjectState, DriveError> {
-    match found {
-        Ok(found) if found.is_lost(stored_length) => Ok(ObjectState::Lost),
-        Ok(Found { file: None, .. }) => Ok(ObjectState::Absent),
-        Ok(found) => Ok(ObjectState::Present(found.contents())),
+    match state {
         Err(DriveError::Lost) => Ok(ObjectState::Lost),
+        Err(error @ DriveError::Damaged) => {
+            tracing::warn!("object {object}: {error}");
+            Ok(ObjectState::Lost)
+        }
         Err(DriveError::Io(error)) if !is_shortage(&error) => {
             tracing::warn!("object {object} cannot be opened: {error}");
             Ok(ObjectState::Lost)
         }
-        Err(error) => Err(error),
+        state => state,
     }
 }

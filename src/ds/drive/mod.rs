@@ -11,10 +11,13 @@ mod audit;
 mod bulk;
 mod descriptors;
 mod identity;
+mod integrity;
 mod intents;
 mod objects;
 mod recovery;
+mod resum;
 mod space;
+mod sums;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -24,6 +27,7 @@ use std::fmt::Display;
 use std::io;
 use std::sync::{Arc, OnceLock};
 
+use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 
@@ -32,6 +36,7 @@ pub use self::objects::{Found, Persistence, Ticket};
 pub use self::recovery::{Loaded, format};
 use self::space::Space;
 pub use self::space::journal_bytes;
+use self::sums::Packs;
 use self::table::Table;
 use super::disk::Disk;
 use super::journal::{Closed, Entry, Journal, Record, Redo, Shape};
@@ -104,6 +109,7 @@ pub struct Drive<D: Disk> {
     setting: Setting,
     limits: TableLimits,
     journal: Journal<D>,
+    packs: Packs<D>,
     /// Records are appended under this lock, so the journal has them in the table's order.
     table: Mutex<Table>,
     descriptors: Mutex<Descriptors<D::File>>,
@@ -161,7 +167,12 @@ impl<D: Disk> Drive<D> {
         let mut table = self.table.lock();
         let entry = table.update(object, change);
         match redo {
-            Redo::Cut { .. } | Redo::Remove => table.begin(object, redo.clone()),
+            Redo::Cut { .. } => table.begin(object, redo.clone()),
+            Redo::Remove => {
+                table.begin(object, Redo::Remove);
+                table.set_head(object, Bytes::new());
+                table.trust(object);
+            }
             Redo::Synced => table.finish(object),
             Redo::Nothing | Redo::Write { .. } => {}
         }

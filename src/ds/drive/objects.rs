@@ -1,17 +1,21 @@
 //! Clients' reads, writes and commits. Offsets count from the start of the object.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::future::{OptionFuture, join};
 
-use super::descriptors::Slot;
+use super::descriptors::{Checksums, Slot};
 use super::identity::object_name;
+use super::integrity::Guarded;
+use super::sums::{BLOCK_BYTES, Source, Sums, blocks_of};
 use super::{Drive, DriveError};
 use crate::clock;
-use crate::control::Contents;
+use crate::control::{Contents, ObjectRef, ObjectState};
 use crate::ds::disk::{Disk, Durability, IfMissing};
-use crate::ds::journal::{Entry, Redo};
+use crate::ds::journal::{Blocks, Entry, Record, Redo};
 use crate::layout::{Epoch, ObjectId, Timestamp};
 
 /// The part of a verified handle that concerns the drive.
@@ -25,6 +29,10 @@ pub struct Ticket {
 }
 
 impl Ticket {
+    pub(super) fn target(self) -> ObjectRef {
+        ObjectRef { object: self.object, stored_length: self.stored_length }
+    }
+
     /// A client asks for a layout at the start of a page. If it got one there and were then refused, it
     /// would ask for ever, so the rest of the largest page counts too.
     fn has_room_at(self, offset: u64) -> bool {
@@ -42,6 +50,8 @@ pub enum Persistence {
 /// An object at one moment. It has no file if it was never written.
 pub struct Found<F> {
     pub(super) file: Option<F>,
+    /// `None` also if they are damaged.
+    pub(super) sums: Option<Sums<F>>,
     pub length: u64,
     pub allocated_bytes: u64,
     pub(super) entry: Entry,
@@ -65,8 +75,28 @@ impl<F> Found<F> {
         }
     }
 
-    pub(super) fn is_lost(&self, stored_length: u64) -> bool {
-        self.length < self.entry.durable_length.max(stored_length)
+    pub(super) fn state(&self) -> ObjectState {
+        if self.file.is_some() { ObjectState::Present(self.contents()) } else { ObjectState::Absent }
+    }
+
+    fn is_lost(&self, stored_length: u64) -> bool {
+        let summed_length = self.sums.as_ref().map_or(0, Sums::length);
+        self.length < self.entry.durable_length.max(stored_length).max(summed_length)
+    }
+
+    pub(super) fn check(&self, stored_length: u64) -> Result<(), DriveError> {
+        match self {
+            _ if self.is_lost(stored_length) => Err(DriveError::Lost),
+            Self { file: Some(_), sums: None, .. } => Err(DriveError::Damaged),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn guarded(&self, object: ObjectId) -> Option<Guarded<F>>
+    where
+        F: Clone,
+    {
+        Some(Guarded { object, file: self.file.clone()?, sums: self.sums.clone()? })
     }
 }
 
@@ -85,53 +115,69 @@ impl<D: Disk> Drive<D> {
     /// The object, if its file is open already and still has its name.
     fn peek(&self, object: ObjectId, slot: &Slot<D::File>) -> io::Result<Option<Found<D::File>>> {
         let Some(file) = slot.file.lock().clone() else { return Ok(None) };
+        let sums = match slot.sums.lock().clone() {
+            Checksums::Unread => return Ok(None),
+            sums => sums.sound(),
+        };
         let status = self.disk.status(&file)?;
         // After the length: an object that was not outgrown now did end the file then.
         let entry = self.table.lock().get(object);
         let (length, allocated_bytes) = (status.length, status.allocated_bytes);
-        Ok(status.is_linked.then_some(Found { file: Some(file), length, allocated_bytes, entry }))
+        Ok(status.is_linked.then_some(Found { file: Some(file), sums, length, allocated_bytes, entry }))
     }
 
     /// The object, opened if need be. The caller has its turn.
     pub(super) async fn examine(
         &self,
-        object: ObjectId,
+        target: ObjectRef,
         slot: &Slot<D::File>,
         if_missing: IfMissing,
     ) -> Result<Found<D::File>, DriveError> {
-        if let Some(found) = self.peek(object, slot)? {
-            return Ok(found);
+        match self.peek(target.object, slot)? {
+            Some(found) => Ok(found),
+            // Boxed, so that its state does not enlarge the future of every call.
+            None => Box::pin(self.open(target, slot, if_missing)).await,
         }
+    }
+
+    async fn open(
+        &self,
+        target: ObjectRef,
+        slot: &Slot<D::File>,
+        if_missing: IfMissing,
+    ) -> Result<Found<D::File>, DriveError> {
+        let object = target.object;
         // If the file was removed behind the server's back, this records the length that is now lost.
         let if_missing = if self.stabilise(object, slot).await? { IfMissing::Fail } else { if_missing };
         let file = match self.disk.open(&object_name(object), if_missing).await {
             Err(error) if error.kind() == io::ErrorKind::NotFound && if_missing == IfMissing::Fail => None,
             opened => Some(opened?),
         };
-        *slot.file.lock() = file;
-        let absent =
-            || Found { file: None, length: 0, allocated_bytes: 0, entry: self.table.lock().get(object) };
-        Ok(self.peek(object, slot)?.unwrap_or_else(absent))
+        *slot.sums.lock() = Checksums::Unread;
+        slot.file.lock().clone_from(&file);
+        if let Some(file) = &file {
+            self.load_sums(target, slot, file).await?;
+        }
+        Ok(self.peek(object, slot)?.unwrap_or_else(|| {
+            let entry = self.table.lock().get(object);
+            Found { file: None, sums: None, length: 0, allocated_bytes: 0, entry }
+        }))
     }
 
-    /// The object, or [`DriveError::Lost`]. Waits for its turn only to open it or to be sure of a loss.
-    pub(super) async fn look_up(
-        &self,
-        object: ObjectId,
-        stored_length: u64,
-    ) -> Result<Found<D::File>, DriveError> {
-        let slot = self.slot(object);
-        if let Some(found) = self.peek(object, &slot)?.filter(|found| !found.is_lost(stored_length)) {
+    /// The object, unless it is lost or its checksums are. Waits for its turn only to open it, or to be sure.
+    pub(super) async fn look_up(&self, target: ObjectRef) -> Result<Found<D::File>, DriveError> {
+        let (slot, stored_length) = (self.slot(target.object), target.stored_length);
+        if let Some(found) = self.peek(target.object, &slot)?.filter(|it| it.check(stored_length).is_ok()) {
             return Ok(found);
         }
         let _turn = slot.turn.lock().await;
-        let found = self.examine(object, &slot, IfMissing::Fail).await?;
-        if found.is_lost(stored_length) { Err(DriveError::Lost) } else { Ok(found) }
+        let found = self.examine(target, &slot, IfMissing::Fail).await?;
+        found.check(stored_length).map(|()| found)
     }
 
     /// The first half of a READ.
     pub async fn find(&self, ticket: Ticket) -> Result<Found<D::File>, DriveError> {
-        let found = self.look_up(ticket.object, ticket.stored_length).await;
+        let found = self.look_up(ticket.target()).await;
         // A fence comes before the cut that it guards, so it explains whatever was just seen.
         self.check_readable(ticket)?;
         found
@@ -145,13 +191,39 @@ impl<D: Disk> Drive<D> {
         offset: u64,
         count: usize,
     ) -> Result<Vec<u8>, DriveError> {
-        let count = found.length.saturating_sub(offset).min(count as u64) as usize;
-        let data = match &found.file {
-            Some(file) => self.disk.read(file, offset, count).await,
-            None => Ok(Vec::new()),
-        };
+        let bytes = offset..offset + found.length.saturating_sub(offset).min(count as u64);
+        let mut data = self.read_verified(ticket.object, found, &bytes).await;
+        if matches!(data, Err(DriveError::Damaged | DriveError::Lost)) {
+            data = Box::pin(self.read_in_turn(ticket, &bytes)).await;
+        }
         self.check_readable(ticket)?;
-        Some(data?).filter(|data| data.len() == count).ok_or(DriveError::Lost)
+        self.count_damage(data)
+    }
+
+    async fn read_in_turn(&self, ticket: Ticket, bytes: &Range<u64>) -> Result<Vec<u8>, DriveError> {
+        let slot = self.slot(ticket.object);
+        let _turn = slot.turn.lock().await;
+        let found = self.examine(ticket.target(), &slot, IfMissing::Fail).await?;
+        found.check(ticket.stored_length.max(bytes.end))?;
+        self.read_verified(ticket.object, &found, bytes).await
+    }
+
+    async fn read_verified(
+        &self,
+        object: ObjectId,
+        found: &Found<D::File>,
+        bytes: &Range<u64>,
+    ) -> Result<Vec<u8>, DriveError> {
+        if bytes.is_empty() {
+            return Ok(Vec::new());
+        }
+        let guarded =
+            found.guarded(object).filter(|it| it.sums.length() >= bytes.end).ok_or(DriveError::Lost)?;
+        let mut data = self.read_blocks(&guarded, blocks_of(bytes), Source::Cache).await?;
+        let skipped = (bytes.start % BLOCK_BYTES) as usize;
+        data.truncate(skipped + (bytes.end - bytes.start) as usize);
+        data.drain(..skipped);
+        Ok(data)
     }
 
     /// Returns how far the bytes got, which may be further than was asked.
@@ -199,14 +271,25 @@ impl<D: Disk> Drive<D> {
         if bytes == 0 {
             return Ok(true);
         }
-        let if_missing = if length_before == 0 { IfMissing::Create } else { IfMissing::Fail };
-        let found = self.examine(object, slot, if_missing).await?;
-        let file = found.file.as_ref().filter(|_| !found.is_lost(length_before)).ok_or(DriveError::Lost)?;
-
-        let written = self.disk.write(file, offset, vec![data.clone()], Durability::Cached).await;
+        let (mut guarded, _) = self.open_to_change(object, slot, length_before).await?;
+        let sums = self.count_damage(self.sums_with(&guarded, offset, &data).await)?;
+        self.announce(&guarded, &(offset..offset + bytes)).await?;
+        // The sums first: on a full disk, bytes without room for their sums could not be read.
+        let written = async {
+            guarded.sums.put(&self.disk, offset / BLOCK_BYTES, &sums, offset + bytes).await?;
+            Ok(self.disk.write(&guarded.file, offset, vec![data.clone()], Durability::Cached).await?)
+        };
+        let written = self.count_damage(written.await);
+        let is_journalled =
+            written.is_ok() && persistence == Persistence::Stable && self.journal.takes_data(bytes);
+        if is_journalled {
+            // No record needs it: recovery sums the bytes that it writes again.
+            self.table.lock().set_head(object, guarded.sums.publish());
+        }
+        self.conclude(slot, guarded, &written);
         let now: Timestamp = clock::now();
         let stamp = |entry: &mut Entry| entry.written_at = now.but_after(entry.written_at);
-        if written.is_ok() && persistence == Persistence::Stable && self.journal.takes_data(bytes) {
+        if is_journalled {
             self.record(object, Redo::Write { offset, length_before, data }, |entry| {
                 stamp(entry);
                 entry.durable_length = length_before.max(offset + bytes);
@@ -218,6 +301,20 @@ impl<D: Disk> Drive<D> {
         self.table.lock().update(object, stamp);
         written?;
         Ok(false)
+    }
+
+    /// The object, which is created unless `length_before` says that it existed.
+    pub(super) async fn open_to_change(
+        &self,
+        object: ObjectId,
+        slot: &Slot<D::File>,
+        length_before: u64,
+    ) -> Result<(Guarded<D::File>, Found<D::File>), DriveError> {
+        let if_missing = if length_before == 0 { IfMissing::Create } else { IfMissing::Fail };
+        let found =
+            self.examine(ObjectRef { object, stored_length: length_before }, slot, if_missing).await?;
+        found.check(length_before)?;
+        Ok((found.guarded(object).ok_or(DriveError::Lost)?, found))
     }
 
     /// Checks fences and room, and opens the object's entry so that it cannot be dropped.
@@ -247,9 +344,7 @@ impl<D: Disk> Drive<D> {
         let slot = self.slot(ticket.object);
         let turn = slot.turn.lock().await;
         self.check_readable(ticket)?;
-        if self.examine(ticket.object, &slot, IfMissing::Fail).await?.is_lost(ticket.stored_length) {
-            return Err(DriveError::Lost);
-        }
+        self.examine(ticket.target(), &slot, IfMissing::Fail).await?.check(ticket.stored_length)?;
         self.stabilise(ticket.object, &slot).await?;
         drop(turn);
         // Also if there was nothing to sync: the record of someone else's sync may still be queued.
@@ -260,17 +355,38 @@ impl<D: Disk> Drive<D> {
     pub(super) async fn stabilise(&self, object: ObjectId, slot: &Slot<D::File>) -> Result<bool, DriveError> {
         let is_unstable = self.descriptors.lock().is_unstable(object);
         let Some(file) = slot.file.lock().clone().filter(|_| is_unstable) else { return Ok(false) };
-        self.sync(object, &file).await.map(|()| true)
+        Box::pin(self.load_sums(ObjectRef { object, stored_length: 0 }, slot, &file)).await?;
+        if self.descriptors.lock().is_unstable(object) {
+            self.sync(object, slot, &file).await?;
+        }
+        Ok(true)
     }
 
-    /// The caller has the object's turn.
-    pub(super) async fn sync(&self, object: ObjectId, file: &D::File) -> Result<(), DriveError> {
+    /// Also publishes the object's checksums. The caller has its turn, and has loaded them.
+    pub(super) async fn sync(
+        &self,
+        object: ObjectId,
+        slot: &Slot<D::File>,
+        file: &D::File,
+    ) -> Result<(), DriveError> {
         self.check_working()?;
         self.setting.metrics.object_syncs.inc();
-        let status = self.disk.sync(file).await.and_then(|()| self.disk.status(file));
+        let sums = slot.sums.lock().clone().sound();
+        let rest = OptionFuture::from(sums.as_ref().and_then(Sums::rest).map(|rest| self.disk.sync(rest)));
+        let (synced, rest_synced) = join(self.disk.sync(file), rest).await;
+        let status = synced.and(rest_synced.unwrap_or(Ok(()))).and_then(|()| self.disk.status(file));
         let status = status.map_err(|error| self.fail(&format!("cannot sync object {object}"), error))?;
+        if let Some(mut sums) = sums {
+            let head = sums.publish();
+            *slot.sums.lock() = Checksums::Sound(sums);
+            let mut table = self.table.lock();
+            table.set_head(object, head.clone());
+            self.journal.append(&Record::Head { object, head });
+        }
+        self.table.lock().trust(object);
         self.record(object, Redo::Synced, |entry| {
-            entry.durable_length = entry.durable_length.max(status.length)
+            entry.durable_length = entry.durable_length.max(status.length);
+            entry.unsure = Blocks::default();
         });
         self.descriptors.lock().mark_stable(object);
         Ok(())

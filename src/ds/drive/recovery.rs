@@ -5,18 +5,22 @@ use std::io;
 use std::sync::OnceLock;
 
 use anyhow::Context;
+use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 
 use super::descriptors::Descriptors;
 pub use super::identity::format;
-use super::identity::{self, JOURNAL, NEW_JOURNAL, object_name};
+use super::identity::{self, JOURNAL, NEW_JOURNAL, object_name, sums_name};
+use super::sums::Packs;
 use super::table::Table;
 use super::{Drive, DriveError, PARALLEL_OBJECTS_MAX, Setting, TableLimits};
 use crate::control::DriveIdentity;
 use crate::ds::disk::{Disk, Durability, IfMissing};
 use crate::ds::journal::{self, End, Journal, Record, Redo, Shape};
 use crate::layout::ObjectId;
+
+const OBJECTS_PER_OPEN_PACK: usize = 16;
 
 /// A drive that has been read and not yet changed.
 pub struct Loaded<D: Disk> {
@@ -45,7 +49,12 @@ impl<D: Disk> Loaded<D> {
         for record in records {
             match record {
                 Record::Floor(floor) => table.raise_floor(floor),
+                // A copy, so as not to keep the whole ring in memory.
+                Record::Head { object, head } => table.set_head(object, Bytes::copy_from_slice(&head)),
                 Record::Object { object, entry, redo } => {
+                    if redo == Redo::Remove {
+                        table.set_head(object, Bytes::new());
+                    }
                     table.update(object, |known| *known = entry);
                     if redo != Redo::Nothing {
                         plan(plans.entry(object).or_default(), redo);
@@ -53,6 +62,7 @@ impl<D: Disk> Loaded<D> {
                 }
             }
         }
+        table.unsure_objects().into_iter().for_each(|object| table.suspect(object));
         Ok(Some(Self { disk, identity, shape, journal_name, journal_file, end, table, redo: plans }))
     }
 
@@ -63,6 +73,7 @@ impl<D: Disk> Loaded<D> {
         let syncs = setting.metrics.journal_syncs.clone();
         let drive = Drive {
             journal: Journal::resume(self.disk.clone(), self.journal_file, self.shape, self.end, syncs),
+            packs: Packs::new(self.disk.clone(), setting.descriptors_max.div_ceil(OBJECTS_PER_OPEN_PACK)),
             disk: self.disk,
             identity: self.identity,
             limits,
@@ -116,8 +127,12 @@ impl<D: Disk> Drive<D> {
         // On a full disk the writes need the space that the others free.
         plans.sort_by_key(|(_, steps)| matches!(steps.last(), Some(Redo::Write { .. })));
         for (object, steps) in plans {
+            let has_writes = steps.iter().any(|step| matches!(step, Redo::Write { .. }));
             for step in steps {
-                self.redo(&object_name(object), step).await?;
+                self.redo(object, step).await?;
+            }
+            if has_writes && !self.table.lock().is_suspect(object) {
+                self.sum_redone_writes(object).await?;
             }
         }
         // This also syncs what a killed server left unstable, so that a file's length can be trusted.
@@ -125,14 +140,20 @@ impl<D: Disk> Drive<D> {
         self.look_at_space()
     }
 
-    async fn redo(&self, name: &str, step: Redo) -> io::Result<()> {
+    /// The data goes last, since only that is listed.
+    pub(super) async fn remove_files(&self, object: ObjectId) -> io::Result<()> {
+        self.disk.remove(&sums_name(object)).await?;
+        self.disk.remove(&object_name(object)).await
+    }
+
+    async fn redo(&self, object: ObjectId, step: Redo) -> io::Result<()> {
         let if_missing = match step {
             Redo::Nothing | Redo::Synced => return Ok(()),
-            Redo::Remove => return self.disk.remove(name).await,
+            Redo::Remove => return self.remove_files(object).await,
             Redo::Write { length_before: 0, .. } => IfMissing::Create,
             Redo::Write { .. } | Redo::Cut { .. } => IfMissing::Fail,
         };
-        let file = match self.disk.open(name, if_missing).await {
+        let file = match self.disk.open(&object_name(object), if_missing).await {
             Err(error) if error.kind() == io::ErrorKind::NotFound && if_missing == IfMissing::Fail => {
                 return Ok(());
             }

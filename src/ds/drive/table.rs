@@ -4,9 +4,11 @@
 //! know whether the object ends its file. So the entries of objects that are not open can be dropped, if
 //! the drive's floor rises to refuse those older handles. Their holders then fetch new ones.
 
-use foldhash::HashMap;
+use bytes::Bytes;
+use foldhash::{HashMap, HashSet};
 
-use crate::ds::journal::{Entry, Record, Redo};
+use super::sums::Change;
+use crate::ds::journal::{Blocks, Entry, Record, Redo};
 use crate::layout::{Epoch, ObjectId};
 
 #[derive(Default)]
@@ -16,6 +18,10 @@ pub struct Table {
     floor: Epoch,
     /// Cuts and removals that are journalled but not yet done. A snapshot must carry them over.
     unfinished: HashMap<ObjectId, Redo>,
+    /// Published heads that no checkpoint has stored yet. Each has a record in the ring, which bounds them.
+    heads: HashMap<ObjectId, Bytes>,
+    /// Objects whose last change may have been done in part.
+    suspects: HashSet<ObjectId>,
 }
 
 impl Table {
@@ -47,9 +53,9 @@ impl Table {
 
     pub fn update(&mut self, object: ObjectId, change: impl FnOnce(&mut Entry)) -> Entry {
         let entry = self.entries.entry(object).or_default();
-        self.open_count -= usize::from(entry.writer.is_some());
+        self.open_count -= usize::from(entry.is_open());
         change(entry);
-        self.open_count += usize::from(entry.writer.is_some());
+        self.open_count += usize::from(entry.is_open());
         *entry
     }
 
@@ -59,11 +65,11 @@ impl Table {
 
     /// Drops the oldest entries of closed objects until at most `keep` are left, and raises the floor.
     pub fn shrink(&mut self, keep: usize) {
-        let closed = self.entries.values().filter(|entry| entry.writer.is_none());
+        let closed = self.entries.values().filter(|entry| !entry.is_open());
         let mut epochs: Vec<Epoch> = closed.map(Entry::newest_epoch).collect();
         if let Some(last_dropped) = epochs.len().checked_sub(keep + 1) {
             let floor = *epochs.select_nth_unstable(last_dropped).1;
-            self.entries.retain(|_, entry| entry.writer.is_some() || entry.newest_epoch() > floor);
+            self.entries.retain(|_, entry| entry.is_open() || entry.newest_epoch() > floor);
             self.raise_floor(floor);
         }
     }
@@ -74,6 +80,49 @@ impl Table {
 
     pub fn finish(&mut self, object: ObjectId) {
         self.unfinished.remove(&object);
+    }
+
+    pub fn head(&self, object: ObjectId) -> Option<Bytes> {
+        self.heads.get(&object).cloned()
+    }
+
+    pub fn set_head(&mut self, object: ObjectId, head: Bytes) {
+        self.heads.insert(object, head);
+    }
+
+    /// In the order of their objects.
+    pub fn heads(&self) -> Vec<Change> {
+        let mut heads: Vec<_> = self.heads.iter().map(|(&object, head)| (object, head.clone())).collect();
+        heads.sort_unstable_by_key(|(object, _)| *object);
+        heads
+    }
+
+    pub fn forget_heads(&mut self, stored: &[Change]) {
+        for (object, head) in stored {
+            if self.heads.get(object) == Some(head) {
+                self.heads.remove(object);
+            }
+        }
+    }
+
+    pub fn unsure_objects(&self) -> Vec<ObjectId> {
+        let unsure = self.entries.iter().filter(|(_, entry)| entry.unsure != Blocks::default());
+        let mut objects: Vec<_> = unsure.map(|(&object, _)| object).collect();
+        // A seed must replay a simulation.
+        objects.sort_unstable();
+        objects
+    }
+
+    pub fn is_suspect(&self, object: ObjectId) -> bool {
+        self.suspects.contains(&object)
+    }
+
+    pub fn suspect(&mut self, object: ObjectId) {
+        self.suspects.insert(object);
+    }
+
+    pub fn trust(&mut self, object: ObjectId) {
+        self.suspects.remove(&object);
     }
 
     pub fn snapshot(&self) -> Vec<Record> {

@@ -6,13 +6,17 @@ use futures_util::{StreamExt, stream};
 use tokio::time::sleep;
 
 use super::identity::IDENTITY;
+use super::intents::is_shortage;
 use super::space::ROOM_BYTES_MIN;
+use super::sums::{Change, pack_of};
 use super::{Drive, DriveError, PARALLEL_OBJECTS_MAX};
 use crate::ds::disk::{Disk, Durability, IfMissing};
+use crate::ds::journal::Record;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 /// Bounds how long a failed write-back of journalled bytes goes unnoticed on a quiet drive.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(60);
+const PARALLEL_PACKS_MAX: usize = 16;
 const TRIAL: &str = "trial";
 
 impl<D: Disk> Drive<D> {
@@ -23,20 +27,15 @@ impl<D: Disk> Drive<D> {
             error = self.journal.write_frames() => drop(self.fail("cannot write its journal", error)),
             _ = self.take_checkpoints() => {}
             _ = self.watch() => {}
+            () = self.settle_regularly() => {}
         }
     }
 
     /// Leaves nothing unstable and nothing to redo.
     pub async fn stop(&self) -> Result<(), DriveError> {
-        let unstable = self.descriptors.lock().unstable_objects();
-        stream::iter(unstable)
-            .for_each_concurrent(PARALLEL_OBJECTS_MAX, |object| async move {
-                let slot = self.slot(object);
-                let _turn = slot.turn.lock().await;
-                // An error has failed the drive, which the flush reports.
-                let _ = self.stabilise(object, &slot).await;
-            })
-            .await;
+        let mut objects = self.descriptors.lock().unstable_objects();
+        objects.extend(self.table.lock().unsure_objects());
+        self.settle_all(objects, PARALLEL_OBJECTS_MAX).await;
         self.journal.flush().await?;
         self.checkpoint().await
     }
@@ -45,16 +44,36 @@ impl<D: Disk> Drive<D> {
     pub(super) async fn checkpoint(&self) -> Result<(), DriveError> {
         let _only_one = self.checkpointing.lock().await;
         self.check_working()?;
-        let (mark, records) = {
+        let (mark, mut records, heads) = {
             let table = self.table.lock();
-            (self.journal.mark(), table.snapshot())
+            (self.journal.mark(), table.snapshot(), table.heads())
         };
         self.setting.metrics.checkpoints.inc();
         // One call for thousands of small files, which also reports errors of those that were closed.
         self.disk.sync_all().await.map_err(|error| self.fail("cannot sync its file system", error))?;
         self.check_working()?;
+        // Only now is all that they cover durable.
+        records.extend(self.store_heads(&heads).await?);
         let written = self.journal.write_snapshot(mark, records).await;
         written.map_err(|error| self.fail("cannot write its journal", error))
+    }
+
+    /// Returns those that found no room or no descriptor, for the snapshot to carry.
+    async fn store_heads(&self, heads: &[Change]) -> Result<Vec<Record>, DriveError> {
+        let by_pack = heads.chunk_by(|(a, _), (b, _)| pack_of(*a) == pack_of(*b));
+        let writes: Vec<_> = by_pack.map(|changes| self.store_pack(changes)).collect();
+        let left: Vec<_> = stream::iter(writes).buffered(PARALLEL_PACKS_MAX).collect().await;
+        let left = left.into_iter().collect::<Result<Vec<_>, _>>()?.concat();
+        Ok(left.into_iter().map(|(object, head)| Record::Head { object, head }).collect())
+    }
+
+    async fn store_pack<'a>(&self, changes: &'a [Change]) -> Result<&'a [Change], DriveError> {
+        match self.packs.write(pack_of(changes[0].0), changes).await {
+            Ok(()) => self.table.lock().forget_heads(changes),
+            Err(error) if is_shortage(&error) => return Ok(changes),
+            Err(error) => return Err(self.fail("cannot store checksums", error)),
+        }
+        Ok(&[])
     }
 
     async fn take_checkpoints(&self) -> Result<(), DriveError> {

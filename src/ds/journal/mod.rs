@@ -22,7 +22,7 @@ use tokio::sync::{Notify, watch};
 use self::frame::{Area, BLOCK_BYTES, frame_bytes};
 pub use self::frame::{Mark, Shape};
 pub use self::load::{End, load};
-pub use self::record::{Entry, Record, Redo};
+pub use self::record::{Blocks, Entry, Record, Redo};
 use super::disk::{Disk, Durability};
 use crate::xdr::Encoder;
 

@@ -6,9 +6,16 @@ use crate::layout::{Epoch, ObjectId, Timestamp};
 use crate::xdr::{xdr_struct, xdr_union};
 
 /// The size of the largest record that carries no data.
-pub const PLAIN_RECORD_BYTES_MAX: u64 = 84;
+pub const PLAIN_RECORD_BYTES_MAX: u64 = 100;
 
 xdr_struct! {
+    /// A range of an object's blocks.
+    #[derive(Copy, Default)]
+    pub struct Blocks {
+        pub start: u64,
+        pub end: u64,
+    }
+
     /// What a drive knows about an object besides its file.
     #[derive(Copy, Default)]
     pub struct Entry {
@@ -23,6 +30,8 @@ xdr_struct! {
         /// Bytes that were acknowledged as stable. Above zero, it also says that the object existed.
         pub durable_length: u64,
         pub written_at: Timestamp,
+        /// May be changing in place. After a crash their checksums say nothing.
+        pub unsure: Blocks,
     }
 }
 
@@ -43,10 +52,17 @@ xdr_union! {
         Object { object: ObjectId, entry: Entry, redo: Redo } = 0,
         /// Handles below this may do nothing, as their objects' entries may have been dropped.
         Floor(Epoch) = 1,
+        /// The head of an object's checksums, or nothing if it has none any more. What it covers is durable.
+        Head { object: ObjectId, head: Bytes } = 2,
     }
 }
 
 impl Entry {
+    /// Whether the entry must not be dropped.
+    pub fn is_open(&self) -> bool {
+        self.writer.is_some() || self.unsure != Blocks::default()
+    }
+
     pub fn newest_epoch(&self) -> Epoch {
         self.write_fence.max(self.outgrown.unwrap_or_default()).max(self.writer.unwrap_or_default())
     }

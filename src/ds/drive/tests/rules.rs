@@ -63,10 +63,10 @@ async fn a_missing_or_short_object_is_lost_until_it_is_cut_or_deleted() {
     let disk = formatted(0).await;
     serve(&disk, async |drive| {
         drive.put(ticket(1, 1), 0, b"removed", Stable).await.unwrap();
-        drive.put(ticket(2, 1), 0, b"shortened", Stable).await.unwrap();
+        drive.put(ticket(2, 1), 0, &[1; 5000], Stable).await.unwrap();
         drive.put(ticket(3, 1), 0, b"unstable", Unstable).await.unwrap();
         disk.remove(&object_name(ObjectId(1))).await.unwrap();
-        disk.tamper(&object_name(ObjectId(2)), |bytes| bytes.truncate(5));
+        disk.tamper(&object_name(ObjectId(2)), |bytes| bytes.truncate(4100));
         disk.remove(&object_name(ObjectId(3))).await.unwrap();
         drive.assert_lost(ticket(3, 1)).await;
         drive.assert_lost(ticket(1, 1)).await;
@@ -78,9 +78,9 @@ async fn a_missing_or_short_object_is_lost_until_it_is_cut_or_deleted() {
             drive.assert_lost(lost).await;
         }
         assert_eq!(drive.order(ticket(2, 2), Action::Seal).await, ObjectState::Lost);
-        assert_eq!(drive.order(ticket(2, 3), Action::Cut { length: 6 }).await, ObjectState::Lost);
-        drive.order(Ticket { stored_length: 9, ..ticket(2, 4) }, Action::Cut { length: 5 }).await;
-        assert_eq!(drive.read_all(ticket(2, 4)).await.unwrap(), b"short");
+        assert_eq!(drive.order(ticket(2, 3), Action::Cut { length: 4101 }).await, ObjectState::Lost);
+        drive.order(Ticket { stored_length: 5000, ..ticket(2, 4) }, Action::Cut { length: 4096 }).await;
+        assert_eq!(drive.read_all(ticket(2, 4)).await.unwrap(), [1; 4096]);
         assert_eq!(drive.order(ticket(1, 5), Action::Cut { length: 0 }).await, ObjectState::Absent);
         assert_eq!(drive.order(ticket(3, 6), Action::Delete).await, ObjectState::Absent);
     })

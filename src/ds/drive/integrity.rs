@@ -1,0 +1,181 @@
+//! Keeps an object's bytes and its checksums in step, and tells when they are not.
+//!
+//! The two reach the disk in any order, so only a *published* head vouches for bytes. It is stored once all
+//! that it covers is durable: in the journal after a sync, or in its pack after a checkpoint's. What lies
+//! beyond it is summed again after a crash, so an append needs no precaution. Before bytes below its length
+//! change, the journal must call their blocks *unsure*, until the object's next sync.
+//!
+//! Reads take no turn, so they can see half a write. A mismatch counts only once it is seen in turn.
+
+use std::ops::Range;
+
+use super::descriptors::{Checksums, Slot};
+use super::identity::object_name;
+use super::sums::{BLOCK_BYTES, Source, Sum, Sums, ZEROS, blocks_of, bytes_of, whole};
+use super::{Drive, DriveError};
+use crate::ds::disk::Disk;
+use crate::ds::journal::{Blocks, Redo};
+use crate::layout::ObjectId;
+
+/// An object's file, and a working copy of its checksums.
+#[derive(Clone)]
+pub struct Guarded<F> {
+    pub object: ObjectId,
+    pub file: F,
+    pub sums: Sums<F>,
+}
+
+/// How the sums change when a range becomes zeros.
+pub struct Zeroing {
+    /// The blocks that keep some of their bytes.
+    pub edges: Vec<(u64, Sum)>,
+    pub holes: Range<u64>,
+}
+
+impl Zeroing {
+    pub fn meets_damage(&self) -> bool {
+        self.edges.iter().any(|(_, sum)| *sum == Sum::DAMAGED)
+    }
+
+    pub async fn apply<D: Disk>(&self, disk: &D, sums: &mut Sums<D::File>) -> Result<(), DriveError> {
+        for &(block, sum) in &self.edges {
+            sums.put(disk, block, &[sum], 0).await?;
+        }
+        sums.clear(disk, self.holes.clone()).await
+    }
+}
+
+impl Blocks {
+    pub(super) fn range(self) -> Range<u64> {
+        self.start..self.end
+    }
+
+    /// At least doubles if it grows, so that a run of overwrites waits for the journal only a few times.
+    pub(super) fn including(self, blocks: Range<u64>) -> Self {
+        let span = self.end - self.start;
+        if span == 0 {
+            return Self { start: blocks.start, end: blocks.end };
+        }
+        let (lower, higher) = (self.start.saturating_sub(span), self.end.saturating_add(span));
+        Self {
+            start: if blocks.start < self.start { blocks.start.min(lower) } else { self.start },
+            end: if blocks.end > self.end { blocks.end.max(higher) } else { self.end },
+        }
+    }
+}
+
+impl<D: Disk> Drive<D> {
+    pub(super) fn note_damage(&self) -> DriveError {
+        self.setting.metrics.checksum_failures.inc();
+        DriveError::Damaged
+    }
+
+    pub(super) fn count_damage<T>(&self, outcome: Result<T, DriveError>) -> Result<T, DriveError> {
+        outcome.map_err(|error| if matches!(error, DriveError::Damaged) { self.note_damage() } else { error })
+    }
+
+    /// The bytes of `blocks`, as far as the sums reach, if they match.
+    pub(super) async fn read_blocks(
+        &self,
+        Guarded { object, file, sums }: &Guarded<D::File>,
+        blocks: Range<u64>,
+        source: Source,
+    ) -> Result<Vec<u8>, DriveError> {
+        let bytes = bytes_of(&blocks, sums.length());
+        let count = (bytes.end - bytes.start) as usize;
+        if count == 0 {
+            return Ok(Vec::new());
+        }
+        let read = match source {
+            Source::Cache => self.disk.read(file, bytes.start, count).await,
+            Source::Medium => self.disk.read_medium(&object_name(*object), bytes.start, count).await,
+        };
+        let data = whole(read, &bytes)?;
+        let expected = sums.get(&self.disk, blocks_of(&bytes), source).await?;
+        if Sum::of_each(&data).eq(expected) { Ok(data) } else { Err(DriveError::Damaged) }
+    }
+
+    /// The sums of the blocks that `data` touches, once it is written. The bytes that stay in them are
+    /// verified, or the new sums would vouch for damage.
+    pub(super) async fn sums_with(
+        &self,
+        guarded: &Guarded<D::File>,
+        mut offset: u64,
+        mut data: &[u8],
+    ) -> Result<Vec<Sum>, DriveError> {
+        let mut sums = Vec::with_capacity(data.len() / BLOCK_BYTES as usize + 2);
+        while !data.is_empty() {
+            let (block, skipped) = (offset / BLOCK_BYTES, (offset % BLOCK_BYTES) as usize);
+            let piece;
+            (piece, data) = data.split_at(data.len().min(ZEROS.len() - skipped));
+            offset += piece.len() as u64;
+            if skipped == 0 && (piece.len() == ZEROS.len() || offset >= guarded.sums.length()) {
+                sums.push(Sum::of(piece));
+            } else {
+                let mut bytes = self.read_blocks(guarded, block..block + 1, Source::Cache).await?;
+                bytes.resize(ZEROS.len(), 0);
+                bytes[skipped..][..piece.len()].copy_from_slice(piece);
+                sums.push(Sum::of(&bytes));
+            }
+        }
+        Ok(sums)
+    }
+
+    /// A damaged block that keeps some of its bytes stays damaged.
+    pub(super) async fn plan_zeroing(
+        &self,
+        guarded: &Guarded<D::File>,
+        Range { start, end }: Range<u64>,
+    ) -> Result<Zeroing, DriveError> {
+        let length = guarded.sums.length();
+        let mut zeroing = Zeroing { edges: Vec::new(), holes: 0..0 };
+        if start >= end.min(length) {
+            return Ok(zeroing);
+        }
+        let end = if end < length { end } else { length.next_multiple_of(BLOCK_BYTES) };
+        let inner_start = start.next_multiple_of(BLOCK_BYTES).min(end);
+        let inner_end = (end - end % BLOCK_BYTES).max(inner_start);
+        zeroing.holes = inner_start / BLOCK_BYTES..inner_end / BLOCK_BYTES;
+        for edge in [start..inner_start, inner_end..end].into_iter().filter(|edge| !edge.is_empty()) {
+            let zeros = &ZEROS[..(edge.end - edge.start) as usize];
+            let sum = match self.count_damage(self.sums_with(guarded, edge.start, zeros).await) {
+                Err(DriveError::Damaged) => Sum::DAMAGED,
+                sums => sums?[0],
+            };
+            zeroing.edges.push((edge.start / BLOCK_BYTES, sum));
+        }
+        Ok(zeroing)
+    }
+
+    /// Comes before a change to `bytes`. The caller has the object's turn.
+    pub(super) async fn announce(
+        &self,
+        guarded: &Guarded<D::File>,
+        bytes: &Range<u64>,
+    ) -> Result<(), DriveError> {
+        let vouched = bytes.start..bytes.end.min(guarded.sums.published_length());
+        if vouched.is_empty() {
+            return Ok(());
+        }
+        let known = self.table.lock().get(guarded.object).unsure;
+        let unsure = known.including(blocks_of(&vouched));
+        if unsure != known {
+            self.record(guarded.object, Redo::Nothing, |entry| entry.unsure = unsure);
+            self.journal.flush().await?;
+        }
+        Ok(())
+    }
+
+    /// Comes after a change. One that failed may have been done in part, like one that a crash cut short.
+    pub(super) fn conclude<T>(
+        &self,
+        slot: &Slot<D::File>,
+        guarded: Guarded<D::File>,
+        outcome: &Result<T, DriveError>,
+    ) {
+        if outcome.is_err() {
+            self.table.lock().suspect(guarded.object);
+        }
+        *slot.sums.lock() = if outcome.is_ok() { Checksums::Sound(guarded.sums) } else { Checksums::Unread };
+    }
+}

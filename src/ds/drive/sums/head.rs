@@ -1,0 +1,88 @@
+//! The part of an object's checksums that changes at once: all of them, if the object is small.
+
+use bytes::{Buf, BufMut, Bytes};
+
+use super::block::{BLOCK_BYTES, SUM_BYTES, Sum};
+use crate::layout::ObjectId;
+
+/// A sector, which a power cut does not tear.
+pub const HEAD_BYTES_MAX: usize = 512;
+pub const HEAD_BLOCKS: u64 = 120;
+const FIXED_BYTES: usize = 24;
+const CHECK_BYTES: usize = 4;
+const _: () = assert!(FIXED_BYTES + (HEAD_BLOCKS * SUM_BYTES) as usize <= HEAD_BYTES_MAX);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Head {
+    /// How many bytes the sums cover.
+    pub length: u64,
+    /// Of the sums after the first ones.
+    pub rest_fingerprint: u64,
+    /// Of the last block, if that is not among the first. An append overwrites it in the object's own file.
+    pub last: Sum,
+    /// One for each block, up to [`HEAD_BLOCKS`].
+    pub first: Vec<Sum>,
+}
+
+impl Head {
+    pub fn block_count(&self) -> u64 {
+        self.length.div_ceil(BLOCK_BYTES)
+    }
+
+    pub fn resize(&mut self, length: u64) {
+        self.length = length;
+        self.first.resize(self.block_count().min(HEAD_BLOCKS) as usize, Sum::HOLE);
+    }
+
+    pub fn encode(&self, object: ObjectId) -> Bytes {
+        let mut bytes = Vec::with_capacity(FIXED_BYTES + self.first.len() * SUM_BYTES as usize);
+        bytes.put_u32(0);
+        bytes.put_u64(self.length);
+        bytes.put_u64(self.rest_fingerprint);
+        bytes.put_u32(self.last.0);
+        self.first.iter().for_each(|sum| bytes.put_u32(sum.0));
+        let check = check(object, &bytes);
+        bytes[..CHECK_BYTES].copy_from_slice(&check.to_be_bytes());
+        bytes.into()
+    }
+
+    /// `None` if it is damaged, or another object's.
+    pub fn decode(object: ObjectId, bytes: &[u8]) -> Option<Self> {
+        let mut fixed = bytes.get(..FIXED_BYTES)?;
+        let (expected, length) = (fixed.get_u32(), fixed.get_u64());
+        let count = length.div_ceil(BLOCK_BYTES).min(HEAD_BLOCKS);
+        let bytes = bytes.get(..FIXED_BYTES + (count * SUM_BYTES) as usize)?;
+        (check(object, bytes) == expected).then(|| Self {
+            length,
+            rest_fingerprint: fixed.get_u64(),
+            last: Sum(fixed.get_u32()),
+            first: Sum::decode_all(&bytes[FIXED_BYTES..]).collect(),
+        })
+    }
+}
+
+fn check(object: ObjectId, encoded: &[u8]) -> u32 {
+    xxhash_rust::xxh3::xxh3_64_with_seed(&encoded[CHECK_BYTES..], object.0) as u32
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn only_a_whole_head_of_the_same_object_decodes(length in 0..1u64 << 20, at: usize, noise: Vec<u8>) {
+            let (object, mut head) = (ObjectId(7), Head::default());
+            head.resize(length);
+            let mut bytes = head.encode(object).to_vec();
+            prop_assert_eq!(Head::decode(object, &bytes), Some(head));
+            prop_assert_eq!(Head::decode(ObjectId(8), &bytes), None);
+            let at = at % bytes.len();
+            bytes[at] ^= 1;
+            prop_assert_eq!(Head::decode(object, &bytes), None);
+            prop_assert_eq!(Head::decode(object, &noise), None);
+        }
+    }
+}
