@@ -16,7 +16,7 @@ use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use crate::control::{self, Handler, JoinReply, Link, LinkError, Procedure, QueryReply};
+use crate::control::{self, BackupReply, Handler, JoinReply, Link, LinkError, Procedure, QueryReply};
 use crate::layout::Secret;
 use crate::rpc::net::{Listener, Stream};
 use crate::rpc::{CloseOnDrop, LogLimit, Rejection};
@@ -108,6 +108,7 @@ impl Handler for NotMetadataServer {
         match procedure {
             Procedure::Join => Ok(Encoder::of(&JoinReply::Refused { reason })),
             Procedure::Query => Ok(Encoder::of(&QueryReply::Failed { reason })),
+            Procedure::Backup => Ok(Encoder::of(&BackupReply::Failed { reason })),
             _ => Err(Rejection::ProcedureUnavailable),
         }
     }

@@ -12,17 +12,43 @@ use tokio::time::timeout;
 
 use super::output::{plain, print};
 use crate::config::Config;
-use crate::control::{Link, NoHandler, Query, QueryReply};
+use crate::control::{Link, NoHandler, Query, QueryReply, Request, locate};
 use crate::layout::Secret;
 
 const DEFAULT_CONFIG: &str = "/etc/fanfs/fanfs.yaml";
+const LOCATE_PATIENCE: Duration = Duration::from_secs(4);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
-pub struct Options {
-    /// The configuration file of any node of the cluster
+pub struct ConfigFile {
+    /// The configuration file of a node of the cluster
     #[arg(long, value_name = "FILE", env = "FANFS_CONFIG", default_value = DEFAULT_CONFIG)]
     config: PathBuf,
+}
+
+impl ConfigFile {
+    pub fn load(&self) -> anyhow::Result<Config> {
+        Ok(Config::load(self.path()?)?)
+    }
+
+    pub fn load_to_serve(&self) -> anyhow::Result<Config> {
+        Ok(Config::load_to_serve(self.path()?)?)
+    }
+
+    fn path(&self) -> anyhow::Result<&Path> {
+        if self.config == Path::new(DEFAULT_CONFIG) && matches!(self.config.try_exists(), Ok(false)) {
+            bail!(
+                "there is no {DEFAULT_CONFIG}; name a node's configuration with --config FILE or FANFS_CONFIG"
+            );
+        }
+        Ok(&self.config)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    config: ConfigFile,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -31,12 +57,7 @@ pub struct Options {
 impl Options {
     /// Prints the answer to `query`. JSON is passed on as it came, with any fields that only the server knows.
     pub fn report<R: DeserializeOwned>(&self, query: &Query, render: fn(&R) -> String) -> anyhow::Result<()> {
-        if self.config == Path::new(DEFAULT_CONFIG) && matches!(self.config.try_exists(), Ok(false)) {
-            bail!(
-                "there is no {DEFAULT_CONFIG}; name a node's configuration with --config FILE or FANFS_CONFIG"
-            );
-        }
-        let config = Config::load(&self.config)?;
+        let config = self.config.load()?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let json = runtime.block_on(ask(&addresses(&config), &config.secret, query))?;
         if self.json {
@@ -48,10 +69,9 @@ impl Options {
 
 /// The admin addresses of the metadata servers, as `host:port`.
 fn addresses(config: &Config) -> Vec<String> {
-    match (&config.mds, &config.ds) {
-        (None, Some(ds)) => ds.join.clone(),
-        _ => vec![reachable(config.admin).to_string()],
-    }
+    let own = config.mds.as_ref().map(|_| reachable(config.admin).to_string());
+    let joined = config.ds.iter().flat_map(|ds| &ds.join).filter(|&address| Some(address) != own.as_ref());
+    own.iter().chain(joined).cloned().collect()
 }
 
 fn reachable(mut address: SocketAddr) -> SocketAddr {
@@ -65,10 +85,10 @@ fn reachable(mut address: SocketAddr) -> SocketAddr {
     address
 }
 
-/// Tries each address in turn. If none gives a report, the error says what each did.
-async fn ask(addresses: &[String], secret: &Secret, query: &Query) -> anyhow::Result<Bytes> {
+/// Asks the active server or, failing that, each in turn. If none gives a report, the error says what each did.
+pub async fn ask(addresses: &[String], secret: &Secret, query: &Query) -> anyhow::Result<Bytes> {
     let mut faults = Vec::new();
-    for address in addresses {
+    for address in &locate(addresses, secret, LOCATE_PATIENCE).await {
         let fault = match timeout(ANSWER_TIMEOUT, ask_one(address, secret, query)).await {
             Ok(Ok(QueryReply::Json(json))) => return Ok(json),
             Ok(Ok(QueryReply::Failed { reason })) => {
@@ -85,17 +105,33 @@ async fn ask(addresses: &[String], secret: &Secret, query: &Query) -> anyhow::Re
 }
 
 async fn ask_one(address: &str, secret: &Secret, query: &Query) -> anyhow::Result<QueryReply> {
+    let link = connect_to(address, secret).await?;
+    let _closer = link.connection().clone().close_on_drop();
+    Ok(link.call(query).await?)
+}
+
+async fn connect_to(address: &str, secret: &Secret) -> anyhow::Result<Link> {
     let mut fault = anyhow!("the name has no address");
     for address in tokio::net::lookup_host(address).await? {
         match Link::connect(address, secret, Arc::new(NoHandler)).await {
-            Ok(link) => {
-                let _closer = link.connection().clone().close_on_drop();
-                return Ok(link.call(query).await?);
-            }
+            Ok(link) => return Ok(link),
             Err(error) => fault = error.into(),
         }
     }
     Err(fault)
+}
+
+/// For a command that makes several calls: a link to the active server or, failing that, to one that can say why.
+pub async fn connect(config: &Config) -> anyhow::Result<Link> {
+    let addresses = locate(&addresses(config), &config.secret, LOCATE_PATIENCE).await;
+    let address = addresses.first().context("the configuration names no metadata server")?;
+    let link = connect_to(address, &config.secret).await;
+    link.with_context(|| format!("cannot ask the metadata server at {}", plain(address)))
+}
+
+pub async fn call<R: Request>(link: &Link, request: &R) -> anyhow::Result<R::Reply> {
+    let answer = timeout(ANSWER_TIMEOUT, link.call(request)).await;
+    Ok(answer.map_err(|_| anyhow!("no answer within {} s", ANSWER_TIMEOUT.as_secs()))??)
 }
 
 #[cfg(test)]

@@ -1,11 +1,15 @@
 //! The commands, one to a file. Results go to standard output; logs and the one error to standard error.
 
+mod backup;
 mod cluster;
 mod config;
 mod info;
 mod output;
+mod restore;
 mod serve;
 mod status;
+#[cfg(test)]
+mod tests;
 
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
@@ -14,7 +18,7 @@ use clap::Parser;
 use tracing_subscriber::EnvFilter;
 
 /// `RUST_LOG` is applied on top. The storage engine narrates its routine work at the level `info`.
-const LOG_FILTER: &str = "info,fjall=warn,lsm_tree=warn";
+const LOG_FILTER: &str = "info,fjall=warn,lsm_tree=warn,tokio_postgres=warn";
 
 #[derive(Parser)]
 #[command(name = "fanfs", version, about)]
@@ -28,6 +32,10 @@ enum Command {
     Status(status::Arguments),
     /// Show where a file's data is
     Info(info::Arguments),
+    /// Write a consistent copy of the metadata to a file
+    Backup(backup::Arguments),
+    /// Load a backup into an empty metadata store
+    Restore(restore::Arguments),
     /// Measure any NFSv4.1 server from user space
     Bench(crate::bench::Arguments),
 }
@@ -41,6 +49,8 @@ pub fn run() -> ExitCode {
         Command::Config(command) => config::run(command),
         Command::Status(arguments) => status::run(arguments),
         Command::Info(arguments) => info::run(arguments),
+        Command::Backup(arguments) => backup::run(arguments),
+        Command::Restore(arguments) => restore::run(arguments),
         Command::Bench(arguments) => crate::bench::run(arguments),
     };
     match outcome {

@@ -1,7 +1,8 @@
 //! `fanfs serve`: runs a node's roles until a signal or a fatal error.
 //!
 //! What can be refused comes before what writes: the configuration, then every port, then the locks on the
-//! drives, and only then the store. So a start that fails leaves things as they were.
+//! drives, and only then the store. So a start that fails leaves things as they were. The exception is the
+//! NFS port of a metadata server on a shared store, which is open only while that server is active.
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
@@ -21,7 +22,7 @@ use super::output::{plain, print};
 use crate::admin::{self, Node, NotMetadataServer};
 use crate::config::{self, Config, MdsConfig};
 use crate::ds::DataServer;
-use crate::mds::MetadataServer;
+use crate::mds::Leadership;
 use crate::rpc::net::{self, Listener};
 
 const NFS_PORT: u16 = 2049;
@@ -121,7 +122,9 @@ impl Ports {
     async fn bind(config: &Config) -> anyhow::Result<Self> {
         let bind = |address: Option<SocketAddr>| OptionFuture::from(address.map(Listener::bind));
         Ok(Self {
-            mds: bind(config.mds.as_ref().map(|mds| mds.listen)).await.transpose()?,
+            mds: bind(config.mds.as_ref().filter(|mds| !mds.is_shared()).map(|mds| mds.listen))
+                .await
+                .transpose()?,
             ds: bind(config.ds.as_ref().map(|ds| ds.listen)).await.transpose()?,
             admin: Listener::bind(config.admin).await?,
         })
@@ -130,13 +133,20 @@ impl Ports {
 
 #[derive(Clone, Default)]
 struct Roles {
-    mds: Option<Arc<MetadataServer>>,
+    mds: Option<Arc<Leadership>>,
     ds: Option<Arc<DataServer>>,
 }
 
 impl Roles {
     fn are_ready(&self) -> bool {
-        self.mds.as_ref().is_none_or(|mds| mds.is_ready()) && self.ds.as_ref().is_none_or(|ds| ds.is_ready())
+        match &self.mds {
+            // The clients' address follows this, and must not leave over a data server's trouble.
+            Some(mds) if mds.is_shared() => mds.is_ready(),
+            mds => {
+                mds.as_ref().is_none_or(|mds| mds.is_ready())
+                    && self.ds.as_ref().is_none_or(|ds| ds.is_ready())
+            }
+        }
     }
 }
 
@@ -150,10 +160,9 @@ async fn start(
     if let Some((ds, listener)) = config.ds.as_ref().zip(ports.ds) {
         roles.ds = Some(DataServer::open(config, ds, listener, &registry).await?);
     }
-    if let Some((mds, listener)) = config.mds.as_ref().zip(ports.mds) {
-        let server = MetadataServer::open(mds, &config.secret, &registry).await?;
-        tasks.spawn(server.clone().run(listener, stop.clone()));
-        roles.mds = Some(server);
+    if let Some(mds) = &config.mds {
+        roles.mds =
+            Some(Leadership::start(config, mds, ports.mds, &registry, stop.clone(), &mut tasks).await?);
     }
     if let Some(server) = roles.ds.clone() {
         tasks.spawn(server.run(stop.clone()));
@@ -227,6 +236,13 @@ impl Signals {
             _ = self.interrupt.recv() => {}
         }
     }
+}
+
+/// Serves in this process until `stop`.
+#[cfg(test)]
+pub(super) async fn serve_until(config: Config, stop: CancellationToken) -> anyhow::Result<()> {
+    let (_, tasks) = start(&config, Ports::bind(&config).await?, &stop).await?;
+    tasks.join_all().await.into_iter().collect()
 }
 
 #[cfg(test)]

@@ -23,6 +23,14 @@ fn render(report: &StatusReport) -> String {
         ["files".into(), report.files.to_string()],
         ["clients".into(), report.clients.to_string()],
     ]);
+    if !report.metadata_servers.is_empty() {
+        let heading = ["METADATA SERVER", "STATE", "ADDRESS"].map(String::from);
+        let rows = report
+            .metadata_servers
+            .iter()
+            .map(|mds| [mds.name.clone(), word(mds.state), mds.address.clone()]);
+        text += &format!("\n{}", table([heading].into_iter().chain(rows)));
+    }
     if !report.nodes.is_empty() {
         let heading = ["NODE / DRIVE", "STATE", "USED", "FREE", "SIZE", "ADDRESS"].map(String::from);
         let rows = report

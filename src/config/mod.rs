@@ -7,6 +7,7 @@
 mod document;
 mod error;
 mod files;
+mod postgres;
 mod quickstart;
 mod schema;
 #[cfg(test)]
@@ -22,6 +23,7 @@ use ipnet::IpNet;
 pub use self::error::ConfigError;
 use self::error::Fault;
 use self::files::Folders;
+pub use self::postgres::{PostgresUrl, TlsMode};
 pub use self::quickstart::{parse_allow, parse_listen, quickstart};
 pub use self::values::size as parse_size;
 use crate::layout::{NamespacePath, Rule, Secret};
@@ -60,12 +62,25 @@ impl Config {
 #[derive(Clone, Debug)]
 pub struct MdsConfig {
     pub listen: SocketAddr,
-    /// A folder. It may be missing, but its parent exists.
-    pub store: PathBuf,
+    pub store: StoreLocation,
     pub lease: Duration,
     pub exports: Vec<Export>,
     pub policies: Vec<Rule>,
     pub cache_bytes: u64,
+}
+
+#[derive(Clone, Debug)]
+pub enum StoreLocation {
+    /// It may be missing, but its parent exists.
+    Folder(PathBuf),
+    Postgres(Box<PostgresUrl>),
+}
+
+impl MdsConfig {
+    /// Whether other metadata servers may take this one's place.
+    pub fn is_shared(&self) -> bool {
+        matches!(self.store, StoreLocation::Postgres(_))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

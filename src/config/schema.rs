@@ -11,7 +11,8 @@ use super::document::{Document, Keys, Node, Section};
 use super::error::{Fault, quoted};
 use super::files::{Folder, Folders};
 use super::{
-    ADMIN_PORT, Access, Config, DS_PORT, DsConfig, Engine, Export, MDS_PORT, MdsConfig, Squash, values,
+    ADMIN_PORT, Access, Config, DS_PORT, DsConfig, Engine, Export, MDS_PORT, MdsConfig, PostgresUrl, Squash,
+    StoreLocation, values,
 };
 use crate::layout::{NamespacePath, Rule, Secret, Stripe};
 
@@ -89,8 +90,8 @@ pub fn read(
 
     let mds = mds_section.map(|section| read_mds(&section, base, &mut folders, &mut ports)).transpose()?;
     let admin = top.optional("admin", |text| values::socket_address(text, ADMIN_PORT))?;
-    let mds_admin = mds.as_ref().map(|mds| admin.unwrap_or(SocketAddr::new(mds.listen.ip(), ADMIN_PORT)));
-    let mds_addresses = mds.as_ref().map(|mds| mds.listen).zip(mds_admin);
+    let mds_admin = mds.as_ref().map(|mds| admin.unwrap_or(SocketAddr::new(own_host(mds), ADMIN_PORT)));
+    let mds_addresses = mds.as_ref().zip(mds_admin);
     let ds = ds_section
         .map(|section| read_ds(&section, mds_addresses, base, &mut folders, &mut ports))
         .transpose()?;
@@ -107,6 +108,15 @@ pub fn read(
     let secret =
         top.require("secret_file", "/etc/fanfs/secret")?.parse(|text| read_secret(&base.join(text)))?;
     Ok((Config { name, secret, admin, mds, ds }, folders))
+}
+
+/// Where the node's other ports are by default. A shared store's NFS address may be on another machine.
+fn own_host(mds: &MdsConfig) -> IpAddr {
+    match mds.listen.ip() {
+        host if !mds.is_shared() || host.is_loopback() => host,
+        IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+        IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+    }
 }
 
 pub fn host_name() -> Result<String, Fault> {
@@ -153,8 +163,10 @@ fn read_mds(
         });
     ports.claim("mds.listen", listen, section.line_of("listen"))?;
 
-    let store = section.require("store", "/var/lib/fanfs")?.parse(|text| store_path(text, base))?;
-    folders.store = Some(Folder { path: store.clone(), line: section.line_of("store") });
+    let store = section.require("store", "/var/lib/fanfs")?.parse(|text| store(text, base))?;
+    if let StoreLocation::Folder(path) = &store {
+        folders.store = Some(Folder { path: path.clone(), line: section.line_of("store") });
+    }
     Ok(MdsConfig { listen, store, lease, exports, policies, cache_bytes })
 }
 
@@ -169,15 +181,18 @@ fn only(text: &str, default: &str, feature: &str) -> Result<(), Fault> {
     ))
 }
 
-fn store_path(text: &str, base: &Path) -> Result<PathBuf, Fault> {
-    let suggestion = "name a folder for the embedded store, such as /var/lib/fanfs";
+fn store(text: &str, base: &Path) -> Result<StoreLocation, Fault> {
+    let suggestion = "name a folder, such as /var/lib/fanfs, or write postgresql://USER@HOST/DATABASE";
     // The rest of a URL may hold a password, so no message repeats it.
     match text.split_once("://") {
-        Some(("postgresql" | "postgres", _)) => {
-            Err(Fault::new("a PostgreSQL store is not supported yet", suggestion))
+        Some(("postgresql" | "postgres", rest)) => {
+            Ok(StoreLocation::Postgres(PostgresUrl::parse(rest, base)?.into()))
         }
         Some((scheme, _)) => Err(Fault::new(format!("there is no {} store", quoted(scheme)), suggestion)),
-        None => Ok(local_path(text, base)),
+        None if text.starts_with("postgres") && text.contains('@') || text.contains("password=") => {
+            Err(Fault::new("this is neither a folder nor a URL", suggestion))
+        }
+        None => Ok(StoreLocation::Folder(local_path(text, base))),
     }
 }
 
@@ -290,7 +305,7 @@ fn read_export(node: Node) -> Result<Export, Fault> {
 /// `mds` gives the NFS and admin addresses of a metadata server in the same file.
 fn read_ds(
     section: &Section,
-    mds: Option<(SocketAddr, SocketAddr)>,
+    mds: Option<(&MdsConfig, SocketAddr)>,
     base: &Path,
     folders: &mut Folders,
     ports: &mut Ports,
@@ -299,17 +314,18 @@ fn read_ds(
     let engines = [("auto", Engine::Auto), ("io_uring", Engine::IoUring), ("threads", Engine::Threads)];
     let engine = section.optional("engine", |text| values::choice(text, &engines))?.unwrap_or(Engine::Auto);
 
-    let default_host = mds.map_or(Ipv4Addr::UNSPECIFIED.into(), |(listen, _)| listen.ip());
+    let default_host = mds.map_or(Ipv4Addr::UNSPECIFIED.into(), |(mds, _)| own_host(mds));
     let listen = section.optional("listen", |text| values::socket_address(text, DS_PORT))?;
     let listen = listen.unwrap_or(SocketAddr::new(default_host, DS_PORT));
     ports.claim("ds.listen", listen, section.line_of("listen"))?;
     let advertise = section.optional("advertise", |text| advertised(text, listen.port()))?;
 
     let join = match (section.get("join"), mds) {
-        (None, Some((_, admin))) if admin.ip().is_unspecified() => {
+        // Beside a shared store, clients would be sent to the loopback address that it joined from.
+        (None, Some((mds, admin))) if admin.ip().is_unspecified() && !mds.is_shared() => {
             vec![SocketAddr::from((Ipv4Addr::LOCALHOST, admin.port())).to_string()]
         }
-        (None, Some((_, admin))) => vec![admin.to_string()],
+        (None, Some((_, admin))) if !admin.ip().is_unspecified() => vec![admin.to_string()],
         _ => {
             let peers = section.require("join", "[10.0.0.1:9049]")?;
             let peers = peers.some_items("add the `admin` address of the metadata server")?;

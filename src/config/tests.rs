@@ -66,6 +66,15 @@ fn assert_faults(cases: &[(&str, &str, u32, &str)]) {
 }
 
 #[test]
+fn no_default_follows_the_address_that_moves_between_metadata_servers() {
+    let home = Home::new();
+    let shared = "secret_file: secret\nmds: {listen: 10.0.0.1, store: 'postgresql://me@db/fanfs'}\n";
+    let config = home.load(format!("{shared}ds: {{drives: nvme0, join: mds-1}}")).unwrap();
+    assert!(config.admin.ip().is_unspecified() && config.ds.unwrap().listen.ip().is_unspecified());
+    assert!(home.load(format!("{shared}ds: {{drives: nvme0}}")).unwrap_err().contains("\"join\" is missing"));
+}
+
+#[test]
 fn a_wrong_key_is_named_with_its_line_and_a_suggestion() {
     assert_faults(&[
         ("  lease:", "  laese:", 7, "did you mean `lease`?"),
@@ -122,7 +131,6 @@ fn what_is_not_built_is_refused() {
         ("lease: 90s", "rebuild_after: 5m", 7, refused),
         ("lease: 90s", "volume: scratch", 7, refused),
         ("lease: 90s", "at: /scratch", 7, refused),
-        ("store: store", "store: postgresql://user@host/db", 6, refused),
         ("copies: 1", "copies: 2", 11, refused),
         ("copies: 1", "min_copies: 1", 11, refused),
         ("copies: 1", "write: local", 11, refused),

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use super::{AskRole, Backup, BackupReply, Role};
 use crate::layout::{ClusterId, DriveId, Epoch, FileId, ObjectId, SegmentIndex, Timestamp};
 use crate::xdr::{Decoder, Encoder, List, Xdr, XdrError, xdr_enum, xdr_struct, xdr_union};
 
@@ -49,6 +50,8 @@ procedures! {
     ListObjects = 15 -> ListReply;
     // From a command to the metadata server.
     Query = 20 -> QueryReply;
+    Backup = 40 -> BackupReply;
+    AskRole = 41 -> Role;
 }
 
 xdr_struct! {
@@ -221,6 +224,8 @@ xdr_union! {
         /// Every drive without an identity is new: format those, then join again.
         Format { cluster: ClusterId } = 1,
         Refused { reason: String } = 2,
+        /// Not now: this metadata server is not the active one.
+        Standby { reason: String } = 3,
     }
 
     #[derive(Copy)]

@@ -1,7 +1,9 @@
 //! The authenticated link on the admin port, and the messages that cross it.
 
+mod backup;
 mod handshake;
 mod link;
+mod locate;
 mod messages;
 pub mod metrics;
 mod peers;
@@ -9,7 +11,9 @@ pub mod reports;
 #[cfg(test)]
 mod tests;
 
+pub use backup::{Backup, BackupPage, BackupReply, RowChange};
 pub use handshake::FIRST_BYTE;
 pub use link::{Handler, Link, LinkError, NoHandler};
+pub use locate::{AskRole, Role, locate};
 pub use messages::*;
 pub use peers::Peers;

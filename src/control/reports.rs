@@ -2,11 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Health {
     Ok,
     Degraded,
+    #[default]
     Down,
 }
 
@@ -27,7 +28,25 @@ pub enum DriveState {
     Absent,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum MetadataServerState {
+    Active,
+    Standby,
+    Down,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MetadataServerReport {
+    pub name: String,
+    /// Its admin address.
+    pub address: String,
+    pub state: MetadataServerState,
+    /// Which of `policies` and `exports` are not the active server's.
+    pub differs_in: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct StatusReport {
     pub health: Health,
     /// One sentence for each thing that needs an admin.
@@ -37,6 +56,9 @@ pub struct StatusReport {
     pub total_bytes: u64,
     pub free_bytes: u64,
     pub nodes: Vec<NodeReport>,
+    /// Those that share a store.
+    #[serde(default)]
+    pub metadata_servers: Vec<MetadataServerReport>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -19,11 +19,14 @@ use super::orders::Orders;
 use super::session::{Floor, LeaseKeeper, Session};
 use crate::control::{
     Advertised, HEARTBEAT_INTERVAL, Heartbeat, Join, JoinReply, LEASE, Lease, Link, LinkError, Request,
+    locate,
 };
 use crate::layout::{ClusterId, DriveId, HandleKey, Secret};
 
 const REDIAL_PAUSE_MIN: Duration = Duration::from_millis(100);
 const REDIAL_PAUSE_MAX: Duration = Duration::from_millis(500);
+/// Short, so that a metadata server that hangs does not keep this one from its successor for a whole lease.
+const LOCATE_PATIENCE: Duration = Duration::from_secs(1);
 const WITHHELD_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Membership<D: Disk> {
@@ -56,7 +59,7 @@ impl<D: Disk> Membership<D> {
         let mut pause = REDIAL_PAUSE_MIN;
         let mut last_complaints = HashMap::new();
         loop {
-            for target in self.targets.clone() {
+            for target in locate(&self.targets, &self.secret, LOCATE_PATIENCE).await {
                 let complaint = match self.attempt(&target, workers).await? {
                     Ending::Left(reason) => {
                         tracing::warn!("lost the metadata server at {target:?}: {reason}; holding requests");
@@ -123,7 +126,7 @@ impl<D: Disk> Membership<D> {
         let drives = self.bays.iter().map(Bay::joining).collect();
         let ending = match call(&link, &Join { name: self.name.clone(), address: self.address, drives }).await
         {
-            Err(reason) => Ending::Unreachable(reason),
+            Err(reason) | Ok(JoinReply::Standby { reason }) => Ending::Unreachable(reason),
             Ok(JoinReply::Refused { reason }) => Ending::Refused(reason.replace(char::is_control, " ")),
             Ok(JoinReply::Format { cluster }) if self.bays.iter().any(Bay::is_blank) => {
                 link.connection().close();
@@ -179,11 +182,11 @@ impl<D: Disk> Membership<D> {
                 Err(reason) => return reason,
             };
             tokio::select! {
-            biased;
-                           () = sleep_until(sent_at + pause) => {}
-                           () = self.changed.notified() => {}
-                           () = session.link.connection().closed() => return "the link was closed".into(),
-                       }
+                biased;
+                () = sleep_until(sent_at + pause) => {}
+                () = self.changed.notified() => {}
+                () = session.link.connection().closed() => return "the link was closed".into(),
+            }
         }
     }
 }

@@ -71,7 +71,11 @@ impl<D: Disk> DataServer<D> {
         let membership = Membership {
             name: config.name.clone(),
             secret: config.secret.clone(),
-            address: advertised(ds.advertise, listener.local_addr(), config.mds.is_some()),
+            address: advertised(
+                ds.advertise,
+                listener.local_addr(),
+                config.mds.as_ref().is_some_and(|mds| !mds.is_shared()),
+            ),
             targets: ds.join.clone(),
             bays,
             changed,

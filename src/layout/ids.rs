@@ -61,6 +61,10 @@ impl Epoch {
         Self(u64::from(term.0) << EPOCH_COUNTER_BITS)
     }
 
+    pub fn term(self) -> Term {
+        Term((self.0 >> EPOCH_COUNTER_BITS) as u32)
+    }
+
     pub fn next(self) -> Self {
         Self(self.0 + 1)
     }

@@ -34,7 +34,7 @@ pub struct Core {
     /// Objects that their drive was last heard to have lost.
     pub lost: HashSet<ObjectId>,
     pub progress: watch::Sender<()>,
-    /// When this transaction began.
+    /// When this transaction began, by a clock that skips database outages. Compare it only with itself.
     pub now: Instant,
 }
 
@@ -69,7 +69,7 @@ impl<'a> Patience<'a> {
 impl MetadataServer {
     pub(super) fn lock(&self) -> MutexGuard<'_, Core> {
         let mut core = self.core.lock();
-        core.now = Instant::now();
+        core.now = self.commits.tenure().now();
         core
     }
 

@@ -5,6 +5,7 @@
 //! the data servers. Changes are ordered in memory and committed many at a time; a reply waits for the
 //! commit of whatever it has read or written.
 
+mod backup;
 mod cluster;
 mod core;
 mod data;
@@ -13,6 +14,7 @@ mod exports;
 mod groups;
 #[cfg(test)]
 mod harness;
+mod leadership;
 mod metrics;
 mod namespace;
 mod ops;
@@ -30,16 +32,17 @@ use anyhow::Context;
 use parking_lot::Mutex;
 use prometheus::Registry;
 use tokio::sync::{mpsc, watch};
-use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 
+pub use self::backup::{OfflineStore, Restoration};
 use self::cluster::Cluster;
 use self::core::Core;
 use self::data::{Activities, Proxy};
 use self::error::FsError;
 use self::exports::Exports;
 use self::groups::Groups;
+pub use self::leadership::Leadership;
 use self::metrics::Metrics;
 use self::state::{Callback, State};
 use self::tables::{Table, Tables};
@@ -49,7 +52,7 @@ use crate::config::MdsConfig;
 use crate::layout::{HandleKey, Rule, Secret};
 use crate::rpc::net::Listener;
 use crate::rpc::{self, Limits};
-use crate::store::{Commits, Store};
+use crate::store::{Commits, Store, StoreError};
 
 /// The most that one READ or WRITE carries, which is also the most that Linux sends.
 const IO_BYTES_MAX: u32 = 1 << 20;
@@ -75,8 +78,15 @@ pub struct MetadataServer {
 }
 
 impl MetadataServer {
-    pub async fn open(config: &MdsConfig, secret: &Secret, registry: &Registry) -> anyhow::Result<Arc<Self>> {
-        let store = Store::open(&config.store, config.cache_bytes, registry)?;
+    async fn open(
+        mut store: Store,
+        config: &MdsConfig,
+        secret: &Secret,
+        registry: &Registry,
+    ) -> anyhow::Result<Arc<Self>> {
+        if let Some(hold) = store.hold()? {
+            return Err(StoreError::from(hold).into());
+        }
         let server = Self::on_store(store, config, secret, registry)?;
         server.commits.flush().await?;
         Ok(server)
@@ -93,7 +103,7 @@ impl MetadataServer {
         let (callback_queue, callbacks) = mpsc::unbounded_channel();
         let lease_seconds = config.lease.as_secs() as u32;
         let load = |mut tables: Tables| {
-            let now = Instant::now();
+            let now = commits.tenure().now();
             let volume = Volume::begin_term(&mut tables, lease_seconds, clock::now())?;
             tables.keep();
             let core = Core {

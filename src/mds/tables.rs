@@ -18,6 +18,8 @@ pub enum Table {
     /// The volume's identity and term.
     Volume = b'V',
     Counters = b'C',
+    /// There once the volume has been restored from a backup. By drive: the last restore since which it has joined.
+    Restored = b'R',
     /// By file.
     Inode = b'i',
     /// By folder and name.
@@ -77,6 +79,11 @@ pub struct Tables {
 impl Tables {
     pub fn new(store: Store) -> Self {
         Self { commits: store.commits(), store, depends_on: Sequence::default() }
+    }
+
+    /// For work on rows of any table.
+    pub fn store(&mut self) -> &mut Store {
+        &mut self.store
     }
 
     pub fn get<T: Xdr>(&mut self, key: &Key) -> Result<Option<T>, FsError> {

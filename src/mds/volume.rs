@@ -1,14 +1,44 @@
 //! The volume's identity, and the counters from which its ids come.
 
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, ensure};
+
 use super::error::FsError;
 use super::namespace;
 use super::tables::{Table, Tables};
-use crate::layout::{ClusterId, FileId, ObjectId, Term, Timestamp, VolumeId};
-use crate::xdr::xdr_struct;
+use crate::layout::{ClusterId, DriveId, FileId, ObjectId, Term, Timestamp, VolumeId};
+use crate::xdr::{List, xdr_struct};
 
 pub const ROOT: FileId = VolumeId::ROOT.file(1);
 
+/// A restore sets each counter by the time since the start of 2024, at a rate that no volume keeps up. So it
+/// passes whatever a lost store has issued, even one that was itself restored. The rates last until 2092.
+const ORIGIN: Duration = Duration::from_secs(1_704_067_200);
+const SERIALS_PER_MILLISECOND: u64 = 131;
+const SECONDS_PER_TERM: u64 = 128;
+const AGE_MAX: Duration =
+    Duration::from_secs(SECONDS_PER_TERM << 24).saturating_sub(Duration::from_secs(1 << 25));
+/// A server that keeps failing at its start does outrun the rate of terms. For the rest see `backup::reunion`.
+const TERMS_SKIPPED_MIN: u32 = 1024;
+
 xdr_struct! {
+    /// While this is in the store, the drives may hold objects that are the only copy of data from after a
+    /// backup, and that no row names. Nothing may collect those unless the admin asks.
+    pub struct Restored {
+        pub backup_taken_at: Timestamp,
+        pub restored_at: Timestamp,
+        /// Each restore's range of ids, within which a lost store went on. An older object that it moved to
+        /// another drive is as unknown, but has its old id.
+        pub newer_objects: List<ObjectRange, { usize::MAX }>,
+        pub first_drive: DriveId,
+    }
+
+    pub struct ObjectRange {
+        pub first: ObjectId,
+        pub last: ObjectId,
+    }
+
     pub struct Volume {
         pub cluster: ClusterId,
         /// Signs file handles. It is not the cluster secret, so that handles outlive a change of that.
@@ -29,7 +59,7 @@ xdr_struct! {
 impl Volume {
     /// Begins a new term, in a new volume if the store is empty.
     pub fn begin_term(tables: &mut Tables, lease_seconds: u32, now: Timestamp) -> Result<Self, FsError> {
-        let volume = match tables.get::<Self>(&Table::Volume.key())? {
+        let volume = match tables.volume()? {
             Some(known) => Self {
                 term: Term(known.term.0 + 1),
                 lease_seconds: lease_seconds.max(known.lease_seconds),
@@ -51,13 +81,44 @@ impl Volume {
 
     /// Grace is over, so every client has learnt this term's lease.
     pub fn settle_lease(tables: &mut Tables, lease_seconds: u32) -> Result<(), FsError> {
-        let volume: Self = tables.get(&Table::Volume.key())?.ok_or(FsError::Io)?;
+        let volume = tables.volume()?.ok_or(FsError::Io)?;
         tables.put(&Table::Volume.key(), &Self { lease_seconds, ..volume });
         Ok(())
     }
 }
 
 impl Tables {
+    pub fn volume(&mut self) -> Result<Option<Volume>, FsError> {
+        self.get(&Table::Volume.key())
+    }
+
+    pub fn restored(&mut self) -> Result<Option<Restored>, FsError> {
+        self.get(&Table::Restored.key())
+    }
+
+    /// Takes a volume from a backup past all ids that can have been issued since, and marks it as restored.
+    pub fn leap(&mut self, backup_taken_at: Timestamp, now: SystemTime) -> anyhow::Result<()> {
+        let (volume, counters) = (self.volume()?.context("the backup holds no volume")?, self.counters()?);
+        let age = now.duration_since(UNIX_EPOCH + ORIGIN).unwrap_or_default();
+        let serial = age.as_millis() as u64 * SERIALS_PER_MILLISECOND;
+        ensure!(
+            age < AGE_MAX && serial > counters.last_file.max(counters.last_object),
+            "they are derived from this machine's clock, which is wrong"
+        );
+        let term = Term((volume.term.0 + TERMS_SKIPPED_MIN).max((age.as_secs() / SECONDS_PER_TERM) as u32));
+        // A new key makes clients mount again: what they have cached may be newer than what they would find.
+        self.put(&Table::Volume.key(), &Volume { term, handle_key: rand::random(), ..volume });
+        self.put(&Table::Counters.key(), &Counters { last_file: serial, last_object: serial, ..counters });
+
+        let mut newer_objects = self.restored()?.map(|earlier| earlier.newer_objects).unwrap_or_default();
+        let [first, last] = [counters.last_object + 1, serial].map(|serial| VolumeId::ROOT.object(serial));
+        newer_objects.0.push(ObjectRange { first, last });
+        let first_drive = DriveId(age.as_secs() as u32);
+        let restored = Restored { backup_taken_at, restored_at: now.into(), newer_objects, first_drive };
+        self.put(&Table::Restored.key(), &restored);
+        Ok(())
+    }
+
     pub fn counters(&mut self) -> Result<Counters, FsError> {
         Ok(self.get(&Table::Counters.key())?.unwrap_or_default())
     }

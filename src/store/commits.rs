@@ -8,8 +8,8 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::{SetOnce, oneshot};
 
-use super::StoreError;
 use super::engine::{Change, GROUP_BYTES_MAX, Space, Unit};
+use super::{StoreError, Tenure};
 
 /// A unit's place in the order of commits since the store was opened. The default is always durable.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,6 +30,7 @@ struct Shared {
     free_bytes: AtomicU64,
     is_low: AtomicBool,
     failure: SetOnce<StoreError>,
+    tenure: Tenure,
 }
 
 #[derive(Default)]
@@ -41,9 +42,15 @@ struct Queue {
 }
 
 impl Commits {
-    /// Returns once `sequence` is durable. If its commit fails this never returns, so that nothing
-    /// can be acknowledged by mistake; the server stops on [`Commits::failed`].
+    /// Returns once `sequence` is durable and no other server can have changed the store since. If
+    /// its commit fails this never returns, so that nothing can be acknowledged by mistake; the server
+    /// stops on [`Commits::failed`].
     pub async fn durable(&self, sequence: Sequence) {
+        self.committed(sequence).await;
+        self.0.tenure.held().await;
+    }
+
+    async fn committed(&self, sequence: Sequence) {
         if sequence <= self.last_durable() {
             return;
         }
@@ -62,6 +69,7 @@ impl Commits {
 
     /// Returns once the committer is close enough behind for more work to start.
     pub async fn room(&self) {
+        self.0.tenure.held().await;
         loop {
             // Read first: a backlog seen afterwards then includes the next unit.
             let Sequence(durable) = self.last_durable();
@@ -87,6 +95,10 @@ impl Commits {
         self.0.failure.wait().await.clone()
     }
 
+    pub fn tenure(&self) -> &Tenure {
+        &self.0.tenure
+    }
+
     /// The committer's last look at the disk. Costs no system call.
     pub fn space(&self) -> Space {
         Space {
@@ -95,8 +107,8 @@ impl Commits {
         }
     }
 
-    pub(super) fn new(backlog_bytes_max: usize) -> Self {
-        Self(Arc::new(Shared { backlog_bytes_max, ..Shared::default() }))
+    pub(super) fn new(backlog_bytes_max: usize, tenure: Tenure) -> Self {
+        Self(Arc::new(Shared { backlog_bytes_max, tenure, ..Shared::default() }))
     }
 
     pub(super) fn last_durable(&self) -> Sequence {

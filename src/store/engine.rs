@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{Sequence, StoreError};
+use super::{Sequence, StoreError, Tenure};
 
 pub const KEY_BYTES_MAX: usize = 2_000;
 pub const VALUE_BYTES_MAX: usize = 100_000;
@@ -87,5 +87,9 @@ pub trait Engine: Send + Sync {
     /// How much may be waiting for a commit when [`Space::is_low`] turns true.
     fn backlog_bytes_max(&self) -> usize {
         BACKLOG_BYTES_MAX
+    }
+
+    fn tenure(&self) -> Tenure {
+        Tenure::default()
     }
 }

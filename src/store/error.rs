@@ -3,6 +3,7 @@
 use std::error::Error;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::FORMAT_VERSION;
 
@@ -17,10 +18,30 @@ pub enum StoreError {
          version {FORMAT_VERSION}; run a newer fanfs"
     )]
     NewerFormat { folder: PathBuf, version: u32 },
-    #[error("the metadata store {folder:?} is damaged: {fault}; restore the whole folder from a backup")]
+    #[error("the metadata store {folder:?} is damaged: {fault}; restore a backup into a new folder")]
     Damaged { folder: PathBuf, fault: String },
     #[error("another metadata server has taken over the store")]
     Fenced,
+    #[error("{holder:?} is active on the metadata store; stop every metadata server first")]
+    Leased { holder: String },
+    #[error("the database has not answered for {} s", .0.as_secs())]
+    CutOff(Duration),
+    #[error("the metadata store is closed")]
+    Closed,
+    #[error(
+        "the database has format version {version}, and this fanfs reads up to version \
+         {FORMAT_VERSION}; run a newer fanfs"
+    )]
+    NewerDatabase { version: u32 },
+    #[error(
+        "the database has lost changes that it had acknowledged, as after a failover to an asynchronous \
+         replica; to go on without them, run `fanfs backup --offline` and restore that into a new database"
+    )]
+    Behind,
+    #[error("a restore into the metadata store did not finish; run `fanfs restore` again")]
+    HalfRestored,
+    #[error("another backup has begun, or the metadata changed faster than it was read")]
+    ExportDropped,
     #[error("the metadata store was given a {what} of {bytes} bytes; the limit is {bytes_max}")]
     TooLarge { what: &'static str, bytes: usize, bytes_max: usize },
     #[error("the metadata store could not {action}: {cause}")]

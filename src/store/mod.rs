@@ -9,18 +9,23 @@
 //! changes and the [`Engine`]. A key stays among the uncommitted changes until its last unit is
 //! durable, so whatever the committer is doing to the engine at that moment cannot be seen.
 //!
-//! `docs/store.md` describes the files on disk.
+//! `docs/store.md` describes the engines.
 
+mod archive;
 mod cache;
 mod commits;
 mod committer;
 mod embedded;
 mod engine;
 mod error;
+mod export;
+mod hold;
 #[cfg(test)]
 mod memory;
 mod metrics;
+mod postgres;
 mod scan;
+mod tenure;
 #[cfg(test)]
 mod tests;
 
@@ -33,15 +38,22 @@ use std::thread::JoinHandle;
 use bytes::Bytes;
 use prometheus::Registry;
 
+pub use archive::{ArchiveReader, ArchiveWriter};
 use cache::Cache;
 pub use commits::{Commits, Sequence};
 use committer::Committer;
 use embedded::Embedded;
 use engine::{Change, Engine, Key, Unit};
 pub use error::StoreError;
+use export::Export;
+pub use hold::Hold;
 #[cfg(test)]
 pub use memory::MemoryDisk;
 use metrics::Metrics;
+#[cfg(test)]
+pub use postgres::tests::Database;
+pub use postgres::{Lease, Member, Rival, Roster, SharedStore};
+pub use tenure::Tenure;
 
 /// The version of everything in a store, the metadata server's records included.
 const FORMAT_VERSION: u32 = 1;
@@ -68,6 +80,7 @@ pub struct Store {
     units: VecDeque<Unit>,
     /// The newest unit that the current operation has read from.
     dependency: Sequence,
+    export: Option<Export>,
 }
 
 /// Who runs the committer.
@@ -94,7 +107,7 @@ impl Store {
         driver: impl FnOnce(Committer) -> Result<Driver, StoreError>,
     ) -> Result<Self, StoreError> {
         let metrics = Metrics::register(registry)?;
-        let commits = Commits::new(engine.backlog_bytes_max());
+        let commits = Commits::new(engine.backlog_bytes_max(), engine.tenure());
         let driver = driver(Committer::new(engine.clone(), commits.clone(), metrics.clone())?)?;
         Ok(Self {
             engine,
@@ -106,6 +119,7 @@ impl Store {
             uncommitted: BTreeMap::new(),
             units: VecDeque::new(),
             dependency: Sequence::default(),
+            export: None,
         })
     }
 
@@ -161,6 +175,7 @@ impl Store {
             self.cache.insert(key.clone(), version.clone());
             self.uncommitted.insert(key.clone(), version);
         }
+        self.export = self.export.take().and_then(|export| export.note(&unit.changes));
         self.units.push_back(unit);
         #[cfg(test)]
         if let Driver::AtOnce(committer) = &self.driver {

@@ -97,8 +97,16 @@ impl Process {
         }
     }
 
-    pub fn stop_with(self, signal: Signal) {
+    pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    pub fn has_logged(&self, words: &str) -> bool {
+        self.output("stderr").contains(words)
+    }
+
+    pub fn stop_with(self, signal: Signal) {
+        self.signal(signal);
         self.succeeds();
     }
 

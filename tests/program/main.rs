@@ -1,7 +1,10 @@
 //! The built program, driven as an admin would, on loopback and without privileges.
 
+mod availability;
+mod backup;
 mod bench;
 mod commands;
+mod database;
 mod harness;
 mod malformed;
 mod startup;

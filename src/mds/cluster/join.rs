@@ -149,7 +149,8 @@ impl Cluster {
         };
         let mut drives = Vec::new();
         for (drive, uuid) in join.drives.iter().zip(uuids) {
-            let unused = DriveId(self.drives.keys().next_back().map_or(1, |last| last.0 + 1));
+            let unused = DriveId(self.drives.keys().next_back().map_or(1, |last| last.0 + 1))
+                .max(self.first_new_drive);
             let id = self.drive_with(uuid).map_or(unused, |known| known.record.id);
             let record = DriveRecord { id, uuid, node: join.name.clone(), path: drive.path.clone() };
             tables.put(&Table::Drive.key().number(id.0), &record);

@@ -114,6 +114,8 @@ pub struct Capacity {
 pub struct Cluster {
     nodes: Vec<Node>,
     drives: BTreeMap<DriveId, Drive>,
+    /// Lower ids may have been given out by a store that is lost.
+    first_new_drive: DriveId,
     term_start: Epoch,
     /// Handles below it are refused. It reaches `term_start` only as grace ends, so that a client which has
     /// not noticed the restart can still flush: see [`super::state`]'s layouts on why that matters.
@@ -128,6 +130,7 @@ impl Cluster {
         let mut cluster = Self {
             nodes: Vec::new(),
             drives: BTreeMap::new(),
+            first_new_drive: tables.restored()?.map_or(DriveId(1), |restored| restored.first_drive),
             term_start,
             floor: watch::Sender::new(floor),
             epoch: term_start,

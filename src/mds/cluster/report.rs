@@ -129,6 +129,7 @@ impl Core {
             total_bytes: capacity.total_bytes,
             free_bytes: capacity.free_bytes,
             nodes,
+            metadata_servers: Vec::new(),
         })
     }
 

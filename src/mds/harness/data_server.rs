@@ -177,7 +177,9 @@ impl DataServer {
                     (drive.floor, drive.id) = (floor, Some(drives[0]));
                     return drive.id;
                 }
-                JoinReply::Refused { reason } => panic!("the data server was refused: {reason}"),
+                JoinReply::Refused { reason } | JoinReply::Standby { reason } => {
+                    panic!("the data server was refused: {reason}")
+                }
             }
         }
     }

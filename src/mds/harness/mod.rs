@@ -26,7 +26,7 @@ pub use self::data_server::DataServer;
 pub use self::request::{Request, Results};
 use super::MetadataServer;
 use super::tables::Table;
-use crate::config::{Access, Export, MdsConfig, Squash};
+use crate::config::{Access, Export, MdsConfig, Squash, StoreLocation};
 use crate::control::Link;
 use crate::layout::{NamespacePath, Rule, Secret, Stripe};
 use crate::rpc::net::Listener;
@@ -140,7 +140,7 @@ impl Cluster {
     pub async fn committing(commits: Commits) -> Self {
         let config = MdsConfig {
             listen: NFS_ADDRESS,
-            store: Default::default(),
+            store: StoreLocation::Folder(Default::default()),
             lease: LEASE,
             exports: vec![export("/")],
             policies: vec![Rule { path: export("/").path, stripe: Stripe::from_bytes(SEGMENT_BYTES) }],

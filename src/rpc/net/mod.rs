@@ -47,9 +47,18 @@ pub struct Listener {
 impl Listener {
     /// `[::]` takes IPv4 connections too.
     pub async fn bind(address: SocketAddr) -> anyhow::Result<Self> {
+        Self::bind_patiently(address, false).await
+    }
+
+    /// For an address that may come to this machine only later, once it is seen to serve.
+    pub async fn bind_floating(address: SocketAddr) -> anyhow::Result<Self> {
+        Self::bind_patiently(address, true).await
+    }
+
+    async fn bind_patiently(address: SocketAddr, is_floating: bool) -> anyhow::Result<Self> {
         let deadline = Instant::now() + BIND_PATIENCE;
         loop {
-            let error = match Self::try_bind(address) {
+            let error = match Self::try_bind(address, is_floating) {
                 Ok(listener) => return Ok(listener),
                 Err(error) => error,
             };
@@ -67,7 +76,7 @@ impl Listener {
         }
     }
 
-    fn try_bind(address: SocketAddr) -> io::Result<Self> {
+    fn try_bind(address: SocketAddr, is_floating: bool) -> io::Result<Self> {
         #[cfg(test)]
         if let Some(network) = memory::Network::current() {
             return network.bind(address);
@@ -76,6 +85,10 @@ impl Listener {
         socket.set_reuseaddr(true)?;
         if address.is_ipv6() {
             SockRef::from(&socket).set_only_v6(false)?;
+        }
+        if is_floating {
+            // Linux takes this for IPv6 sockets too.
+            SockRef::from(&socket).set_freebind_v4(true)?;
         }
         socket.bind(address)?;
         let socket = socket.listen(BACKLOG)?;

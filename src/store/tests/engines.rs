@@ -10,7 +10,7 @@ use rand::{RngExt, SeedableRng};
 
 use crate::store::embedded::Embedded;
 use crate::store::engine::{Change, Engine, KEY_BYTES_MAX, VALUE_BYTES_MAX};
-use crate::store::{Driver, MemoryDisk, Store, StoreError};
+use crate::store::{Database, Driver, MemoryDisk, Store, StoreError};
 
 /// Opens the same database each time.
 type Open = dyn Fn() -> Arc<dyn Engine>;
@@ -30,6 +30,11 @@ macro_rules! on_every_engine {
             fn embedded() {
                 let folder = tempfile::tempdir().unwrap();
                 $test(&move || Arc::new(Embedded::open(folder.path(), 1 << 20).unwrap()));
+            }
+
+            #[test]
+            fn postgres() {
+                $test(&Database::new().into_opener());
             }
         }
     )*};

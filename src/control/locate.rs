@@ -1,0 +1,73 @@
+//! Finding the active one among several metadata servers.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::net::lookup_host;
+use tokio::time::timeout;
+
+use super::{Link, NoHandler};
+use crate::layout::Secret;
+use crate::xdr::{xdr_struct, xdr_union};
+
+xdr_struct! {
+    pub struct AskRole(pub ());
+}
+
+xdr_union! {
+    pub enum Role {
+        Active = 0,
+        /// With the admin address of the active one, if it knows of one.
+        Standby { active: Option<String> } = 1,
+    }
+}
+
+/// The admin addresses that are worth a call, as `host:port`: the active server's alone if one of `targets`
+/// is it or knows it. Otherwise those that answer or refuse within `patience`, for what they have to say.
+pub async fn locate(targets: &[String], secret: &Secret, patience: Duration) -> Vec<String> {
+    let mut asks = FuturesUnordered::new();
+    for target in targets {
+        asks.push(async move { (target, timeout(patience, ask(target, secret)).await) });
+    }
+    let (mut prompt, mut hint) = (Vec::new(), None);
+    while let Some((target, answer)) = asks.next().await {
+        match answer {
+            Ok(Some((address, Role::Active))) => return vec![address.to_string()],
+            Ok(Some((_, Role::Standby { active }))) => {
+                hint = hint.or(active.filter(|active| !targets.contains(active)));
+                prompt.insert(0, target.clone());
+            }
+            Ok(None) => prompt.push(target.clone()),
+            Err(_) => {}
+        }
+    }
+    if let Some(hint) = hint
+        && let Ok(Some((address, Role::Active))) = timeout(patience, ask(&hint, secret)).await
+    {
+        return vec![address.to_string()];
+    }
+    if prompt.is_empty() { targets.to_vec() } else { prompt }
+}
+
+/// A name may stand for several servers. The active one's answer goes before the others'.
+async fn ask(target: &str, secret: &Secret) -> Option<(SocketAddr, Role)> {
+    let mut asks = FuturesUnordered::new();
+    for address in lookup_host(target).await.ok()? {
+        asks.push(async move {
+            let link = Link::connect(address, secret, Arc::new(NoHandler)).await.ok()?;
+            let _closer = link.connection().clone().close_on_drop();
+            Some((address, link.call(&AskRole(())).await.ok()?))
+        });
+    }
+    let mut standby = None;
+    while let Some(answer) = asks.next().await {
+        match answer {
+            Some((_, Role::Active)) => return answer,
+            _ => standby = standby.or(answer),
+        }
+    }
+    standby
+}

@@ -1,0 +1,206 @@
+//! A node's metadata role: alone on an embedded store, or on a shared one standing by and leading in turn.
+//!
+//! A successor begins its term only after the old leader's tenure has run out, and a leader answers nothing
+//! outside its tenure. So a data server's last lease from the old leader began before the new term did, and
+//! [`super::cluster`] waits it out as it does after a restart.
+
+mod front;
+mod term;
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use prometheus::core::{Collector, Desc};
+use prometheus::proto::MetricFamily;
+use prometheus::{IntGauge, Registry};
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+use tracing::warn;
+
+use self::term::{Active, Threads};
+use crate::config::{Config, MdsConfig, StoreLocation};
+use crate::layout::Secret;
+use crate::rpc::net::Listener;
+use crate::store::{Lease, Member, Rival, SharedStore, Store, StoreError};
+
+/// How long a stopping leader waits for the database to take changes that nobody has been promised.
+const STOP_PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Leadership {
+    name: String,
+    config: MdsConfig,
+    secret: Secret,
+    shared: Option<SharedStore>,
+    term: Mutex<Option<Active>>,
+}
+
+impl Leadership {
+    /// Adds the role to `tasks`. An embedded store is open when this returns, and is served on `listener`.
+    /// With a shared one there is no listener: the port is opened with each term.
+    pub async fn start(
+        node: &Config,
+        config: &MdsConfig,
+        listener: Option<Listener>,
+        registry: &Registry,
+        stop: CancellationToken,
+        tasks: &mut JoinSet<anyhow::Result<()>>,
+    ) -> anyhow::Result<Arc<Self>> {
+        let shared = match &config.store {
+            StoreLocation::Postgres(url) => Some(SharedStore::new(url, member(node, config))?),
+            StoreLocation::Folder(_) => None,
+        };
+        let (name, secret) = (node.name.clone(), node.secret.clone());
+        let role = Arc::new(Self { name, config: config.clone(), secret, shared, term: Mutex::default() });
+        let is_active =
+            IntGauge::new("fanfs_mds_active", "1 while this metadata server is the one that serves")?;
+        registry.register(Box::new(TermMetrics { role: role.clone(), is_active }))?;
+
+        if let (StoreLocation::Folder(folder), Some(listener)) = (&config.store, listener) {
+            let first = role.begin_alone(folder, &stop).await?;
+            tasks.spawn(role.clone().rule(folder.clone(), first, listener, stop));
+        } else {
+            tasks.spawn(role.clone().share(stop));
+        }
+        Ok(role)
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.active().is_some_and(|active| active.server.is_ready())
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.shared.is_some()
+    }
+
+    /// The term, while its tenure is held.
+    fn active(&self) -> Option<Active> {
+        self.term.lock().clone().filter(|active| active.server.commits.tenure().is_held())
+    }
+
+    async fn begin(
+        &self,
+        threads: &Threads,
+        open: impl FnOnce(&Registry) -> Result<Store, StoreError> + Send + 'static,
+        stop: &CancellationToken,
+    ) -> anyhow::Result<Active> {
+        let active =
+            threads.begin_term(open, self.config.clone(), self.secret.clone(), stop.child_token()).await?;
+        Ok(self.term.lock().insert(active).clone())
+    }
+
+    async fn end(&self, threads: Threads) {
+        let active = self.term.lock().take();
+        threads.end(active).await;
+    }
+
+    async fn begin_alone(
+        &self,
+        folder: &Path,
+        stop: &CancellationToken,
+    ) -> anyhow::Result<(Threads, Active)> {
+        let (threads, folder, cache_bytes) = (Threads::start()?, folder.to_owned(), self.config.cache_bytes);
+        let active =
+            self.begin(&threads, move |registry| Store::open(&folder, cache_bytes, registry), stop).await?;
+        Ok((threads, active))
+    }
+
+    async fn rule(
+        self: Arc<Self>,
+        folder: PathBuf,
+        (mut threads, mut active): (Threads, Active),
+        mut listener: Listener,
+        stop: CancellationToken,
+    ) -> anyhow::Result<()> {
+        loop {
+            let outcome = serve(active, listener).await;
+            self.end(threads).await;
+            if outcome.is_err() || stop.is_cancelled() {
+                return outcome;
+            }
+            listener = Listener::bind(self.config.listen).await?;
+            (threads, active) = self.begin_alone(&folder, &stop).await?;
+        }
+    }
+
+    async fn share(self: Arc<Self>, stop: CancellationToken) -> anyhow::Result<()> {
+        let Some(shared) = &self.shared else { return Ok(()) };
+        let take_turns = async {
+            while let Some(lease) = stop.run_until_cancelled(shared.campaign(Rival::Standby)).await {
+                let Err(error) = self.lead(lease?, &stop).await else { continue };
+                match error.downcast_ref() {
+                    Some(StoreError::Fenced | StoreError::CutOff(_)) => warn!("no longer active: {error:#}"),
+                    _ => return Err(error),
+                }
+            }
+            Ok(())
+        };
+        tokio::select! {
+            outcome = take_turns => outcome,
+            never = shared.attend() => match never {},
+        }
+    }
+
+    async fn lead(&self, lease: Lease, stop: &CancellationToken) -> anyhow::Result<()> {
+        let threads = Threads::start()?;
+        let term = async {
+            let listener = Listener::bind_floating(self.config.listen).await?;
+            let active = self.begin(&threads, lease.opener(self.config.cache_bytes), stop).await?;
+            serve(active, listener).await
+        };
+        let outcome = tokio::select! {
+            // First, since it is the cause of whatever else fails then.
+            biased;
+            cause = lease.tenure().ended() => Err(cause.into()),
+            outcome = term => outcome,
+            () = async { stop.cancelled().await; tokio::time::sleep(STOP_PATIENCE).await } => Ok(()),
+        };
+        let outcome = outcome.map_err(|error| lease.tenure().ending().map_or(error, Into::into));
+        lease.resign();
+        self.end(threads).await;
+        lease.release().await;
+        outcome
+    }
+}
+
+async fn serve(active: Active, listener: Listener) -> anyhow::Result<()> {
+    active.threads.spawn(active.server.run(listener, active.end)).await?
+}
+
+fn member(node: &Config, config: &MdsConfig) -> Member {
+    let digest = |settings: String| blake3::hash(settings.as_bytes()).to_hex()[..16].to_owned();
+    Member {
+        name: node.name.clone(),
+        admin: reachable(node.admin),
+        policies: digest(format!("{:?}", config.policies)),
+        exports: digest(format!("{:?}", config.exports)),
+    }
+}
+
+/// From another machine.
+fn reachable(admin: SocketAddr) -> String {
+    match admin.ip().is_unspecified() {
+        true => format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), admin.port()),
+        false => admin.to_string(),
+    }
+}
+
+/// Each term has a registry of its own, which this shows in the node's.
+struct TermMetrics {
+    role: Arc<Leadership>,
+    is_active: IntGauge,
+}
+
+impl Collector for TermMetrics {
+    fn desc(&self) -> Vec<&Desc> {
+        self.is_active.desc()
+    }
+
+    fn collect(&self) -> Vec<MetricFamily> {
+        self.is_active.set(self.role.is_ready().into());
+        let registry = self.role.term.lock().as_ref().map(|active| active.registry.clone());
+        self.is_active.collect().into_iter().chain(registry.iter().flat_map(Registry::gather)).collect()
+    }
+}

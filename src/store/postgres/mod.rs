@@ -1,0 +1,90 @@
+//! A store in PostgreSQL, which several servers share. The one that holds the [`Lease`] may open it.
+//!
+//! | Table | Holds |
+//! |---|---|
+//! | `fanfs_rows` | The keys and values. |
+//! | `fanfs_head` | Who may commit, and the last commit's number. Every commit locks it. |
+//! | `fanfs_lease` | The holder's beat, apart from the head so that no commit delays it. |
+//! | `fanfs_servers` | The [`Roster`]. |
+
+mod channel;
+mod connection;
+mod engine;
+mod lease;
+mod roster;
+#[cfg(test)]
+pub mod tests;
+mod tls;
+
+use std::convert::Infallible;
+use std::sync::{Arc, LazyLock};
+
+use anyhow::Context;
+use parking_lot::Mutex;
+use tokio::runtime::Runtime;
+
+use self::connection::{Connection, Dialer, Fault};
+pub use self::lease::{Lease, Rival};
+pub use self::roster::{Member, Roster};
+use super::{FORMAT_VERSION, StoreError};
+use crate::config::PostgresUrl;
+
+/// Runs the lease holder's connections. Every other thread may be blocked in a read, or behind one.
+static THREAD: LazyLock<Runtime> = LazyLock::new(|| {
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    builder.worker_threads(1).thread_name("postgres").enable_all().build().expect("a thread can be started")
+});
+
+pub struct SharedStore {
+    dialer: Arc<Dialer>,
+    member: Member,
+    roster: Mutex<Roster>,
+}
+
+impl SharedStore {
+    /// Reads the certificates, and does not connect yet.
+    pub fn new(url: &PostgresUrl, member: Member) -> anyhow::Result<Self> {
+        let dialer = Dialer::new(url).context("cannot set up TLS for the database")?;
+        Ok(Self { dialer: dialer.into(), member, roster: Mutex::default() })
+    }
+
+    pub fn member(&self) -> &Member {
+        &self.member
+    }
+
+    /// Makes the tables if they are missing.
+    pub async fn campaign(&self, rival: Rival) -> Result<Lease, StoreError> {
+        lease::campaign(self.dialer.clone(), self.member.clone(), rival).await
+    }
+
+    /// Keeps this server on the roster, and [`Self::roster`] fresh.
+    pub async fn attend(&self) -> Infallible {
+        roster::attend(&self.dialer, &self.member, &self.roster).await
+    }
+
+    pub fn roster(&self) -> Roster {
+        self.roster.lock().clone()
+    }
+}
+
+async fn make_tables(connection: &mut Connection) -> Result<(), Fault> {
+    // Looking first spares a server the right to create.
+    if !connection.query("SELECT WHERE to_regclass('fanfs_head') IS NOT NULL", &[]).await?.is_empty() {
+        return Ok(());
+    }
+    let identity: i64 = rand::random_range(0..i64::MAX);
+    let single = "single boolean PRIMARY KEY DEFAULT true CHECK (single)";
+    let script = format!(
+        "SELECT pg_advisory_xact_lock(hashtext('fanfs'));
+        CREATE TABLE IF NOT EXISTS fanfs_rows (key bytea PRIMARY KEY, value bytea NOT NULL) WITH (fillfactor = 80);
+        CREATE TABLE IF NOT EXISTS fanfs_head (format integer NOT NULL, identity bigint NOT NULL,
+            owner bigint NOT NULL, epoch bigint NOT NULL, commits bigint NOT NULL, {single});
+        CREATE TABLE IF NOT EXISTS fanfs_lease (beat bigint NOT NULL, owner bigint, name text NOT NULL,
+            admin text NOT NULL, renewed_at timestamptz NOT NULL, {single});
+        CREATE TABLE IF NOT EXISTS fanfs_servers (name text, admin text, policies text NOT NULL,
+            exports text NOT NULL, seen_at timestamptz NOT NULL, PRIMARY KEY (name, admin));
+        INSERT INTO fanfs_head VALUES ({FORMAT_VERSION}, {identity}, 0, 0, 0) ON CONFLICT DO NOTHING;
+        INSERT INTO fanfs_lease VALUES (0, NULL, '', '', now()) ON CONFLICT DO NOTHING"
+    );
+    connection.script(&script).await
+}

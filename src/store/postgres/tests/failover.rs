@@ -1,0 +1,65 @@
+//! A URL with two hosts, of which the replica is promoted.
+
+use super::*;
+
+/// The replica comes first, and must be passed over.
+fn pair() -> (Database, Database, String) {
+    let (primary, replica) = (Database::new(), Database::blank());
+    let copy =
+        ["-D", "data", "--no-sync", "--checkpoint=fast", "--write-recovery-conf", "-d", &primary.url()];
+    replica.run("pg_basebackup", &copy);
+    replica.start();
+    let url = format!("postgresql://fanfs@{},{}/postgres", replica.address, primary.address);
+    (primary, replica, url)
+}
+
+#[test]
+fn a_failover_to_a_synchronous_replica_only_delays_reads_and_commits() {
+    let (primary, replica, url) = pair();
+    primary.sql("ALTER SYSTEM SET synchronous_standby_names = '*'");
+    primary.run("pg_ctl", &["reload"]);
+    until("it is synchronous", || primary.sql("SELECT sync_state FROM pg_stat_replication") == "sync");
+    let (lease, mut store) = lead(&url);
+    commit(&mut store, "a", "before").unwrap();
+
+    primary.crash();
+    stage(&mut store, "b", "during");
+    let reader = std::thread::spawn(move || (store.get(b"a").unwrap(), store));
+    wait(lease.tenure().lapsed());
+    replica.run("pg_ctl", &["promote"]);
+    let (value, mut store) = reader.join().unwrap();
+    assert_eq!(value.unwrap(), "before");
+    commit(&mut store, "c", "after").unwrap();
+    assert_eq!(replica.rows(), "a=before b=during c=after");
+}
+
+#[test]
+fn a_failover_that_loses_commits_is_noticed_and_marks_the_store() {
+    let (primary, replica, url) = pair();
+    let (lease, mut store) = lead(&url);
+    commit(&mut store, "a", "kept").unwrap();
+    let written = primary.sql("SELECT pg_current_wal_flush_lsn()");
+    until("the replica has it", || {
+        replica.sql(&format!("SELECT pg_last_wal_replay_lsn() >= '{written}'")) == "t"
+    });
+    let watcher = shared(&url);
+    let warned = async {
+        while !watcher.roster().warnings.concat().contains("none is synchronous") {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    };
+    wait(async {
+        tokio::select! { () = warned => {}, never = watcher.attend() => match never {} }
+    });
+
+    replica.crash();
+    commit(&mut store, "b", "lost").unwrap();
+    primary.crash();
+    replica.start();
+    replica.run("pg_ctl", &["promote"]);
+    assert!(matches!(commit(&mut store, "c", "refused"), Err(StoreError::Behind)));
+    wait(lease.release());
+    let (_lease, mut store) = lead(&url);
+    assert_eq!(store.hold().unwrap(), Some(crate::store::Hold::Behind));
+    assert_eq!(store.get(b"c").unwrap(), None);
+}

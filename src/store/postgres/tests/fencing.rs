@@ -1,0 +1,55 @@
+//! Rivals for the lease, and commits whose fate the network hides.
+
+use futures_util::FutureExt;
+
+use super::relay::Relay;
+use super::*;
+use crate::store::Sequence;
+
+#[test]
+fn a_commit_whose_answer_is_lost_is_settled_and_never_undoes_a_later_one() {
+    let database = Database::new();
+    let relay = Relay::to(&database);
+    let (_lease, mut store) = lead(&relay.url);
+
+    let caught = relay.catch("arrived");
+    stage(&mut store, "a", "arrived");
+    wait(wait(caught).unwrap().deliver());
+    assert_eq!(database.rows(), "a=arrived");
+    assert!(store.commits().flush().now_or_never().is_none(), "it cannot know yet");
+    relay.set_stalled(false);
+    wait(store.commits().flush()).unwrap();
+
+    let caught = relay.catch("delayed");
+    stage(&mut store, "b", "delayed");
+    let stray = wait(caught).unwrap();
+    relay.set_stalled(false);
+    wait(store.commits().flush()).unwrap();
+    assert_eq!(database.rows(), "a=arrived b=delayed");
+    commit(&mut store, "b", "later").unwrap();
+    wait(stray.deliver());
+    assert_eq!(database.rows(), "a=arrived b=later");
+    commit(&mut store, "c", "next").unwrap();
+}
+
+#[test]
+fn a_holder_that_was_cut_off_has_stopped_answering_before_its_successor_begins() {
+    let database = Database::new();
+    let relay = Relay::to(&database);
+    let (lease, mut store) = lead(&relay.url);
+    commit(&mut store, "a", "old").unwrap();
+
+    let caught = relay.catch("stale");
+    stage(&mut store, "a", "stale");
+    let stray = wait(caught).unwrap();
+    let (_successor, mut new_store) = lead(&database.url());
+    assert!(!lease.tenure().is_held());
+    assert!(store.commits().durable(Sequence::default()).now_or_never().is_none(), "not even from memory");
+
+    wait(stray.deliver());
+    relay.set_stalled(false);
+    assert!(matches!(wait(store.commits().flush()), Err(StoreError::Fenced)));
+    assert!(matches!(wait(lease.tenure().ended()), StoreError::Fenced));
+    commit(&mut new_store, "b", "new").unwrap();
+    assert_eq!(database.rows(), "a=old b=new");
+}

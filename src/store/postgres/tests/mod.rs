@@ -1,0 +1,92 @@
+//! Against a real server.
+
+#[path = "../../../../tests/program/database.rs"]
+mod database;
+mod failover;
+mod fencing;
+mod relay;
+mod security;
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use prometheus::Registry;
+
+pub use self::database::Database;
+use super::*;
+use crate::store::Store;
+use crate::store::engine::Engine;
+
+/// Only ends a hang.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+fn until(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition() {
+        assert!(Instant::now() < deadline, "waited in vain until {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+fn wait<T>(work: impl Future<Output = T>) -> T {
+    THREAD.block_on(async { tokio::time::timeout(PATIENCE, work).await.expect("it never ended") })
+}
+
+fn shared(url: &str) -> SharedStore {
+    let url = PostgresUrl::parse(url.split_once("://").unwrap().1, Path::new("/")).unwrap();
+    SharedStore::new(&url, Member { name: "test".into(), ..Member::default() }).unwrap()
+}
+
+fn campaign(url: &str, rival: Rival) -> Result<Lease, StoreError> {
+    wait(shared(url).campaign(rival))
+}
+
+/// With no cache, so that reads show the database.
+fn lead(url: &str) -> (Lease, Store) {
+    let lease = campaign(url, Rival::Standby).unwrap();
+    let store = lease.opener(0)(&Registry::new()).unwrap();
+    (lease, store)
+}
+
+fn stage(store: &mut Store, key: &str, value: &str) {
+    store.put(key.as_bytes(), value.to_owned().into());
+    store.finish();
+}
+
+fn commit(store: &mut Store, key: &str, value: &str) -> Result<(), StoreError> {
+    stage(store, key, value);
+    wait(store.commits().flush())
+}
+
+impl Database {
+    fn sql(&self, statement: &str) -> String {
+        let (home, port) = (self.home().to_str().unwrap(), self.address.port().to_string());
+        self.run("psql", &["-XAt", "-h", home, "-p", &port, "-U", "fanfs", "-c", statement, "postgres"])
+    }
+
+    /// As `key=value`, with spaces between.
+    fn rows(&self) -> String {
+        self.sql("SELECT string_agg(encode(key, 'escape') || '=' || encode(value, 'escape'), ' ' ORDER BY key) FROM fanfs_rows")
+    }
+
+    /// Each call gives the lease up and wins it again.
+    pub fn into_opener(self) -> impl Fn() -> Arc<dyn Engine> {
+        let held = Mutex::new(None::<Lease>);
+        move || {
+            let mut held = held.lock();
+            held.take().into_iter().for_each(|lease| wait(lease.release()));
+            Arc::new(held.insert(campaign(&self.url(), Rival::Standby).unwrap()).engine())
+        }
+    }
+}
+
+#[test]
+fn a_newer_format_is_refused_by_name() {
+    let database = Database::new();
+    wait(campaign(&database.url(), Rival::Command).unwrap().release());
+    database.sql("UPDATE fanfs_head SET format = 99");
+    assert!(matches!(
+        campaign(&database.url(), Rival::Standby),
+        Err(StoreError::NewerDatabase { version: 99 })
+    ));
+}

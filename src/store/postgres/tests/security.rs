@@ -1,0 +1,69 @@
+//! TLS, passwords and client certificates.
+
+use super::*;
+
+impl Database {
+    /// Makes `NAME.crt` and `NAME.key`.
+    fn certify(&self, name: &str, more: &str) {
+        let key = "-newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes";
+        let words = format!("req -x509 {key} -subj /CN={name} -keyout {name}.key -out {name}.crt {more}");
+        self.run("openssl", &words.split_whitespace().collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn a_url_gets_the_protection_that_it_asks_for_or_fails() {
+    let database = Database::new();
+    let (address, home) = (database.address, database.home().to_str().unwrap());
+    let attempt = |url: String| match campaign(&url, Rival::Command) {
+        Ok(lease) => {
+            wait(lease.release());
+            "connected".to_owned()
+        }
+        Err(error) => error.to_string(),
+    };
+    let outcome = attempt(format!("{}?sslmode=require", database.url()));
+    assert!(outcome.contains("does not support TLS"), "{outcome}");
+
+    let leaf = "-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE";
+    database.certify("ca", "");
+    database.certify("stranger", "");
+    database.certify("server", &format!("{leaf} -addext subjectAltName=IP:{}", address.ip()));
+    database.certify("holder", leaf);
+    database.sql("ALTER ROLE fanfs PASSWORD 'p@ss'; CREATE ROLE holder LOGIN IN ROLE fanfs");
+    let files = [("ssl_ca_file", "ca.crt"), ("ssl_cert_file", "server.crt"), ("ssl_key_file", "server.key")];
+    for (setting, file) in files {
+        database.sql(&format!("ALTER SYSTEM SET {setting} = '{home}/{file}'"));
+    }
+    database.sql("ALTER SYSTEM SET ssl = on");
+    let rules = "local all all trust\nhostssl all holder all cert\nhostssl all all all scram-sha-256\n";
+    std::fs::write(database.home().join("data/pg_hba.conf"), rules).unwrap();
+    database.crash();
+    database.start();
+
+    let (misnamed, socket) = (relay::Relay::to(&database), home.replace('/', "%2F"));
+    let other_name = misnamed.url.split(['@', '/']).nth(3).unwrap();
+    let (user, verified) = ("fanfs:p%40ss", format!("sslmode=verify-full&sslrootcert={home}/ca.crt"));
+    for (url, words) in [
+        (format!("{user}@{address}/postgres"), "connected"),
+        (format!("{user}@{address}/postgres?{verified}"), "connected"),
+        (
+            format!(
+                "holder@{address}/postgres?{verified}&sslcert={home}/holder.crt&sslkey={home}/holder.key"
+            ),
+            "connected",
+        ),
+        (format!("fanfs@{socket}:{}/postgres", address.port()), "connected"),
+        (format!("holder@{address}/postgres?{verified}"), "client certificate"),
+        (format!("{user}@{other_name}/postgres?{verified}"), "not valid for name"),
+        (
+            format!("{user}@{address}/postgres?sslmode=require&sslrootcert={home}/stranger.crt"),
+            "UnknownIssuer",
+        ),
+        (format!("{user}@{address}/postgres?sslmode=disable"), "no encryption"),
+        (format!("fanfs:wrong@{address}/postgres"), "password authentication failed"),
+    ] {
+        let outcome = attempt(format!("postgresql://{url}"));
+        assert!(outcome.contains(words) && !outcome.contains("p@ss"), "{url}: {outcome}");
+    }
+}
