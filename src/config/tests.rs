@@ -246,6 +246,7 @@ fn the_examples_load() {
     };
     assert_eq!(roles(include_str!("../../config/single-machine.yaml")), (true, true));
     assert_eq!(roles(include_str!("../../config/metadata-server.yaml")), (true, false));
+    assert_eq!(roles(include_str!("../../config/shared-store.yaml")), (true, false));
     assert_eq!(roles(include_str!("../../config/data-server.yaml")), (false, true));
 }
 

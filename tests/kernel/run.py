@@ -16,14 +16,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from cases import data, delegations, exports, locks, mounts, namespace, permissions, restarts, servers, space, sparse, suites
+from cases import availability, data, delegations, exports, locks, mounts, namespace, permissions, restarts
+from cases import servers, space, sparse, suites
 from harness.lab import SCRIPTS, Lab
 
 KERNELS = ["6.1", "6.12"]
 CASE_SECONDS_MAX = 600
 LOG_LINES = 15
 # The long ones come first, so that no core is left waiting at the end.
-SUBJECTS = suites, locks, restarts, sparse, data, namespace, permissions, delegations, space, exports, servers, mounts
+SUBJECTS = (
+    suites, availability, locks, restarts, sparse, data, namespace, permissions, delegations, space, exports, servers, mounts
+)
 CASES = {
     f"{module.__name__.removeprefix('cases.')}/{name.removeprefix('case_')}": function
     for module in SUBJECTS
