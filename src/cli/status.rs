@@ -3,7 +3,7 @@
 use super::cluster::Options;
 use super::output::{plain, size, table};
 use crate::control::Query;
-use crate::control::reports::{DriveStatus, NodeReport, StatusReport};
+use crate::control::reports::{DriveStatus, MetadataServerState, NodeReport, StatusReport};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -17,12 +17,16 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
 }
 
 fn render(report: &StatusReport) -> String {
-    let mut text = table([
+    // A standby knows no figures.
+    let is_from_standby =
+        report.metadata_servers.first().is_some_and(|own| own.state != MetadataServerState::Active);
+    let summary = [
         ["health".into(), word(report.health)],
         ["space".into(), format!("{} free of {}", size(report.free_bytes), size(report.total_bytes))],
         ["files".into(), report.files.to_string()],
         ["clients".into(), report.clients.to_string()],
-    ]);
+    ];
+    let mut text = table(summary.into_iter().take(if is_from_standby { 1 } else { usize::MAX }));
     if !report.metadata_servers.is_empty() {
         let heading = ["METADATA SERVER", "STATE", "ADDRESS"].map(String::from);
         let rows = report

@@ -56,7 +56,7 @@ pub struct StatusReport {
     pub total_bytes: u64,
     pub free_bytes: u64,
     pub nodes: Vec<NodeReport>,
-    /// Those that share a store.
+    /// Those that share a store, with the one that answers first.
     #[serde(default)]
     pub metadata_servers: Vec<MetadataServerReport>,
 }

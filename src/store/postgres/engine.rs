@@ -9,7 +9,7 @@ use tokio::sync::Mutex;
 use tokio_postgres::types::{FromSql, ToSql};
 
 use super::THREAD;
-use super::channel::{Channel, Claim};
+use super::channel::{Channel, Claim, Purpose};
 use super::connection::Fault;
 use crate::store::engine::{Change, Engine, Epoch, KEY_BYTES_MAX, Row, Space};
 use crate::store::{StoreError, Tenure};
@@ -42,7 +42,7 @@ pub struct Postgres {
 
 impl Postgres {
     pub fn new(claim: Arc<Claim>) -> Self {
-        let channel = || Arc::new(Mutex::new(Channel::new(claim.clone())));
+        let channel = || Arc::new(Mutex::new(Channel::new(claim.clone(), Purpose::Rows)));
         Self { reader: channel(), writer: channel(), claim }
     }
 }

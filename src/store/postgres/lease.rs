@@ -7,9 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use prometheus::Registry;
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::channel::{Channel, Claim};
+use super::channel::{Channel, Claim, Instance, Purpose};
 use super::connection::{Connection, Dialer, Fault, RETRY_PAUSE};
 use super::engine::Postgres;
 use super::{Member, THREAD, make_tables};
@@ -29,7 +30,8 @@ const TAKE: &str = "
         UPDATE fanfs_lease SET owner = $1, beat = beat + 1, name = $3, admin = $4, renewed_at = now()
         WHERE beat = $2 RETURNING 1
     )
-    UPDATE fanfs_head SET owner = $1 WHERE EXISTS (SELECT FROM lease) RETURNING identity, commits";
+    UPDATE fanfs_head SET owner = $1 WHERE EXISTS (SELECT FROM lease)
+    RETURNING identity, commits, pg_postmaster_start_time()";
 const RENEW: &str = "UPDATE fanfs_lease SET beat = beat + 1, renewed_at = now() WHERE owner = $1 RETURNING 1";
 const RELEASE: &str = "UPDATE fanfs_lease SET owner = NULL, beat = beat + 1 WHERE owner = $1";
 
@@ -117,6 +119,7 @@ impl Campaign {
             identity: head.try_get(0)?,
             owner: self.owner,
             commits: head.try_get::<_, i64>(1)?.into(),
+            primary: watch::Sender::new(Instance(head.try_get(2)?)),
             tenure: Tenure::begin(asked_at),
         });
         THREAD.spawn(keep(claim.clone()));
@@ -125,7 +128,7 @@ impl Campaign {
 }
 
 async fn keep(claim: Arc<Claim>) {
-    let mut channel = Channel::new(claim.clone());
+    let mut channel = Channel::new(claim.clone(), Purpose::Lease);
     let cause = loop {
         let asked_at = Instant::now();
         match timeout(OUTAGE_MAX, channel.query(RENEW, &[&claim.owner])).await {

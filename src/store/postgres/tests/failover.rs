@@ -13,6 +13,29 @@ fn pair() -> (Database, Database, String) {
     (primary, replica, url)
 }
 
+fn await_replay(primary: &Database, replica: &Database) {
+    let written = primary.sql("SELECT pg_current_wal_flush_lsn()");
+    until("the replica has it", || {
+        replica.sql(&format!("SELECT pg_last_wal_replay_lsn() >= '{written}'")) == "t"
+    });
+}
+
+#[test]
+fn nothing_is_read_from_a_former_primary_that_still_answers() {
+    let (primary, replica, url) = pair();
+    let (_lease, mut store) = lead(&url);
+    commit(&mut store, "a", "old").unwrap();
+    assert_eq!(store.scan(b"a", b"a", 1).unwrap()[0].1, "old");
+    primary.sql("ALTER SYSTEM SET default_transaction_read_only = on");
+    primary.run("pg_ctl", &["reload"]);
+    until("it takes no writes", || primary.sql("SHOW transaction_read_only") == "on");
+    await_replay(&primary, &replica);
+    replica.run("pg_ctl", &["promote"]);
+    commit(&mut store, "a", "new").unwrap();
+    assert_eq!(store.scan(b"a", b"a", 1).unwrap()[0].1, "new");
+    assert_eq!(primary.rows(), "a=old");
+}
+
 #[test]
 fn a_failover_to_a_synchronous_replica_only_delays_reads_and_commits() {
     let (primary, replica, url) = pair();
@@ -38,10 +61,7 @@ fn a_failover_that_loses_commits_is_noticed_and_marks_the_store() {
     let (primary, replica, url) = pair();
     let (lease, mut store) = lead(&url);
     commit(&mut store, "a", "kept").unwrap();
-    let written = primary.sql("SELECT pg_current_wal_flush_lsn()");
-    until("the replica has it", || {
-        replica.sql(&format!("SELECT pg_last_wal_replay_lsn() >= '{written}'")) == "t"
-    });
+    await_replay(&primary, &replica);
     let watcher = shared(&url);
     let warned = async {
         while !watcher.roster().warnings.concat().contains("none is synchronous") {
