@@ -191,7 +191,7 @@ xdr_enum! {
         Healthy = 0,
         /// Refuses writes for lack of space.
         Full = 1,
-        /// Serves nothing: its journal cannot be written, or its identity file is gone.
+        /// Serves nothing: its journal cannot be written, its identity file is gone, or its disk hangs.
         Failed = 2,
     }
 

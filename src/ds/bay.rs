@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, bail};
 use futures_util::future::try_join_all;
+use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::Notify;
 
@@ -28,6 +29,8 @@ pub struct Bay<D: Disk> {
     /// Set from reading the folder until it is recovered.
     loaded: Option<Loaded<D>>,
     drive: Option<Arc<Drive<D>>>,
+    /// Of a drive that hung. It takes over at the next join.
+    successor: Arc<Mutex<Option<Arc<Drive<D>>>>>,
 }
 
 /// Locks and reads the folders, and changes nothing in them.
@@ -81,7 +84,7 @@ impl<D: Disk> Bay<D> {
         setting: Setting,
     ) -> anyhow::Result<Self> {
         let loaded = Loaded::read(disk.clone()).await.with_context(|| format!("drive {:?}", setting.path))?;
-        Ok(Self { disk, filesystem, journal_bytes, setting, loaded, drive: None })
+        Ok(Self { disk, filesystem, journal_bytes, setting, loaded, drive: None, successor: Arc::default() })
     }
 
     pub fn path(&self) -> &str {
@@ -109,10 +112,30 @@ impl<D: Disk> Bay<D> {
     /// Recovers the drive and sets it running, unless it is blank or runs already.
     pub async fn start(&mut self, workers: &Workers) {
         if let Some(loaded) = self.loaded.take() {
-            let drive = Arc::new(loaded.recover(self.setting.clone()).await);
+            let mut drive = Arc::new(loaded.recover(self.setting.clone()).await);
             self.drive = Some(drive.clone());
-            workers.spawn(async move { drive.run().await });
+            let (successor, changed) = (self.successor.clone(), self.setting.changed.clone());
+            workers.spawn(async move {
+                drive.run().await;
+                while let Some(revived) = drive.revive().await {
+                    drive = Arc::new(revived);
+                    if drive.failure().is_none() {
+                        *successor.lock() = Some(drive.clone());
+                        changed.notify_one();
+                    }
+                    drive.run().await;
+                }
+            });
         }
+        if let Some(successor) = self.successor.lock().take() {
+            tracing::info!("drive {:?} answers again", self.setting.path);
+            self.drive = Some(successor);
+        }
+    }
+
+    /// Whether a drive that hung could serve again, if the node joined anew.
+    pub fn has_revived(&self) -> bool {
+        self.successor.lock().is_some()
     }
 
     pub fn joining(&self) -> JoiningDrive {

@@ -167,6 +167,9 @@ impl<D: Disk> Membership<D> {
     /// Returns why the link is of no more use.
     async fn keep_lease(&self, session: Arc<Session<D>>, ids: &[DriveId]) -> String {
         loop {
+            if self.bays.iter().any(Bay::has_revived) {
+                return "this node joins anew, with a drive that answers again".into();
+            }
             let drives = self.bays.iter().zip(ids).filter_map(|(bay, &id)| bay.report(id)).collect();
             // The metadata server counts from later than this, so the lease ends here first.
             let sent_at = Instant::now();

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::{Mutex, MutexGuard};
@@ -16,6 +17,18 @@ use super::{Disk, DiskSpace, Durability, FileStatus, IfMissing, zero_data};
 use crate::control::Sought;
 
 const SECTOR_BYTES: usize = 512;
+const STALL_POLL: Duration = Duration::from_millis(100);
+
+/// Which operations wait. Each includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stall {
+    Nothing,
+    /// As on a disk with much to write.
+    Syncs,
+    /// As on a dead disk whose pages are all cached.
+    SyncedWrites,
+    Everything,
+}
 
 #[derive(Clone, PartialEq)]
 enum Change {
@@ -40,15 +53,18 @@ struct Inode {
     cached: Vec<u8>,
     durable: Vec<u8>,
     unsynced: Vec<Change>,
-    /// Reads of this byte fail, until the file is cut before it.
+    /// Reads of this byte fail, until it is written or cut off.
     unreadable: Option<usize>,
 }
 
 impl Inode {
     fn change(&mut self, change: Change) {
         change.apply(&mut self.cached);
+        self.unreadable = self.unreadable.filter(|at| match &change {
+            Change::Write(offset, data) => !(*offset..offset + data.len()).contains(at),
+            Change::Resize(length) => at < length,
+        });
         self.unsynced.push(change);
-        self.unreadable = self.unreadable.filter(|&at| at < self.cached.len());
     }
 
     fn read(&self, bytes: &[u8], offset: u64, length: usize) -> io::Result<Vec<u8>> {
@@ -77,6 +93,7 @@ pub struct State {
     pub refuses_growth: bool,
     /// The next sync of a file drops its unsynced changes and says so, once.
     pub fails_a_sync: bool,
+    pub stall: Stall,
 }
 
 #[derive(Clone)]
@@ -99,6 +116,7 @@ impl MemoryDisk {
             available_bytes: 1 << 30,
             refuses_growth: false,
             fails_a_sync: false,
+            stall: Stall::Nothing,
         };
         Self { state: Arc::new(Mutex::new(state)), halt: Arc::default(), attached_in: None }
     }
@@ -170,12 +188,32 @@ impl MemoryDisk {
         inode.durable.clone_from(&inode.cached);
     }
 
+    /// Flips a bit on the medium. The cache keeps the right one until the next power cut.
+    pub fn rot(&self, name: &str, at: usize) {
+        let state = &mut *self.state();
+        let inode = &mut state.inodes[state.names[name]];
+        inode.sync();
+        inode.durable[at] ^= 1;
+    }
+
+    pub fn make_unreadable(&self, name: &str, at: usize) {
+        let state = &mut *self.state();
+        state.inodes[state.names[name]].unreadable = Some(at);
+    }
+
+    async fn wait_out(&self, stall: Stall) {
+        while self.state().stall >= stall {
+            tokio::time::sleep(STALL_POLL).await;
+        }
+    }
+
     /// Lets other work overtake this operation.
     async fn step(&self) {
         let turns = self.state().random.random_range(0..4);
         for _ in 0..turns {
             tokio::task::yield_now().await;
         }
+        self.wait_out(Stall::Everything).await;
         if self.attached_in.is_some_and(|generation| generation != self.state().generation) {
             return std::future::pending().await;
         }
@@ -233,6 +271,9 @@ impl Disk for MemoryDisk {
         chunks: Vec<Bytes>,
         durability: Durability,
     ) -> io::Result<()> {
+        if durability == Durability::Synced {
+            self.wait_out(Stall::SyncedWrites).await;
+        }
         let data = Bytes::from(chunks.concat());
         let (end, change) = (offset as usize + data.len(), Change::Write(offset as usize, data));
         self.operate(|state| {
@@ -279,6 +320,7 @@ impl Disk for MemoryDisk {
     }
 
     async fn sync(&self, &file: &usize) -> io::Result<()> {
+        self.wait_out(Stall::Syncs).await;
         self.operate(|state| {
             if std::mem::take(&mut state.fails_a_sync) {
                 state.inodes[file].unsynced.clear();
@@ -338,6 +380,7 @@ impl Disk for MemoryDisk {
     }
 
     async fn sync_all(&self) -> io::Result<()> {
+        self.wait_out(Stall::Syncs).await;
         self.operate(|state| {
             state.inodes.iter_mut().for_each(Inode::sync);
             state.durable_names.clone_from(&state.names);

@@ -3,6 +3,7 @@
 mod local;
 #[cfg(test)]
 pub mod memory;
+mod watched;
 
 use std::io;
 use std::ops::Range;
@@ -10,6 +11,7 @@ use std::ops::Range;
 use bytes::Bytes;
 
 pub use self::local::LocalDisk;
+pub use self::watched::{GivenUp, Watched};
 pub use super::engine::Durability;
 use crate::control::Sought;
 

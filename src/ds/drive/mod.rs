@@ -16,6 +16,7 @@ mod intents;
 mod objects;
 mod recovery;
 mod resum;
+mod revival;
 mod space;
 mod sums;
 mod table;
@@ -38,7 +39,7 @@ use self::space::Space;
 pub use self::space::journal_bytes;
 use self::sums::Packs;
 use self::table::Table;
-use super::disk::Disk;
+use super::disk::{Disk, GivenUp, Watched};
 use super::journal::{Closed, Entry, Journal, Record, Redo, Shape};
 use super::metrics::DriveMetrics;
 use crate::control::{DriveCondition, DriveIdentity};
@@ -60,7 +61,14 @@ pub enum DriveError {
     #[error("the drive has failed")]
     Failed,
     #[error(transparent)]
-    Io(#[from] io::Error),
+    Io(io::Error),
+}
+
+impl From<io::Error> for DriveError {
+    fn from(error: io::Error) -> Self {
+        let is_given_up = error.get_ref().is_some_and(|cause| cause.is::<GivenUp>());
+        if is_given_up { Self::Failed } else { Self::Io(error) }
+    }
 }
 
 impl From<Closed> for DriveError {
@@ -97,6 +105,12 @@ impl TableLimits {
     }
 }
 
+enum Failure {
+    /// It ends if the disk answers again.
+    Hang,
+    Lasting(String),
+}
+
 pub struct Health {
     pub condition: DriveCondition,
     pub total_bytes: u64,
@@ -104,17 +118,17 @@ pub struct Health {
 }
 
 pub struct Drive<D: Disk> {
-    disk: D,
+    disk: Watched<D>,
     identity: DriveIdentity,
     setting: Setting,
     limits: TableLimits,
-    journal: Journal<D>,
-    packs: Packs<D>,
+    journal: Journal<Watched<D>>,
+    packs: Packs<Watched<D>>,
     /// Records are appended under this lock, so the journal has them in the table's order.
     table: Mutex<Table>,
     descriptors: Mutex<Descriptors<D::File>>,
     space: Mutex<Space>,
-    failure: OnceLock<String>,
+    failure: OnceLock<Failure>,
     intents: Semaphore,
     checkpointing: tokio::sync::Mutex<()>,
     checkpoint_wanted: Notify,
@@ -134,7 +148,10 @@ impl<D: Disk> Drive<D> {
     }
 
     pub fn failure(&self) -> Option<&str> {
-        self.failure.get().map(String::as_str)
+        self.failure.get().map(|failure| match failure {
+            Failure::Hang => "its disk does not answer",
+            Failure::Lasting(reason) => reason.as_str(),
+        })
     }
 
     pub fn health(&self) -> Health {
@@ -149,10 +166,19 @@ impl<D: Disk> Drive<D> {
     }
 
     fn fail(&self, what: &str, cause: impl Display) -> DriveError {
-        if self.failure.set(format!("{what}: {cause}")).is_ok() {
-            let path = &self.setting.path;
-            tracing::error!("drive {path:?} serves nothing until this server is restarted: {what}: {cause}");
+        self.stop_serving(Failure::Lasting(format!("{what}: {cause}")))
+    }
+
+    fn stop_serving(&self, failure: Failure) -> DriveError {
+        let until = match failure {
+            Failure::Hang => "for now",
+            Failure::Lasting(_) => "until this server is restarted",
+        };
+        if self.failure.set(failure).is_ok() {
+            let (path, reason) = (&self.setting.path, self.failure().unwrap_or_default());
+            tracing::error!("drive {path:?} serves nothing {until}: {reason}");
             self.journal.close();
+            self.disk.give_up();
             self.setting.changed.notify_one();
         }
         DriveError::Failed

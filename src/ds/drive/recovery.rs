@@ -16,7 +16,7 @@ use super::sums::Packs;
 use super::table::Table;
 use super::{Drive, DriveError, PARALLEL_OBJECTS_MAX, Setting, TableLimits};
 use crate::control::DriveIdentity;
-use crate::ds::disk::{Disk, Durability, IfMissing};
+use crate::ds::disk::{Disk, Durability, IfMissing, Watched};
 use crate::ds::journal::{self, End, Journal, Record, Redo, Shape};
 use crate::layout::ObjectId;
 
@@ -25,12 +25,12 @@ const OBJECTS_PER_OPEN_PACK: usize = 16;
 /// A drive that has been read and not yet changed.
 pub struct Loaded<D: Disk> {
     disk: D,
-    identity: DriveIdentity,
+    pub(super) identity: DriveIdentity,
     shape: Shape,
     journal_name: &'static str,
     journal_file: D::File,
     end: End,
-    table: Table,
+    pub(super) table: Table,
     redo: BTreeMap<ObjectId, Vec<Redo>>,
 }
 
@@ -62,19 +62,26 @@ impl<D: Disk> Loaded<D> {
                 }
             }
         }
-        table.unsure_objects().into_iter().for_each(|object| table.suspect(object));
         Ok(Some(Self { disk, identity, shape, journal_name, journal_file, end, table, redo: plans }))
     }
 
     /// If recovery fails, so does the drive, and the server's other drives go on.
     pub async fn recover(mut self, setting: Setting) -> Drive<D> {
+        let (journal_name, plans) = (self.journal_name, std::mem::take(&mut self.redo));
+        let drive = self.into_drive(setting);
+        drive.prepare(drive.restore(journal_name, plans)).await;
+        drive
+    }
+
+    pub(super) fn into_drive(mut self, setting: Setting) -> Drive<D> {
         let limits = TableLimits::new(self.shape, setting.closed_entries_max);
         self.table.shrink(limits.closed_max);
-        let syncs = setting.metrics.journal_syncs.clone();
-        let drive = Drive {
-            journal: Journal::resume(self.disk.clone(), self.journal_file, self.shape, self.end, syncs),
-            packs: Packs::new(self.disk.clone(), setting.descriptors_max.div_ceil(OBJECTS_PER_OPEN_PACK)),
-            disk: self.disk,
+        self.table.unsure_objects().into_iter().for_each(|object| self.table.suspect(object));
+        let (disk, syncs) = (Watched::new(self.disk), setting.metrics.journal_syncs.clone());
+        Drive {
+            journal: Journal::resume(disk.for_journal(), self.journal_file, self.shape, self.end, syncs),
+            packs: Packs::new(disk.clone(), setting.descriptors_max.div_ceil(OBJECTS_PER_OPEN_PACK)),
+            disk,
             identity: self.identity,
             limits,
             table: Mutex::new(self.table),
@@ -85,11 +92,7 @@ impl<D: Disk> Loaded<D> {
             intents: Semaphore::new(PARALLEL_OBJECTS_MAX),
             checkpointing: tokio::sync::Mutex::new(()),
             checkpoint_wanted: Notify::new(),
-        };
-        if let Err(error) = drive.restore(self.journal_name, self.redo).await {
-            drive.fail("cannot recover", error);
         }
-        drive
     }
 }
 
@@ -112,7 +115,15 @@ fn plan(steps: &mut Vec<Redo>, redo: Redo) {
 }
 
 impl<D: Disk> Drive<D> {
-    async fn restore(
+    pub(super) async fn prepare(&self, recovery: impl Future<Output = Result<(), DriveError>>) {
+        tokio::select! {
+            biased;
+            _ = self.fail_on_hang() => {}
+            recovered = recovery => drop(recovered.map_err(|error| self.fail("cannot recover", error))),
+        }
+    }
+
+    pub(super) async fn restore(
         &self,
         journal_name: &str,
         plans: BTreeMap<ObjectId, Vec<Redo>>,
@@ -131,10 +142,12 @@ impl<D: Disk> Drive<D> {
             for step in steps {
                 self.redo(object, step).await?;
             }
+            self.table.lock().finish(object);
             if has_writes && !self.table.lock().is_suspect(object) {
                 self.sum_redone_writes(object).await?;
             }
         }
+        self.disk.prepare_pulse().await;
         // This also syncs what a killed server left unstable, so that a file's length can be trusted.
         self.checkpoint().await?;
         self.look_at_space()

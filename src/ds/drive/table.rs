@@ -11,7 +11,7 @@ use super::sums::Change;
 use crate::ds::journal::{Blocks, Entry, Record, Redo};
 use crate::layout::{Epoch, ObjectId};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Table {
     entries: HashMap<ObjectId, Entry>,
     open_count: usize,
@@ -80,6 +80,10 @@ impl Table {
 
     pub fn finish(&mut self, object: ObjectId) {
         self.unfinished.remove(&object);
+    }
+
+    pub fn unfinished(&self) -> impl Iterator<Item = (ObjectId, Redo)> {
+        self.unfinished.iter().map(|(&object, redo)| (object, redo.clone()))
     }
 
     pub fn head(&self, object: ObjectId) -> Option<Bytes> {

@@ -22,8 +22,12 @@ const TRIAL: &str = "trial";
 impl<D: Disk> Drive<D> {
     /// Must run for as long as the drive is used. Returns if it fails.
     pub async fn run(&self) {
+        if self.failure().is_some() {
+            return;
+        }
         tokio::select! {
             biased;
+            _ = self.fail_on_hang() => {}
             error = self.journal.write_frames() => drop(self.fail("cannot write its journal", error)),
             _ = self.take_checkpoints() => {}
             _ = self.watch() => {}

@@ -21,8 +21,9 @@ pub use self::operation::{Durability, Operation};
 use self::ring::Ring;
 use crate::config::Engine;
 
-/// How many operations of one worker may wait for the disk at once. Parallel syncs share a cache flush.
-const BLOCKED_THREADS_MAX: u32 = 64;
+/// How many operations of one worker may wait for the disk at once. Well above what one drive may
+/// have in progress, so that a drive that hangs leaves threads for the others.
+const BLOCKED_THREADS_MAX: u32 = 512;
 
 /// Carries out `operation`, and returns it with the count of bytes that it moved.
 pub async fn perform(mut operation: Operation) -> io::Result<(Operation, usize)> {

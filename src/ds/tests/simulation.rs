@@ -1,14 +1,15 @@
 //! The whole server on disks and a network in memory.
 
 use super::*;
-use crate::control::{ListObjects, ListReply, Peers};
+use crate::control::{DriveCondition, ListObjects, ListReply, Peers};
+use crate::ds::disk::memory::Stall;
 use crate::ds::simulated::{MemoryDisk, SimulatedServer};
 use crate::rpc::net::memory::Network;
 use crate::xdr::nfs3::{Procedure, ReadArgs, ReadOk, Stability, WriteArgs, WriteOk};
 use crate::xdr::{self, Encoder};
 
 #[tokio::test(start_paused = true)]
-async fn a_simulated_server_keeps_a_stable_write_through_a_power_cut() {
+async fn a_simulated_server_keeps_a_stable_write_through_a_power_cut_and_a_hang() {
     let _network = Network::install();
     let (mds, disks, peers) = (MockMds::start().await, [MemoryDisk::new(1)], Peers::default());
     let address = SocketAddr::from(([127, 0, 0, 2], 2050));
@@ -29,6 +30,11 @@ async fn a_simulated_server_keeps_a_stable_write_through_a_power_cut() {
     server.cut_power();
 
     let server = start().await;
+    disks[0].state().stall = Stall::Everything;
+    until(|| mds.script().reports[0].condition == DriveCondition::Failed).await;
+    assert!(server.is_ready());
+    disks[0].state().stall = Stall::Nothing;
+    until(|| mds.script().reports[0].condition == DriveCondition::Healthy).await;
     let read = Encoder::of(&ReadArgs { handle: signed(), offset, count: 4 });
     assert_eq!(peers.call::<ReadOk>(address, Procedure::Read, read).await.unwrap().0.unwrap().data, "kept");
     let listing = mds.link().call(&ListObjects { drive: DriveId(0), cursor: None }).await.unwrap();

@@ -7,7 +7,8 @@ use crate::layout::ObjectId;
 
 /// A sector, which a power cut does not tear.
 pub const HEAD_BYTES_MAX: usize = 512;
-pub const HEAD_BLOCKS: u64 = 120;
+/// In unit tests, so few that their small objects have a rest too.
+pub const HEAD_BLOCKS: u64 = if cfg!(test) { 1 } else { 120 };
 const FIXED_BYTES: usize = 24;
 const CHECK_BYTES: usize = 4;
 const _: () = assert!(FIXED_BYTES + (HEAD_BLOCKS * SUM_BYTES) as usize <= HEAD_BYTES_MAX);
@@ -73,7 +74,7 @@ mod tests {
 
     proptest! {
         #[test]
-        fn only_a_whole_head_of_the_same_object_decodes(length in 0..1u64 << 20, at: usize, noise: Vec<u8>) {
+        fn only_a_whole_head_of_the_same_object_decodes(length in 0..3 * BLOCK_BYTES, at: usize, noise: Vec<u8>) {
             let (object, mut head) = (ObjectId(7), Head::default());
             head.resize(length);
             let mut bytes = head.encode(object).to_vec();

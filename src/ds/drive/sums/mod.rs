@@ -57,6 +57,15 @@ fn place_of(blocks: &Range<u64>) -> Range<u64> {
     start..end
 }
 
+fn digest(length: u64, fingerprint: u64) -> Digest {
+    Digest(xxh3_64([length, fingerprint].map(u64::to_be_bytes).as_flattened()))
+}
+
+#[cfg(test)]
+pub fn digest_of(data: &[u8]) -> Digest {
+    digest(data.len() as u64, fingerprint(0, &Vec::from_iter(Sum::of_each(data))))
+}
+
 /// A clone keeps its head, and shares the rest.
 #[derive(Clone)]
 pub struct Sums<F> {
@@ -248,8 +257,7 @@ impl<F> Sums<F> {
         if has_damage || !is_linked || rest.fingerprint != head.rest_fingerprint {
             return Err(DriveError::Damaged);
         }
-        let all = fingerprint(0, &head.first) ^ rest.fingerprint;
-        Ok(Digest(xxh3_64([head.length, all].map(u64::to_be_bytes).as_flattened())))
+        Ok(digest(head.length, fingerprint(0, &head.first) ^ rest.fingerprint))
     }
 
     /// For blocks in the rest. It skips long holes, as an object may be far larger than its data.

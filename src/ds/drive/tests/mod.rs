@@ -1,5 +1,7 @@
 //! A drive on a disk in memory.
 
+mod damage;
+mod hangs;
 mod model;
 mod rules;
 
@@ -9,7 +11,7 @@ use prometheus::Registry;
 
 use super::identity::object_name;
 use super::*;
-use crate::control::{Action, Intent, ObjectRef, ObjectState};
+use crate::control::{Action, Digest, Intent, ObjectRef, ObjectState};
 use crate::ds::disk::memory::MemoryDisk;
 use crate::ds::metrics::Metrics;
 use crate::layout::ClusterId;
@@ -29,7 +31,7 @@ async fn formatted(seed: u64) -> MemoryDisk {
 }
 
 /// Recovers the drive and runs it during `work`. Then the server is as good as killed.
-async fn serve<T>(disk: &MemoryDisk, work: impl AsyncFnOnce(&TestDrive) -> T) -> T {
+async fn serve<D: Disk, T>(disk: &D, work: impl AsyncFnOnce(&Drive<D>) -> T) -> T {
     let setting = Setting {
         path: "test".into(),
         descriptors_max: DESCRIPTORS_MAX,
@@ -38,20 +40,51 @@ async fn serve<T>(disk: &MemoryDisk, work: impl AsyncFnOnce(&TestDrive) -> T) ->
         metrics: Metrics::new(&Registry::new()).unwrap().for_drive("test"),
     };
     let drive = Loaded::read(disk.clone()).await.unwrap().unwrap().recover(setting).await;
+    run_during(&drive, work(&drive)).await
+}
+
+async fn run_during<T>(drive: &Drive<impl Disk>, work: impl Future<Output = T>) -> T {
     let upkeep = async {
         drive.run().await;
         std::future::pending().await
     };
     tokio::select! {
         biased;
-        outcome = work(&drive) => outcome,
+        outcome = work => outcome,
         outcome = upkeep => outcome,
     }
 }
 
+fn digest_in(state: ObjectState) -> Option<Digest> {
+    if let ObjectState::Present(contents) = state { contents.digest } else { None }
+}
+
+fn ticket(object: u64, epoch: u64) -> Ticket {
+    Ticket { object: ObjectId(object), epoch: Epoch(epoch), stored_length: 0, is_reserved: false }
+}
+
 impl TestDrive {
+    async fn put(
+        &self,
+        ticket: Ticket,
+        offset: u64,
+        data: &[u8],
+        asked: Persistence,
+    ) -> Result<Persistence, DriveError> {
+        self.write(ticket, offset, data.to_vec().into(), asked).await
+    }
+
+    async fn state(&self, ticket: Ticket) -> ObjectState {
+        self.probe(&[ObjectRef { object: ticket.object, stored_length: ticket.stored_length }]).await.unwrap()
+            [0]
+    }
+
     async fn read_all(&self, ticket: Ticket) -> Result<Vec<u8>, DriveError> {
         self.read(ticket, &self.find(ticket).await?, 0, usize::MAX).await
+    }
+
+    async fn scrub(&self, ticket: Ticket) -> ObjectState {
+        self.verify(ticket.target(), 0..u64::MAX).await.unwrap()
     }
 
     async fn order(&self, ticket: Ticket, action: Action) -> ObjectState {

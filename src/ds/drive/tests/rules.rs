@@ -9,26 +9,7 @@ use super::Persistence::{Stable, Unstable};
 use super::*;
 use crate::ds::disk::IfMissing;
 
-fn ticket(object: u64, epoch: u64) -> Ticket {
-    Ticket { object: ObjectId(object), epoch: Epoch(epoch), stored_length: 0, is_reserved: false }
-}
-
 impl TestDrive {
-    async fn put(
-        &self,
-        ticket: Ticket,
-        offset: u64,
-        data: &[u8],
-        asked: Persistence,
-    ) -> Result<Persistence, DriveError> {
-        self.write(ticket, offset, data.to_vec().into(), asked).await
-    }
-
-    async fn state(&self, ticket: Ticket) -> ObjectState {
-        self.probe(&[ObjectRef { object: ticket.object, stored_length: ticket.stored_length }]).await.unwrap()
-            [0]
-    }
-
     async fn assert_lost(&self, ticket: Ticket) {
         assert!(matches!(self.read_all(ticket).await, Err(DriveError::Lost)));
         assert!(matches!(self.put(ticket, 100, b"x", Stable).await, Err(DriveError::Lost)));

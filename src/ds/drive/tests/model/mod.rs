@@ -1,16 +1,20 @@
 //! Several users work on a drive side by side while it is killed and loses power at random steps,
-//! recovery included. Each compares its object with a plain model of what was promised.
+//! recovery included. Each compares its object with a plain model of what was promised. Now and then one
+//! lets a bit rot: that must be found, and nothing else may ever look like damage.
 
 use std::cell::Cell;
 use std::ops::Range;
 
-use futures_util::future::join_all;
+use futures_util::future::{join, join_all};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use super::*;
+use crate::ds::drive::sums::digest_of;
+
+mod rot;
 
 const USERS: usize = 4;
 const CRASHES: usize = 24;
@@ -35,6 +39,7 @@ struct User<'a> {
     may_not_read: Vec<Ticket>,
     outgrown: Vec<Ticket>,
     deleted: Vec<ObjectId>,
+    is_rotten: bool,
 }
 
 fn overwrite(bytes: &mut Vec<u8>, offset: usize, data: &[u8]) {
@@ -67,6 +72,7 @@ impl<'a> User<'a> {
             may_not_read: Vec::new(),
             outgrown: Vec::new(),
             deleted: Vec::new(),
+            is_rotten: false,
         }
     }
 
@@ -96,7 +102,12 @@ impl<'a> User<'a> {
         let offset = self.random.random_range(0..OBJECT_BYTES_MAX - length);
         let data = vec![self.random.random_range(1..=u8::MAX); length];
         self.unstable.push((offset, vec![Some(data[0]); length]));
-        let write = async |handle| drive.write(handle, offset as u64, data.clone().into(), asked).await;
+        let write = async |handle| {
+            let write = drive.write(handle, offset as u64, data.clone().into(), asked);
+            let (written, raced) = join(write, drive.read_all(handle)).await;
+            assert!(matches!(raced, Ok(_) | Err(DriveError::Fenced)), "{raced:?}");
+            written
+        };
         let persistence = self.with_handle(drive, write).await;
         assert!(persistence == Persistence::Stable || asked == Persistence::Unstable);
         overwrite(&mut self.current, offset, &data);
@@ -150,9 +161,14 @@ impl<'a> User<'a> {
         if action != Action::Outgrow {
             self.make_stable();
         }
+        self.check_state(state.unwrap(), !matches!(action, Action::Outgrow | Action::Release));
+    }
+
+    fn check_state(&self, state: ObjectState, has_digest: bool) {
+        let expected = (self.current.len() as u64, has_digest.then(|| digest_of(&self.current)));
         match state {
-            Some(ObjectState::Present(contents)) => assert_eq!(contents.length, self.current.len() as u64),
-            state => assert_eq!((state, self.current.len()), (Some(ObjectState::Absent), 0)),
+            ObjectState::Present(contents) => assert_eq!((contents.length, contents.digest), expected),
+            state => assert_eq!((state, self.current.len()), (ObjectState::Absent, 0)),
         }
     }
 
@@ -178,6 +194,7 @@ impl<'a> User<'a> {
             Action::Cut { length } => length as usize,
             Action::Delete => 0,
         };
+        self.is_rotten &= length > 0;
         self.may_not_write.push(old);
         if action != Action::Seal || state == ObjectState::Absent {
             self.may_not_read.push(old);
@@ -196,6 +213,9 @@ impl<'a> User<'a> {
 
     async fn check_after_crash(&mut self, drive: &TestDrive) {
         self.deliver(drive).await;
+        if self.is_rotten {
+            self.check_rot_after_crash(drive).await;
+        }
         let found = self.with_handle(drive, async |handle| drive.read_all(handle).await).await;
         let unstable = self.unstable.iter().filter(|(_, bytes)| !bytes.is_empty());
         let length_max =
@@ -219,6 +239,7 @@ impl<'a> User<'a> {
         }
         self.current = found;
         self.make_stable();
+        self.check_state(drive.scrub(self.handle).await, true);
         self.check_fences(drive).await;
     }
 
@@ -236,14 +257,18 @@ impl<'a> User<'a> {
             assert!(matches!(is_outgrown, Ok(true) | Err(DriveError::Fenced)), "{is_outgrown:?}");
         }
         for &object in &self.deleted {
-            assert_eq!(drive.disk.contents(&object_name(object)), None, "a deleted object takes space");
+            assert_eq!(
+                drive.disk.unwatched().contents(&object_name(object)),
+                None,
+                "a deleted object takes space"
+            );
         }
     }
 
     async fn work(&mut self, drive: &TestDrive) {
         self.check_after_crash(drive).await;
         loop {
-            match self.random.random_range(0..26) {
+            match self.random.random_range(0..29) {
                 0..5 => self.write(drive, Persistence::Stable).await,
                 5..9 => self.write(drive, Persistence::Unstable).await,
                 9..11 => {
@@ -272,9 +297,15 @@ impl<'a> User<'a> {
                 }
                 23 => self.allocate(drive).await,
                 24..26 => self.copy(drive).await,
+                26 => self.check_state(drive.scrub(self.handle).await, true),
+                27..29 => self.rot(drive).await,
                 17 => {
                     if let Some((ticket, action)) = self.last_intent {
-                        assert_ne!(drive.order(ticket, action).await, ObjectState::Lost);
+                        let state = drive.order(ticket, action).await;
+                        assert_ne!(state, ObjectState::Lost);
+                        if matches!(action, Action::Seal | Action::Cut { .. } | Action::Punch { .. }) {
+                            self.check_state(state, true);
+                        }
                     }
                 }
                 _ => {
@@ -297,7 +328,7 @@ async fn crash_repeatedly(seed: u64) {
     let mut users: Vec<_> = (0..USERS).map(|_| User::new(random.random(), &counter)).collect();
     for _ in 0..CRASHES {
         let work = serve(&disk, async |drive| join_all(users.iter_mut().map(|user| user.work(drive))).await);
-        let steps_max = [40, 200, 400, 600][random.random_range(0..4)];
+        let steps_max = [60, 400, 800, 1200][random.random_range(0..4)];
         let run = disk.run_for(random.random_range(0..steps_max), work);
         assert!(run.await.is_none());
         if random.random_bool(0.6) {

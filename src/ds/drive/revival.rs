@@ -1,0 +1,52 @@
+//! A drive whose disk hangs fails at once, and gets a successor if the disk answers again.
+//!
+//! Unlike a restart, this keeps the write verifier, so it must lose no unstable byte. The page cache and the
+//! table still hold all that was answered. So the successor inherits the table, and redoes no write: that
+//! could land on a newer one.
+
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use super::identity::JOURNAL;
+use super::{Drive, DriveError, Failure, Loaded};
+use crate::ds::disk::Disk;
+use crate::ds::journal::Record;
+
+/// Keeps a disk that hangs again and again from coming back each time at once.
+const REST: Duration = Duration::from_secs(5);
+
+impl<D: Disk> Drive<D> {
+    pub(super) async fn fail_on_hang(&self) -> DriveError {
+        self.disk.hang().await;
+        self.stop_serving(Failure::Hang)
+    }
+
+    /// For a drive that has failed. `None` if that is for good. The successor may have failed in its turn.
+    pub async fn revive(&self) -> Option<Self> {
+        let Failure::Hang = self.failure.get()? else { return None };
+        let revived = self.successor().await;
+        let path = &self.setting.path;
+        revived.inspect_err(|error| tracing::error!("drive {path:?} stays failed: {error:#}")).ok()
+    }
+
+    async fn successor(&self) -> anyhow::Result<Self> {
+        anyhow::ensure!(self.disk.drain().await, "its disk has dropped writes");
+        sleep(REST).await;
+        let loaded = Loaded::read(self.disk.unwatched().clone()).await?;
+        let Some(mut loaded) = loaded.filter(|loaded| loaded.identity == self.identity) else {
+            anyhow::bail!("it has lost its identity");
+        };
+        loaded.table = self.table.lock().clone();
+        let plans = loaded.table.unfinished().map(|(object, step)| (object, vec![step])).collect();
+        let drive = loaded.into_drive(self.setting.clone());
+        let recovery = async {
+            // The table is ahead of the journal. The record makes its snapshot count as the newer one.
+            drive.journal.append(&Record::Floor(drive.table.lock().floor()));
+            drive.checkpoint().await?;
+            drive.restore(JOURNAL, plans).await
+        };
+        drive.prepare(recovery).await;
+        Ok(drive)
+    }
+}
