@@ -23,6 +23,10 @@ mds:
   cache: 2GiB
   # How long a silent client keeps its open files.
   lease: 90s
+  # How long a node may be away before its copies are made anew. A reboot should fit.
+  rebuild_after: 5m
+  # What each node may spend on rebuilding, moving and scrubbing.
+  move_rate: 256MiB/s
 
   # As in exports(5), an export is read-only, squashes root and wants a
   # privileged source port unless it says otherwise.
@@ -46,6 +50,7 @@ mds:
   # For each setting, the last matching rule wins.
   policies:
     # A file moves on to the next data server every `stripe` bytes.
-    - {path: /, copies: 1, stripe: 64MiB}
+    # Writes go on while `min_copies` of the `copies` can be had.
+    - {path: /, copies: 2, min_copies: 1, stripe: 64MiB}
     # A short stripe spreads even a modest file over many servers.
     - {path: /datasets, stripe: 8MiB}

@@ -21,6 +21,9 @@ mds:
     - path: /
       clients: [10.0.0.0/16]
       access: rw
+  # Each copy needs a machine of its own. Put the drives on RAID to outlast the loss of one.
+  policies:
+    - {path: /, copies: 1}
 
 # Without `join`, the data server joins the metadata server above.
 ds:

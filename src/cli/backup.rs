@@ -9,7 +9,7 @@ use anyhow::{Context, bail, ensure};
 use super::cluster::{self, ConfigFile};
 use super::output::{plain, print, size};
 use crate::config::{Config, StoreLocation};
-use crate::control::{Backup, BackupPage, BackupReply};
+use crate::control::{Backup, BackupPage, BackupReply, NoHandler};
 use crate::mds::OfflineStore;
 use crate::store::ArchiveWriter;
 
@@ -47,7 +47,7 @@ pub fn run(Arguments { file, offline, config }: Arguments) -> anyhow::Result<()>
 }
 
 async fn from_server(config: &Config, out: &File) -> anyhow::Result<()> {
-    let link = cluster::connect(config).await?;
+    let link = cluster::connect(config, NoHandler.into()).await?;
     copy(out, async |request| match cluster::call(&link, &request).await? {
         BackupReply::Page(page) => Ok(page),
         BackupReply::Failed { reason } => bail!(plain(&reason)),

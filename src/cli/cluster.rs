@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use super::output::{plain, print};
 use crate::config::Config;
-use crate::control::{Link, NoHandler, Query, QueryReply, Request, locate};
+use crate::control::{Handler, Link, NoHandler, Query, QueryReply, Request, locate};
 use crate::layout::Secret;
 
 const DEFAULT_CONFIG: &str = "/etc/fanfs/fanfs.yaml";
@@ -48,10 +48,10 @@ impl ConfigFile {
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
-    config: ConfigFile,
+    pub config: ConfigFile,
     /// Print JSON
     #[arg(long)]
-    json: bool,
+    pub json: bool,
 }
 
 impl Options {
@@ -105,15 +105,15 @@ pub async fn ask(addresses: &[String], secret: &Secret, query: &Query) -> anyhow
 }
 
 async fn ask_one(address: &str, secret: &Secret, query: &Query) -> anyhow::Result<QueryReply> {
-    let link = connect_to(address, secret).await?;
+    let link = connect_to(address, secret, Arc::new(NoHandler)).await?;
     let _closer = link.connection().clone().close_on_drop();
     Ok(link.call(query).await?)
 }
 
-async fn connect_to(address: &str, secret: &Secret) -> anyhow::Result<Link> {
+async fn connect_to(address: &str, secret: &Secret, handler: Arc<impl Handler>) -> anyhow::Result<Link> {
     let mut fault = anyhow!("the name has no address");
     for address in tokio::net::lookup_host(address).await? {
-        match Link::connect(address, secret, Arc::new(NoHandler)).await {
+        match Link::connect(address, secret, handler.clone()).await {
             Ok(link) => return Ok(link),
             Err(error) => fault = error.into(),
         }
@@ -122,10 +122,10 @@ async fn connect_to(address: &str, secret: &Secret) -> anyhow::Result<Link> {
 }
 
 /// For a command that makes several calls: a link to the active server or, failing that, to one that can say why.
-pub async fn connect(config: &Config) -> anyhow::Result<Link> {
+pub async fn connect(config: &Config, handler: Arc<impl Handler>) -> anyhow::Result<Link> {
     let addresses = locate(&addresses(config), &config.secret, LOCATE_PATIENCE).await;
     let address = addresses.first().context("the configuration names no metadata server")?;
-    let link = connect_to(address, &config.secret).await;
+    let link = connect_to(address, &config.secret, handler).await;
     link.with_context(|| format!("cannot ask the metadata server at {}", plain(address)))
 }
 

@@ -8,6 +8,7 @@ mod output;
 mod restore;
 mod serve;
 mod status;
+mod tasks;
 #[cfg(test)]
 mod tests;
 
@@ -32,6 +33,8 @@ enum Command {
     Status(status::Arguments),
     /// Show where a file's data is
     Info(info::Arguments),
+    #[command(flatten)]
+    Task(tasks::Command),
     /// Write a consistent copy of the metadata to a file
     Backup(backup::Arguments),
     /// Load a backup into an empty metadata store
@@ -49,6 +52,7 @@ pub fn run() -> ExitCode {
         Command::Config(command) => config::run(command),
         Command::Status(arguments) => status::run(arguments),
         Command::Info(arguments) => info::run(arguments),
+        Command::Task(command) => tasks::run(command),
         Command::Backup(arguments) => backup::run(arguments),
         Command::Restore(arguments) => restore::run(arguments),
         Command::Bench(arguments) => crate::bench::run(arguments),

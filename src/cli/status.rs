@@ -3,7 +3,9 @@
 use super::cluster::Options;
 use super::output::{plain, size, table};
 use crate::control::Query;
-use crate::control::reports::{DriveStatus, MetadataServerState, NodeReport, StatusReport};
+use crate::control::reports::{DriveState, DriveStatus, MetadataServerState, NodeReport, StatusReport};
+
+const LOST_FILES_SHOWN_MAX: usize = 10;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -35,6 +37,9 @@ fn render(report: &StatusReport) -> String {
             .map(|mds| [mds.name.clone(), word(mds.state), mds.address.clone()]);
         text += &format!("\n{}", table([heading].into_iter().chain(rows)));
     }
+    if report.segments.misplaced > 0 {
+        text += &format!("moving   {} segments\n", report.segments.misplaced);
+    }
     if !report.nodes.is_empty() {
         let heading = ["NODE / DRIVE", "STATE", "USED", "FREE", "SIZE", "ADDRESS"].map(String::from);
         let rows = report
@@ -47,6 +52,12 @@ fn render(report: &StatusReport) -> String {
         text.push('\n');
         text.extend(report.warnings.iter().map(|warning| format!("warning: {}\n", plain(warning))));
     }
+    text.extend(
+        report.lost_files.iter().take(LOST_FILES_SHOWN_MAX).map(|path| format!("lost: {}\n", plain(path))),
+    );
+    if report.lost_files.len() > LOST_FILES_SHOWN_MAX {
+        text += "lost: more, which --json lists\n";
+    }
     text
 }
 
@@ -58,7 +69,9 @@ fn node_row(node: &NodeReport) -> [String; 6] {
 
 fn drive_row(drive: &DriveStatus) -> [String; 6] {
     let [used, free, total] = [drive.used_bytes, drive.free_bytes, drive.total_bytes].map(size);
-    [format!("  {}", drive.path), word(drive.state), used, free, total, String::new()]
+    let state =
+        if drive.draining && drive.state == DriveState::Up { "draining".into() } else { word(drive.state) };
+    [format!("  {}", drive.path), state, used, free, total, String::new()]
 }
 
 fn word(state: impl std::fmt::Debug) -> String {

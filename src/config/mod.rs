@@ -67,6 +67,28 @@ pub struct MdsConfig {
     pub exports: Vec<Export>,
     pub policies: Vec<Rule>,
     pub cache_bytes: u64,
+    pub healing: Healing,
+}
+
+/// How the metadata server looks after copies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Healing {
+    /// How long a node may be away before its copies are made anew.
+    pub rebuild_after: Duration,
+    /// The bytes a second that each node may spend on moves and scrubbing.
+    pub move_rate: u64,
+    /// How long one pass of the background scrub takes. `None` turns it off.
+    pub scrub_every: Option<Duration>,
+}
+
+impl Default for Healing {
+    fn default() -> Self {
+        Self {
+            rebuild_after: Duration::from_mins(5),
+            move_rate: 256 << 20,
+            scrub_every: Some(Duration::from_hours(30 * 24)),
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -119,6 +141,10 @@ pub struct DsConfig {
     pub join: Vec<String>,
     pub drives: Vec<PathBuf>,
     pub engine: Engine,
+    /// `None` stands for the node's name.
+    pub failure_domain: Option<String>,
+    /// None stand for the node's own addresses.
+    pub local_clients: Vec<IpNet>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

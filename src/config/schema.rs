@@ -11,16 +11,20 @@ use super::document::{Document, Keys, Node, Section};
 use super::error::{Fault, quoted};
 use super::files::{Folder, Folders};
 use super::{
-    ADMIN_PORT, Access, Config, DS_PORT, DsConfig, Engine, Export, MDS_PORT, MdsConfig, PostgresUrl, Squash,
-    StoreLocation, values,
+    ADMIN_PORT, Access, Config, DS_PORT, DsConfig, Engine, Export, Healing, MDS_PORT, MdsConfig, PostgresUrl,
+    Squash, StoreLocation, values,
 };
-use crate::layout::{NamespacePath, Rule, Secret, Stripe};
+use crate::control::LOCAL_CLIENTS_MAX;
+use crate::layout::{COPIES_MAX, NamespacePath, Rule, Secret, Stripe};
 
 const LEASE_DEFAULT: Duration = Duration::from_secs(90);
 /// The bounds of the kernel's own server.
 const LEASE_SECONDS: RangeInclusive<u64> = 10..=3600;
 const CACHE_BYTES_DEFAULT: u64 = 512 << 20;
 const CACHE_BYTES: RangeInclusive<u64> = 16 << 20..=1 << 40;
+const MOVE_RATE_MIN: u64 = 1 << 20;
+const PERIOD_MAX: Duration = Duration::from_hours(3650 * 24);
+const SCRUB_PERIOD_MIN: Duration = Duration::from_secs(10);
 const NOBODY: u32 = 65534;
 pub const LOOPBACK: [IpNet; 2] = [
     IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(127, 0, 0, 0)), 8),
@@ -35,8 +39,20 @@ const TOP: Keys = Keys {
 };
 const MDS: Keys = Keys {
     place: "under `mds`",
-    known: &["listen", "store", "lease", "cache", "exports", "policies", "volume", "at"],
-    unsupported: &["buckets", "rebuild_after"],
+    known: &[
+        "listen",
+        "store",
+        "lease",
+        "cache",
+        "exports",
+        "policies",
+        "volume",
+        "at",
+        "rebuild_after",
+        "move_rate",
+        "scrub_every",
+    ],
+    unsupported: &["buckets"],
     foreign: &[("port", "listen"), ("bind", "listen")],
 };
 const EXPORT: Keys = Keys {
@@ -63,14 +79,14 @@ const EXPORT: Keys = Keys {
 };
 const POLICY: Keys = Keys {
     place: "in a policy",
-    known: &["path", "stripe", "copies"],
-    unsupported: &["min_copies", "write", "tier", "idle_for", "tag", "cache"],
+    known: &["path", "stripe", "copies", "min_copies"],
+    unsupported: &["write", "tier", "idle_for", "tag", "cache"],
     foreign: &[("replicas", "copies")],
 };
 const DS: Keys = Keys {
     place: "under `ds`",
-    known: &["listen", "advertise", "join", "drives", "engine", "tier"],
-    unsupported: &["failure_domain", "local_clients"],
+    known: &["listen", "advertise", "join", "drives", "engine", "tier", "failure_domain", "local_clients"],
+    unsupported: &[],
     foreign: &[("port", "listen"), ("bind", "listen"), ("disks", "drives")],
 };
 const SECTIONS: &[&Keys] = &[&TOP, &MDS, &EXPORT, &POLICY, &DS];
@@ -167,7 +183,34 @@ fn read_mds(
     if let StoreLocation::Folder(path) = &store {
         folders.store = Some(Folder { path: path.clone(), line: section.line_of("store") });
     }
-    Ok(MdsConfig { listen, store, lease, exports, policies, cache_bytes })
+    Ok(MdsConfig { listen, store, lease, exports, policies, cache_bytes, healing: read_healing(section)? })
+}
+
+fn read_healing(section: &Section) -> Result<Healing, Fault> {
+    let default = Healing::default();
+    let period = |text: &str, min: Duration| {
+        Some(values::duration(text)?).filter(|period| (min..=PERIOD_MAX).contains(period)).ok_or_else(|| {
+            Fault::new(
+                format!("{} is out of range", quoted(text)),
+                format!("write from {}s to 3650d", min.as_secs()),
+            )
+        })
+    };
+    let scrub_every =
+        |text: &str| if text == "never" { Ok(None) } else { period(text, SCRUB_PERIOD_MIN).map(Some) };
+    let move_rate = |text: &str| {
+        let bytes = values::size(text.strip_suffix("/s").unwrap_or(text))?;
+        Some(bytes).filter(|&bytes| bytes >= MOVE_RATE_MIN).ok_or_else(|| {
+            Fault::new(format!("{} is too slow", quoted(text)), "write 1MiB/s or more, with its unit")
+        })
+    };
+    Ok(Healing {
+        rebuild_after: section
+            .optional("rebuild_after", |text| period(text, Duration::ZERO))?
+            .unwrap_or(default.rebuild_after),
+        move_rate: section.optional("move_rate", move_rate)?.unwrap_or(default.move_rate),
+        scrub_every: section.optional("scrub_every", scrub_every)?.unwrap_or(default.scrub_every),
+    })
 }
 
 /// For a key of which only the default value is built.
@@ -230,21 +273,26 @@ fn stripe(text: &str) -> Result<Stripe, Fault> {
     })
 }
 
-fn copies(text: &str) -> Result<(), Fault> {
-    match text.parse::<u64>() {
-        Ok(1..) => only(text, "1", "replication"),
-        _ => Err(Fault::new(
-            format!("{} is not a number of copies", quoted(text)),
-            "write `1`, or remove the key",
-        )),
-    }
+fn copies(text: &str) -> Result<u32, Fault> {
+    text.parse().ok().filter(|&count| (1..=COPIES_MAX as u32).contains(&count)).ok_or_else(|| {
+        Fault::new(format!("{} is not a number of copies", quoted(text)), format!("write 1 to {COPIES_MAX}"))
+    })
 }
 
 fn read_rule(node: Node) -> Result<Rule, Fault> {
     let section = node.section(&POLICY, SECTIONS)?;
-    section.optional("copies", copies)?;
+    let (min_copies, copies) = (section.optional("min_copies", copies)?, section.optional("copies", copies)?);
+    if copies.is_some() && min_copies > copies {
+        let fault = Fault::new("`min_copies` is above `copies`", "lower the one, or raise the other");
+        return Err(fault.at(section.line_of("min_copies")));
+    }
     let stripe = section.optional("stripe", stripe)?;
-    Ok(Rule { path: section.require("path", "/")?.parse(values::namespace_path)?, stripe })
+    Ok(Rule {
+        path: section.require("path", "/")?.parse(values::namespace_path)?,
+        stripe,
+        copies,
+        min_copies,
+    })
 }
 
 /// An export with the defaults of exports(5).
@@ -340,7 +388,14 @@ fn read_ds(
         folders.drives.push(Folder { path: node.parse(|text| Ok(local_path(text, base)))?, line: node.line });
     }
     let drives = folders.drives.iter().map(|drive| drive.path.clone()).collect();
-    Ok(DsConfig { listen, advertise, join, drives, engine })
+    let failure_domain = section.optional("failure_domain", values::node_name)?;
+    let local_clients = section.get("local_clients").map(Node::items).unwrap_or_default();
+    if let Some(extra) = local_clients.get(LOCAL_CLIENTS_MAX) {
+        return Err(extra.fault(format!("there are more than {LOCAL_CLIENTS_MAX}"), "name networks instead"));
+    }
+    let local_clients =
+        local_clients.into_iter().map(|client| client.parse(values::network)).collect::<Result<_, _>>()?;
+    Ok(DsConfig { listen, advertise, join, drives, engine, failure_domain, local_clients })
 }
 
 fn advertised(text: &str, default_port: u16) -> Result<SocketAddr, Fault> {

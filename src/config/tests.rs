@@ -100,7 +100,7 @@ fn a_wrong_value_is_named_with_its_line_and_a_suggestion() {
         ("90s", "", 7, "lease: no value"),
         ("lease: 90s", "cache: 512", 7, "with its unit"),
         ("name: node", "name: 1.10", 1, "put it in quotes"),
-        ("name: node", r#"name: "two\nlines""#, 1, "cannot be a node's name"),
+        ("name: node", r#"name: "two\nlines""#, 1, "cannot be a name"),
         ("10.0.0.1:2049", "10.0.0.300:2049", 5, "not an IP address"),
         ("10.0.0.1:2049", "[::1]:2049", 5, "in quotes"),
         ("10.0.0.0/16", "10.0.0.0/40", 9, "nor a network"),
@@ -113,6 +113,10 @@ fn a_wrong_value_is_named_with_its_line_and_a_suggestion() {
         ("/, copies", "data, copies", 11, "did you mean \"/data\"?"),
         ("/, copies", "/data/*, copies", 11, "wildcard"),
         ("copies: 1", "copies: 0", 11, "not a number of copies"),
+        ("copies: 1", "copies: 5", 11, "write 1 to 4"),
+        ("copies: 1", "copies: 1, min_copies: 2", 11, "`min_copies` is above `copies`"),
+        ("lease: 90s", "move_rate: 100", 7, "too slow"),
+        ("lease: 90s", "scrub_every: 1s", 7, "out of range"),
         ("10.0.0.1:2050", "0.0.0.0:2049", 13, "the same port"),
         ("admin: 10.0.0.1:9049", "admin: '[::]:2050'", 3, "the same port"),
         ("  drives:", "  advertise: 0.0.0.0\n  drives:", 15, "wildcard"),
@@ -128,18 +132,13 @@ fn what_is_not_built_is_refused() {
     let refused = "not supported yet";
     assert_faults(&[
         ("lease: 90s", "buckets: {}", 7, refused),
-        ("lease: 90s", "rebuild_after: 5m", 7, refused),
         ("lease: 90s", "volume: scratch", 7, refused),
         ("lease: 90s", "at: /scratch", 7, refused),
-        ("copies: 1", "copies: 2", 11, refused),
-        ("copies: 1", "min_copies: 1", 11, refused),
         ("copies: 1", "write: local", 11, refused),
         ("copies: 1", "tier: bulk", 11, refused),
         ("copies: 1", "idle_for: 30d", 11, refused),
         ("path: /, copies: 1", "tag: hot, cache: gpu", 11, refused),
         ("  drives:", "  tier: gpu\n  drives:", 15, refused),
-        ("  drives:", "  failure_domain: rack-3\n  drives:", 15, refused),
-        ("  drives:", "  local_clients: [10.0.0.7]\n  drives:", 15, refused),
     ]);
 }
 

@@ -80,8 +80,8 @@ pub fn node_name(text: &str) -> Result<String, Fault> {
     let is_fit = (1..=NAME_BYTES_MAX).contains(&text.len()) && !text.contains(char::is_control);
     is_fit.then(|| text.to_owned()).ok_or_else(|| {
         Fault::new(
-            format!("{} cannot be a node's name", quoted(text)),
-            format!("set `name` to one line of at most {NAME_BYTES_MAX} bytes"),
+            format!("{} cannot be a name", quoted(text)),
+            format!("write one line of at most {NAME_BYTES_MAX} bytes"),
         )
     })
 }

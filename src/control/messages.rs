@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use bytes::Bytes;
+use ipnet::IpNet;
 
 use super::{AskRole, Backup, BackupReply, Role};
 use crate::layout::{ClusterId, DriveId, Epoch, FileId, ObjectId, SegmentIndex, Timestamp};
@@ -13,6 +14,7 @@ use crate::xdr::{Decoder, Encoder, List, Xdr, XdrError, xdr_enum, xdr_struct, xd
 pub const LEASE: Duration = Duration::from_secs(3);
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 pub const DRIVES_PER_NODE_MAX: usize = 256;
+pub const LOCAL_CLIENTS_MAX: usize = 256;
 /// The most objects that one [`Apply`] or [`Probe`] names.
 pub const BATCH_MAX: usize = 1024;
 /// The most objects in a [`Page`].
@@ -41,6 +43,8 @@ procedures! {
     Join = 1 -> JoinReply;
     Heartbeat = 2 -> Lease;
     FindEnd = 3 -> FileEnd;
+    Locate = 4 -> Option<SocketAddr>;
+    Complaint = 5 -> ();
     // From the metadata server to a data server.
     Apply = 10 -> DriveReply;
     Probe = 11 -> DriveReply;
@@ -52,6 +56,8 @@ procedures! {
     Query = 20 -> QueryReply;
     Backup = 40 -> BackupReply;
     AskRole = 41 -> Role;
+    // From the metadata server to a command.
+    Progress = 30 -> ();
 }
 
 xdr_struct! {
@@ -78,6 +84,9 @@ xdr_struct! {
     pub struct Join {
         pub name: String,
         pub address: Advertised,
+        pub failure_domain: String,
+        /// If there are none: the addresses that it is advertised at and joined from.
+        pub local_clients: List<IpNet, LOCAL_CLIENTS_MAX>,
         pub drives: List<JoiningDrive, DRIVES_PER_NODE_MAX>,
     }
 
@@ -95,6 +104,23 @@ xdr_struct! {
     /// Sent every [`HEARTBEAT_INTERVAL`], and at once when a drive's condition changes.
     pub struct Heartbeat {
         pub drives: List<DriveReport, DRIVES_PER_NODE_MAX>,
+    }
+
+    /// Where is the NFS port of the node that serves this drive now?
+    pub struct Locate(pub DriveId);
+
+    /// Sent about every second while a [`Task`] runs.
+    #[derive(Default)]
+    pub struct Progress {
+        pub activity: String,
+        pub done: u64,
+        pub total: u64,
+    }
+
+    /// All of a node's drives, or one.
+    pub struct Drives {
+        pub node: String,
+        pub path: Option<String>,
     }
 
     /// From now on handles below this epoch are refused.
@@ -175,7 +201,7 @@ xdr_struct! {
         pub offset: u64,
     }
 
-    #[derive(Copy)]
+    #[derive(Copy, Default)]
     pub struct Contents {
         pub length: u64,
         pub allocated_bytes: u64,
@@ -267,10 +293,14 @@ xdr_union! {
         /// Of a seek: the offset in the file, or `None` if no more data follows in this object.
         Found(Option<u64>) = 0,
         Stored(Contents) = 1,
-        /// A handle is fenced, or the peer is away. A part may have been done.
+        /// A handle is fenced, or the peer cannot read its copy. A part may have been done.
         Again = 2,
         Full = 3,
         Failed { reason: String } = 4,
+        /// One of this node's objects that the errand names is missing or damaged.
+        Damaged = 5,
+        /// The peer does not answer this node.
+        Unreachable = 6,
     }
 
     #[derive(Copy)]
@@ -295,6 +325,26 @@ xdr_union! {
     pub enum Query {
         Status = 0,
         Info { path: Bytes } = 1,
+        Task(Task) = 10,
+    }
+
+    /// Work that may take long. It is given up when the link closes; what it has set going continues.
+    pub enum Task {
+        Wait { path: Bytes } = 0,
+        Drain(Drives) = 1,
+        Undrain(Drives) = 2,
+        Remove { drives: Drives, lose_data: bool } = 3,
+        Scrub = 4,
+        /// `discard_newer` also collects orphans that may hold data from after a restored backup.
+        Check { discard_newer: bool } = 5,
+    }
+
+    /// Answered once the metadata server has acted, so that a client's retry gets another copy.
+    #[derive(Copy)]
+    pub enum Complaint {
+        Damaged { object: ObjectId, drive: DriveId } = 0,
+        /// Writes cannot be passed on between these two.
+        Unreachable { object: ObjectId, from: DriveId, to: DriveId } = 1,
     }
 
     pub enum QueryReply {
@@ -304,12 +354,18 @@ xdr_union! {
     }
 }
 
-impl Xdr for SocketAddr {
-    fn encode(&self, out: &mut Encoder) {
-        out.put(&self.to_string());
-    }
+macro_rules! as_text {
+    ($($type:ty),+) => {$(
+        impl Xdr for $type {
+            fn encode(&self, out: &mut Encoder) {
+                out.put(&self.to_string());
+            }
 
-    fn decode(input: &mut Decoder) -> Result<Self, XdrError> {
-        input.get::<String>()?.parse().map_err(|_| XdrError::BadText)
-    }
+            fn decode(input: &mut Decoder) -> Result<Self, XdrError> {
+                input.get::<String>()?.parse().map_err(|_| XdrError::BadText)
+            }
+        }
+    )+};
 }
+
+as_text!(SocketAddr, IpNet);

@@ -1,7 +1,7 @@
 //! The authenticated link on the admin port, and the messages that cross it.
 
 mod backup;
-mod handshake;
+pub mod handshake;
 mod link;
 mod locate;
 mod messages;
@@ -16,4 +16,4 @@ pub use handshake::FIRST_BYTE;
 pub use link::{Handler, Link, LinkError, NoHandler};
 pub use locate::{AskRole, Role, locate};
 pub use messages::*;
-pub use peers::Peers;
+pub use peers::{Peers, call_nfs3};

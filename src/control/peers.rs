@@ -10,10 +10,9 @@ use tokio::time::timeout;
 use super::LEASE;
 use crate::rpc::net::{self, SourcePort};
 use crate::rpc::{Connection, Credential, Limits, NoService, Target};
-use crate::xdr::Encoder;
 use crate::xdr::nfs3::{self, Procedure, Reply, Results};
+use crate::xdr::{Decoder, Encoder};
 
-const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// The largest transfer, with its headers.
 const RECORD_BYTES_MAX: usize = (1 << 20) + 4096;
 const BUDGET_BYTES: usize = 128 << 20;
@@ -21,12 +20,7 @@ const BUDGET_BYTES: usize = 128 << 20;
 pub struct Peers {
     connections: Mutex<HashMap<SocketAddr, Connection>>,
     limits: Limits,
-}
-
-impl Default for Peers {
-    fn default() -> Self {
-        Self { connections: Mutex::default(), limits: Limits::new(RECORD_BYTES_MAX, BUDGET_BYTES) }
-    }
+    call_timeout: Duration,
 }
 
 impl Drop for Peers {
@@ -36,6 +30,14 @@ impl Drop for Peers {
 }
 
 impl Peers {
+    pub fn new(call_timeout: Duration) -> Self {
+        Self {
+            connections: Mutex::default(),
+            limits: Limits::new(RECORD_BYTES_MAX, BUDGET_BYTES),
+            call_timeout,
+        }
+    }
+
     async fn connection(&self, address: SocketAddr) -> Option<Connection> {
         if let Some(open) = self.connections.lock().get(&address).filter(|open| !open.is_closed()) {
             return Some(open.clone());
@@ -54,10 +56,17 @@ impl Peers {
         procedure: Procedure,
         arguments: Encoder,
     ) -> Option<Reply<T>> {
-        let (program, version, procedure) = (nfs3::PROGRAM, nfs3::VERSION, procedure as u32);
-        let target = Target { program, version, procedure, credential: Credential::None };
         let connection = self.connection(address).await?;
-        let answer = timeout(CALL_TIMEOUT, connection.call(&target, arguments)).await;
-        answer.inspect_err(|_| connection.close()).ok()?.ok()?.get().ok()
+        let answer = timeout(self.call_timeout, call_nfs3(&connection, procedure, arguments)).await;
+        answer.inspect_err(|_| connection.close()).ok()??.get().ok()
     }
+}
+
+/// The results, or `None` if the connection closes first.
+pub async fn call_nfs3(connection: &Connection, procedure: Procedure, arguments: Encoder) -> Option<Decoder> {
+    let (program, version, procedure) = (nfs3::PROGRAM, nfs3::VERSION, procedure as u32);
+    connection
+        .call(&Target { program, version, procedure, credential: Credential::None }, arguments)
+        .await
+        .ok()
 }

@@ -16,6 +16,8 @@ pub enum Health {
 pub enum NodeState {
     Up,
     Down,
+    /// Up, and being emptied or kept empty.
+    Draining,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,6 +61,28 @@ pub struct StatusReport {
     /// Those that share a store, with the one that answers first.
     #[serde(default)]
     pub metadata_servers: Vec<MetadataServerReport>,
+    #[serde(default)]
+    pub segments: Backlog,
+    /// The first of the files with lost segments.
+    #[serde(default)]
+    pub lost_files: Vec<String>,
+}
+
+/// Segments that are not as their policy asks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Backlog {
+    /// No good copy is left.
+    pub lost: u64,
+    pub short_of_copies: u64,
+    /// They have enough copies, but some are to be moved or dropped.
+    pub misplaced: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct TaskReport {
+    pub succeeded: bool,
+    /// What was done, and what is left for an admin, in sentences.
+    pub findings: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -66,6 +90,8 @@ pub struct NodeReport {
     pub name: String,
     pub state: NodeState,
     pub address: Option<String>,
+    #[serde(default)]
+    pub failure_domain: String,
     /// The space that file data takes on the node.
     pub used_bytes: u64,
     pub drives: Vec<DriveStatus>,
@@ -75,6 +101,8 @@ pub struct NodeReport {
 pub struct DriveStatus {
     pub path: String,
     pub state: DriveState,
+    #[serde(default)]
+    pub draining: bool,
     pub used_bytes: u64,
     pub total_bytes: u64,
     pub free_bytes: u64,

@@ -25,6 +25,7 @@ impl From<DriveError> for Outcome {
         match error {
             DriveError::Fenced => Self::Again,
             DriveError::Full => Self::Full,
+            other if other.is_damage() => Self::Damaged,
             other => failed(other),
         }
     }
@@ -129,10 +130,12 @@ async fn read(peers: &Peers, peer: SocketAddr, arguments: ReadArgs) -> Result<By
         Some(Reply(Ok(read))) if read.data.len() == arguments.count as usize => Ok(read.data),
         // A short read means that the source was cut meanwhile.
         Some(Reply(Ok(_) | Err(Status::Stale))) => Err(Outcome::Again),
+        // The peer has reported that itself, and there may be another copy.
+        Some(Reply(Err(Status::Io))) => Err(Outcome::Again),
         Some(Reply(Err(status))) => Err(failed(format!("the data server at {peer} answers {status:?}"))),
         None => {
             tracing::warn!("cannot copy: the data server at {peer} does not answer this one");
-            Err(Outcome::Again)
+            Err(Outcome::Unreachable)
         }
     }
 }

@@ -8,11 +8,13 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use futures_util::future::{join_all, try_join_all};
+use ipnet::IpNet;
 use tokio::net::lookup_host;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::bay::Bay;
+use super::chain::Hops;
 use super::disk::Disk;
 use super::engine::Workers;
 use super::orders::Orders;
@@ -31,6 +33,9 @@ const WITHHELD_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Membership<D: Disk> {
     pub name: String,
+    pub failure_domain: String,
+    pub local_clients: Vec<IpNet>,
+    pub hops: Arc<Hops>,
     pub secret: Secret,
     pub address: Advertised,
     pub targets: Vec<String>,
@@ -123,9 +128,14 @@ impl<D: Disk> Membership<D> {
         let _close = link.connection().clone().close_on_drop();
         // Not before: a server with a wrong secret must change nothing.
         self.start_drives(workers).await;
-        let drives = self.bays.iter().map(Bay::joining).collect();
-        let ending = match call(&link, &Join { name: self.name.clone(), address: self.address, drives }).await
-        {
+        let join = Join {
+            name: self.name.clone(),
+            address: self.address,
+            failure_domain: self.failure_domain.clone(),
+            local_clients: self.local_clients.iter().copied().collect(),
+            drives: self.bays.iter().map(Bay::joining).collect(),
+        };
+        let ending = match call(&link, &join).await {
             Err(reason) | Ok(JoinReply::Standby { reason }) => Ending::Unreachable(reason),
             Ok(JoinReply::Refused { reason }) => Ending::Refused(reason.replace(char::is_control, " ")),
             Ok(JoinReply::Format { cluster }) if self.bays.iter().any(Bay::is_blank) => {
@@ -147,6 +157,7 @@ impl<D: Disk> Membership<D> {
                     drives,
                 });
                 self.orders.begin(session.clone());
+                self.hops.note_joined(session.link.clone());
                 tracing::info!("joined the metadata server at {address}");
                 Ending::Left(self.keep_lease(session, &ids).await)
             }

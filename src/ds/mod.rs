@@ -2,9 +2,10 @@
 //!
 //! `service` answers clients and `orders` the metadata server, which `membership` keeps joined. Both work
 //! on a `drive`, which keeps its `journal` and reaches its `disk` through the `engine`.
-//! `docs/data-server.md` has the on-disk format.
+//! `chain` passes writes on to the other copies. `docs/data-server.md` has the on-disk format.
 
 mod bay;
+mod chain;
 mod disk;
 mod drive;
 mod engine;

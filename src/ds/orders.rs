@@ -1,6 +1,7 @@
 //! Answers the metadata server's requests on one link.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::{RwLock, watch};
 
@@ -15,6 +16,9 @@ use crate::layout::DriveId;
 use crate::rpc::Rejection;
 use crate::xdr::{Decoder, Encoder, List};
 
+/// A pull cannot be given up by the metadata server, and a client may be waiting for it.
+const PULL_READ_TIMEOUT: Duration = Duration::from_secs(10);
+
 pub struct Orders<D: Disk> {
     /// A request can overtake the reply to the join, which names the drives.
     session: watch::Sender<Option<Arc<Session<D>>>>,
@@ -25,7 +29,11 @@ pub struct Orders<D: Disk> {
 
 impl<D: Disk> Default for Orders<D> {
     fn default() -> Self {
-        Self { session: watch::Sender::default(), working: RwLock::default(), peers: Peers::default() }
+        Self {
+            session: watch::Sender::default(),
+            working: RwLock::default(),
+            peers: Peers::new(PULL_READ_TIMEOUT),
+        }
     }
 }
 

@@ -11,6 +11,7 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use super::bay::{self, Bay};
+use super::chain::Hops;
 use super::disk::{Disk, LocalDisk};
 use super::engine::Workers;
 use super::membership::Membership;
@@ -19,8 +20,8 @@ use super::service::{Nfs3Service, TRANSFER_BYTES_MAX};
 use super::session::LeaseKeeper;
 use crate::config::{Config, DsConfig};
 use crate::control::Advertised;
+use crate::rpc::Limits;
 use crate::rpc::net::Listener;
-use crate::rpc::{Connection, Limits};
 
 /// A transfer with its RPC header and arguments.
 const RECORD_BYTES_MAX: usize = TRANSFER_BYTES_MAX + 4096;
@@ -68,8 +69,12 @@ impl<D: Disk> DataServer<D> {
     ) -> Arc<Self> {
         metrics.show_engine(workers.engine_name());
         let lease = Arc::new(LeaseKeeper::default());
+        let hops = Arc::new(Hops::new(&config.name, config.secret.clone(), RECORD_BYTES_MAX));
         let membership = Membership {
             name: config.name.clone(),
+            failure_domain: ds.failure_domain.clone().unwrap_or_else(|| config.name.clone()),
+            local_clients: ds.local_clients.clone(),
+            hops: hops.clone(),
             secret: config.secret.clone(),
             address: advertised(
                 ds.advertise,
@@ -82,7 +87,7 @@ impl<D: Disk> DataServer<D> {
             lease: lease.clone(),
             orders: Arc::default(),
         };
-        let service = Arc::new(Nfs3Service::new(lease.clone(), metrics));
+        let service = Arc::new(Nfs3Service::new(lease.clone(), hops, metrics));
         Arc::new(Self { lease, parts: Mutex::new(Some(Parts { listener, workers, service, membership })) })
     }
 
@@ -103,6 +108,7 @@ impl<D: Disk> DataServer<D> {
                    Err(error) = membership.run(&workers) => Err(error),
                };
         membership.leave().await;
+        membership.hops.close();
         let stopped = join_all(membership.bays.iter().map(stop_drive)).await;
         workers.stop().await?;
         served.and(stopped.into_iter().collect())
@@ -130,8 +136,13 @@ async fn accept<D: Disk>(listener: Listener, workers: &Workers, service: Arc<Nfs
         workers.spawn(async move {
             match stream.and_then(|stream| stream.attach()) {
                 Ok(stream) => {
-                    let connection = Connection::start(stream, service, limits).close_on_drop();
-                    ended.run_until_cancelled(connection.closed()).await;
+                    let serve = async {
+                        let connection =
+                            service.hops.admit(stream, service.clone(), limits).await?.close_on_drop();
+                        connection.closed().await;
+                        Some(())
+                    };
+                    ended.run_until_cancelled(serve).await;
                 }
                 Err(error) => tracing::debug!("cannot hand a connection to a worker: {error}"),
             }

@@ -7,6 +7,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::chain::{Hops, RangeLocks, combined};
 use super::disk::Disk;
 use super::drive::{Drive, DriveError, Found, Persistence, Ticket};
 use super::metrics::{Calls, Metrics};
@@ -29,14 +30,16 @@ pub struct Nfs3Service<D: Disk> {
     /// Unstable bytes are lost only with the process, or with a drive that then serves nothing until the
     /// next start. So one verifier for each start is an honest one.
     verifier: [u8; 8],
+    pub hops: Arc<Hops>,
+    writing: RangeLocks,
     metrics: Metrics,
     complaints: LogLimit,
 }
 
 /// A handle that is good under the present lease.
-struct Access<D: Disk> {
-    session: Arc<Session<D>>,
-    handle: DataHandle,
+pub struct Access<D: Disk> {
+    pub session: Arc<Session<D>>,
+    pub handle: DataHandle,
 }
 
 impl<D: Disk> Access<D> {
@@ -51,7 +54,13 @@ impl<D: Disk> Access<D> {
     }
 
     fn is_direct(&self) -> bool {
-        !self.handle.rights.contains(Rights::PROXY)
+        !self.handle.rights.intersects(Rights::PROXY | Rights::FORWARDED)
+    }
+
+    /// Whether the handle can no longer write here.
+    pub fn is_fenced(&self) -> bool {
+        let is_refused = |(drive, ticket): (&Drive<D>, Ticket)| drive.refuses_writes(ticket);
+        self.session.floor.refuses(self.handle.epoch) || self.object().ok().flatten().is_none_or(is_refused)
     }
 }
 
@@ -97,8 +106,15 @@ async fn hold<T>(call: &Call, until: impl Future<Output = T>) -> Result<T, Statu
 }
 
 impl<D: Disk> Nfs3Service<D> {
-    pub fn new(lease: Arc<LeaseKeeper<D>>, metrics: Metrics) -> Self {
-        Self { lease, verifier: rand::random(), metrics, complaints: LogLimit::default() }
+    pub fn new(lease: Arc<LeaseKeeper<D>>, hops: Arc<Hops>, metrics: Metrics) -> Self {
+        Self {
+            lease,
+            verifier: rand::random(),
+            hops,
+            writing: RangeLocks::default(),
+            metrics,
+            complaints: LogLimit::default(),
+        }
     }
 
     async fn authorise(&self, call: &Call, signed: &[u8]) -> Result<Access<D>, Status> {
@@ -113,7 +129,8 @@ impl<D: Disk> Nfs3Service<D> {
         Ok(Access { session, handle })
     }
 
-    fn status(&self, ticket: Ticket, error: DriveError) -> Status {
+    async fn status(&self, access: &Access<D>, ticket: Ticket, error: DriveError) -> Status {
+        Box::pin(access.session.report(access.handle.drive, ticket.object, &error)).await;
         match error {
             DriveError::Fenced => Status::Stale,
             DriveError::Full => Status::NoSpc,
@@ -129,7 +146,10 @@ impl<D: Disk> Nfs3Service<D> {
 
     async fn find(&self, access: &Access<D>) -> Result<Option<Found<D::File>>, Status> {
         let Some((drive, ticket)) = access.object()? else { return Ok(None) };
-        drive.find(ticket).await.map(Some).map_err(|error| self.status(ticket, error))
+        match drive.find(ticket).await {
+            Ok(found) => Ok(Some(found)),
+            Err(error) => Err(self.status(access, ticket, error).await),
+        }
     }
 
     /// An O_DIRECT read ends where a reply says that the file does, even in the middle of it, and is not
@@ -164,8 +184,10 @@ impl<D: Disk> Nfs3Service<D> {
         call.reserve_reply(length).await;
         let mut data = match (access.object()?, &found) {
             (Some((drive, ticket)), Some(found)) => {
-                let data = drive.read(ticket, found, offset - range.start, length).await;
-                data.map_err(|error| self.status(ticket, error))?
+                match drive.read(ticket, found, offset - range.start, length).await {
+                    Ok(data) => data,
+                    Err(error) => return Err(self.status(&access, ticket, error).await),
+                }
             }
             _ => Vec::new(),
         };
@@ -209,23 +231,54 @@ impl<D: Disk> Nfs3Service<D> {
         let may_write = is_inside && access.handle.rights.contains(Rights::WRITE);
         let (drive, ticket) = access.object()?.filter(|_| may_write).ok_or(Status::Access)?;
         let asked = if stable == Stability::Unstable { Persistence::Unstable } else { Persistence::Stable };
-        let committed = match drive.write(ticket, offset - range.start, data, asked).await {
+        let is_forwarded = access.handle.rights.contains(Rights::FORWARDED);
+        let mut turn = None;
+        if is_forwarded || access.handle.forwarded().is_some() {
+            turn = Some(self.writing.lock(ticket.object, offset..offset + u64::from(count)).await);
+            // Its sender may have gone on to later writes, and what this drive refuses no other should take.
+            if call.connection.is_closed() || access.is_fenced() {
+                return Err(Status::Stale);
+            }
+        }
+        let arguments =
+            |handle| Encoder::of(&WriteArgs { handle, offset, count, stable, data: data.clone() });
+        let (forwarded, written) = tokio::join!(
+            self.hops.forward::<D, WriteOk>((&call.connection, &access), Procedure::Write, arguments),
+            drive.write(ticket, offset - range.start, data.clone(), asked),
+        );
+        drop(turn);
+        let mut committed = match written {
             Ok(Persistence::Unstable) => Stability::Unstable,
             Ok(Persistence::Stable) => Stability::FileSync,
-            Err(error) => return Err(self.status(ticket, error)),
+            Err(error) => return Err(self.status(&access, ticket, error).await),
         };
-        if access.is_direct() {
+        let mut verifier = self.verifier;
+        if let Some(next) = forwarded? {
+            committed = if next.committed == Stability::Unstable { next.committed } else { committed };
+            verifier = combined(verifier, next.verifier);
+        }
+        if is_forwarded {
+            drive.metrics().copied_bytes.inc_by(count.into());
+        } else if access.is_direct() {
             self.metrics.io_bytes.write.inc_by(count.into());
         }
-        Ok(WriteOk { wcc: Wcc::default(), count, committed, verifier: self.verifier })
+        Ok(WriteOk { wcc: Wcc::default(), count, committed, verifier })
     }
 
     /// Commits the whole object, whatever range is named: Linux always names all of it.
     async fn commit(&self, call: &Call, arguments: CommitArgs) -> Result<CommitOk, Status> {
         let access = self.authorise(call, &arguments.handle).await?;
         let (drive, ticket) = access.object()?.ok_or(Status::Access)?;
-        drive.commit(ticket).await.map_err(|error| self.status(ticket, error))?;
-        Ok(CommitOk { wcc: Wcc::default(), verifier: self.verifier })
+        let arguments = |handle| Encoder::of(&CommitArgs { handle, offset: 0, count: 0 });
+        let (forwarded, committed) = tokio::join!(
+            self.hops.forward::<D, CommitOk>((&call.connection, &access), Procedure::Commit, arguments),
+            drive.commit(ticket),
+        );
+        if let Err(error) = committed {
+            return Err(self.status(&access, ticket, error).await);
+        }
+        let verifier = forwarded?.map_or(self.verifier, |next| combined(self.verifier, next.verifier));
+        Ok(CommitOk { wcc: Wcc::default(), verifier })
     }
 }
 

@@ -8,9 +8,9 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::disk::Disk;
-use super::drive::Drive;
-use crate::control::Link;
-use crate::layout::{DriveId, Epoch, HandleKey};
+use super::drive::{Drive, DriveError};
+use crate::control::{Complaint, Link};
+use crate::layout::{DriveId, Epoch, HandleKey, ObjectId};
 
 /// Lasts as long as one link to the metadata server.
 pub struct Session<D: Disk> {
@@ -18,6 +18,20 @@ pub struct Session<D: Disk> {
     pub key: HandleKey,
     pub floor: Floor,
     pub drives: HashMap<DriveId, Arc<Drive<D>>>,
+}
+
+impl<D: Disk> Session<D> {
+    /// If the link is lost, the client's retry brings the matter up again.
+    pub async fn complain(&self, complaint: Complaint) {
+        let _ = self.link.call(&complaint).await;
+    }
+
+    /// Tells the metadata server if `error` shows that this copy is bad.
+    pub async fn report(&self, drive: DriveId, object: ObjectId, error: &DriveError) {
+        if error.is_damage() {
+            self.complain(Complaint::Damaged { object, drive }).await;
+        }
+    }
 }
 
 /// Handles below it are from a term whose clients have had their time to notice that it is over.

@@ -8,7 +8,8 @@ use std::ops::Range;
 
 use crate::xdr::{Decoder, Encoder, Xdr, XdrError, xdr_struct};
 
-pub const FILE_SIZE_MAX: u64 = 1 << 53;
+/// Such a file has at most 3,500 segments, so that deleting all their copies fits one commit.
+pub const FILE_SIZE_MAX: u64 = 1 << 50;
 
 /// The client does not split a folio at a segment's start, and the largest folio is 2 MiB.
 const ALIGNMENT_BYTES: u64 = 2 << 20;
@@ -130,7 +131,7 @@ mod tests {
 
     proptest! {
         #[test]
-        fn segments_tile_the_file(units in 1..=32768u16, bits in 0..=53u32, random: u64) {
+        fn segments_tile_the_file(units in 1..=32768u16, bits in 0..=50u32, random: u64) {
             let stripe = Stripe::from_units(units).unwrap();
             let offset = random % (1 << bits);
             let segment = stripe.segment_at(offset);

@@ -6,11 +6,12 @@ use std::ops::Range;
 
 use bytes::{Buf, BufMut, Bytes};
 
-use super::{ClusterId, DriveId, Epoch, FileId, ObjectId, Secret, SegmentIndex, Stripe};
+use super::{COPIES_MAX, ClusterId, DriveId, Epoch, FileId, ObjectId, Secret, SegmentIndex, Stripe};
 
 const FORMAT: u8 = 1;
 const STORED_LENGTH_BYTES: usize = 6;
-const BODY_BYTES: usize = 34 + STORED_LENGTH_BYTES;
+const DRIVE_BYTES: usize = 3;
+const BODY_BYTES: usize = 30 + COPIES_MAX * DRIVE_BYTES + STORED_LENGTH_BYTES;
 const SIGNATURE_BYTES: usize = 16;
 const _: () = assert!(BODY_BYTES + SIGNATURE_BYTES <= 64, "NFS3_FHSIZE");
 
@@ -25,6 +26,23 @@ bitflags::bitflags! {
         const PROXY = 4;
         /// The stored length has its blocks set aside, so it may be written on a full drive.
         const RESERVED = 8;
+        /// Made by a data server, to pass a call on to the next copy.
+        const FORWARDED = 16;
+    }
+}
+
+/// The drives to which a write is passed on, in order. Drive ids begin at 1 and fit 24 bits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Followers([u32; COPIES_MAX - 1]);
+
+impl Followers {
+    pub fn new(drives: impl IntoIterator<Item = DriveId>) -> Self {
+        let mut drives = drives.into_iter();
+        Self(std::array::from_fn(|_| drives.next().map_or(0, |drive| drive.0)))
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = DriveId> {
+        self.0.into_iter().take_while(|&drive| drive != 0).map(DriveId)
     }
 }
 
@@ -36,6 +54,7 @@ pub struct DataHandle {
     /// `None` for a hole. Such a handle only reads, and only while the metadata server confirms the hole.
     pub object: Option<ObjectId>,
     pub drive: DriveId,
+    pub followers: Followers,
     pub epoch: Epoch,
     pub rights: Rights,
     /// The object is known to hold this many bytes durably. If it is shorter or absent, it is lost.
@@ -61,13 +80,27 @@ impl DataHandle {
         self.stripe.range(self.segment)
     }
 
+    /// The handle with which this one's drive calls the next.
+    pub fn forwarded(&self) -> Option<Self> {
+        let mut rest = self.followers.iter();
+        let drive = rest.next()?;
+        Some(Self {
+            drive,
+            followers: Followers::new(rest),
+            rights: self.rights | Rights::FORWARDED,
+            ..*self
+        })
+    }
+
     pub fn sign(&self, key: &HandleKey) -> Bytes {
         let mut out = Vec::with_capacity(BODY_BYTES + SIGNATURE_BYTES);
         out.put_u8(FORMAT);
         out.put_u8(self.rights.bits());
         out.put_u16(self.segment.0 as u16);
         out.put_u16(self.stripe.units());
-        out.put_u32(self.drive.0);
+        for drive in [self.drive.0].into_iter().chain(self.followers.0) {
+            out.put_uint(drive.into(), DRIVE_BYTES);
+        }
         out.put_u64(self.file.0);
         out.put_u64(self.object.map_or(0, |object| object.0));
         out.put_u64(self.epoch.0);
@@ -88,7 +121,8 @@ impl DataHandle {
             rights: Rights::from_bits(body.get_u8())?,
             segment: SegmentIndex(body.get_u16().into()),
             stripe: Stripe::from_units(body.get_u16())?,
-            drive: DriveId(body.get_u32()),
+            drive: DriveId(body.get_uint(DRIVE_BYTES) as u32),
+            followers: Followers(std::array::from_fn(|_| body.get_uint(DRIVE_BYTES) as u32)),
             file: FileId(body.get_u64()),
             object: Some(ObjectId(body.get_u64())).filter(|object| object.0 != 0),
             epoch: Epoch(body.get_u64()),
@@ -112,10 +146,13 @@ mod tests {
             stripe: Stripe::DEFAULT,
             object: Some(ObjectId(9)),
             drive: DriveId(3),
+            followers: Followers::new([DriveId(1 << 23), DriveId(5)]),
             epoch: Epoch(1 << 40),
             rights: Rights::WRITE,
             stored_length: 1 << 40,
         };
+        let chain = std::iter::successors(Some(handle), DataHandle::forwarded).map(|handle| handle.drive.0);
+        assert_eq!(chain.collect::<Vec<_>>(), [3, 1 << 23, 5]);
         let signed = handle.sign(&key(b'a', 1));
         assert_eq!(DataHandle::verify(&signed, &key(b'a', 1)), Some(handle));
         assert_eq!(DataHandle::verify(&signed, &key(b'b', 1)), None);

@@ -18,7 +18,7 @@ xdr_struct! {
     pub struct FileId(pub u64);
 
     /// Names the bytes of one segment. Built like a [`FileId`].
-    #[derive(Copy, Hash, PartialOrd, Ord)]
+    #[derive(Copy, Default, Hash, PartialOrd, Ord)]
     pub struct ObjectId(pub u64);
 
     #[derive(Copy, Hash, PartialOrd, Ord)]
@@ -53,6 +53,12 @@ impl VolumeId {
 
     pub const fn object(self, serial: u64) -> ObjectId {
         ObjectId((self.0 as u64) << SERIAL_BITS | serial)
+    }
+}
+
+impl ObjectId {
+    pub fn next(self) -> Self {
+        Self(self.0 + 1)
     }
 }
 

@@ -9,9 +9,9 @@ mod policy;
 mod secret;
 
 pub use grid::{FILE_SIZE_MAX, SegmentIndex, Stripe};
-pub use handle::{DataHandle, HandleKey, Rights};
+pub use handle::{DataHandle, Followers, HandleKey, Rights};
 pub use ids::{ClusterId, DriveId, Epoch, FileId, ObjectId, Term, Timestamp, VolumeId};
 pub use path::NamespacePath;
-pub use placement::{Candidate, place};
-pub use policy::{Rule, stripe_for};
+pub use placement::{Candidate, place, scatter};
+pub use policy::{COPIES_MAX, Redundancy, Rule, Settings, settings_for};
 pub use secret::Secret;

@@ -14,7 +14,7 @@ pub struct Candidate<Node> {
 }
 
 /// SplitMix64's finaliser: neighbouring ids land far apart.
-fn scatter(mut value: u64) -> u64 {
+pub fn scatter(mut value: u64) -> u64 {
     value = (value ^ value >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     value = (value ^ value >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
     value ^ value >> 31
@@ -29,18 +29,19 @@ fn walk<T>(items: &[T], weight: impl Fn(&T) -> u128, start: u64, steps: u64) -> 
 }
 
 /// `candidates` must list each node's drives together. Those without room for `wanted_bytes` are
-/// used only if no other has it, since most files never fill their last segment.
+/// used only if no other has it, since most files never fill their last segment. Each `draw` walks from
+/// another point, so that the partners of one node's copies are spread over all the others.
 pub fn place<Node: Copy + Eq>(
     candidates: &[Candidate<Node>],
-    file: FileId,
-    segment: SegmentIndex,
+    (file, segment): (FileId, SegmentIndex),
+    draw: u64,
     wanted_bytes: u64,
 ) -> Option<DriveId> {
     let roomy: Vec<_> = candidates.iter().copied().filter(|drive| drive.free_bytes >= wanted_bytes).collect();
     let drives = if roomy.is_empty() { candidates } else { &roomy };
     let nodes: Vec<_> = drives.chunk_by(|a, b| a.node == b.node).collect();
     let weight = |drive: &Candidate<Node>| u128::from(drive.free_bytes) + 1;
-    let (start, steps) = (scatter(file.0), u64::from(segment.0));
+    let (start, steps) = (scatter(file.0 ^ scatter(draw)), u64::from(segment.0));
     let node = walk(&nodes, |node| node.iter().map(weight).sum(), start, steps)?;
     walk(node, weight, scatter(start), steps / nodes.len() as u64).map(|chosen| chosen.drive)
 }
@@ -62,7 +63,7 @@ mod tests {
         let mut counts = vec![0; drives.len()];
         for file in 1..=files {
             for segment in 0..segments {
-                counts[place(drives, FileId(file), SegmentIndex(segment), GIB).unwrap().0 as usize] += 1;
+                counts[place(drives, (FileId(file), SegmentIndex(segment)), 0, GIB).unwrap().0 as usize] += 1;
             }
         }
         counts
@@ -84,6 +85,6 @@ mod tests {
     fn a_drive_without_room_for_the_segment_is_the_last_resort() {
         assert_eq!(counts(&drives(&[(0, GIB - 1), (1, GIB)]), 50, 2), [0, 100]);
         assert_eq!(counts(&drives(&[(0, 0)]), 1, 1), [1]);
-        assert_eq!(place::<u8>(&[], FileId(1), SegmentIndex(0), GIB), None);
+        assert_eq!(place::<u8>(&[], (FileId(1), SegmentIndex(0)), 0, GIB), None);
     }
 }

@@ -5,18 +5,18 @@
 
 use std::time::Duration;
 
-use foldhash::HashSet;
+use futures_util::stream::{self, BoxStream, StreamExt};
 use parking_lot::MutexGuard;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout};
 
 use super::MetadataServer;
 use super::cluster::{Cluster, Fence};
 use super::data::{Activities, PrivateCopies};
 use super::error::{FsError, Retry};
+use super::mover::Mover;
 use super::state::State;
 use super::tables::Tables;
-use crate::layout::ObjectId;
 use crate::store::Sequence;
 
 /// How long an operation is held before its client is told to try again. Most waits are one round
@@ -31,8 +31,9 @@ pub struct Core {
     pub cluster: Cluster,
     pub activities: Activities,
     pub private_copies: PrivateCopies,
-    /// Objects that their drive was last heard to have lost.
-    pub lost: HashSet<ObjectId>,
+    pub mover: Mover,
+    /// The paths of the first files with lost segments, as last looked up.
+    pub lost_files: Vec<String>,
     pub progress: watch::Sender<()>,
     /// When this transaction began, by a clock that skips database outages. Compare it only with itself.
     pub now: Instant,
@@ -109,6 +110,47 @@ impl MetadataServer {
         let (outcome, depends_on) = self.persist(body).await;
         self.commits.durable(depends_on).await;
         outcome
+    }
+
+    /// One step of a long job in the background, which then lets others run.
+    pub(super) async fn in_turn<T>(
+        &self,
+        body: impl FnMut(&mut Core) -> Result<T, FsError>,
+    ) -> Result<T, FsError> {
+        let outcome = self.durably(body).await;
+        tokio::task::yield_now().await;
+        outcome
+    }
+
+    /// Runs `body` until it need not wait, however long that takes.
+    pub(super) async fn eventually<T>(
+        &self,
+        mut body: impl FnMut(&mut Core) -> Result<T, FsError>,
+    ) -> Result<T, FsError> {
+        loop {
+            match self.durably(&mut body).await {
+                Err(FsError::Wait) => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// The jobs that transactions leave for `take`, and announce on `queued`.
+    pub(super) fn queue_of<'a, T: Send + 'a>(
+        &'a self,
+        queued: &'a Notify,
+        take: fn(&mut Core) -> Option<T>,
+    ) -> BoxStream<'a, T> {
+        stream::unfold((), move |()| async move {
+            loop {
+                let job = take(&mut self.lock());
+                match job {
+                    Some(job) => return Some((job, ())),
+                    None => queued.notified().await,
+                }
+            }
+        })
+        .boxed()
     }
 
     /// For a change that has been made, and so cannot be left to the client to retry. The wait ends with

@@ -9,7 +9,7 @@ use prometheus::{
 
 use super::core::Core;
 use super::error::FsError;
-use crate::control::reports::NodeState;
+use crate::control::reports::{Backlog, NodeState};
 use crate::xdr::nfs4::{CbOpcode, Opcode, Status};
 
 const OPCODES: usize = Opcode::RemoveXattr as usize + 1;
@@ -21,6 +21,9 @@ pub struct Metrics {
     compound_seconds: Histogram,
     callbacks: IntCounterVec,
     pub layout_errors: IntCounter,
+    pub moved_bytes: IntCounter,
+    pub scrubbed_bytes: IntCounter,
+    backlog: IntGaugeVec,
     held: IntGaugeVec,
     nodes: IntGaugeVec,
     space: IntGaugeVec,
@@ -50,6 +53,15 @@ impl Metrics {
                 registry,
                 IntCounter::new("fanfs_mds_layout_errors_total", "Data-server errors that clients reported")?,
             )?,
+            moved_bytes: add(
+                registry,
+                IntCounter::new("fanfs_mds_moved_bytes_total", "Bytes copied to make new copies")?,
+            )?,
+            scrubbed_bytes: add(
+                registry,
+                IntCounter::new("fanfs_mds_scrubbed_bytes_total", "Bytes read to verify copies")?,
+            )?,
+            backlog: gauges("fanfs_mds_segments", "Segments that are not as their policy asks", "state")?,
             held: gauges("fanfs_mds_client_state", "Entries in the tables of client state", "kind")?,
             nodes: gauges("fanfs_mds_data_servers", "Known data servers", "state")?,
             space: gauges("fanfs_mds_space_bytes", "Space on the drives that serve", "kind")?,
@@ -83,10 +95,17 @@ impl Metrics {
             self.held.with_label_values(&[kind]).set(count as i64);
         }
         let status = core.status()?;
-        for (label, state) in [("up", NodeState::Up), ("down", NodeState::Down)] {
+        for (label, state) in
+            [("up", NodeState::Up), ("down", NodeState::Down), ("draining", NodeState::Draining)]
+        {
             self.nodes
                 .with_label_values(&[label])
                 .set(status.nodes.iter().filter(|node| node.state == state).count() as i64);
+        }
+        let Backlog { lost, short_of_copies, misplaced } = status.segments;
+        for (label, count) in [("lost", lost), ("short_of_copies", short_of_copies), ("misplaced", misplaced)]
+        {
+            self.backlog.with_label_values(&[label]).set(count as i64);
         }
         self.space.with_label_values(&["total"]).set(status.total_bytes as i64);
         self.space.with_label_values(&["free"]).set(status.free_bytes as i64);

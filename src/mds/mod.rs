@@ -2,7 +2,7 @@
 //!
 //! [`ops`] decodes a COMPOUND and runs each operation as a short transaction on the [`core`]:
 //! [`namespace`] has POSIX's rules, [`state`] what clients hold, [`data`] the segments, and [`cluster`]
-//! the data servers. Changes are ordered in memory and committed many at a time; a reply waits for the
+//! the data servers. The [`mover`] keeps copies where policy wants them, and [`tasks`] are what admins ask for. Changes are ordered in memory and committed many at a time; a reply waits for the
 //! commit of whatever it has read or written.
 
 mod backup;
@@ -16,10 +16,12 @@ mod groups;
 mod harness;
 mod leadership;
 mod metrics;
+mod mover;
 mod namespace;
 mod ops;
 mod state;
 mod tables;
+mod tasks;
 #[cfg(test)]
 mod tests;
 mod upkeep;
@@ -44,11 +46,12 @@ use self::exports::Exports;
 use self::groups::Groups;
 pub use self::leadership::Leadership;
 use self::metrics::Metrics;
+use self::mover::Mover;
 use self::state::{Callback, State};
 use self::tables::{Table, Tables};
 use self::volume::Volume;
 use crate::clock;
-use crate::config::MdsConfig;
+use crate::config::{Healing, MdsConfig};
 use crate::layout::{HandleKey, Rule, Secret};
 use crate::rpc::net::Listener;
 use crate::rpc::{self, Limits};
@@ -70,6 +73,7 @@ pub struct MetadataServer {
     exports: Exports,
     groups: Groups,
     policies: Vec<Rule>,
+    healing: Healing,
     lease_seconds: u32,
     data_key: HandleKey,
     proxy: Proxy,
@@ -105,13 +109,15 @@ impl MetadataServer {
         let load = |mut tables: Tables| {
             let now = commits.tenure().now();
             let volume = Volume::begin_term(&mut tables, lease_seconds, clock::now())?;
+            tables.note_policies(&config.policies)?;
             tables.keep();
             let core = Core {
                 cluster: Cluster::load(&mut tables, volume.term, now)?,
                 state: State::load(&mut tables, &volume, config.lease, callback_queue, now)?,
                 activities: Activities::recovered(tables.all(&Table::Unsealed.key())?, now),
                 private_copies: Default::default(),
-                lost: Default::default(),
+                mover: Mover::new(config.healing.move_rate),
+                lost_files: Vec::new(),
                 progress: progress.clone(),
                 tables,
                 now,
@@ -127,6 +133,7 @@ impl MetadataServer {
             exports: Exports::new(&config.exports, volume.handle_key),
             groups: Groups::of_this_machine(),
             policies: config.policies.clone(),
+            healing: config.healing,
             lease_seconds,
             data_key: HandleKey::new(secret, volume.cluster),
             proxy: Proxy::new(registry),
@@ -147,12 +154,15 @@ impl MetadataServer {
         let limits = Limits::new(RECORD_BYTES_MAX as usize, BUFFER_BUDGET_BYTES);
         self.ready.store(true, Ordering::Relaxed);
         let failure = tokio::select! {
-            () = rpc::serve(listener, self.clone(), limits, stop) => None,
-            () = self.keep_up() => None,
-            () = self.make_private_copies() => None,
-            () = self.send_callbacks(callbacks) => None,
-            failure = self.commits.failed() => Some(failure),
-        };
+        biased;
+                    () = rpc::serve(listener, self.clone(), limits, stop) => None,
+                    () = self.keep_up() => None,
+                    () = self.make_private_copies() => None,
+        () = self.run_mover() => None,
+        () = self.name_lost_files() => None,
+                    () = self.send_callbacks(callbacks) => None,
+                    failure = self.commits.failed() => Some(failure),
+                };
         self.ready.store(false, Ordering::Relaxed);
         match failure {
             Some(failure) => Err(failure).context("cannot commit to the metadata store"),

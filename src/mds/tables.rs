@@ -6,6 +6,7 @@
 use std::mem;
 
 use bytes::Bytes;
+use foldhash::HashSet;
 use tracing::error;
 
 use super::error::FsError;
@@ -30,17 +31,26 @@ pub enum Table {
     Xattr = b'x',
     /// By file and segment index.
     Segment = b's',
-    /// By object: the references to one that segments share.
-    Share = b'r',
-    /// By object: copies in the making, which no segment refers to yet.
-    Scratch = b'w',
+    Object = b'O',
+    /// By drive and object: the copies on each drive.
+    Holding = b'h',
+    /// By rank and object: the mover's work, most urgent first.
+    Chore = b'm',
+    /// By rank: how many chores have it.
+    Backlog = b'M',
+    /// The policies that files were last reviewed under.
+    Policies = b'P',
+    /// By folder: those whose entries have yet to be reviewed.
+    Review = b'p',
+    /// How far the background scrub has come.
+    Scrub = b'S',
     /// By file: those with a segment that may take writes.
     Unsealed = b'u',
     /// By file: those without a name, kept while they are open.
     Orphan = b'o',
     /// By drive.
     Drive = b'D',
-    /// By drive: the bytes that its objects take.
+    /// By drive: how much it holds.
     DriveUsage = b'U',
     /// By drive and epoch: changes that the drive has yet to acknowledge.
     Intent = b't',
@@ -48,7 +58,7 @@ pub enum Table {
     Client = b'c',
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Key(Vec<u8>);
 
 impl Table {
@@ -74,11 +84,13 @@ pub struct Tables {
     store: Store,
     commits: Commits,
     depends_on: Sequence,
+    /// While `fsck` runs: the inodes and objects that have changed, and of which its counts say nothing.
+    pub changed: Option<HashSet<Key>>,
 }
 
 impl Tables {
     pub fn new(store: Store) -> Self {
-        Self { commits: store.commits(), store, depends_on: Sequence::default() }
+        Self { commits: store.commits(), store, depends_on: Sequence::default(), changed: None }
     }
 
     /// For work on rows of any table.
@@ -100,11 +112,21 @@ impl Tables {
         self.scan(prefix, prefix, usize::MAX)
     }
 
+    fn note_changed(&mut self, key: &Key) {
+        if let Some(changed) = &mut self.changed
+            && [Table::Inode as u8, Table::Object as u8].contains(&key.0[0])
+        {
+            changed.insert(key.clone());
+        }
+    }
+
     pub fn put<T: Xdr>(&mut self, key: &Key, record: &T) {
+        self.note_changed(key);
         self.store.put(&key.0, record.to_bytes());
     }
 
     pub fn delete(&mut self, key: &Key) {
+        self.note_changed(key);
         self.store.delete(&key.0);
     }
 

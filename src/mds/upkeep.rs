@@ -12,13 +12,17 @@ const TICKS_PER_SWEEP: u64 = 4;
 
 impl Core {
     fn tick(&mut self) -> Result<(), FsError> {
-        for node in self.cluster.take_lapsed(self.now) {
+        for node in self.cluster.take_troubled(self.now) {
             self.state.recall_layouts_on(node, self.now);
         }
         self.end_grace_if_due()
     }
 
-    fn sweep(&mut self) -> Result<(), FsError> {
+    fn sweep(&mut self, rebuild_after: Duration) -> Result<(), FsError> {
+        if self.cluster.review_drives(&mut self.tables, rebuild_after, self.now) {
+            self.mover.wake();
+        }
+        self.tables.keep();
         self.state.wake_all_lock_waiters(self.now);
         self.state.forget_stale_layouts(self.now);
         self.sweep_recalls()?;
@@ -32,7 +36,7 @@ impl MetadataServer {
         for tick in 0u64.. {
             let _ = self.transact(Core::tick);
             if tick.is_multiple_of(TICKS_PER_SWEEP) {
-                let _ = self.transact(Core::sweep);
+                let _ = self.transact(|core| core.sweep(self.healing.rebuild_after));
                 let _ = self.transact(|core| self.metrics.observe(core));
             }
             let next = tokio::time::Instant::now() + TICK;

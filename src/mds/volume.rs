@@ -8,7 +8,7 @@ use super::error::FsError;
 use super::namespace;
 use super::tables::{Table, Tables};
 use crate::layout::{ClusterId, DriveId, FileId, ObjectId, Term, Timestamp, VolumeId};
-use crate::xdr::{List, xdr_struct};
+use crate::xdr::xdr_struct;
 
 pub const ROOT: FileId = VolumeId::ROOT.file(1);
 
@@ -28,15 +28,11 @@ xdr_struct! {
     pub struct Restored {
         pub backup_taken_at: Timestamp,
         pub restored_at: Timestamp,
-        /// Each restore's range of ids, within which a lost store went on. An older object that it moved to
-        /// another drive is as unknown, but has its old id.
-        pub newer_objects: List<ObjectRange, { usize::MAX }>,
+        /// Objects that have not changed since an earlier term may differ from their records.
+        pub term: Term,
+        /// Until an admin has had them deleted.
+        pub keeps_orphans: bool,
         pub first_drive: DriveId,
-    }
-
-    pub struct ObjectRange {
-        pub first: ObjectId,
-        pub last: ObjectId,
     }
 
     pub struct Volume {
@@ -96,6 +92,18 @@ impl Tables {
         self.get(&Table::Restored.key())
     }
 
+    /// Whether orphans may be all that is left of data from after a backup.
+    pub fn is_restored(&mut self) -> Result<bool, FsError> {
+        Ok(self.restored()?.is_some_and(|restored| restored.keeps_orphans))
+    }
+
+    pub fn forget_restore(&mut self) -> Result<(), FsError> {
+        if let Some(restored) = self.restored()? {
+            self.put(&Table::Restored.key(), &Restored { keeps_orphans: false, ..restored });
+        }
+        Ok(())
+    }
+
     /// Takes a volume from a backup past all ids that can have been issued since, and marks it as restored.
     pub fn leap(&mut self, backup_taken_at: Timestamp, now: SystemTime) -> anyhow::Result<()> {
         let (volume, counters) = (self.volume()?.context("the backup holds no volume")?, self.counters()?);
@@ -110,11 +118,9 @@ impl Tables {
         self.put(&Table::Volume.key(), &Volume { term, handle_key: rand::random(), ..volume });
         self.put(&Table::Counters.key(), &Counters { last_file: serial, last_object: serial, ..counters });
 
-        let mut newer_objects = self.restored()?.map(|earlier| earlier.newer_objects).unwrap_or_default();
-        let [first, last] = [counters.last_object + 1, serial].map(|serial| VolumeId::ROOT.object(serial));
-        newer_objects.0.push(ObjectRange { first, last });
-        let first_drive = DriveId(age.as_secs() as u32);
-        let restored = Restored { backup_taken_at, restored_at: now.into(), newer_objects, first_drive };
+        let first_drive = DriveId((age.as_secs() / SECONDS_PER_TERM) as u32);
+        let restored =
+            Restored { backup_taken_at, restored_at: now.into(), term, keeps_orphans: true, first_drive };
         self.put(&Table::Restored.key(), &restored);
         Ok(())
     }

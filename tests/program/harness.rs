@@ -142,7 +142,7 @@ impl Home {
     }
 
     pub fn metadata_server(&self, name: &str) -> Node {
-        self.node(name, "mds", json!({"store": name}))
+        self.node(name, "mds", json!({"store": name, "policies": [{"path": "/", "copies": 1}]}))
     }
 
     pub fn data_server(&self, name: &str, mds: &Node) -> Node {

@@ -71,6 +71,17 @@ impl From<io::Error> for DriveError {
     }
 }
 
+impl DriveError {
+    /// Whether the fault lies with this copy of the object.
+    pub fn is_damage(&self) -> bool {
+        match self {
+            Self::Lost | Self::Damaged => true,
+            Self::Io(error) => !intents::is_shortage(error),
+            Self::Fenced | Self::Full | Self::Failed => false,
+        }
+    }
+}
+
 impl From<Closed> for DriveError {
     fn from(_: Closed) -> Self {
         Self::Failed

@@ -112,6 +112,13 @@ impl<D: Disk> Drive<D> {
         if ticket.epoch < fence { Err(DriveError::Fenced) } else { Ok(()) }
     }
 
+    /// Whether a write with this ticket would be refused for good.
+    pub fn refuses_writes(&self, ticket: Ticket) -> bool {
+        let table = self.table.lock();
+        self.failure().is_some()
+            || ticket.epoch < table.get(ticket.object).write_fence.max(table.floor_for(ticket.object))
+    }
+
     /// The object, if its file is open already and still has its name.
     fn peek(&self, object: ObjectId, slot: &Slot<D::File>) -> io::Result<Option<Found<D::File>>> {
         let Some(file) = slot.file.lock().clone() else { return Ok(None) };

@@ -71,7 +71,15 @@ impl Node {
     async fn start_on(mds: SocketAddr, drives: Vec<PathBuf>, engine: Engine) -> anyhow::Result<Self> {
         let (listener, registry, stop) = (loopback().await, Registry::new(), CancellationToken::new());
         let address = listener.local_addr();
-        let ds = DsConfig { listen: address, advertise: None, join: vec![mds.to_string()], drives, engine };
+        let ds = DsConfig {
+            listen: address,
+            advertise: None,
+            join: vec![mds.to_string()],
+            drives,
+            engine,
+            failure_domain: None,
+            local_clients: Vec::new(),
+        };
         let config = Config { name: "node".into(), secret: secret(), admin: address, mds: None, ds: None };
         let server = DataServer::open(&config, &ds, listener, &registry).await?;
         let running = tokio::spawn(server.clone().run(stop.clone()));
@@ -110,6 +118,7 @@ impl Node {
 /// For the second segment of a file, so that file offsets differ from the object's.
 fn handle(object: u64, rights: Rights) -> DataHandle {
     DataHandle {
+        followers: Default::default(),
         file: FileId(1),
         segment: SegmentIndex(1),
         stripe: Stripe::from_bytes(SEGMENT_BYTES).unwrap(),

@@ -1,7 +1,7 @@
 //! The whole server on disks and a network in memory.
 
 use super::*;
-use crate::control::{DriveCondition, ListObjects, ListReply, Peers};
+use crate::control::{DriveCondition, LEASE, ListObjects, ListReply, Peers};
 use crate::ds::disk::memory::Stall;
 use crate::ds::simulated::{MemoryDisk, SimulatedServer};
 use crate::rpc::net::memory::Network;
@@ -11,10 +11,18 @@ use crate::xdr::{self, Encoder};
 #[tokio::test(start_paused = true)]
 async fn a_simulated_server_keeps_a_stable_write_through_a_power_cut_and_a_hang() {
     let _network = Network::install();
-    let (mds, disks, peers) = (MockMds::start().await, [MemoryDisk::new(1)], Peers::default());
+    let (mds, disks, peers) = (MockMds::start().await, [MemoryDisk::new(1)], Peers::new(LEASE));
     let address = SocketAddr::from(([127, 0, 0, 2], 2050));
     let (join, drives) = (vec![mds.address.to_string()], vec!["/drive".into()]);
-    let ds = DsConfig { listen: address, advertise: None, join, drives, engine: Engine::Auto };
+    let ds = DsConfig {
+        listen: address,
+        advertise: None,
+        join,
+        drives,
+        engine: Engine::Auto,
+        failure_domain: None,
+        local_clients: Vec::new(),
+    };
     let config = Config { name: "node".into(), secret: secret(), admin: address, mds: None, ds: None };
     let start = async || {
         let server = SimulatedServer::start(&config, &ds, &disks, &Registry::new()).await.unwrap();

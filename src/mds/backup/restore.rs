@@ -9,9 +9,10 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
 
-use crate::control::{Action, BackupPage};
-use crate::layout::{FileId, Timestamp};
-use crate::mds::cluster::PendingIntent;
+use crate::control::{Action, BackupPage, Intent};
+use crate::layout::{ObjectId, Timestamp};
+use crate::mds::data::{Object, Phase, Standing};
+use crate::mds::error::FsError;
 use crate::mds::tables::{Table, Tables};
 use crate::store::Hold;
 use crate::xdr::Xdr;
@@ -54,10 +55,13 @@ pub async fn restore(
 
     // Clients must mount again.
     rewrite(tables, Table::Client, |_| Ok(None)).await?;
-    // A copy that was in the making may have become a file's only one.
-    rewrite(tables, Table::Scratch, |_| Ok(None)).await?;
-    for files in tables.all::<FileId>(&Table::Unsealed.key())?.chunks(ROWS_PER_COMMIT) {
-        files.iter().try_for_each(|&file| expect_written(tables, file))?;
+    let mut after = ObjectId::default();
+    while let objects = tables.objects_after(after, ROWS_PER_COMMIT)?
+        && let Some(last) = objects.last()
+    {
+        after = last.id;
+        objects.into_iter().try_for_each(|object| disarm_object(tables, object))?;
+        tables.keep();
         tables.store().commits().flush().await?;
     }
     let mut dropped_cuts = 0;
@@ -94,36 +98,39 @@ async fn rewrite(
 
 /// A drive forgets old fences, so it cannot be relied on to ignore an intent that it has carried out before.
 fn disarm(row: Bytes, dropped_cuts: &mut u64) -> anyhow::Result<Option<Bytes>> {
-    let mut pending = PendingIntent::from_bytes(row).context("an intent is damaged")?;
-    match pending.intent.action {
+    let mut intent = Intent::from_bytes(row).context("an intent is damaged")?;
+    match intent.action {
         Action::Delete => return Ok(None),
         // The segment waits for an answer, and learns the object's length from it.
         Action::Cut { .. } | Action::Punch { .. } => {
-            pending.intent.action = Action::Seal;
+            intent.action = Action::Seal;
             *dropped_cuts += 1;
         }
         Action::Seal | Action::Outgrow | Action::Release => {}
     }
-    Ok(Some(pending.to_bytes()))
+    Ok(Some(intent.to_bytes()))
 }
 
-/// An open segment whose object is absent counts as never written, and so as a hole. Now it may also have
-/// been deleted, so what was heard of it has to count as stored.
-fn expect_written(tables: &mut Tables, file: FileId) -> anyhow::Result<()> {
-    let inode = tables.inode(file)?;
-    for mut segment in tables.segments(&inode)?.into_iter().filter(|segment| !segment.is_sealed()) {
-        segment.stored_length = segment.stored_length.max(segment.length);
-        tables.put(&Table::Segment.key().number(file.0).number(segment.index.0), &segment);
+/// What the mover would delete may since have become a file's only copy. It is left behind as an orphan.
+fn disarm_object(tables: &mut Tables, old: Object) -> Result<(), FsError> {
+    let mut object = old.clone();
+    let has_current = !object.drives(Standing::Current).is_empty();
+    object
+        .replicas
+        .0
+        .retain(|it| it.standing == Standing::Current || !has_current && it.standing != Standing::Arriving);
+    // An absent open object counts as never written, and so as a hole. Now it may also have been deleted.
+    for replica in object.replicas.0.iter_mut().filter(|_| old.phase == Phase::Open) {
+        replica.stored_length = replica.stored_length.max(old.length);
     }
-    tables.keep();
-    Ok(())
+    tables.replace_object(old.id, Some(&old), (object.references > 0).then_some(&object))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::control::{Backup, Intent, ObjectRef};
-    use crate::layout::{Epoch, ObjectId, SegmentIndex};
+    use crate::control::{Backup, ObjectRef};
+    use crate::layout::Epoch;
     use crate::mds::volume::Volume;
     use crate::store::{MemoryDisk, Store};
 
@@ -135,8 +142,7 @@ mod tests {
         for (number, &action) in (1..).zip(actions) {
             let target = ObjectRef { object: ObjectId(number), stored_length: 0 };
             let intent = Intent { epoch: Epoch(number), target, action };
-            let pending = PendingIntent { file: FileId(2), segment: SegmentIndex(0), intent };
-            tables.put(&Table::Intent.key().number(number), &pending);
+            tables.put(&Table::Intent.key().number(number), &intent);
         }
         tables.keep();
         tables.backup_page(Backup { id: 1, is_first: true }).unwrap()
@@ -148,8 +154,8 @@ mod tests {
             backup_with(&[Action::Delete, Action::Cut { length: 1 }, Action::Punch { offset: 0, length: 1 }]);
         let mut tables = Tables::new(Store::in_memory());
         let restoration = restore(&mut tables, || Ok(page.clone()), SystemTime::now()).await.unwrap();
-        let left: Vec<PendingIntent> = tables.all(&Table::Intent.key()).unwrap();
-        assert_eq!(left.iter().map(|pending| pending.intent.action).collect::<Vec<_>>(), [Action::Seal; 2]);
+        let left: Vec<Intent> = tables.all(&Table::Intent.key()).unwrap();
+        assert_eq!(left.iter().map(|intent| intent.action).collect::<Vec<_>>(), [Action::Seal; 2]);
         assert_eq!(restoration.dropped_cuts, 2);
     }
 

@@ -47,16 +47,16 @@ impl MetadataServer {
         if batch.is_empty() {
             return Ok(0);
         }
-        let intents = batch.iter().map(|pending| pending.intent.clone()).collect();
+        let intents = batch.iter().cloned().collect();
         let states = match link.call(&Apply { drive, intents }).await.context("no answer")? {
             DriveReply::Objects(states) if states.len() == batch.len() => states,
             DriveReply::Objects(_) => bail!("the answer has the wrong length"),
             DriveReply::Failed { reason } => bail!("{reason:?}"),
         };
         let (outcome, _) = self.transact(|core| {
-            for (pending, state) in batch.iter().zip(states.iter()) {
-                core.note_applied(pending, *state)?;
-                core.cluster.acknowledge(&mut core.tables, drive, pending.intent.epoch);
+            for (intent, state) in batch.iter().zip(states.iter()) {
+                core.note_applied(drive, intent, *state)?;
+                core.cluster.acknowledge(&mut core.tables, drive, intent.epoch);
                 core.tables.keep();
             }
             core.note_progress();

@@ -2,26 +2,20 @@
 
 use tokio::time::Instant;
 
-use super::Cluster;
-use crate::control::{Action, BATCH_MAX, DriveCondition, Intent, ObjectRef};
-use crate::layout::{DriveId, Epoch, FileId, SegmentIndex};
+use super::{Cluster, Duty};
+use crate::control::{Action, BATCH_MAX, Intent, ObjectRef};
+use crate::layout::{DriveId, Epoch};
 use crate::mds::error::FsError;
 use crate::mds::tables::{Key, Table, Tables};
 use crate::xdr::xdr_struct;
 
 xdr_struct! {
-    pub struct PendingIntent {
-        pub file: FileId,
-        pub segment: SegmentIndex,
-        pub intent: Intent,
+    /// An intent that someone waits to see in force.
+    #[derive(Copy)]
+    pub struct Fence {
+        pub drive: DriveId,
+        pub epoch: Epoch,
     }
-}
-
-/// An intent that someone waits to see in force.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Fence {
-    pub drive: DriveId,
-    pub epoch: Epoch,
 }
 
 fn intent_key(drive: DriveId, epoch: Epoch) -> Key {
@@ -29,32 +23,35 @@ fn intent_key(drive: DriveId, epoch: Epoch) -> Key {
 }
 
 impl Cluster {
-    pub fn queue(
-        &mut self,
-        tables: &mut Tables,
-        drive: DriveId,
-        (file, segment): (FileId, SegmentIndex),
-        target: ObjectRef,
-        action: Action,
-    ) -> Fence {
+    pub fn next_epoch(&mut self) -> Epoch {
         self.epoch = self.epoch.next();
-        let epoch = self.epoch;
-        tables.put(
-            &intent_key(drive, epoch),
-            &PendingIntent { file, segment, intent: Intent { epoch, target, action } },
-        );
-        if let Some(drive) = self.drives.get(&drive) {
-            drive.intents_queued.notify_one();
+        self.epoch
+    }
+
+    pub fn queue(&mut self, tables: &mut Tables, drive: DriveId, target: ObjectRef, action: Action) -> Fence {
+        let epoch = self.next_epoch();
+        if let Some(known) = self.drives.get(&drive).filter(|known| known.record.duty != Duty::Removed) {
+            tables.put(&intent_key(drive, epoch), &Intent { epoch, target, action });
+            known.intents_queued.notify_one();
         }
         Fence { drive, epoch }
     }
 
+    /// In force once every intent so far is.
+    pub fn barrier(&self, drive: DriveId) -> Fence {
+        self.drives.get(&drive).inspect(|drive| drive.intents_queued.notify_one());
+        Fence { drive, epoch: self.epoch }
+    }
+
+    /// Drops some of a removed drive's intents, and says whether there were any.
+    pub fn drop_intents(&mut self, tables: &mut Tables, drive: DriveId) -> Result<bool, FsError> {
+        let batch = self.pending(tables, drive)?;
+        batch.iter().for_each(|intent| self.acknowledge(tables, drive, intent.epoch));
+        Ok(!batch.is_empty())
+    }
+
     /// The drive's oldest unacknowledged intents.
-    pub(super) fn pending(
-        &mut self,
-        tables: &mut Tables,
-        id: DriveId,
-    ) -> Result<Vec<PendingIntent>, FsError> {
+    pub(super) fn pending(&mut self, tables: &mut Tables, id: DriveId) -> Result<Vec<Intent>, FsError> {
         let drive = self.drives.get_mut(&id).ok_or(FsError::Io)?;
         let batch = tables.scan(
             &Table::Intent.key().number(id.0),
@@ -76,11 +73,9 @@ impl Cluster {
 
     /// Whether no client can get past `fence` any more, now or later.
     pub fn is_in_force(&mut self, fence: Fence, now: Instant) -> bool {
+        let is_gone = self.reach(fence.drive, now).is_gone();
         let Some(drive) = self.drives.get_mut(&fence.drive) else { return true };
-        let node = &self.nodes[drive.node.0 as usize];
-        let out_of_service =
-            node.serving && drive.report.is_none_or(|report| report.condition == DriveCondition::Failed);
-        let excused = drive.applied < fence.epoch && (out_of_service || node.lease_has_lapsed(now));
+        let excused = drive.applied < fence.epoch && is_gone;
         if excused {
             drive.excused = drive.excused.max(fence.epoch);
         }

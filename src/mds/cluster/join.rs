@@ -5,12 +5,14 @@ use std::sync::Arc;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use super::{Address, Cluster, Drive, DriveRecord, Node, NodeId};
+use super::{Address, Cluster, Drive, DriveRecord, Duty, Node, NodeId};
 use crate::control::{DriveCondition, DriveUuid, Heartbeat, Join, JoinReply, JoiningDrive, Lease, Link};
 use crate::layout::{ClusterId, DriveId, Epoch};
 use crate::mds::tables::{Table, Tables};
 
 const DRIVES_MAX: usize = 65_536;
+/// What a node is told for a drive that was removed. No handle names it.
+const UNUSED: DriveId = DriveId(0);
 const NODE_NAME_BYTES_MAX: usize = 255;
 const DRIVE_PATH_BYTES_MAX: usize = 4096;
 
@@ -43,23 +45,39 @@ impl Cluster {
                 floor: Epoch::default(),
                 heard_at: now,
                 leased_at: now,
-                serving: false,
+                serving_since: None,
+                local_clients: Vec::new(),
+                is_troubled: false,
             });
             NodeId(self.nodes.len() as u32 - 1)
         });
-        let (applied, excused) = match self.drives.remove(&id) {
+        let needs_survey = |old: Option<&Drive>| match old {
+            Some(old) => old.record.failure_domain != record.failure_domain,
+            None => matches!(record.duty, Duty::Draining | Duty::Removed),
+        };
+        if needs_survey(self.drives.get(&id)) {
+            self.unsurveyed.insert(id);
+        }
+        let is_in_use = record.duty != Duty::Removed;
+        let drive = match self.drives.remove(&id) {
             Some(old) => {
                 self.node_mut(old.node).drives.retain(|&drive| drive != id);
-                (old.applied, old.excused)
+                Drive { record, node, report: None, intents_queued: Arc::default(), ..old }
             }
-            // Any intent of an earlier term may have been excused.
-            None => (Epoch::default(), self.term_start),
+            None => Drive {
+                record,
+                node,
+                report: None,
+                applied: Epoch::default(),
+                // Any intent of an earlier term may have been excused.
+                excused: self.term_start,
+                intents_queued: Arc::default(),
+                served_at: now,
+                is_given_up: false,
+            },
         };
-        self.node_mut(node).drives.push(id);
-        self.drives.insert(
-            id,
-            Drive { record, node, report: None, applied, excused, intents_queued: Arc::default() },
-        );
+        self.node_mut(node).drives.extend(is_in_use.then_some(id));
+        self.drives.insert(id, drive);
     }
 
     fn check_drive(
@@ -75,7 +93,11 @@ impl Cluster {
         }
         let uuids = || join.drives.iter().filter_map(|drive| Some(drive.identity?.uuid));
         let Some(identity) = drive.identity else {
-            let was_here = |known: &&Drive| known.record.node == join.name && known.record.path == *path;
+            let was_here = |known: &&Drive| {
+                known.record.node == join.name
+                    && known.record.path == *path
+                    && known.record.duty != Duty::Removed
+            };
             return match self
                 .drives
                 .values()
@@ -84,7 +106,7 @@ impl Cluster {
             {
                 Some(_) => Err(format!(
                     "the drive {path:?} was in use but has no identity file now. Is its disk mounted? \
-                     To run without it, take it out of `drives`; give a replacement a new path"
+                     If it is a replacement, `fanfs remove` the old drive first"
                 )),
                 None => Ok(()),
             };
@@ -111,7 +133,7 @@ impl Cluster {
     }
 
     fn check(&self, cluster: ClusterId, join: &Join, now: Instant) -> Result<(), String> {
-        if join.name.len() > NODE_NAME_BYTES_MAX || join.drives.is_empty() {
+        if join.name.len().max(join.failure_domain.len()) > NODE_NAME_BYTES_MAX || join.drives.is_empty() {
             return Err(format!("a node needs a drive, and a name of at most {NODE_NAME_BYTES_MAX} bytes"));
         }
         if self.drives.len() + join.drives.len() > DRIVES_MAX {
@@ -151,11 +173,23 @@ impl Cluster {
         for (drive, uuid) in join.drives.iter().zip(uuids) {
             let unused = DriveId(self.drives.keys().next_back().map_or(1, |last| last.0 + 1))
                 .max(self.first_new_drive);
-            let id = self.drive_with(uuid).map_or(unused, |known| known.record.id);
-            let record = DriveRecord { id, uuid, node: join.name.clone(), path: drive.path.clone() };
+            let (id, duty) =
+                self.drive_with(uuid).map_or((unused, Duty::Filling), |it| (it.record.id, it.record.duty));
+            if duty == Duty::Removed {
+                warn!(node = ?join.name, drive = ?drive.path, "a removed drive is not used until its folder is emptied");
+                drives.push(UNUSED);
+                continue;
+            }
+            let (node, failure_domain) = (join.name.clone(), join.failure_domain.clone());
+            let record = DriveRecord { id, uuid, node, path: drive.path.clone(), failure_domain, duty };
             tables.put(&Table::Drive.key().number(id.0), &record);
             self.add_drive(record, now);
             drives.push(id);
+        }
+        if drives.iter().all(|&drive| drive == UNUSED) {
+            let reason =
+                "its drives were removed from the cluster. To use them again, empty their folders".into();
+            return JoinReply::Refused { reason };
         }
         let address = Address::new(join.address, peer.ip());
         info!(node = ?join.name, address = %address.direct, drives = drives.len(), "a data server joined");
@@ -165,7 +199,11 @@ impl Cluster {
             let former =
                 node.link.replace(link.clone()).filter(|old| old.connection().id() != link.connection().id());
             former.inspect(|former| former.connection().close());
-            (node.address, node.heard_at, node.serving) = (Some(address), now, false);
+            (node.address, node.heard_at, node.serving_since) = (Some(address), now, None);
+            node.local_clients = match &join.local_clients[..] {
+                [] => vec![address.direct.ip().into(), peer.ip().into()],
+                listed => listed.to_vec(),
+            };
         }
         JoinReply::Accepted { cluster, floor: *self.floor.borrow(), drives: drives.into_iter().collect() }
     }
@@ -176,13 +214,18 @@ impl Cluster {
             link.connection().close();
             return (Lease::Withheld, false);
         };
-        let (mut caught_up, mut changed) = (true, false);
+        let (mut caught_up, mut changed, mut has_lost_a_drive) = (true, false, false);
         for report in heartbeat.drives.iter() {
-            let Some(drive) = self.drives.get_mut(&report.drive).filter(|drive| drive.node == id) else {
+            let Some(drive) = self
+                .drives
+                .get_mut(&report.drive)
+                .filter(|drive| drive.node == id && drive.record.duty != Duty::Removed)
+            else {
                 continue;
             };
             if drive.report.replace(*report).map(|old| old.condition) != Some(report.condition) {
                 changed = true;
+                has_lost_a_drive |= report.condition == DriveCondition::Failed;
                 if report.condition != DriveCondition::Healthy {
                     warn!(node = ?drive.record.node, drive = ?drive.record.path, "a drive is {:?}", report.condition);
                 }
@@ -192,12 +235,14 @@ impl Cluster {
         let floor = *self.floor.borrow();
         let node = self.node_mut(id);
         node.heard_at = now;
+        node.is_troubled |= has_lost_a_drive;
         // One whose lease has lapsed may have been counted as fenced.
         if !caught_up || node.floor < floor && node.lease_has_lapsed(now) {
             return (Lease::Withheld, changed);
         }
         changed |= !node.is_up(now);
-        (node.leased_at, node.serving) = (now, true);
+        node.leased_at = now;
+        node.serving_since.get_or_insert(now);
         (Lease::Granted, changed)
     }
 
@@ -210,7 +255,7 @@ impl Cluster {
     pub fn disconnect(&mut self, link: &Link) {
         if let Some(id) = self.node_on(link) {
             let node = self.node_mut(id);
-            (node.link, node.serving) = (None, false);
+            (node.link, node.serving_since) = (None, None);
         }
     }
 }

@@ -5,25 +5,29 @@
 //! it has caught up. That is why a dead node never holds up a truncate or a lock.
 
 mod courier;
+mod duty;
 mod intents;
 mod join;
+mod placing;
 mod report;
 mod service;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::{HashSet, HashSetExt};
+use ipnet::IpNet;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
-pub use self::intents::{Fence, PendingIntent};
+pub use self::duty::Duty;
+pub use self::intents::Fence;
 use super::error::FsError;
 use super::tables::{Table, Tables};
 use crate::control::{Advertised, DriveCondition, DriveReport, DriveUuid, HEARTBEAT_INTERVAL, LEASE, Link};
-use crate::layout::{Candidate, DriveId, Epoch, FileId, SegmentIndex, Term, place};
+use crate::layout::{DriveId, Epoch, Term};
 use crate::xdr::xdr_struct;
 
 /// A node that has been silent for this long gets no new clients: a client caught in its first
@@ -33,7 +37,7 @@ const SILENCE_MAX: Duration = HEARTBEAT_INTERVAL.saturating_mul(3);
 const LEASE_MARGIN: Duration = Duration::from_millis(100);
 
 /// A node's place in [`Cluster::nodes`]. It holds for one term.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct NodeId(pub u32);
 
 xdr_struct! {
@@ -42,6 +46,26 @@ xdr_struct! {
         uuid: DriveUuid,
         node: String,
         path: String,
+        failure_domain: String,
+        duty: Duty,
+    }
+}
+
+/// Whether a drive can be used now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    Serving,
+    /// Its node is silent, but may still hold a lease. That is settled within seconds.
+    Unsure,
+    Away,
+    /// Its node is up and says that it is out of order, or it has been removed. Waiting would not end.
+    Failed,
+}
+
+impl Reach {
+    /// Then every fence on it is in force.
+    pub fn is_gone(self) -> bool {
+        matches!(self, Self::Away | Self::Failed)
     }
 }
 
@@ -55,6 +79,9 @@ struct Drive {
     /// Intents up to here were taken to be in force unacknowledged, so a new lease waits for them.
     excused: Epoch,
     intents_queued: Arc<Notify>,
+    served_at: Instant,
+    /// Its copies no longer count, and are made anew.
+    is_given_up: bool,
 }
 
 struct Node {
@@ -67,8 +94,11 @@ struct Node {
     heard_at: Instant,
     /// When it was last granted a lease. At first, the start of the term: the last term's may still run.
     leased_at: Instant,
-    /// It has been granted a lease over its present link.
-    serving: bool,
+    /// When it was first granted a lease over its present link.
+    serving_since: Option<Instant>,
+    local_clients: Vec<IpNet>,
+    /// One of its drives has failed, and its layouts have yet to be recalled.
+    is_troubled: bool,
 }
 
 /// Where a node's NFS port is.
@@ -97,7 +127,7 @@ impl Address {
 
 impl Node {
     fn is_up(&self, now: Instant) -> bool {
-        self.serving && now < self.leased_at + SILENCE_MAX
+        self.serving_since.is_some() && now < self.leased_at + SILENCE_MAX
     }
 
     fn lease_has_lapsed(&self, now: Instant) -> bool {
@@ -122,6 +152,10 @@ pub struct Cluster {
     floor: watch::Sender<Epoch>,
     /// The last one given to an intent. New handles carry it.
     epoch: Epoch,
+    /// Drives whose objects the mover has to rank afresh.
+    unsurveyed: BTreeSet<DriveId>,
+    /// Pairs of nodes that cannot reach each other, and since when.
+    broken_pairs: BTreeMap<(NodeId, NodeId), Instant>,
 }
 
 impl Cluster {
@@ -134,6 +168,8 @@ impl Cluster {
             term_start,
             floor: watch::Sender::new(floor),
             epoch: term_start,
+            unsurveyed: BTreeSet::new(),
+            broken_pairs: BTreeMap::new(),
         };
         for record in tables.all(&Table::Drive.key())? {
             cluster.add_drive(record, now);
@@ -161,16 +197,43 @@ impl Cluster {
         self.nodes.get(node.0 as usize)?.address
     }
 
+    pub fn describe(&self, drive: DriveId) -> String {
+        match self.drives.get(&drive) {
+            Some(Drive { record, .. }) => format!("drive {:?} of node {:?}", record.path, record.node),
+            None => format!("the unknown drive {}", drive.0),
+        }
+    }
+
+    pub fn reach(&self, drive: DriveId, now: Instant) -> Reach {
+        let Some(drive) = self.drives.get(&drive).filter(|drive| drive.record.duty != Duty::Removed) else {
+            return Reach::Failed;
+        };
+        let node = self.node(drive.node);
+        match drive.report.map(|report| report.condition) {
+            _ if node.lease_has_lapsed(now) => Reach::Away,
+            _ if !node.is_up(now) => Reach::Unsure,
+            Some(DriveCondition::Healthy | DriveCondition::Full) => Reach::Serving,
+            Some(DriveCondition::Failed) | None => Reach::Failed,
+        }
+    }
+
     /// The node that serves `drive` now.
     pub fn server_of(&self, drive: DriveId, now: Instant) -> Result<(NodeId, Address), FsError> {
-        let drive = self.drive(drive)?;
-        let node = self.node(drive.node);
-        let address = node.address.filter(|_| node.is_up(now)).ok_or(FsError::Wait)?;
-        match drive.report.map(|report| report.condition) {
-            Some(DriveCondition::Healthy | DriveCondition::Full) => Ok((drive.node, address)),
-            // The node is up and says that the only copy is out of reach: waiting would not end.
-            Some(DriveCondition::Failed) | None => Err(FsError::Io),
-        }
+        let node = self.drive(drive)?.node;
+        let address = self.node(node).address.filter(|_| self.reach(drive, now) == Reach::Serving);
+        address.map(|address| (node, address)).ok_or(FsError::Wait)
+    }
+
+    /// Where the node of `from` finds `to`, unless it has that drive itself.
+    pub fn peer_address(
+        &self,
+        from: DriveId,
+        to: DriveId,
+        now: Instant,
+    ) -> Result<Option<SocketAddr>, FsError> {
+        let ((node, address), reached) =
+            (self.server_of(to, now)?, self.link_to(from, now)?.connection().local());
+        Ok((node != self.drive(from)?.node).then(|| address.for_client(reached.ip())))
     }
 
     pub fn link_to(&self, drive: DriveId, now: Instant) -> Result<Link, FsError> {
@@ -187,30 +250,6 @@ impl Cluster {
         drives
             .filter_map(|id| self.drives.get(id).and_then(|drive| Some((drive.node, drive.report?))))
             .filter(|(_, report)| report.condition != DriveCondition::Failed)
-    }
-
-    /// A drive for a new segment, or for reading a hole if `wanted_bytes` is zero.
-    pub fn place(
-        &self,
-        file: FileId,
-        segment: SegmentIndex,
-        wanted_bytes: u64,
-        now: Instant,
-    ) -> Result<DriveId, FsError> {
-        let candidates: Vec<_> = self
-            .serving_drives(now)
-            .filter(|(_, report)| wanted_bytes == 0 || report.condition == DriveCondition::Healthy)
-            .map(|(node, report)| Candidate { node, drive: report.drive, free_bytes: report.free_bytes })
-            .collect();
-        place(&candidates, file, segment, wanted_bytes).ok_or_else(|| {
-            let one_may_return =
-                self.nodes.iter().any(|node| !node.is_up(now) && !node.lease_has_lapsed(now));
-            if self.serving_drives(now).next().is_some() && !one_may_return {
-                FsError::NoSpace
-            } else {
-                FsError::Wait
-            }
-        })
     }
 
     /// The space of the drives that serve, each file system counted once.
@@ -231,17 +270,17 @@ impl Cluster {
         self.nodes.iter().all(|node| node.floor == self.term_start || node.lease_has_lapsed(now))
     }
 
-    /// The nodes that have been silent for a whole lease, each once since the last call.
-    pub fn take_lapsed(&mut self, now: Instant) -> Vec<NodeId> {
-        let mut lapsed = Vec::new();
+    /// The nodes that have been silent for a whole lease or have lost a drive, each once since the last call.
+    pub fn take_troubled(&mut self, now: Instant) -> Vec<NodeId> {
+        let mut troubled = Vec::new();
         for (id, node) in (0..).zip(&mut self.nodes) {
             if now > node.heard_at + LEASE && node.address.take().is_some() {
                 tracing::warn!(node = ?node.name, "a data server is down: its lease ran out");
-                node.serving = false;
+                (node.serving_since, node.is_troubled) = (None, true);
                 node.link.take().inspect(|link| link.connection().close());
-                lapsed.push(NodeId(id));
             }
+            troubled.extend(std::mem::take(&mut node.is_troubled).then_some(NodeId(id)));
         }
-        lapsed
+        troubled
     }
 }

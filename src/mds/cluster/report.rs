@@ -2,21 +2,25 @@
 
 use serde::Serialize;
 
-use super::{Drive, Node};
+use super::{Drive, Duty, Node};
 use crate::control::reports::{
     CopyReport, DriveState, DriveStatus, Health, InfoReport, NodeReport, NodeState, SegmentReport,
     StatusReport,
 };
-use crate::control::{DriveCondition, Query, QueryReply};
+use crate::control::{DriveCondition, Link, Query, QueryReply};
 use crate::layout::{FileId, NamespacePath};
 use crate::mds::MetadataServer;
 use crate::mds::core::Core;
+use crate::mds::data::Standing;
 use crate::mds::error::FsError;
 use crate::mds::namespace::Body;
 
 impl MetadataServer {
-    pub(super) async fn query(&self, query: Query) -> QueryReply {
+    pub(super) async fn query(&self, query: Query, link: &Link) -> QueryReply {
         match query {
+            Query::Task(task) => {
+                reply(Box::pin(self.run_task(task, link)).await.map_err(|cause| format!("{cause:#}")))
+            }
             Query::Status => reply(self.transact(Core::status).0),
             Query::Info { path } => reply(
                 self.info(&path)
@@ -54,6 +58,7 @@ impl Core {
                 Some(DriveCondition::Failed) => DriveState::Failed,
                 None => DriveState::Absent,
             },
+            draining: drive.record.duty == Duty::Draining,
             used_bytes,
             total_bytes: report.map_or(0, |report| report.total_bytes),
             free_bytes: report.map_or(0, |report| report.free_bytes),
@@ -65,12 +70,17 @@ impl Core {
         for node in self.cluster.nodes.iter().filter(|node| !node.drives.is_empty()) {
             let mut drives = Vec::new();
             for &id in &node.drives {
-                let used_bytes = self.tables.drive_usage(id)?;
+                let used_bytes = self.tables.drive_usage(id)?.bytes;
                 drives.push(self.drive_status(self.cluster.drive(id)?, node, used_bytes));
             }
             reports.push(NodeReport {
                 name: node.name.clone(),
-                state: if node.is_up(self.now) { NodeState::Up } else { NodeState::Down },
+                state: match node.is_up(self.now) {
+                    true if drives.iter().all(|drive| drive.draining) => NodeState::Draining,
+                    true => NodeState::Up,
+                    false => NodeState::Down,
+                },
+                failure_domain: self.cluster.drive(node.drives[0])?.record.failure_domain.clone(),
                 address: node.address.map(|address| address.direct.to_string()),
                 used_bytes: drives.iter().map(|drive| drive.used_bytes).sum(),
                 drives,
@@ -85,14 +95,18 @@ impl Core {
         let (mut warnings, mut degraded) = (Vec::new(), false);
         for NodeReport { name, state, drives, .. } in &nodes {
             if *state == NodeState::Down {
-                warnings.push(format!("Node {name:?} is down; clients wait for the data on it."));
+                warnings.push(format!(
+                    "Node {name:?} is down. Start it, or `fanfs remove` it if it is gone for good."
+                ));
                 degraded = true;
                 continue;
             }
             for DriveStatus { path, state, used_bytes, .. } in drives {
                 let trouble = match state {
                     DriveState::Full => "is full",
-                    DriveState::Failed => "has failed; see that node's log",
+                    DriveState::Failed => {
+                        "has failed; see that node's log, then restart the node or `fanfs remove` the drive"
+                    }
                     DriveState::Absent if *used_bytes > 0 => {
                         "holds data but is not in the node's configuration"
                     }
@@ -102,12 +116,19 @@ impl Core {
                 degraded |= *state != DriveState::Full;
             }
         }
-        if !self.lost.is_empty() {
+        let segments = self.tables.backlog()?;
+        if segments.lost > 0 {
+            warnings.push(format!("{} segments have no good copy within reach.", segments.lost));
+        }
+        if segments.short_of_copies > 0 {
+            let count = segments.short_of_copies;
             warnings.push(format!(
-                "Data was found lost in {} segments; the log names their inodes.",
-                self.lost.len()
+                "{count} segments are short of copies. Each copy needs a failure domain with room."
             ));
-            degraded = true;
+        }
+        degraded |= segments.lost + segments.short_of_copies > 0 || self.is_surveying();
+        for (one, other) in self.cluster.broken_pairs(self.now) {
+            warnings.push(format!("Nodes {one:?} and {other:?} cannot reach each other's NFS ports."));
         }
         if self.tables.check_room().is_err() {
             warnings.push("The metadata disk is full: nothing new can be created.".to_owned());
@@ -130,6 +151,8 @@ impl Core {
             free_bytes: capacity.free_bytes,
             nodes,
             metadata_servers: Vec::new(),
+            lost_files: if segments.lost > 0 { self.lost_files.clone() } else { Vec::new() },
+            segments,
         })
     }
 
@@ -147,18 +170,21 @@ impl Core {
         report.stripe = Some(body.stripe.bytes());
         for segment in self.tables.segments(&inode)? {
             let range = body.stripe.range(segment.index);
-            let record = &self.cluster.drive(segment.drive)?.record;
-            let copy = CopyReport {
+            let current = segment.object.drives(Standing::Current).into_iter();
+            let drives = current
+                .filter(|&drive| self.cluster.counts(drive))
+                .filter_map(|it| self.cluster.drives.get(&it));
+            let copies = drives.map(|Drive { record, .. }| CopyReport {
                 node: Some(record.node.clone()),
                 tier: "default".to_owned(),
                 drive: record.path.clone(),
-            };
+            });
             if range.start < body.size {
                 report.segments.push(SegmentReport {
                     offset: range.start,
                     length: range.end.min(body.size) - range.start,
-                    sealed: segment.is_sealed(),
-                    copies: if self.lost.contains(&segment.object) { Vec::new() } else { vec![copy] },
+                    sealed: segment.object.is_sealed(),
+                    copies: copies.collect(),
                 });
             }
         }

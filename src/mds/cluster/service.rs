@@ -1,11 +1,16 @@
 //! Answers data servers and commands on the control link.
 
 use std::convert::Infallible;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
-use crate::control::{Handler, Heartbeat, Join, JoinReply, Lease, Link, Procedure, RaiseFloor};
+use crate::control::{
+    Complaint, Handler, Heartbeat, Join, JoinReply, Lease, Link, Locate, Procedure, RaiseFloor,
+};
 use crate::layout::Epoch;
 use crate::mds::MetadataServer;
+use crate::mds::core::Core;
+use crate::mds::data::Phase;
 use crate::mds::error::FsError;
 use crate::rpc::Rejection;
 use crate::xdr::{Decoder, Encoder};
@@ -21,13 +26,45 @@ impl Handler for MetadataServer {
             Procedure::Join => Encoder::of(&self.join(arguments.get()?, link).await?),
             Procedure::Heartbeat => Encoder::of(&self.heartbeat(&arguments.get()?, &link)),
             Procedure::FindEnd => Encoder::of(&self.find_end(&arguments.get()?).await),
-            Procedure::Query => Encoder::of(&self.query(arguments.get()?).await),
+            Procedure::Locate => Encoder::of(&self.locate(arguments.get()?, &link)),
+            Procedure::Complaint => {
+                let complaint = arguments.get()?;
+                self.durably(|core| core.hear(complaint)).await.map_err(|_| Rejection::SystemError)?;
+                Encoder::default()
+            }
+            Procedure::Query => Encoder::of(&self.query(arguments.get()?, &link).await),
             _ => return Err(Rejection::ProcedureUnavailable),
         })
     }
 }
 
+impl Core {
+    fn hear(&mut self, complaint: Complaint) -> Result<(), FsError> {
+        match complaint {
+            Complaint::Damaged { object, drive } => self.condemn(object, drive),
+            Complaint::Unreachable { object, from, to } => {
+                let is_broken = self.cluster.note_unreachable(from, to, self.now);
+                let object = self.tables.object(object)?.filter(|object| object.phase == Phase::Open);
+                match object.filter(|object| object.replica(from).and(object.replica(to)).is_some()) {
+                    Some(object) if is_broken => self.seal_object(object).map(drop),
+                    // A writer that the recall has not reached is freed by the fence.
+                    Some(object) if self.cluster.reach(to, self.now).is_gone() => {
+                        self.recover(object).or_else(FsError::unless_wait)
+                    }
+                    _ => Ok(()),
+                }
+            }
+        }
+    }
+}
+
 impl MetadataServer {
+    fn locate(&self, Locate(drive): Locate, link: &Link) -> Option<SocketAddr> {
+        let core = self.lock();
+        let (_, address) = core.cluster.server_of(drive, core.now).ok()?;
+        Some(address.for_client(link.connection().local().ip()))
+    }
+
     async fn join(self: Arc<Self>, join: Join, link: Link) -> Result<JoinReply, Rejection> {
         let cluster = self.volume.cluster;
         let reply = self
@@ -70,6 +107,7 @@ impl MetadataServer {
         let (lease, changed) = core.cluster.heartbeat(heartbeat, link, core.now);
         if changed {
             core.note_progress();
+            core.mover.wake();
         }
         lease
     }

@@ -4,11 +4,10 @@
 //! segments and covers both objects is shared. Any other is pulled by the target's data server, or
 //! punched if it is a hole.
 
-use super::Access;
 use super::holes::{SEGMENTS_PER_STEP, note_written};
-use super::segment::{Phase, Segment};
-use crate::control::{Action, Errand, PULL_BYTES_MAX, Sought};
-use crate::layout::{Epoch, FileId, SegmentIndex};
+use super::{Access, Phase, Segment};
+use crate::control::{PULL_BYTES_MAX, Sought};
+use crate::layout::{DataHandle, FileId, SegmentIndex};
 use crate::mds::MetadataServer;
 use crate::mds::cluster::Fence;
 use crate::mds::core::Core;
@@ -51,8 +50,9 @@ struct Piece {
 impl Piece {
     /// As far as is known. The lengths of unsealed objects may yet turn out larger.
     fn lines_up(&self) -> bool {
-        let covers = |segment: Option<Segment>| segment.is_none_or(|segment| segment.length <= self.length);
-        self.skipped == 0 && self.begins_target && covers(self.source) && covers(self.target)
+        let covers =
+            |segment: &Option<Segment>| segment.as_ref().is_none_or(|it| it.object.length <= self.length);
+        self.skipped == 0 && self.begins_target && covers(&self.source) && covers(&self.target)
     }
 }
 
@@ -80,15 +80,13 @@ impl Core {
     }
 
     /// Whether the segment's object is final. If not, it is on its way there.
-    fn settle(&mut self, file: FileId, segment: Option<Segment>) -> Result<bool, FsError> {
-        let Some(segment) = segment.filter(|segment| segment.pending || !segment.is_sealed()) else {
+    fn settle(&mut self, segment: Option<Segment>) -> Result<bool, FsError> {
+        let Some(Segment { object, .. }) = segment.filter(|segment| !segment.object.is_sealed()) else {
             return Ok(true);
         };
-        self.cluster.server_of(segment.drive, self.now)?;
-        if segment.phase == Phase::Open {
-            // Between open and sealing no total changes, so the inode needs no storing.
-            let mut inode = self.tables.inode(file)?;
-            self.intend(&mut inode, &segment, Action::Seal)?;
+        match object.phase {
+            Phase::Open => drop(self.seal_object(object)?),
+            Phase::Sealing | Phase::Sealed => self.recover(object).or_else(FsError::unless_wait)?,
         }
         Ok(false)
     }
@@ -99,9 +97,9 @@ impl Core {
         for _ in 0..SEGMENTS_PER_STEP {
             let piece = (length < transfer.length).then(|| self.piece(transfer.after(length))).transpose()?;
             let Some(piece) = piece.filter(Piece::lines_up) else { break };
-            is_settled &= self.settle(transfer.source, piece.source)?;
+            is_settled &= self.settle(piece.source)?;
             // Someone may be writing beyond the piece, and those bytes must stay.
-            is_settled &= piece.fills_target || self.settle(transfer.target, piece.target)?;
+            is_settled &= piece.fills_target || self.settle(piece.target)?;
             outgrows |= piece.target_index != SegmentIndex::FIRST;
             length += piece.length;
         }
@@ -125,29 +123,21 @@ impl Core {
         Ok((length, fences))
     }
 
-    fn share_piece(&mut self, transfer: Transfer, piece: &Piece) -> Result<Option<Fence>, FsError> {
-        // First, since the target's old object may be this very one.
-        if let Some(source) = &piece.source {
-            let mut inode = self.tables.inode(transfer.source)?;
-            self.add_reference(&mut inode, source)?;
+    fn share_piece(&mut self, transfer: Transfer, piece: &Piece) -> Result<Vec<Fence>, FsError> {
+        let (mut inode, mut fences) = (self.tables.inode(transfer.target)?, Vec::new());
+        // Even if it is the source's object, that has another reference.
+        if let Some(old) = &piece.target {
+            fences = self.let_go(&mut inode, old)?;
         }
-        let mut inode = self.tables.inode(transfer.target)?;
-        let fence = piece.target.map(|old| self.intend(&mut inode, &old, Action::Delete)).transpose()?;
-        let (index, epoch) = (piece.target_index, Epoch::default());
-        let new = piece.source.map(|source| Segment {
-            index,
-            epoch,
-            pending: false,
-            shared: true,
-            reserved_length: 0,
-            ..source
-        });
-        self.set_segment(&mut inode, None, new.as_ref())?;
+        if let Some(source) = &piece.source {
+            let mut object = self.tables.referenced_object(source.object.id)?;
+            self.attach(&mut inode, piece.target_index, &mut object)?;
+        }
         let body = inode.file_mut()?;
         body.size = body.size.max(transfer.target_offset + piece.length);
         note_written(&mut inode, transfer.as_root);
         self.tables.put_inode(&inode);
-        Ok(fence)
+        Ok(fences)
     }
 
     /// A hole at the end of a transfer has lengthened no object.
@@ -195,7 +185,8 @@ impl MetadataServer {
         }
         let piece = self.transact(|core| core.piece(transfer)).0?;
         // Bytes beyond the length last heard were written after this operation began.
-        let stored = piece.source.map_or(0, |segment| segment.length.saturating_sub(piece.skipped));
+        let stored =
+            piece.source.as_ref().map_or(0, |segment| segment.object.length.saturating_sub(piece.skipped));
         // Asked even if nothing is stored: a lost object must not pass for a hole.
         let data = match piece.source {
             Some(_) => {
@@ -209,21 +200,19 @@ impl MetadataServer {
             return Ok(Step { length, pulled_bytes: 0 });
         }
         // The target first: if the two are one segment, opening it can change its object.
-        let ((to, link), (from, _)) = self
+        let (to, from) = self
             .durably(|core| {
-                let to = core.reach(target, target_offset, Access::Write { as_root })?;
-                Ok((to, core.reach(source, source_offset, Access::Read)?))
+                let to = core.grant_at(target, target_offset, Access::Write { as_root })?;
+                Ok((to, core.grant_at(source, source_offset, Access::READ)?))
             })
             .await?;
-        from.handle.object.ok_or(FsError::Wait)?;
+        from.first().handle.object.ok_or(FsError::Wait)?;
         let length = piece.length.min(stored).min(PULL_BYTES_MAX);
-        let errand = Errand::Pull {
-            target: self.position(to.handle, target_offset),
-            source: self.position(from.handle, source_offset),
-            peer: (from.node != to.node).then(|| from.address.for_client(link.connection().local().ip())),
-            length,
+        let pull = |target: DataHandle| {
+            let local = from.routes().iter().find(|route| route.handle.drive == target.drive);
+            self.pull((target, target_offset), (local.unwrap_or(&from.first()).handle, source_offset), length)
         };
-        self.store_in(target, &link, &errand).await?;
+        self.on_every_copy(&to, pull).await?;
         Ok(Step { length, pulled_bytes: length })
     }
 }

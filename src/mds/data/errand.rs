@@ -1,9 +1,10 @@
 //! Having a data server seek, allocate or copy, under the same handles and fences as a client.
 
+use futures_util::future::join_all;
 use tracing::error;
 
 use super::{Access, Grant};
-use crate::control::{Contents, Errand, Link, Outcome, Position};
+use crate::control::{Errand, Outcome, Position};
 use crate::layout::{DataHandle, FileId, Rights};
 use crate::mds::MetadataServer;
 use crate::mds::core::{Core, Patience};
@@ -13,16 +14,9 @@ use crate::mds::error::FsError;
 pub(super) const ERRANDS_MAX: usize = 128;
 
 impl Core {
-    /// A handle, and the link to its drive.
-    pub(super) fn reach(
-        &mut self,
-        file: FileId,
-        offset: u64,
-        access: Access,
-    ) -> Result<(Grant, Link), FsError> {
+    pub(super) fn grant_at(&mut self, file: FileId, offset: u64, access: Access) -> Result<Grant, FsError> {
         let inode = self.tables.inode(file)?;
-        let grant = self.grant(inode, offset, access)?;
-        Ok((grant, self.cluster.link_to(grant.handle.drive, self.now)?))
+        self.grant(inode, offset, access)
     }
 }
 
@@ -32,39 +26,78 @@ impl MetadataServer {
         Position { handle: handle.sign(&self.data_key), offset }
     }
 
+    /// Sends an errand to the drive of the first of its `handles`.
+    ///
     /// There is no timeout: a pull that was given up could land on later writes. The call ends with the
     /// link at the latest, and the node then finishes its errands before it serves again.
-    pub(super) async fn send(&self, link: &Link, errand: &Errand) -> Result<Outcome, FsError> {
-        let _permit = self.proxy.errands.acquire().await;
-        match link.call(errand).await {
-            Ok(Outcome::Again) | Err(_) => Err(FsError::Wait),
-            Ok(Outcome::Full) => Err(FsError::NoSpace),
+    pub(super) async fn send(&self, handles: &[DataHandle], errand: &Errand) -> Result<Outcome, FsError> {
+        let (first, last) = handles.first().zip(handles.last()).ok_or(FsError::Io)?;
+        let permit = self.proxy.errands.acquire().await;
+        let link = self.transact(|core| core.cluster.link_to(first.drive, core.now)).0?;
+        let outcome = link.call(errand).await;
+        drop(permit);
+        match outcome {
+            Ok(Outcome::Again) | Err(_) => {}
+            Ok(Outcome::Unreachable) => {
+                let core = &mut *self.lock();
+                core.cluster.note_unreachable(first.drive, last.drive, core.now);
+            }
+            Ok(Outcome::Damaged) => {
+                for (object, drive) in
+                    handles.iter().filter_map(|handle| Some((handle.object?, handle.drive)))
+                {
+                    Box::pin(self.verify(object, drive, None)).await?;
+                }
+            }
+            Ok(Outcome::Full) => return Err(FsError::NoSpace),
             Ok(Outcome::Failed { reason }) => {
                 error!(peer = %link.connection().peer(), "cannot seek, allocate or copy: {reason:?}");
-                Err(FsError::Io)
+                return Err(FsError::Io);
             }
-            Ok(outcome) => Ok(outcome),
+            Ok(outcome @ (Outcome::Found(_) | Outcome::Stored(_))) => return Ok(outcome),
         }
+        Err(FsError::Wait)
     }
 
-    /// Sends an errand that changes an object.
-    pub(super) async fn store(&self, link: &Link, errand: &Errand) -> Result<Contents, FsError> {
-        match self.send(link, errand).await? {
-            Outcome::Stored(contents) => Ok(contents),
-            _ => Err(FsError::Io),
-        }
+    pub(in crate::mds) async fn set_aside(
+        &self,
+        handle: DataHandle,
+        offset: u64,
+        length: u64,
+    ) -> Result<(), FsError> {
+        self.send(&[handle], &Errand::Allocate { at: self.position(handle, offset), length }).await.map(drop)
     }
 
-    /// As `store`, for an object of `file`.
-    pub(super) async fn store_in(&self, file: FileId, link: &Link, errand: &Errand) -> Result<(), FsError> {
-        let stored = self.store(link, errand).await;
+    /// Each of `target` and `source` has an offset in its own file.
+    pub(in crate::mds) async fn pull(
+        &self,
+        (target, target_offset): (DataHandle, u64),
+        (source, source_offset): (DataHandle, u64),
+        length: u64,
+    ) -> Result<(), FsError> {
+        let peer = self.transact(|core| core.cluster.peer_address(target.drive, source.drive, core.now)).0?;
+        let (to, from) = (self.position(target, target_offset), self.position(source, source_offset));
+        self.send(&[target, source], &Errand::Pull { target: to, source: from, peer, length }).await.map(drop)
+    }
+
+    /// Errands are not passed down the chain. Should a write race with one, sealing finds the difference.
+    pub(super) async fn on_every_copy<F>(
+        &self,
+        grant: &Grant,
+        change: impl Fn(DataHandle) -> F,
+    ) -> Result<(), FsError>
+    where
+        F: Future<Output = Result<(), FsError>>,
+    {
+        let changes: Vec<_> = grant.routes().iter().map(|route| change(route.handle)).collect();
+        let outcomes = join_all(changes).await;
         let core = &mut *self.lock();
-        core.activities.note_written(file, core.now);
-        stored.map(drop)
+        core.activities.note_written(grant.first().handle.file, core.now);
+        outcomes.into_iter().collect()
     }
 
     /// Tries again, with new handles, while a fence or an absent server is in the way.
-    pub(super) async fn insist<T, F>(&self, mut attempt: impl FnMut() -> F) -> Result<T, FsError>
+    pub(in crate::mds) async fn insist<T, F>(&self, mut attempt: impl FnMut() -> F) -> Result<T, FsError>
     where
         F: Future<Output = Result<T, FsError>>,
     {

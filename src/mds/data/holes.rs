@@ -2,8 +2,7 @@
 
 use std::ops::Range;
 
-use super::Access;
-use super::segment::Segment;
+use super::{Access, Segment};
 use crate::clock;
 use crate::control::{Action, Errand, Outcome, Sought};
 use crate::layout::{DataHandle, FILE_SIZE_MAX, FileId};
@@ -40,22 +39,28 @@ impl Core {
         let segments = self.tables.segments_between(&inode, range.start..end, SEGMENTS_PER_STEP)?;
         let reached =
             segments.get(SEGMENTS_PER_STEP - 1).map_or(range.end, |last| stripe.range(last.index).end);
-        let mut plan = Vec::new();
+        let (mut emptied, mut punched) = (Vec::new(), Vec::new());
         for segment in segments {
             let whole = stripe.range(segment.index);
             let (from, to) = (range.start.saturating_sub(whole.start), end.min(whole.end) - whole.start);
-            let length_max = if segment.is_sealed() { segment.length } else { whole.end - whole.start };
+            let length_max =
+                if segment.object.is_sealed() { segment.object.length } else { whole.end - whole.start };
             if from == 0 && to >= length_max {
-                plan.push((segment, Action::Delete));
+                emptied.push(segment);
             } else if from < length_max {
-                plan.push((
-                    self.own(&mut inode, segment)?,
+                punched.push((
+                    self.own_to_alter(&inode, segment)?,
                     Action::Punch { offset: from, length: to - from },
                 ));
             }
         }
-        let fences = plan.iter().map(|(segment, action)| self.intend(&mut inode, segment, *action));
-        let fences = fences.collect::<Result<_, _>>()?;
+        let mut fences = Vec::new();
+        for segment in emptied {
+            fences.extend(self.let_go(&mut inode, &segment)?);
+        }
+        for (object, action) in punched {
+            fences.extend(self.alter(&mut inode, object, action)?);
+        }
         note_written(&mut inode, as_root);
         self.tables.put_inode(&inode);
         Ok((reached, fences))
@@ -63,19 +68,30 @@ impl Core {
 
     /// The object behind `handle` is durable and allocated up to the file offset `end`.
     fn note_reserved(&mut self, handle: &DataHandle, end: u64) -> Result<(), FsError> {
-        let mut inode = self.tables.inode(handle.file)?;
+        let inode = self.tables.inode(handle.file)?;
         // After a later intent it may be shorter again.
-        let is_unchanged = |old: &Segment| Some(old.object) == handle.object && old.epoch <= handle.epoch;
-        let Some(old) = self.tables.segment(&inode, handle.segment)?.filter(is_unchanged) else {
+        let is_unchanged =
+            |old: &Segment| Some(old.object.id) == handle.object && old.object.epoch <= handle.epoch;
+        let Some(Segment { mut object, .. }) =
+            self.tables.segment(&inode, handle.segment)?.filter(is_unchanged)
+        else {
             return Ok(());
         };
-        let reserved_length = old.reserved_length.max(end - handle.range().start);
-        let new = Segment { reserved_length, stored_length: old.stored_length.max(reserved_length), ..old };
-        self.set_segment(&mut inode, Some(&old), Some(&new))
+        let length = end - handle.range().start;
+        object.reserved_length = object.reserved_length.max(length);
+        object
+            .replicas
+            .0
+            .iter_mut()
+            .for_each(|replica| replica.stored_length = replica.stored_length.max(length));
+        self.put_object(&mut object).map(drop)
     }
 
     fn check_allocatable(&mut self, file: FileId, length: u64) -> Result<(), FsError> {
-        let needed = length.saturating_sub(self.tables.inode(file)?.file()?.allocated_bytes);
+        let inode = self.tables.inode(file)?;
+        let body = inode.file()?;
+        let needed =
+            length.saturating_sub(body.allocated_bytes).saturating_mul(body.redundancy.min_copies.into());
         match self.cluster.capacity(self.now) {
             capacity if capacity.total_bytes == 0 => Err(FsError::Wait),
             capacity if needed > capacity.free_bytes => Err(FsError::NoSpace),
@@ -93,15 +109,12 @@ impl MetadataServer {
         sought: Sought,
     ) -> Result<Option<u64>, FsError> {
         self.insist(|| async {
-            let (grant, link) = self.transact(|core| core.reach(file, offset, Access::Read)).0?;
-            if grant.handle.object.is_none() {
+            let handle = self.transact(|core| core.grant_at(file, offset, Access::READ)).0?.first().handle;
+            if handle.object.is_none() {
                 return Ok((sought == Sought::Hole).then_some(offset));
             }
-            match self
-                .send(&link, &Errand::Seek { from: self.position(grant.handle, offset), sought })
-                .await?
-            {
-                Outcome::Found(at) => Ok(at.filter(|at| (offset..grant.handle.range().end).contains(at))),
+            match self.send(&[handle], &Errand::Seek { from: self.position(handle, offset), sought }).await? {
+                Outcome::Found(at) => Ok(at.filter(|at| (offset..handle.range().end).contains(at))),
                 _ => Err(FsError::Io),
             }
         })
@@ -142,12 +155,12 @@ impl MetadataServer {
         let mut offset = range.start;
         while offset < range.end {
             let attempt = || async move {
-                let (grant, link) =
-                    self.durably(|core| core.reach(file, offset, Access::Write { as_root })).await?;
-                let length = grant.handle.range().end.min(range.end) - offset;
-                let errand = Errand::Allocate { at: self.position(grant.handle, offset), length };
-                self.store_in(file, &link, &errand).await?;
-                self.durably(|core| core.note_reserved(&grant.handle, offset + length)).await.map(|()| length)
+                let grant =
+                    self.durably(|core| core.grant_at(file, offset, Access::Write { as_root })).await?;
+                let head = grant.first().handle;
+                let length = head.range().end.min(range.end) - offset;
+                self.on_every_copy(&grant, |handle| self.set_aside(handle, offset, length)).await?;
+                self.durably(|core| core.note_reserved(&head, offset + length)).await.map(|()| length)
             };
             offset += self.insist(attempt).await?;
         }

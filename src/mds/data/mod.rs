@@ -1,25 +1,31 @@
 //! Files' bytes, as the metadata server sees them: segments, the handles to them, and what the data
 //! servers know about their sizes.
 //!
-//! A segment is open from the commit that first grants writing until it is sealed. While it is, its
-//! drive is the authority on its length and on when it was last written, and [`refresh`] asks. Every
-//! other change to an object is an intent; no handle is given out for a segment that has one pending.
+//! A segment's object is open from the commit that first grants writing until it is sealed. While it is, the
+//! head of its chain is the authority on its length and on when it was last written, and [`refresh`] asks.
+//! Every other change is an intent; no handle is given out for a copy that has yet to answer one.
 
 mod activity;
 mod copy;
 mod errand;
 mod grant;
 mod holes;
+mod ledger;
+mod object;
 mod proxy;
 mod refresh;
+mod replicas;
 mod resize;
 mod seal;
 mod segment;
 mod share;
 mod unshare;
+mod writing;
 
 pub use activity::Activities;
 pub use copy::Transfer;
-pub use grant::{Access, Grant};
+pub use grant::{Access, Grant, Route};
+pub use object::{Answer, Home, Object, Phase, Replica, Standing};
 pub use proxy::Proxy;
+pub use segment::{Segment, SegmentRow, segment_key};
 pub use unshare::PrivateCopies;

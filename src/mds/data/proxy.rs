@@ -3,12 +3,14 @@
 //! Writes are always made stable. That costs these clients some speed, but no write verifier has to
 //! stand for many data servers, and their COMMIT has nothing left to do.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use prometheus::Registry;
 use tokio::sync::Semaphore;
 
 use super::errand::ERRANDS_MAX;
-use super::{Access, Grant};
+use super::{Access, Route};
 use crate::control::Peers;
 use crate::control::metrics::{IoBytes, io_bytes};
 use crate::layout::{DataHandle, FileId, Rights};
@@ -17,6 +19,10 @@ use crate::mds::core::{Core, Patience};
 use crate::mds::error::FsError;
 use crate::xdr::nfs3::{self, Procedure, ReadArgs, ReadOk, Reply, Results, Stability, WriteArgs, WriteOk};
 use crate::xdr::{Encoder, Opaque, Xdr};
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+/// How often a call that gets no answer looks for another copy. No recall ends its wait.
+const DETOUR_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Proxy {
     peers: Peers,
@@ -27,7 +33,7 @@ pub struct Proxy {
 impl Proxy {
     pub fn new(registry: &Registry) -> Self {
         Self {
-            peers: Peers::default(),
+            peers: Peers::new(CALL_TIMEOUT),
             errands: Semaphore::new(ERRANDS_MAX),
             io_bytes: io_bytes(registry, "proxied"),
         }
@@ -43,31 +49,41 @@ impl MetadataServer {
         procedure: Procedure,
         arguments: impl Fn(Opaque<64>, u64) -> A,
     ) -> Result<T, FsError> {
+        let grant = |core: &mut Core| match is_cut_off(core) {
+            // The client's retry is told what it has lost.
+            true => Err(FsError::Wait),
+            false => core.grant_at(file, offset, access),
+        };
         let mut patience = Patience::new(self);
         loop {
-            let Grant { handle, address, .. } = self
-                .durably(|core| match is_cut_off(core) {
-                    // The client's retry is told what it has lost.
-                    true => Err(FsError::Wait),
-                    false => core.tables.inode(file).and_then(|inode| core.grant(inode, offset, access)),
-                })
-                .await?;
+            let granted = self.durably(grant).await?;
+            let Route { handle, address, .. } = granted.first();
             let signed = DataHandle { rights: handle.rights | Rights::PROXY, ..handle }.sign(&self.data_key);
             let arguments = Encoder::of(&arguments(Opaque(signed), handle.range().end - offset));
-            let reply = self.proxy.peers.call(address.direct, procedure, arguments).await;
-            if access != Access::Read {
+            // A new chain means that the old one is fenced, so the call that is given up cannot land later.
+            let detour = async {
+                while !self.transact(grant).0.is_ok_and(|now| now.drives().ne(granted.drives())) {
+                    tokio::time::sleep(DETOUR_INTERVAL).await;
+                }
+            };
+            let reply = tokio::select! {
+                biased;
+                reply = self.proxy.peers.call(address.direct, procedure, arguments) => reply,
+                () = async { tokio::time::sleep(DETOUR_INTERVAL).await; detour.await } => continue,
+            };
+            if access.writes() {
                 let core = &mut *self.lock();
                 core.activities.note_written(file, core.now);
             }
             match reply {
                 Some(Reply(Ok(results))) => return Ok(results),
                 Some(Reply(Err(nfs3::Status::NoSpc))) => return Err(FsError::NoSpace),
-                Some(Reply(Err(nfs3::Status::Stale))) | None if patience.wait().await => {}
-                Some(Reply(Err(nfs3::Status::Stale))) | None => return Err(FsError::Wait),
-                Some(Reply(Err(_))) => {
-                    self.investigate(file, offset, 1).await;
-                    return Err(FsError::Io);
-                }
+                Some(Reply(Err(nfs3::Status::Io))) => self.investigate(file, offset, 1).await,
+                Some(Reply(Err(nfs3::Status::Stale))) | None => {}
+                Some(Reply(Err(_))) => return Err(FsError::Io),
+            }
+            if !patience.wait().await {
+                return Err(FsError::Wait);
             }
         }
     }
@@ -85,7 +101,7 @@ impl MetadataServer {
         }
         let arguments = |handle, room: u64| ReadArgs { handle, offset, count: count.min(room) as u32 };
         let read: ReadOk =
-            self.forward((file, offset, Access::Read), |_| false, Procedure::Read, arguments).await?;
+            self.forward((file, offset, Access::READ), |_| false, Procedure::Read, arguments).await?;
         self.proxy.io_bytes.read.inc_by(read.data.len() as u64);
         let eof = read.eof || offset + read.data.len() as u64 >= size;
         Ok((read.data, eof))

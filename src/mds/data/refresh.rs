@@ -8,27 +8,29 @@ use std::collections::BTreeMap;
 use futures_util::future::try_join_all;
 
 use super::activity::Moment;
-use super::segment::Segment;
+use super::{Object, Segment};
 use crate::control::{BATCH_MAX, DriveReply, FileEnd, FindEnd, LEASE, Link, ObjectState, Probe};
 use crate::layout::{DriveId, FileId};
 use crate::mds::MetadataServer;
-use crate::mds::core::{Core, Patience};
+use crate::mds::core::Core;
 use crate::mds::error::FsError;
 use crate::mds::namespace::Inode;
 
-/// Some of a file's segments on one drive.
+/// Some of a file's objects, as one drive has them.
 struct Question {
     link: Link,
     drive: DriveId,
-    segments: Vec<Segment>,
+    objects: Vec<Object>,
 }
 
 impl Question {
-    async fn ask(&self) -> Result<Vec<(Segment, ObjectState)>, FsError> {
-        let probe = Probe { drive: self.drive, objects: self.segments.iter().map(Segment::target).collect() };
+    async fn ask(&self) -> Result<Vec<(DriveId, &Object, ObjectState)>, FsError> {
+        let drive = self.drive;
+        let probe =
+            Probe { drive, objects: self.objects.iter().map(|object| object.target(drive)).collect() };
         match tokio::time::timeout(LEASE, self.link.call(&probe)).await {
-            Ok(Ok(DriveReply::Objects(states))) if states.len() == self.segments.len() => {
-                Ok(self.segments.iter().copied().zip(states.0).collect())
+            Ok(Ok(DriveReply::Objects(states))) if states.len() == self.objects.len() => {
+                Ok(self.objects.iter().zip(states.0).map(|(object, state)| (drive, object, state)).collect())
             }
             _ => Err(FsError::Wait),
         }
@@ -42,55 +44,71 @@ impl Core {
             || !self.state.may_be_written(inode.id) && self.activities.asked_since_written(inode.id)
     }
 
-    fn questions(&mut self, segments: impl Iterator<Item = Segment>) -> Result<Vec<Question>, FsError> {
-        let mut by_drive = BTreeMap::<DriveId, Vec<Segment>>::new();
-        segments.for_each(|segment| by_drive.entry(segment.drive).or_default().push(segment));
+    fn questions(&mut self, copies: Vec<(DriveId, Object)>) -> Result<Vec<Question>, FsError> {
+        let mut by_drive = BTreeMap::<DriveId, Vec<Object>>::new();
+        copies.into_iter().for_each(|(drive, object)| by_drive.entry(drive).or_default().push(object));
         let mut questions = Vec::new();
-        for (drive, segments) in by_drive {
-            let link = match self.cluster.link_to(drive, self.now) {
-                // Nobody will ever know more. The file must still be listed and removed; reading it fails.
-                Err(FsError::Io) => continue,
-                link => link?,
-            };
-            if segments.iter().any(|segment| segment.pending) {
-                return Err(FsError::Wait);
-            }
-            let batches = segments.chunks(BATCH_MAX);
+        for (drive, objects) in by_drive {
+            let link = self.cluster.link_to(drive, self.now)?;
+            let batches = objects.chunks(BATCH_MAX);
             questions.extend(batches.map(|batch| Question {
                 link: link.clone(),
                 drive,
-                segments: batch.to_vec(),
+                objects: batch.to_vec(),
             }));
         }
         Ok(questions)
     }
 
-    fn take_answers(&mut self, file: FileId, answers: &[(Segment, ObjectState)]) -> Result<(), FsError> {
+    fn questions_for_heads(&mut self, inode: &Inode) -> Result<Vec<Question>, FsError> {
+        let mut heads = Vec::new();
+        for Segment { object, .. } in self.tables.segments(inode)? {
+            match self.serving_copies(&object).first() {
+                _ if object.is_sealed() => {}
+                Some(&head) => heads.push((head, object)),
+                // If nobody will ever know more, the file must still be listed and removed. Reading it fails.
+                None => self
+                    .recover(object)
+                    .or_else(|error| if error == FsError::Io { Ok(()) } else { Err(error) })?,
+            }
+        }
+        self.questions(heads)
+    }
+
+    fn take_answers(
+        &mut self,
+        file: FileId,
+        answers: &[(DriveId, &Object, ObjectState)],
+    ) -> Result<(), FsError> {
         let before = self.tables.inode(file)?;
         let mut inode = before.clone();
-        let mut outdated = false;
-        for (asked, state) in answers {
-            let Some(old) = self.tables.segment(&inode, asked.index)? else { continue };
-            // An answer from before a cut would bring the old length back.
-            if (old.object, old.epoch) != (asked.object, asked.epoch) {
-                outdated |= old.pending;
-                continue;
-            }
-            let mut new = old;
-            self.learn(&mut inode, &mut new, *state)?;
-            if new != old {
-                self.set_segment(&mut inode, Some(&old), Some(&new))?;
+        let (mut outdated, mut lost) = (false, Vec::new());
+        for &(drive, asked, state) in answers {
+            let Some(mut object) = self.tables.object(asked.id)? else { continue };
+            match state {
+                // An answer from before a cut would bring the old length back.
+                _ if !object.is_unchanged_since(asked) => outdated |= !object.is_sealed(),
+                ObjectState::Lost => lost.push((object.id, drive)),
+                // Only the head's stamps count, or one write would change the file's times twice.
+                ObjectState::Present(contents)
+                    if !object.is_sealed() && object.replicas[0].drive == drive =>
+                {
+                    self.learn(&mut inode, &mut object, drive, &contents)?;
+                    self.put_owned(&mut inode, &mut object)?;
+                }
+                ObjectState::Present(_) | ObjectState::Absent => {}
             }
         }
         if inode != before {
             self.tables.put_inode(&inode);
         }
-        if outdated { Err(FsError::Wait) } else { Ok(()) }
+        lost.iter().try_for_each(|&(object, drive)| self.condemn(object, drive))?;
+        if outdated || !lost.is_empty() { Err(FsError::Wait) } else { Ok(()) }
     }
 
     fn file_end(&mut self, request: &FindEnd) -> Result<u64, FsError> {
         let inode = self.tables.inode(request.file)?;
-        let object = self.tables.segment(&inode, request.segment)?.map(|segment| segment.object);
+        let object = self.tables.segment(&inode, request.segment)?.map(|segment| segment.object.id);
         if object == request.object { Ok(inode.size()) } else { Err(FsError::Stale) }
     }
 }
@@ -118,8 +136,7 @@ impl MetadataServer {
             if core.is_current(&inode) {
                 return Ok::<_, FsError>(None);
             }
-            let unsealed = core.tables.segments(&inode)?.into_iter().filter(|segment| !segment.is_sealed());
-            Ok(Some((core.questions(unsealed)?, core.activities.moment())))
+            Ok(Some((core.questions_for_heads(&inode)?, core.activities.moment())))
         };
         match self.transact(plan).0? {
             Some((questions, began)) => self.probe(file, &questions, Some(began)).await,
@@ -129,13 +146,7 @@ impl MetadataServer {
 
     /// Brings the file's stored size and times up to every write that was answered before this call.
     pub async fn refresh(&self, file: FileId) -> Result<(), FsError> {
-        let mut patience = Patience::new(self);
-        loop {
-            match self.refresh_once(file).await {
-                Err(FsError::Wait) if patience.wait().await => {}
-                outcome => return outcome,
-            }
-        }
+        self.insist(|| self.refresh_once(file)).await
     }
 
     /// Looks for lost objects in a part of a file about which a client has complained. The complaint
@@ -146,8 +157,12 @@ impl MetadataServer {
             let stripe = inode.file()?.stripe;
             let named = stripe.segment_at(offset)
                 ..=stripe.segment_at(offset.saturating_add(length.saturating_sub(1)));
-            let segments = core.tables.segments(&inode)?;
-            core.questions(segments.into_iter().filter(|segment| named.contains(&segment.index)))
+            let mut copies = Vec::new();
+            for Segment { index, object } in core.tables.segments(&inode)? {
+                let drives = core.serving_copies(&object).into_iter().filter(|_| named.contains(&index));
+                copies.extend(drives.map(|drive| (drive, object.clone())));
+            }
+            core.questions(copies)
         };
         if let Ok(questions) = self.transact(plan).0 {
             // If this fails, the client complains again.

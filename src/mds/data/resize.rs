@@ -1,5 +1,6 @@
 //! Making a file longer or shorter without writing, and deleting it.
 
+use super::Standing;
 use crate::control::Action;
 use crate::layout::{FILE_SIZE_MAX, FileId, SegmentIndex};
 use crate::mds::cluster::Fence;
@@ -9,17 +10,21 @@ use crate::mds::namespace::{Body, Inode, Unlinked};
 use crate::mds::tables::Table;
 
 impl Core {
-    /// Waits until the first segment's drive knows that the file may end beyond its object. Otherwise
+    /// Waits until the first segment's drives know that the file may end beyond its object. Otherwise
     /// it would end an O_DIRECT read there. `inode` must hold no unsaved change.
     pub(super) fn outgrow(&mut self, inode: &mut Inode) -> Result<(), FsError> {
-        let first = self.tables.segment(inode, SegmentIndex::FIRST)?;
-        let mut fence = first.and_then(|first| first.pending_fence());
+        let mut first = self.tables.segment(inode, SegmentIndex::FIRST)?.map(|first| first.object);
         if !inode.file()?.outgrown {
             inode.file_mut()?.outgrown = true;
-            fence = first.map(|first| self.intend(inode, &first, Action::Outgrow)).transpose()?;
             self.tables.put_inode(inode);
+            if let Some(first) = &mut first {
+                for drive in first.drives(Standing::Current) {
+                    self.fence_copy(first, drive, Action::Outgrow);
+                }
+                self.put_object(first)?;
+            }
         }
-        self.await_fences(fence.as_slice())
+        first.map_or(Ok(()), |first| self.await_fences(&first.fences))
     }
 
     pub fn await_fences(&mut self, fences: &[Fence]) -> Result<(), FsError> {
@@ -45,10 +50,11 @@ impl Core {
                 let range = stripe.range(segment.index);
                 let length = size.saturating_sub(range.start);
                 if length == 0 {
-                    fences.push(self.intend(inode, &segment, Action::Delete)?);
-                } else if range.end > size && !(segment.shared && segment.length <= length) {
-                    let own = self.own(inode, segment)?;
-                    fences.push(self.intend(inode, &own, Action::Cut { length })?);
+                    fences.extend(self.let_go(inode, &segment)?);
+                } else if range.end > size && !(segment.object.is_sealed() && segment.object.length <= length)
+                {
+                    let object = self.own_to_alter(inode, segment)?;
+                    fences.extend(self.alter(inode, object, Action::Cut { length })?);
                 }
             }
             let body = inode.file_mut()?;

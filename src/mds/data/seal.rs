@@ -1,9 +1,12 @@
-//! Sealing: fence the writers, sync, learn the final length. Afterwards the file costs no data-server call.
+//! Sealing: fence the writers, sync, and compare the copies. Afterwards the file costs no data-server call.
+//!
+//! A write is acknowledged only once every copy has it. So the fence on any one copy ends the writing, any
+//! one copy's contents will do, and those that are out of reach need not be waited for.
 
-use super::segment::{Phase, Segment};
-use crate::control::{Action, ObjectState};
-use crate::layout::FileId;
-use crate::mds::cluster::{Fence, PendingIntent};
+use super::{Answer, Object, Phase, Segment, Standing};
+use crate::control::{Action, Contents, Intent, ObjectState};
+use crate::layout::{DriveId, FileId};
+use crate::mds::cluster::Fence;
 use crate::mds::core::Core;
 use crate::mds::error::FsError;
 use crate::mds::namespace::Inode;
@@ -13,30 +16,76 @@ const FILES_PER_TURN: usize = 256;
 
 impl Core {
     /// The inode, unless the file has been deleted meanwhile.
-    pub(super) fn surviving(&mut self, file: FileId) -> Result<Option<Inode>, FsError> {
+    pub fn surviving(&mut self, file: FileId) -> Result<Option<Inode>, FsError> {
         match self.tables.inode(file) {
             Err(FsError::Stale) => Ok(None),
             found => found.map(Some),
         }
     }
 
+    /// Has every copy seal, cut or punch. The caller stores the object.
+    pub fn begin_seal(&mut self, object: &mut Object, action: Action) -> Vec<Fence> {
+        if action != Action::Seal {
+            let outdated = object.drives_where(|replica| !replica.has_acknowledged_bytes());
+            self.drop_copies(object, &outdated);
+            for drive in object.drives(Standing::Spare) {
+                let fence = self.ask_copy(object, drive, action);
+                object.replica_mut(fence.drive).into_iter().for_each(|spare| spare.answer = Answer::Judged);
+            }
+        }
+        if let Action::Cut { length } = action {
+            object.length = object.length.min(length);
+            object.reserved_length = object.reserved_length.min(length);
+        }
+        let current = object.drives(Standing::Current);
+        let mut fences: Vec<_> =
+            current.into_iter().map(|drive| self.ask_copy(object, drive, action)).collect();
+        fences.extend(object.fences.iter());
+        (object.phase, object.epoch) = (Phase::Sealing, self.cluster.next_epoch());
+        self.state.recall_write_layouts(object.home.file, self.now);
+        fences
+    }
+
+    /// Between open and sealing no total changes, so the inode needs no storing.
+    pub fn seal_object(&mut self, mut object: Object) -> Result<Vec<Fence>, FsError> {
+        let fences = self.begin_seal(&mut object, Action::Seal);
+        self.put_object(&mut object).map(|_| fences)
+    }
+
     /// Fences every handle with which `file` can be written.
     pub fn seal(&mut self, file: FileId) -> Result<Vec<Fence>, FsError> {
         let unsealed = |inode: &Inode| inode.file().is_ok_and(|body| body.unsealed_segments > 0);
-        let Some(mut inode) = self.surviving(file)?.filter(unsealed) else {
+        let Some(inode) = self.surviving(file)?.filter(unsealed) else {
             self.activities.end(file);
             return Ok(Vec::new());
         };
         let mut fences = Vec::new();
-        for segment in self.tables.segments(&inode)? {
-            match segment.phase {
-                // Between open and sealing no total changes, so the inode needs no storing.
-                Phase::Open => fences.push(self.intend(&mut inode, &segment, Action::Seal)?),
-                Phase::Sealing => fences.extend(segment.pending_fence()),
+        for Segment { object, .. } in self.tables.segments(&inode)? {
+            match object.phase {
+                Phase::Open => fences.extend(self.seal_object(object)?),
+                Phase::Sealing => {
+                    fences.extend(object.replicas.iter().filter_map(|replica| match replica.answer {
+                        Answer::Awaited(epoch) => Some(Fence { drive: replica.drive, epoch }),
+                        Answer::Heard(_) | Answer::Judged => None,
+                    }));
+                    self.conclude(object)?;
+                }
                 Phase::Sealed => {}
             }
         }
         Ok(fences)
+    }
+
+    /// All of a file's at once, since each takes the file's layouts away.
+    pub(super) fn seal_broken_chains(&mut self, file: FileId) -> Result<(), FsError> {
+        let inode = self.tables.inode(file)?;
+        for Segment { object, .. } in self.tables.segments(&inode)? {
+            let gone = object.drives_where(|replica| self.cluster.reach(replica.drive, self.now).is_gone());
+            if object.phase == Phase::Open && (1..object.replicas.len()).contains(&gone.len()) {
+                self.seal_object(object)?;
+            }
+        }
+        Ok(())
     }
 
     /// Seals some files that have been idle for a while, and says whether more may be due.
@@ -51,31 +100,78 @@ impl Core {
         Ok(true)
     }
 
-    /// A drive has carried out an intent, after which its object is in `state`.
-    pub fn note_applied(&mut self, pending: &PendingIntent, state: ObjectState) -> Result<(), FsError> {
-        match pending.intent.action {
-            Action::Delete => return Ok(()),
-            Action::Release => return self.note_released(pending),
-            _ => {}
+    /// A drive has carried out an intent, after which its copy is in `state`.
+    pub fn note_applied(
+        &mut self,
+        drive: DriveId,
+        intent: &Intent,
+        state: ObjectState,
+    ) -> Result<(), FsError> {
+        if matches!(intent.action, Action::Delete | Action::Release | Action::Outgrow) {
+            return Ok(());
         }
-        let Some(mut inode) = self.surviving(pending.file)? else { return Ok(()) };
+        let Some(mut object) = self.tables.object(intent.target.object)? else { return Ok(()) };
         // After a later intent, such as a further cut, this answer is out of date.
-        let current = |segment: &Segment| segment.epoch == pending.intent.epoch;
-        let Some(old) = self.tables.segment(&inode, pending.segment)?.filter(current) else { return Ok(()) };
-        let mut new = Segment { pending: false, ..old };
-        self.learn(&mut inode, &mut new, state)?;
-        if old.phase != Phase::Open {
-            new.phase = Phase::Sealed;
-            if let ObjectState::Present(contents) = state {
-                (new.length, new.stored_length) = (contents.length, contents.length);
+        let Some(replica) = object.replica_mut(drive).filter(|it| it.answer == Answer::Awaited(intent.epoch))
+        else {
+            return Ok(());
+        };
+        let contents = match state {
+            ObjectState::Present(contents) => contents,
+            ObjectState::Absent => Contents::default(),
+            ObjectState::Lost => return self.condemn(object.id, drive),
+        };
+        replica.answer = Answer::Heard(contents);
+        if object.is_sealed() {
+            self.judge(&mut object, drive, contents);
+        }
+        self.put_object(&mut object)?;
+        self.conclude(object)
+    }
+
+    /// Ends the sealing of a stored object, if every copy within reach has answered.
+    pub(super) fn conclude(&mut self, mut object: Object) -> Result<(), FsError> {
+        let mut heard = Vec::new();
+        for replica in object.replicas.iter().filter(|_| object.phase == Phase::Sealing) {
+            match replica.answer {
+                Answer::Awaited(_) if !self.cluster.reach(replica.drive, self.now).is_gone() => return Ok(()),
+                Answer::Heard(contents) => heard.push((replica.drive, contents)),
+                Answer::Awaited(_) | Answer::Judged => {}
             }
         }
-        let never_written = new.is_sealed() && state == ObjectState::Absent;
-        self.set_segment(&mut inode, Some(&old), (!never_written).then_some(&new))?;
+        heard.sort_by_key(|(_, contents)| contents.length == 0);
+        let Some(&(authority, contents)) = heard.first() else { return Ok(()) };
+        let mut inode = self.tables.inode(object.home.file)?;
+        if contents.length == 0 {
+            if !self.make_hole(&mut inode, object)? {
+                return Ok(());
+            }
+        } else {
+            self.learn(&mut inode, &mut object, authority, &contents)?;
+            (object.phase, object.length, object.digest) = (Phase::Sealed, contents.length, contents.digest);
+            heard.into_iter().for_each(|(drive, contents)| self.judge(&mut object, drive, contents));
+            self.put_owned(&mut inode, &mut object)?;
+        }
         self.tables.put_inode(&inode);
         if inode.file()?.unsealed_segments == 0 {
             self.activities.end(inode.id);
         }
+        self.note_progress();
         Ok(())
+    }
+
+    /// Removes an empty object, once no handle can read it: its readers would miss the segment's next one.
+    fn make_hole(&mut self, inode: &mut Inode, object: Object) -> Result<bool, FsError> {
+        if self.await_fences(&object.fences).is_err() {
+            return Ok(false);
+        }
+        let mut segment = Segment { index: object.home.segment, object };
+        self.detach(inode, &segment)?;
+        // Sealing an absent copy has fenced it wholly.
+        segment.object.replicas.0.retain(|replica| replica.answer != Answer::Heard(Contents::default()));
+        let fences = self.discard(segment.object)?;
+        // This binds those that are out of reach to catch up before they serve again.
+        fences.into_iter().for_each(|fence| _ = self.cluster.is_in_force(fence, self.now));
+        Ok(true)
     }
 }

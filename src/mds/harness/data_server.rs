@@ -167,7 +167,13 @@ impl DataServer {
             let drives =
                 List(vec![JoiningDrive { path: "/drive".into(), identity, epoch: self.0.lock().applied }]);
             let reply = link
-                .call(&Join { name: "node".into(), address: Advertised::At(ADDRESS), drives })
+                .call(&Join {
+                    name: "node".into(),
+                    address: Advertised::At(ADDRESS),
+                    failure_domain: "node".into(),
+                    local_clients: List::default(),
+                    drives,
+                })
                 .await
                 .ok()?;
             let drive = &mut *self.0.lock();

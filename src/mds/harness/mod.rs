@@ -26,7 +26,7 @@ pub use self::data_server::DataServer;
 pub use self::request::{Request, Results};
 use super::MetadataServer;
 use super::tables::Table;
-use crate::config::{Access, Export, MdsConfig, Squash, StoreLocation};
+use crate::config::{Access, Export, Healing, MdsConfig, Squash, StoreLocation};
 use crate::control::Link;
 use crate::layout::{NamespacePath, Rule, Secret, Stripe};
 use crate::rpc::net::Listener;
@@ -143,8 +143,13 @@ impl Cluster {
             store: StoreLocation::Folder(Default::default()),
             lease: LEASE,
             exports: vec![export("/")],
-            policies: vec![Rule { path: export("/").path, stripe: Stripe::from_bytes(SEGMENT_BYTES) }],
+            policies: vec![Rule {
+                stripe: Stripe::from_bytes(SEGMENT_BYTES),
+                copies: Some(1),
+                ..Rule::default()
+            }],
             cache_bytes: 0,
+            healing: Healing { scrub_every: None, ..Healing::default() },
         };
         let (network, disk) = (Network::install(), MemoryDisk::default());
         let process = Process::start(&disk, &config, commits).await;
@@ -198,6 +203,9 @@ impl Cluster {
             ("stored listings", Table::Listing, 0),
             ("stored attributes", Table::Xattr, 0),
             ("stored segments", Table::Segment, 0),
+            ("stored objects", Table::Object, 0),
+            ("stored copies", Table::Holding, 0),
+            ("stored chores", Table::Chore, 0),
             ("stored unsealed files", Table::Unsealed, 0),
             ("stored orphans", Table::Orphan, 0),
             ("stored intents", Table::Intent, 0),
@@ -206,7 +214,7 @@ impl Cluster {
             left.push((name, core.tables.row_count(table) - permanent));
         }
         left.push(("counted files", core.tables.counters().unwrap().files as usize - 1));
-        left.push(("counted bytes", core.tables.drive_usage(self.data.drive()).unwrap() as usize));
+        left.push(("counted bytes", core.tables.drive_usage(self.data.drive()).unwrap().bytes as usize));
         left.push(("objects", self.data.object_count()));
         left.retain(|&(_, count)| count > 0);
         assert_eq!(left, []);

@@ -6,7 +6,7 @@
 use bytes::Bytes;
 
 use super::{Body, Caller, FolderBody, Inode, Permission};
-use crate::layout::{FileId, NamespacePath, Timestamp};
+use crate::layout::{FileId, NamespacePath, Rule, Settings, Timestamp, settings_for};
 use crate::mds::error::FsError;
 use crate::mds::tables::{Key, Table, Tables};
 use crate::mds::volume::ROOT;
@@ -35,7 +35,7 @@ impl Name {
 }
 
 xdr_struct! {
-    #[derive(Copy)]
+    #[derive(Copy, Default)]
     pub struct Cookie(pub u64);
 
     pub struct Entry {
@@ -107,13 +107,17 @@ impl Tables {
     }
 
     /// Whether `name` in `folder`, which need not exist yet, is `path` or lies below it.
-    pub fn is_under(&mut self, folder: FileId, name: &Name, path: &NamespacePath) -> Result<bool, FsError> {
+    fn is_under(&mut self, folder: FileId, name: &Name, path: &NamespacePath) -> Result<bool, FsError> {
         let Some((last, parents)) = path.names().split_last() else { return Ok(true) };
         let Some(parent) = self.resolve(parents)? else { return Ok(false) };
         if parent == folder {
             return Ok(last == name.bytes());
         }
         self.entry(parent, last)?.map_or(Ok(false), |entry| self.descends_from(folder, entry.file))
+    }
+
+    pub fn settings(&mut self, rules: &[Rule], folder: FileId, name: &Name) -> Settings {
+        settings_for(rules, |path| self.is_under(folder, name, path) == Ok(true))
     }
 
     /// Gives `child` a name. `cookie` is the place in the listing of an entry just detached, to keep.

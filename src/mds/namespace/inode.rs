@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::acl::Acl;
-use crate::layout::{FileId, Stripe, Timestamp};
+use crate::layout::{FileId, Redundancy, Settings, Stripe, Timestamp};
 use crate::mds::error::FsError;
 use crate::mds::tables::{Table, Tables};
 use crate::xdr::{xdr_struct, xdr_union};
@@ -33,10 +33,12 @@ xdr_struct! {
         pub size: u64,
         pub allocated_bytes: u64,
         pub stripe: Stripe,
+        /// What policy asks for, as of the last review.
+        pub redundancy: Redundancy,
         /// No segment has this index or a higher one.
         pub segment_limit: u32,
         pub unsealed_segments: u32,
-        /// The first segment's drive has been told that the file may end beyond its object.
+        /// The first segment's drives have been told that the file may end beyond its object.
         pub outgrown: bool,
         /// Lets the retry of an exclusive create know its own file.
         pub create_verifier: Option<[u8; 8]>,
@@ -69,11 +71,12 @@ xdr_union! {
 }
 
 impl Body {
-    pub fn empty_file(stripe: Stripe, create_verifier: Option<[u8; 8]>) -> Self {
+    pub fn empty_file(Settings { stripe, redundancy }: Settings, create_verifier: Option<[u8; 8]>) -> Self {
         Self::File(FileBody {
             size: 0,
             allocated_bytes: 0,
             stripe,
+            redundancy,
             segment_limit: 0,
             unsealed_segments: 0,
             outgrown: false,

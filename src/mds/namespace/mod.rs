@@ -10,6 +10,7 @@ mod remove;
 mod rename;
 #[cfg(test)]
 mod tests;
+mod walk;
 mod xattrs;
 
 pub use acl::{AclEntry, Effect, Inheritance, Principal};
@@ -20,4 +21,5 @@ pub use inode::{Body, Device, FolderBody, Inode};
 pub use permission::{Caller, Permission};
 pub use remove::{Unlinked, remove};
 pub use rename::rename;
+pub use walk::Walk;
 pub use xattrs::{Expect, XattrEntry, XattrName};

@@ -1,4 +1,7 @@
-//! Flexible-files layouts (RFC 8435): one segment, one mirror, one NFSv3 data server.
+//! Flexible-files layouts (RFC 8435): one segment, on NFSv3 data servers.
+//!
+//! A reader gets each copy as a mirror. A writer gets only the head of the chain: Linux corrupts data when it
+//! mirrors the writes of a segmented file itself.
 
 use std::net::IpAddr;
 
@@ -8,7 +11,7 @@ use tracing::debug;
 use super::compound::Compound;
 use crate::mds::IO_BYTES_MAX;
 use crate::mds::cluster::{Address, NodeId};
-use crate::mds::data::{Access, Grant};
+use crate::mds::data::{Access, Grant, Route};
 use crate::xdr::nfs4::*;
 use crate::xdr::{List, Opaque, Xdr};
 
@@ -47,36 +50,39 @@ fn overflows(offset: u64, length: u64) -> bool {
 }
 
 impl Compound<'_> {
-    fn layout(&self, Grant { handle, node, address }: Grant, io_mode: IoMode) -> Layout {
-        let server = FlexDataServer {
-            device: device_id(node, address, self.call.connection.local().ip()),
-            efficiency: 1,
-            stateid: StateId::ANONYMOUS,
-            handles: List(vec![Opaque(handle.sign(&self.server.data_key))]),
-            user: if io_mode == IoMode::Read { READER_UID } else { WRITER_UID }.to_owned(),
-            group: GID.to_owned(),
+    fn layout(&self, grant: &Grant, io_mode: IoMode, mirrors_max: u32) -> Layout {
+        let mirror = |(&Route { handle, node, address }, efficiency)| {
+            FlexMirror(List(vec![FlexDataServer {
+                device: device_id(node, address, self.call.connection.local().ip()),
+                efficiency,
+                stateid: StateId::ANONYMOUS,
+                handles: List(vec![Opaque(handle.sign(&self.server.data_key))]),
+                user: if io_mode == IoMode::Read { READER_UID } else { WRITER_UID }.to_owned(),
+                group: GID.to_owned(),
+            }]))
         };
-        let mirrors = List(vec![FlexMirror(List(vec![server]))]);
+        let count = if io_mode == IoMode::Read { mirrors_max.min(grant.routes().len() as u32) } else { 1 };
+        let mirrors = grant.routes().iter().zip((1..=count).rev()).map(mirror).collect();
         let content = flex_body(&FlexLayout {
             stripe_unit: 0,
             mirrors,
             flags: FlexFlags::empty(),
             stats_interval_seconds: 0,
         });
-        let range = handle.range();
+        let range = grant.first().handle.range();
         Layout { offset: range.start, length: range.end - range.start, io_mode, content }
     }
 
     /// Always the segment that holds the offset, whatever the lengths asked for: Linux asks for a page,
     /// or with OPEN for everything, and reads only the first segment of a reply.
     pub async fn layout_get(&mut self, arguments: LayoutGetArgs) -> Result<LayoutGetOk, Status> {
-        /// More than the reply ever takes.
+        /// More than a reply with one mirror ever takes.
         const REPLY_BYTES: u32 = 224;
         let LayoutGetArgs { io_mode, offset, length, length_min, .. } = arguments;
         let (place, client, stateid) = (self.place()?, self.client()?, self.resolve(arguments.stateid)?);
         check_type(arguments.layout_type)?;
         let access = match io_mode {
-            IoMode::Read => Access::Read,
+            IoMode::Read => Access::Read { client: Some(self.call.connection.peer().ip()) },
             IoMode::ReadWrite => Access::Write { as_root: self.caller(place.writable()?).is_root() },
             IoMode::Any => return Err(Status::BadIoMode),
         };
@@ -86,17 +92,16 @@ impl Compound<'_> {
         if arguments.reply_bytes_max < REPLY_BYTES {
             return Err(Status::TooSmall);
         }
-        let (handle, writes) = (self.server.exports.handle(place), access != Access::Read);
+        let (handle, writes) = (self.server.exports.handle(place), access.writes());
         let (grant, stateid) = self
             .run(|core| {
                 let inode = core.tables.inode(place.file)?;
                 inode.file().map_err(|_| Status::WrongType)?;
                 core.state.check_layout_get(client, place.file, stateid, writes)?;
                 let grant = core.grant(inode, offset, access)?;
-                Ok((
-                    grant,
-                    core.state.add_layout((client, place.file), &handle, writes, grant.node, core.now),
-                ))
+                let nodes = grant.routes().iter().map(|route| route.node);
+                let stateid = core.state.add_layout((client, place.file), &handle, writes, nodes, core.now);
+                Ok((grant, stateid))
             })
             .await?;
         // Returning on close rides along with CLOSE. Otherwise Linux would keep layouts without limit,
@@ -104,7 +109,7 @@ impl Compound<'_> {
         Ok(LayoutGetOk {
             return_on_close: true,
             stateid: self.adopt(stateid),
-            layouts: List(vec![self.layout(grant, io_mode)]),
+            layouts: List(vec![self.layout(&grant, io_mode, arguments.reply_bytes_max / REPLY_BYTES)]),
         })
     }
 

@@ -112,6 +112,7 @@ impl Compound<'_> {
         }
         let (caller, old_name, new_name) =
             (self.caller(to), Name::new(arguments.old_name)?, Name::new(arguments.new_name)?);
+        let policies = &self.server.policies;
         self.run(|core| {
             let (source, target) = (core.tables.inode(from.file)?, core.tables.inode(to.file)?);
             let renamed = namespace::rename(
@@ -124,6 +125,9 @@ impl Compound<'_> {
             let touched = renamed.moved.iter().chain(renamed.replaced.as_ref().map(|replaced| &replaced.0));
             core.keep_promises(client, touched.filter(|inode| inode.file().is_ok()).map(|inode| inode.id))?;
             renamed.replaced.map(|replaced| core.dispose(replaced)).transpose()?;
+            if let Some(moved) = renamed.moved {
+                core.review_renamed(policies, (to.file, &new_name), moved)?;
+            }
             Ok(RenameOk { source: renamed.source.into(), target: renamed.target.into() })
         })
         .await

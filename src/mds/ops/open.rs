@@ -4,7 +4,6 @@ use super::compound::Compound;
 use super::handles::searchable;
 use super::set_attributes::Wanted;
 use crate::clock;
-use crate::layout::stripe_for;
 use crate::mds::MetadataServer;
 use crate::mds::cluster::Fence;
 use crate::mds::core::Core;
@@ -105,9 +104,8 @@ impl Opening<'_> {
             IfPresent::Verify(verifier) => Some(self.own_verifier(core, verifier)?),
             _ => None,
         };
-        let stripe =
-            stripe_for(&self.server.policies, |path| core.tables.is_under(folder.id, name, path) == Ok(true));
-        let (body, changes) = (Body::empty_file(stripe, verifier), &creation.wanted.changes);
+        let settings = core.tables.settings(&self.server.policies, folder.id, name);
+        let (body, changes) = (Body::empty_file(settings, verifier), &creation.wanted.changes);
         let (mut inode, change) =
             namespace::create(&mut core.tables, &self.caller, folder, name, body, changes, clock::now())?;
         if let Some(size @ 1..) = creation.wanted.size {

@@ -99,7 +99,7 @@ impl State {
         (client, file): (ClientId, FileId),
         handle: &FileHandle,
         writes: bool,
-        node: NodeId,
+        nodes: impl Iterator<Item = NodeId>,
         now: Instant,
     ) -> StateId {
         let serial = self.layout_of(client, file).unwrap_or_else(|| {
@@ -118,8 +118,10 @@ impl State {
         if let Some(Holding::Layout(layout)) = self.holding_mut(serial) {
             (layout.reads, layout.writes, layout.granted_at) =
                 (layout.reads || !writes, layout.writes || writes, now);
-            if !layout.nodes.contains(&node) {
-                layout.nodes.push(node);
+            for node in nodes {
+                if !layout.nodes.contains(&node) {
+                    layout.nodes.push(node);
+                }
             }
         }
         self.advance(serial)

@@ -14,7 +14,7 @@ const SEEDS: u64 = 4;
 const ROUNDS: usize = 20;
 const REQUESTS_PER_ROUND: usize = 100;
 const EXTREMES: [u64; 9] =
-    [0, 1, 1 << 31, u32::MAX as u64, (1 << 53) - 1, 1 << 53, 1 << 63, u64::MAX - 1, u64::MAX];
+    [0, 1, 1 << 31, u32::MAX as u64, (1 << 50) - 1, 1 << 50, 1 << 63, u64::MAX - 1, u64::MAX];
 
 /// Where each request starts, and its operations from there.
 async fn originals(client: &Client) -> Vec<(FileHandle, Request)> {

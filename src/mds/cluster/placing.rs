@@ -1,0 +1,148 @@
+//! Choosing drives: for new copies, for a chain and for a reader.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tracing::warn;
+
+use super::{Cluster, NodeId, Reach};
+use crate::control::{DriveCondition, DriveReport, LEASE};
+use crate::layout::{Candidate, DriveId, FileId, ObjectId, Redundancy, SegmentIndex, place, scatter};
+use crate::mds::error::FsError;
+
+/// How long two nodes that could not reach each other share no chain and no move.
+const BROKEN_PAIR_KEPT: Duration = Duration::from_secs(60);
+
+type Spot = (FileId, SegmentIndex);
+
+impl Cluster {
+    fn pair(&self, one: DriveId, other: DriveId) -> Option<(NodeId, NodeId)> {
+        let (one, other) = (self.drives.get(&one)?.node, self.drives.get(&other)?.node);
+        Some((one.min(other), one.max(other)))
+    }
+
+    /// Says whether the fault is between the two. It is not if either has just been away itself.
+    pub fn note_unreachable(&mut self, from: DriveId, to: DriveId, now: Instant) -> bool {
+        let is_steady = |id| {
+            let node = self.node(id);
+            node.is_up(now) && node.serving_since.is_some_and(|since| now > since + LEASE)
+        };
+        let Some(pair) = self.pair(from, to).filter(|&(one, other)| is_steady(one) && is_steady(other))
+        else {
+            return false;
+        };
+        self.broken_pairs.retain(|_, &mut since| now < since + BROKEN_PAIR_KEPT);
+        if self.broken_pairs.insert(pair, now).is_none() {
+            warn!("{} cannot reach {}", self.describe(from), self.describe(to));
+        }
+        true
+    }
+
+    pub(super) fn broken_pairs(&self, now: Instant) -> impl Iterator<Item = (&str, &str)> {
+        let pairs = self.broken_pairs.iter().filter(move |&(_, &since)| now < since + BROKEN_PAIR_KEPT);
+        pairs.map(|(&(one, other), _)| (&self.node(one).name[..], &self.node(other).name[..]))
+    }
+
+    pub fn are_connected(&self, one: DriveId, other: DriveId, now: Instant) -> bool {
+        let since = || self.pair(one, other).and_then(|pair| self.broken_pairs.get(&pair));
+        self.broken_pairs.is_empty() || since().is_none_or(|&since| now >= since + BROKEN_PAIR_KEPT)
+    }
+
+    pub fn share_a_domain(&self, one: DriveId, other: DriveId) -> bool {
+        let domain = |drive| self.drives.get(&drive).map(|drive| &drive.record.failure_domain);
+        domain(one) == domain(other)
+    }
+
+    /// Whether a copy on `drive` would add to those `beside` it.
+    pub fn fits(&self, drive: DriveId, beside: &[DriveId], now: Instant) -> bool {
+        let goes_with = |&other| !self.share_a_domain(drive, other) && self.are_connected(drive, other, now);
+        self.keeps(drive) && beside.iter().all(goes_with)
+    }
+
+    pub fn takes_data(&self, drive: DriveId, now: Instant) -> bool {
+        self.reach(drive, now) == Reach::Serving && self.keeps(drive) && !self.is_full(drive)
+    }
+
+    /// A drive for one more copy.
+    pub fn place(
+        &self,
+        beside: &[DriveId],
+        spot: Spot,
+        wanted_bytes: u64,
+        now: Instant,
+    ) -> Result<DriveId, FsError> {
+        let fitting = || self.serving_drives(now).filter(|(_, report)| self.fits(report.drive, beside, now));
+        let candidates: Vec<_> = fitting()
+            .filter(|(_, report)| report.condition == DriveCondition::Healthy)
+            .map(|(node, report)| Candidate { node, drive: report.drive, free_bytes: report.free_bytes })
+            .collect();
+        place(&candidates, spot, beside.len() as u64, wanted_bytes).ok_or_else(|| {
+            if fitting().next().is_some() && !self.is_unsure(now) { FsError::NoSpace } else { FsError::Wait }
+        })
+    }
+
+    /// Whether a silent node may be back in a moment, as all are just after a start.
+    pub fn is_unsure(&self, now: Instant) -> bool {
+        self.nodes
+            .iter()
+            .any(|node| !node.drives.is_empty() && !node.is_up(now) && !node.lease_has_lapsed(now))
+    }
+
+    /// Extends `chain` as far as is wanted and can be had.
+    pub fn place_chain(
+        &self,
+        mut chain: Vec<DriveId>,
+        wanted: Redundancy,
+        spot: Spot,
+        wanted_bytes: u64,
+        now: Instant,
+    ) -> Result<Vec<DriveId>, FsError> {
+        while chain.len() < wanted.copies as usize {
+            match self.place(&chain, spot, wanted_bytes, now) {
+                Ok(drive) => chain.push(drive),
+                Err(error) if chain.len() < wanted.min_copies as usize || self.is_unsure(now) => {
+                    return Err(error);
+                }
+                Err(_) => break,
+            }
+        }
+        Ok(chain)
+    }
+
+    /// Up to `copies` of these that can pass writes on to each other. Those that are to stay come first.
+    pub fn chain_among(&self, mut drives: Vec<DriveId>, copies: u32, now: Instant) -> Vec<DriveId> {
+        drives.sort_by_key(|&drive| !self.keeps(drive));
+        let mut chain = Vec::new();
+        for drive in drives {
+            if chain.len() < copies as usize
+                && chain.iter().all(|&other| self.are_connected(drive, other, now))
+            {
+                chain.push(drive);
+            }
+        }
+        chain
+    }
+
+    /// For reading a hole.
+    pub fn any_drive(&self, spot: Spot, now: Instant) -> Result<DriveId, FsError> {
+        let candidate =
+            |(node, report): (_, DriveReport)| Candidate { node, drive: report.drive, free_bytes: 0 };
+        place(&self.serving_drives(now).map(candidate).collect::<Vec<_>>(), spot, 0, 0).ok_or(FsError::Wait)
+    }
+
+    /// A client's own node first, and the rest in an order that differs between clients and objects.
+    pub fn sort_for_reader(&self, drives: &mut [DriveId], object: ObjectId, client: Option<IpAddr>) {
+        let number = client.map_or(0, |client| match client {
+            IpAddr::V4(address) => address.to_bits().into(),
+            IpAddr::V6(address) => address.to_bits() as u64,
+        });
+        drives.sort_by_key(|drive| {
+            let networks =
+                self.drives.get(drive).map_or(&[][..], |drive| &self.node(drive.node).local_clients);
+            let is_local =
+                client.is_some_and(|client| networks.iter().any(|network| network.contains(&client)));
+            (!is_local, scatter(object.0 ^ scatter(number ^ scatter(drive.0.into()))))
+        });
+    }
+}

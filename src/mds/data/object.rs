@@ -1,0 +1,154 @@
+//! The record of one object: the bytes of a segment, and the drives that hold them.
+//!
+//! Every current copy holds all that was acknowledged. A copy that stops being current is fenced, and the
+//! object does not change until that fence is in force. So no handle ever reads stale bytes.
+
+use crate::control::{Contents, Digest, ObjectRef};
+use crate::layout::{
+    DataHandle, DriveId, Epoch, FileId, Followers, ObjectId, Redundancy, Rights, SegmentIndex, Stripe,
+    Timestamp,
+};
+use crate::mds::cluster::Fence;
+use crate::mds::mover::Rank;
+use crate::xdr::{List, xdr_enum, xdr_struct, xdr_union};
+
+xdr_enum! {
+    pub enum Phase {
+        /// All its copies are current, and form the chain of its writes in their order.
+        Open = 0,
+        /// Its copies have been asked for their final contents.
+        Sealing = 1,
+        Sealed = 2,
+    }
+
+    pub enum Standing {
+        Current = 0,
+        /// It differs by writes that were never acknowledged, so it can stand in if need be.
+        Spare = 1,
+        /// Kept until a good copy has replaced it.
+        Damaged = 2,
+        /// The mover is making it.
+        Arriving = 3,
+    }
+}
+
+xdr_union! {
+    /// What has become of the last intent that asked a copy for its contents.
+    #[derive(Copy)]
+    pub enum Answer {
+        Awaited(Epoch) = 0,
+        Heard(Contents) = 1,
+        Judged = 2,
+    }
+}
+
+xdr_struct! {
+    #[derive(Copy)]
+    pub struct Replica {
+        pub drive: DriveId,
+        pub standing: Standing,
+        pub answer: Answer,
+        /// How much is known to be durable there.
+        pub stored_length: u64,
+        /// That drive's last stamp that the file's times reflect.
+        pub written_at: Timestamp,
+    }
+
+    /// The segment that last had an object to itself. Only of a sealed one can it be out of date.
+    #[derive(Copy)]
+    pub struct Home {
+        pub file: FileId,
+        pub segment: SegmentIndex,
+        pub stripe: Stripe,
+    }
+
+    pub struct Object {
+        pub id: ObjectId,
+        pub home: Home,
+        /// The segments that refer to it. With several it is sealed and must not change.
+        pub references: u64,
+        pub phase: Phase,
+        /// That of its last change other than a write.
+        pub epoch: Epoch,
+        /// As last heard.
+        pub length: u64,
+        pub allocated_bytes: u64,
+        /// Where the last range that ALLOCATE set aside ends.
+        pub reserved_length: u64,
+        /// As of the last seal.
+        pub digest: Option<Digest>,
+        pub wanted: Redundancy,
+        pub replicas: List<Replica, { usize::MAX }>,
+        /// What must be in force before it changes or its file outgrows it. At most one for a drive.
+        pub fences: List<Fence, { usize::MAX }>,
+        /// Where the mover's index lists it.
+        pub rank: Option<Rank>,
+    }
+}
+
+impl Replica {
+    pub fn new(drive: DriveId, standing: Standing) -> Self {
+        Self { drive, standing, answer: Answer::Judged, stored_length: 0, written_at: Timestamp::default() }
+    }
+
+    pub fn is_confirmed(&self) -> bool {
+        self.standing == Standing::Current && self.answer == Answer::Judged
+    }
+
+    pub fn has_acknowledged_bytes(&self) -> bool {
+        matches!(self.standing, Standing::Current | Standing::Spare)
+    }
+}
+
+impl Object {
+    pub fn is_sealed(&self) -> bool {
+        self.phase == Phase::Sealed
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.references > 1
+    }
+
+    pub fn is_unchanged_since(&self, earlier: &Self) -> bool {
+        (self.id, self.phase, self.epoch) == (earlier.id, earlier.phase, earlier.epoch)
+    }
+
+    /// How much of its start may be written even if a drive is full.
+    pub fn reservation(&self) -> u64 {
+        if !self.is_shared() && self.allocated_bytes >= self.length { self.reserved_length } else { 0 }
+    }
+
+    pub fn equals(&self, contents: &Contents) -> bool {
+        self.length == contents.length && (self.length == 0 || self.digest == contents.digest)
+    }
+
+    pub fn replica(&self, drive: DriveId) -> Option<Replica> {
+        self.replicas.iter().find(|replica| replica.drive == drive).copied()
+    }
+
+    pub fn replica_mut(&mut self, drive: DriveId) -> Option<&mut Replica> {
+        self.replicas.0.iter_mut().find(|replica| replica.drive == drive)
+    }
+
+    pub fn drives_where(&self, wanted: impl Fn(&Replica) -> bool) -> Vec<DriveId> {
+        self.replicas.iter().filter(|replica| wanted(replica)).map(|replica| replica.drive).collect()
+    }
+
+    pub fn drives(&self, standing: Standing) -> Vec<DriveId> {
+        self.drives_where(|replica| replica.standing == standing)
+    }
+
+    pub fn target(&self, drive: DriveId) -> ObjectRef {
+        ObjectRef {
+            object: self.id,
+            stored_length: self.replica(drive).map_or(0, |replica| replica.stored_length),
+        }
+    }
+
+    /// For the servers' own use: it does not tell where a file ends.
+    pub fn handle(&self, drive: DriveId, epoch: Epoch, rights: Rights) -> DataHandle {
+        let (Home { file, segment, stripe }, stored_length) = (self.home, self.target(drive).stored_length);
+        let (object, followers) = (Some(self.id), Followers::default());
+        DataHandle { file, segment, stripe, object, drive, followers, epoch, rights, stored_length }
+    }
+}

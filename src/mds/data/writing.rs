@@ -1,0 +1,138 @@
+//! Opening a segment for writing: placing a new object, or giving a sealed one a chain again.
+
+use super::{Object, Phase, Replica, Segment, Standing};
+use crate::layout::{DriveId, Epoch, FILE_SIZE_MAX, SegmentIndex};
+use crate::mds::cluster::Reach;
+use crate::mds::core::Core;
+use crate::mds::error::FsError;
+use crate::mds::namespace::Inode;
+use crate::xdr::List;
+
+/// How many segments a sequential writer gets placed in one commit.
+const SEGMENTS_AHEAD: u32 = 4;
+
+impl Core {
+    /// The segment's object, open and with its whole chain serving.
+    pub(super) fn open_segment(
+        &mut self,
+        inode: &mut Inode,
+        index: SegmentIndex,
+        segment: Option<Segment>,
+        is_reserved: bool,
+    ) -> Result<Object, FsError> {
+        if index != SegmentIndex::FIRST {
+            self.outgrow(inode)?;
+        }
+        let Some(Segment { object, .. }) = segment else {
+            self.tables.check_room()?;
+            let placed = self.place_segment(inode, index)?;
+            self.place_ahead(inode, index)?;
+            self.tables.put_inode(inode);
+            return Ok(placed);
+        };
+        let serving = self.serving_copies(&object);
+        if serving.is_empty() || object.phase == Phase::Open && serving.len() < object.replicas.len() {
+            return self.recover(object);
+        }
+        if self.mover.hurry_if_busy(object.id) {
+            return Err(FsError::Wait);
+        }
+        let is_full = serving.iter().any(|&drive| self.cluster.is_full(drive));
+        match object.phase {
+            // Perhaps it was only placed. If so, sealing drops it and the retry finds drives with room.
+            Phase::Open if is_full && object.length == 0 => self.seal_object(object).and(Err(FsError::Wait)),
+            // A client retries a data server's NOSPC for ever; only this ends it.
+            _ if is_full && !is_reserved && !object.is_shared() => Err(FsError::NoSpace),
+            Phase::Open => Ok(object),
+            Phase::Sealing | Phase::Sealed => {
+                let object = self.own(inode, Segment { index, object })?;
+                self.reopen(inode, object, serving)
+            }
+        }
+    }
+
+    /// Copies that cannot take part would go stale, so they are dropped, and the mover makes new ones.
+    fn reopen(
+        &mut self,
+        inode: &mut Inode,
+        mut object: Object,
+        serving: Vec<DriveId>,
+    ) -> Result<Object, FsError> {
+        let reach = |replica: &Replica| self.cluster.reach(replica.drive, self.now);
+        let may_yet_count = |replica: &Replica| {
+            replica.standing == Standing::Current
+                && !serving.contains(&replica.drive)
+                && !reach(replica).is_gone()
+        };
+        if object.replicas.iter().any(may_yet_count) {
+            return Err(FsError::Wait);
+        }
+        let chain = self.cluster.chain_among(serving, object.wanted.copies, self.now);
+        let is_short = chain.len() < object.wanted.min_copies as usize;
+        if is_short {
+            self.cluster.place(&chain, (inode.id, object.home.segment), object.allocated_bytes, self.now)?;
+        }
+        if is_short
+            || object.replicas.iter().any(|it| it.standing == Standing::Spare && reach(it) == Reach::Serving)
+        {
+            self.mover.hurry(object.id);
+            return Err(FsError::Wait);
+        }
+        let others = object.drives_where(|replica| !chain.contains(&replica.drive));
+        self.drop_copies(&mut object, &others);
+        if let Err(wait) = self.await_fences(&object.fences) {
+            return self.put_object(&mut object).and(Err(wait));
+        }
+        (object.phase, object.fences) = (Phase::Open, List::default());
+        self.put_owned(inode, &mut object)?;
+        self.tables.put_inode(inode);
+        Ok(object)
+    }
+
+    /// Without copies or references yet.
+    pub(super) fn new_object(&mut self, inode: &Inode, index: SegmentIndex) -> Result<Object, FsError> {
+        Ok(Object {
+            id: self.tables.new_object_id()?,
+            home: inode.home(index)?,
+            references: 0,
+            phase: Phase::Open,
+            epoch: Epoch::default(),
+            length: 0,
+            allocated_bytes: 0,
+            reserved_length: 0,
+            digest: None,
+            wanted: inode.file()?.redundancy,
+            replicas: List::default(),
+            fences: List::default(),
+            rank: None,
+        })
+    }
+
+    fn place_segment(&mut self, inode: &mut Inode, index: SegmentIndex) -> Result<Object, FsError> {
+        let (range, wanted) = (inode.file()?.stripe.range(index), inode.file()?.redundancy);
+        let chain = self.cluster.place_chain(
+            Vec::new(),
+            wanted,
+            (inode.id, index),
+            range.end - range.start,
+            self.now,
+        )?;
+        let mut object = self.new_object(inode, index)?;
+        object.replicas = chain.into_iter().map(|drive| Replica::new(drive, Standing::Current)).collect();
+        self.attach(inode, index, &mut object).map(|()| object)
+    }
+
+    /// Only at the file's end and behind a segment in use: elsewhere the writer is not sequential.
+    fn place_ahead(&mut self, inode: &mut Inode, index: SegmentIndex) -> Result<(), FsError> {
+        let body = inode.file()?;
+        let limit = body.stripe.segment_at(FILE_SIZE_MAX).0.min(index.0 + SEGMENTS_AHEAD);
+        let Some(previous) = index.0.checked_sub(1).filter(|_| body.segment_limit == index.0 + 1) else {
+            return Ok(());
+        };
+        if self.tables.segment(inode, SegmentIndex(previous))?.is_some() {
+            (index.0 + 1..limit)
+                .try_for_each(|ahead| self.place_segment(inode, SegmentIndex(ahead)).map(drop))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,125 @@
+//! Making one copy: the new drive pulls the bytes, and the copy counts once its digest is found equal.
+
+use crate::control::Action;
+use crate::layout::{DataHandle, DriveId, Rights};
+use crate::mds::MetadataServer;
+use crate::mds::cluster::Reach;
+use crate::mds::core::Core;
+use crate::mds::data::{Answer, Object, Standing};
+use crate::mds::error::FsError;
+
+/// For one chunk. A fence that another file sets off, or a damaged source, is worth another try.
+const ATTEMPTS_MAX: usize = 4;
+
+impl Core {
+    /// The object as it is now, if a copy that began from `earlier` is still of use.
+    fn unchanged(&mut self, earlier: &Object) -> Result<Object, FsError> {
+        self.tables
+            .object(earlier.id)?
+            .filter(|object| object.is_unchanged_since(earlier))
+            .ok_or(FsError::Stale)
+    }
+
+    fn being_filled(&mut self, target: &Object, drive: DriveId) -> Result<Object, FsError> {
+        let object = self.unchanged(target)?;
+        match object.replica(drive).map(|replica| replica.standing) {
+            Some(Standing::Arriving | Standing::Spare) => Ok(object),
+            _ => Err(FsError::Stale),
+        }
+    }
+
+    fn handle_to_fill(&mut self, target: &Object, drive: DriveId) -> Result<DataHandle, FsError> {
+        Ok(self.being_filled(target, drive)?.handle(drive, self.cluster.epoch(), Rights::WRITE))
+    }
+
+    /// The copy on the same drive if there is one, or else on the node that has least to do.
+    fn source_for(&mut self, source: &Object, target: DriveId) -> Result<DataHandle, FsError> {
+        let (source, now) = (self.unchanged(source)?, self.now);
+        let drives = self
+            .serving_copies(&source)
+            .into_iter()
+            .filter(|&it| self.cluster.are_connected(it, target, now));
+        let delay =
+            |drive| self.cluster.server_of(drive, now).map(|(node, _)| self.mover.pace.delay(node, now)).ok();
+        let drive = drives.min_by_key(|&drive| (drive != target, delay(drive))).ok_or(FsError::Wait)?;
+        Ok(source.handle(drive, self.cluster.epoch(), Rights::empty()))
+    }
+
+    /// Whether the copy has become current. Waits until it has been judged.
+    fn has_arrived(&mut self, target: &Object, drive: DriveId) -> Result<bool, FsError> {
+        match self.unchanged(target)?.replica(drive) {
+            Some(replica) if replica.answer == Answer::Judged => Ok(replica.standing == Standing::Current),
+            Some(_) if self.cluster.reach(drive, self.now) == Reach::Serving => Err(FsError::Wait),
+            Some(_) => Err(FsError::Stale),
+            None => Ok(false),
+        }
+    }
+}
+
+impl MetadataServer {
+    /// Gives `drive`'s copy of `target` the bytes of `source`, which is the same object or an equal one.
+    /// The error is `Wait` if a change or a failure elsewhere has got in the way.
+    pub(in crate::mds) async fn fill(
+        &self,
+        target: &Object,
+        drive: DriveId,
+        source: &Object,
+    ) -> Result<(), FsError> {
+        let filled = async {
+            let chunk_bytes = self.lock().mover.pace.chunk_bytes();
+            for offset in (0..target.length).step_by(chunk_bytes as usize) {
+                self.fill_chunk((target, drive), source, offset, chunk_bytes.min(target.length - offset))
+                    .await?;
+            }
+            if target.reservation() > 0 {
+                let handle = self.durably(|core| core.handle_to_fill(target, drive)).await?;
+                self.set_aside(handle, handle.range().start, target.reservation()).await?;
+            }
+            self.durably(|core| {
+                let mut object = core.being_filled(target, drive)?;
+                core.ask_copy(&mut object, drive, Action::Cut { length: target.length });
+                core.put_object(&mut object)
+            })
+            .await?;
+            if self.eventually(|core| core.has_arrived(target, drive)).await? {
+                return Ok(());
+            }
+            // If it is the source that has changed behind the server's back, this finds out.
+            let from = self.transact(|core| core.source_for(source, drive)).0?;
+            self.verify(source.id, from.drive, Some(target.id)).await.and(Err(FsError::Wait))
+        };
+        filled.await.map_err(|error| if error == FsError::Stale { FsError::Wait } else { error })
+    }
+
+    async fn fill_chunk(
+        &self,
+        (target, drive): (&Object, DriveId),
+        source: &Object,
+        offset: u64,
+        length: u64,
+    ) -> Result<(), FsError> {
+        for _ in 0..ATTEMPTS_MAX {
+            // Durably, so that no drive holds a copy of which a crash would leave no record.
+            let handles =
+                |core: &mut Core| Ok((core.handle_to_fill(target, drive)?, core.source_for(source, drive)?));
+            let (_, from) = self.durably(handles).await?;
+            // A sparse object costs as much as it has.
+            let cost =
+                (u128::from(length) * u128::from(target.allocated_bytes) / u128::from(target.length)) as u64;
+            self.pay(target.id, &[drive, from.drive], cost.min(length)).await?;
+            let to = self.durably(|core| core.handle_to_fill(target, drive)).await?;
+            match self
+                .pull((to, to.range().start + offset), (from, from.range().start + offset), length)
+                .await
+            {
+                Ok(()) => {
+                    self.metrics.moved_bytes.inc_by(length);
+                    return Ok(());
+                }
+                Err(FsError::Wait) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Err(FsError::Wait)
+    }
+}

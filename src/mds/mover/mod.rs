@@ -1,0 +1,247 @@
+//! The mover: compares where an object is with where policy wants it, and copies or drops.
+//!
+//! Every object that is not as it should be is in an index, by [`rank`], which is kept whenever its record is
+//! stored. When a drive's duty changes, a survey ranks the objects that it holds afresh. All that is in the
+//! store, so the work goes on after a restart. [`plan`] decides one object's next step, and [`fill`] makes a
+//! copy, from data server to data server.
+
+mod fill;
+mod pace;
+mod plan;
+mod rank;
+mod rebalance;
+mod review;
+mod scrub;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use foldhash::HashMap;
+use futures_util::FutureExt;
+use futures_util::stream::{self, BoxStream, StreamExt};
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout};
+
+use self::pace::Pace;
+pub use self::rank::{Chore, Rank};
+pub use self::scrub::Verdict;
+use super::MetadataServer;
+use super::cluster::Duty;
+use super::core::Core;
+use super::error::FsError;
+use crate::layout::{DriveId, ObjectId};
+
+/// Objects in the background at a time. As many again may hold up writers.
+const JOBS_MAX: usize = 64;
+/// Bounds how long the mover holds the lock.
+pub const OBJECTS_PER_TURN: usize = 256;
+const REST_MIN: Duration = Duration::from_millis(500);
+const REST_MAX: Duration = Duration::from_secs(60);
+/// Work that cannot be done now takes at most one part in this many of the time.
+const REST_PER_WORK: u32 = 20;
+/// A long pass begins again this often, so that urgent work does not wait for its end.
+const PASS_TIME_MAX: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Haste {
+    Paced,
+    /// A writer is waiting.
+    Urgent,
+}
+
+/// How a job or a pass went, from the worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Effect {
+    Idle,
+    Failed,
+    Progress,
+}
+
+pub struct Mover {
+    /// Nobody may begin to write to these.
+    busy: HashMap<ObjectId, Haste>,
+    urgent: Vec<ObjectId>,
+    urgent_queued: Arc<Notify>,
+    woken: Arc<Notify>,
+    pace: Pace,
+    search: rebalance::Search,
+    surveying: bool,
+    /// The passes since one got anything done.
+    pub fruitless_passes: u64,
+}
+
+impl Mover {
+    pub fn new(bytes_per_second: u64) -> Self {
+        Self {
+            busy: HashMap::default(),
+            urgent: Vec::new(),
+            urgent_queued: Arc::default(),
+            woken: Arc::default(),
+            pace: Pace::new(bytes_per_second),
+            search: rebalance::Search::default(),
+            surveying: false,
+            fruitless_passes: 0,
+        }
+    }
+
+    /// Something has happened after which work that could not be done may be possible.
+    pub fn wake(&self) {
+        self.woken.notify_one();
+    }
+
+    pub fn hurry_if_busy(&mut self, object: ObjectId) -> bool {
+        self.busy.get_mut(&object).map(|haste| *haste = Haste::Urgent).is_some()
+    }
+
+    /// A writer needs the object repaired, and asks again until it is.
+    pub fn hurry(&mut self, object: ObjectId) {
+        if !self.hurry_if_busy(object) && self.busy.len() < 2 * JOBS_MAX {
+            self.claim_urgently(object);
+            self.urgent.push(object);
+            self.urgent_queued.notify_one();
+        }
+    }
+
+    pub fn claim_urgently(&mut self, object: ObjectId) {
+        self.busy.insert(object, Haste::Urgent);
+    }
+
+    fn claim(&mut self, object: ObjectId) -> bool {
+        !self.is_busy(object) && self.busy.insert(object, Haste::Paced).is_none()
+    }
+
+    pub fn release(&mut self, object: ObjectId) {
+        self.busy.remove(&object);
+    }
+
+    pub fn is_busy(&self, object: ObjectId) -> bool {
+        self.busy.contains_key(&object)
+    }
+
+    fn is_urgent(&self, object: ObjectId) -> bool {
+        self.busy.get(&object) == Some(&Haste::Urgent)
+    }
+}
+
+impl Core {
+    /// Until this is false, the index of chores is incomplete.
+    pub fn is_surveying(&self) -> bool {
+        self.mover.surveying || self.cluster.has_unsurveyed()
+    }
+
+    /// Gives the last object that was ranked.
+    fn survey_page(&mut self, drive: DriveId, after: ObjectId) -> Result<Option<ObjectId>, FsError> {
+        let held = self.tables.holdings(drive, after, OBJECTS_PER_TURN)?;
+        for &id in &held {
+            if let Some(mut object) = self.tables.object(id)? {
+                self.put_object(&mut object)?;
+            }
+        }
+        Ok(held.last().copied())
+    }
+
+    /// The next chores that can be worked on now, and where the page ends.
+    fn workable_chores(&mut self, after: Option<Chore>) -> Result<Option<(Vec<ObjectId>, Chore)>, FsError> {
+        let (chores, mut workable) = (self.tables.chores(after, OBJECTS_PER_TURN)?, Vec::new());
+        for chore in &chores {
+            let Some(mut object) = self.tables.object(chore.object)? else { continue };
+            self.put_object(&mut object)?;
+            if !self.mover.is_busy(object.id) && self.plan(&object, None)?.is_some() {
+                workable.push(object.id);
+            }
+        }
+        Ok(chores.last().map(|&last| (workable, last)))
+    }
+}
+
+impl MetadataServer {
+    /// Runs for as long as the server does.
+    pub(super) async fn run_mover(&self) {
+        let queued = self.lock().mover.urgent_queued.clone();
+        let urgent = self.queue_of(&queued, |core| core.mover.urgent.pop());
+        let for_writers =
+            urgent.for_each_concurrent(None, |id| self.tend_claimed(id, None).map(drop)).boxed();
+        tokio::join!(biased; for_writers, self.make_passes(), self.review_policies(), self.scrub_in_background());
+    }
+
+    async fn make_passes(&self) {
+        let (woken, mut rest) = (self.lock().mover.woken.clone(), REST_MIN);
+        loop {
+            let began = Instant::now();
+            // A step that fails has logged why.
+            let mut outcome = match self.survey().await {
+                Ok(()) => self.do_chores().await,
+                Err(_) => Effect::Failed,
+            };
+            if outcome != Effect::Progress {
+                outcome = outcome.max(self.rebalance().await.unwrap_or(Effect::Failed));
+            }
+            {
+                let core = &mut *self.lock();
+                core.mover.fruitless_passes =
+                    if outcome == Effect::Progress { 0 } else { core.mover.fruitless_passes + 1 };
+                core.note_progress();
+            }
+            rest = match outcome {
+                Effect::Progress => Duration::ZERO,
+                Effect::Failed => (rest * 2).max(REST_MIN),
+                Effect::Idle => (began.elapsed() * REST_PER_WORK).max(REST_MIN),
+            }
+            .min(REST_MAX);
+            let _ = timeout(rest, woken.notified()).await;
+        }
+    }
+
+    async fn survey(&self) -> Result<(), FsError> {
+        loop {
+            let next = {
+                let core = &mut *self.lock();
+                let next = core.cluster.next_unsurveyed();
+                core.mover.surveying = next.is_some();
+                next
+            };
+            let Some(drive) = next else { return Ok(()) };
+            let mut after = Some(ObjectId::default());
+            while let Some(last) = after {
+                after = self.in_turn(|core| core.survey_page(drive, last)).await?;
+            }
+            let drop_intents = |core: &mut Core| {
+                Ok(core.cluster.duty(drive) == Duty::Removed
+                    && core.cluster.drop_intents(&mut core.tables, drive)?)
+            };
+            while self.in_turn(drop_intents).await? {}
+        }
+    }
+
+    async fn do_chores(&self) -> Effect {
+        let began = Instant::now();
+        let has_progressed = &AtomicBool::new(false);
+        let next_page = |after| async move {
+            let is_overdue = has_progressed.load(Ordering::Relaxed) && began.elapsed() > PASS_TIME_MAX;
+            let page = |core: &mut Core| match is_overdue || core.cluster.has_unsurveyed() {
+                true => Ok(None),
+                false => core.workable_chores(after),
+            };
+            let (objects, last) = self.in_turn(page).await.ok()??;
+            Some((objects, Some(last)))
+        };
+        let jobs = stream::unfold(None, next_page).flat_map(stream::iter).map(|id| (id, None)).boxed();
+        self.tend_all(jobs, has_progressed).await
+    }
+
+    /// Each job is an object, and perhaps a drive that is to get a copy of it.
+    async fn tend_all(
+        &self,
+        jobs: BoxStream<'_, (ObjectId, Option<DriveId>)>,
+        has_progressed: &AtomicBool,
+    ) -> Effect {
+        let mut effects = jobs.map(|(id, extra)| self.tend(id, extra)).buffer_unordered(JOBS_MAX).boxed();
+        let mut best = Effect::Idle;
+        while let Some(effect) = effects.next().await {
+            best = best.max(effect);
+            has_progressed.store(best == Effect::Progress, Ordering::Relaxed);
+        }
+        best
+    }
+}

@@ -1,0 +1,76 @@
+//! The limit on how fast each node moves and scrubs, which leaves the rest of its bandwidth to clients.
+
+use std::time::Duration;
+
+use foldhash::HashMap;
+use tokio::time::{Instant, sleep};
+
+use crate::layout::{DriveId, ObjectId};
+use crate::mds::MetadataServer;
+use crate::mds::cluster::NodeId;
+use crate::mds::core::Core;
+use crate::mds::error::FsError;
+
+/// A chunk takes about this share of a second, within the bounds below.
+const CHUNKS_PER_SECOND: u64 = 16;
+const CHUNK_BYTES_MIN: u64 = 1 << 20;
+const CHUNK_BYTES_MAX: u64 = 16 << 20;
+/// So that a job notices soon when a writer begins to wait for it.
+const NAP_MAX: Duration = Duration::from_millis(100);
+
+pub struct Pace {
+    bytes_per_second: u64,
+    /// When each node has paid for the chunks so far.
+    free_at: HashMap<NodeId, Instant>,
+}
+
+impl Pace {
+    pub fn new(bytes_per_second: u64) -> Self {
+        Self { bytes_per_second, free_at: HashMap::default() }
+    }
+
+    pub fn chunk_bytes(&self) -> u64 {
+        (self.bytes_per_second / CHUNKS_PER_SECOND)
+            .next_multiple_of(CHUNK_BYTES_MIN)
+            .clamp(CHUNK_BYTES_MIN, CHUNK_BYTES_MAX)
+    }
+
+    pub fn delay(&self, node: NodeId, now: Instant) -> Duration {
+        self.free_at.get(&node).map_or(Duration::ZERO, |at| at.saturating_duration_since(now))
+    }
+
+    fn charge(&mut self, node: NodeId, bytes: u64, now: Instant) {
+        let cost = Duration::from_secs_f64(bytes as f64 / self.bytes_per_second as f64);
+        self.free_at.insert(node, now + self.delay(node, now) + cost);
+    }
+}
+
+impl Core {
+    /// Charges the drives' nodes, unless one has to wait first.
+    fn try_pay(&mut self, job: ObjectId, drives: &[DriveId], bytes: u64) -> Result<Duration, FsError> {
+        let servers = drives.iter().map(|&drive| Ok(self.cluster.server_of(drive, self.now)?.0));
+        let mut nodes = servers.collect::<Result<Vec<_>, FsError>>()?;
+        nodes.dedup();
+        let delay = nodes.iter().map(|&node| self.mover.pace.delay(node, self.now)).max().unwrap_or_default();
+        if self.mover.is_urgent(job) {
+            return Ok(Duration::ZERO);
+        }
+        // Timers are coarse, so a node may run a little into debt.
+        let delay = delay.saturating_sub(NAP_MAX / 10);
+        if delay.is_zero() {
+            nodes.into_iter().for_each(|node| self.mover.pace.charge(node, bytes, self.now));
+        }
+        Ok(delay)
+    }
+}
+
+impl MetadataServer {
+    pub(super) async fn pay(&self, job: ObjectId, drives: &[DriveId], bytes: u64) -> Result<(), FsError> {
+        loop {
+            match self.transact(|core| core.try_pay(job, drives, bytes)).0? {
+                Duration::ZERO => return Ok(()),
+                delay => sleep(delay.min(NAP_MAX)).await,
+            }
+        }
+    }
+}

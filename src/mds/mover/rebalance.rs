@@ -1,0 +1,98 @@
+//! Giving a drive that is new or back its share of the data, from the drives that have more than theirs.
+
+use std::collections::BTreeMap;
+
+use futures_util::{StreamExt, stream};
+
+use super::{Effect, JOBS_MAX};
+use crate::layout::{DriveId, ObjectId};
+use crate::mds::MetadataServer;
+use crate::mds::cluster::{Duty, Reach};
+use crate::mds::core::Core;
+use crate::mds::error::FsError;
+
+const OBJECTS_PER_DONOR: usize = 16;
+
+/// Where the search for objects to move stands. Donors are taken in turn, so that all of them send at once.
+#[derive(Default)]
+pub struct Search {
+    /// For each drive that is filling and each donor, the last object looked at.
+    after: BTreeMap<(DriveId, DriveId), ObjectId>,
+}
+
+impl Core {
+    /// As a fraction of 2⁶⁴.
+    pub(super) fn fullness(&mut self, drive: DriveId) -> Result<u128, FsError> {
+        let used = u128::from(self.tables.drive_usage(drive)?.bytes);
+        Ok((used << 64) / u128::from(self.cluster.total_bytes(drive).max(1)))
+    }
+
+    /// By how many bytes each drive that keeps data is above its share, which is in proportion to its size.
+    fn excesses(&mut self) -> Result<Vec<(DriveId, i128)>, FsError> {
+        let mut drives = Vec::new();
+        for drive in self.cluster.drives_with(|duty| matches!(duty, Duty::Active | Duty::Filling)) {
+            if self.cluster.reach(drive, self.now) == Reach::Serving {
+                let sizes = [self.tables.drive_usage(drive)?.bytes, self.cluster.total_bytes(drive)];
+                drives.push((drive, sizes.map(|bytes| bytes as f64)));
+            }
+        }
+        let [used, total] = [0, 1].map(|which| drives.iter().map(|(_, sizes)| sizes[which]).sum::<f64>());
+        let excess =
+            |(drive, [own, size]): (_, [f64; 2])| (drive, (own - used * size / total.max(1.0)) as i128);
+        Ok(drives.into_iter().map(excess).collect())
+    }
+
+    /// Some objects to move to a drive that is filling, and whether any were looked at.
+    fn next_moves(&mut self) -> Result<(Vec<(ObjectId, DriveId)>, bool), FsError> {
+        let is_due =
+            |&drive: &DriveId| self.cluster.takes_data(drive, self.now) && !self.cluster.is_unsure(self.now);
+        let Some(target) = self.cluster.drives_with(|duty| duty == Duty::Filling).into_iter().find(is_due)
+        else {
+            return Ok((Vec::new(), false));
+        };
+        let excesses = self.excesses()?;
+        let mut room = excesses.iter().find(|(drive, _)| *drive == target).map_or(0, |(_, excess)| -excess);
+        let mut donors: Vec<_> = excesses.into_iter().filter(|&(_, excess)| excess > 0 && room > 0).collect();
+        donors.sort_by_key(|&(_, excess)| -excess);
+        let (mut moves, mut has_looked) = (Vec::new(), false);
+        for (donor, mut excess) in donors {
+            let after = self.mover.search.after.get(&(target, donor)).copied().unwrap_or_default();
+            for id in self.tables.holdings(donor, after, OBJECTS_PER_DONOR)? {
+                self.mover.search.after.insert((target, donor), id);
+                has_looked = true;
+                let Some(object) = self.tables.object(id)?.filter(|it| it.is_sealed() && it.rank.is_none())
+                else {
+                    continue;
+                };
+                let (others, bytes) =
+                    (object.drives_where(|it| it.drive != donor), i128::from(object.allocated_bytes));
+                let is_new = !moves.contains(&(id, target));
+                if is_new && bytes <= room.min(2 * excess) && self.cluster.fits(target, &others, self.now) {
+                    (room, excess) = (room - bytes, excess - bytes);
+                    moves.push((id, target));
+                }
+            }
+            if moves.len() >= JOBS_MAX {
+                break;
+            }
+        }
+        if !has_looked {
+            self.mover.search.after.retain(|&(drive, _), _| drive != target);
+            self.cluster.set_duty(&mut self.tables, target, Duty::Active);
+        }
+        Ok((moves, true))
+    }
+}
+
+impl MetadataServer {
+    /// One round. The copy that a move makes surplus is dropped from whichever drive is fullest.
+    pub(super) async fn rebalance(&self) -> Result<Effect, FsError> {
+        loop {
+            let (moves, may_be_more) = self.in_turn(Core::next_moves).await?;
+            if !moves.is_empty() || !may_be_more {
+                let jobs = stream::iter(moves).map(|(id, target)| (id, Some(target))).boxed();
+                return Ok(self.tend_all(jobs, &Default::default()).await);
+            }
+        }
+    }
+}

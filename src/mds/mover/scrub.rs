@@ -1,0 +1,175 @@
+//! Reading copies back from their drives, to find damage before a reader or a rebuild does.
+
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use tokio::time::sleep;
+
+use crate::control::{Contents, DriveReply, ObjectState, Verify};
+use crate::layout::{DriveId, ObjectId};
+use crate::mds::MetadataServer;
+use crate::mds::cluster::Duty;
+use crate::mds::core::Core;
+use crate::mds::data::{Answer, Object, Phase, Standing};
+use crate::mds::error::FsError;
+use crate::mds::tables::Table;
+
+const OBJECTS_AT_ONCE: usize = 16;
+/// What opening an object costs, for the pace.
+const OVERHEAD_BYTES: u64 = 64 << 10;
+const CREDIT_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Good,
+    Bad,
+    /// It has changed or gone meanwhile.
+    Moot,
+}
+
+impl Core {
+    fn note_verified(
+        &mut self,
+        asked: &Object,
+        drive: DriveId,
+        found: Option<Contents>,
+    ) -> Result<Verdict, FsError> {
+        let Some(mut object) = self.tables.object(asked.id)?.filter(|it| it.is_unchanged_since(asked)) else {
+            return Ok(Verdict::Moot);
+        };
+        let Some(replica) = object.replica(drive).filter(|&now| Some(now) == asked.replica(drive)) else {
+            return Ok(Verdict::Moot);
+        };
+        // It may have been written after the backup from which the store was restored.
+        let restored_in = self.tables.restored()?.map(|restored| restored.term);
+        if let Some(contents) =
+            found.filter(|_| object.is_sealed() && Some(object.epoch.term()) < restored_in)
+            && contents.length >= object.length
+            && !object.equals(&contents)
+        {
+            (object.length, object.digest, object.epoch) =
+                (contents.length, contents.digest, self.cluster.next_epoch());
+            self.put_object(&mut object)?;
+        }
+        let is_good = found.is_some_and(|contents| !object.is_sealed() || object.equals(&contents));
+        if !is_good {
+            return self.condemn(object.id, drive).map(|()| Verdict::Bad);
+        }
+        // The fault has passed, or an admin has put the file back.
+        if replica.standing == Standing::Damaged {
+            let standing = if object.is_sealed() { Standing::Current } else { Standing::Spare };
+            object.replica_mut(drive).into_iter().for_each(|replica| replica.standing = standing);
+            self.put_object(&mut object)?;
+        }
+        Ok(Verdict::Good)
+    }
+
+    /// What one pass over everything costs.
+    pub fn scrub_bytes(&mut self) -> Result<u64, FsError> {
+        let drives = self.cluster.drives_with(|duty| duty != Duty::Removed).into_iter();
+        let usages = drives.map(|drive| self.tables.drive_usage(drive));
+        usages.map(|usage| usage.map(|usage| usage.bytes + usage.objects * OVERHEAD_BYTES)).sum()
+    }
+}
+
+/// One page of a scrub.
+pub struct Scrubbed {
+    pub last: ObjectId,
+    pub bytes: u64,
+    pub verdicts: Vec<Result<Verdict, FsError>>,
+}
+
+impl MetadataServer {
+    /// Reads one copy whole, and acts on what it finds. With a `job`, that is paced as the job is.
+    pub(in crate::mds) async fn verify(
+        &self,
+        id: ObjectId,
+        drive: DriveId,
+        job: Option<ObjectId>,
+    ) -> Result<Verdict, FsError> {
+        let Some(object) = self.transact(|core| core.tables.object(id)).0? else { return Ok(Verdict::Moot) };
+        let Some(replica) = object.replica(drive).filter(|it| it.answer == Answer::Judged) else {
+            return Ok(Verdict::Moot);
+        };
+        let (chunk_bytes, mut offset) = (self.lock().mover.pace.chunk_bytes(), 0);
+        let found = loop {
+            if let Some(job) = job {
+                self.pay(job, &[drive], chunk_bytes.min(object.allocated_bytes).max(OVERHEAD_BYTES)).await?;
+            }
+            let link = self.transact(|core| core.cluster.link_to(drive, core.now)).0?;
+            let verify = Verify { drive, target: object.target(drive), offset, length: chunk_bytes };
+            let Ok(DriveReply::Objects(states)) = link.call(&verify).await else { return Err(FsError::Wait) };
+            let contents = match states.first().ok_or(FsError::Io)? {
+                ObjectState::Present(contents) => *contents,
+                ObjectState::Absent if replica.standing != Standing::Damaged => Contents::default(),
+                ObjectState::Absent | ObjectState::Lost => break None,
+            };
+            self.metrics.scrubbed_bytes.inc_by(chunk_bytes.min(contents.length.saturating_sub(offset)));
+            offset += chunk_bytes;
+            if offset >= contents.length {
+                break Some(contents);
+            }
+        };
+        // What is not current is not expected to equal the object.
+        if found.is_some() && matches!(replica.standing, Standing::Spare | Standing::Arriving) {
+            return Ok(Verdict::Moot);
+        }
+        self.durably(|core| core.note_verified(&object, drive, found)).await
+    }
+
+    /// `None` after the last object.
+    pub(in crate::mds) async fn scrub_page(&self, after: ObjectId) -> Result<Option<Scrubbed>, FsError> {
+        let objects = self.in_turn(|core| core.tables.objects_after(after, OBJECTS_AT_ONCE)).await?;
+        let Some(last) = objects.last().map(|object| object.id) else { return Ok(None) };
+        let (mut copies, mut bytes) = (Vec::new(), 0);
+        for object in &objects {
+            bytes += cost(object);
+            let is_lost = object.drives(Standing::Current).is_empty();
+            let due = object.drives(if is_lost { Standing::Damaged } else { Standing::Current });
+            let is_at_rest = is_lost || object.phase != Phase::Sealing;
+            copies.extend(due.into_iter().filter(|_| is_at_rest).map(|drive| (object.id, drive)));
+        }
+        let checks = stream::iter(copies).map(|(id, drive)| self.verify(id, drive, Some(id)));
+        Ok(Some(Scrubbed { last, bytes, verdicts: checks.buffer_unordered(OBJECTS_AT_ONCE).collect().await }))
+    }
+
+    /// Spreads each pass evenly over `scrub_every`. Runs for as long as the server does.
+    pub(super) async fn scrub_in_background(&self) {
+        let Some(period) = self.healing.scrub_every else { return std::future::pending().await };
+        let mut credit_bytes = 0.0;
+        loop {
+            sleep(CREDIT_INTERVAL).await;
+            let total = self.transact(Core::scrub_bytes).0.unwrap_or(0) as f64;
+            credit_bytes = (credit_bytes + total * CREDIT_INTERVAL.div_duration_f64(period)).min(total);
+            // Paying afterwards would scrub a page at every start.
+            while total > 0.0 && credit_bytes >= self.next_page_bytes().unwrap_or(u64::MAX) as f64 {
+                let Ok(bytes) = self.scrub_on().await else { break };
+                credit_bytes -= bytes.max(OVERHEAD_BYTES) as f64;
+            }
+        }
+    }
+
+    fn next_page_bytes(&self) -> Result<u64, FsError> {
+        let bytes = |core: &mut Core| {
+            let after = core.tables.get(&Table::Scrub.key())?.unwrap_or_default();
+            Ok(core.tables.objects_after(after, OBJECTS_AT_ONCE)?.iter().map(cost).sum())
+        };
+        self.transact(bytes).0
+    }
+
+    /// One page from where the last ended. Gives its cost.
+    async fn scrub_on(&self) -> Result<u64, FsError> {
+        let after = self.transact(|core| core.tables.get(&Table::Scrub.key())).0?;
+        let page = self.scrub_page(after.unwrap_or_default()).await?;
+        let (last, bytes) = page.map_or((ObjectId::default(), 0), |page| (page.last, page.bytes));
+        self.durably(|core| {
+            core.tables.put(&Table::Scrub.key(), &last);
+            Ok(bytes)
+        })
+        .await
+    }
+}
+
+fn cost(object: &Object) -> u64 {
+    (object.allocated_bytes + OVERHEAD_BYTES) * object.replicas.len() as u64
+}

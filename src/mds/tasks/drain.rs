@@ -1,0 +1,130 @@
+//! `drain`, `undrain` and `remove`.
+
+use anyhow::{bail, ensure};
+
+use super::Meter;
+use crate::control::Drives;
+use crate::control::reports::TaskReport;
+use crate::layout::{DriveId, ObjectId};
+use crate::mds::MetadataServer;
+use crate::mds::cluster::Duty;
+use crate::mds::core::Core;
+use crate::mds::error::FsError;
+use crate::mds::mover::OBJECTS_PER_TURN;
+
+impl Core {
+    fn objects_on(&mut self, drives: &[DriveId]) -> Result<u64, FsError> {
+        drives.iter().map(|&drive| Ok(self.tables.drive_usage(drive)?.objects)).sum()
+    }
+
+    /// In one page of a drive's objects, how many have no copy but on `drives`. Also gives the last.
+    fn count_last_copies(
+        &mut self,
+        drives: &[DriveId],
+        drive: DriveId,
+        after: ObjectId,
+    ) -> Result<(u64, Option<ObjectId>), FsError> {
+        let (held, mut count) = (self.tables.holdings(drive, after, OBJECTS_PER_TURN)?, 0);
+        for &id in &held {
+            let Some(object) = self.tables.object(id)? else { continue };
+            let holders = object.drives_where(|it| {
+                it.has_acknowledged_bytes() && self.cluster.duty(it.drive) != Duty::Removed
+            });
+            count += u64::from(
+                holders.first() == Some(&drive) && holders.iter().all(|holder| drives.contains(holder)),
+            );
+        }
+        Ok((count, held.last().copied()))
+    }
+}
+
+fn done(finding: String) -> anyhow::Result<TaskReport> {
+    Ok(TaskReport { succeeded: true, findings: vec![finding] })
+}
+
+impl MetadataServer {
+    fn drives_named(&self, named: &Drives) -> anyhow::Result<Vec<DriveId>> {
+        let drives = self.lock().cluster.named(named);
+        match (&drives[..], &named.path) {
+            ([], None) => bail!("there is no node {:?}; `fanfs status` lists them", named.node),
+            ([], Some(path)) => {
+                bail!("node {:?} has no drive {path:?}; `fanfs status` lists them", named.node)
+            }
+            _ => Ok(drives),
+        }
+    }
+
+    async fn change_duties(&self, drives: &[DriveId], change: impl Fn(Duty) -> Duty) -> Result<(), FsError> {
+        self.durably(|core| {
+            for &drive in drives {
+                let old = core.cluster.duty(drive);
+                if old != Duty::Removed {
+                    core.cluster.set_duty(&mut core.tables, drive, change(old));
+                }
+            }
+            core.mover.wake();
+            Ok(())
+        })
+        .await
+    }
+
+    pub(super) async fn drain(&self, named: &Drives, meter: &Meter) -> anyhow::Result<TaskReport> {
+        let drives = self.drives_named(named)?;
+        self.change_duties(&drives, |_| Duty::Draining).await?;
+        let left = self.await_mover((meter, "moving segments"), |core| core.objects_on(&drives)).await?;
+        if left == 0 {
+            return done("It is empty, and gets no data until `fanfs undrain`.".into());
+        }
+        let findings = vec![
+            format!(
+                "{left} segments cannot be moved: no other failure domain has room, or no copy can be read."
+            ),
+            "The drain holds until `fanfs undrain`, and goes on by itself when it can.".into(),
+        ];
+        Ok(TaskReport { succeeded: false, findings })
+    }
+
+    pub(super) async fn undrain(&self, named: &Drives) -> anyhow::Result<TaskReport> {
+        let drives = self.drives_named(named)?;
+        self.change_duties(&drives, |old| if old == Duty::Draining { Duty::Filling } else { old }).await?;
+        done("It takes data again, and gets its share back in the background.".into())
+    }
+
+    pub(super) async fn remove(
+        &self,
+        named: &Drives,
+        lose_data: bool,
+        meter: &Meter,
+    ) -> anyhow::Result<TaskReport> {
+        let drives = self.drives_named(named)?;
+        let are_gone =
+            |core: &Core| drives.iter().all(|&drive| core.cluster.reach(drive, core.now).is_gone());
+        let in_service = "it is still in service. Run `fanfs drain`, then stop the node or take the drive out of its configuration";
+        let settled = self.eventually(|core| {
+            if core.cluster.is_unsure(core.now) { Err(FsError::Wait) } else { Ok(are_gone(core)) }
+        });
+        ensure!(settled.await?, in_service);
+        let mut last_copies = 0;
+        for &drive in &drives {
+            let mut after = Some(ObjectId::default());
+            while let Some(last) = after {
+                let (count, last) = self.in_turn(|core| core.count_last_copies(&drives, drive, last)).await?;
+                (last_copies, after) = (last_copies + count, last);
+            }
+        }
+        ensure!(
+            lose_data || last_copies == 0,
+            "it holds the only copies of {last_copies} segments. Bring it back and drain it, or give them up with --lose-data"
+        );
+        let removed = self.durably(|core| {
+            let are_gone = are_gone(core);
+            for &drive in drives.iter().filter(|_| are_gone) {
+                core.cluster.set_duty(&mut core.tables, drive, Duty::Removed);
+            }
+            Ok(are_gone)
+        });
+        ensure!(removed.await?, in_service);
+        self.await_mover((meter, "forgetting its copies"), |core| core.objects_on(&drives)).await?;
+        self.conclude_repairs(vec!["It is removed.".into()], true, meter).await
+    }
+}

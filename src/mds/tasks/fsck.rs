@@ -1,0 +1,220 @@
+//! `fsck`: the namespace, the counts of references and the drives, checked while clients work.
+//!
+//! What one transaction can see is checked there. Counts are added up over many, so they are compared only
+//! for the inodes and objects that have not changed since the start.
+
+use anyhow::ensure;
+use foldhash::{HashMap, HashSet};
+
+use super::Meter;
+use crate::control::reports::TaskReport;
+use crate::layout::{FileId, ObjectId};
+use crate::mds::MetadataServer;
+use crate::mds::core::Core;
+use crate::mds::data::{Object, SegmentRow, segment_key};
+use crate::mds::error::FsError;
+use crate::mds::mover::OBJECTS_PER_TURN;
+use crate::mds::namespace::{Cookie, Inode};
+use crate::mds::tables::{Key, Table};
+use crate::mds::volume::ROOT;
+use crate::xdr::Xdr;
+
+const FAULTS_SHOWN_MAX: usize = 100;
+
+#[derive(Default)]
+struct Audit {
+    /// The entries that name each inode.
+    names: HashMap<FileId, u32>,
+    references: HashMap<ObjectId, u64>,
+    inodes: u64,
+    faults: Vec<String>,
+    fault_count: usize,
+    repair_count: usize,
+}
+
+/// Stops the recording of changes, also if the command goes away.
+struct Recording<'a>(&'a MetadataServer);
+
+impl Drop for Recording<'_> {
+    fn drop(&mut self) {
+        self.0.lock().tables.changed = None;
+    }
+}
+
+impl Audit {
+    fn fault(&mut self, fault: String) {
+        self.fault_count += 1;
+        self.faults.extend((self.faults.len() < FAULTS_SHOWN_MAX).then_some(fault));
+    }
+}
+
+impl Core {
+    fn has_changed(&self, table: Table, id: u64) -> bool {
+        self.tables
+            .changed
+            .as_ref()
+            .is_some_and(|changed: &HashSet<Key>| changed.contains(&table.key().number(id)))
+    }
+
+    /// Gives the count of entries and of folders among them, and the last cookie.
+    fn audit_entries(
+        &mut self,
+        audit: &mut Audit,
+        folder: FileId,
+        after: Cookie,
+    ) -> Result<(u64, u32, Option<Cookie>), FsError> {
+        let (entries, mut folders) = (self.tables.list(folder, after, OBJECTS_PER_TURN)?, 0);
+        for entry in &entries {
+            let place = || format!("Entry \"{}\" of folder {}", entry.name.escape_ascii(), folder.0);
+            *audit.names.entry(entry.file).or_default() += 1;
+            if self.tables.entry(folder, &entry.name)?.as_ref() != Some(entry) {
+                audit.fault(format!("{} is listed but cannot be looked up.", place()));
+            }
+            match self.surviving(entry.file)?.map(|inode| inode.folder()) {
+                None => audit.fault(format!("{} names the missing inode {}.", place(), entry.file.0)),
+                Some(Ok(child)) if child.parent != folder => {
+                    audit.fault(format!("{} has another parent.", place()))
+                }
+                Some(Ok(_)) => folders += 1,
+                Some(Err(_)) => {}
+            }
+        }
+        Ok((entries.len() as u64, folders, entries.last().map(|last| last.cookie)))
+    }
+
+    fn audit_file(&mut self, audit: &mut Audit, file: FileId) -> Result<(), FsError> {
+        let Some(inode) = self.surviving(file)? else { return Ok(()) };
+        let Ok(body) = inode.file() else { return Ok(()) };
+        // A missing object is reported with its segment.
+        let Ok(segments) = self.tables.segments(&inode) else { return Ok(()) };
+        let unsealed = segments.iter().filter(|segment| !segment.object.is_sealed()).count();
+        let is_marked = self.tables.get::<FileId>(&Table::Unsealed.key().number(file.0))?.is_some();
+        if unsealed != body.unsealed_segments as usize || is_marked != (unsealed > 0) {
+            audit.fault(format!("Inode {} miscounts its open segments.", file.0));
+        }
+        Ok(())
+    }
+
+    fn audit_links(&mut self, audit: &mut Audit, inode: &Inode) -> Result<(), FsError> {
+        let (file, names) = (inode.id, audit.names.get(&inode.id).copied().unwrap_or(0));
+        let expected = if inode.is_folder() { u32::from(file != ROOT) } else { inode.links };
+        let is_kept = names > 0
+            || file == ROOT
+            || self.tables.get::<FileId>(&Table::Orphan.key().number(file.0))?.is_some();
+        if (names != expected || !is_kept) && !self.has_changed(Table::Inode, file.0) {
+            audit.fault(format!("Inode {} has {names} names, and a link count of {}.", file.0, inode.links));
+        }
+        Ok(())
+    }
+
+    fn audit_segment(&mut self, audit: &mut Audit, row: &SegmentRow) -> Result<(), FsError> {
+        *audit.references.entry(row.object).or_default() += 1;
+        let limit = self.surviving(row.file)?.and_then(|inode| Some(inode.file().ok()?.segment_limit));
+        if limit.is_none_or(|limit| row.index.0 >= limit) || self.tables.object(row.object)?.is_none() {
+            audit.fault(format!(
+                "Segment {} of inode {} lacks its file or its object.",
+                row.index.0, row.file.0
+            ));
+        }
+        Ok(())
+    }
+
+    fn audit_object(&mut self, audit: &mut Audit, mut object: Object) -> Result<(), FsError> {
+        let references = audit.references.get(&object.id).copied().unwrap_or(0);
+        for replica in object.replicas.iter() {
+            if !self.tables.lists_holding(replica.drive, object.id)? {
+                audit.fault(format!(
+                    "Object {} is missing from the index of drive {}.",
+                    object.id, replica.drive.0
+                ));
+            }
+        }
+        if references != object.references && !self.has_changed(Table::Object, object.id.0) {
+            audit.repair_count += 1;
+            object.references = references;
+        }
+        self.put_object(&mut object).map(drop)
+    }
+}
+
+impl MetadataServer {
+    /// Runs `check` on each row of a table, a page to a transaction. `key` gives a row's key.
+    async fn for_each_row<T: Xdr>(
+        &self,
+        table: Table,
+        key: impl Fn(&T) -> Key,
+        mut check: impl FnMut(&mut Core, T) -> Result<(), FsError>,
+    ) -> Result<(), FsError> {
+        let mut from = Some(table.key());
+        while let Some(first) = from {
+            let page = |core: &mut Core| {
+                let rows: Vec<T> = core.tables.scan(&table.key(), &first, OBJECTS_PER_TURN)?;
+                let next = rows.last().map(|last| key(last).bytes(&[0]));
+                rows.into_iter().try_for_each(|row| check(core, row)).map(|()| next)
+            };
+            from = self.in_turn(page).await?;
+        }
+        Ok(())
+    }
+
+    async fn audit_folder(&self, audit: &mut Audit, folder: &Inode) -> Result<(), FsError> {
+        let (mut entries, mut folders, mut after) = (0, 0, Some(Cookie::default()));
+        while let Some(last) = after {
+            let page = self.in_turn(|core| core.audit_entries(audit, folder.id, last)).await?;
+            (entries, folders, after) = (entries + page.0, folders + page.1, page.2);
+        }
+        let is_right = (folder.folder()?.entries, folder.links) == (entries, folders + 2);
+        if !is_right && !self.lock().has_changed(Table::Inode, folder.id.0) {
+            audit.fault(format!("Folder {} miscounts its entries.", folder.id.0));
+        }
+        Ok(())
+    }
+
+    async fn audit_store(&self, meter: &Meter) -> Result<Audit, FsError> {
+        let (mut audit, mut folders) = (Audit::default(), Vec::new());
+        let total = self.transact(|core| core.tables.counters()).0?.files;
+        let inode_key = |inode: &Inode| Table::Inode.key().number(inode.id.0);
+        let first_look = |core: &mut Core, inode: Inode| {
+            audit.inodes += 1;
+            meter.set("checking inodes", audit.inodes.min(total), total);
+            if inode.is_folder() {
+                folders.push(inode)
+            } else {
+                core.audit_file(&mut audit, inode.id)?
+            }
+            Ok(())
+        };
+        self.for_each_row(Table::Inode, inode_key, first_look).await?;
+        for (folder, done) in folders.iter().zip(0..) {
+            meter.set("checking folders", done, folders.len() as u64);
+            self.audit_folder(&mut audit, folder).await?;
+        }
+        meter.set("checking links and references", 0, 0);
+        self.for_each_row(Table::Inode, inode_key, |core, inode| core.audit_links(&mut audit, &inode))
+            .await?;
+        let key = |row: &SegmentRow| segment_key(row.file, row.index);
+        self.for_each_row(Table::Segment, key, |core, row| core.audit_segment(&mut audit, &row)).await?;
+        let key = |object: &Object| Table::Object.key().number(object.id.0);
+        self.for_each_row(Table::Object, key, |core, object| core.audit_object(&mut audit, object)).await?;
+        Ok(audit)
+    }
+
+    pub(super) async fn fsck(&self, discard_newer: bool, meter: &Meter) -> anyhow::Result<TaskReport> {
+        let is_first = {
+            let changed = &mut self.lock().tables.changed;
+            changed.is_none() && changed.replace(HashSet::default()).is_none()
+        };
+        ensure!(is_first, "another fsck is running");
+        let recording = Recording(self);
+        let Audit { inodes, faults, fault_count, repair_count, .. } = self.audit_store(meter).await?;
+        drop(recording);
+        let mut findings = vec![format!("Checked {inodes} inodes, and found {fault_count} faults.")];
+        findings.extend(faults);
+        if repair_count > 0 {
+            findings.push(format!("Corrected the count of references of {repair_count} objects."));
+        }
+        // With a store that is at fault, an orphan may be all that is left of a file.
+        findings.extend(self.check_drives(fault_count == 0, discard_newer, meter).await?);
+        self.conclude_repairs(findings, fault_count == 0, meter).await
+    }
+}

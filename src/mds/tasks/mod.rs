@@ -1,0 +1,135 @@
+//! What an admin asks for and waits for. A task ends when its command goes away; the mover carries on.
+
+mod drain;
+mod fsck;
+mod lost;
+mod orphans;
+mod wait;
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anyhow::bail;
+use parking_lot::Mutex;
+use tokio::time::sleep;
+
+use super::MetadataServer;
+use super::core::Core;
+use super::error::FsError;
+use super::mover::Verdict;
+use crate::control::reports::TaskReport;
+use crate::control::{Link, Progress, Task};
+use crate::layout::ObjectId;
+
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// After so many passes of the mover without progress, more will not help.
+const FRUITLESS_PASSES_MAX: u64 = 4;
+
+/// How far a task has come.
+#[derive(Default)]
+struct Meter(Mutex<Progress>);
+
+impl Meter {
+    fn set(&self, activity: &str, done: u64, total: u64) {
+        *self.0.lock() = Progress { activity: activity.to_owned(), done, total };
+    }
+
+    async fn show(&self, link: &Link) -> Option<Infallible> {
+        loop {
+            sleep(PROGRESS_INTERVAL).await;
+            let progress = self.0.lock().clone();
+            link.call(&progress).await.ok()?;
+        }
+    }
+}
+
+impl MetadataServer {
+    pub(super) async fn run_task(&self, task: Task, link: &Link) -> anyhow::Result<TaskReport> {
+        let meter = Meter::default();
+        let work = async {
+            match task {
+                Task::Wait { path } => self.wait(&path, &meter).await,
+                Task::Drain(drives) => self.drain(&drives, &meter).await,
+                Task::Undrain(drives) => self.undrain(&drives).await,
+                Task::Remove { drives, lose_data } => self.remove(&drives, lose_data, &meter).await,
+                Task::Scrub => self.scrub(&meter).await,
+                Task::Check { discard_newer } => self.fsck(discard_newer, &meter).await,
+            }
+        };
+        tokio::select! {
+            biased;
+            report = work => report,
+            _ = meter.show(link) => bail!("the command has gone"),
+        }
+    }
+
+    /// Lets the mover work until nothing is `left`, or it can do no more. Gives what is left.
+    async fn await_mover(
+        &self,
+        (meter, activity): (&Meter, &str),
+        left: impl Fn(&mut Core) -> Result<u64, FsError>,
+    ) -> Result<u64, FsError> {
+        let (mut most, mut idle_from) = (0, u64::MAX);
+        loop {
+            let look = |core: &mut Core| {
+                core.mover.wake();
+                let is_unsettled = core.is_surveying() || core.tables.is_reviewing()?;
+                let may_change = is_unsettled || core.cluster.is_unsure(core.now) || core.state.in_grace();
+                Ok((left(core)?, is_unsettled, core.mover.fruitless_passes, may_change))
+            };
+            let (left, is_unsettled, passes, may_change) = self.durably(look).await?;
+            idle_from = if may_change { passes } else { idle_from.min(passes) };
+            if left == 0 && !is_unsettled || !may_change && passes >= idle_from + FRUITLESS_PASSES_MAX {
+                return Ok(left);
+            }
+            most = most.max(left);
+            meter.set(activity, most - left, most);
+            sleep(POLL_INTERVAL).await;
+        }
+    }
+
+    /// Repairs what can be, and adds what is still at risk to the report.
+    async fn conclude_repairs(
+        &self,
+        mut findings: Vec<String>,
+        is_sound: bool,
+        meter: &Meter,
+    ) -> anyhow::Result<TaskReport> {
+        let short =
+            self.await_mover((meter, "repairing"), |core| Ok(core.tables.backlog()?.short_of_copies)).await?;
+        let lost = self.durably(|core| core.tables.backlog()).await?.lost;
+        if short > 0 {
+            findings
+                .push(format!("{short} segments are short of copies, and no other failure domain has room."));
+        }
+        if lost > 0 {
+            findings.push(format!(
+                "{lost} segments have no good copy within reach. `fanfs status` names their files."
+            ));
+        }
+        Ok(TaskReport { succeeded: is_sound && short + lost == 0, findings })
+    }
+
+    async fn scrub(&self, meter: &Meter) -> anyhow::Result<TaskReport> {
+        let (total, mut done, mut after) = (self.transact(Core::scrub_bytes).0?, 0, ObjectId::default());
+        let (mut good, mut bad, mut unread) = (0, 0, 0);
+        while let Some(page) = self.scrub_page(after).await? {
+            for verdict in page.verdicts {
+                match verdict {
+                    Ok(Verdict::Good) => good += 1,
+                    Ok(Verdict::Bad) => bad += 1,
+                    Ok(Verdict::Moot) => {}
+                    Err(_) => unread += 1,
+                }
+            }
+            (after, done) = (page.last, done + page.bytes);
+            meter.set("verifying", done.min(total), total);
+        }
+        let mut findings = vec![format!("Verified {} copies, of which {bad} were damaged.", good + bad)];
+        if unread > 0 {
+            findings.push(format!("{unread} copies are on drives that do not serve, and were not read."));
+        }
+        self.conclude_repairs(findings, unread == 0, meter).await
+    }
+}
