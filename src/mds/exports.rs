@@ -145,7 +145,7 @@ impl Exports {
         self.place_at(peer, &[], ROOT)
     }
 
-    /// The path of `file`, if it is one of the client's exports or on the way to one.
+    /// The path of `file`, if it is a folder that is one of the client's exports or on the way to one.
     fn landmark(
         &self,
         tables: &mut Tables,
@@ -156,7 +156,7 @@ impl Exports {
         for (_, export) in self.listing(peer) {
             let names = export.path.names();
             for depth in (1..=names.len()).filter(|&depth| name.is_none_or(|name| names[depth - 1] == name)) {
-                if tables.resolve(&names[..depth])? == Some(file) {
+                if tables.resolve(&names[..depth])? == Some(file) && tables.inode(file)?.is_folder() {
                     return Ok(Some(&names[..depth]));
                 }
             }
@@ -193,11 +193,43 @@ impl Exports {
         }
     }
 
-    /// A folder that has been moved out of its export must not take the client along.
-    pub fn check_inside(tables: &mut Tables, place: Place, inode: &Inode) -> Result<(), FsError> {
+    /// A folder that has left its export, or now lies in a deeper one, must not take the client along.
+    pub fn check_inside(
+        &self,
+        tables: &mut Tables,
+        peer: SocketAddr,
+        place: Place,
+        inode: &Inode,
+    ) -> Result<(), FsError> {
         let Some(export) = place.export.filter(|_| inode.is_folder()) else { return Ok(()) };
-        let top = tables.resolve(export.path.names())?.ok_or(FsError::Stale)?;
-        if tables.descends_from(inode.id, top)? { Ok(()) } else { Err(FsError::Stale) }
+        let mut holds = |export: &Export| match tables.resolve(export.path.names())? {
+            Some(top) => tables.descends_from(inode.id, top),
+            None => Ok(false),
+        };
+        for (_, other) in
+            self.listing(peer).filter(|(_, other)| other.path.names().len() > export.path.names().len())
+        {
+            if holds(other)? {
+                return Err(FsError::Stale);
+            }
+        }
+        if holds(export)? { Ok(()) } else { Err(FsError::Stale) }
+    }
+
+    /// Moving one of its own exports would let a client change it on the terms of the one around it.
+    pub fn check_movable(
+        &self,
+        tables: &mut Tables,
+        peer: SocketAddr,
+        folder: FileId,
+        name: &Bytes,
+    ) -> Result<(), FsError> {
+        match tables.entry(folder, name)? {
+            Some(entry) if self.landmark(tables, peer, entry.file, Some(name))?.is_some() => {
+                Err(FsError::Denied)
+            }
+            _ => Ok(()),
+        }
     }
 
     fn signature(&self, body: &[u8]) -> u64 {

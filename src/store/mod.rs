@@ -128,6 +128,10 @@ impl Store {
     }
 
     pub fn get(&mut self, key: &[u8]) -> Result<Option<Bytes>, StoreError> {
+        // No such key was ever stored, and an engine may panic on one.
+        if key.len() > engine::KEY_BYTES_MAX {
+            return Ok(None);
+        }
         if let Some(value) = self.staged.get(key) {
             return Ok(value.clone());
         }

@@ -67,14 +67,15 @@ pub fn change_attributes(
     inode.uid = changes.uid.unwrap_or(inode.uid);
     inode.gid = changes.gid.unwrap_or(inode.gid);
     if !matches!(inode.body, Body::Symlink(_)) {
-        if let Some(mode) = changes.mode.map(|mode| mode & !changes.umask) {
-            apply_mode(
-                inode,
-                if caller.is_root() || caller.is_in(inode.gid) { mode } else { mode & !SET_GID },
-            );
+        if let Some(mode) = changes.mode {
+            apply_mode(inode, mode & !changes.umask);
         }
         if let Some(entries) = &changes.acl {
             set_acl(inode, entries)?;
+        }
+        if (changes.mode.is_some() || changes.acl.is_some()) && !caller.is_root() && !caller.is_in(inode.gid)
+        {
+            inode.mode &= !SET_GID;
         }
     }
     let now = inode.changed;

@@ -84,13 +84,18 @@ pub fn create(
     inode.mode = mode;
     if inode.is_folder() {
         inode.mode = mode & !SET_GID | if inherits_group { SET_GID } else { 0 };
-    } else if mode & GROUP_EXECUTE != 0 && !caller.is_root() && !caller.is_in(inode.gid) {
-        inode.mode &= !SET_GID;
     }
     match &wanted.acl {
         _ if matches!(inode.body, Body::Symlink(_)) => {}
         Some(entries) => set_acl(&mut inode, entries)?,
         None => inherit(&mut inode, &folder, asked),
+    }
+    if !inode.is_folder()
+        && (mode | inode.mode) & GROUP_EXECUTE != 0
+        && !caller.is_root()
+        && !caller.is_in(inode.gid)
+    {
+        inode.mode &= !SET_GID;
     }
     tables.put_inode(&inode);
     tables.attach(&mut folder, name, &inode, None)?;

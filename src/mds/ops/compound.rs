@@ -50,6 +50,7 @@ pub struct Compound<'a> {
     pub failure_body: Option<Bytes>,
     /// The operation before has just asked the data servers about this file.
     pub refreshed: Option<FileId>,
+    pub follows_layout_commit: bool,
     /// How many operations have been answered.
     pub position: u32,
     /// The caller's groups, once an export has had them looked up.
@@ -71,6 +72,7 @@ impl<'a> Compound<'a> {
             saved: None,
             failure_body: None,
             refreshed: None,
+            follows_layout_commit: false,
             position: 0,
             membership: None,
             results: Encoder::new(),
@@ -121,7 +123,8 @@ impl<'a> Compound<'a> {
             (Err(_), None) if opcode == Opcode::SetAttr => drop(self.results.put(&Bitmap::EMPTY)),
             (Err(_), None) => {}
         }
-        self.refreshed = self.refreshed.filter(|_| opcode == Opcode::LayoutCommit);
+        self.follows_layout_commit = opcode == Opcode::LayoutCommit;
+        self.refreshed = self.refreshed.filter(|_| self.follows_layout_commit);
         self.position += 1;
         self.server.metrics.count(opcode, status);
         status

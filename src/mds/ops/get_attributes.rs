@@ -153,7 +153,9 @@ impl MetadataServer {
                 SupportedExclusiveCreate => {
                     out.put(&AT_EXCLUSIVE_CREATE.intersection(supported(minor_version)))
                 }
-                ChangeAttrType => out.put(&ChangeAttrType::Monotonic),
+                // It does only rise. But told so, Linux takes any higher one for news, and lets a reply that a
+                // write to a data server has overtaken shorten the file.
+                ChangeAttrType => out.put(&ChangeAttrType::Undefined),
                 OpenArguments => out.put(&open_arguments()),
                 _ => &mut out,
             };
@@ -208,7 +210,12 @@ impl Compound<'_> {
         Ok(self.server.attributes(place, &inode, usage, mask, self.header.minor_version))
     }
 
-    pub async fn get_attr(&mut self, GetAttrArgs(asked): GetAttrArgs) -> Result<GetAttrOk, Status> {
+    pub async fn get_attr(&mut self, GetAttrArgs(mut asked): GetAttrArgs) -> Result<GetAttrOk, Status> {
+        // While Linux 6.12 keeps a file's times, it takes the size after a LAYOUTCOMMIT even if its own later
+        // writes have passed that, and then appends in the wrong place. The holder knows the size anyway.
+        if self.follows_layout_commit && self.server.lock().state.has_delegated_times(self.place()?.file) {
+            asked = asked.difference(Bitmap::of(&[Size]));
+        }
         self.current_attributes(asked).await.map(GetAttrOk)
     }
 

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::compound::Compound;
-use crate::mds::exports::{Exports, Place};
+use crate::mds::exports::Place;
 use crate::mds::namespace::{Body, FolderBody, Inode, Name, Permission};
 use crate::mds::volume::ROOT;
 use crate::xdr::List;
@@ -19,11 +19,12 @@ pub fn searchable(inode: &Inode) -> Result<FolderBody, Status> {
 
 impl<'a> Compound<'a> {
     pub async fn put_fh(&mut self, PutFhArgs(handle): PutFhArgs) -> Result<(), Status> {
-        let place = self.server.exports.follow(self.call.connection.peer(), &handle)?;
+        let (exports, peer) = (&self.server.exports, self.call.connection.peer());
+        let place = exports.follow(peer, &handle)?;
         // A handle was only given out once its file was durable, so success depends on no commit.
         let (found, depends_on) = self.server.transact(|core| {
             let inode = core.tables.inode(place.file)?;
-            Exports::check_inside(&mut core.tables, place, &inode)
+            exports.check_inside(&mut core.tables, peer, place, &inode)
         });
         if found.is_err() {
             self.server.commits.durable(depends_on).await;

@@ -26,12 +26,21 @@ const REFRESH_TIME_MAX: Duration = Duration::from_secs(1);
 const BARE: Bitmap =
     Bitmap::of(&[Attribute::Type, Attribute::ReadDirError, Attribute::FileId, Attribute::MountedOnFileId]);
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Freshness {
+    Current,
+    /// The data servers may know more.
+    Unasked,
+    /// Another client may. A GETATTR asks it.
+    Delegated,
+}
+
 struct Row<'a> {
     entry: Entry,
     place: Place<'a>,
     inode: Inode,
     /// Its size and times can be vouched for.
-    current: bool,
+    freshness: Freshness,
 }
 
 struct Page<'a> {
@@ -47,6 +56,7 @@ impl<'a> Compound<'a> {
         let folder = self.place()?;
         let (caller, exports, peer) =
             (self.caller(folder), &self.server.exports, self.call.connection.peer());
+        let client = self.client()?;
         let needs_current = !mask.intersection(FROM_DATA_SERVERS).is_empty();
         self.run(|core| {
             let inode = core.tables.inode(folder.file)?;
@@ -63,12 +73,14 @@ impl<'a> Compound<'a> {
                     exports.child(&mut core.tables, peer, folder, &entry.name, entry.file)
                 {
                     let inode = core.tables.inode(entry.file)?;
-                    rows.push(Row {
-                        current: !needs_current || core.is_current(&inode),
-                        entry,
-                        place,
-                        inode,
-                    });
+                    let freshness = match needs_current {
+                        true if core.state.is_write_delegated_to_another(client, inode.id) => {
+                            Freshness::Delegated
+                        }
+                        true if !core.is_current(&inode) => Freshness::Unasked,
+                        _ => Freshness::Current,
+                    };
+                    rows.push(Row { freshness, entry, place, inode });
                 }
             }
             Ok(Page {
@@ -84,14 +96,15 @@ impl<'a> Compound<'a> {
     async fn refresh_rows(&mut self, rows: &mut [Row<'a>], deadline: Instant) -> Result<(), Status> {
         let server = self.server;
         let refresh = async |row: &Row| {
-            !row.current && timeout_at(deadline, server.refresh(row.inode.id)).await == Ok(Ok(()))
+            row.freshness == Freshness::Unasked
+                && timeout_at(deadline, server.refresh(row.inode.id)).await == Ok(Ok(()))
         };
         let refreshed = join_all(rows.iter().map(refresh).collect::<Vec<_>>()).await;
         self.run(|core| {
             for (row, _) in rows.iter_mut().zip(&refreshed).filter(|(_, refreshed)| **refreshed) {
                 match core.tables.inode(row.inode.id) {
                     Err(FsError::Stale) => {}
-                    inode => (row.inode, row.current) = (inode?, true),
+                    inode => (row.inode, row.freshness) = (inode?, Freshness::Current),
                 }
             }
             Ok(())
@@ -114,11 +127,15 @@ impl<'a> Compound<'a> {
         let (empty_bytes, mut next) = (out.len(), Some(Cookie(arguments.cookie)));
         'pages: while let Some(after) = next {
             let mut page = self.page(after, mask).await?;
-            if page.searchable && page.rows.iter().any(|row| !row.current) {
+            if page.searchable && page.rows.iter().any(|row| row.freshness == Freshness::Unasked) {
                 Box::pin(self.refresh_rows(&mut page.rows, deadline)).await?;
             }
-            for Row { entry, place, inode, current } in page.rows {
-                let mask = if current && page.searchable { mask } else { mask.intersection(BARE) };
+            for Row { entry, place, inode, freshness } in page.rows {
+                let mask = if freshness == Freshness::Current && page.searchable {
+                    mask
+                } else {
+                    mask.intersection(BARE)
+                };
                 let attributes = self.server.attributes(place, &inode, page.usage, mask, minor_version);
                 let entry = DirectoryEntry { cookie: entry.cookie.0, name: entry.name, attributes };
                 let item = Encoder::of(&DirectoryItem::Entry(entry));

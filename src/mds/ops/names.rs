@@ -94,7 +94,9 @@ impl Compound<'_> {
     pub async fn remove(&mut self, RemoveArgs(name): RemoveArgs) -> Result<RemoveOk, Status> {
         let (place, client) = (self.place()?.writable()?, self.client()?);
         let (caller, name) = (self.caller(place), Name::new(name)?);
+        let (exports, peer) = (&self.server.exports, self.call.connection.peer());
         self.run(|core| {
+            exports.check_movable(&mut core.tables, peer, place.file, name.bytes())?;
             let folder = core.tables.inode(place.file)?;
             let (unlinked, change) =
                 namespace::remove(&mut core.tables, &caller, folder, &name, clock::now())?;
@@ -113,7 +115,10 @@ impl Compound<'_> {
         let (caller, old_name, new_name) =
             (self.caller(to), Name::new(arguments.old_name)?, Name::new(arguments.new_name)?);
         let policies = &self.server.policies;
+        let (exports, peer) = (&self.server.exports, self.call.connection.peer());
         self.run(|core| {
+            exports.check_movable(&mut core.tables, peer, from.file, old_name.bytes())?;
+            exports.check_movable(&mut core.tables, peer, to.file, new_name.bytes())?;
             let (source, target) = (core.tables.inode(from.file)?, core.tables.inode(to.file)?);
             let renamed = namespace::rename(
                 &mut core.tables,

@@ -165,7 +165,10 @@ impl Opening<'_> {
             Claim::Fh | Claim::Previous(_) => (self.place.file, None),
             Claim::DelegateCurrentFh(stateid) => (self.place.file, Some(*stateid)),
             Claim::DelegateCurrent { stateid, name } => {
-                (core.tables.entry(self.place.file, name)?.ok_or(Status::NoEnt)?.file, Some(*stateid))
+                let (folder, name) = (core.tables.inode(self.place.file)?, Name::new(name.clone())?);
+                let entry =
+                    core.tables.look_up(&self.caller, &folder, &name)?.filter(|_| !self.place.is_passage());
+                (entry.ok_or(Status::NoEnt)?.file, Some(*stateid))
             }
             Claim::DelegatePrevious(_) | Claim::DelegatePreviousFh => return Err(Status::NotSupp),
         };
@@ -184,14 +187,20 @@ impl Opening<'_> {
     fn delegate(&self, core: &mut Core, inode: &Inode) -> Delegation {
         let (client, file, wants) = (self.client, inode.id, self.arguments.access);
         let reclaimed = |write, times| Ok(DelegationKind { write, times });
+        // A write delegation also comes back with an open for reading, whose locks it may be hiding.
+        let may_write = || {
+            let is_permitted =
+                self.caller.controls(inode) || self.caller.check(inode, Permission::WRITE).is_ok();
+            self.share.writes() || self.place.is_writable() && is_permitted
+        };
         let choice = match self.arguments.claim {
             Claim::Null(_) | Claim::Fh => {
                 core.state.choose_delegation(&Offer { client, file, share: self.share, wants }, core.now)
             }
             Claim::Previous(DelegationType::Read) => reclaimed(false, false),
             Claim::Previous(DelegationType::ReadWithTimes) => reclaimed(false, true),
-            Claim::Previous(DelegationType::Write) if self.share.writes() => reclaimed(true, false),
-            Claim::Previous(DelegationType::WriteWithTimes) if self.share.writes() => reclaimed(true, true),
+            Claim::Previous(DelegationType::Write) if may_write() => reclaimed(true, false),
+            Claim::Previous(DelegationType::WriteWithTimes) if may_write() => reclaimed(true, true),
             _ => return Delegation::None,
         };
         let (stateid, kind) = match choice {

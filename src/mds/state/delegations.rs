@@ -103,6 +103,10 @@ impl State {
         self.write_delegation(file).is_some_and(|(holder, ..)| holder != client)
     }
 
+    pub fn has_delegated_times(&self, file: FileId) -> bool {
+        self.write_delegation(file).is_some_and(|(.., delegation)| delegation.kind.times)
+    }
+
     /// In grace nobody knows yet.
     pub fn may_be_delegated_to_another(&self, client: ClientId, file: FileId) -> bool {
         self.in_grace()
@@ -241,7 +245,9 @@ impl Core {
         self.state.recalled.extend(&recalled);
         recalled.into_iter().try_for_each(|serial| {
             let Some(entry) = self.state.entries.get(&serial) else { return Ok(()) };
-            self.take_back(entry.client, entry.file, serial).or_else(FsError::unless_wait)
+            self.take_back(entry.client, entry.file, serial).or_else(FsError::unless_wait)?;
+            self.tables.keep();
+            Ok(())
         })
     }
 

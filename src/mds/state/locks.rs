@@ -19,6 +19,8 @@ use crate::xdr::nfs4::{
 /// Beyond these a waiter is not told, and finds out by polling.
 const WAITERS_PER_FILE_MAX: usize = 16_384;
 const WAITERS_MAX: usize = 1 << 18;
+/// How many ranges one waking may look at. The waiters beyond that poll.
+const WAKING_RANGES_MAX: usize = 1 << 20;
 /// Two of Linux's polls.
 const WAITER_LIFETIME: Duration = Duration::from_secs(65);
 
@@ -92,12 +94,17 @@ impl State {
     pub(super) fn wake_lock_waiters(&mut self, file: FileId, now: Instant) {
         let Some(state) = self.files.get_mut(&file).filter(|state| !state.waiters.is_empty()) else { return };
         let mut waiters = std::mem::take(&mut state.waiters);
-        let mut promised = Ranges::default();
+        let locks = self.files.get(&file).into_iter().flat_map(|state| state.locks.values());
+        let held: usize = locks.filter_map(|&serial| Some(1 + self.lock_at(serial)?.ranges.len())).sum();
+        let (mut promised, mut looked_at) = (Ranges::default(), 0);
         waiters.retain(|Waiter { owner, span, handle, asked_at }| {
             if now > *asked_at + WAITER_LIFETIME || self.is_silent(owner.client, now) {
                 return false;
             }
-            let blocked = promised.clash(*span).is_some()
+            let is_too_late = looked_at > WAKING_RANGES_MAX;
+            looked_at += held + promised.len();
+            let blocked = is_too_late
+                || promised.clash(*span).is_some()
                 || self.clashes(file, owner, *span).any(|(holder, _)| !self.is_silent(holder.client, now));
             if !blocked {
                 promised.lock(*span);

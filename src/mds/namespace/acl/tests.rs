@@ -258,3 +258,13 @@ fn an_acl_hands_out_the_owners_powers_but_not_the_owners_identity() {
     assert!(!may(Permission::all(), with_mode(0o4777)));
     assert!(!may(Permission::all(), give_to(3)));
 }
+
+#[test]
+fn an_acl_makes_no_setgid_program_of_a_foreign_group() {
+    let runnable = with_acl(&[entry(Allow, Everyone, RWX, 0)]);
+    let parent = Inode { gid: 5, mode: 0o2777, ..make(None, folder(), with_mode(0o777)).unwrap() };
+    let dormant = make(Some(&parent), file(), with_mode(0o2600)).unwrap();
+    assert_eq!((dormant.gid, dormant.mode), (5, 0o2600));
+    assert_eq!(changed(&dormant, 1, runnable.clone()).unwrap().mode, 0o777);
+    assert_eq!(make(Some(&parent), file(), Changes { mode: Some(0o2600), ..runnable }).unwrap().mode, 0o777);
+}

@@ -179,3 +179,51 @@ async fn a_delegation_can_stand_in_for_the_open() {
     );
     assert_eq!((cluster.count("opens"), cluster.count("delegations")), (0, 1));
 }
+
+#[tokio::test(start_paused = true)]
+async fn who_keeps_the_times_is_told_no_size_after_a_layoutcommit() {
+    let (_cluster, a, _, root) = two_clients().await;
+    let asked = Bitmap::of(&[Attribute::Change, Attribute::Size]);
+    for (name, access, gets_size) in [
+        ("plain", DELEGATED_WRITE, true),
+        ("times", DELEGATED_WRITE | ShareAccess::WANT_DELEG_TIMESTAMPS, false),
+    ] {
+        let file = a.open(&root, creating(name, access)).await.unwrap();
+        let commit = committing_layout(a.layout(&file, 0).await.unwrap().stateid, 1);
+        let request =
+            Request::at(&file.handle).then(commit).then(GetAttrArgs(asked)).then(GetAttrArgs(asked));
+        let mut results = a.send(&request).await.after_handle().unwrap();
+        results.take::<LayoutCommitArgs>().unwrap();
+        assert_eq!(results.take::<GetAttrArgs>().unwrap().0.mask.contains(Attribute::Size), gets_size);
+        assert_eq!(results.take::<GetAttrArgs>().unwrap().0.mask, asked);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_listing_has_no_size_that_only_a_holder_knows() {
+    let (_cluster, a, b, root) = two_clients().await;
+    delegated(&a, "file", DELEGATED_WRITE).await;
+    for (client, gets_size) in [(&a, true), (&b, false)] {
+        let page = ReadDirArgs { attributes: Bitmap::of(&[Attribute::Size]), ..listing(0, 4096) };
+        let (entries, _) = client.list(&root, page).await.unwrap();
+        assert_eq!(entries[0].attributes.mask.contains(Attribute::Size), gets_size);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_delegation_is_reclaimed_with_an_open_for_reading() {
+    let (mut cluster, a, _, _) = two_clients().await;
+    let file = delegated(&a, "file", DELEGATED_WRITE).await;
+    cluster.restart().await;
+    a.establish().await.unwrap();
+    let reclaim = claiming(Claim::Previous(DelegationType::Write), ShareAccess::READ);
+    let (opened, _) = a.follow(&file.handle, reclaim).await.unwrap();
+    assert!(matches!(opened.delegation, Delegation::Write(_)), "{:?}", opened.delegation);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_claim_under_a_delegation_checks_its_name() {
+    let (_cluster, a, _, root) = two_clients().await;
+    let claim = Claim::DelegateCurrent { stateid: StateId::ANONYMOUS, name: vec![b'n'; 70_000].into() };
+    assert_eq!(a.open(&root, claiming(claim, ShareAccess::READ)).await, Err(Status::NameTooLong));
+}

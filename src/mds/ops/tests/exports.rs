@@ -130,3 +130,25 @@ async fn squashed_users_act_as_the_anonymous_one() {
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_outer_export_is_no_way_into_a_deeper_one() {
+    let (mut cluster, _, guest) = with_guest(vec![export("/")]).await;
+    let (root, outer_handle) = (guest.root().await, team(&guest).await);
+    cluster.config.exports.push(only_for(GUEST, Export { access: Access::ReadOnly, ..export("/team") }));
+    cluster.restart().await;
+    guest.remount().await;
+    cluster.grace_ends().await;
+    assert_eq!(guest.mkdir(&outer_handle, "new").await, Err(Status::Stale));
+    assert_eq!(guest.mkdir(&team(&guest).await, "new").await, Err(Status::RoFs));
+    assert_eq!(guest.rename((&root, "team"), (&root, "mine")).await, Err(Status::Access));
+    assert_eq!(guest.rename((&root, "private"), (&root, "team")).await, Err(Status::Access));
+    assert_eq!(guest.remove(&root, "team").await, Err(Status::Access));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_file_is_not_on_the_way_to_an_export() {
+    let (_cluster, admin, guest) = with_guest(vec![export("/file/below")]).await;
+    admin.create("file").await;
+    assert_eq!(guest.lookup(&guest.root().await, "file").await, Err(Status::NoEnt));
+}
