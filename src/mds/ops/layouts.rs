@@ -12,6 +12,7 @@ use super::compound::Compound;
 use crate::mds::IO_BYTES_MAX;
 use crate::mds::cluster::{Address, NodeId};
 use crate::mds::data::{Access, Grant, Route};
+use crate::mds::error::FsError;
 use crate::xdr::nfs4::*;
 use crate::xdr::{List, Opaque, Xdr};
 
@@ -98,7 +99,12 @@ impl Compound<'_> {
                 let inode = core.tables.inode(place.file)?;
                 inode.file().map_err(|_| Status::WrongType)?;
                 core.state.check_layout_get(client, place.file, stateid, writes)?;
-                let grant = core.grant(inode, offset, access)?;
+                let grant = core.grant(inode, offset, access).map_err(|error| match error {
+                    // Linux drops an error here when it resends an O_DIRECT read, which then ends short or
+                    // with bytes unread. This sends the read to this server, whose error does arrive.
+                    FsError::Io if !writes => Status::BadLayout,
+                    other => other.into(),
+                })?;
                 let nodes = grant.routes().iter().map(|route| route.node);
                 let stateid = core.state.add_layout((client, place.file), &handle, writes, nodes, core.now);
                 Ok((grant, stateid))

@@ -61,6 +61,8 @@ for path in "f", "/run/model":
     client.run("put a sparse seek=1T oflag=seek_bytes count=1 && cold")
     client.prints("stat -c %s sparse", (1 << 40) + MIB)
     client.run("direct sparse skip=$((1024 * 1024 - 1)) | cmp - <(head -c 1M /dev/zero; head -c 1M /run/a)")
+    # Sealing drops the first segment, which was placed with the open and never written.
+    cluster.await_sealed("/sparse")
     expect(len(cluster.segments("/sparse")), 1, "segments of a sparse file")
 
 
@@ -99,8 +101,8 @@ def case_sealed_files(lab: Lab) -> None:
     client.run("same f /run/a")
     client.prints(attributes, written)
 
-    # The client still has the layouts of its first write, which sealing has fenced.
-    client.run("put a f && exec 3<f")
+    # A reader keeps its layouts throughout. The write delegation has to go, or it would keep the file open.
+    client.run("put a f && cold && exec 3<f && direct /dev/fd/3 >/dev/null")
     cluster.await_sealed("/f")
     client.run("cp /run/a /run/model")
     client.run("(for f in f /run/model; do put b $f bs=1000 seek=2000 count=300 && echo end >>$f || exit; done)")

@@ -117,7 +117,8 @@ assert sum(not name.startswith("new") for name in seen) == 600, "an entry was sk
 
     total = sum(shutil.disk_usage(node.folder).total for node in cluster.data_servers)
     size, available = map(int, client.run("df -B1 --output=size,avail . | tail -n 1").split())
-    assert 0.8 * total <= size <= total and 0 < available <= size, f"df shows {available} of {size}, not of {total}"
+    # The client rounds up to its block size.
+    assert 0.8 * total <= size < total + MIB and 0 < available <= size, f"df shows {available} of {size}, not of {total}"
     client.run("put a f && put b g")
     client.run(f"until [ $(df -B1 --output=avail . | tail -n 1) -le {available - 30 * MIB} ]; do sleep 0.5; done")
     client.prints("cold && du -m f | cut -f 1", 16)

@@ -130,6 +130,8 @@ async fn a_lost_object_is_an_error_and_never_a_hole() {
     let file = a.create("file").await;
     assert_eq!(a.read(&file, 0, 4).await, Err(Status::Io));
     assert_eq!(a.layout(&file, 0).await, Err(Status::Io));
+    let for_reading = getting_layout(file.stateid, IoMode::Read, 0);
+    assert_eq!(a.at(&file.handle, for_reading).await, Err(Status::BadLayout), "the reader asks this server");
     a.remove(&root, "file").await.unwrap();
 }
 
