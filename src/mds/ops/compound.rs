@@ -153,7 +153,8 @@ impl<'a> Compound<'a> {
             (Opcode::Sequence, _) | (_, Standing::In(_)) => Ok(()),
             (ExchangeId | CreateSession | DestroySession | BindConnToSession | DestroyClientId, _) => {
                 match self.header.count {
-                    1 => self.server.exports.admit(self.call.connection.peer()),
+                    // Linux would report NFS4ERR_PERM at this stage as an I/O error.
+                    1 => self.server.exports.admit(self.call.connection.peer()).map_err(|_| Status::Access),
                     _ => Err(Status::NotOnlyOp),
                 }
             }

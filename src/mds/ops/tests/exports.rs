@@ -34,7 +34,7 @@ async fn team(client: &Client) -> FileHandle {
 async fn an_unlisted_address_or_an_unprivileged_port_gets_no_client_id() {
     let (_cluster, ..) = with_guest(vec![export("/team")]).await;
     assert_eq!(Client::new("c", address(102, 700)).establish().await, Err(Status::Access));
-    assert_eq!(Client::new("c", address(GUEST, 1024)).establish().await, Err(Status::Perm));
+    assert_eq!(Client::new("c", address(GUEST, 1024)).establish().await, Err(Status::Access));
     assert_eq!(Client::new("c", address(GUEST, 1023)).establish().await, Ok(()));
 }
 
