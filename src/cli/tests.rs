@@ -14,7 +14,7 @@ use tokio::runtime::Runtime;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
-use super::{Command, backup, cluster, restore, serve};
+use super::{Command, backup, cluster, restore, serve, tasks};
 use crate::bench::client::{Client, Error, Intent, Options};
 use crate::config::Config;
 use crate::control::Query;
@@ -108,6 +108,7 @@ impl Site {
         match Command::parse_from(["fanfs"].iter().chain(words).chain(&options)) {
             Command::Backup(arguments) => backup::run(arguments),
             Command::Restore(arguments) => restore::run(arguments),
+            Command::Task(command) => tasks::run(command),
             _ => panic!("{words:?} is not under test"),
         }
     }
@@ -193,10 +194,17 @@ fn a_restore_keeps_newer_data_on_the_drives_and_reports_what_is_gone() {
             assert_eq!(is_intact(client, name).await, Ok(true));
         });
         until("it is deleted", || site.on_drive(&["passing"]).is_empty());
+        assert!(site.command(store, &["fsck"]).is_err(), "a file is lost");
         mds.stop();
         written.push(name);
         assert_eq!(site.on_drive(&written), written.iter().copied().collect());
     }
+
+    let mds = site.metadata_server("another");
+    site.visit(async |client| client.remove(client.root(), "deleted").await.unwrap());
+    site.command("another", &["fsck", "--discard-newer"]).unwrap();
+    until("only named data is left", || site.on_drive(&written) == ["kept", "third"].into());
+    mds.stop();
     ds.stop();
 }
 
