@@ -16,8 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from cases import availability, data, delegations, exports, locks, mounts, namespace, permissions, restarts
-from cases import servers, space, sparse, suites
+from cases import availability, data, delegations, exports, faults, locks, mounts, namespace, permissions
+from cases import restarts, servers, space, sparse, suites
 from harness.lab import SCRIPTS, Lab
 
 KERNELS = ["6.1", "6.12"]
@@ -25,7 +25,8 @@ CASE_SECONDS_MAX = 600
 LOG_LINES = 15
 # The long ones come first, so that no core is left waiting at the end.
 SUBJECTS = (
-    suites, availability, locks, restarts, sparse, data, namespace, permissions, delegations, space, exports, servers, mounts
+    *(suites, availability, faults, locks, restarts, sparse, data),
+    *(namespace, permissions, delegations, space, exports, servers, mounts),
 )
 CASES = {
     f"{module.__name__.removeprefix('cases.')}/{name.removeprefix('case_')}": function
@@ -44,6 +45,7 @@ ON_OLDEST = {
     "data/close_to_open",
     "data/lost_object_is_an_error",
     "exports/export_options",
+    "faults/copies_heal_and_move",
     "locks/silent_client_gives_way",
     "mounts/client_without_layouts",
     "mounts/versions_and_nconnect",

@@ -2,45 +2,13 @@
 
 import signal
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from harness.checks import until
-from harness.client import Client, python_command
+from harness.client import Client
 from harness.cluster import Cluster, Node
+from harness.job import job
 from harness.lab import Lab
 from harness.machines import FLOATING_HOST, Database, Machine
-
-# Makes files until told to stop, keeps count in /run/count, and at the end checks them all.
-JOB = """
-count, longest = 0, 0.0
-while not os.path.exists("/run/stop"):
-    began = time.monotonic()
-    with open(f"{folder}/new", "x") as file:
-        file.write(f"{count} " * 1000)
-        file.flush()
-        os.fsync(file.fileno())
-    os.rename(f"{folder}/new", f"{folder}/{count}")
-    count, longest = count + 1, max(longest, time.monotonic() - began)
-    with open("/run/count", "a") as progress:
-        progress.write(".")
-    time.sleep(0.1)
-open("/proc/sys/vm/drop_caches", "w").write("3")
-assert sorted(map(int, os.listdir(folder))) == list(range(count))
-assert all(open(f"{folder}/{n}").read() == f"{n} " * 1000 for n in range(count))
-print(f"{longest:.1f}")"""
-
-
-@contextmanager
-def job(lab: Lab, client: Client, fault: str) -> Iterator[None]:
-    """It is at work before the block and again after it."""
-    progress = ": >/run/count; until [ $(stat -c %s /run/count) -gt 2 ] || ! kill -0 $!; do sleep 0.2; done"
-    folder = client.run("mktemp -d -p .")
-    with client.background(python_command(f"folder = {folder!r}{JOB}")):
-        client.run(progress)
-        yield
-        client.run(progress)
-    lab.report(f"{fault}: the job paused for {client.run('cat /run/background')} s")
 
 
 def await_takeover(lab: Lab, node: Node, machine: Machine) -> None:
@@ -52,7 +20,7 @@ def await_takeover(lab: Lab, node: Node, machine: Machine) -> None:
 
 
 def case_address_moves(lab: Lab) -> None:
-    cluster, machines = Cluster(lab, data_servers=2), [Machine(lab, 1), Machine(lab, 2)]
+    cluster, machines = Cluster(lab, data_servers=2), [Machine(lab, 1).run_keepalived(), Machine(lab, 2).run_keepalived()]
     first = cluster.mds
     first.config["mds"] |= {"listen": f"{FLOATING_HOST}:2049", "store": Database.url, "lease": "15s"}
     second = Node(lab, "standby", {"mds": first.config["mds"]})

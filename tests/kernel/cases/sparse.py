@@ -46,7 +46,7 @@ def await_usage(cluster: Cluster, mebibytes: int) -> None:
 
 
 def case_holes(lab: Lab) -> None:
-    cluster = Cluster(lab).start()
+    cluster = Cluster(lab, copies=2).start()
     client = Client(lab).mount()
     extents = """
 file, at = os.open("f", os.O_RDONLY), 0
@@ -103,7 +103,7 @@ def case_reserved_space_outlasts_a_full_drive(lab: Lab) -> None:
 
 
 def case_clones(lab: Lab) -> None:
-    cluster = Cluster(lab).start()
+    cluster = Cluster(lab, copies=2).start()
     client = Client(lab).mount()
 
     client.run("head -c 15000001 /run/a >/run/model && cp /run/model f")

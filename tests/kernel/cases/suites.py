@@ -48,7 +48,7 @@ def case_pjdfstest(lab: Lab) -> None:
 
 
 def case_fsx(lab: Lab) -> None:
-    cluster = Cluster(lab).start()
+    cluster = Cluster(lab, copies=2).start()
     (lab.home / "fsx.toml").write_text(FSX)
     client = Client(lab).mount()
     command = f"{PROGRAMS}/fsx -f {lab.home}/fsx.toml -N {FSX_OPERATIONS} -S {FSX_SEED} -P /run /mnt/fsx"

@@ -4,6 +4,7 @@ import base64
 import os
 import re
 import shlex
+import signal
 import socket
 import subprocess
 from collections.abc import Iterator
@@ -21,17 +22,25 @@ COMMAND_SECONDS_MAX = 180
 class Client:
     """`agent.sh` has the shell functions that commands may use."""
 
-    def __init__(self, lab: Lab, number: int = 1) -> None:
+    def __init__(self, lab: Lab, number: int = 1, disk: Path | None = None) -> None:
+        self.interface = f"guest{number}"
         with socket.create_server((MDS_HOST, 0)) as listener:
             agent = shlex.join(["bash", str(AGENT), MDS_HOST, str(listener.getsockname()[1])])
             # No time limit of its own: it ends with the case.
             options = ["-k", lab.kernel, "-n", str(number), "-m", "1024", "-t", "0"]
+            options += ["-d", str(disk)] if disk else []
             environment = {**os.environ, "GUEST_CONSOLE": str(lab.home / f"guest{number}.log")}
-            subprocess.Popen([str(SCRIPTS / "guest"), *options, agent], env=environment)
+            command = [str(SCRIPTS / "guest"), *options, agent]
+            self.process = subprocess.Popen(command, env=environment, start_new_session=True)
             listener.settimeout(COMMAND_SECONDS_MAX)
             self.socket, self.spare_socket = listener.accept()[0], listener.accept()[0]
         self.replies = self.socket.makefile()
         self.run(f"cp {lab.home}/a {lab.home}/b /run && cd /")
+
+    def cut_power(self) -> None:
+        os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        subprocess.run(["ip", "link", "del", self.interface], check=True)
 
     def attempt(self, command: str, seconds: float = COMMAND_SECONDS_MAX) -> tuple[int, str]:
         """The exit status and the output of a command."""

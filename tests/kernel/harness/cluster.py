@@ -74,7 +74,7 @@ class Node:
 class Cluster:
     """A metadata server on the lab's first address, and data servers with one drive each on the next."""
 
-    def __init__(self, lab: Lab, data_servers: int = 3, host_format: str = "192.0.2.{}") -> None:
+    def __init__(self, lab: Lab, data_servers: int = 3, host_format: str = "192.0.2.{}", copies: int = 1) -> None:
         self.lab = lab
         (lab.home / "secret").touch(0o600)
         (lab.home / "secret").write_text(os.urandom(32).hex())
@@ -84,7 +84,7 @@ class Cluster:
             "store": "mds",
             "lease": "20s",
             "exports": [{"path": "/", "clients": [CLIENTS], "access": "rw", "root_squash": False}],
-            "policies": [{"path": "/", "stripe": STRIPE_BYTES}],
+            "policies": [{"path": "/", "stripe": STRIPE_BYTES, "copies": copies}],
         }
         self.mds = Node(lab, "mds", {"admin": f"{host}:9049", "mds": mds})
         self.data_servers = []
@@ -120,6 +120,12 @@ class Cluster:
         command = [str(self.lab.program), *words, "--json"]
         answer: Json = json.loads(subprocess.check_output(command, env=environment, timeout=60))
         return answer
+
+    def settle(self) -> None:
+        self.ask("wait", "--timeout", "55s")
+
+    def holders(self, path: str) -> list[set[str]]:
+        return [{copy["node"] for copy in segment["copies"]} for segment in self.segments(path)]
 
     def await_health(self, *wanted: str) -> None:
         until(lambda: self.ask("status")["health"] in wanted, f"health is {' or '.join(wanted)}")

@@ -43,7 +43,7 @@ class Database:
 
 
 class Machine:
-    """Runs the project's keepalived.conf. `wrapper` puts a command on it."""
+    """A network stack on a cable that can be pulled. `wrapper` puts a command on it."""
 
     def __init__(self, lab: Lab, number: int) -> None:
         self.lab = lab
@@ -59,13 +59,16 @@ class Machine:
             {ip} link set lo up; {ip} link set eth0 up; {ip} addr add {self.host}/24 dev eth0"""
         )
 
+    def run_keepalived(self) -> "Machine":
+        """With the project's keepalived.conf."""
         example = (SCRIPTS.parents[1] / "config/keepalived.conf").read_text()
-        file = lab.home / f"keepalived{number}.conf"
+        file = self.lab.home / f"keepalived-{self.port}.conf"
         file.write_text(example.replace("10.0.0.2", self.host).replace("10.0.0.1/16", f"{FLOATING_HOST}/24"))
         files = [f"--use-file={file}", f"--pid={file}.pid", f"--vrrp_pid={file}.vrrp.pid"]
         command = [*self.wrapper, "keepalived", "--vrrp", "--dont-fork", "--log-console", "--no-syslog", *files]
         with file.with_suffix(".log").open("w") as log:
             subprocess.Popen(command, stdout=log, stderr=log)
+        return self
 
     def has_the_address(self) -> bool:
         return f" {FLOATING_HOST}/" in subprocess.check_output([*self.wrapper, "ip", "-brief", "addr"], text=True)

@@ -1,0 +1,109 @@
+"""With two copies, any one data server may fail in any way. Jobs pause, and the cluster heals."""
+
+import signal
+
+from harness.checks import expect, until
+from harness.client import Client
+from harness.cluster import CLIENTS, STRIPE_BYTES, Cluster
+from harness.job import job
+from harness.lab import SAMPLE_BYTES, Lab
+from harness.machines import Machine
+
+SEGMENTS = SAMPLE_BYTES // STRIPE_BYTES
+
+
+def case_a_data_server_fails(lab: Lab) -> None:
+    cluster, machine = Cluster(lab, copies=2), Machine(lab, 1)
+    first, victim, _ = cluster.data_servers
+    victim.wrapper = machine.wrapper
+    victim.config["admin"], victim.config["ds"]["listen"] = f"{machine.host}:9049", f"{machine.host}:2050"
+    cluster.start()
+    client = Client(lab).mount()
+
+    def heal() -> None:
+        cluster.await_health("ok")
+        cluster.settle()
+
+    with job(lab, client, "a data server crashes"):
+        cluster.crash(victim)
+    cluster.start(victim)
+    heal()
+
+    with job(lab, client, "a data server hangs"):
+        victim.process.send_signal(signal.SIGSTOP)
+    victim.process.send_signal(signal.SIGCONT)
+    heal()
+
+    identity = victim.folder / "identity"
+    with job(lab, client, "a drive fails"):
+        identity.rename(lab.home / "identity")
+        until(lambda: "has failed" in str(cluster.ask("status")["warnings"]), "the drive has failed")
+    (lab.home / "identity").rename(identity)
+    cluster.restart(victim)
+
+    client.run("put a f && same f /run/a")
+    with job(lab, client, "a data server is cut off"):
+        machine.cut_off()
+        client.run("same f /run/a && put b f")
+    machine.reconnect()
+    client.run("same f /run/b")
+    heal()
+    cluster.crash(first)
+    client.run("same f /run/b")
+    cluster.expect_nothing_proxied()
+
+
+def case_copies_heal_and_move(lab: Lab) -> None:
+    cluster = Cluster(lab, data_servers=4, copies=2)
+    cluster.mds.config["mds"]["rebuild_after"] = "1s"
+    rotten, drained, dead, last = cluster.data_servers
+    rotten.config["ds"]["local_clients"] = [CLIENTS]
+    cluster.start()
+    client = Client(lab).mount()
+    client.run("put a f && put b g")
+    cluster.settle()
+
+    cluster.crash(rotten)
+    for path in (rotten.folder / "objects").glob("*/*"):
+        with path.open("r+b") as file:
+            file.seek(STRIPE_BYTES // 2)
+            file.write(b"rot")
+    cluster.start(rotten)
+    client.run("same f /run/a")
+    cluster.ask("scrub")
+
+    with client.background("until [ -e /run/stop ]; do put a g && put b g || exit; done"):
+        cluster.ask("drain", drained.name)
+        cluster.crash(drained)
+    cluster.settle()
+    cluster.crash(dead)
+    survivors = [{rotten.name, last.name}] * SEGMENTS
+    until(lambda: cluster.holders("/f") == cluster.holders("/g") == survivors, "two copies again")
+    for node in drained, dead:
+        cluster.ask("remove", node.name)
+    cluster.ask("fsck")
+    expect(cluster.ask("status")["health"], "ok", "health")
+
+    cluster.crash(last)
+    client.run("same f /run/a && same g /run/b")
+
+
+def case_power_cut(lab: Lab) -> None:
+    """Both servers run in a guest, whose kernel loses all that it had not written to its disk."""
+    image, host = lab.home / "disk.image", "192.0.2.102"
+    lab.shell(f"mkfs.ext4 -q {image} 1G")
+
+    def boot() -> Client:
+        server = Client(lab, 2, disk=image)
+        serve = f"{lab.program} serve /mnt/fanfs --listen {host} --allow {CLIENTS} >/run/log 2>&1"
+        server.run(f"mount /dev/vda /mnt && {{ {serve} & }}")
+        server.run("until grep -q 'mount -t nfs' /run/log; do kill -0 $! || exit; sleep 0.2; done")
+        return server
+
+    server = boot()
+    client = Client(lab).mount(host=host)
+    with job(lab, client, "every server loses power, and boots again"):
+        client.run("put a f && put b f count=3 && put b f bs=1000 count=7 skip=9000 seek=9000 && cp f /run/model")
+        server.cut_power()
+        boot()
+    client.run("same f /run/model")
