@@ -105,5 +105,7 @@ def case_power_cut(lab: Lab) -> None:
     with job(lab, client, "every server loses power, and boots again"):
         client.run("put a f && put b f count=3 && put b f bs=1000 count=7 skip=9000 seek=9000 && cp f /run/model")
         server.cut_power()
-        boot()
+        server = boot()
+        # A client that waits for an answer would notice only with its next keepalive.
+        client.run("stat -f .")
     client.run("same f /run/model")
