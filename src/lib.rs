@@ -4,6 +4,7 @@
 
 mod admin;
 mod bench;
+mod chance;
 mod cli;
 mod clock;
 mod config;
@@ -12,7 +13,10 @@ mod ds;
 mod layout;
 mod mds;
 mod rpc;
+#[cfg(test)]
+mod simulation;
 mod store;
+mod task;
 mod xdr;
 
 pub use cli::run;

@@ -3,11 +3,11 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use super::LEASE;
+use crate::chance::HashMap;
 use crate::rpc::net::{self, SourcePort};
 use crate::rpc::{Connection, Credential, Limits, NoService, Target};
 use crate::xdr::nfs3::{self, Procedure, Reply, Results};

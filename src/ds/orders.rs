@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{RwLock, watch};
+use tokio::sync::RwLock;
 
 use super::disk::Disk;
 use super::drive::{Drive, DriveError};
 use super::session::Session;
+use crate::chance::watch;
 use crate::control::{
     Apply, DriveReply, Handler, Link, ListObjects, ListReply, PULL_BYTES_MAX, Peers, Probe, Procedure,
     RaiseFloor, Verify,

@@ -3,12 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use foldhash::HashMap;
-use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::disk::Disk;
 use super::drive::{Drive, DriveError};
+use crate::chance::{HashMap, watch};
 use crate::control::{Complaint, Link};
 use crate::layout::{DriveId, Epoch, HandleKey, ObjectId};
 

@@ -13,12 +13,13 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::DataServer;
 use super::bay::Bay;
-pub use super::disk::memory::MemoryDisk;
+pub use super::disk::memory::{MemoryDisk, Stall};
 use super::drive::Setting;
 use super::engine::Workers;
 use super::metrics::Metrics;
 use crate::config::{Config, DsConfig};
 use crate::rpc::net::Listener;
+use crate::task;
 
 /// All small, so that short runs reach checkpoints and evictions.
 const JOURNAL_BYTES: u64 = 512 << 10;
@@ -60,7 +61,7 @@ impl SimulatedServer {
         let workers = Workers::on_this_runtime();
         let server = DataServer::assemble(config, ds, listener, bays, changed, workers, metrics);
         let stop = CancellationToken::new();
-        let running = tokio::spawn(server.clone().run(stop.clone()));
+        let running = task::spawn(server.clone().run(stop.clone()));
         Ok(Self { server, disks: disks.to_vec(), stop, running })
     }
 

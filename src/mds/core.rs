@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
 use parking_lot::MutexGuard;
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
 use super::MetadataServer;
@@ -17,6 +17,7 @@ use super::error::{FsError, Retry};
 use super::mover::Mover;
 use super::state::State;
 use super::tables::Tables;
+use crate::chance::watch;
 use crate::store::Sequence;
 
 /// How long an operation is held before its client is told to try again. Most waits are one round

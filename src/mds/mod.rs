@@ -13,12 +13,14 @@ mod error;
 mod exports;
 mod groups;
 #[cfg(test)]
-mod harness;
+pub mod harness;
 mod leadership;
 mod metrics;
 mod mover;
 mod namespace;
 mod ops;
+#[cfg(test)]
+pub mod simulated;
 mod state;
 mod tables;
 mod tasks;
@@ -33,7 +35,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::Context;
 use parking_lot::Mutex;
 use prometheus::Registry;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 
@@ -50,6 +52,7 @@ use self::mover::Mover;
 use self::state::{Callback, State};
 use self::tables::{Table, Tables};
 use self::volume::Volume;
+use crate::chance::watch;
 use crate::clock;
 use crate::config::{Healing, MdsConfig};
 use crate::layout::{HandleKey, Rule, Secret};

@@ -6,10 +6,10 @@
 use std::mem;
 
 use bytes::Bytes;
-use foldhash::HashSet;
 use tracing::error;
 
 use super::error::FsError;
+use crate::chance::HashSet;
 use crate::store::{Commits, Sequence, Store, StoreError};
 use crate::xdr::Xdr;
 

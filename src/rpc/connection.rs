@@ -6,7 +6,6 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 
-use foldhash::HashMap;
 use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -19,6 +18,8 @@ use super::limits::CALLS_IN_FLIGHT_MAX;
 use super::net::{Ends, Stream};
 use super::writer::Message;
 use super::{Limits, RecordKeys, Rejection, Service, Target};
+use crate::chance::HashMap;
+use crate::task;
 use crate::xdr::rpc::{AUTH_TOO_WEAK, Acceptance, Denial, ReplyHeader};
 use crate::xdr::{Decoder, Encoder, XdrError};
 
@@ -106,14 +107,14 @@ impl Connection {
             driver: AtomicWaker::new(),
             call_slots: Semaphore::new(CALLS_IN_FLIGHT_MAX),
             // Servers with a duplicate request cache remember xids across connections.
-            next_xid: AtomicU32::new(rand::random()),
+            next_xid: AtomicU32::new(crate::chance::random()),
             is_closed: AtomicBool::new(false),
             closed: CancellationToken::new(),
         }));
         match limits.admit() {
             Some(place) => {
                 let driver = Driver::new(connection.clone(), socket, service, &limits, keys);
-                tokio::spawn(async move {
+                task::spawn(async move {
                     driver.run().await;
                     drop(place);
                 });

@@ -32,6 +32,7 @@ use super::service::Reservation;
 use super::watchdog::Watchdog;
 use super::writer::{Message, Writer};
 use super::{Call, Connection, Limits, RecordKeys, Rejection, Service, Target};
+use crate::task;
 use crate::xdr::rpc::{Acceptance, Direction, Envelope, HeaderError, ReplyHeader};
 use crate::xdr::{Decoder, Encoder, Xdr, XdrError};
 
@@ -327,7 +328,7 @@ impl<Socket: AsyncRead + AsyncWrite + Unpin, S: Service> Driver<Socket, S> {
         self.running_calls += 1;
         self.connection.0.mailbox.lock().running_calls += 1;
         let connection = self.connection.clone();
-        tokio::spawn(async move {
+        task::spawn(async move {
             let outcome = call.await;
             drop(charge);
             connection.finish_call(reply(xid, outcome, &reservation));

@@ -23,6 +23,8 @@ pub struct Commits(Arc<Shared>);
 struct Shared {
     queue: Mutex<Queue>,
     has_work: Condvar,
+    #[cfg(test)]
+    queued: tokio::sync::Notify,
     /// Changes only under `queue`'s lock, so that a waiter cannot miss its commit.
     durable: AtomicU64,
     backlog_bytes: AtomicUsize,
@@ -124,7 +126,15 @@ impl Commits {
         self.0.backlog_bytes.fetch_add(bytes, Ordering::AcqRel);
         drop(queue);
         self.0.has_work.notify_one();
+        #[cfg(test)]
+        self.0.queued.notify_one();
         unit
+    }
+
+    /// For whoever commits in place of a thread.
+    #[cfg(test)]
+    pub async fn queued(&self) {
+        self.0.queued.notified().await;
     }
 
     /// Waits up to `timeout` for a unit. False once the store is closed and nothing is queued.

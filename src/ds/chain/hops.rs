@@ -9,12 +9,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, timeout};
 use xxhash_rust::xxh3::xxh3_128;
 
+use crate::chance::HashMap;
 use crate::control::{FIRST_BYTE, LEASE, Link, Locate, call_nfs3, handshake};
 use crate::layout::{COPIES_MAX, DriveId, Secret};
 use crate::rpc::net::{self, SourcePort, Stream};

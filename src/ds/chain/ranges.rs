@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::pin::pin;
 
-use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use crate::chance::HashMap;
 use crate::layout::ObjectId;
 
 /// As large as the number of calls in flight.

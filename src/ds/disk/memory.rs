@@ -179,6 +179,26 @@ impl MemoryDisk {
         state.names.get(name).map(|&inode| state.inodes[inode].cached.clone())
     }
 
+    /// The names of the objects' files.
+    pub fn objects(&self) -> Vec<String> {
+        self.state().names.keys().filter(|name| name.starts_with("objects/")).cloned().collect()
+    }
+
+    /// Makes a file behind the drive's back.
+    pub fn plant(&self, name: &str, bytes: &[u8]) {
+        let state = &mut *self.state();
+        state.names.insert(name.to_owned(), state.inodes.len());
+        state.durable_names.insert(name.to_owned(), state.inodes.len());
+        state.inodes.push(Inode { cached: bytes.to_vec(), durable: bytes.to_vec(), ..Inode::default() });
+    }
+
+    /// Removes a file behind the drive's back.
+    pub fn unlink(&self, name: &str) {
+        let state = &mut *self.state();
+        state.names.remove(name);
+        state.durable_names.remove(name);
+    }
+
     /// Changes a file behind the drive's back.
     pub fn tamper(&self, name: &str, change: impl FnOnce(&mut Vec<u8>)) {
         let state = &mut *self.state();

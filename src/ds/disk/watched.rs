@@ -88,7 +88,7 @@ impl<T: Send + 'static> Drop for Underway<'_, T> {
             && self.given_up.is_cancelled()
             && let Ok(runtime) = Handle::try_current()
         {
-            runtime.spawn(change);
+            crate::task::spawn_on(&runtime, change);
         }
     }
 }

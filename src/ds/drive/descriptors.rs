@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
 use hashlink::LinkedHashMap;
 use parking_lot::Mutex;
 
 use super::sums::Sums;
+use crate::chance::HashMap;
 use crate::layout::ObjectId;
 
 #[derive(Clone)]

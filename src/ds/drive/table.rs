@@ -5,9 +5,9 @@
 //! the drive's floor rises to refuse those older handles. Their holders then fetch new ones.
 
 use bytes::Bytes;
-use foldhash::{HashMap, HashSet};
 
 use super::sums::Change;
+use crate::chance::{HashMap, HashSet};
 use crate::ds::journal::{Blocks, Entry, Record, Redo};
 use crate::layout::{Epoch, ObjectId};
 

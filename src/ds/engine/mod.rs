@@ -88,7 +88,7 @@ impl Workers {
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         if let Some(worker) = self.workers.iter().min_by_key(|worker| Arc::strong_count(&worker.load)) {
             let (load, stop) = (worker.load.clone(), self.stop.token().clone());
-            worker.runtime.spawn(async move {
+            crate::task::spawn_on(&worker.runtime, async move {
                 stop.run_until_cancelled(task).await;
                 drop(load);
             });

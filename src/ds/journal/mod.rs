@@ -17,13 +17,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use prometheus::IntCounter;
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
 
 use self::frame::{Area, BLOCK_BYTES, frame_bytes};
 pub use self::frame::{Mark, Shape};
 pub use self::load::{End, load};
 pub use self::record::{Blocks, Entry, Record, Redo};
 use super::disk::{Disk, Durability};
+use crate::chance::watch;
 use crate::xdr::Encoder;
 
 /// Up to here, writing data twice costs less than syncing a file for each write.

@@ -17,15 +17,15 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use foldhash::{HashSet, HashSetExt};
 use ipnet::IpNet;
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
 use tokio::time::Instant;
 
 pub use self::duty::Duty;
 pub use self::intents::Fence;
 use super::error::FsError;
 use super::tables::{Table, Tables};
+use crate::chance::{HashSet, watch};
 use crate::control::{Advertised, DriveCondition, DriveReport, DriveUuid, HEARTBEAT_INTERVAL, LEASE, Link};
 use crate::layout::{DriveId, Epoch, Term};
 use crate::xdr::xdr_struct;
@@ -254,7 +254,7 @@ impl Cluster {
 
     /// The space of the drives that serve, each file system counted once.
     pub fn capacity(&self, now: Instant) -> Capacity {
-        let mut counted = HashSet::new();
+        let mut counted = HashSet::default();
         let reports = self.serving_drives(now).map(|(_, report)| report);
         reports.filter(|report| counted.insert(report.filesystem)).fold(Capacity::default(), |sum, report| {
             Capacity {

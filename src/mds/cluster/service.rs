@@ -13,6 +13,7 @@ use crate::mds::core::Core;
 use crate::mds::data::Phase;
 use crate::mds::error::FsError;
 use crate::rpc::Rejection;
+use crate::task;
 use crate::xdr::{Decoder, Encoder};
 
 impl Handler for MetadataServer {
@@ -75,11 +76,12 @@ impl MetadataServer {
             .map_err(|_| Rejection::SystemError)?;
         if let JoinReply::Accepted { drives, floor, .. } = &reply {
             for &drive in drives.iter() {
-                tokio::spawn(self.clone().carry_intents(drive, link.clone()));
+                task::spawn(self.clone().carry_intents(drive, link.clone()));
             }
             let floor = *floor;
-            tokio::spawn(async move {
+            task::spawn(async move {
                 tokio::select! {
+                    biased;
                     () = link.connection().closed() => {}
                     _ = self.raise_floor(&link, floor) => link.connection().close(),
                 }

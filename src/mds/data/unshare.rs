@@ -7,13 +7,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use foldhash::HashMap;
 use futures_util::future::join_all;
 use futures_util::{FutureExt, StreamExt};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::{Object, Phase, Replica, Segment, Standing};
+use crate::chance::HashMap;
 use crate::layout::{FileId, SegmentIndex};
 use crate::mds::MetadataServer;
 use crate::mds::core::Core;

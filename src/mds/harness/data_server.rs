@@ -232,10 +232,6 @@ impl DataServer {
     pub fn probe_count(&self) -> usize {
         self.0.lock().probes
     }
-
-    pub(super) fn drive(&self) -> DriveId {
-        self.0.lock().id.unwrap()
-    }
 }
 
 impl Handler for DataServer {

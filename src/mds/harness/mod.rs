@@ -15,13 +15,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use prometheus::Registry;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 pub use self::calls::*;
-pub use self::client::{Callback, Client, Delegated};
+pub use self::client::{Callback, Client, Delegated, limits};
 pub use self::data_server::DataServer;
 pub use self::request::{Request, Results};
 use super::MetadataServer;
@@ -38,14 +37,14 @@ pub const LEASE: Duration = Duration::from_secs(15);
 pub const SECOND: Duration = Duration::from_secs(1);
 pub const SEGMENT_BYTES: u64 = 2 << 20;
 const COMMIT_INTERVAL: Duration = Duration::from_millis(50);
-const NFS_ADDRESS: SocketAddr = address(1, 2049);
-const CONTROL_ADDRESS: SocketAddr = address(1, 9049);
+pub const NFS_ADDRESS: SocketAddr = address(1, 2049);
+pub const CONTROL_ADDRESS: SocketAddr = address(1, 9049);
 
 pub const fn address(host: u8, port: u16) -> SocketAddr {
     SocketAddr::new(IpAddr::V4(Ipv4Addr::new(127, 0, 0, host)), port)
 }
 
-fn secret() -> Secret {
+pub fn secret() -> Secret {
     Secret::from_text(&[b's'; Secret::BYTES_MIN]).unwrap()
 }
 
@@ -81,7 +80,7 @@ struct Process {
 impl Process {
     async fn start(disk: &MemoryDisk, config: &MdsConfig, commits: Commits) -> Self {
         let store = if commits == Commits::AtOnce { disk.open() } else { disk.open_manual() };
-        let (server, mut tasks) = (Self::load(store, config).await, JoinSet::new());
+        let (server, mut tasks) = (MetadataServer::in_memory(store, config, &secret()), JoinSet::new());
         let (links, commits_held) = (Arc::new(Mutex::new(Vec::new())), Arc::new(AtomicBool::new(false)));
         let running =
             server.clone().run(Listener::bind(NFS_ADDRESS).await.unwrap(), CancellationToken::new());
@@ -106,14 +105,6 @@ impl Process {
             });
         }
         Self { server, tasks, links, commits_held }
-    }
-
-    /// What `MetadataServer::open` does, for a store that has no thread to commit for it.
-    async fn load(store: crate::store::Store, config: &MdsConfig) -> Arc<MetadataServer> {
-        let server = MetadataServer::on_store(store, config, &secret(), &Registry::new()).unwrap();
-        server.lock().tables.commit_queued();
-        server.commits.flush().await.unwrap();
-        server
     }
 
     fn assert_running(&mut self) {
@@ -195,26 +186,10 @@ impl Cluster {
     pub async fn assert_empty(&mut self) {
         sleep(LEASE + 2 * SECOND).await;
         self.process.assert_running();
+        let mut left = self.process.server.leftovers();
         let core = &mut *self.process.server.lock();
-        let mut left: Vec<_> = core.state.census().chain(core.state.index_census()).collect();
-        for (name, table, permanent) in [
-            ("stored inodes", Table::Inode, 1),
-            ("stored names", Table::Name, 0),
-            ("stored listings", Table::Listing, 0),
-            ("stored attributes", Table::Xattr, 0),
-            ("stored segments", Table::Segment, 0),
-            ("stored objects", Table::Object, 0),
-            ("stored copies", Table::Holding, 0),
-            ("stored chores", Table::Chore, 0),
-            ("stored unsealed files", Table::Unsealed, 0),
-            ("stored orphans", Table::Orphan, 0),
-            ("stored intents", Table::Intent, 0),
-            ("stored clients", Table::Client, 0),
-        ] {
-            left.push((name, core.tables.row_count(table) - permanent));
-        }
-        left.push(("counted files", core.tables.counters().unwrap().files as usize - 1));
-        left.push(("counted bytes", core.tables.drive_usage(self.data.drive()).unwrap().bytes as usize));
+        left.extend(core.state.census().chain(core.state.index_census()));
+        left.push(("stored clients", core.tables.row_count(Table::Client)));
         left.push(("objects", self.data.object_count()));
         left.retain(|&(_, count)| count > 0);
         assert_eq!(left, []);

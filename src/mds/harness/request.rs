@@ -34,7 +34,7 @@ impl Request {
         self
     }
 
-    pub(super) fn encode(&self) -> Encoder {
+    pub fn encode(&self) -> Encoder {
         let mut out =
             Encoder::of(&CompoundArgs { tag: Opaque::default(), minor_version: 2, count: self.count });
         out.raw(&Bytes::copy_from_slice(&self.operations));
@@ -51,7 +51,7 @@ pub struct Results {
 }
 
 impl Results {
-    pub(super) fn new(mut reply: Decoder) -> Self {
+    pub fn new(mut reply: Decoder) -> Self {
         let CompoundReply { status, count, .. } = reply.get().unwrap();
         Self { status, count, rest: reply }
     }

@@ -17,7 +17,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use foldhash::HashMap;
 use futures_util::FutureExt;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use tokio::sync::Notify;
@@ -30,6 +29,7 @@ use super::MetadataServer;
 use super::cluster::Duty;
 use super::core::Core;
 use super::error::FsError;
+use crate::chance::HashMap;
 use crate::layout::{DriveId, ObjectId};
 
 /// Objects in the background at a time. As many again may hold up writers.

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use foldhash::HashMap;
 use tokio::time::{Instant, sleep};
 
+use crate::chance::HashMap;
 use crate::layout::{DriveId, ObjectId};
 use crate::mds::MetadataServer;
 use crate::mds::cluster::NodeId;

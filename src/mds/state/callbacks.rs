@@ -174,8 +174,9 @@ impl MetadataServer {
         let mut running = tokio::task::JoinSet::new();
         loop {
             tokio::select! {
-                Some(callback) = queue.recv() => drop(running.spawn(self.clone().deliver(callback))),
+                biased;
                 Some(_) = running.join_next() => {}
+                Some(callback) = queue.recv() => drop(running.spawn(self.clone().deliver(callback))),
                 else => return,
             }
         }

@@ -3,13 +3,13 @@
 use std::net::IpAddr;
 
 use bytes::Bytes;
-use foldhash::HashSet;
 use hashlink::LruCache;
 use tokio::time::Instant;
 use tracing::warn;
 
 use super::holdings::{Serial, Tally};
 use super::{CLIENTS_MAX, State};
+use crate::chance::HashSet;
 use crate::layout::FileId;
 use crate::mds::cluster::Fence;
 use crate::mds::core::Core;

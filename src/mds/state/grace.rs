@@ -7,12 +7,12 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use foldhash::HashSet;
 use tokio::time::Instant;
 use tracing::info;
 
 use super::State;
 use super::clients::Client;
+use crate::chance::HashSet;
 use crate::layout::{FileId, Term};
 use crate::mds::core::Core;
 use crate::mds::error::FsError;

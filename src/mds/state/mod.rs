@@ -19,7 +19,6 @@ mod slots;
 use std::time::Duration;
 
 use bytes::Bytes;
-use foldhash::HashMap;
 use hashlink::LruCache;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::Instant;
@@ -37,6 +36,7 @@ pub use self::sessions::{Request, Sequenced, Turn};
 use super::error::FsError;
 use super::tables::Tables;
 use super::volume::Volume;
+use crate::chance::{HashMap, HashSet};
 use crate::layout::{FileId, Term};
 use crate::rpc::LogLimit;
 use crate::store::Sequence;
@@ -66,11 +66,11 @@ pub struct State {
     files: HashMap<FileId, FileState>,
     tally: Tally,
     /// The files that someone waits to lock.
-    awaited: foldhash::HashSet<FileId>,
+    awaited: HashSet<FileId>,
     /// At least as many as there are; each sweep makes it exact.
     waiter_count: usize,
     /// The delegations that have been recalled. A sweep drops those that are gone.
-    recalled: foldhash::HashSet<Serial>,
+    recalled: HashSet<Serial>,
     /// When each file's delegation was last recalled.
     contended: LruCache<FileId, Instant>,
     layouts_swept_at: Instant,

@@ -228,7 +228,7 @@ impl Core {
         }
         let (owner, confirmed) = (client.owner.clone(), client.confirmed);
         let (fore, back) = self.state.negotiate(asked)?;
-        let id = SessionId(rand::random());
+        let id = SessionId(crate::chance::random());
         let channel = BackChannel::new(id, minor_version, &back);
         channel.redirect(asked.callback_program, &asked.callback_security)?;
         if !confirmed {

@@ -4,9 +4,9 @@
 //! for the inodes and objects that have not changed since the start.
 
 use anyhow::ensure;
-use foldhash::{HashMap, HashSet};
 
 use super::Meter;
+use crate::chance::{HashMap, HashSet};
 use crate::control::reports::TaskReport;
 use crate::layout::{FileId, ObjectId};
 use crate::mds::MetadataServer;

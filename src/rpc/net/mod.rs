@@ -137,7 +137,7 @@ pub enum SourcePort {
 pub async fn connect(address: SocketAddr, source: SourcePort) -> io::Result<Stream> {
     #[cfg(test)]
     if let Some(network) = memory::Network::current() {
-        return network.connect(address, source);
+        return network.connect(address, source).await;
     }
     if source == SourcePort::Privileged {
         match connect_privileged(address).await {
@@ -268,7 +268,7 @@ impl Socket<TcpStream> {
         Pin::new(match self {
             Self::Tcp(socket) => socket as &mut dyn Duplex,
             #[cfg(test)]
-            Self::Memory(pipe) => pipe.get_mut(),
+            Self::Memory(pipe) => pipe,
         })
     }
 }

@@ -1,0 +1,110 @@
+//! The metadata server on a store in memory and on the caller's runtime, for simulations.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use prometheus::Registry;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use super::MetadataServer;
+use super::cluster::Duty;
+use super::core::Core;
+use super::tables::Table;
+use crate::config::MdsConfig;
+use crate::control::Link;
+use crate::control::reports::StatusReport;
+use crate::layout::{ObjectId, Secret};
+use crate::rpc::net::Listener;
+use crate::store::Store;
+use crate::{chance, task};
+
+impl MetadataServer {
+    /// What `open` does, for a store that has no thread to commit for it.
+    pub fn in_memory(store: Store, config: &MdsConfig, secret: &Secret) -> Arc<Self> {
+        let server = Self::on_store(store, config, secret, &Registry::new()).unwrap();
+        server.lock().tables.commit_queued();
+        server
+    }
+
+    /// Serves both ports until its process is killed, which loses what is not yet committed.
+    pub async fn simulate(
+        self: Arc<Self>,
+        nfs: SocketAddr,
+        admin: SocketAddr,
+        secret: Secret,
+        commit_ms_max: u64,
+    ) {
+        let (nfs, admin) = (Listener::bind(nfs).await.unwrap(), Listener::bind(admin).await.unwrap());
+        let admit = async {
+            loop {
+                let (stream, secret, server) = (admin.accept().await, secret.clone(), self.clone());
+                task::spawn(async move { Link::accept(stream, &secret, server).await.is_ok() });
+            }
+        };
+        let commit = async {
+            loop {
+                self.commits.queued().await;
+                sleep(Duration::from_millis(chance::within(0..=commit_ms_max))).await;
+                self.lock().tables.commit_queued();
+            }
+        };
+        tokio::select! {
+            biased;
+            ended = self.clone().run(nfs, CancellationToken::new()) => panic!("the server has stopped: {ended:?}"),
+            () = admit => {}
+            () = commit => {}
+        }
+    }
+
+    /// At this very moment, and true after a crash too.
+    pub fn durable_status(&self) -> StatusReport {
+        let status = self.transact(Core::status).0.unwrap();
+        self.lock().tables.commit_queued();
+        status
+    }
+
+    pub fn is_in_grace(&self) -> bool {
+        self.lock().state.in_grace()
+    }
+
+    /// What the store holds beyond an empty volume.
+    pub fn leftovers(&self) -> Vec<(&'static str, usize)> {
+        let core = &mut *self.lock();
+        let mut left = Vec::new();
+        for (name, table, permanent) in [
+            ("stored inodes", Table::Inode, 1),
+            ("stored names", Table::Name, 0),
+            ("stored listings", Table::Listing, 0),
+            ("stored attributes", Table::Xattr, 0),
+            ("stored segments", Table::Segment, 0),
+            ("stored objects", Table::Object, 0),
+            ("stored copies", Table::Holding, 0),
+            ("stored chores", Table::Chore, 0),
+            ("stored unsealed files", Table::Unsealed, 0),
+            ("stored orphans", Table::Orphan, 0),
+            ("stored intents", Table::Intent, 0),
+        ] {
+            left.push((name, core.tables.row_count(table) - permanent));
+        }
+        left.push(("counted files", core.tables.counters().unwrap().files as usize - 1));
+        for drive in core.cluster.drives_with(|_: Duty| true) {
+            left.push(("counted bytes", core.tables.drive_usage(drive).unwrap().bytes as usize));
+        }
+        left.retain(|&(_, count)| count > 0);
+        left
+    }
+
+    /// Damages the store: every object claims `references`.
+    pub fn miscount_references(&self, references: u64) {
+        let miscount = |core: &mut Core| {
+            let objects = core.tables.objects_after(ObjectId::default(), usize::MAX)?;
+            objects.into_iter().try_for_each(|mut object| {
+                object.references = references;
+                core.put_object(&mut object).map(drop)
+            })
+        };
+        self.transact(miscount).0.unwrap();
+    }
+}

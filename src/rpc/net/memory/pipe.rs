@@ -1,0 +1,150 @@
+//! One end of a connection in memory.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::io::{self, ErrorKind};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
+
+use bytes::{Buf, BytesMut};
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::time::{Sleep, sleep};
+
+use super::{Network, Path};
+use crate::chance;
+
+const WINDOW_BYTES: usize = 256 << 10;
+
+/// One direction.
+#[derive(Default)]
+pub(super) struct Flow {
+    bytes: BytesMut,
+    has_ended: bool,
+    is_unread: bool,
+    reader: Option<Waker>,
+    writer: Option<Waker>,
+    /// Of the next delivery, once it has been drawn.
+    delay: Option<Pin<Box<Sleep>>>,
+}
+
+impl Flow {
+    pub fn wake(&mut self) {
+        [self.reader.take(), self.writer.take()].into_iter().flatten().for_each(Waker::wake);
+    }
+
+    pub fn reset(&mut self) {
+        (self.bytes, self.has_ended, self.is_unread) = (BytesMut::new(), true, true);
+        self.wake();
+    }
+}
+
+pub struct Pipe {
+    network: Network,
+    /// Of what it sends.
+    path: Path,
+    incoming: Arc<Mutex<Flow>>,
+    outgoing: Arc<Mutex<Flow>>,
+}
+
+impl fmt::Debug for Pipe {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.path.fmt(out)
+    }
+}
+
+impl Pipe {
+    pub(super) fn pair(network: &Network, (from, to): Path) -> (Self, Self) {
+        let (there, back) = (Arc::default(), Arc::default());
+        let flows = &mut network.0.lock().flows;
+        flows.retain(|(_, flow)| flow.strong_count() > 0);
+        flows.extend([((from, to), Arc::downgrade(&there)), ((to, from), Arc::downgrade(&back))]);
+        let end = |path, incoming, outgoing| Self { network: network.clone(), path, incoming, outgoing };
+        (end((from, to), back.clone(), there.clone()), end((to, from), there, back))
+    }
+
+    /// Ready once there are bytes to read, or the end.
+    fn poll_arrival(&self, context: &mut Context) -> Poll<()> {
+        let (network, flow) = (self.network.0.lock(), &mut *self.incoming.lock());
+        if flow.bytes.is_empty() && !flow.has_ended || network.drops(self.path) {
+            flow.reader = Some(context.waker().clone());
+            return Poll::Pending;
+        }
+        if flow.delay.is_none() && network.delay_ms_max > 0 && chance::one_in(2) {
+            flow.delay =
+                Some(Box::pin(sleep(Duration::from_millis(chance::within(1..=network.delay_ms_max)))));
+        }
+        flow.delay.as_mut().map_or(Poll::Ready(()), |delay| delay.as_mut().poll(context))
+    }
+
+    pub async fn peek(&self) -> io::Result<Option<u8>> {
+        poll_fn(|context| self.poll_arrival(context)).await;
+        Ok(self.incoming.lock().bytes.first().copied())
+    }
+
+    fn end_sending(&self) {
+        let flow = &mut *self.outgoing.lock();
+        flow.has_ended = true;
+        flow.wake();
+    }
+}
+
+impl Drop for Pipe {
+    fn drop(&mut self) {
+        self.end_sending();
+        self.incoming.lock().reset();
+    }
+}
+
+impl AsyncRead for Pipe {
+    fn poll_read(self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        ready!(self.poll_arrival(context));
+        let (network, flow) = (&mut *self.network.0.lock(), &mut *self.incoming.lock());
+        let count = flow.bytes.len().min(buffer.remaining());
+        buffer.put_slice(&flow.bytes[..count]);
+        flow.bytes.advance(count);
+        flow.delay = None;
+        flow.writer.take().into_iter().for_each(Waker::wake);
+        *network.delivered_bytes.entry((self.path.1, self.path.0)).or_default() += count as u64;
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Pipe {
+    fn poll_write(self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(context, &[io::IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        context: &mut Context,
+        slices: &[io::IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        let (is_dropped, flow) = (self.network.0.lock().drops(self.path), &mut *self.outgoing.lock());
+        if flow.is_unread {
+            let count = slices.iter().map(|slice| slice.len()).sum();
+            return Poll::Ready(if is_dropped { Ok(count) } else { Err(ErrorKind::BrokenPipe.into()) });
+        }
+        let before = flow.bytes.len();
+        if before == WINDOW_BYTES {
+            flow.writer = Some(context.waker().clone());
+            return Poll::Pending;
+        }
+        for slice in slices {
+            flow.bytes.extend_from_slice(&slice[..slice.len().min(WINDOW_BYTES - flow.bytes.len())]);
+        }
+        flow.reader.take().into_iter().for_each(Waker::wake);
+        Poll::Ready(Ok(flow.bytes.len() - before))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        self.end_sending();
+        Poll::Ready(Ok(()))
+    }
+}

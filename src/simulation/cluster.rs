@@ -1,0 +1,215 @@
+//! The servers, their machines and what can be done to those. Doing a thing twice is doing it once.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use prometheus::Registry;
+use tokio::time::sleep;
+use tracing::info;
+
+use super::network;
+use crate::chance;
+use crate::config::{Config, DsConfig, Engine, Healing, MdsConfig, StoreLocation};
+use crate::ds::simulated::{MemoryDisk, SimulatedServer};
+use crate::layout::{NamespacePath, Rule, Stripe};
+use crate::mds::MetadataServer;
+use crate::mds::harness::{CONTROL_ADDRESS, NFS_ADDRESS, SECOND, SEGMENT_BYTES, address, export, secret};
+use crate::store;
+use crate::task::Process;
+
+pub const LEASE: Duration = Duration::from_secs(90);
+pub const REBUILD_AFTER: Duration = Duration::from_secs(10);
+const FIRST_NODE: u8 = 10;
+
+/// The last byte of a machine's address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Host(pub u8);
+
+impl Host {
+    pub const METADATA: Self = Self(1);
+    pub const ADMIN: Self = Self(200);
+
+    pub const fn client(number: u8) -> Self {
+        Self(100 + number)
+    }
+
+    pub fn at(self, port: u16) -> SocketAddr {
+        address(self.0, port)
+    }
+
+    pub fn ip(self) -> IpAddr {
+        self.at(0).ip()
+    }
+
+    pub fn name(self) -> String {
+        self.0.to_string()
+    }
+}
+
+pub fn rule(path: &str, copies: u32, min_copies: u32) -> Rule {
+    Rule {
+        path: NamespacePath::parse(path.as_bytes()).unwrap(),
+        stripe: Stripe::from_bytes(SEGMENT_BYTES),
+        copies: Some(copies),
+        min_copies: Some(min_copies),
+    }
+}
+
+struct Node {
+    config: DsConfig,
+    disks: Vec<MemoryDisk>,
+}
+
+pub struct Cluster {
+    /// Takes effect when the metadata server next starts.
+    pub config: RefCell<MdsConfig>,
+    pub commit_ms_max: u64,
+    store: store::MemoryDisk,
+    metadata: RefCell<Option<Arc<MetadataServer>>>,
+    nodes: RefCell<BTreeMap<Host, Node>>,
+    next_node: Cell<u8>,
+    running: RefCell<BTreeMap<Host, Process>>,
+}
+
+impl Cluster {
+    /// Nothing runs yet.
+    pub fn new(policy: Rule) -> Self {
+        let config = MdsConfig {
+            listen: NFS_ADDRESS,
+            store: StoreLocation::Folder(Default::default()),
+            lease: LEASE,
+            exports: vec![export("/")],
+            policies: vec![policy],
+            cache_bytes: 0,
+            healing: Healing { rebuild_after: REBUILD_AFTER, scrub_every: None, ..Healing::default() },
+        };
+        Self {
+            config: config.into(),
+            commit_ms_max: 2,
+            store: Default::default(),
+            metadata: Default::default(),
+            nodes: Default::default(),
+            next_node: FIRST_NODE.into(),
+            running: Default::default(),
+        }
+    }
+
+    /// Starts a new data server.
+    pub fn add_node(&self, drive_count: usize, configure: impl FnOnce(&mut DsConfig)) -> Host {
+        let host = Host(self.next_node.replace(self.next_node.get() + 1));
+        let mut config = DsConfig {
+            listen: host.at(2050),
+            advertise: None,
+            join: vec![CONTROL_ADDRESS.to_string()],
+            drives: (0..drive_count).map(|number| format!("/drive{number}").into()).collect(),
+            engine: Engine::Auto,
+            failure_domain: None,
+            local_clients: Vec::new(),
+        };
+        configure(&mut config);
+        let disks = (0..drive_count).map(|_| MemoryDisk::new(chance::random())).collect();
+        self.nodes.borrow_mut().insert(host, Node { config, disks });
+        self.start(host);
+        host
+    }
+
+    pub fn nodes(&self) -> Vec<Host> {
+        self.nodes.borrow().keys().copied().collect()
+    }
+
+    pub fn disks(&self, node: Host) -> Vec<MemoryDisk> {
+        self.nodes.borrow()[&node].disks.clone()
+    }
+
+    /// The metadata server, which must be running.
+    pub fn metadata(&self) -> Arc<MetadataServer> {
+        self.metadata.borrow().clone().expect("the metadata server runs")
+    }
+
+    /// Undoes a crash or a power cut.
+    pub fn start(&self, host: Host) {
+        network().set_unplugged(host.ip(), false);
+        if self.running.borrow().contains_key(&host) {
+            return;
+        }
+        info!("{host:?} starts");
+        let process = Process::on(host.ip());
+        // The last process lets go of its ports and disks meanwhile.
+        let loading = sleep(SECOND / 100);
+        if host == Host::METADATA {
+            let server =
+                MetadataServer::in_memory(self.store.open_manual(), &self.config.borrow(), &secret());
+            self.metadata.replace(Some(server.clone()));
+            let serving = server.simulate(NFS_ADDRESS, CONTROL_ADDRESS, secret(), self.commit_ms_max);
+            process.spawn(async {
+                loading.await;
+                serving.await
+            });
+        } else {
+            let config =
+                Config { name: host.name(), secret: secret(), admin: host.at(9049), mds: None, ds: None };
+            let (ds, disks) = (self.nodes.borrow()[&host].config.clone(), self.disks(host));
+            process.spawn(async move {
+                loading.await;
+                let _server = SimulatedServer::start(&config, &ds, &disks, &Registry::new()).await.unwrap();
+                std::future::pending::<()>().await
+            });
+        }
+        self.running.borrow_mut().insert(host, process);
+    }
+
+    /// As SIGKILL: its connections close, and its page cache stays.
+    pub fn crash(&self, host: Host) {
+        let Some(process) = self.running.borrow_mut().remove(&host) else { return };
+        info!("{host:?} is killed");
+        process.kill();
+        if host == Host::METADATA {
+            self.metadata.take();
+        }
+    }
+
+    /// It falls silent, and its disks drop or tear what was not synced.
+    pub fn cut_power(&self, host: Host) {
+        info!("{host:?} loses power");
+        self.crash(host);
+        network().set_unplugged(host.ip(), true);
+        network().reset(host.ip());
+        self.nodes
+            .borrow()
+            .get(&host)
+            .into_iter()
+            .flat_map(|node| &node.disks)
+            .for_each(MemoryDisk::cut_power);
+    }
+
+    /// It never comes back, and nor do its disks.
+    pub fn destroy(&self, node: Host) {
+        self.cut_power(node);
+        self.nodes.borrow_mut().remove(&node);
+    }
+
+    pub fn set_frozen(&self, host: Host, is_frozen: bool) {
+        self.running.borrow().get(&host).inspect(|it| if is_frozen { it.freeze() } else { it.thaw() });
+    }
+
+    pub fn restart(&self, host: Host) {
+        self.crash(host);
+        self.start(host);
+    }
+
+    /// For the name of each object's file, the nodes and disks that have one.
+    pub fn objects(&self) -> BTreeMap<String, Vec<(Host, MemoryDisk)>> {
+        let mut objects = BTreeMap::<_, Vec<_>>::new();
+        for (&host, node) in self.nodes.borrow().iter() {
+            for disk in &node.disks {
+                disk.objects()
+                    .into_iter()
+                    .for_each(|it| objects.entry(it).or_default().push((host, disk.clone())));
+            }
+        }
+        objects
+    }
+}

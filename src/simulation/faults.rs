@@ -1,0 +1,220 @@
+//! What goes wrong, in episodes. A storm overlaps faults that destroy nothing that was synced. The other episodes
+//! begin in a healthy cluster and leave one good copy of everything, so none excuses an error.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::time::{Instant, sleep, timeout};
+use tracing::info;
+
+use super::admin::{self, FSCK, drives_of};
+use super::cluster::{Cluster, Host};
+use super::{network, sleep_up_to};
+use crate::chance::{one_in, pick, within};
+use crate::control::Task;
+use crate::ds::simulated::{MemoryDisk, Stall};
+use crate::mds::harness::SECOND;
+
+/// For the loss of one node or drive.
+pub const PAUSE_MAX: Duration = Duration::from_secs(15);
+const STORM_FAULTS_MAX: usize = 6;
+const NODES_MAX: usize = 6;
+
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    Crash(Host),
+    PowerCut(Host),
+    Hang(Host),
+    Unplugged(Host),
+    Cut(Host, Host),
+    Reset(Host),
+    Blackout,
+    SlowNetwork,
+    /// Too briefly for the drive to be given up.
+    SlowDisk(Host),
+    HungDisk(Host),
+    FailedSync(Host),
+    Drain(Host),
+    Join,
+    Audit,
+}
+
+pub struct Faults<'a> {
+    pub cluster: &'a Cluster,
+    pub clients: Vec<Host>,
+    pub copies: usize,
+    pub delay_ms_max: u64,
+    /// Set while nothing is wrong but the loss of one node or drive.
+    pub one_loss_since: Cell<Option<Instant>>,
+}
+
+/// Damages one copy of an object behind its drive's back.
+pub fn damage(disk: &MemoryDisk, name: &str) {
+    let Some(length) = disk.contents(name).map(|bytes| bytes.len()).filter(|&length| length > 0) else {
+        return;
+    };
+    let (kind, at) = (within(0..4), within(0..length));
+    info!("{name} is damaged in way {kind} at {at:#x}");
+    match kind {
+        0 => disk.rot(name, at),
+        1 => disk.tamper(name, |bytes| bytes[at] ^= 1),
+        2 => disk.make_unreadable(name, at),
+        _ => disk.unlink(name),
+    }
+}
+
+impl Faults<'_> {
+    pub async fn episode(&self) {
+        match if self.copies > 1 { within(0..10) } else { 0 } {
+            0..5 => self.storm().await,
+            5..8 => self.lose_one().await,
+            8 => self.rot().await,
+            _ => self.lose_all_but_one_copy().await,
+        }
+    }
+
+    async fn suffer(&self, fault: Fault, time: Duration) {
+        info!("FAULT {fault:?} for {time:?}");
+        let (cluster, network) = (self.cluster, network());
+        let set = async |change: &dyn Fn(bool)| {
+            change(true);
+            sleep(time).await;
+            change(false);
+        };
+        let outage = async |hosts: &[Host], stop: fn(&Cluster, Host)| {
+            hosts.iter().for_each(|&host| stop(cluster, host));
+            sleep(time).await;
+            for &host in hosts {
+                cluster.start(host);
+                sleep_up_to(time / 4).await;
+            }
+        };
+        match fault {
+            Fault::Crash(host) => outage(&[host], Cluster::crash).await,
+            Fault::PowerCut(host) => outage(&[host], Cluster::cut_power).await,
+            Fault::Blackout => {
+                let mut hosts = cluster.nodes();
+                hosts.insert(within(0..=hosts.len()), Host::METADATA);
+                outage(&hosts, Cluster::cut_power).await;
+            }
+            Fault::Hang(host) => set(&|is_on| cluster.set_frozen(host, is_on)).await,
+            Fault::Unplugged(host) => set(&|is_on| network.set_unplugged(host.ip(), is_on)).await,
+            Fault::Cut(one, other) => set(&|is_on| network.set_cut(one.ip(), other.ip(), is_on)).await,
+            Fault::Reset(host) => network.reset(host.ip()),
+            Fault::SlowNetwork => {
+                set(&|is_on| network.set_delay_ms_max(if is_on { 400 } else { self.delay_ms_max })).await;
+            }
+            Fault::SlowDisk(node) | Fault::HungDisk(node) => {
+                let disk = pick(&cluster.disks(node));
+                let stall = match fault {
+                    Fault::SlowDisk(_) => pick(&[Stall::Syncs, Stall::SyncedWrites, Stall::Everything]),
+                    _ => pick(&[Stall::SyncedWrites, Stall::Everything]),
+                };
+                set(&|is_on| disk.state().stall = if is_on { stall } else { Stall::Nothing }).await;
+            }
+            Fault::FailedSync(node) => {
+                let disk = pick(&cluster.disks(node));
+                set(&|is_on| disk.state().fails_a_sync = is_on).await;
+                cluster.cut_power(node);
+                cluster.start(node);
+            }
+            // Other faults may interrupt these, so their outcome says nothing.
+            Fault::Drain(node) => _ = timeout(time, admin::attempt(Task::Drain(drives_of(node)))).await,
+            Fault::Audit => {
+                _ = timeout(time, admin::attempt(pick(&[FSCK, Task::Scrub, admin::wait("/")]))).await
+            }
+            Fault::Join if cluster.nodes().len() < NODES_MAX => _ = cluster.add_node(1, |_| {}),
+            Fault::Join => {}
+        }
+    }
+
+    async fn storm(&self) {
+        let nodes = self.cluster.nodes();
+        let any_fault = || {
+            let (node, client) = (pick(&nodes), pick(&self.clients));
+            let server = if one_in(4) { Host::METADATA } else { node };
+            match within(0..20) {
+                0..3 => Fault::Crash(server),
+                3..7 => Fault::PowerCut(server),
+                7 => Fault::Hang(server),
+                8 => Fault::Unplugged(server),
+                9..11 => Fault::Cut(node, pick(&nodes)),
+                11 => Fault::Cut(node, Host::METADATA),
+                12 => Fault::Cut(server, client),
+                13 => Fault::Reset(pick(&[server, client])),
+                14 => Fault::Blackout,
+                15 => Fault::SlowNetwork,
+                16 => Fault::SlowDisk(node),
+                17 => Fault::Drain(node),
+                18 => Fault::Join,
+                _ => Fault::Audit,
+            }
+        };
+        let faults: Vec<_> = (0..within(1..=STORM_FAULTS_MAX)).map(|_| any_fault()).collect();
+        join_all(faults.iter().map(|&fault| async move {
+            sleep_up_to(5 * SECOND).await;
+            let longest_ms = if let Fault::SlowDisk(_) = fault { 2000 } else { pick(&[100, 3000, 9000]) };
+            self.suffer(fault, Duration::from_millis(within(0..longest_ms))).await;
+        }))
+        .await;
+        for fault in faults {
+            // It may not have joined yet, and then nothing was drained.
+            while let Fault::Drain(node) = fault
+                && admin::attempt(Task::Undrain(drives_of(node)))
+                    .await
+                    .is_err_and(|it| !it.contains("no node"))
+            {
+                sleep(SECOND).await;
+            }
+        }
+    }
+
+    /// For longer than a job may pause.
+    async fn lose_one(&self) {
+        self.cluster.until_healthy().await;
+        let node = pick(&self.cluster.nodes());
+        let kinds = [
+            Fault::Crash,
+            Fault::PowerCut,
+            Fault::Hang,
+            Fault::Unplugged,
+            Fault::HungDisk,
+            Fault::FailedSync,
+        ];
+        self.one_loss_since.set(Some(Instant::now()));
+        self.suffer(pick(&kinds)(node), PAUSE_MAX + 2 * SECOND).await;
+        self.cluster.until_healthy().await;
+        sleep(SECOND).await;
+        self.one_loss_since.set(None);
+        self.cluster.until_healthy().await;
+    }
+
+    async fn rot(&self) {
+        self.cluster.until_healthy().await;
+        let victim = pick(&self.cluster.nodes());
+        for disk in self.cluster.disks(victim) {
+            disk.objects().into_iter().filter(|_| one_in(2)).for_each(|name| damage(&disk, &name));
+        }
+        sleep_up_to(3 * SECOND).await;
+        admin::attempt(Task::Scrub).await.unwrap();
+    }
+
+    async fn lose_all_but_one_copy(&self) {
+        self.cluster.until_healthy().await;
+        let mut lost = Vec::new();
+        for _ in 1..self.copies {
+            lost.push(pick(&self.cluster.nodes()));
+            self.cluster.destroy(lost[lost.len() - 1]);
+        }
+        if one_in(3) {
+            sleep_up_to(5 * SECOND).await;
+            self.suffer(Fault::Blackout, SECOND).await;
+        }
+        sleep(4 * SECOND).await;
+        lost.iter().for_each(|_| _ = self.cluster.add_node(1, |_| {}));
+        for node in lost {
+            admin::attempt(Task::Remove { drives: drives_of(node), lose_data: false }).await.unwrap();
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! One rule to a test.
+
+mod copies;
+mod integrity;
+mod mover;
+mod tasks;
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use tokio::time::sleep;
+
+use super::admin::{self, placement};
+use super::client::{Machine, Route};
+use super::cluster::{Cluster, Host, REBUILD_AFTER, rule};
+use super::{network, simulate, until};
+use crate::control::LEASE;
+use crate::layout::Rule;
+use crate::mds::harness::SECOND;
+use crate::xdr::nfs4::{Stability, Status};
+
+const FILE_BYTES: usize = 32 << 10;
+
+/// A cluster with one client.
+struct Site {
+    cluster: Cluster,
+    machine: Arc<Machine>,
+}
+
+impl Deref for Site {
+    type Target = Cluster;
+
+    fn deref(&self) -> &Cluster {
+        &self.cluster
+    }
+}
+
+fn scenario(test: impl AsyncFnOnce()) {
+    simulate(0, test());
+}
+
+/// Differs between paths, and has no zeros.
+fn contents(path: &str) -> Vec<u8> {
+    vec![path.bytes().fold(0, u8::wrapping_add) | 1; FILE_BYTES]
+}
+
+impl Site {
+    async fn start(node_count: usize, policy: Rule) -> Self {
+        Self::around(Cluster::new(policy), node_count).await
+    }
+
+    /// The mover copies one file a second on each node.
+    async fn slow(node_count: usize, policies: &[Rule]) -> Self {
+        let mut cluster = Cluster::new(rule("/", 2, 1));
+        cluster.config.get_mut().healing.move_rate = FILE_BYTES as u64;
+        cluster.config.get_mut().policies.extend_from_slice(policies);
+        Self::around(cluster, node_count).await
+    }
+
+    async fn around(cluster: Cluster, node_count: usize) -> Self {
+        cluster.start(Host::METADATA);
+        (0..node_count).for_each(|_| _ = cluster.add_node(1, |_| {}));
+        cluster.until_healthy().await;
+        Self { cluster, machine: Machine::mount(Host::client(0), Route::Layouts) }
+    }
+
+    async fn write(&self, path: &str) {
+        let file = self.machine.open(path).await;
+        file.write(0, &contents(path), Stability::Unstable).await;
+        file.close().await;
+    }
+
+    /// Files in `folder` that are sealed and in place.
+    async fn fill(&self, folder: &str, count: usize) -> Vec<String> {
+        let paths: Vec<_> = (0..count).map(|number| format!("{folder}/{number}")).collect();
+        for path in &paths {
+            self.write(path).await;
+        }
+        admin::run(admin::wait("/")).await;
+        paths
+    }
+
+    /// Whether it holds what `write` wrote.
+    async fn read(&self, path: &str) -> Result<(), Status> {
+        let file = self.machine.open(path).await;
+        let read = file.read(0, 2 * FILE_BYTES).await;
+        file.close().await;
+        read.map(|data| assert!(data == contents(path), "{path} has changed"))
+    }
+
+    async fn assert_intact(&self, paths: &[String]) {
+        for path in paths {
+            assert_eq!(self.read(path).await, Ok(()), "{path}");
+        }
+    }
+
+    fn object_count(&self, node: Host) -> usize {
+        self.disks(node).iter().map(|disk| disk.objects().len()).sum()
+    }
+
+    /// How many files' worth of bytes the data servers have sent each other.
+    fn files_sent(&self) -> usize {
+        let is_node = |ip| (Host::METADATA.ip() < ip) && ip < Host::client(0).ip();
+        network().delivered_bytes(|from, to| is_node(from) && is_node(to)) as usize / FILE_BYTES
+    }
+
+    /// Returns once its lease has run out.
+    async fn lose(&self, node: Host) {
+        self.cut_power(node);
+        sleep(LEASE + SECOND).await;
+    }
+
+    async fn until_short_of_copies(&self, is_wanted: impl Fn(u64) -> bool) {
+        until(|| {
+            Some(self.status().segments.short_of_copies).filter(|&it| !is_wanted(it)).map_or(Ok(()), Err)
+        })
+        .await;
+    }
+}
+
+/// Of a file with one segment.
+async fn holders(path: &str) -> Vec<Host> {
+    placement(path).await.remove(0)
+}

@@ -1,0 +1,99 @@
+//! Rebuilding, rebalancing and following policies.
+
+use tokio::time::Instant;
+
+use super::*;
+
+#[test]
+fn nothing_is_rebuilt_before_rebuild_after() {
+    scenario(async || {
+        let site = Site::start(3, rule("/", 2, 1)).await;
+        site.fill("", 6).await;
+        let (node, before) = (site.nodes()[0], site.files_sent());
+        let held = site.object_count(node);
+        site.cut_power(node);
+        sleep(REBUILD_AFTER).await;
+        assert_eq!(site.files_sent(), before);
+        sleep(LEASE + SECOND).await;
+        assert!(held > 0 && site.files_sent() == before + held);
+    });
+}
+
+#[test]
+fn a_rebuild_resumes_after_a_restart() {
+    scenario(async || {
+        let site = Site::slow(2, &[]).await;
+        let paths = site.fill("", 12).await;
+        site.destroy(site.nodes()[0]);
+        sleep(REBUILD_AFTER - SECOND).await;
+        let (fresh, before) = (site.add_node(1, |_| {}), site.files_sent());
+        site.until_short_of_copies(|count| (1..=6).contains(&count)).await;
+        site.restart(Host::METADATA);
+        until(|| Some(site.object_count(fresh)).filter(|&count| count < 12).map_or(Ok(()), Err)).await;
+        site.until_short_of_copies(|count| count == 0).await;
+        assert!((12..=13).contains(&(site.files_sent() - before)));
+        site.lose(site.nodes()[0]).await;
+        site.assert_intact(&paths).await;
+    });
+}
+
+#[test]
+fn a_rebuild_keeps_to_move_rate() {
+    scenario(async || {
+        let site = Site::slow(2, &[]).await;
+        site.fill("", 12).await;
+        site.destroy(site.nodes()[0]);
+        sleep(2 * REBUILD_AFTER).await;
+        let began = Instant::now();
+        site.add_node(1, |_| {});
+        site.until_short_of_copies(|count| count == 0).await;
+        assert!((11 * SECOND..14 * SECOND).contains(&began.elapsed()), "{:?}", began.elapsed());
+    });
+}
+
+#[test]
+fn a_new_node_gets_its_share_and_no_more() {
+    scenario(async || {
+        let site = Site::start(3, rule("/", 2, 1)).await;
+        let (paths, before) = (site.fill("", 24).await, site.files_sent());
+        site.add_node(1, |_| {});
+        sleep(10 * SECOND).await;
+        site.assert_sound(2).await;
+        let counts: Vec<_> = site.nodes().into_iter().map(|node| site.object_count(node)).collect();
+        assert!(counts.iter().all(|count| (10..=14).contains(count)), "{counts:?}");
+        assert!(site.files_sent() - before <= 14);
+        site.assert_intact(&paths).await;
+    });
+}
+
+#[test]
+fn a_changed_policy_applies_to_files_that_exist() {
+    scenario(async || {
+        let site = Site::start(3, rule("/", 2, 1)).await;
+        site.machine.make_folder("/deep").await;
+        let paths = site.fill("/deep", 3).await;
+        for copies in [3, 1] {
+            site.config.borrow_mut().policies = vec![rule("/", copies, 1)];
+            site.restart(Host::METADATA);
+            sleep(SECOND).await;
+            site.assert_sound(copies as usize).await;
+        }
+        site.assert_intact(&paths).await;
+    });
+}
+
+#[test]
+fn a_rename_applies_the_policy_of_the_new_path() {
+    scenario(async || {
+        let site = Site::slow(3, &[rule("/three", 3, 1)]).await;
+        for folder in ["/three", "/folder"] {
+            site.machine.make_folder(folder).await;
+        }
+        site.fill("/folder", 1).await;
+        site.fill("/three", 1).await;
+        site.machine.rename("/folder", "/three/folder").await;
+        site.machine.rename("/three/0", "/0").await;
+        admin::run(admin::wait("/")).await;
+        assert_eq!((holders("/three/folder/0").await.len(), holders("/0").await.len()), (3, 2));
+    });
+}

@@ -1,0 +1,148 @@
+//! `drain`, `undrain`, `remove` and `wait`.
+
+use tokio::time::timeout;
+
+use super::admin::{attempt, drives_of, run, wait};
+use super::*;
+use crate::control::Task;
+use crate::control::reports::{Health, NodeState};
+
+fn remove(node: Host, lose_data: bool) -> Task {
+    Task::Remove { drives: drives_of(node), lose_data }
+}
+
+#[test]
+fn a_drain_empties_a_node_and_holds_until_undrain() {
+    scenario(async || {
+        let site = Site::start(3, rule("/", 2, 1)).await;
+        let (paths, node) = (site.fill("", 6).await, site.nodes()[0]);
+        run(Task::Drain(drives_of(node))).await;
+        site.restart(Host::METADATA);
+        site.restart(node);
+        site.machine.make_folder("/later").await;
+        site.fill("/later", 6).await;
+        site.assert_sound(2).await;
+        assert_eq!((site.object_count(node), site.status().nodes[0].state), (0, NodeState::Draining));
+        run(Task::Undrain(drives_of(node))).await;
+        sleep(5 * SECOND).await;
+        assert!(site.object_count(node) >= 6);
+        site.assert_intact(&paths).await;
+    });
+}
+
+#[test]
+fn a_drain_moves_a_file_that_is_being_written() {
+    scenario(async || {
+        let site = Site::start(3, rule("/", 2, 1)).await;
+        let (file, data) = (site.machine.open("/file").await, contents("/file"));
+        file.write(0, &data[..100], Stability::Unstable).await;
+        let head = holders("/file").await[0];
+        run(Task::Drain(drives_of(head))).await;
+        site.lose(head).await;
+        file.write(100, &data[100..], Stability::Unstable).await;
+        file.close().await;
+        assert_eq!((site.read("/file").await, holders("/file").await.len()), (Ok(()), 2));
+    });
+}
+
+#[test]
+fn a_drain_with_nowhere_to_go_fails_and_drops_nothing() {
+    scenario(async || {
+        let site = Site::start(2, rule("/", 2, 1)).await;
+        site.fill("", 3).await;
+        let report = attempt(Task::Drain(drives_of(site.nodes()[0]))).await.unwrap();
+        assert!(
+            !report.succeeded && report.findings[0].starts_with("3 segments cannot be moved"),
+            "{report:?}"
+        );
+        site.add_node(1, |_| {});
+        sleep(5 * SECOND).await;
+        assert_eq!(site.nodes().into_iter().map(|it| site.object_count(it)).collect::<Vec<_>>(), [0, 3, 3]);
+    });
+}
+
+#[test]
+fn a_node_in_service_cannot_be_removed() {
+    scenario(async || {
+        let site = Site::start(2, rule("/", 2, 1)).await;
+        assert!(attempt(remove(site.nodes()[0], true)).await.unwrap_err().contains("still in service"));
+    });
+}
+
+#[test]
+fn removing_a_dead_node_rebuilds_its_copies_at_once() {
+    scenario(async || {
+        let mut cluster = Cluster::new(rule("/", 2, 1));
+        cluster.config.get_mut().healing.rebuild_after = 3600 * SECOND;
+        let site = Site::around(cluster, 3).await;
+        let (paths, node) = (site.fill("", 6).await, site.nodes()[0]);
+        site.destroy(node);
+        sleep(2 * SECOND).await;
+        run(remove(node, false)).await;
+        assert_eq!((site.status().health, site.status().nodes.len()), (Health::Ok, 2));
+        site.assert_sound(2).await;
+        site.assert_intact(&paths).await;
+    });
+}
+
+#[test]
+fn last_copies_are_given_up_only_with_lose_data() {
+    scenario(async || {
+        let site = Site::start(2, rule("/", 1, 1)).await;
+        let path = &site.fill("", 1).await[0];
+        let node = holders(path).await[0];
+        site.lose(node).await;
+        assert!(attempt(remove(node, false)).await.unwrap_err().contains("the only copies of 1 segments"));
+        assert!(!attempt(remove(node, true)).await.unwrap().succeeded);
+        assert_eq!(site.read(path).await, Err(Status::Io));
+        site.machine.remove(path).await;
+        site.destroy(node);
+        site.assert_empty().await;
+        site.until_healthy().await;
+    });
+}
+
+#[test]
+fn a_removed_node_that_returns_serves_nothing() {
+    scenario(async || {
+        let site = Site::start(3, rule("/", 2, 1)).await;
+        let (paths, node) = (site.fill("", 6).await, site.nodes()[0]);
+        site.lose(node).await;
+        run(remove(node, false)).await;
+        site.cluster.start(node);
+        sleep(5 * SECOND).await;
+        assert_eq!(site.status().nodes.len(), 2);
+        site.assert_intact(&paths).await;
+        assert!(
+            network().delivered_bytes(|from, to| (from, to) == (node.ip(), site.machine.host.ip())) < 4096
+        );
+    });
+}
+
+#[test]
+fn wait_returns_once_the_files_below_its_path_have_their_copies() {
+    scenario(async || {
+        let site = Site::slow(1, &[rule("/one", 1, 1)]).await;
+        site.machine.make_folder("/one").await;
+        site.write("/one/file").await;
+        site.write("/file").await;
+        run(wait("/one")).await;
+        for path in ["/", "/file"] {
+            assert!(timeout(20 * SECOND, attempt(wait(path))).await.is_err(), "{path}");
+        }
+        site.add_node(1, |_| {});
+        run(wait("/")).await;
+        assert_eq!(holders("/file").await.len(), 2);
+    });
+}
+
+#[test]
+fn wait_skips_a_file_that_is_open_for_writing() {
+    scenario(async || {
+        let site = Site::start(1, rule("/", 2, 1)).await;
+        site.machine.open("/file").await.write(0, b"busy", Stability::Unstable).await;
+        run(wait("/")).await;
+        run(wait("/file")).await;
+        assert_eq!(site.status().segments.short_of_copies, 1);
+    });
+}

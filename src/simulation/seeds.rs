@@ -1,0 +1,142 @@
+//! Random clusters, jobs and faults. Each run follows from its seed.
+
+use std::cell::Cell;
+use std::panic::catch_unwind;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::time::Instant;
+use tracing::info;
+
+use super::client::{Machine, Route};
+use super::cluster::{Cluster, Host, rule};
+use super::faults::{Faults, PAUSE_MAX, damage};
+use super::job::Job;
+use super::{network, simulate, sleep_up_to};
+use crate::chance::{one_in, pick, within};
+use crate::mds::harness::SECOND;
+use crate::xdr::nfs4::Status;
+
+const QUICK_SEEDS: u64 = 16;
+const JOBS: usize = 3;
+
+#[derive(Debug, Default, PartialEq, Eq)]
+struct Tally {
+    steps: u64,
+    time: Duration,
+    network_bytes: u64,
+    /// During the loss of one node or drive.
+    longest_pause: Duration,
+}
+
+fn any_cluster(copies: u32) -> Cluster {
+    let node_count = copies + within(0..=2);
+    let mut cluster = Cluster::new(rule("/", copies, within(1..=copies.min(node_count - 1).max(1))));
+    cluster.commit_ms_max = pick(&[1, 5, 50]);
+    let healing = &mut cluster.config.get_mut().healing;
+    healing.rebuild_after = pick(&[1, 8, 300]) * SECOND;
+    healing.move_rate = pick(&[256 << 10, 256 << 20]);
+    healing.scrub_every = one_in(4).then_some(20 * SECOND);
+    info!(
+        "{node_count} nodes, {:?}, {:?}",
+        cluster.config.borrow().policies,
+        cluster.config.borrow().healing
+    );
+    cluster.start(Host::METADATA);
+    (0..node_count).for_each(|_| _ = cluster.add_node(pick(&[1, 1, 2]), |_| {}));
+    cluster
+}
+
+/// Works in bursts, with rests in which files are sealed and moved.
+async fn work(job: &mut Job, faults: &Faults<'_>, is_over: &Cell<bool>) -> Tally {
+    let mut tally = Tally::default();
+    while !is_over.get() {
+        let (began, loss) = (Instant::now(), faults.one_loss_since.get());
+        job.step().await;
+        tally.steps += 1;
+        if loss.is_some() && faults.one_loss_since.get() == loss {
+            tally.longest_pause = tally.longest_pause.max(began.elapsed());
+            assert!(began.elapsed() < PAUSE_MAX, "a job paused for {:?}", began.elapsed());
+        }
+        sleep_up_to(if one_in(40) { 8 * SECOND } else { pick(&[0, 10, 600]) * SECOND / 1000 }).await;
+    }
+    tally
+}
+
+async fn run() -> Tally {
+    let (began, copies, delay_ms_max) = (Instant::now(), pick(&[1, 2, 2, 2, 3, 3]), pick(&[0, 2, 20]));
+    network().set_delay_ms_max(delay_ms_max);
+    let cluster = any_cluster(copies);
+    let routes = [Route::Layouts, pick(&[Route::Layouts, Route::Layouts, Route::Proxy])];
+    let machines: Vec<_> =
+        (0..).zip(routes).map(|(it, route)| Machine::mount(Host::client(it), route)).collect();
+    let mut jobs: Vec<_> = (0..JOBS).map(|number| Job::new(number, &machines)).collect();
+
+    let (clients, copies) = (machines.iter().map(|machine| machine.host).collect(), copies as usize);
+    let faults = Faults { cluster: &cluster, clients, copies, delay_ms_max, one_loss_since: Cell::new(None) };
+    let is_over = Cell::new(false);
+    let trouble = async {
+        sleep_up_to(3 * SECOND).await;
+        for _ in 0..within(1..=3) {
+            faults.episode().await;
+        }
+        is_over.set(true);
+    };
+    let working = join_all(jobs.iter_mut().map(|job| work(job, &faults, &is_over)));
+    let ((), tallies) = tokio::join!(biased; trouble, working);
+
+    for job in &mut jobs {
+        assert_eq!(job.read_back().await, []);
+    }
+    cluster.assert_sound(copies).await;
+    if one_in(4) {
+        // With no good copy left, the only wrong answer is wrong bytes.
+        for (name, holders) in cluster.objects() {
+            holders.iter().filter(|_| !one_in(4)).for_each(|(_, disk)| damage(disk, &name));
+        }
+        for job in &mut jobs {
+            assert!(job.read_back().await.iter().all(|&error| error == Status::Io));
+        }
+    }
+    for job in &jobs {
+        job.remove_files().await;
+    }
+    cluster.assert_empty().await;
+    Tally {
+        steps: tallies.iter().map(|tally| tally.steps).sum(),
+        time: began.elapsed(),
+        network_bytes: network().delivered_bytes(|_, _| true),
+        longest_pause: tallies.iter().map(|tally| tally.longest_pause).max().unwrap(),
+    }
+}
+
+/// `FANFS_SEED=17` runs that seed, `FANFS_SEEDS=1000` that many, and both together that many from there.
+#[test]
+fn the_promises_hold_under_random_faults() {
+    let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
+    let first = number("FANFS_SEED");
+    let count = number("FANFS_SEEDS").unwrap_or(if first.is_some() { 1 } else { QUICK_SEEDS });
+    let (mut total, mut failed) = (Tally::default(), Vec::new());
+    for seed in (first.unwrap_or(0)..).take(count as usize) {
+        let Ok(tally) = catch_unwind(|| simulate(seed, run())) else {
+            eprintln!("to run this case alone, set FANFS_SEED={seed}");
+            failed.push(seed);
+            continue;
+        };
+        total = Tally {
+            steps: total.steps + tally.steps,
+            time: total.time + tally.time,
+            network_bytes: total.network_bytes + tally.network_bytes,
+            longest_pause: total.longest_pause.max(tally.longest_pause),
+        };
+    }
+    println!("{count} seeds: {total:?}");
+    assert!(failed.is_empty(), "{} seeds failed: {failed:?}", failed.len());
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    for seed in [1, 2] {
+        assert_eq!(simulate(seed, run()), simulate(seed, run()));
+    }
+}
