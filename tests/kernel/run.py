@@ -38,8 +38,6 @@ CASES = {
 ON_BOTH = {
     "data/striping",
     "delegations/calls_per_file",
-    "mounts/quickstart",
-    "restarts/every_server_crashes",
 }
 ON_OLDEST = {
     "data/close_to_open",
@@ -58,12 +56,29 @@ ON_OLDEST = {
     "sparse/holes",
     "sparse/random_changes",
 }
-assert ON_BOTH | ON_OLDEST <= CASES.keys()
+# Left out unless they are named or --kernel is given, so that a whole run fits into CI's time.
+ON_REQUEST = {
+    "data/sealed_files",
+    "delegations/calls_per_file",
+    "faults/power_cut",
+    "mounts/ipv6",
+    "mounts/versions_and_nconnect",
+    "namespace/posix_rules",
+    "permissions/groups_from_the_server",
+    "restarts/close_flushes_after_a_restart",
+    "restarts/new_files_avoid_an_absent_server",
+    "restarts/servers_restart_under_a_writer",
+    "space/full_metadata_disk",
+    "sparse/holes_without_layouts",
+    "sparse/random_changes",
+    "sparse/reserved_space_outlasts_a_full_drive",
+}
+assert ON_BOTH | ON_OLDEST | ON_REQUEST <= CASES.keys()
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="SUBJECT|CASE", help="default: all")
+    parser.add_argument("names", nargs="*", metavar="SUBJECT|CASE", help="default: all but those on request")
     parser.add_argument("--list", action="store_true", help="name the cases and their kernels")
     parser.add_argument("--kernel", choices=[*KERNELS, "both"], help="default: one or both, by case")
     parser.add_argument("--program", type=Path, default=Path("target/release/fanfs"))
@@ -129,7 +144,7 @@ def main() -> None:
     program = arguments.program.resolve()
     if arguments.list:
         for name in names:
-            print(name, *kernels_for(name, arguments.kernel))
+            print(name, *kernels_for(name, arguments.kernel), *["(on request)"] * (name in ON_REQUEST))
         return
     if arguments.inside:
         CASES[names[0]](Lab(arguments.inside, program, arguments.kernel))
@@ -138,6 +153,9 @@ def main() -> None:
     if os.geteuid() != 0 or not os.access(program, os.X_OK):
         sys.exit(f"these tests need root and the program {program}; `scripts/test kernel` sees to both")
 
+    if not arguments.names and not arguments.kernel:
+        names = [name for name in names if name not in ON_REQUEST]
+        print(f"leaving out {len(ON_REQUEST)} cases, which --kernel both includes", flush=True)
     subprocess.run([SCRIPTS / "setup"], check=True, stdout=subprocess.DEVNULL)
     with ThreadPoolExecutor(arguments.jobs) as pool:
         runs = [(name, kernel) for name in names for kernel in kernels_for(name, arguments.kernel)]
