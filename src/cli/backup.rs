@@ -83,7 +83,9 @@ async fn copy(
 }
 
 fn publish(out: &File, partial: &Path, file: &Path) -> anyhow::Result<()> {
-    out.sync_all().and_then(|()| fs::rename(partial, file)).context("cannot write")?;
+    // A rename would replace a file that has appeared meanwhile, and NFS has no rename that does not.
+    out.sync_all().and_then(|()| fs::hard_link(partial, file)).context("cannot write")?;
+    fs::remove_file(partial).context("cannot write")?;
     let folder = std::path::absolute(file)?.with_file_name("");
     File::open(folder).and_then(|folder| folder.sync_all()).context("cannot sync the folder")
 }

@@ -23,7 +23,8 @@ const READS_IN_FLIGHT_MAX: usize = 4;
 impl From<DriveError> for Outcome {
     fn from(error: DriveError) -> Self {
         match error {
-            DriveError::Fenced => Self::Again,
+            // The next heartbeat reports the failure, and another copy takes over.
+            DriveError::Fenced | DriveError::Failed => Self::Again,
             DriveError::Full => Self::Full,
             other if other.is_damage() => Self::Damaged,
             other => failed(other),

@@ -30,6 +30,9 @@ xdr_struct! {
         pub restored_at: Timestamp,
         /// Objects that have not changed since an earlier term may differ from their records.
         pub term: Term,
+        /// Until `fsck` has compared the records with the drives, the mover leaves those objects alone: a copy
+        /// that it would drop or overwrite may have become the only one.
+        pub is_checked: bool,
         /// Until an admin has had them deleted.
         pub keeps_orphans: bool,
         pub first_drive: DriveId,
@@ -97,9 +100,10 @@ impl Tables {
         Ok(self.restored()?.is_some_and(|restored| restored.keeps_orphans))
     }
 
-    pub fn forget_restore(&mut self) -> Result<(), FsError> {
+    pub fn note_checked(&mut self, orphans_are_gone: bool) -> Result<(), FsError> {
         if let Some(restored) = self.restored()? {
-            self.put(&Table::Restored.key(), &Restored { keeps_orphans: false, ..restored });
+            let keeps_orphans = restored.keeps_orphans && !orphans_are_gone;
+            self.put(&Table::Restored.key(), &Restored { is_checked: true, keeps_orphans, ..restored });
         }
         Ok(())
     }
@@ -119,8 +123,14 @@ impl Tables {
         self.put(&Table::Counters.key(), &Counters { last_file: serial, last_object: serial, ..counters });
 
         let first_drive = DriveId((age.as_secs() / SECONDS_PER_TERM) as u32);
-        let restored =
-            Restored { backup_taken_at, restored_at: now.into(), term, keeps_orphans: true, first_drive };
+        let restored = Restored {
+            backup_taken_at,
+            restored_at: now.into(),
+            term,
+            is_checked: false,
+            keeps_orphans: true,
+            first_drive,
+        };
         self.put(&Table::Restored.key(), &restored);
         Ok(())
     }

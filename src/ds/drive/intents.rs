@@ -188,7 +188,7 @@ impl<D: Disk> Drive<D> {
             cut.map_err(|error| self.fail(&format!("cannot cut object {object}"), error))?;
         }
         if let Some((zeroing, guarded)) = plan {
-            self.follow_intent(slot, guarded, zeroing, length).await;
+            self.follow_intent(slot, guarded, zeroing, length).await?;
         }
         self.sync(object, slot, file).await
     }
@@ -208,7 +208,7 @@ impl<D: Disk> Drive<D> {
                 if let Some(guarded) = found.guarded(object) {
                     let zeroing = self.plan_zeroing(&guarded, range.clone()).await?;
                     self.announce(&guarded, &range).await?;
-                    self.follow_intent(slot, guarded, zeroing, u64::MAX).await;
+                    self.follow_intent(slot, guarded, zeroing, u64::MAX).await?;
                 }
                 let punched = self.disk.punch(file, range).await;
                 punched.map_err(|error| self.fail(&format!("cannot punch object {object}"), error))?;
@@ -226,18 +226,23 @@ impl<D: Disk> Drive<D> {
         Guarded { object, mut sums, .. }: Guarded<D::File>,
         zeroing: Zeroing,
         length_max: u64,
-    ) {
+    ) -> Result<(), DriveError> {
         let mut followed = zeroing.apply(&self.disk, &mut sums).await;
         if followed.is_ok() && length_max < sums.length() {
             followed = sums.shrink(&self.disk, length_max).await;
         }
         *slot.sums.lock() = match self.count_damage(followed) {
             Ok(()) => Checksums::Sound(sums),
+            // That says nothing about the object. The restart sums the range again.
+            Err(DriveError::Io(error)) if is_shortage(&error) => {
+                return Err(self.fail(&format!("cannot change the checksums of object {object}"), error));
+            }
             Err(error) => {
                 tracing::warn!("the checksums of object {object} cannot be changed: {error}");
                 Checksums::Damaged
             }
         };
+        Ok(())
     }
 
     async fn delete(&self, object: ObjectId, slot: &Slot<D::File>, epoch: Epoch) -> Result<(), DriveError> {

@@ -33,7 +33,9 @@ impl Cluster {
 
     /// Whether a copy on it protects the data.
     pub fn counts(&self, drive: DriveId) -> bool {
-        self.drives.get(&drive).is_some_and(|drive| !drive.is_given_up && drive.record.duty != Duty::Removed)
+        self.drives
+            .get(&drive)
+            .is_some_and(|drive| !drive.record.is_given_up && drive.record.duty != Duty::Removed)
     }
 
     /// Whether a copy on it may stay.
@@ -80,11 +82,11 @@ impl Cluster {
                     drive.served_at = now;
                     false
                 }
-                Reach::Unsure => drive.is_given_up,
-                Reach::Away => drive.is_given_up || now >= drive.served_at + rebuild_after,
+                Reach::Unsure => drive.record.is_given_up,
+                Reach::Away => drive.record.is_given_up || now >= drive.served_at + rebuild_after,
                 Reach::Failed => true,
             };
-            if std::mem::replace(&mut drive.is_given_up, is_given_up) == is_given_up {
+            if std::mem::replace(&mut drive.record.is_given_up, is_given_up) == is_given_up {
                 continue;
             }
             changed = true;
@@ -94,9 +96,8 @@ impl Cluster {
             } else {
                 info!("{} serves again", self.describe(id));
             }
-            if self.duty(id) == Duty::Active {
-                self.set_duty(tables, id, Duty::Filling);
-            }
+            let duty = self.duty(id);
+            self.set_duty(tables, id, if duty == Duty::Active { Duty::Filling } else { duty });
         }
         changed
     }

@@ -53,7 +53,7 @@ impl Cluster {
         });
         let needs_survey = |old: Option<&Drive>| match old {
             Some(old) => old.record.failure_domain != record.failure_domain,
-            None => matches!(record.duty, Duty::Draining | Duty::Removed),
+            None => record.is_given_up || matches!(record.duty, Duty::Draining | Duty::Removed),
         };
         if needs_survey(self.drives.get(&id)) {
             self.unsurveyed.insert(id);
@@ -73,7 +73,6 @@ impl Cluster {
                 excused: self.term_start,
                 intents_queued: Arc::default(),
                 served_at: now,
-                is_given_up: false,
             },
         };
         self.node_mut(node).drives.extend(is_in_use.then_some(id));
@@ -173,15 +172,17 @@ impl Cluster {
         for (drive, uuid) in join.drives.iter().zip(uuids) {
             let unused = DriveId(self.drives.keys().next_back().map_or(1, |last| last.0 + 1))
                 .max(self.first_new_drive);
-            let (id, duty) =
-                self.drive_with(uuid).map_or((unused, Duty::Filling), |it| (it.record.id, it.record.duty));
+            let known = self.drive_with(uuid).map(|drive| &drive.record);
+            let (id, duty, is_given_up) =
+                known.map_or((unused, Duty::Filling, false), |it| (it.id, it.duty, it.is_given_up));
             if duty == Duty::Removed {
                 warn!(node = ?join.name, drive = ?drive.path, "a removed drive is not used until its folder is emptied");
                 drives.push(UNUSED);
                 continue;
             }
             let (node, failure_domain) = (join.name.clone(), join.failure_domain.clone());
-            let record = DriveRecord { id, uuid, node, path: drive.path.clone(), failure_domain, duty };
+            let record =
+                DriveRecord { id, uuid, node, path: drive.path.clone(), failure_domain, duty, is_given_up };
             tables.put(&Table::Drive.key().number(id.0), &record);
             self.add_drive(record, now);
             drives.push(id);

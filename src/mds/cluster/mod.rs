@@ -48,6 +48,8 @@ xdr_struct! {
         path: String,
         failure_domain: String,
         duty: Duty,
+        /// Its copies no longer count, and are made anew.
+        is_given_up: bool,
     }
 }
 
@@ -80,8 +82,6 @@ struct Drive {
     excused: Epoch,
     intents_queued: Arc<Notify>,
     served_at: Instant,
-    /// Its copies no longer count, and are made anew.
-    is_given_up: bool,
 }
 
 struct Node {

@@ -14,6 +14,8 @@ use crate::mds::error::FsError;
 /// How long two nodes that could not reach each other share no chain and no move.
 const BROKEN_PAIR_KEPT: Duration = Duration::from_secs(60);
 
+const HEADS_TRIED_MAX: u32 = 8;
+
 type Spot = (FileId, SegmentIndex);
 
 impl Cluster {
@@ -91,6 +93,25 @@ impl Cluster {
 
     /// Extends `chain` as far as is wanted and can be had.
     pub fn place_chain(
+        &self,
+        chain: Vec<DriveId>,
+        wanted: Redundancy,
+        spot: Spot,
+        wanted_bytes: u64,
+        now: Instant,
+    ) -> Result<Vec<DriveId>, FsError> {
+        // A head that cannot reach the others is passed over for that of a later segment.
+        let heads = if self.broken_pairs(now).next().is_some() { HEADS_TRIED_MAX } else { 0 };
+        let spots = (0..heads).map(|later| (spot.0, SegmentIndex(spot.1.0 + later)));
+        let mut chains =
+            spots.filter_map(|spot| self.extend_chain(chain.clone(), wanted, spot, wanted_bytes, now).ok());
+        match chains.find(|chain| chain.len() == wanted.copies as usize) {
+            Some(whole) => Ok(whole),
+            None => self.extend_chain(chain, wanted, spot, wanted_bytes, now),
+        }
+    }
+
+    fn extend_chain(
         &self,
         mut chain: Vec<DriveId>,
         wanted: Redundancy,

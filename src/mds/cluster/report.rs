@@ -130,6 +130,9 @@ impl Core {
         for (one, other) in self.cluster.broken_pairs(self.now) {
             warnings.push(format!("Nodes {one:?} and {other:?} cannot reach each other's NFS ports."));
         }
+        if self.tables.restored()?.is_some_and(|restored| !restored.is_checked) {
+            warnings.push("The store was restored. Older data is neither healed nor moved until `fanfs fsck` has seen every drive.".into());
+        }
         if self.tables.check_room().is_err() {
             warnings.push("The metadata disk is full: nothing new can be created.".to_owned());
         }

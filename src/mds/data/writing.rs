@@ -130,8 +130,13 @@ impl Core {
             return Ok(());
         };
         if self.tables.segment(inode, SegmentIndex(previous))?.is_some() {
-            (index.0 + 1..limit)
-                .try_for_each(|ahead| self.place_segment(inode, SegmentIndex(ahead)).map(drop))?;
+            for ahead in index.0 + 1..limit {
+                match self.place_segment(inode, SegmentIndex(ahead)) {
+                    // A wait would keep the segments so far without their inode.
+                    Err(FsError::Wait | FsError::NoSpace) => break,
+                    placed => placed.map(drop)?,
+                }
+            }
         }
         Ok(())
     }

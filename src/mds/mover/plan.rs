@@ -45,20 +45,33 @@ impl Core {
         }
         ordered.sort();
         let mut keepers = one_per_domain(&self.cluster, ordered.into_iter().map(|(.., drive)| drive));
+        if is_urgent {
+            keepers = self.cluster.chain_among(keepers, object.wanted.copies, self.now);
+        }
         keepers.truncate(object.wanted.copies as usize);
         Ok(keepers)
     }
 
+    fn useless_copies(&self, object: &Object) -> Option<Vec<DriveId>> {
+        let is_useless =
+            |it: &Replica| it.standing == Standing::Arriving || self.cluster.duty(it.drive) == Duty::Removed;
+        Some(object.drives_where(is_useless)).filter(|drives| !drives.is_empty())
+    }
+
     /// `extra` is a drive that is to get a copy although there are enough.
     pub(super) fn plan(&mut self, object: &Object, extra: Option<DriveId>) -> Result<Option<Step>, FsError> {
+        let unchecked = self.tables.restored()?.filter(|restored| !restored.is_checked);
+        if unchecked.is_some_and(|restored| object.epoch.term() < restored.term)
+            && !self.mover.is_urgent(object.id)
+        {
+            return Ok(self.useless_copies(object).map(Step::Drop));
+        }
         let (cluster, now, serving) = (&self.cluster, self.now, self.serving_copies(object));
         let serves = |drive| cluster.reach(drive, now) == Reach::Serving;
-        let useless = object
-            .drives_where(|it| it.standing == Standing::Arriving || cluster.duty(it.drive) == Duty::Removed);
         let is_served = object.replicas.iter().any(|it| it.has_acknowledged_bytes() && serves(it.drive));
         if object.references == 0 {
             return Ok(Some(Step::Discard));
-        } else if !useless.is_empty() {
+        } else if let Some(useless) = self.useless_copies(object) {
             return Ok(Some(Step::Drop(useless)));
         } else if !is_served {
             return Ok(None);

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use futures_util::{StreamExt, stream};
 
-use super::{Effect, JOBS_MAX};
+use tokio::time::Instant;
+
+use super::{Effect, JOBS_MAX, PASS_TIME_MAX};
 use crate::layout::{DriveId, ObjectId};
 use crate::mds::MetadataServer;
 use crate::mds::cluster::{Duty, Reach};
@@ -87,7 +89,12 @@ impl Core {
 impl MetadataServer {
     /// One round. The copy that a move makes surplus is dropped from whichever drive is fullest.
     pub(super) async fn rebalance(&self) -> Result<Effect, FsError> {
+        let began = Instant::now();
         loop {
+            // The search goes on from here once more urgent work has had its turn.
+            if self.lock().cluster.has_unsurveyed() || began.elapsed() > PASS_TIME_MAX {
+                return Ok(Effect::Progress);
+            }
             let (moves, may_be_more) = self.in_turn(Core::next_moves).await?;
             if !moves.is_empty() || !may_be_more {
                 let jobs = stream::iter(moves).map(|(id, target)| (id, Some(target))).boxed();

@@ -5,6 +5,7 @@ use std::time::Duration;
 use futures_util::{StreamExt, stream};
 use tokio::time::sleep;
 
+use super::Rank;
 use crate::control::{Contents, DriveReply, ObjectState, Verify};
 use crate::layout::{DriveId, ObjectId};
 use crate::mds::MetadataServer;
@@ -124,8 +125,10 @@ impl MetadataServer {
         let (mut copies, mut bytes) = (Vec::new(), 0);
         for object in &objects {
             bytes += cost(object);
-            let is_lost = object.drives(Standing::Current).is_empty();
-            let due = object.drives(if is_lost { Standing::Damaged } else { Standing::Current });
+            let is_lost = object.rank == Some(Rank::Lost);
+            let due = object.drives_where(|it| {
+                it.standing == Standing::Current || is_lost && it.standing == Standing::Damaged
+            });
             let is_at_rest = is_lost || object.phase != Phase::Sealing;
             copies.extend(due.into_iter().filter(|_| is_at_rest).map(|drive| (object.id, drive)));
         }

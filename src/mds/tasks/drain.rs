@@ -7,7 +7,7 @@ use crate::control::Drives;
 use crate::control::reports::TaskReport;
 use crate::layout::{DriveId, ObjectId};
 use crate::mds::MetadataServer;
-use crate::mds::cluster::Duty;
+use crate::mds::cluster::{Duty, Reach};
 use crate::mds::core::Core;
 use crate::mds::error::FsError;
 use crate::mds::mover::OBJECTS_PER_TURN;
@@ -17,7 +17,7 @@ impl Core {
         drives.iter().map(|&drive| Ok(self.tables.drive_usage(drive)?.objects)).sum()
     }
 
-    /// In one page of a drive's objects, how many have no copy but on `drives`. Also gives the last.
+    /// In one page of a drive's objects, how many have no copy within reach but on `drives`. Also gives the last.
     fn count_last_copies(
         &mut self,
         drives: &[DriveId],
@@ -28,7 +28,9 @@ impl Core {
         for &id in &held {
             let Some(object) = self.tables.object(id)? else { continue };
             let holders = object.drives_where(|it| {
-                it.has_acknowledged_bytes() && self.cluster.duty(it.drive) != Duty::Removed
+                it.has_acknowledged_bytes()
+                    && (drives.contains(&it.drive)
+                        || self.cluster.reach(it.drive, self.now) == Reach::Serving)
             });
             count += u64::from(
                 holders.first() == Some(&drive) && holders.iter().all(|holder| drives.contains(holder)),
@@ -114,7 +116,7 @@ impl MetadataServer {
         }
         ensure!(
             lose_data || last_copies == 0,
-            "it holds the only copies of {last_copies} segments. Bring it back and drain it, or give them up with --lose-data"
+            "{last_copies} of its segments have no other copy within reach. Bring it back and drain it, or give them up with --lose-data"
         );
         let removed = self.durably(|core| {
             let are_gone = are_gone(core);

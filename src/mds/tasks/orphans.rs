@@ -169,8 +169,8 @@ impl MetadataServer {
             ),
             (false, false) => format!("Kept {orphans} orphans of {orphan_bytes} bytes in all, because of the faults."),
         }));
-        if discard_newer && delete && is_complete {
-            self.durably(|core| core.tables.forget_restore()).await?;
+        if is_complete {
+            self.durably(|core| core.tables.note_checked(discard_newer && delete)).await?;
         }
         Ok(findings)
     }

@@ -9,7 +9,7 @@ use crate::mds::MetadataServer;
 use crate::mds::core::Core;
 use crate::mds::data::Segment;
 use crate::mds::error::FsError;
-use crate::mds::mover::{Chore, OBJECTS_PER_TURN};
+use crate::mds::mover::{Chore, OBJECTS_PER_TURN, Rank};
 use crate::mds::namespace::Walk;
 use crate::mds::state::Use;
 use crate::mds::tables::Table;
@@ -17,7 +17,7 @@ use crate::mds::volume::ROOT;
 
 impl Core {
     /// Whether there is nothing more to wait for. If there is, it has been set going.
-    fn settle_file(&mut self, file: FileId) -> Result<bool, FsError> {
+    fn settle_file(&mut self, file: FileId, lost: &mut bool) -> Result<bool, FsError> {
         if let Err(error) = self.clear_delegations(None, file, Use::Read) {
             return error.unless_wait().map(|()| false);
         }
@@ -27,14 +27,17 @@ impl Core {
         self.seal(file)?;
         self.tables.keep();
         let Some(inode) = self.surviving(file)? else { return Ok(true) };
+        let is_lost = |segment: &Segment| segment.object.rank == Some(Rank::Lost);
         let is_settled = |Segment { object, .. }: &Segment| object.is_sealed() && object.rank.is_none();
-        Ok(self.tables.segments(&inode)?.iter().all(is_settled))
+        let segments = self.tables.segments(&inode)?;
+        *lost |= segments.iter().any(is_lost);
+        Ok(segments.iter().all(|segment| is_settled(segment) || is_lost(segment)))
     }
 
     /// Keeps those that are still to be waited for.
-    fn settle_files(&mut self, files: &mut Vec<FileId>) -> Result<(), FsError> {
+    fn settle_files(&mut self, files: &mut Vec<FileId>, lost: &mut bool) -> Result<(), FsError> {
         for file in std::mem::take(files) {
-            files.extend((!self.settle_file(file)?).then_some(file));
+            files.extend((!self.settle_file(file, lost)?).then_some(file));
         }
         if files.is_empty() { Ok(()) } else { Err(FsError::Wait) }
     }
@@ -46,7 +49,7 @@ impl Core {
     /// Waits for the chores of one page, but for those of files that are being written. Gives the last.
     fn await_chores(&mut self, after: Option<Chore>) -> Result<Option<Chore>, FsError> {
         let chores = self.tables.chores(after, OBJECTS_PER_TURN)?;
-        for chore in &chores {
+        for chore in chores.iter().filter(|chore| chore.rank != Rank::Lost) {
             let Some(object) = self.tables.object(chore.object)? else { continue };
             self.clear_delegations(None, object.home.file, Use::Read)?;
             if object.is_shared() || self.state.in_grace() || !self.state.may_be_written(object.home.file) {
@@ -69,21 +72,24 @@ impl MetadataServer {
         let top = top.await.with_context(named)?;
         meter.set("applying policies", 0, 0);
         self.eventually(Core::await_index).await?;
+        let mut lost = false;
         if top.id == ROOT {
             self.wait_for_all(meter).await?;
+            lost = self.durably(|core| core.tables.backlog()).await?.lost > 0;
         } else if top.is_folder() {
             let (mut walk, mut done) = (Walk::below(top.id), 0);
             while let Some(page) = self.in_turn(|core| walk.next_page(&mut core.tables)).await? {
                 let mut files: Vec<_> = page.iter().map(|(_, inode)| inode.id).collect();
                 meter.set("sealing and placing files", done, 0);
-                self.eventually(|core| core.settle_files(&mut files)).await?;
+                self.eventually(|core| core.settle_files(&mut files, &mut lost)).await?;
                 done += page.len() as u64;
             }
         } else if top.file().is_ok() {
             meter.set("sealing and placing the file", 0, 1);
-            self.eventually(|core| core.settle_files(&mut vec![top.id])).await?;
+            self.eventually(|core| core.settle_files(&mut vec![top.id], &mut lost)).await?;
         }
-        Ok(TaskReport { succeeded: true, findings: Vec::new() })
+        let finding = "Some segments have no good copy within reach. `fanfs status` names their files.";
+        Ok(TaskReport { succeeded: !lost, findings: Vec::from_iter(lost.then(|| finding.to_owned())) })
     }
 
     /// By the indexes, so that it costs nothing for the files that are settled.
@@ -92,7 +98,7 @@ impl MetadataServer {
         for (page, index) in files.chunks(OBJECTS_PER_TURN).zip(0..) {
             meter.set("sealing and placing files", index * OBJECTS_PER_TURN as u64, files.len() as u64);
             let mut left = page.to_vec();
-            self.eventually(|core| core.settle_files(&mut left)).await?;
+            self.eventually(|core| core.settle_files(&mut left, &mut false)).await?;
         }
         let (mut after, mut most) = (None, 0);
         loop {

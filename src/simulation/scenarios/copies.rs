@@ -5,7 +5,9 @@ use std::pin::pin;
 use tokio::time::{Instant, timeout};
 
 use super::*;
+use crate::control::Task;
 use crate::control::reports::Health;
+use crate::mds::harness::SEGMENT_BYTES;
 use crate::simulation::faults::PAUSE_MAX;
 
 #[test]
@@ -150,5 +152,22 @@ fn with_layouts_no_file_data_crosses_the_metadata_server() {
         site.until_short_of_copies(|count| count == 0).await;
         let crossed = network().delivered_bytes(|from, to| [from, to].contains(&Host::METADATA.ip()));
         assert!(crossed < data.len() as u64 / 8, "{crossed}");
+    });
+}
+
+#[test]
+fn a_node_that_reaches_no_other_holds_up_no_new_segment() {
+    scenario(async || {
+        let site = Site::start(3, rule("/", 2, 2)).await;
+        sleep(LEASE).await;
+        let nodes = site.nodes();
+        nodes[1..].iter().for_each(|other| network().set_cut(nodes[0].ip(), other.ip(), true));
+        let (file, began) = (site.machine.open("/file").await, Instant::now());
+        for segment in 0..12 {
+            file.write(segment * SEGMENT_BYTES, b"data", Stability::FileSync).await;
+        }
+        file.close().await;
+        assert!(began.elapsed() < 2 * PAUSE_MAX, "{:?}", began.elapsed());
+        assert!(admin::run(Task::Check { discard_newer: false }).await.contains("found 0 faults"));
     });
 }

@@ -97,3 +97,16 @@ fn a_rename_applies_the_policy_of_the_new_path() {
         assert_eq!((holders("/three/folder/0").await.len(), holders("/0").await.len()), (3, 2));
     });
 }
+
+#[test]
+fn a_node_stays_given_up_over_a_restart() {
+    scenario(async || {
+        let site = Site::start(2, rule("/", 2, 1)).await;
+        site.fill("", 2).await;
+        site.lose(site.nodes()[0]).await;
+        site.until_short_of_copies(|count| count == 2).await;
+        site.restart(Host::METADATA);
+        sleep(2 * SECOND).await;
+        assert_eq!(site.status().segments.short_of_copies, 2);
+    });
+}

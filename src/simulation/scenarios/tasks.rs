@@ -92,7 +92,9 @@ fn last_copies_are_given_up_only_with_lose_data() {
         let path = &site.fill("", 1).await[0];
         let node = holders(path).await[0];
         site.lose(node).await;
-        assert!(attempt(remove(node, false)).await.unwrap_err().contains("the only copies of 1 segments"));
+        assert!(
+            attempt(remove(node, false)).await.unwrap_err().contains("1 of its segments have no other copy")
+        );
         assert!(!attempt(remove(node, true)).await.unwrap().succeeded);
         assert_eq!(site.read(path).await, Err(Status::Io));
         site.machine.remove(path).await;
@@ -144,5 +146,30 @@ fn wait_skips_a_file_that_is_open_for_writing() {
         run(wait("/")).await;
         run(wait("/file")).await;
         assert_eq!(site.status().segments.short_of_copies, 1);
+    });
+}
+
+#[test]
+fn a_copy_out_of_reach_does_not_make_another_dispensable() {
+    scenario(async || {
+        let site = Site::start(2, rule("/", 2, 1)).await;
+        site.fill("", 1).await;
+        for node in site.nodes() {
+            site.lose(node).await;
+        }
+        assert!(attempt(remove(site.nodes()[0], false)).await.unwrap_err().contains("--lose-data"));
+    });
+}
+
+#[test]
+fn wait_fails_on_lost_data_instead_of_waiting_for_it() {
+    scenario(async || {
+        let site = Site::start(2, rule("/", 1, 1)).await;
+        let path = &site.fill("", 1).await[0];
+        site.lose(holders(path).await[0]).await;
+        sleep(REBUILD_AFTER).await;
+        for path in ["/", path] {
+            assert!(!attempt(wait(path)).await.unwrap().succeeded, "{path}");
+        }
     });
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_postgres::config::{SslMode, TargetSessionAttrs};
@@ -93,6 +94,8 @@ pub struct Dialer {
     tls: MakeRustlsConnect,
     /// Until then a refusal is taken for a fault in the configuration. Later it is waited out.
     has_connected: AtomicBool,
+    /// The store's identity and last acknowledged commit, as this process's last lease left them.
+    pub last_seen: Mutex<Option<(i64, i64)>>,
 }
 
 impl Dialer {
@@ -122,7 +125,12 @@ impl Dialer {
             config.host(host).port(*port);
             (format!("{host} port {port}"), config)
         });
-        Ok(Self { hosts: hosts.collect(), tls: tls::connector(url)?, has_connected: AtomicBool::new(false) })
+        Ok(Self {
+            hosts: hosts.collect(),
+            tls: tls::connector(url)?,
+            has_connected: AtomicBool::new(false),
+            last_seen: Mutex::default(),
+        })
     }
 
     /// Tries all hosts at once, so that a silent one holds up no other.

@@ -4,6 +4,7 @@
 //! the lease, if it still stands. Each measures on its own clock, so clocks need agree only in their rate.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use prometheus::Registry;
@@ -114,11 +115,14 @@ impl Campaign {
         let rows =
             connection.query(TAKE, &[&self.owner, &beat, &self.member.name, &self.member.admin]).await?;
         let Some(head) = rows.first() else { return Ok(None) };
+        let (identity, commits): (i64, i64) = (head.try_get(0)?, head.try_get(1)?);
+        // If the database has fewer than an earlier lease saw, the first connection under this one notices.
+        let earlier = self.dialer.last_seen.lock().take().filter(|&(seen, _)| seen == identity);
         let claim = Arc::new(Claim {
             dialer: self.dialer.clone(),
-            identity: head.try_get(0)?,
+            identity,
             owner: self.owner,
-            commits: head.try_get::<_, i64>(1)?.into(),
+            commits: earlier.map_or(commits, |(_, seen)| seen.max(commits)).into(),
             primary: watch::Sender::new(Instance(head.try_get(2)?)),
             tenure: Tenure::begin(asked_at),
         });
@@ -165,6 +169,10 @@ impl Lease {
 
     /// Nothing is answered from now on, and whoever waits for the database gives up.
     pub fn resign(&self) {
+        let Claim { dialer, identity, commits, tenure, .. } = &*self.0;
+        if !matches!(tenure.ending(), Some(StoreError::Behind)) {
+            *dialer.last_seen.lock() = Some((*identity, commits.load(Ordering::Acquire)));
+        }
         self.0.tenure.end(StoreError::Closed);
     }
 

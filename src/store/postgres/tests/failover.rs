@@ -83,3 +83,17 @@ fn a_failover_that_loses_commits_is_noticed_and_marks_the_store() {
     assert_eq!(store.hold().unwrap(), Some(crate::store::Hold::Behind));
     assert_eq!(store.get(b"c").unwrap(), None);
 }
+
+#[test]
+fn a_loss_of_commits_is_noticed_under_a_later_lease_too() {
+    let database = Database::new();
+    let server = shared(&database.url());
+    let lease = wait(server.campaign(Rival::Standby)).unwrap();
+    commit(&mut lease.opener(0)(&Registry::new()).unwrap(), "a", "lost").unwrap();
+    wait(lease.release());
+    database.sql("DELETE FROM fanfs_rows; UPDATE fanfs_head SET commits = commits - 1");
+    let lease = wait(server.campaign(Rival::Standby)).unwrap();
+    assert!(matches!(wait(lease.tenure().ended()), StoreError::Behind));
+    wait(lease.release());
+    assert_eq!(lead(&database.url()).1.hold().unwrap(), Some(crate::store::Hold::Behind));
+}
