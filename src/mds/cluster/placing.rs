@@ -131,9 +131,13 @@ impl Cluster {
         Ok(chain)
     }
 
-    /// Up to `copies` of these that can pass writes on to each other. Those that are to stay come first.
+    /// Up to `copies` of these that can pass writes on to each other. Those that are to stay, and that reach most others, come first.
     pub fn chain_among(&self, mut drives: Vec<DriveId>, copies: u32, now: Instant) -> Vec<DriveId> {
-        drives.sort_by_key(|&drive| !self.keeps(drive));
+        let breaks = |drive| {
+            let name = self.drives.get(&drive).map(|drive| &drive.record.node[..]);
+            self.broken_pairs(now).filter(|&(one, other)| name == Some(one) || name == Some(other)).count()
+        };
+        drives.sort_by_key(|&drive| (!self.keeps(drive), breaks(drive)));
         let mut chain = Vec::new();
         for drive in drives {
             if chain.len() < copies as usize

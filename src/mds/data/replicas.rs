@@ -104,14 +104,22 @@ impl Core {
     }
 
     /// Lets a spare take over if no current copy is within reach.
-    fn fall_back(&mut self, mut object: Object) -> Result<(), FsError> {
+    fn fall_back(&mut self, object: Object) -> Result<(), FsError> {
         let reach = |drive| self.cluster.reach(drive, self.now);
         let current = object.drives(Standing::Current);
         let spare = object.drives(Standing::Spare).into_iter().find(|&drive| reach(drive) == Reach::Serving);
-        let Some(spare) = spare.filter(|_| current.iter().all(|&drive| reach(drive).is_gone())) else {
-            return Ok(());
-        };
-        current.into_iter().for_each(|drive| self.demote(&mut object, drive, Standing::Spare));
+        match spare.filter(|_| current.iter().all(|&drive| reach(drive).is_gone())) {
+            Some(spare) => self.promote(object, spare),
+            None => Ok(()),
+        }
+    }
+
+    /// Makes a spare the one current copy.
+    pub(super) fn promote(&mut self, mut object: Object, spare: DriveId) -> Result<(), FsError> {
+        object
+            .drives(Standing::Current)
+            .into_iter()
+            .for_each(|drive| self.demote(&mut object, drive, Standing::Spare));
         object.replica_mut(spare).into_iter().for_each(|replica| replica.standing = Standing::Current);
         let action = if object.is_sealed() { Action::Cut { length: object.length } } else { Action::Seal };
         object.epoch = self.ask_copy(&mut object, spare, action).epoch;

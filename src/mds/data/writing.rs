@@ -69,8 +69,16 @@ impl Core {
         }
         let chain = self.cluster.chain_among(serving, object.wanted.copies, self.now);
         let is_short = chain.len() < object.wanted.min_copies as usize;
-        if is_short {
-            self.cluster.place(&chain, (inode.id, object.home.segment), object.allocated_bytes, self.now)?;
+        let partner = |of: &[DriveId]| {
+            self.cluster.place(of, (inode.id, object.home.segment), object.allocated_bytes, self.now)
+        };
+        if is_short && let Err(error) = partner(&chain) {
+            // The current copy may be on a node that reaches no other.
+            let is_better =
+                |&spare: &DriveId| self.cluster.takes_data(spare, self.now) && partner(&[spare]).is_ok();
+            let spare =
+                object.drives(Standing::Spare).into_iter().find(is_better).filter(|_| chain.len() == 1);
+            return spare.map_or(Err(error), |spare| self.promote(object, spare).and(Err(FsError::Wait)));
         }
         if is_short
             || object.replicas.iter().any(|it| it.standing == Standing::Spare && reach(it) == Reach::Serving)
