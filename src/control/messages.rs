@@ -293,7 +293,7 @@ xdr_union! {
         /// Of a seek: the offset in the file, or `None` if no more data follows in this object.
         Found(Option<u64>) = 0,
         Stored(Contents) = 1,
-        /// A handle is fenced, or the peer cannot read its copy. A part may have been done.
+        /// A handle is fenced, the drive has failed, or the peer cannot read its copy. A part may have been done.
         Again = 2,
         Full = 3,
         Failed { reason: String } = 4,

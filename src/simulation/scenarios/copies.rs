@@ -7,6 +7,7 @@ use tokio::time::{Instant, timeout};
 use super::*;
 use crate::control::Task;
 use crate::control::reports::Health;
+use crate::ds::simulated::Stall;
 use crate::mds::harness::SEGMENT_BYTES;
 use crate::simulation::faults::PAUSE_MAX;
 
@@ -135,6 +136,43 @@ fn a_cut_between_two_data_servers_only_pauses_a_writer() {
         assert!(site.status().warnings.concat().contains("cannot reach each other"));
         assert_eq!(site.read("/file").await, Ok(()));
         site.assert_sound(2).await;
+    });
+}
+
+#[test]
+fn a_drive_that_fails_during_an_allocation_does_not_fail_it() {
+    scenario(async || {
+        let site = Site::start(2, rule("/", 2, 1)).await;
+        let file = site.machine.open("/file").await;
+        site.disks(site.nodes()[0])[0].state().stall = Stall::Everything;
+        file.allocate(0, 100).await;
+        assert_eq!(file.read(0, 200).await, Ok(vec![0; 100]));
+    });
+}
+
+#[test]
+fn an_expired_client_cannot_write_once_its_lock_has_passed_on() {
+    scenario(async || {
+        let site = Site::start(2, rule("/", 2, 1)).await;
+        let expiring = Machine::mount(Host::client(1), Route::Layouts).open("/file").await;
+        expiring.try_lock().await.unwrap();
+        expiring.write(0, b"old", Stability::FileSync).await;
+        network().set_cut(Host::client(1).ip(), Host::METADATA.ip(), true);
+        let (heir, head) = (site.machine.open("/file").await, holders("/file").await[0]);
+        assert_eq!(heir.try_lock().await, Err(Status::Denied));
+        sleep(crate::simulation::cluster::LEASE).await;
+        // The head misses the fence.
+        site.lose(head).await;
+        heir.try_lock().await.unwrap();
+        site.cluster.start(head);
+        assert!(timeout(5 * SECOND, expiring.write(0, b"bad", Stability::FileSync)).await.is_err());
+        assert_eq!(heir.read(0, 3).await.unwrap(), b"old");
+        assert!(
+            site.objects()
+                .iter()
+                .flat_map(|(name, it)| it.iter().map(|(_, disk)| disk.contents(name)))
+                .all(|it| it.unwrap() == b"old")
+        );
     });
 }
 
