@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
+use super::Rank;
 use crate::chance::HashMap;
 use crate::layout::{DriveId, ObjectId};
 use crate::mds::MetadataServer;
@@ -22,11 +23,13 @@ pub struct Pace {
     bytes_per_second: u64,
     /// When each node has paid for the chunks so far.
     free_at: HashMap<NodeId, Instant>,
+    /// For each node, the most urgent work that waits for it, and until when that is believed.
+    first_in_line: HashMap<NodeId, (Rank, Instant)>,
 }
 
 impl Pace {
     pub fn new(bytes_per_second: u64) -> Self {
-        Self { bytes_per_second, free_at: HashMap::default() }
+        Self { bytes_per_second, free_at: HashMap::default(), first_in_line: HashMap::default() }
     }
 
     pub fn chunk_bytes(&self) -> u64 {
@@ -37,6 +40,28 @@ impl Pace {
 
     pub fn delay(&self, node: NodeId, now: Instant) -> Duration {
         self.free_at.get(&node).map_or(Duration::ZERO, |at| at.saturating_duration_since(now))
+    }
+
+    fn is_taken(&self, node: NodeId, rank: Rank, now: Instant) -> bool {
+        self.first_in_line.get(&node).is_some_and(|&(first, until)| first < rank && now < until)
+    }
+
+    /// Charges `nodes`, or says how long to wait first.
+    fn try_charge(&mut self, nodes: &[NodeId], rank: Rank, bytes: u64, now: Instant) -> Duration {
+        if nodes.iter().any(|&node| self.is_taken(node, rank, now)) {
+            return NAP_MAX;
+        }
+        let delay = nodes.iter().map(|&node| self.delay(node, now)).max().unwrap_or_default();
+        // Timers are coarse, so a node may run a little into debt.
+        let delay = delay.saturating_sub(NAP_MAX / 10);
+        for &node in nodes {
+            if delay.is_zero() {
+                self.charge(node, bytes, now);
+            } else {
+                self.first_in_line.insert(node, (rank, now + 2 * NAP_MAX));
+            }
+        }
+        delay
     }
 
     fn charge(&mut self, node: NodeId, bytes: u64, now: Instant) {
@@ -51,16 +76,16 @@ impl Core {
         let servers = drives.iter().map(|&drive| Ok(self.cluster.server_of(drive, self.now)?.0));
         let mut nodes = servers.collect::<Result<Vec<_>, FsError>>()?;
         nodes.dedup();
-        let delay = nodes.iter().map(|&node| self.mover.pace.delay(node, self.now)).max().unwrap_or_default();
         if self.mover.is_urgent(job) {
             return Ok(Duration::ZERO);
         }
-        // Timers are coarse, so a node may run a little into debt.
-        let delay = delay.saturating_sub(NAP_MAX / 10);
-        if delay.is_zero() {
-            nodes.into_iter().for_each(|node| self.mover.pace.charge(node, bytes, self.now));
+        // Rebalancing and scrubbing have no rank, and come last.
+        let rank = self.tables.object(job)?.and_then(|object| object.rank).unwrap_or(Rank::Lost);
+        // A survey may find endangered data, and begins only once the jobs of this pass have ended.
+        if rank >= Rank::Misplaced && self.mover.is_busy(job) && self.cluster.has_unsurveyed() {
+            return Err(FsError::Wait);
         }
-        Ok(delay)
+        Ok(self.mover.pace.try_charge(&nodes, rank, bytes, self.now))
     }
 }
 

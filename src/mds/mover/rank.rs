@@ -10,6 +10,7 @@ use crate::xdr::{xdr_enum, xdr_struct};
 
 xdr_enum! {
     /// In the order in which the mover works. The first three have fewer copies than policy asks for.
+    #[derive(PartialOrd, Ord)]
     pub enum Rank {
         OneCopy = 0,
         TwoCopies = 1,

@@ -4,6 +4,14 @@ use tokio::time::Instant;
 
 use super::*;
 
+async fn count_with(paths: &[String], copies: usize) -> usize {
+    let mut count = 0;
+    for path in paths {
+        count += usize::from(holders(path).await.len() == copies);
+    }
+    count
+}
+
 #[test]
 fn nothing_is_rebuilt_before_rebuild_after() {
     scenario(async || {
@@ -16,6 +24,40 @@ fn nothing_is_rebuilt_before_rebuild_after() {
         assert_eq!(site.files_sent(), before);
         sleep(LEASE + SECOND).await;
         assert!(held > 0 && site.files_sent() == before + held);
+    });
+}
+
+#[test]
+fn the_most_endangered_data_is_rebuilt_first() {
+    scenario(async || {
+        let site = Site::slow(3, &[rule("/three", 3, 1)]).await;
+        site.machine.make_folder("/three").await;
+        site.add_node(1, |_| {});
+        site.until_healthy().await;
+        let (safer, endangered) = (site.fill("/three", 16).await, site.fill("", 24).await);
+        site.destroy(site.nodes()[0]);
+        site.until_short_of_copies(|count| count > 0).await;
+        let (unharmed, harmed) = (count_with(&safer, 3).await, 24 - count_with(&endangered, 2).await);
+        assert!(unharmed <= 8 && harmed >= 6, "{unharmed}, {harmed}");
+        while count_with(&endangered, 2).await < 24 {
+            sleep(SECOND / 4).await;
+        }
+        // A node that no endangered file needs may do other work.
+        let early = count_with(&safer, 3).await - unharmed;
+        assert!(early <= 2, "{early} files with two copies went first");
+    });
+}
+
+#[test]
+fn rebalancing_gives_way_to_a_rebuild() {
+    scenario(async || {
+        let site = Site::slow(3, &[]).await;
+        site.fill("", 60).await;
+        site.destroy(site.nodes()[0]);
+        sleep(REBUILD_AFTER - SECOND).await;
+        site.add_node(1, |_| {});
+        sleep(5 * SECOND).await;
+        assert!(site.status().segments.short_of_copies > 0);
     });
 }
 
