@@ -34,46 +34,25 @@ CASES = {
     for name, function in vars(module).items()
     if name.startswith("case_")
 }
-# The kernels of a run without --kernel. Cases that are not named here use 6.12.
-ON_BOTH = {
-    "data/striping",
-    "delegations/calls_per_file",
+# What runs unless cases are named or --kernel is given: as much as fits into CI's time beside the builds.
+ROUTINE = {
+    "data/holes_and_truncation": ["6.12"],
+    "data/lost_object_is_an_error": ["6.1"],
+    "data/striping": KERNELS,
+    "exports/export_options": ["6.1"],
+    "faults/a_data_server_fails": ["6.12"],
+    "faults/copies_heal_and_move": ["6.1"],
+    "locks/locks_exclude_other_clients": ["6.12"],
+    "mounts/client_without_layouts": ["6.1"],
+    "mounts/quickstart": ["6.1"],
+    "permissions/xattrs_and_acls": ["6.12"],
+    "restarts/every_server_crashes": ["6.12"],
+    "servers/both_engines_without_root": ["6.1"],
+    "space/full_drive": ["6.1"],
+    "suites/fsx": ["6.12"],
+    "suites/pjdfstest": ["6.12"],
 }
-ON_OLDEST = {
-    "data/close_to_open",
-    "data/lost_object_is_an_error",
-    "exports/export_options",
-    "faults/copies_heal_and_move",
-    "locks/silent_client_gives_way",
-    "mounts/client_without_layouts",
-    "mounts/versions_and_nconnect",
-    "namespace/listing_and_df",
-    "permissions/groups_from_the_server",
-    "restarts/close_flushes_after_a_restart",
-    "servers/both_engines_without_root",
-    "space/deleted_data_is_freed",
-    "space/full_drive",
-    "sparse/holes",
-    "sparse/random_changes",
-}
-# Left out unless they are named or --kernel is given, so that a whole run fits into CI's time.
-ON_REQUEST = {
-    "data/sealed_files",
-    "delegations/calls_per_file",
-    "faults/power_cut",
-    "mounts/ipv6",
-    "mounts/versions_and_nconnect",
-    "namespace/posix_rules",
-    "permissions/groups_from_the_server",
-    "restarts/close_flushes_after_a_restart",
-    "restarts/new_files_avoid_an_absent_server",
-    "restarts/servers_restart_under_a_writer",
-    "space/full_metadata_disk",
-    "sparse/holes_without_layouts",
-    "sparse/random_changes",
-    "sparse/reserved_space_outlasts_a_full_drive",
-}
-assert ON_BOTH | ON_OLDEST | ON_REQUEST <= CASES.keys()
+assert ROUTINE.keys() <= CASES.keys()
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -98,7 +77,7 @@ def select(words: list[str]) -> list[str]:
 def kernels_for(name: str, asked: str | None) -> list[str]:
     if asked:
         return KERNELS if asked == "both" else [asked]
-    return KERNELS if name in ON_BOTH else KERNELS[:1] if name in ON_OLDEST else KERNELS[-1:]
+    return ROUTINE.get(name, KERNELS[-1:])
 
 
 def processor_seconds() -> float:
@@ -144,7 +123,7 @@ def main() -> None:
     program = arguments.program.resolve()
     if arguments.list:
         for name in names:
-            print(name, *kernels_for(name, arguments.kernel), *["(on request)"] * (name in ON_REQUEST))
+            print(name, *kernels_for(name, arguments.kernel), *["(on request)"] * (name not in ROUTINE))
         return
     if arguments.inside:
         CASES[names[0]](Lab(arguments.inside, program, arguments.kernel))
@@ -154,8 +133,8 @@ def main() -> None:
         sys.exit(f"these tests need root and the program {program}; `scripts/test kernel` sees to both")
 
     if not arguments.names and not arguments.kernel:
-        names = [name for name in names if name not in ON_REQUEST]
-        print(f"leaving out {len(ON_REQUEST)} cases, which --kernel both includes", flush=True)
+        names = [name for name in names if name in ROUTINE]
+        print(f"leaving out {len(CASES) - len(names)} cases, which --kernel both includes", flush=True)
     subprocess.run([SCRIPTS / "setup"], check=True, stdout=subprocess.DEVNULL)
     with ThreadPoolExecutor(arguments.jobs) as pool:
         runs = [(name, kernel) for name in names for kernel in kernels_for(name, arguments.kernel)]
