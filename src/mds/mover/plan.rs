@@ -145,13 +145,17 @@ impl Core {
         self.put_object(&mut object).map(drop)
     }
 
-    /// A spare that could not be repaired must not hold up the writer any longer.
+    /// A spare that could not be repaired must not hold up a writer who can do without it.
     fn end_job(&mut self, id: ObjectId) -> Result<(), FsError> {
         let is_urgent = self.mover.is_urgent(id);
         self.mover.release(id);
         self.note_progress();
         self.drop_where(id, |core, object, replica| match replica.standing {
-            Standing::Spare => is_urgent && object.is_sealed() && !core.serving_copies(object).is_empty(),
+            Standing::Spare => {
+                is_urgent
+                    && object.is_sealed()
+                    && core.serving_copies(object).len() >= object.wanted.min_copies as usize
+            }
             Standing::Arriving => true,
             Standing::Current | Standing::Damaged => false,
         })
