@@ -76,7 +76,10 @@ impl Machine {
 impl File {
     /// The layout of the segment that holds `offset`, or `None` if the metadata server is to carry the data.
     pub(super) async fn segment(&self, offset: u64, writes: bool) -> Result<Option<Arc<Segment>>, Status> {
-        while self.machine.route == Route::Layouts {
+        if self.machine.route != Route::Layouts {
+            return Ok(None);
+        }
+        loop {
             let suits = |held: &&Arc<Segment>| held.range.contains(&offset) && (held.writes || !writes);
             if let Some(held) = self.layouts.lock().segments.iter().find(suits) {
                 return Ok(Some(held.clone()));
