@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use prometheus::Registry;
 use tokio::time::sleep;
@@ -11,14 +11,17 @@ use tokio_util::sync::CancellationToken;
 use super::MetadataServer;
 use super::cluster::Duty;
 use super::core::Core;
+use super::data::segment_key;
+use super::error::FsError;
 use super::tables::Table;
+use super::volume::ROOT;
 use crate::config::MdsConfig;
 use crate::control::Link;
 use crate::control::reports::StatusReport;
-use crate::layout::{ObjectId, Secret};
+use crate::layout::{ObjectId, Secret, SegmentIndex};
 use crate::rpc::net::Listener;
 use crate::store::Store;
-use crate::{chance, task};
+use crate::{chance, clock, task};
 
 impl MetadataServer {
     /// What `open` does, for a store that has no thread to commit for it.
@@ -94,6 +97,27 @@ impl MetadataServer {
         }
         left.retain(|&(_, count)| count > 0);
         left
+    }
+
+    /// Damages the store: the file loses its first segment, and still counts it as open.
+    pub fn lose_a_segment_row(&self, name: &str) {
+        let lose = |core: &mut Core| {
+            let file = core.tables.entry(ROOT, name.as_bytes())?.unwrap().file;
+            let mut inode = core.tables.inode(file)?;
+            inode.file_mut()?.unsealed_segments = 1;
+            core.tables.put_inode(&inode);
+            core.tables.delete(&segment_key(file, SegmentIndex::FIRST));
+            Ok::<_, FsError>(())
+        };
+        self.transact(lose).0.unwrap();
+    }
+
+    /// From the next start on, the store looks as if it had been restored from a backup of this moment.
+    pub fn pretend_restored(&self) {
+        let core = &mut *self.lock();
+        core.tables.leap(clock::now(), SystemTime::now()).unwrap();
+        core.tables.keep();
+        core.tables.commit_queued();
     }
 
     /// Damages the store: every object claims `references`.

@@ -19,7 +19,7 @@ xdr_struct! {
     }
 }
 
-fn object_key(id: ObjectId) -> Key {
+pub fn object_key(id: ObjectId) -> Key {
     Table::Object.key().number(id.0)
 }
 
@@ -44,13 +44,16 @@ impl Tables {
         self.scan(&Table::Object.key(), &object_key(after.next()), limit)
     }
 
+    /// The next objects that have a copy on `drive`.
     pub fn holdings(
         &mut self,
         drive: DriveId,
         after: ObjectId,
         limit: usize,
-    ) -> Result<Vec<ObjectId>, FsError> {
-        self.scan(&Table::Holding.key().number(drive.0), &holding_key(drive, after.next()), limit)
+    ) -> Result<Vec<Object>, FsError> {
+        let ids: Vec<ObjectId> =
+            self.scan(&Table::Holding.key().number(drive.0), &holding_key(drive, after.next()), limit)?;
+        ids.into_iter().map(|id| self.referenced_object(id)).collect()
     }
 
     pub fn lists_holding(&mut self, drive: DriveId, id: ObjectId) -> Result<bool, FsError> {

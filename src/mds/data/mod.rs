@@ -25,6 +25,7 @@ mod writing;
 pub use activity::Activities;
 pub use copy::Transfer;
 pub use grant::{Access, Grant, Route};
+pub use ledger::object_key;
 pub use object::{Answer, Home, Object, Phase, Replica, Standing};
 pub use proxy::Proxy;
 pub use segment::{Segment, SegmentRow, segment_key};

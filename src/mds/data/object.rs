@@ -105,6 +105,15 @@ impl Object {
         self.phase == Phase::Sealed
     }
 
+    /// The offset in its home file.
+    pub fn start(&self) -> u64 {
+        self.home.stripe.range(self.home.segment).start
+    }
+
+    pub fn lies_beyond(&self, size: u64) -> bool {
+        self.start() >= size
+    }
+
     pub fn is_shared(&self) -> bool {
         self.references > 1
     }

@@ -3,11 +3,13 @@
 use tracing::{error, warn};
 
 use super::{Answer, Object, Phase, Standing};
+use crate::clock;
 use crate::control::{Action, Contents};
 use crate::layout::{DriveId, ObjectId};
 use crate::mds::cluster::{Fence, Reach};
 use crate::mds::core::Core;
 use crate::mds::error::FsError;
+use crate::mds::namespace::Inode;
 
 impl Core {
     /// Queues an intent that must be in force before the object next changes.
@@ -91,7 +93,10 @@ impl Core {
         }
         let (inode, copy) = (object.home.file.0, self.cluster.describe(drive));
         match object.drives_where(|replica| replica.has_acknowledged_bytes()).len() {
-            0 => error!(inode, object = %id, "data is lost: the last copy, on {copy}, is missing or damaged"),
+            0 => {
+                error!(inode, object = %id, "data is lost: the last copy, on {copy}, is missing or damaged");
+                self.reach_into(&object)?;
+            }
             left => warn!(inode, object = %id, left, "the copy on {copy} is missing or damaged"),
         }
         if object.phase == Phase::Open {
@@ -101,6 +106,38 @@ impl Core {
         self.mover.wake();
         self.note_progress();
         self.conclude(object)
+    }
+
+    /// A lost object had bytes, of which this server may never have heard. If its file ended before it, a reader
+    /// would take the rest for the whole.
+    fn reach_into(&mut self, object: &Object) -> Result<(), FsError> {
+        let inode = self.surviving(object.home.file)?.filter(|_| !object.is_sealed());
+        if let Some(mut inode) = inode.filter(|inode| object.lies_beyond(inode.size())) {
+            inode.file_mut()?.size = object.start() + 1;
+            inode.note_change(clock::now());
+            self.tables.put_inode(&inode);
+        }
+        Ok(())
+    }
+
+    /// Fails while the file may go on in an open segment whose drives have all failed.
+    pub fn check_end_is_known(&mut self, inode: &Inode) -> Result<(), FsError> {
+        if inode.file()?.unsealed_segments == 0 {
+            return Ok(());
+        }
+        let hides_end = |object: &Object| !object.is_sealed() && object.lies_beyond(inode.size());
+        let segments = self.tables.segments(inode)?;
+        let is_unknown = segments.iter().any(|it| hides_end(&it.object) && self.is_lost(&it.object));
+        if is_unknown { Err(FsError::Io) } else { Ok(()) }
+    }
+
+    fn reaches(&self, object: &Object) -> Vec<Reach> {
+        let holders = object.replicas.iter().filter(|replica| replica.has_acknowledged_bytes());
+        holders.map(|replica| self.cluster.reach(replica.drive, self.now)).collect()
+    }
+
+    fn is_lost(&self, object: &Object) -> bool {
+        self.reaches(object).iter().all(|&reach| reach == Reach::Failed)
     }
 
     /// Lets a spare take over if no current copy is within reach.
@@ -141,12 +178,10 @@ impl Core {
     /// For an object that cannot be used as it is: sets going whatever helps, and says if waiting is of use.
     /// The caller's copies of the object and its inode are out of date afterwards.
     pub fn recover<T>(&mut self, object: Object) -> Result<T, FsError> {
-        let reaches: Vec<_> = (object.drives_where(|replica| replica.has_acknowledged_bytes()).into_iter())
-            .map(|drive| self.cluster.reach(drive, self.now))
-            .collect();
-        if reaches.iter().all(|&reach| reach == Reach::Failed) {
+        if self.is_lost(&object) {
             return Err(FsError::Io);
         }
+        let reaches = self.reaches(&object);
         match object.phase {
             Phase::Open
                 if reaches.contains(&Reach::Serving) && reaches.iter().any(|reach| reach.is_gone()) =>

@@ -143,7 +143,7 @@ impl Core {
         contents: &Contents,
     ) -> Result<(), FsError> {
         let body = inode.file_mut()?;
-        let start = body.stripe.range(object.home.segment).start;
+        let start = object.start();
         let end = if contents.length > 0 { start.saturating_add(contents.length) } else { 0 };
         let replica = object.replica_mut(drive).ok_or(FsError::Io)?;
         let written = contents.written_at > replica.written_at || end > body.size;

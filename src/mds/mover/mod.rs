@@ -132,13 +132,9 @@ impl Core {
 
     /// Gives the last object that was ranked.
     fn survey_page(&mut self, drive: DriveId, after: ObjectId) -> Result<Option<ObjectId>, FsError> {
-        let held = self.tables.holdings(drive, after, OBJECTS_PER_TURN)?;
-        for &id in &held {
-            if let Some(mut object) = self.tables.object(id)? {
-                self.put_object(&mut object)?;
-            }
-        }
-        Ok(held.last().copied())
+        let mut held = self.tables.holdings(drive, after, OBJECTS_PER_TURN)?;
+        held.iter_mut().try_for_each(|object| self.put_object(object).map(drop))?;
+        Ok(held.last().map(|last| last.id))
     }
 
     /// The next chores that can be worked on now, and where the page ends.

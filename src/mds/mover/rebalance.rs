@@ -59,13 +59,13 @@ impl Core {
         let (mut moves, mut has_looked) = (Vec::new(), false);
         for (donor, mut excess) in donors {
             let after = self.mover.search.after.get(&(target, donor)).copied().unwrap_or_default();
-            for id in self.tables.holdings(donor, after, OBJECTS_PER_DONOR)? {
+            for object in self.tables.holdings(donor, after, OBJECTS_PER_DONOR)? {
+                let id = object.id;
                 self.mover.search.after.insert((target, donor), id);
                 has_looked = true;
-                let Some(object) = self.tables.object(id)?.filter(|it| it.is_sealed() && it.rank.is_none())
-                else {
+                if !object.is_sealed() || object.rank.is_some() {
                     continue;
-                };
+                }
                 let (others, bytes) =
                     (object.drives_where(|it| it.drive != donor), i128::from(object.allocated_bytes));
                 let is_new = !moves.contains(&(id, target));

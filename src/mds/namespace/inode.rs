@@ -5,7 +5,7 @@ use bytes::Bytes;
 use super::acl::Acl;
 use crate::layout::{FileId, Redundancy, Settings, Stripe, Timestamp};
 use crate::mds::error::FsError;
-use crate::mds::tables::{Table, Tables};
+use crate::mds::tables::{Key, Table, Tables};
 use crate::xdr::{xdr_struct, xdr_union};
 
 xdr_struct! {
@@ -144,18 +144,22 @@ impl Inode {
     }
 }
 
+pub fn inode_key(id: FileId) -> Key {
+    Table::Inode.key().number(id.0)
+}
+
 impl Tables {
     pub fn inode(&mut self, id: FileId) -> Result<Inode, FsError> {
-        self.get(&Table::Inode.key().number(id.0))?.ok_or(FsError::Stale)
+        self.get(&inode_key(id))?.ok_or(FsError::Stale)
     }
 
     pub fn put_inode(&mut self, inode: &Inode) {
-        self.put(&Table::Inode.key().number(inode.id.0), inode);
+        self.put(&inode_key(inode.id), inode);
     }
 
     pub fn delete_inode(&mut self, inode: &Inode) -> Result<(), FsError> {
         self.delete_xattrs(inode)?;
-        self.delete(&Table::Inode.key().number(inode.id.0));
+        self.delete(&inode_key(inode.id));
         self.retire_file_id()
     }
 }

@@ -17,7 +17,7 @@ pub use acl::{AclEntry, Effect, Inheritance, Principal};
 pub use attributes::{Changes, NewTime, change_attributes, drop_privileges};
 pub use create::{LINKS_MAX, create, link, make_root};
 pub use folder::{Cookie, Entry, FolderChange, NAME_BYTES_MAX, Name};
-pub use inode::{Body, Device, FolderBody, Inode};
+pub use inode::{Body, Device, FolderBody, Inode, inode_key};
 pub use permission::{Caller, Permission};
 pub use remove::{Unlinked, remove};
 pub use rename::rename;

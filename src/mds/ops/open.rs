@@ -77,6 +77,9 @@ impl Opening<'_> {
         if check_permission && self.share.reads() {
             self.caller.check_read_data(inode)?;
         }
+        if check_permission && !self.share.writes() {
+            core.check_end_is_known(inode)?;
+        }
         core.check_open(self.client, &self.arguments.owner.owner, Some(inode.id), self.share)
     }
 

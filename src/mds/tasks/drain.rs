@@ -25,8 +25,7 @@ impl Core {
         after: ObjectId,
     ) -> Result<(u64, Option<ObjectId>), FsError> {
         let (held, mut count) = (self.tables.holdings(drive, after, OBJECTS_PER_TURN)?, 0);
-        for &id in &held {
-            let Some(object) = self.tables.object(id)? else { continue };
+        for object in &held {
             let holders = object.drives_where(|it| {
                 it.has_acknowledged_bytes()
                     && (drives.contains(&it.drive)
@@ -36,7 +35,7 @@ impl Core {
                 holders.first() == Some(&drive) && holders.iter().all(|holder| drives.contains(holder)),
             );
         }
-        Ok((count, held.last().copied()))
+        Ok((count, held.last().map(|last| last.id)))
     }
 }
 

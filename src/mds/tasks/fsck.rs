@@ -11,10 +11,10 @@ use crate::control::reports::TaskReport;
 use crate::layout::{FileId, ObjectId};
 use crate::mds::MetadataServer;
 use crate::mds::core::Core;
-use crate::mds::data::{Object, SegmentRow, segment_key};
+use crate::mds::data::{Object, SegmentRow, object_key, segment_key};
 use crate::mds::error::FsError;
 use crate::mds::mover::OBJECTS_PER_TURN;
-use crate::mds::namespace::{Cookie, Inode};
+use crate::mds::namespace::{Cookie, Inode, inode_key};
 use crate::mds::tables::{Key, Table};
 use crate::mds::volume::ROOT;
 use crate::xdr::Xdr;
@@ -49,11 +49,8 @@ impl Audit {
 }
 
 impl Core {
-    fn has_changed(&self, table: Table, id: u64) -> bool {
-        self.tables
-            .changed
-            .as_ref()
-            .is_some_and(|changed: &HashSet<Key>| changed.contains(&table.key().number(id)))
+    fn has_changed(&self, key: &Key) -> bool {
+        self.tables.changed.as_ref().is_some_and(|changed| changed.contains(key))
     }
 
     /// Gives the count of entries and of folders among them, and the last cookie.
@@ -82,11 +79,10 @@ impl Core {
         Ok((entries.len() as u64, folders, entries.last().map(|last| last.cookie)))
     }
 
-    fn audit_file(&mut self, audit: &mut Audit, file: FileId) -> Result<(), FsError> {
-        let Some(inode) = self.surviving(file)? else { return Ok(()) };
-        let Ok(body) = inode.file() else { return Ok(()) };
+    fn audit_file(&mut self, audit: &mut Audit, inode: &Inode) -> Result<(), FsError> {
+        let (file, Ok(body)) = (inode.id, inode.file()) else { return Ok(()) };
         // A missing object is reported with its segment.
-        let Ok(segments) = self.tables.segments(&inode) else { return Ok(()) };
+        let Ok(segments) = self.tables.segments(inode) else { return Ok(()) };
         let unsealed = segments.iter().filter(|segment| !segment.object.is_sealed()).count();
         let is_marked = self.tables.get::<FileId>(&Table::Unsealed.key().number(file.0))?.is_some();
         if unsealed != body.unsealed_segments as usize || is_marked != (unsealed > 0) {
@@ -101,7 +97,7 @@ impl Core {
         let is_kept = names > 0
             || file == ROOT
             || self.tables.get::<FileId>(&Table::Orphan.key().number(file.0))?.is_some();
-        if (names != expected || !is_kept) && !self.has_changed(Table::Inode, file.0) {
+        if (names != expected || !is_kept) && !self.has_changed(&inode_key(file)) {
             audit.fault(format!("Inode {} has {names} names, and a link count of {}.", file.0, inode.links));
         }
         Ok(())
@@ -129,7 +125,10 @@ impl Core {
                 ));
             }
         }
-        if references != object.references && !self.has_changed(Table::Object, object.id.0) {
+        // In a store that is at fault, a segment's row may be what is missing. Its object must outlive that.
+        let is_safe =
+            references > object.references || references < object.references && audit.fault_count == 0;
+        if is_safe && !self.has_changed(&object_key(object.id)) {
             audit.repair_count += 1;
             object.references = references;
         }
@@ -164,7 +163,7 @@ impl MetadataServer {
             (entries, folders, after) = (entries + page.0, folders + page.1, page.2);
         }
         let is_right = (folder.folder()?.entries, folder.links) == (entries, folders + 2);
-        if !is_right && !self.lock().has_changed(Table::Inode, folder.id.0) {
+        if !is_right && !self.lock().has_changed(&inode_key(folder.id)) {
             audit.fault(format!("Folder {} miscounts its entries.", folder.id.0));
         }
         Ok(())
@@ -173,28 +172,27 @@ impl MetadataServer {
     async fn audit_store(&self, meter: &Meter) -> Result<Audit, FsError> {
         let (mut audit, mut folders) = (Audit::default(), Vec::new());
         let total = self.transact(|core| core.tables.counters()).0?.files;
-        let inode_key = |inode: &Inode| Table::Inode.key().number(inode.id.0);
+        let key = |inode: &Inode| inode_key(inode.id);
         let first_look = |core: &mut Core, inode: Inode| {
             audit.inodes += 1;
             meter.set("checking inodes", audit.inodes.min(total), total);
             if inode.is_folder() {
                 folders.push(inode)
             } else {
-                core.audit_file(&mut audit, inode.id)?
+                core.audit_file(&mut audit, &inode)?
             }
             Ok(())
         };
-        self.for_each_row(Table::Inode, inode_key, first_look).await?;
+        self.for_each_row(Table::Inode, key, first_look).await?;
         for (folder, done) in folders.iter().zip(0..) {
             meter.set("checking folders", done, folders.len() as u64);
             self.audit_folder(&mut audit, folder).await?;
         }
         meter.set("checking links and references", 0, 0);
-        self.for_each_row(Table::Inode, inode_key, |core, inode| core.audit_links(&mut audit, &inode))
-            .await?;
+        self.for_each_row(Table::Inode, key, |core, inode| core.audit_links(&mut audit, &inode)).await?;
         let key = |row: &SegmentRow| segment_key(row.file, row.index);
         self.for_each_row(Table::Segment, key, |core, row| core.audit_segment(&mut audit, &row)).await?;
-        let key = |object: &Object| Table::Object.key().number(object.id.0);
+        let key = |object: &Object| object_key(object.id);
         self.for_each_row(Table::Object, key, |core, object| core.audit_object(&mut audit, object)).await?;
         Ok(audit)
     }

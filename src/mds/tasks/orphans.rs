@@ -51,12 +51,9 @@ impl MetadataServer {
     async fn find_missing(&self, drive: DriveId, tally: &mut Tally) -> Result<(), FsError> {
         let mut after = ObjectId::default();
         loop {
-            let page = |core: &mut Core| {
-                let held = core.tables.holdings(drive, after, OBJECTS_PER_TURN)?;
-                let objects = held.iter().filter_map(|&id| core.tables.object(id).transpose());
-                Ok((objects.collect::<Result<Vec<Object>, FsError>>()?, held.last().copied()))
-            };
-            let (mut objects, Some(last)) = self.in_turn(page).await? else { return Ok(()) };
+            let mut objects =
+                self.in_turn(|core| core.tables.holdings(drive, after, OBJECTS_PER_TURN)).await?;
+            let Some(last) = objects.last().map(|last| last.id) else { return Ok(()) };
             objects.retain(|object| object.replica(drive).is_some_and(|replica| replica.is_confirmed()));
             let states =
                 self.states_on(drive, objects.iter().map(|object| object.target(drive)).collect()).await?;

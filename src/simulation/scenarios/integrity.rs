@@ -125,3 +125,45 @@ fn fsck_corrects_counts_of_references() {
         });
     }
 }
+
+#[test]
+fn fsck_keeps_an_object_that_a_faulty_store_has_lost_track_of() {
+    scenario(async || {
+        let site = Site::start(1, rule("/", 1, 1)).await;
+        site.fill("", 1).await;
+        site.metadata().lose_a_segment_row("0");
+        assert!(!attempt(FSCK).await.unwrap().succeeded);
+        sleep(5 * SECOND).await;
+        assert_eq!(site.object_count(site.nodes()[0]), 1);
+    });
+}
+
+#[test]
+fn after_a_restore_no_copy_is_dropped_until_fsck_has_run() {
+    scenario(async || {
+        let site = Site::start(2, rule("/", 2, 1)).await;
+        site.fill("", 3).await;
+        let copies = || site.nodes().into_iter().map(|node| site.object_count(node)).sum::<usize>();
+        site.metadata().pretend_restored();
+        site.config.borrow_mut().policies = vec![rule("/", 1, 1)];
+        site.restart(Host::METADATA);
+        sleep(20 * SECOND).await;
+        assert_eq!(copies(), 6);
+        run(FSCK).await;
+        sleep(5 * SECOND).await;
+        assert_eq!(copies(), 3);
+    });
+}
+
+#[test]
+fn a_file_whose_open_segment_is_lost_does_not_just_look_shorter() {
+    scenario(async || {
+        let site = Site::start(1, rule("/", 1, 1)).await;
+        let (file, node) = (site.machine.open("/file").await, site.nodes()[0]);
+        file.write(0, &contents("/file"), Stability::FileSync).await;
+        let (disk, name) = site.first_object(node);
+        disk.unlink(&name);
+        assert_eq!(file.stat().await.1, 1);
+        assert_eq!(file.read(0, FILE_BYTES).await, Err(Status::Io));
+    });
+}

@@ -1,6 +1,7 @@
 """With two copies, any one data server may fail in any way. Jobs pause, and the cluster heals."""
 
 import signal
+import time
 
 from harness.checks import expect, until
 from harness.client import Client
@@ -51,6 +52,33 @@ def case_a_data_server_fails(lab: Lab) -> None:
     cluster.crash(first)
     client.run("same f /run/b")
     cluster.expect_nothing_proxied()
+
+
+def case_first_connection_meets_silence(lab: Lab) -> None:
+    """No recall frees a client that has never been connected to the node."""
+    cluster, machine = Cluster(lab, data_servers=2, copies=2), Machine(lab, 1)
+    nearest = cluster.data_servers[0]
+    nearest.wrapper = machine.wrapper
+    nearest.config["admin"] = f"{machine.host}:9049"
+    nearest.config["ds"] |= {"listen": f"{machine.host}:2050", "local_clients": [CLIENTS]}
+    cluster.start()
+    client = Client(lab).mount()
+    client.run("put a f count=1 && head -c 1M /run/a >/run/model")
+    cluster.settle()
+
+    def read_after(silent_seconds: float) -> None:
+        client.unmount()
+        client.mount().run("stat f")
+        machine.cut_off()
+        time.sleep(silent_seconds)
+        began = time.monotonic()
+        client.run("cmp f /run/model")
+        lab.report(f"{silent_seconds} s after the cut, a first read took {time.monotonic() - began:.1f} s")
+        machine.reconnect()
+        cluster.await_health("ok")
+
+    read_after(0)
+    read_after(2)
 
 
 def case_copies_heal_and_move(lab: Lab) -> None:
