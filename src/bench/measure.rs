@@ -27,9 +27,9 @@ impl Latencies {
         self.counts[((shift as usize) << PRECISION_BITS) + (nanoseconds >> shift) as usize] += 1;
     }
 
-    /// The latency that `percent` of the operations did not exceed; zero if there were none.
-    pub fn percentile(&self, percent: u64) -> Duration {
-        let rank = (self.counts.iter().sum::<u64>() * percent).div_ceil(100);
+    /// The latency that `per_mille` of the operations did not exceed; zero if there were none.
+    pub fn quantile(&self, per_mille: u64) -> Duration {
+        let rank = (self.counts.iter().sum::<u64>() * per_mille).div_ceil(1000);
         let mut seen = 0;
         let bucket = self.counts.iter().take_while(|count| {
             seen += **count;
@@ -68,7 +68,7 @@ mod tests {
             let mut latencies = Latencies::default();
             (1..=1000).for_each(|steps| latencies.record(step * steps));
             for percent in [1, 50, 99, 100] {
-                let ratio = latencies.percentile(percent.into()).div_duration_f64(step * percent * 10);
+                let ratio = latencies.quantile((percent * 10).into()).div_duration_f64(step * percent * 10);
                 assert!((0.98..=1.0).contains(&ratio), "p{percent} in steps of {step:?}: {ratio}");
             }
         }
@@ -77,11 +77,11 @@ mod tests {
     #[test]
     fn extreme_latencies_fit() {
         let mut latencies = Latencies::default();
-        assert_eq!(latencies.percentile(50), Duration::ZERO);
+        assert_eq!(latencies.quantile(500), Duration::ZERO);
         latencies.record(Duration::ZERO);
         latencies.record(Duration::MAX);
-        assert_eq!(latencies.percentile(50), Duration::ZERO);
-        assert!(latencies.percentile(99) > Duration::from_secs(1 << 33));
+        assert_eq!(latencies.quantile(500), Duration::ZERO);
+        assert!(latencies.quantile(990) > Duration::from_secs(1 << 33));
     }
 
     #[test]

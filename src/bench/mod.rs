@@ -1,55 +1,66 @@
-//! `fanfs bench`: a load generator for any NFSv4.1 server.
+//! `fanfs bench`: a load generator for any NFSv4.1 server, or for a mounted folder.
 //!
 //! It works in a new folder, checks all that it reads, stops at the first error and removes what it
-//! made. It runs on one thread and copies no payload, because it often shares a machine with the server.
+//! made. Over the wire it runs on one thread and copies no payload, because it often shares a machine
+//! with the server.
 
+mod catalogue;
 pub mod client;
 mod driver;
 mod measure;
+mod mounted;
 mod pattern;
 mod report;
+mod suite;
+mod target;
 mod workloads;
 
 use std::io::Write;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::path::Path;
 use std::time::Duration;
 
-use anyhow::Context;
-use clap::{ValueEnum, value_parser};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::Instant;
-use tokio_util::sync::CancellationToken;
+use anyhow::{Context, ensure};
+use clap::value_parser;
+use futures_util::{StreamExt, stream};
 
+use self::catalogue::Workload;
 use self::client::{Client, Options};
-use self::driver::{Limit, drive};
-use self::measure::cpu_time;
-use self::report::{Measurement, Report};
-use self::workloads::{Bench, Workload};
-use crate::xdr::nfs4::{FileHandle, FileType};
+use self::report::{Measurement, Report, Subject, UNOFFICIAL};
+use self::target::Folder;
 
 const LARGE_BLOCK_BYTES: u64 = 1 << 20;
 const NFS_PORT: u16 = 2049;
 /// As many slots as Linux can use.
 const DEPTH_MAX: u64 = 1024;
-const CLEANING_DEPTH: u64 = 64;
+const CLIENTS_MAX: u64 = 4096;
+const RANKS_MAX: u64 = 256;
+/// For making and removing files outside a measurement.
+const CHORE_DEPTH: u64 = 64;
 
 #[derive(Debug, clap::Args)]
+#[command(
+    args_override_self = true,
+    after_help = "Examples:
+  fanfs bench 10.0.0.1
+  fanfs bench /mnt/scratch --workloads unet3d,resnet50,checkpoint --size 64GiB --duration 30s"
+)]
 pub struct Arguments {
-    /// The NFSv4.1 server, as HOST or HOST:PORT
+    /// The NFSv4.1 server, as HOST or HOST:PORT, or a mounted folder, as /PATH or ./PATH
     server: String,
     /// The folder on the server in which to work
     #[arg(long, default_value = "/")]
     path: String,
-    /// The workloads to measure, with commas between them [default: all]
+    /// The workloads to measure, with commas between them [default: those from write to remove]
     #[arg(long, short, value_delimiter = ',', value_name = "NAMES")]
     workloads: Vec<Workload>,
     /// How long each workload that only reads runs
     #[arg(long, default_value = "5s", value_parser = humantime::parse_duration)]
     duration: Duration,
-    /// Operations in flight [default: 16 for write and read, 4 for list, else 64]
+    /// Operations in flight [default: 16 for large files, 4 for list, else 64]
     #[arg(long, value_parser = value_parser!(u64).range(1..=DEPTH_MAX))]
     depth: Option<u64>,
-    /// The size of the large file
+    /// The size of the large file, of each training set and of the checkpoint
     #[arg(long, default_value = "2GiB", value_parser = parse_size)]
     size: u64,
     /// How many files of 110 KiB to write
@@ -58,6 +69,21 @@ pub struct Arguments {
     /// How many empty files to create
     #[arg(long, default_value_t = 50_000, value_name = "COUNT", value_parser = value_parser!(u64).range(1..=100_000_000))]
     files: u64,
+    /// How many ranks write the checkpoint
+    #[arg(long, default_value_t = 8, value_name = "COUNT", value_parser = value_parser!(u64).range(1..=RANKS_MAX))]
+    ranks: u64,
+    /// End each workload that only reads after one pass's worth of operations
+    #[arg(long)]
+    once: bool,
+    /// Check only a sample of what is read, where comparing it all would be the limit
+    #[arg(long)]
+    spot_check: bool,
+    /// Work in the folder of this name and leave it, so that later runs can read its files
+    #[arg(long, value_name = "NAME", value_parser = parse_name)]
+    keep: Option<String>,
+    /// How many clients to be, each with its own session. A file that is written, or read whole, uses one
+    #[arg(long, default_value_t = 1, value_name = "COUNT", value_parser = value_parser!(u64).range(1..=CLIENTS_MAX))]
+    clients: u64,
     /// Connections to the server and to each data server, like the mount option nconnect
     #[arg(long, default_value_t = 4, value_name = "COUNT", value_parser = value_parser!(u8).range(1..=16))]
     connections: u8,
@@ -74,8 +100,13 @@ pub struct Arguments {
 
 fn parse_size(text: &str) -> anyhow::Result<u64> {
     let bytes = crate::config::parse_size(text)?;
-    anyhow::ensure!(bytes > 0, "the file cannot be empty");
+    ensure!(bytes > 0, "the file cannot be empty");
     Ok(bytes)
+}
+
+fn parse_name(text: &str) -> anyhow::Result<String> {
+    ensure!(!text.contains('/') && !matches!(text, "" | "." | ".."), "give one name, not a path");
+    Ok(text.to_owned())
 }
 
 fn resolve(server: &str) -> anyhow::Result<SocketAddr> {
@@ -90,131 +121,63 @@ fn resolve(server: &str) -> anyhow::Result<SocketAddr> {
 }
 
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let options = Options {
-            server: resolve(&arguments.server)?,
-            path: arguments.path.clone(),
-            connections: arguments.connections.into(),
-            slots: arguments.depth.unwrap_or(0).max(CLEANING_DEPTH) as u32,
-            use_layouts: !arguments.no_layouts,
-        };
-        let client = Client::mount(&options).await?;
-        let slots = client.slots();
-        if slots < options.slots {
-            eprintln!("note: the server allows only {slots} calls in flight");
-        }
-        let results = work_in_new_folder(&client, &arguments).await;
-        let unmounted = client.unmount().await.context("cannot end the session");
-        let report =
-            Report { server: options.server, connections: options.connections, slots, results: results? };
-        unmounted?;
-        if arguments.json {
-            writeln!(std::io::stdout(), "{}", serde_json::to_string_pretty(&report)?)?;
-        }
-        Ok(())
-    })
-}
-
-/// The first SIGINT or SIGTERM asks for a stop with cleaning; the second stops at once.
-fn watch_signals() -> anyhow::Result<CancellationToken> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let interrupted = CancellationToken::new();
-    let token = interrupted.clone();
-    tokio::spawn(async move {
-        loop {
-            tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
-            if token.is_cancelled() {
-                std::process::exit(1);
-            }
-            eprintln!("removing the test files; interrupt again to leave them");
-            token.cancel();
-        }
-    });
-    Ok(interrupted)
-}
-
-async fn work_in_new_folder(client: &Client, arguments: &Arguments) -> anyhow::Result<Vec<Measurement>> {
-    let interrupted = watch_signals()?;
-    let name = format!("fanfs-bench-{:08x}", rand::random::<u32>());
-    let top = client.make_folder(client.root(), &name).await;
-    let top = top.with_context(|| format!("cannot make a folder in {:?}", arguments.path))?;
-    let results = measure_all(client, arguments, &interrupted, top).await;
-    match (results, remove_tree(client, client.root(), &name).await) {
-        (results, Ok(())) => results,
-        (Ok(_), Err(error)) => Err(error.context(format!("cannot remove {name}"))),
-        (Err(error), Err(_)) => Err(error.context(format!("the run failed and left {name} behind"))),
-    }
-}
-
-async fn measure_all(
-    client: &Client,
-    arguments: &Arguments,
-    interrupted: &CancellationToken,
-    top: FileHandle,
-) -> anyhow::Result<Vec<Measurement>> {
-    let bench = Bench::new(client, arguments, interrupted, top).await?;
-    let all = Workload::value_variants();
-    let chosen = if arguments.workloads.is_empty() { all } else { &arguments.workloads };
-    let show = |line: String| if arguments.json { Ok(()) } else { writeln!(std::io::stdout(), "{line}") };
-    let mut results = Vec::new();
-    show(report::heading())?;
-    for &workload in all {
-        let context = || format!("the workload {} failed", workload.name());
-        if chosen.contains(&workload) {
-            let measurement = measure(client, arguments, &bench, workload).await.with_context(context)?;
-            show(measurement.row())?;
-            results.push(measurement);
-        } else if chosen.iter().any(|chosen| chosen.needs() == Some(workload)) {
-            bench.run(workload).await.with_context(context)?;
-        }
-    }
-    Ok(results)
-}
-
-async fn measure(
-    client: &Client,
-    arguments: &Arguments,
-    bench: &Bench<'_>,
-    workload: Workload,
-) -> anyhow::Result<Measurement> {
-    let (own, servers) = ([std::process::id()], &arguments.server_pid);
-    let (own_before, servers_before) = (cpu_time(&own)?, cpu_time(servers)?);
-    let (direct_before, start) = (client.direct_bytes(), Instant::now());
-    let tally = bench.run(workload).await?;
-    let seconds = start.elapsed().as_secs_f64();
-    let servers_cpu = cpu_time(servers)?.saturating_sub(servers_before);
-    let (unit, work_per_unit) = workload.unit();
-    let units = tally.work as f64 / work_per_unit as f64;
-    Ok(Measurement {
-        workload,
-        depth: bench.depth(workload),
-        unit,
-        units,
-        seconds,
-        units_per_second: units / seconds,
-        p50_seconds: tally.latencies.percentile(50).as_secs_f64(),
-        p99_seconds: tally.latencies.percentile(99).as_secs_f64(),
-        direct_bytes: client.direct_bytes() - direct_before,
-        client_cpu_seconds: cpu_time(&own)?.saturating_sub(own_before).as_secs_f64(),
-        server_cpu_seconds: (!servers.is_empty()).then_some(servers_cpu.as_secs_f64()),
-    })
-}
-
-async fn remove_tree(client: &Client, parent: &FileHandle, name: &str) -> anyhow::Result<()> {
-    let (folder, _) = client.lookup(parent, name).await?;
-    let (mut folders, mut files) = (Vec::new(), Vec::new());
-    let sort = |name: &[u8], stat: client::Stat| {
-        let names = if stat.kind == FileType::Directory { &mut folders } else { &mut files };
-        names.push(String::from_utf8_lossy(name).into_owned());
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime.enable_all().max_blocking_threads(DEPTH_MAX as usize).build()?;
+    let (subject, results) = match arguments.server.starts_with(['/', '.']) {
+        true => runtime.block_on(through_mount(&arguments))?,
+        false => runtime.block_on(over_the_wire(&arguments))?,
     };
-    client.list(&folder, sort).await?;
-    for name in folders {
-        Box::pin(remove_tree(client, &folder, &name)).await?;
+    let verdicts: Vec<_> = results.iter().filter_map(Measurement::verdict).collect();
+    let note = (!verdicts.is_empty()).then_some(UNOFFICIAL);
+    if arguments.json {
+        writeln!(std::io::stdout(), "{}", serde_json::to_string_pretty(&Report { subject, results, note })?)?;
+    } else if let Some(note) = note {
+        writeln!(std::io::stdout(), "\n{}\n{note}", verdicts.join("\n"))?;
     }
-    drive(CLEANING_DEPTH, Limit::Operations(files.len() as u64), &CancellationToken::new(), async |turn| {
-        client.remove(&folder, &files[turn.index as usize]).await?;
-        Ok(1)
-    })
-    .await?;
-    Ok(client.remove(parent, name).await?)
+    Ok(())
+}
+
+async fn through_mount(arguments: &Arguments) -> anyhow::Result<(Subject, Vec<Measurement>)> {
+    let mount = Path::new(&arguments.server);
+    ensure!(mount.is_dir(), "{mount:?} is not a folder");
+    ensure!(
+        arguments.clients == 1 && !arguments.no_layouts && arguments.path == "/",
+        "--clients, --no-layouts and --path need a server, not a mounted folder"
+    );
+    let results = suite::run(arguments, Folder::Mounted(mount.into())).await?;
+    Ok((Subject::Mount { mount: mount.into() }, results))
+}
+
+async fn over_the_wire(arguments: &Arguments) -> anyhow::Result<(Subject, Vec<Measurement>)> {
+    let options = Options {
+        server: resolve(&arguments.server)?,
+        path: arguments.path.clone(),
+        connections: arguments.connections.into(),
+        slots: arguments.depth.unwrap_or(0).max(CHORE_DEPTH) as u32,
+        use_layouts: !arguments.no_layouts,
+    };
+    let mounts = stream::iter(0..arguments.clients).map(|_| Client::mount(&options));
+    let (mut clients, mut failure) = (Vec::new(), None);
+    for mounted in mounts.buffer_unordered(CHORE_DEPTH as usize).collect::<Vec<_>>().await {
+        mounted.map_or_else(|error| failure = Some(error), |client| clients.push(client));
+    }
+    let slots = clients.iter().map(Client::slots).min().unwrap_or(options.slots);
+    if slots < options.slots {
+        eprintln!("note: the server allows only {slots} calls in flight");
+    }
+    let results = match failure {
+        None => suite::run(arguments, Folder::Wire(&clients, clients[0].root().clone())).await,
+        Some(error) => Err(error),
+    };
+    let subject = Subject::Server {
+        server: options.server,
+        clients: clients.len(),
+        connections: options.connections,
+        slots,
+    };
+    let unmounts = stream::iter(clients).map(Client::unmount).buffer_unordered(CHORE_DEPTH as usize);
+    let unmounted: Result<(), _> = unmounts.collect::<Vec<_>>().await.into_iter().collect();
+    let results = results?;
+    unmounted.context("cannot end the session")?;
+    Ok((subject, results))
 }

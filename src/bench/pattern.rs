@@ -13,18 +13,27 @@ const RING_BYTES: u64 = 1_048_583;
 /// Between the starts of consecutive files. Any large number below the ring's length does.
 const FILE_STRIDE: u64 = 648_059;
 
+const SPOT_DISTANCE: usize = 64 << 10;
+const SPOT_BYTES: usize = 64;
+
 pub struct Pattern {
     /// The ring, and its start again, so that no block wraps around.
     bytes: Bytes,
 }
 
 impl Pattern {
-    /// Each run has its own ring, so that blocks left by an earlier run cannot pass.
-    pub fn new(random: &mut impl rand::Rng) -> Self {
+    /// Each folder has its own ring, so that blocks left by an earlier run cannot pass.
+    pub fn new(folder: &str) -> Self {
         let mut bytes = vec![0; RING_BYTES as usize];
-        random.fill_bytes(&mut bytes);
+        blake3::Hasher::new().update(folder.as_bytes()).finalize_xof().fill(&mut bytes);
         bytes.extend_from_within(..LARGE_BLOCK_BYTES as usize);
         Self { bytes: bytes.into() }
+    }
+
+    /// Checks only a few bytes of every 64 KiB, which finds a block that is missing or misplaced.
+    pub fn spot_check(&self, file: u64, offset: u64, data: &[u8]) -> anyhow::Result<()> {
+        let mut spots = (offset..).step_by(SPOT_DISTANCE).zip(data.chunks(SPOT_DISTANCE));
+        spots.try_for_each(|(offset, rest)| self.check(file, offset, &rest[..rest.len().min(SPOT_BYTES)]))
     }
 
     /// `count` is at most a large block.
@@ -45,13 +54,11 @@ impl Pattern {
 
 #[cfg(test)]
 mod tests {
-    use rand::SeedableRng;
-    use rand::rngs::StdRng;
 
     use super::*;
 
     fn pattern() -> Pattern {
-        Pattern::new(&mut StdRng::seed_from_u64(1))
+        Pattern::new("folder")
     }
 
     #[test]
@@ -71,6 +78,7 @@ mod tests {
             assert!(pattern.check(file, offset, &block).is_err(), "file {file} at {offset}");
         }
         assert!(pattern.check(7, 0, &[0; 4096]).is_err());
+        assert!(pattern.spot_check(7, 0, &block).is_ok() && pattern.spot_check(7, 4096, &block).is_err());
     }
 
     #[test]

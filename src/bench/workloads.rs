@@ -1,79 +1,24 @@
-//! The workloads, and the three sets of files that they work on.
+//! What each workload does.
 //!
 //! Those that change files do a fixed amount of work, so that all servers hold the same data
 //! afterwards. Those that only read run for a fixed time.
 
+use std::ops::Range;
+
 use anyhow::{Context, bail, ensure};
-use serde::Serialize;
-use tokio_util::sync::CancellationToken;
+use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
 
-use super::client::{Client, File, Intent, Stat};
-use super::driver::{Limit, Tally, drive};
+use super::catalogue::{FileSet, RANDOM_BLOCK_BYTES, Workload};
+use super::client::{Intent, Stat};
+use super::driver::{Driver, Limit, Tally, Turn};
 use super::pattern::Pattern;
+use super::target::{File, Folder};
 use super::{Arguments, LARGE_BLOCK_BYTES};
-use crate::xdr::nfs4::{FileHandle, FileType, Stability};
+use crate::xdr::nfs4::{FileType, Stability};
 
-const RANDOM_BLOCK_BYTES: u64 = 4 * 1024;
-/// About the mean size of an ImageNet picture.
-const SMALL_FILE_BYTES: u64 = 110 * 1024;
-const LARGE_FILE_NAME: &str = "large";
-/// The large file's number in the pattern, which no small file has.
-const LARGE_FILE: u64 = 1_000_000;
-
-/// In the order in which they run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Workload {
-    /// Write a large file in 1 MiB blocks; the time includes its commit
-    Write,
-    /// Read the large file in 1 MiB blocks
-    Read,
-    /// Read 4 KiB blocks of the large file at random
-    RandomRead,
-    /// Create, write, sync and close files of 110 KiB
-    SmallWrite,
-    /// Open, read and close those files
-    SmallRead,
-    /// Create and close empty files in one folder
-    Create,
-    /// Look up those files at random, with their attributes
-    Stat,
-    /// List their folder, with attributes
-    List,
-    /// Remove them
-    Remove,
-}
-
-impl Workload {
-    /// The workload that makes this one's files.
-    pub fn needs(self) -> Option<Self> {
-        match self {
-            Self::Write | Self::SmallWrite | Self::Create => None,
-            Self::Read | Self::RandomRead => Some(Self::Write),
-            Self::SmallRead => Some(Self::SmallWrite),
-            Self::Stat | Self::List | Self::Remove => Some(Self::Create),
-        }
-    }
-
-    fn default_depth(self) -> u64 {
-        match self {
-            Self::Write | Self::Read => 16,
-            // An operation is a whole listing; a few at once keep both sides busy.
-            Self::List => 4,
-            _ => 64,
-        }
-    }
-
-    /// The unit of the rate, and how much of [`Tally::work`] makes one.
-    pub fn unit(self) -> (&'static str, u64) {
-        match self {
-            Self::Write | Self::Read => ("MiB", 1 << 20),
-            Self::RandomRead => ("reads", RANDOM_BLOCK_BYTES),
-            Self::List => ("entries", 1),
-            _ => ("files", 1),
-        }
-    }
-}
+/// In flight within one file, as a client's readahead would have them.
+const READS_PER_FILE: u64 = 4;
 
 fn file_name(number: u64) -> String {
     format!("file-{number:08}")
@@ -83,118 +28,158 @@ fn file_number(name: &[u8]) -> Option<usize> {
     str::from_utf8(name.strip_prefix(b"file-")?).ok()?.parse().ok()
 }
 
-fn check_stat(stat: Stat, size: u64) -> anyhow::Result<()> {
-    ensure!(
-        stat == Stat { kind: FileType::Regular, size },
-        "expected a file of {size} bytes, found {stat:?}"
-    );
-    Ok(())
+/// One set of files, and the ways to work on it.
+pub struct Job<'a> {
+    pub arguments: &'a Arguments,
+    pub driver: &'a Driver,
+    pub pattern: &'a Pattern,
+    pub folder: Folder<'a>,
+    pub files: FileSet,
+    pub depth: u64,
 }
 
-pub struct Bench<'a> {
-    client: &'a Client,
-    arguments: &'a Arguments,
-    interrupted: &'a CancellationToken,
-    pattern: Pattern,
-    /// Holds the large file and the other two folders.
-    top: FileHandle,
-    small: FileHandle,
-    empty: FileHandle,
-}
-
-impl<'a> Bench<'a> {
-    pub async fn new(
-        client: &'a Client,
-        arguments: &'a Arguments,
-        interrupted: &'a CancellationToken,
-        top: FileHandle,
-    ) -> anyhow::Result<Self> {
-        let small = client.make_folder(&top, "small").await?;
-        let empty = client.make_folder(&top, "empty").await?;
-        Ok(Self {
-            client,
-            arguments,
-            interrupted,
-            pattern: Pattern::new(&mut rand::rng()),
-            top,
-            small,
-            empty,
-        })
-    }
-
-    pub fn depth(&self, workload: Workload) -> u64 {
-        let depth = self.arguments.depth.unwrap_or(workload.default_depth());
-        if workload == Workload::SmallRead { depth.min(self.arguments.small_files) } else { depth }
-    }
-
+impl<'a> Job<'a> {
     pub async fn run(&self, workload: Workload) -> anyhow::Result<Tally> {
-        let Arguments { size, small_files, files, duration, .. } = *self.arguments;
-        let (depth, timed, stop) = (self.depth(workload), Limit::Time(duration), self.interrupted);
+        let (FileSet { count, file_bytes, .. }, depth) = (self.files, self.depth);
         match workload {
-            Workload::Write => self.write_large(depth).await,
+            Workload::Write | Workload::SmallWrite | Workload::Create | Workload::Checkpoint => {
+                self.make().await
+            }
             Workload::Read => {
-                let blocks = size.div_ceil(LARGE_BLOCK_BYTES);
-                self.read_large(depth, LARGE_BLOCK_BYTES, |index| index % blocks).await
+                let blocks = file_bytes.div_ceil(LARGE_BLOCK_BYTES);
+                self.read_shared(LARGE_BLOCK_BYTES, |index| index % blocks).await
             }
             Workload::RandomRead => {
-                let blocks = size.div_ceil(RANDOM_BLOCK_BYTES);
-                self.read_large(depth, RANDOM_BLOCK_BYTES, |_| rand::random_range(0..blocks)).await
+                let blocks = file_bytes.div_ceil(RANDOM_BLOCK_BYTES);
+                self.read_shared(RANDOM_BLOCK_BYTES, |_| rand::random_range(0..blocks)).await
             }
-            Workload::SmallWrite => {
-                drive(depth, Limit::Operations(small_files), stop, async |turn| {
-                    self.write_small(turn.index).await
-                })
-                .await
-            }
-            Workload::SmallRead => {
-                // Each lane has files of its own, so that none is open twice.
-                drive(depth, timed, stop, async |turn| {
-                    let own_files = (small_files - turn.lane).div_ceil(depth);
-                    self.read_small(turn.lane + turn.round % own_files * depth).await
-                })
-                .await
-            }
-            Workload::Create => {
-                drive(depth, Limit::Operations(files), stop, async |turn| self.create(turn.index).await).await
+            Workload::SmallRead
+            | Workload::Unet3d
+            | Workload::Resnet50
+            | Workload::Cosmoflow
+            | Workload::Retinanet => {
+                self.read_whole(workload.model().map_or(LARGE_BLOCK_BYTES, |model| model.read_bytes)).await
             }
             Workload::Stat => {
-                drive(depth, timed, stop, async |_| self.stat(rand::random_range(0..files)).await).await
+                let stat = async |lane| self.stat(lane, rand::random_range(0..count)).await.map(|()| 1);
+                self.driver.drive(depth, self.reading(count), async |turn| stat(turn.lane).await).await
             }
-            Workload::List => drive(depth, timed, stop, async |_| self.list(files).await).await,
+            Workload::List => {
+                self.driver
+                    .drive(depth, self.reading(1), async |turn| self.list(turn.lane, count).await)
+                    .await
+            }
             Workload::Remove => {
-                let tally =
-                    drive(depth, Limit::Operations(files), stop, async |turn| self.remove(turn.index).await)
-                        .await?;
-                self.list(0).await?;
-                Ok(tally)
+                let remove = async |lane, name: String| {
+                    self.folder.remove(lane, &name, FileType::Regular).await.context(name).map(|()| 1)
+                };
+                let limit = Limit::operations(count);
+                let tally = self
+                    .driver
+                    .drive(depth, limit, async |turn| remove(turn.lane, file_name(turn.index)).await);
+                let tally = tally.await?;
+                self.list(0, 0).await.map(|_| tally)
             }
         }
     }
 
-    /// Closes the file whatever becomes of `work`.
-    async fn with_file<T>(
-        &self,
-        folder: &FileHandle,
-        name: &str,
-        intent: Intent,
-        work: impl AsyncFnOnce(&File) -> anyhow::Result<T>,
-    ) -> anyhow::Result<T> {
-        let outcome = async {
-            let file = self.client.open(folder, name, intent).await?;
-            let (outcome, closed) = (work(&file).await, file.close().await);
-            outcome.and_then(|value| Ok(closed.map(|()| value)?))
-        };
-        outcome.await.with_context(|| name.to_owned())
+    /// `pass` operations read everything once.
+    fn reading(&self, pass: u64) -> Limit {
+        Limit { operations: self.arguments.once.then_some(pass), time: Some(self.arguments.duration) }
     }
 
-    async fn read_and_check(
+    fn check_stat(&self, stat: Stat) -> anyhow::Result<()> {
+        let size = self.files.file_bytes;
+        ensure!(
+            stat == Stat { kind: FileType::Regular, size },
+            "expected a file of {size} bytes, found {stat:?}"
+        );
+        Ok(())
+    }
+
+    /// Opens each file for its lane, and closes them all whatever becomes of `work`.
+    async fn with_files<T>(
         &self,
-        file: &File<'_>,
-        number: u64,
-        start: u64,
-        end: u64,
-    ) -> anyhow::Result<u64> {
-        let mut offset = start;
+        wanted: impl Iterator<Item = (u64, u64)>,
+        intent: Intent,
+        work: impl AsyncFnOnce(&[File<'a>]) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        let open = async |(lane, number)| {
+            let name = file_name(number);
+            self.folder.open(lane, &name, intent).await.context(name)
+        };
+        let (mut files, mut failure) = (Vec::new(), None);
+        for opened in join_all(wanted.map(&open)).await {
+            opened.map_or_else(|error| failure = Some(error), |file| files.push(file));
+        }
+        let outcome = match failure {
+            None => work(&files).await,
+            Some(error) => Err(error),
+        };
+        let closed: anyhow::Result<()> =
+            join_all(files.into_iter().map(File::close)).await.into_iter().collect();
+        outcome.and_then(|value| closed.map(|()| value))
+    }
+
+    /// As `with_files`, for one.
+    async fn with_file<T>(
+        &self,
+        (lane, number): (u64, u64),
+        intent: Intent,
+        work: impl AsyncFnOnce(&File<'a>) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        let name = file_name(number);
+        let outcome = async {
+            let file = self.folder.open(lane, &name, intent).await?;
+            let (outcome, closed) = (work(&file).await, file.close().await);
+            outcome.and_then(|value| closed.map(|()| value))
+        };
+        outcome.await.context(name)
+    }
+
+    pub async fn make(&self) -> anyhow::Result<Tally> {
+        let FileSet { count, file_bytes, .. } = self.files;
+        if file_bytes > LARGE_BLOCK_BYTES && count <= self.depth {
+            return self.write_side_by_side().await;
+        }
+        let intent = if file_bytes == 0 { Intent::Create } else { Intent::Write };
+        let make = async |lane, number| {
+            let fill = async |file: &File| {
+                for offset in (0..file_bytes).step_by(LARGE_BLOCK_BYTES as usize) {
+                    self.write_block(file, number, offset).await?;
+                }
+                if file_bytes == 0 { self.check_stat(file.stat()).map(|()| 1) } else { Ok(file_bytes) }
+            };
+            self.with_file((lane, number), intent, fill).await
+        };
+        self.driver
+            .drive(self.depth, Limit::operations(count), async |turn| make(turn.lane, turn.index).await)
+            .await
+    }
+
+    async fn write_side_by_side(&self) -> anyhow::Result<Tally> {
+        let FileSet { count, file_bytes, .. } = self.files;
+        let limit = Limit::operations(count * file_bytes.div_ceil(LARGE_BLOCK_BYTES));
+        let write = async |files: &[File]| {
+            let block = async |index: u64| {
+                let (number, offset) = (index % count, index / count * LARGE_BLOCK_BYTES);
+                self.write_block(&files[number as usize], number, offset).await
+            };
+            self.driver.drive(self.depth, limit, async |turn| block(turn.index).await).await
+        };
+        let tally = self.with_files((0..count).map(|number| (number, number)), Intent::Write, write).await?;
+        self.stat(0, count - 1).await.map(|()| tally)
+    }
+
+    async fn write_block(&self, file: &File<'_>, number: u64, offset: u64) -> anyhow::Result<u64> {
+        let count = LARGE_BLOCK_BYTES.min(self.files.file_bytes - offset);
+        // Linux asks for FILE_SYNC when a flush fits one WRITE.
+        let stable = if count == self.files.file_bytes { Stability::FileSync } else { Stability::Unstable };
+        file.write(offset, self.pattern.block(number, offset, count as usize), stable).await.map(|()| count)
+    }
+
+    async fn read_and_check(&self, file: &File<'_>, number: u64, bytes: Range<u64>) -> anyhow::Result<u64> {
+        let (mut offset, end) = (bytes.start, bytes.end.min(self.files.file_bytes));
         while offset < end {
             let data = file.read(offset, (end - offset) as u32).await?;
             ensure!(!data.is_empty(), "the file ends early, at byte {offset}");
@@ -202,107 +187,75 @@ impl<'a> Bench<'a> {
                 data.len() as u64 <= end - offset,
                 "a READ at byte {offset} gave more than was asked for"
             );
-            self.pattern.check(number, offset, &data)?;
+            let check = if self.arguments.spot_check { Pattern::spot_check } else { Pattern::check };
+            check(self.pattern, number, offset, &data)?;
             offset += data.len() as u64;
         }
-        Ok(end - start)
+        Ok(end - bytes.start)
     }
 
-    async fn write_large(&self, depth: u64) -> anyhow::Result<Tally> {
-        let size = self.arguments.size;
-        let tally = self.with_file(&self.top, LARGE_FILE_NAME, Intent::Write, async |file| {
-            drive(
-                depth,
-                Limit::Operations(size.div_ceil(LARGE_BLOCK_BYTES)),
-                self.interrupted,
-                async |turn| {
-                    let offset = turn.index * LARGE_BLOCK_BYTES;
-                    let count = LARGE_BLOCK_BYTES.min(size - offset);
-                    file.write(
-                        offset,
-                        self.pattern.block(LARGE_FILE, offset, count as usize),
-                        Stability::Unstable,
-                    )
-                    .await?;
-                    Ok(count)
-                },
-            )
-            .await
-        });
-        let tally = tally.await?;
-        check_stat(self.client.lookup(&self.top, LARGE_FILE_NAME).await?.1, size)?;
-        Ok(tally)
-    }
-
-    /// `choose` gives the block that an operation reads, from the operation's index.
-    async fn read_large(
-        &self,
-        depth: u64,
-        block_bytes: u64,
-        choose: impl Fn(u64) -> u64,
-    ) -> anyhow::Result<Tally> {
-        let Arguments { size, duration, .. } = *self.arguments;
-        self.with_file(&self.top, LARGE_FILE_NAME, Intent::Read, async |file| {
-            check_stat(file.stat, size)?;
-            drive(depth, Limit::Time(duration), self.interrupted, async |turn| {
-                let offset = choose(turn.index) * block_bytes;
-                self.read_and_check(file, LARGE_FILE, offset, size.min(offset.saturating_add(block_bytes)))
+    /// Every client reads the one file. `choose` gives an operation's block, from the operation's index.
+    async fn read_shared(&self, block_bytes: u64, choose: impl Fn(u64) -> u64) -> anyhow::Result<Tally> {
+        let limit = self.reading(self.files.file_bytes.div_ceil(block_bytes));
+        let read = async |files: &[File]| {
+            self.check_stat(files[0].stat())?;
+            let block = async |lane: u64, offset| {
+                self.read_and_check(&files[lane as usize % files.len()], 0, offset..offset + block_bytes)
                     .await
-            })
-            .await
-        })
-        .await
+            };
+            self.driver
+                .drive(self.depth, limit, async |turn| {
+                    block(turn.lane, choose(turn.index) * block_bytes).await
+                })
+                .await
+        };
+        let lanes = 0..self.depth.min(self.folder.client_count());
+        self.with_files(lanes.map(|lane| (lane, 0)), Intent::ReadDirect, read).await
     }
 
-    /// Linux asks for FILE_SYNC when a flush fits one WRITE.
-    async fn write_small(&self, number: u64) -> anyhow::Result<u64> {
-        let data = self.pattern.block(number, 0, SMALL_FILE_BYTES as usize);
-        self.with_file(&self.small, &file_name(number), Intent::Write, async |file| {
-            file.write(0, data, Stability::FileSync).await?;
-            file.sync().await?;
-            Ok(1)
-        })
-        .await
+    /// As a data loader's workers do. Each lane has files of its own, so that none is open twice.
+    async fn read_whole(&self, read_bytes: u64) -> anyhow::Result<Tally> {
+        let FileSet { count, file_bytes, .. } = self.files;
+        let depth = self.depth.min(count);
+        let read = async |lane, number| {
+            let read_all = async |file: &File| {
+                self.check_stat(file.stat())?;
+                let block = |offset| self.read_and_check(file, number, offset..offset + read_bytes);
+                if file_bytes <= read_bytes {
+                    return block(0).await;
+                }
+                let blocks = stream::iter((0..file_bytes).step_by(read_bytes as usize)).map(block);
+                let blocks = blocks.buffer_unordered(READS_PER_FILE as usize);
+                blocks.fold(Ok(0), async |sum: anyhow::Result<u64>, bytes| Ok(sum? + bytes?)).await
+            };
+            self.with_file((lane, number), Intent::Read, read_all).await
+        };
+        let own_file = |lane: u64, round: u64| lane + round % (count - lane).div_ceil(depth) * depth;
+        let limit = self.reading(count);
+        let number =
+            |turn: Turn| if self.arguments.once { turn.index } else { own_file(turn.lane, turn.round) };
+        self.driver.drive(depth, limit, async |turn| read(turn.lane, number(turn)).await).await
     }
 
-    async fn read_small(&self, number: u64) -> anyhow::Result<u64> {
-        self.with_file(&self.small, &file_name(number), Intent::Read, async |file| {
-            check_stat(file.stat, SMALL_FILE_BYTES)?;
-            self.read_and_check(file, number, 0, SMALL_FILE_BYTES).await.map(|_| 1)
-        })
-        .await
-    }
-
-    async fn create(&self, number: u64) -> anyhow::Result<u64> {
-        let check = async |file: &File| check_stat(file.stat, 0).map(|()| 1);
-        self.with_file(&self.empty, &file_name(number), Intent::Create, check).await
-    }
-
-    async fn stat(&self, number: u64) -> anyhow::Result<u64> {
+    async fn stat(&self, lane: u64, number: u64) -> anyhow::Result<()> {
         let name = file_name(number);
-        let checked = async { check_stat(self.client.lookup(&self.empty, &name).await?.1, 0) };
-        checked.await.context(name).map(|()| 1)
+        self.folder.stat(lane, &name).await.and_then(|stat| self.check_stat(stat)).context(name)
     }
 
-    /// Checks that the folder holds the first `files` empty files, each once, and nothing else.
-    async fn list(&self, files: u64) -> anyhow::Result<u64> {
-        let (mut seen, mut stranger) = (vec![false; files as usize], None);
+    /// Checks that the folder holds the first `count` files, each once, and nothing else.
+    async fn list(&self, lane: u64, count: u64) -> anyhow::Result<u64> {
+        let (mut seen, mut stranger) = (vec![false; count as usize], None);
         let visit = |name: &[u8], stat| match file_number(name).and_then(|number| seen.get_mut(number)) {
-            Some(seen @ false) if check_stat(stat, 0).is_ok() => *seen = true,
+            Some(seen @ false) if self.check_stat(stat).is_ok() => *seen = true,
             _ => stranger = Some((String::from_utf8_lossy(name).into_owned(), stat)),
         };
-        self.client.list(&self.empty, visit).await?;
+        self.folder.list(lane, visit).await?;
         if let Some((name, stat)) = stranger {
             bail!("the listing has a wrong or repeated entry: {name:?}, {stat:?}");
         }
         if let Some(missing) = seen.iter().position(|seen| !seen) {
             bail!("the listing lacks {}", file_name(missing as u64));
         }
-        Ok(files)
-    }
-
-    async fn remove(&self, number: u64) -> anyhow::Result<u64> {
-        let name = file_name(number);
-        self.client.remove(&self.empty, &name).await.context(name).map(|()| 1)
+        Ok(count)
     }
 }

@@ -11,12 +11,14 @@ use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
 use super::output::{plain, print};
-use crate::config::Config;
+use crate::config::{Config, StoreLocation};
 use crate::control::{Handler, Link, NoHandler, Query, QueryReply, Request, locate};
 use crate::layout::Secret;
+use crate::store::lease_holder;
 
 const DEFAULT_CONFIG: &str = "/etc/fanfs/fanfs.yaml";
 const LOCATE_PATIENCE: Duration = Duration::from_secs(4);
+const DATABASE_PATIENCE: Duration = Duration::from_secs(1);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
@@ -59,7 +61,7 @@ impl Options {
     pub fn report<R: DeserializeOwned>(&self, query: &Query, render: fn(&R) -> String) -> anyhow::Result<()> {
         let config = self.config.load()?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let json = runtime.block_on(ask(&addresses(&config), &config.secret, query))?;
+        let json = runtime.block_on(async { ask(&addresses(&config).await, &config.secret, query).await })?;
         if self.json {
             return print(&format!("{}\n", String::from_utf8_lossy(&json)));
         }
@@ -68,10 +70,16 @@ impl Options {
 }
 
 /// The admin addresses of the metadata servers, as `host:port`.
-fn addresses(config: &Config) -> Vec<String> {
+async fn addresses(config: &Config) -> Vec<String> {
     let own = config.mds.as_ref().map(|_| reachable(config.admin).to_string());
     let joined = config.ds.iter().flat_map(|ds| &ds.join).filter(|&address| Some(address) != own.as_ref());
-    own.iter().chain(joined).cloned().collect()
+    let mut addresses: Vec<_> = own.iter().chain(joined).cloned().collect();
+    if let Some(StoreLocation::Postgres(url)) = config.mds.as_ref().map(|mds| &mds.store) {
+        // The file's own server may be the one that was lost.
+        let holder = timeout(DATABASE_PATIENCE, lease_holder(url)).await.ok().flatten();
+        addresses.extend(holder.filter(|holder| !addresses.contains(holder)));
+    }
+    addresses
 }
 
 fn reachable(mut address: SocketAddr) -> SocketAddr {
@@ -123,7 +131,7 @@ async fn connect_to(address: &str, secret: &Secret, handler: Arc<impl Handler>) 
 
 /// For a command that makes several calls: a link to the active server or, failing that, to one that can say why.
 pub async fn connect(config: &Config, handler: Arc<impl Handler>) -> anyhow::Result<Link> {
-    let addresses = locate(&addresses(config), &config.secret, LOCATE_PATIENCE).await;
+    let addresses = locate(&addresses(config).await, &config.secret, LOCATE_PATIENCE).await;
     let address = addresses.first().context("the configuration names no metadata server")?;
     let link = connect_to(address, &config.secret, handler).await;
     link.with_context(|| format!("cannot ask the metadata server at {}", plain(address)))

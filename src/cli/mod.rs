@@ -16,6 +16,7 @@ use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing_subscriber::EnvFilter;
 
 /// `RUST_LOG` is applied on top. The storage engine narrates its routine work at the level `info`.
@@ -39,7 +40,7 @@ enum Command {
     Backup(backup::Arguments),
     /// Load a backup into an empty metadata store
     Restore(restore::Arguments),
-    /// Measure any NFSv4.1 server from user space
+    /// Measure any NFSv4.1 server or mounted folder, and how many GPUs it can feed
     Bench(crate::bench::Arguments),
 }
 
@@ -47,6 +48,7 @@ enum Command {
 pub fn run() -> ExitCode {
     let command = Command::parse();
     start_logging();
+    raise_file_limit();
     let outcome = match command {
         Command::Serve(arguments) => serve::run(arguments),
         Command::Config(command) => config::run(command),
@@ -63,6 +65,14 @@ pub fn run() -> ExitCode {
             let _ = writeln!(io::stderr(), "fanfs: {error:#}");
             ExitCode::FAILURE
         }
+    }
+}
+
+/// Every connection and every open object takes a descriptor, and the usual soft limit is 1,024.
+fn raise_file_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        tracing::warn!(%error, "cannot raise the limit on open files");
     }
 }
 

@@ -13,7 +13,7 @@ use anyhow::{Context, bail};
 use futures_util::future::OptionFuture;
 use ipnet::IpNet;
 use prometheus::Registry;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
@@ -50,19 +50,10 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
-    raise_file_limit();
     let runtime = tokio::runtime::Runtime::new().context("cannot start threads")?;
     let outcome = runtime.block_on(serve(arguments));
     runtime.shutdown_timeout(EXIT_PATIENCE);
     outcome
-}
-
-/// Every connection and every open object takes a descriptor, and the usual soft limit is 1,024.
-fn raise_file_limit() {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
-        tracing::warn!(%error, "cannot raise the limit on open files");
-    }
 }
 
 async fn serve(arguments: Arguments) -> anyhow::Result<()> {

@@ -20,7 +20,7 @@ use crate::layout::{COPIES_MAX, NamespacePath, Rule, Secret, Stripe};
 const LEASE_DEFAULT: Duration = Duration::from_secs(90);
 /// The bounds of the kernel's own server.
 const LEASE_SECONDS: RangeInclusive<u64> = 10..=3600;
-const CACHE_BYTES_DEFAULT: u64 = 512 << 20;
+const CACHE_BYTES_DEFAULT: u64 = 2 << 30;
 const CACHE_BYTES: RangeInclusive<u64> = 16 << 20..=1 << 40;
 const MOVE_RATE_MIN: u64 = 1 << 20;
 const PERIOD_MAX: Duration = Duration::from_hours(3650 * 24);

@@ -211,7 +211,7 @@ fn by_default_nothing_leaves_the_machine() {
     let addresses = [mds.listen, ds.listen, config.admin].map(|address| address.to_string());
     assert_eq!(addresses, ["127.0.0.1:2049", "127.0.0.1:2050", "127.0.0.1:9049"]);
     assert_eq!(ds.join, ["127.0.0.1:9049"]);
-    assert_eq!((mds.lease.as_secs(), mds.cache_bytes, ds.engine), (90, 512 << 20, Engine::Auto));
+    assert_eq!((mds.lease.as_secs(), mds.cache_bytes, ds.engine), (90, 2 << 30, Engine::Auto));
     let [export] = mds.exports.as_slice() else { panic!("one export") };
     assert_eq!((export.clients.as_slice(), export.access), (&schema::LOOPBACK[..], Access::ReadWrite));
 }

@@ -78,6 +78,8 @@ xdr_struct! {
         pub identity: Option<DriveIdentity>,
         /// The highest epoch in the drive's journal. A store that has not reached it is out of date.
         pub epoch: Epoch,
+        /// The highest id that was written lately. A store that has not issued it would do so again.
+        pub newest_object: ObjectId,
     }
 
     /// The first call on a data server's link.

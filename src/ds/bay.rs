@@ -143,6 +143,7 @@ impl<D: Disk> Bay<D> {
             path: self.path().to_owned(),
             identity: self.drive().map(|drive| drive.identity()),
             epoch: self.drive().map(|drive| drive.newest_epoch()).unwrap_or_default(),
+            newest_object: self.drive().and_then(|drive| drive.newest_object()).unwrap_or_default(),
         }
     }
 

@@ -14,6 +14,7 @@ pub struct Metrics {
     pub writes: Calls,
     pub commits: Calls,
     pub end_questions: IntCounter,
+    pub piped_bytes: IntCounter,
     engine: IntGaugeVec,
     syncs: IntCounterVec,
     copied_bytes: IntCounterVec,
@@ -81,7 +82,12 @@ impl Metrics {
             "fanfs_ds_end_questions_total",
             "Times that a READ asked the metadata server where its file ends.",
         )?;
+        let piped_bytes = IntCounter::new(
+            "fanfs_ds_zero_copy_bytes_total",
+            "Bytes sent straight from the page cache, where they were verified before.",
+        )?;
         Ok(Self {
+            piped_bytes: register(registry, piped_bytes)?,
             io_bytes: io_bytes(registry, "direct"),
             reads: Calls::new(&calls, "read"),
             writes: Calls::new(&calls, "write"),

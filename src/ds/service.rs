@@ -7,8 +7,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
+
 use super::chain::{Hops, RangeLocks, combined};
-use super::disk::Disk;
+use super::disk::{Disk, Payload};
 use super::drive::{Drive, DriveError, Found, Persistence, Ticket};
 use super::metrics::{Calls, Metrics};
 use super::session::{LeaseKeeper, Session};
@@ -76,7 +78,9 @@ impl<D: Disk> Service for Nfs3Service<D> {
             Procedure::Null => Encoder::new(),
             Procedure::Read => {
                 let arguments = call.arguments.get()?;
-                reply(&self.metrics.reads, self.read(&call, arguments).await)
+                let read = self.read(&call, arguments).await;
+                self.metrics.reads.count(read.as_ref().err().copied());
+                read.unwrap_or_else(|status| Encoder::of(&Reply::<ReadOk>(Err(status))))
             }
             // Boxed, so that their state does not enlarge the future of every READ.
             Procedure::Write => {
@@ -154,7 +158,7 @@ impl<D: Disk> Nfs3Service<D> {
 
     /// An O_DIRECT read ends where a reply says that the file does, even in the middle of it, and is not
     /// clamped to the size that the client knows. So a hole must be padded, and the true end must not be.
-    async fn read(&self, call: &Call, arguments: ReadArgs) -> Result<ReadOk, Status> {
+    async fn read(&self, call: &Call, arguments: ReadArgs) -> Result<Encoder, Status> {
         let ReadArgs { handle: signed, offset, count } = arguments;
         let mut access = self.authorise(call, &signed).await?;
         let range = access.handle.range();
@@ -182,27 +186,53 @@ impl<D: Disk> Nfs3Service<D> {
         let reply_end = read_end.min(size.unwrap_or(u64::MAX)).max(offset);
         let length = (reply_end - offset) as usize;
         call.reserve_reply(length).await;
-        let mut data = match (access.object()?, &found) {
-            (Some((drive, ticket)), Some(found)) => {
-                match drive.read(ticket, found, offset - range.start, length).await {
-                    Ok(data) => data,
-                    Err(error) => return Err(self.status(&access, ticket, error).await),
-                }
-            }
-            _ => Vec::new(),
-        };
-        data.resize(length, 0);
+        let (data, piped) =
+            match self.payload(call, &access, found.as_ref(), (offset - range.start, length)).await? {
+                Payload::Copied(data) => (data.into(), None),
+                Payload::Piped(piped) => (Bytes::new(), Some(piped)),
+            };
         if access.is_direct() {
             self.metrics.io_bytes.read.inc_by(length as u64);
         }
+
         // Beyond the segment, the next one's handle has the say.
         let leaves_segment = reply_end == range.end && asked_end > range.end;
-        Ok(ReadOk {
+        let mut reply = Encoder::of(&Reply(Ok(ReadOk {
             attributes: Some(attributes(&access.handle, size.unwrap_or(object_end(&found)), found.as_ref())),
             count: length as u32,
             eof: size.is_some_and(|size| size <= reply_end) && !leaves_segment,
-            data: data.into(),
-        })
+            data,
+        })));
+        if let Some(piped) = piped {
+            self.metrics.piped_bytes.inc_by(length as u64);
+            reply.fill(reply.last_word(), length as u32);
+            call.end_reply_with(piped);
+        }
+        Ok(reply)
+    }
+
+    async fn payload(
+        &self,
+        call: &Call,
+        access: &Access<D>,
+        found: Option<&Found<D::File>>,
+        (offset, length): (u64, usize),
+    ) -> Result<Payload, Status> {
+        let mut data = Vec::new();
+        if let Some(((drive, ticket), found)) = access.object()?.zip(found) {
+            if let Some(payload) =
+                drive.trusted(ticket, found, offset..offset + length as u64, call.takes_pipes())
+            {
+                return Ok(payload);
+            }
+            // Boxed, so that its state does not enlarge the future of a read from the cache.
+            data = match Box::pin(drive.read(ticket, found, offset, length)).await {
+                Ok(data) => data,
+                Err(error) => return Err(self.status(access, ticket, error).await),
+            };
+        }
+        data.resize(length, 0);
+        Ok(Payload::Copied(data))
     }
 
     /// The file's size, or a value between `read_end` and that.

@@ -17,6 +17,7 @@ use super::error::{FsError, Retry};
 use super::mover::Mover;
 use super::state::State;
 use super::tables::Tables;
+use super::tasks::LostFiles;
 use crate::chance::watch;
 use crate::store::Sequence;
 
@@ -33,8 +34,7 @@ pub struct Core {
     pub activities: Activities,
     pub private_copies: PrivateCopies,
     pub mover: Mover,
-    /// The paths of the first files with lost segments, as last looked up.
-    pub lost_files: Vec<String>,
+    pub lost_files: LostFiles,
     pub progress: watch::Sender<()>,
     /// When this transaction began, by a clock that skips database outages. Compare it only with itself.
     pub now: Instant,
@@ -93,14 +93,21 @@ impl MetadataServer {
         &self,
         mut body: impl FnMut(&mut Core) -> Result<T, E>,
     ) -> (Result<T, E>, Sequence) {
-        let (mut patience, mut depends_on) = (Patience::new(self), Sequence::default());
-        loop {
-            let (outcome, sequence) = self.transact(&mut body);
-            depends_on = depends_on.max(sequence);
-            if !outcome.as_ref().is_err_and(Retry::is_wait) || !patience.wait().await {
-                return (outcome, depends_on);
-            }
+        let (outcome, mut depends_on) = self.transact(&mut body);
+        if !outcome.as_ref().is_err_and(Retry::is_wait) {
+            return (outcome, depends_on);
         }
+        // Boxed, so that its timer does not enlarge the future of every call.
+        Box::pin(async move {
+            let (mut patience, mut outcome) = (Patience::new(self), outcome);
+            while outcome.as_ref().is_err_and(Retry::is_wait) && patience.wait().await {
+                let sequence;
+                (outcome, sequence) = self.transact(&mut body);
+                depends_on = depends_on.max(sequence);
+            }
+            (outcome, depends_on)
+        })
+        .await
     }
 
     /// As `persist`, and returns only once the outcome would survive a crash.

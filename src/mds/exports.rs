@@ -153,7 +153,8 @@ impl Exports {
         file: FileId,
         name: Option<&Bytes>,
     ) -> Result<Option<&[Bytes]>, FsError> {
-        for (_, export) in self.listing(peer) {
+        let deep = self.exports.iter().filter(|(_, export)| !export.path.names().is_empty());
+        for (_, export) in deep.filter(|(_, export)| closeness(export, peer).is_some()) {
             let names = export.path.names();
             for depth in (1..=names.len()).filter(|&depth| name.is_none_or(|name| names[depth - 1] == name)) {
                 if tables.resolve(&names[..depth])? == Some(file) && tables.inode(file)?.is_folder() {
@@ -224,6 +225,10 @@ impl Exports {
         folder: FileId,
         name: &Bytes,
     ) -> Result<(), FsError> {
+        let is_named = |(_, export): &(_, Export)| export.path.names().contains(name);
+        if !self.exports.iter().any(is_named) {
+            return Ok(());
+        }
         match tables.entry(folder, name)? {
             Some(entry) if self.landmark(tables, peer, entry.file, Some(name))?.is_some() => {
                 Err(FsError::Denied)
@@ -236,13 +241,19 @@ impl Exports {
         Buf::get_u64(&mut &blake3::keyed_hash(&self.key, body).as_bytes()[..])
     }
 
+    pub fn signed(&self, place: Place) -> [u8; BODY_BYTES + SIGNATURE_BYTES] {
+        let mut handle = [0; BODY_BYTES + SIGNATURE_BYTES];
+        let (body, mut signature) = handle.split_at_mut(BODY_BYTES);
+        let mut fields = &mut *body;
+        fields.put_u8(HANDLE_FORMAT);
+        fields.put_u64(place.file.0);
+        fields.put_u64(place.id.0);
+        signature.put_u64(self.signature(body));
+        handle
+    }
+
     pub fn handle(&self, place: Place) -> FileHandle {
-        let mut handle = Vec::with_capacity(BODY_BYTES + SIGNATURE_BYTES);
-        handle.put_u8(HANDLE_FORMAT);
-        handle.put_u64(place.file.0);
-        handle.put_u64(place.id.0);
-        handle.put_u64(self.signature(&handle));
-        Opaque(handle.into())
+        Opaque(Bytes::copy_from_slice(&self.signed(place)))
     }
 
     pub fn follow(&self, peer: SocketAddr, handle: &[u8]) -> Result<Place<'_>, Status> {

@@ -120,7 +120,7 @@ impl MetadataServer {
                 activities: Activities::recovered(tables.all(&Table::Unsealed.key())?, now),
                 private_copies: Default::default(),
                 mover: Mover::new(config.healing.move_rate),
-                lost_files: Vec::new(),
+                lost_files: Default::default(),
                 progress: progress.clone(),
                 tables,
                 now,

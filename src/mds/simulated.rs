@@ -99,13 +99,11 @@ impl MetadataServer {
         left
     }
 
-    /// Damages the store: the file loses its first segment, and still counts it as open.
+    /// Damages the store: the file loses its first segment.
     pub fn lose_a_segment_row(&self, name: &str) {
         let lose = |core: &mut Core| {
             let file = core.tables.entry(ROOT, name.as_bytes())?.unwrap().file;
-            let mut inode = core.tables.inode(file)?;
-            inode.file_mut()?.unsealed_segments = 1;
-            core.tables.put_inode(&inode);
+
             core.tables.delete(&segment_key(file, SegmentIndex::FIRST));
             Ok::<_, FsError>(())
         };

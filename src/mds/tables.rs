@@ -6,12 +6,15 @@
 use std::mem;
 
 use bytes::Bytes;
+use smallvec::SmallVec;
 use tracing::error;
 
 use super::error::FsError;
+use super::namespace::NewNames;
 use crate::chance::HashSet;
-use crate::store::{Commits, Sequence, Store, StoreError};
-use crate::xdr::Xdr;
+use crate::layout::FileId;
+use crate::store::{Caching, Commits, Sequence, Store, StoreError};
+use crate::xdr::{Encoder, Xdr};
 
 #[derive(Clone, Copy)]
 #[repr(u8)]
@@ -59,21 +62,28 @@ pub enum Table {
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Key(Vec<u8>);
+pub struct Key(SmallVec<[u8; 64]>);
 
 impl Table {
+    #[inline]
     pub fn key(self) -> Key {
-        let mut key = Vec::with_capacity(64);
-        key.push(self as u8);
-        Key(key)
+        Key(SmallVec::new()).bytes(&[self as u8])
     }
 }
 
 impl Key {
+    #[inline]
     pub fn number(self, number: impl Into<u64>) -> Self {
         self.bytes(&number.into().to_be_bytes())
     }
 
+    /// Rows that are read by scans, or long after they are written, would only push others out of the cache.
+    fn caching(&self) -> Caching {
+        let scanned = [Table::Listing, Table::Holding, Table::Chore, Table::Unsealed, Table::Intent];
+        if scanned.iter().any(|&table| table as u8 == self.0[0]) { Caching::Skip } else { Caching::Keep }
+    }
+
+    #[inline]
     pub fn bytes(mut self, bytes: &[u8]) -> Self {
         self.0.extend_from_slice(bytes);
         self
@@ -84,13 +94,22 @@ pub struct Tables {
     store: Store,
     commits: Commits,
     depends_on: Sequence,
+    scratch: Encoder,
+    pub(super) new_names: NewNames,
     /// While `fsck` runs: the inodes and objects that have changed, and of which its counts say nothing.
     pub changed: Option<HashSet<Key>>,
 }
 
 impl Tables {
     pub fn new(store: Store) -> Self {
-        Self { commits: store.commits(), store, depends_on: Sequence::default(), changed: None }
+        Self {
+            commits: store.commits(),
+            store,
+            depends_on: Sequence::default(),
+            scratch: Encoder::new(),
+            new_names: NewNames::default(),
+            changed: None,
+        }
     }
 
     /// For work on rows of any table.
@@ -100,6 +119,12 @@ impl Tables {
 
     pub fn get<T: Xdr>(&mut self, key: &Key) -> Result<Option<T>, FsError> {
         self.store.get(&key.0).map_err(unreadable)?.map(|value| decode(&key.0, value)).transpose()
+    }
+
+    /// As `get`, for the row of `name` in `folder`.
+    pub fn get_name<T: Xdr>(&mut self, key: &Key, folder: FileId, name: &[u8]) -> Result<Option<T>, FsError> {
+        let value = self.store.get_unless(&key.0, || self.new_names.lacks(folder, name));
+        value.map_err(unreadable)?.map(|value| decode(&key.0, value)).transpose()
     }
 
     /// Up to `limit` records under `prefix`, beginning at the key `from`.
@@ -122,7 +147,8 @@ impl Tables {
 
     pub fn put<T: Xdr>(&mut self, key: &Key, record: &T) {
         self.note_changed(key);
-        self.store.put(&key.0, record.to_bytes());
+        self.scratch.clear();
+        self.store.put_as(&key.0, self.scratch.put(record).copy_to_bytes(), key.caching());
     }
 
     pub fn delete(&mut self, key: &Key) {

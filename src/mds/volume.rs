@@ -158,6 +158,10 @@ impl Tables {
         self.count(|counters| counters.files = counters.files.saturating_sub(1)).map(drop)
     }
 
+    pub fn last_object_id(&mut self) -> Result<ObjectId, FsError> {
+        Ok(VolumeId::ROOT.object(self.counters()?.last_object))
+    }
+
     pub fn new_object_id(&mut self) -> Result<ObjectId, FsError> {
         Ok(VolumeId::ROOT.object(self.count(|counters| counters.last_object += 1)?.last_object))
     }

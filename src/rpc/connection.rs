@@ -8,14 +8,14 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 
 use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite};
+
 use tokio::sync::{Semaphore, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use super::budget::Account;
 use super::driver::Driver;
 use super::limits::CALLS_IN_FLIGHT_MAX;
-use super::net::{Ends, Stream};
+use super::net::{Duplex, Ends, Stream};
 use super::writer::Message;
 use super::{Limits, RecordKeys, Rejection, Service, Target};
 use crate::chance::HashMap;
@@ -62,6 +62,8 @@ pub(super) struct Shared {
     id: ConnectionId,
     ends: Ends,
     pub replies: Account,
+    /// Whether a reply may end with a [`super::Piped`] payload.
+    pub takes_pipes: bool,
     pub mailbox: Mutex<Mailbox>,
     pub driver: AtomicWaker,
     call_slots: Semaphore,
@@ -93,7 +95,7 @@ impl Connection {
 
     pub(super) fn start_on(
         ends: Ends,
-        socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        socket: impl Duplex + Send + 'static,
         service: Arc<impl Service>,
         limits: Limits,
         keys: Option<RecordKeys>,
@@ -103,6 +105,7 @@ impl Connection {
             id: ConnectionId(NEXT_ID.fetch_add(1, Ordering::Relaxed)),
             ends,
             replies: limits.reply_account(),
+            takes_pipes: keys.is_none() && socket.tcp().is_some(),
             mailbox: Mutex::default(),
             driver: AtomicWaker::new(),
             call_slots: Semaphore::new(CALLS_IN_FLIGHT_MAX),

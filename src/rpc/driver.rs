@@ -17,7 +17,7 @@ use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
+use tokio::io::AsyncReadExt;
 use tokio::time::{Instant, Sleep, sleep};
 
 use super::budget::{Account, Charge};
@@ -27,8 +27,9 @@ use super::limits::{
     UNRESERVED_REPLY_BYTES_MAX,
 };
 use super::mac::Mac;
+use super::net::Duplex;
 use super::reader::{Next, Reader, RecordError};
-use super::service::Reservation;
+use super::service::{Enclosures, SharedEnclosures};
 use super::watchdog::Watchdog;
 use super::writer::{Message, Writer};
 use super::{Call, Connection, Limits, RecordKeys, Rejection, Service, Target};
@@ -107,7 +108,7 @@ pub struct Driver<Socket, S> {
     is_ticking: bool,
 }
 
-impl<Socket: AsyncRead + AsyncWrite + Unpin, S: Service> Driver<Socket, S> {
+impl<Socket: Duplex, S: Service> Driver<Socket, S> {
     pub fn new(
         connection: Connection,
         socket: Socket,
@@ -305,11 +306,16 @@ impl<Socket: AsyncRead + AsyncWrite + Unpin, S: Service> Driver<Socket, S> {
             Ok(target) => target,
             Err(HeaderError::Malformed(error)) => return Err(error.into()),
             Err(HeaderError::Denied(denial)) => {
-                self.writer.push(Message::reply(xid, &ReplyHeader::Denied(denial), Encoder::default(), None));
+                self.writer.push(Message::reply(
+                    xid,
+                    ReplyHeader::Denied(denial),
+                    Encoder::default(),
+                    Enclosures::default(),
+                ));
                 return Ok(());
             }
         };
-        let reservation = Reservation::default();
+        let enclosures = SharedEnclosures::default();
         let mut call = Box::pin(self.service.clone().call(Call {
             connection: self.connection.clone(),
             program,
@@ -318,11 +324,11 @@ impl<Socket: AsyncRead + AsyncWrite + Unpin, S: Service> Driver<Socket, S> {
             credential,
             arguments: rest,
             record_bytes,
-            reservation: reservation.clone(),
+            enclosures: enclosures.clone(),
         }));
         // A new task is polled at once, and that replaces the waker given here.
         if let Poll::Ready(outcome) = call.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
-            self.writer.push(reply(xid, outcome, &reservation));
+            self.writer.push(reply(xid, outcome, &enclosures));
             return Ok(());
         }
         self.running_calls += 1;
@@ -331,7 +337,7 @@ impl<Socket: AsyncRead + AsyncWrite + Unpin, S: Service> Driver<Socket, S> {
         task::spawn(async move {
             let outcome = call.await;
             drop(charge);
-            connection.finish_call(reply(xid, outcome, &reservation));
+            connection.finish_call(reply(xid, outcome, &enclosures));
         });
         Ok(())
     }
@@ -376,10 +382,10 @@ impl<Socket: AsyncRead + AsyncWrite + Unpin, S: Service> Driver<Socket, S> {
     }
 }
 
-fn reply(xid: u32, outcome: Result<Encoder, Rejection>, reservation: &Reservation) -> Message {
+fn reply(xid: u32, outcome: Result<Encoder, Rejection>, enclosures: &SharedEnclosures) -> Message {
     let (header, results) = match outcome {
         Ok(results) => (ReplyHeader::accepted(Acceptance::Success), results),
         Err(rejection) => (rejection.into(), Encoder::default()),
     };
-    Message::reply(xid, &header, results, reservation.lock().take())
+    Message::reply(xid, header, results, std::mem::take(&mut enclosures.lock()))
 }

@@ -12,6 +12,7 @@ mod limits;
 mod log_limit;
 mod mac;
 pub mod net;
+mod piped;
 mod reader;
 mod server;
 mod service;
@@ -24,6 +25,7 @@ pub use connection::{CallError, CloseOnDrop, Connection};
 pub use limits::Limits;
 pub use log_limit::LogLimit;
 pub use mac::RecordKeys;
+pub use piped::Piped;
 pub use server::serve;
 pub use service::{Call, NoService, Rejection, Service};
 

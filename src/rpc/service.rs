@@ -5,7 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::budget::Charge;
-use super::{Connection, Credential};
+use super::{Connection, Credential, Piped};
 use crate::xdr::rpc::{AUTH_TOO_WEAK, Acceptance, Denial, ReplyHeader};
 use crate::xdr::{Decoder, Encoder, XdrError};
 
@@ -27,8 +27,14 @@ impl Service for NoService {
     }
 }
 
-/// Where a call leaves the charge that its reply takes along.
-pub(super) type Reservation = Arc<Mutex<Option<Charge>>>;
+/// What a call leaves for its reply to take along.
+#[derive(Debug, Default)]
+pub(super) struct Enclosures {
+    pub charge: Option<Charge>,
+    pub piped: Option<Piped>,
+}
+
+pub(super) type SharedEnclosures = Arc<Mutex<Enclosures>>;
 
 pub struct Call {
     pub connection: Connection,
@@ -39,7 +45,7 @@ pub struct Call {
     pub arguments: Decoder,
     /// The whole message with its RPC header, as session limits count it.
     pub record_bytes: usize,
-    pub(super) reservation: Reservation,
+    pub(super) enclosures: SharedEnclosures,
 }
 
 impl Call {
@@ -48,9 +54,18 @@ impl Call {
     /// Ask once if possible. Asking again gives the first amount back and waits for the sum, because calls
     /// that each held a part and waited for more would deadlock.
     pub async fn reserve_reply(&self, bytes: usize) {
-        let held_bytes = self.reservation.lock().take().map_or(0, |charge| charge.bytes());
+        let held_bytes = self.enclosures.lock().charge.take().map_or(0, |charge| charge.bytes());
         let charge = self.connection.0.replies.charge(held_bytes.saturating_add(bytes)).await;
-        *self.reservation.lock() = Some(charge);
+        self.enclosures.lock().charge = Some(charge);
+    }
+
+    pub fn takes_pipes(&self) -> bool {
+        self.connection.0.takes_pipes
+    }
+
+    /// Supplies the bytes of the opaque whose length ends the results. Only if [`Self::takes_pipes`].
+    pub fn end_reply_with(&self, piped: Piped) {
+        self.enclosures.lock().piped = Some(piped);
     }
 }
 

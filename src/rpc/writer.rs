@@ -4,46 +4,58 @@
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes};
-use tokio::io::AsyncWrite;
+use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
+use tokio::io::Interest;
 
+use super::Piped;
 use super::budget::Charge;
-use super::mac::{Mac, TAG_BYTES};
+use super::mac::Mac;
+use super::net::Duplex;
 use super::reader::{LAST_FRAGMENT, MARK_BYTES};
+use super::service::Enclosures;
 use super::watchdog::Watchdog;
-use crate::xdr::Encoder;
 use crate::xdr::rpc::{Direction, Envelope, ReplyHeader, Target};
+use crate::xdr::{Encoder, padding};
 
 const SLICES_PER_WRITE_MAX: usize = 128;
+const KEPT_BUFFER_BYTES_MAX: usize = 32 << 10;
+
+#[derive(Debug)]
+enum Head {
+    Call(Target),
+    Reply(ReplyHeader),
+}
 
 /// A message on its way to the socket.
 #[derive(Debug)]
 pub struct Message {
-    /// The RPC header.
-    head: Encoder,
+    xid: u32,
+    head: Head,
     body: Encoder,
-    direction: Direction,
-    charge: Option<Charge>,
+    enclosures: Enclosures,
 }
 
 impl Message {
-    fn new(xid: u32, direction: Direction, body: Encoder, charge: Option<Charge>) -> Self {
-        Self { head: Encoder::of(&Envelope { xid, direction }), body, direction, charge }
+    pub fn call(xid: u32, target: &Target, body: Encoder) -> Self {
+        Self { xid, head: Head::Call(target.clone()), body, enclosures: Enclosures::default() }
     }
 
-    pub fn call(xid: u32, target: &Target, arguments: Encoder) -> Self {
-        let mut message = Self::new(xid, Direction::Call, arguments, None);
-        target.encode(&mut message.head);
-        message
+    pub fn reply(xid: u32, header: ReplyHeader, body: Encoder, enclosures: Enclosures) -> Self {
+        Self { xid, head: Head::Reply(header), body, enclosures }
     }
+}
 
-    pub fn reply(xid: u32, header: &ReplyHeader, results: Encoder, charge: Option<Charge>) -> Self {
-        let mut message = Self::new(xid, Direction::Reply, results, charge);
-        message.head.put(header);
-        message
+impl Head {
+    fn encode(&self, xid: u32, out: &mut Encoder) {
+        match self {
+            Self::Call(target) => target.encode(out.put(&Envelope { xid, direction: Direction::Call })),
+            Self::Reply(header) => _ = out.put(&Envelope { xid, direction: Direction::Reply }).put(header),
+        }
     }
 }
 
@@ -54,9 +66,14 @@ struct Held {
     _charge: Option<Charge>,
 }
 
+enum Chunk {
+    Bytes(Bytes),
+    Piped(Piped),
+}
+
 #[derive(Default)]
 pub struct Writer {
-    chunks: VecDeque<Bytes>,
+    chunks: VecDeque<Chunk>,
     /// What follows `chunks`: the records pushed since the last write.
     packed: Encoder,
     records: VecDeque<Held>,
@@ -79,59 +96,95 @@ impl Writer {
         self.unreserved_bytes
     }
 
-    pub fn push(&mut self, Message { head, body, direction, charge }: Message) {
+    pub fn push(&mut self, Message { xid, head, body, enclosures }: Message) {
+        let Enclosures { charge, piped } = enclosures;
         let tag = self.mac.as_mut().map(|mac| {
-            let mut hasher = mac.begin();
-            for slice in head.slices().chain(body.slices()) {
+            let (mut hasher, mut start) = (mac.begin(), Encoder::new());
+            head.encode(xid, &mut start);
+            for slice in start.slices().chain(body.slices()) {
                 hasher.update(slice);
             }
             *hasher.finalize().as_bytes()
         });
-        let length = head.len() + body.len() + tag.map_or(0, |_| TAG_BYTES);
-        self.packed.put(&(LAST_FRAGMENT | length as u32));
-        self.packed.append(head);
+        let (mark, start) = (self.packed.blank_word(), self.packed.len());
+        head.encode(xid, &mut self.packed);
         self.packed.append(body);
         if let Some(tag) = &tag {
             self.packed.put(tag);
         }
+        let piped_bytes = piped.as_ref().map_or(0, Piped::remaining);
+        let length = self.packed.len() - start + piped_bytes + padding(piped_bytes);
+        self.packed.fill(mark, LAST_FRAGMENT | length as u32);
+        if let Some(piped) = piped {
+            self.unpack();
+            self.chunks.push_back(Chunk::Piped(piped));
+            self.packed.pad(piped_bytes);
+        }
 
-        let unreserved_bytes = match direction {
-            Direction::Call => 0,
-            Direction::Reply => length.saturating_sub(charge.as_ref().map_or(0, Charge::bytes)),
+        let unreserved_bytes = match head {
+            Head::Call(_) => 0,
+            Head::Reply(_) => length.saturating_sub(charge.as_ref().map_or(0, Charge::bytes)),
         };
         self.unreserved_bytes += unreserved_bytes;
         self.records.push_back(Held { unsent_bytes: MARK_BYTES + length, unreserved_bytes, _charge: charge });
     }
 
-    /// Ready once the queue is empty.
-    pub fn poll_send(
-        &mut self,
-        context: &mut Context,
-        socket: &mut (impl AsyncWrite + Unpin),
-    ) -> Poll<io::Result<()>> {
-        self.chunks.extend(std::mem::take(&mut self.packed).into_chunks());
-        while !self.chunks.is_empty() {
-            let mut slices = [IoSlice::new(&[]); SLICES_PER_WRITE_MAX];
-            let count = self.chunks.len().min(SLICES_PER_WRITE_MAX);
-            slices.iter_mut().zip(&self.chunks).for_each(|(slice, chunk)| *slice = IoSlice::new(chunk));
-            match ready!(Pin::new(&mut *socket).poll_write_vectored(context, &slices[..count]))? {
-                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
-                sent_bytes => {
-                    self.drop_chunks(sent_bytes);
-                    self.release_records(sent_bytes);
-                }
+    fn unpack(&mut self) {
+        match self.packed.as_slice() {
+            Some([]) => {}
+            // A copy costs less than growing a new buffer to this size.
+            Some(small) if small.len() <= KEPT_BUFFER_BYTES_MAX => {
+                self.chunks.push_back(Chunk::Bytes(Bytes::copy_from_slice(small)));
+                self.packed.clear();
             }
+            _ => self.chunks.extend(std::mem::take(&mut self.packed).into_chunks().map(Chunk::Bytes)),
+        }
+    }
+
+    /// Ready once the queue is empty.
+    pub fn poll_send(&mut self, context: &mut Context, socket: &mut impl Duplex) -> Poll<io::Result<()>> {
+        self.unpack();
+        while let Some(first) = self.chunks.front_mut() {
+            let sent_bytes = ready!(match first {
+                Chunk::Piped(piped) => poll_on_tcp(context, socket, |socket| piped.send(socket)),
+                Chunk::Bytes(_) => self.poll_send_bytes(context, socket),
+            })?;
+            if sent_bytes == 0 {
+                return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
+            }
+            self.chunks.pop_front_if(|chunk| matches!(chunk, Chunk::Piped(piped) if piped.remaining() == 0));
+            self.release_records(sent_bytes);
         }
         Poll::Ready(Ok(()))
     }
 
-    fn drop_chunks(&mut self, mut bytes: usize) {
-        while let Some(chunk) = self.chunks.pop_front_if(|chunk| chunk.len() <= bytes) {
-            bytes -= chunk.len();
+    fn poll_send_bytes(
+        &mut self,
+        context: &mut Context,
+        socket: &mut impl Duplex,
+    ) -> Poll<io::Result<usize>> {
+        let (mut slices, mut count) = ([IoSlice::new(&[]); SLICES_PER_WRITE_MAX], 0);
+        while let (Some(slice), Some(Chunk::Bytes(chunk))) = (slices.get_mut(count), self.chunks.get(count)) {
+            (*slice, count) = (IoSlice::new(chunk), count + 1);
         }
-        if let Some(chunk) = self.chunks.front_mut() {
-            chunk.advance(bytes);
+        let slices = &slices[..count];
+        let sent_bytes = ready!(match self.chunks.get(count) {
+            // A header must not become a packet of its own.
+            Some(Chunk::Piped(_)) => poll_on_tcp(context, socket, |socket| {
+                Ok(sendmsg(socket, slices, &mut SendAncillaryBuffer::default(), SendFlags::MORE)?)
+            }),
+            _ => Pin::new(socket).poll_write_vectored(context, slices),
+        })?;
+        let mut rest = sent_bytes;
+        while let Some(Chunk::Bytes(chunk)) = self.chunks.front_mut().filter(|_| rest > 0) {
+            let taken = rest.min(chunk.len());
+            chunk.advance(taken);
+            rest -= taken;
+            if chunk.is_empty() {
+                self.chunks.pop_front();
+            }
         }
+        Poll::Ready(Ok(sent_bytes))
     }
 
     fn release_records(&mut self, mut bytes: usize) {
@@ -147,7 +200,24 @@ impl Writer {
     }
 
     pub fn shrink(&mut self) {
+        self.unpack();
+        self.packed = Encoder::default();
         self.chunks.shrink_to_fit();
         self.records.shrink_to_fit();
+    }
+}
+
+fn poll_on_tcp(
+    context: &mut Context,
+    socket: &impl Duplex,
+    mut send: impl FnMut(BorrowedFd) -> io::Result<usize>,
+) -> Poll<io::Result<usize>> {
+    let socket = socket.tcp().ok_or(io::ErrorKind::Unsupported)?;
+    loop {
+        ready!(socket.poll_write_ready(context))?;
+        match socket.try_io(Interest::WRITABLE, || send(socket.as_fd())) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            sent => return Poll::Ready(sent),
+        }
     }
 }

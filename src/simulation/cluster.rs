@@ -67,7 +67,7 @@ pub struct Cluster {
     /// Takes effect when the metadata server next starts.
     pub config: RefCell<MdsConfig>,
     pub commit_ms_max: u64,
-    store: store::MemoryDisk,
+    pub store: store::MemoryDisk,
     metadata: RefCell<Option<Arc<MetadataServer>>>,
     nodes: RefCell<BTreeMap<Host, Node>>,
     next_node: Cell<u8>,

@@ -4,8 +4,6 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use foldhash::{HashSet, HashSetExt};
-
 use super::engine::{Change, Engine, Epoch, Unit};
 use super::metrics::Metrics;
 use super::{Commits, StoreError};
@@ -71,13 +69,11 @@ impl Committer {
     }
 }
 
-/// The last change to each key: many creates in one folder write its record once.
+/// The last change to each key: many creates in one folder write its record once. In the order of the keys,
+/// which an engine inserts faster.
 fn coalesce(group: &[Unit]) -> Vec<&Change> {
-    let mut seen = HashSet::with_capacity(group.iter().map(|unit| unit.changes.len()).sum());
-    group
-        .iter()
-        .rev()
-        .flat_map(|unit| unit.changes.iter())
-        .filter(|change| seen.insert(&*change.key))
-        .collect()
+    let mut changes: Vec<_> = group.iter().rev().flat_map(|unit| unit.changes.iter()).collect();
+    changes.sort_by_key(|change| &change.key);
+    changes.dedup_by_key(|change| &change.key);
+    changes
 }

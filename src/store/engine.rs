@@ -18,8 +18,9 @@ pub const GROUP_BYTES_MAX: usize = 1_000_000;
 /// Finished but uncommitted changes beyond which new work waits, unless the engine asks for less.
 pub const BACKLOG_BYTES_MAX: usize = 8 * GROUP_BYTES_MAX;
 
-pub type Key = Arc<[u8]>;
-pub type Row = (Bytes, Bytes);
+/// Most keys fit inside one, so that finding and comparing them follows no pointer.
+pub type Key = byteview::ByteView;
+pub type Row = (Key, Bytes);
 
 pub struct Change {
     pub key: Key,

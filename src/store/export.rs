@@ -74,13 +74,13 @@ impl Store {
         {
             let rows = self.scan(b"", &from, SCAN_ROWS)?;
             export.position = rows.get(SCAN_ROWS - 1).map(|(last, _)| [&last[..], &[0]].concat());
-            for (key, value) in rows.into_iter().filter(|(key, _)| key != HOLD_KEY) {
+            for (key, value) in rows.into_iter().filter(|(key, _)| **key != *HOLD_KEY) {
                 bytes += cost(&key, Some(&value));
-                changes.push(RowChange { key, value: Some(value) });
+                changes.push(RowChange { key: Bytes::copy_from_slice(&key), value: Some(value) });
             }
         }
-        if let Some(newest) = self.units.back() {
-            self.dependency = newest.sequence;
+        if let Some(&newest) = self.units.back() {
+            self.dependency = newest;
         }
         let is_last = export.position.is_none() && export.backlog.is_empty();
         self.export = (!is_last).then_some(export);
@@ -106,7 +106,7 @@ impl Store {
             let rows = self.scan(b"", &from, 10 * SCAN_ROWS)?;
             let Some((last, _)) = rows.last() else { return Ok(()) };
             from = [&last[..], &[0]].concat();
-            rows.iter().filter(|(key, _)| key != HOLD_KEY).for_each(|(key, _)| self.delete(key));
+            rows.iter().filter(|(key, _)| **key != *HOLD_KEY).for_each(|(key, _)| self.delete(key));
             self.finish();
             self.commits.flush().await?;
         }

@@ -36,6 +36,12 @@ impl MemoryDisk {
         self.start(Driver::Manual)
     }
 
+    /// Gives a way back to what it holds now.
+    pub fn snapshot(&self) -> impl FnOnce() + use<> {
+        let (disk, rows) = (self.clone(), self.0.lock().rows.clone());
+        move || disk.0.lock().rows = rows
+    }
+
     /// A store notices at its next commit or [`Store::commit_queued`].
     pub fn set_low(&self, is_low: bool) {
         self.0.lock().is_low = is_low;
@@ -70,7 +76,7 @@ impl Engine for MemoryDisk {
         let contents = self.0.lock();
         let rows = contents.rows.range::<[u8], _>((Bound::Included(from), Bound::Unbounded));
         let rows = rows.take_while(|(key, _)| key.starts_with(prefix)).take(limit);
-        Ok(rows.map(|(key, value)| (Bytes::copy_from_slice(key), value.clone())).collect())
+        Ok(rows.map(|(key, value)| (key[..].into(), value.clone())).collect())
     }
 
     fn take_epoch(&self) -> Result<Epoch, StoreError> {

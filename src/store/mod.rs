@@ -29,7 +29,6 @@ mod tenure;
 #[cfg(test)]
 mod tests;
 
-use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 use std::path::Path;
 use std::sync::Arc;
@@ -43,7 +42,7 @@ use cache::Cache;
 pub use commits::{Commits, Sequence};
 use committer::Committer;
 use embedded::Embedded;
-use engine::{Change, Engine, Key, Unit};
+use engine::{Change, Engine, Key};
 pub use error::StoreError;
 use export::Export;
 pub use hold::Hold;
@@ -52,17 +51,34 @@ pub use memory::MemoryDisk;
 use metrics::Metrics;
 #[cfg(test)]
 pub use postgres::tests::Database;
-pub use postgres::{Lease, Member, Rival, Roster, SharedStore};
+pub use postgres::{Lease, Member, Rival, Roster, SharedStore, lease_holder};
 pub use tenure::Tenure;
 
 /// The version of everything in a store, the metadata server's records included.
 const FORMAT_VERSION: u32 = 1;
+
+/// The rest of a server's memory is for its clients' state, its buffers and the allocator's slack.
+fn for_caches(memory_bytes: u64) -> u64 {
+    memory_bytes / 4 * 3
+}
 
 /// A key's value, or its absence, and the unit that made it so.
 #[derive(Clone)]
 struct Version {
     value: Option<Bytes>,
     sequence: Sequence,
+}
+
+/// Whether a row is worth a place in the cache before anyone has read it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Caching {
+    Keep,
+    Skip,
+}
+
+struct Staged {
+    value: Option<Bytes>,
+    caching: Caching,
 }
 
 /// Dropping a store commits what was finished, syncs the guard and unlocks the folder.
@@ -73,11 +89,11 @@ pub struct Store {
     driver: Driver,
     metrics: Metrics,
     cache: Cache,
-    staged: BTreeMap<Key, Option<Bytes>>,
+    staged: BTreeMap<Key, Staged>,
     /// The latest version of each key in `units`.
     uncommitted: BTreeMap<Key, Version>,
-    /// Finished units not yet seen to be durable, oldest first.
-    units: VecDeque<Unit>,
+    /// Finished units that have not been retired, oldest first.
+    units: VecDeque<Sequence>,
     /// The newest unit that the current operation has read from.
     dependency: Sequence,
     export: Option<Export>,
@@ -94,10 +110,10 @@ enum Driver {
 
 impl Store {
     /// Opens or creates the embedded store in `folder`. Blocks while the journal is replayed.
-    pub fn open(folder: &Path, cache_bytes: u64, registry: &Registry) -> Result<Self, StoreError> {
-        let engine_bytes = cache_bytes / 2;
+    pub fn open(folder: &Path, memory_bytes: u64, registry: &Registry) -> Result<Self, StoreError> {
+        let engine_bytes = memory_bytes / 4;
         let engine = Arc::new(Embedded::open(folder, engine_bytes)?);
-        Self::start(engine, cache_bytes - engine_bytes, registry, Driver::spawn)
+        Self::start(engine, for_caches(memory_bytes) - engine_bytes, registry, Driver::spawn)
     }
 
     fn start(
@@ -128,17 +144,30 @@ impl Store {
     }
 
     pub fn get(&mut self, key: &[u8]) -> Result<Option<Bytes>, StoreError> {
+        self.get_unless(key, || false)
+    }
+
+    /// `was_never_stored` may spare a search of the engine.
+    pub fn get_unless(
+        &mut self,
+        key: &[u8],
+        was_never_stored: impl FnOnce() -> bool,
+    ) -> Result<Option<Bytes>, StoreError> {
         // No such key was ever stored, and an engine may panic on one.
         if key.len() > engine::KEY_BYTES_MAX {
             return Ok(None);
         }
-        if let Some(value) = self.staged.get(key) {
-            return Ok(value.clone());
+        if let Some(staged) = self.staged.get(key) {
+            return Ok(staged.value.clone());
         }
-        let version = match self.cache.get(key).or_else(|| self.uncommitted.get(key)) {
+        let version = match self.cache.get(key) {
+            None if was_never_stored() => return Ok(None),
+            cached => cached.or_else(|| self.uncommitted.get(key)).cloned(),
+        };
+        let version = match version {
             Some(version) => {
                 self.metrics.cache_hits.inc();
-                version.clone()
+                version
             }
             None => {
                 self.metrics.cache_misses.inc();
@@ -153,11 +182,16 @@ impl Store {
 
     pub fn put(&mut self, key: &[u8], value: Bytes) {
         // The value may be a slice of a whole request, which the cache must not keep alive.
-        self.staged.insert(key.into(), Some(Bytes::copy_from_slice(&value)));
+        self.put_as(key, Bytes::copy_from_slice(&value), Caching::Keep);
+    }
+
+    /// `value` must have an allocation to itself.
+    pub fn put_as(&mut self, key: &[u8], value: Bytes, caching: Caching) {
+        self.staged.insert(key.into(), Staged { value: Some(value), caching });
     }
 
     pub fn delete(&mut self, key: &[u8]) {
-        self.staged.insert(key.into(), None);
+        self.staged.insert(key.into(), Staged { value: None, caching: Caching::Skip });
     }
 
     /// Queues the staged changes as one atomic unit. Returns what the reads and writes since the
@@ -170,17 +204,21 @@ impl Store {
         }
         self.dependency = Sequence::default();
         self.retire_durable_units();
-        let staged = std::mem::take(&mut self.staged);
-        let unit =
-            self.commits.enqueue(staged.into_iter().map(|(key, value)| Change { key, value }).collect());
+        let changes =
+            self.staged.iter().map(|(key, it)| Change { key: key.clone(), value: it.value.clone() });
+        let unit = self.commits.enqueue(changes.collect());
         let sequence = unit.sequence;
-        for Change { key, value } in unit.changes.iter() {
-            let version = Version { value: value.clone(), sequence };
-            self.cache.insert(key.clone(), version.clone());
-            self.uncommitted.insert(key.clone(), version);
+        // One at a time, which keeps the map's allocation.
+        while let Some((key, Staged { value, caching })) = self.staged.pop_first() {
+            let version = Version { value, sequence };
+            match caching {
+                Caching::Keep => self.cache.insert(key.clone(), version.clone()),
+                Caching::Skip => self.cache.remove(&key),
+            }
+            self.uncommitted.insert(key, version);
         }
         self.export = self.export.take().and_then(|export| export.note(&unit.changes));
-        self.units.push_back(unit);
+        self.units.push_back(sequence);
         #[cfg(test)]
         if let Driver::AtOnce(committer) = &self.driver {
             committer.commit_group();
@@ -190,21 +228,18 @@ impl Store {
 
     /// Drops the staged changes. Returns what the reads depended on.
     pub fn abort(&mut self) -> Sequence {
-        self.staged.clear();
+        while self.staged.pop_last().is_some() {}
         let dependency = std::mem::take(&mut self.dependency);
         if dependency > self.commits.last_durable() { dependency } else { Sequence::default() }
     }
 
     fn retire_durable_units(&mut self) {
         let durable = self.commits.last_durable();
-        while let Some(unit) = self.units.pop_front_if(|unit| unit.sequence <= durable) {
-            for change in unit.changes.iter() {
-                if let Entry::Occupied(entry) = self.uncommitted.entry(change.key.clone())
-                    && entry.get().sequence <= durable
-                {
-                    entry.remove();
-                }
-            }
+        let durable_count = self.units.partition_point(|&unit| unit <= durable);
+        // Usually most have become durable at once, and one sweep costs less than finding each key.
+        if durable_count > self.units.len() / 8 {
+            self.units.drain(..durable_count);
+            self.uncommitted.retain(|_, version| version.sequence > durable);
         }
     }
 }

@@ -6,19 +6,18 @@
 use std::collections::VecDeque;
 use std::ops::Bound;
 
-use bytes::Bytes;
-
 use super::engine::{Engine, Row};
 use super::{Store, StoreError};
 
 /// The most rows fetched from the engine at once.
 const PAGE_ROWS_MAX: usize = 4096;
+const USUAL_ROWS: usize = 128;
 
 impl Store {
     /// The first `limit` rows whose keys have `prefix` and are not below `from`.
     pub fn scan(&mut self, prefix: &[u8], from: &[u8], limit: usize) -> Result<Vec<Row>, StoreError> {
         let from = from.max(prefix);
-        let mut rows = Vec::new();
+        let mut rows = Vec::with_capacity(limit.min(USUAL_ROWS));
         if !from.starts_with(prefix) {
             return Ok(rows);
         }
@@ -47,7 +46,7 @@ impl Store {
             };
             // A stored row with the changed key itself is out of date, and is dropped here.
             if let Some(row) = stored.next_if(|stored| stored <= &key[..])?
-                && row.0 != key[..]
+                && row.0 != *key
             {
                 rows.push(row);
                 continue;
@@ -59,9 +58,9 @@ impl Store {
                 value = version.value.as_ref();
             }
             if let Some((_, staged)) = staged.next_if(|&(other, _)| other == key) {
-                value = staged.as_ref();
+                value = staged.value.as_ref();
             }
-            rows.extend(value.map(|value| (Bytes::copy_from_slice(key), value.clone())));
+            rows.extend(value.map(|value| (key.clone(), value.clone())));
         }
         Ok(rows)
     }

@@ -77,7 +77,7 @@ impl Tenure {
     /// Never returns after the end.
     pub async fn held(&self) {
         if !self.is_held() {
-            self.wait_for(State::is_held).await;
+            Box::pin(self.wait_for(State::is_held)).await;
         }
     }
 

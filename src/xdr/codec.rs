@@ -2,10 +2,9 @@
 
 use std::ops::Deref;
 
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{Buf, Bytes};
 
-/// Opaques of this size and more are sent from where they lie instead of being copied.
-const SHARED_OPAQUE_BYTES_MIN: usize = 2 * 1024;
+use super::Encoder;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum XdrError {
@@ -33,7 +32,8 @@ pub trait Xdr: Sized {
     }
 }
 
-fn padding(length: usize) -> usize {
+#[inline]
+pub fn padding(length: usize) -> usize {
     length.wrapping_neg() % 4
 }
 
@@ -48,6 +48,7 @@ impl Decoder {
         Self { rest: bytes }
     }
 
+    #[inline]
     pub fn get<T: Xdr>(&mut self) -> Result<T, XdrError> {
         T::decode(self)
     }
@@ -62,6 +63,7 @@ impl Decoder {
     }
 
     /// A length, checked against `limit` and against the bytes present before anything is allocated.
+    #[inline]
     fn length(&mut self, limit: usize, item_bytes_min: usize) -> Result<usize, XdrError> {
         let length = self.get::<u32>()? as usize;
         if length > limit {
@@ -73,6 +75,7 @@ impl Decoder {
         Ok(length)
     }
 
+    #[inline]
     pub fn opaque(&mut self, limit: usize) -> Result<Bytes, XdrError> {
         let length = self.length(limit, 1)?;
         if length + padding(length) > self.rest.len() {
@@ -88,103 +91,12 @@ impl Decoder {
     }
 }
 
-/// Writes a message as a list of chunks, so that large payloads reach the socket without a copy.
-#[derive(Clone, Debug, Default)]
-pub struct Encoder {
-    chunks: Vec<Bytes>,
-    chunk_bytes: usize,
-    tail: BytesMut,
-}
-
-impl Encoder {
-    #[inline]
-    pub fn new() -> Self {
-        Self { tail: BytesMut::with_capacity(256), ..Self::default() }
-    }
-
-    pub fn of<T: Xdr>(value: &T) -> Self {
-        let mut out = Self::new();
-        out.put(value);
-        out
-    }
-
-    pub fn put<T: Xdr>(&mut self, value: &T) -> &mut Self {
-        value.encode(self);
-        self
-    }
-
-    pub fn len(&self) -> usize {
-        self.chunk_bytes + self.tail.len()
-    }
-
-    /// A variable-length opaque, copied.
-    pub fn opaque(&mut self, bytes: &[u8]) {
-        self.put(&(bytes.len() as u32));
-        self.tail.put_slice(bytes);
-        self.pad(bytes.len());
-    }
-
-    /// Fills up the last word of an opaque. Adding a whole word and cutting it back needs no `memset`.
-    #[inline]
-    fn pad(&mut self, length: usize) {
-        let end = self.tail.len() + padding(length);
-        if end > self.tail.len() {
-            self.tail.put_u32(0);
-            self.tail.truncate(end);
-        }
-    }
-
-    /// Bytes that are XDR already.
-    pub fn raw(&mut self, bytes: &Bytes) {
-        if bytes.len() < SHARED_OPAQUE_BYTES_MIN {
-            return self.tail.put_slice(bytes);
-        }
-        self.chunk_bytes += self.tail.len() + bytes.len();
-        if !self.tail.is_empty() {
-            self.chunks.push(self.tail.split().freeze());
-        }
-        self.chunks.push(bytes.clone());
-    }
-
-    pub fn append(&mut self, other: Encoder) {
-        other.chunks.iter().for_each(|chunk| self.raw(chunk));
-        // Freezing allocates, so only what will be shared is frozen.
-        if other.tail.len() < SHARED_OPAQUE_BYTES_MIN {
-            self.tail.put_slice(&other.tail);
-        } else {
-            self.raw(&other.tail.freeze());
-        }
-    }
-
-    pub fn slices(&self) -> impl Iterator<Item = &[u8]> {
-        self.chunks.iter().map(|chunk| &chunk[..]).chain([&self.tail[..]])
-    }
-
-    pub fn into_chunks(self) -> impl Iterator<Item = Bytes> {
-        self.chunks.into_iter().chain((!self.tail.is_empty()).then(|| self.tail.freeze()))
-    }
-
-    pub fn into_bytes(self) -> Bytes {
-        if self.chunks.is_empty() {
-            return self.tail.freeze();
-        }
-        self.copy_to_bytes()
-    }
-
-    /// The message in one allocation of just its size.
-    pub fn copy_to_bytes(&self) -> Bytes {
-        let mut whole = Vec::with_capacity(self.len());
-        self.slices().for_each(|slice| whole.extend_from_slice(slice));
-        whole.into()
-    }
-}
-
 macro_rules! integers {
-    ($($type:ty: $put:ident $get:ident),*) => {$(
+    ($($type:ty: $get:ident),*) => {$(
         impl Xdr for $type {
             #[inline]
             fn encode(&self, out: &mut Encoder) {
-                out.tail.$put(*self);
+                out.copy(&self.to_be_bytes());
             }
 
             #[inline]
@@ -194,7 +106,7 @@ macro_rules! integers {
         }
     )*};
 }
-integers!(u32: put_u32 try_get_u32, i32: put_i32 try_get_i32, u64: put_u64 try_get_u64, i64: put_i64 try_get_i64);
+integers!(u32: try_get_u32, i32: try_get_i32, u64: try_get_u64, i64: try_get_i64);
 
 impl Xdr for () {
     fn encode(&self, _: &mut Encoder) {}
@@ -205,10 +117,12 @@ impl Xdr for () {
 }
 
 impl Xdr for bool {
+    #[inline]
     fn encode(&self, out: &mut Encoder) {
         out.put(&u32::from(*self));
     }
 
+    #[inline]
     fn decode(input: &mut Decoder) -> Result<Self, XdrError> {
         match input.get()? {
             0u32 => Ok(false),
@@ -220,7 +134,7 @@ impl Xdr for bool {
 
 impl<const N: usize> Xdr for [u8; N] {
     fn encode(&self, out: &mut Encoder) {
-        out.tail.put_slice(self);
+        out.copy(self);
         out.pad(N);
     }
 

@@ -9,10 +9,12 @@ macro_rules! xdr_struct {
         $vis struct $name($field_vis $inner);
 
         impl $crate::xdr::Xdr for $name {
+            #[inline]
             fn encode(&self, out: &mut $crate::xdr::Encoder) {
                 out.put(&self.0);
             }
 
+            #[inline]
             fn decode(input: &mut $crate::xdr::Decoder) -> ::std::result::Result<Self, $crate::xdr::XdrError> {
                 input.get().map(Self)
             }
@@ -30,10 +32,12 @@ macro_rules! xdr_struct {
         $vis struct $name { $($(#[$field_meta])* $field_vis $field: $type),+ }
 
         impl $crate::xdr::Xdr for $name {
+            #[inline]
             fn encode(&self, out: &mut $crate::xdr::Encoder) {
                 $(out.put(&self.$field);)+
             }
 
+            #[inline]
             fn decode(input: &mut $crate::xdr::Decoder) -> ::std::result::Result<Self, $crate::xdr::XdrError> {
                 Ok(Self { $($field: input.get()?),+ })
             }
@@ -64,10 +68,12 @@ macro_rules! xdr_enum {
         }
 
         impl $crate::xdr::Xdr for $name {
+            #[inline]
             fn encode(&self, out: &mut $crate::xdr::Encoder) {
                 out.put(&(*self as u32));
             }
 
+            #[inline]
             fn decode(input: &mut $crate::xdr::Decoder) -> ::std::result::Result<Self, $crate::xdr::XdrError> {
                 let value = input.get()?;
                 Self::from_number(value).ok_or($crate::xdr::XdrError::BadValue { name: stringify!($name), value })
@@ -94,6 +100,7 @@ macro_rules! xdr_union {
         }
 
         impl $crate::xdr::Xdr for $name {
+            #[inline]
             fn encode(&self, out: &mut $crate::xdr::Encoder) {
                 match self {$(
                     Self::$variant $(($crate::xdr::xdr_union!(@bind value $inner)))? $({ $($field),+ })? => {
@@ -104,6 +111,7 @@ macro_rules! xdr_union {
                 )+}
             }
 
+            #[inline]
             fn decode(input: &mut $crate::xdr::Decoder) -> ::std::result::Result<Self, $crate::xdr::XdrError> {
                 match input.get::<u32>()? {
                     $($number => Ok(Self::$variant $((input.get::<$inner>()?))? $({ $($field: input.get()?),+ })?),)+

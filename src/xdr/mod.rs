@@ -2,11 +2,13 @@
 
 mod codec;
 mod derive;
+mod encoder;
 pub mod nfs3;
 pub mod nfs4;
 pub mod rpc;
 #[cfg(test)]
 mod tests;
 
-pub use codec::{Decoder, Encoder, List, Opaque, Xdr, XdrError};
+pub use codec::{Decoder, List, Opaque, Xdr, XdrError, padding};
 pub(crate) use derive::{xdr_enum, xdr_struct, xdr_union};
+pub use encoder::Encoder;

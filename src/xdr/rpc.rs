@@ -80,7 +80,7 @@ impl Xdr for Credential {
     fn encode(&self, out: &mut Encoder) {
         match self {
             Self::None => out.put(&OpaqueAuth::default()),
-            Self::Sys(identity) => out.put(&AUTH_SYS).put(&identity.to_bytes()),
+            Self::Sys(identity) => out.put(&AUTH_SYS).nest(|out| identity.encode(out)),
         };
     }
 

@@ -58,6 +58,8 @@ fn a_standby_takes_over_and_the_data_servers_follow() {
     until("the standby is active", || b.is_ready());
     b.await_nodes(&["ds:up"]);
     await_servers(&ds, &["b:active", "a:down"]);
+    // So does the file of the server that is gone.
+    await_servers(&a, &["b:active", "a:down"]);
 
     let _again = a.spawn();
     await_servers(&ds, &["b:active", "a:standby"]);

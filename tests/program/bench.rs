@@ -31,3 +31,37 @@ fn every_workload_runs_with_and_without_layouts_and_leaves_nothing_behind() {
         assert_eq!(mds.status()["files"], 1, "only the root is left");
     }
 }
+
+fn bench(target: &str, options: &str) -> Value {
+    let mut bench = fanfs();
+    bench.args(["bench", "--json", target, "--duration", "10ms"]).args(options.split(' '));
+    serde_json::from_str(&Process::spawn(&mut bench).succeeds()).unwrap()
+}
+
+#[test]
+fn training_workloads_say_how_many_gpus_they_feed_from_files_that_were_kept() {
+    let home = Home::new();
+    let mut mds = home.metadata_server("mds");
+    mds.config["mds"]["exports"] =
+        json!([{"path": "/", "clients": ["127.0.0.0/8"], "access": "rw", "secure": false}]);
+    let _servers = (mds.start(), home.data_server("ds", &mds).start());
+    let options =
+        "--keep set --size 6MiB --clients 3 --ranks 2 --once --duration 1h -w cosmoflow,retinanet,checkpoint";
+    let (first, again) = (bench(&mds.listen.to_string(), options), bench(&mds.listen.to_string(), options));
+    for report in [first, again] {
+        let [cosmoflow, retinanet, checkpoint] = [0, 1, 2].map(|index| &report["results"][index]);
+        assert_eq!((&cosmoflow["direct_bytes"], &retinanet["units"]), (&json!(2 * 2_800_000), &json!(19.0)));
+        assert_eq!((&checkpoint["units"], &checkpoint["feeds"]), (&json!(6.0), &Value::Null));
+        let fed = retinanet["units_per_second"].as_f64().unwrap() / (505.0 * 0.85);
+        assert!((retinanet["feeds"]["gpus"].as_f64().unwrap() / fed - 1.0).abs() < 1e-6);
+        assert!(report["note"].as_str().unwrap().contains("not official"));
+    }
+}
+
+#[test]
+fn a_mounted_folder_is_measured_and_left_as_it_was() {
+    let folder = tempfile::tempdir().unwrap();
+    let report = bench(folder.path().to_str().unwrap(), "--size 3000001 --small-files 5 --files 50");
+    assert_eq!(report["results"].as_array().unwrap().len(), 9);
+    assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 0);
+}

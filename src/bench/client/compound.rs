@@ -2,8 +2,8 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use crate::rpc::net::{self, SourcePort};
@@ -50,7 +50,41 @@ impl Error {
 pub struct Endpoint {
     pub address: SocketAddr,
     connections: Vec<Connection>,
-    turn: AtomicUsize,
+    calls: Arc<Calls>,
+}
+
+/// One watch over all calls costs less than a timer for each.
+#[derive(Default)]
+struct Calls {
+    begun: AtomicUsize,
+    /// Counts periods of [`CALL_TIMEOUT`].
+    period: AtomicUsize,
+    /// By whether they began in an even or an odd period.
+    underway: [AtomicUsize; 2],
+    have_timed_out: AtomicBool,
+}
+
+/// Counts the end of a call, also of one that is dropped.
+struct Underway<'a>(&'a AtomicUsize);
+
+impl Drop for Underway<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+/// Closes the connections once a call has outlasted a whole period.
+async fn watch(calls: Weak<Calls>, connections: Vec<Connection>) {
+    loop {
+        tokio::time::sleep(CALL_TIMEOUT).await;
+        let Some(calls) = calls.upgrade() else { return };
+        let next = calls.period.load(Ordering::Relaxed) + 1;
+        if calls.underway[next % 2].load(Ordering::Relaxed) > 0 {
+            calls.have_timed_out.store(true, Ordering::Relaxed);
+            return connections.iter().for_each(Connection::close);
+        }
+        calls.period.store(next, Ordering::Relaxed);
+    }
 }
 
 impl Endpoint {
@@ -61,7 +95,7 @@ impl Endpoint {
         service: Arc<impl Service>,
     ) -> Result<Self, Error> {
         let limits = Limits::new(MESSAGE_BYTES_MAX as usize, BUFFER_BUDGET_BYTES);
-        let mut endpoint = Self { address, connections: Vec::new(), turn: AtomicUsize::new(0) };
+        let mut endpoint = Self { address, connections: Vec::new(), calls: Arc::default() };
         for _ in 0..count.max(1) {
             let stream = tokio::time::timeout(CALL_TIMEOUT, net::connect(address, SourcePort::Privileged))
                 .await
@@ -69,16 +103,20 @@ impl Endpoint {
                 .map_err(|error| Error::Connect(address, error))?;
             endpoint.connections.push(Connection::start(stream, service.clone(), limits.clone()));
         }
+        tokio::spawn(watch(Arc::downgrade(&endpoint.calls), endpoint.connections.clone()));
         Ok(endpoint)
     }
 
     pub async fn call(&self, target: &Target, arguments: Encoder) -> Result<Decoder, Error> {
-        let connection =
-            &self.connections[self.turn.fetch_add(1, Ordering::Relaxed) % self.connections.len()];
-        tokio::time::timeout(CALL_TIMEOUT, connection.call(target, arguments))
-            .await
-            .map_err(|_| Error::Timeout(self.address))?
-            .map_err(|error| Error::Call(self.address, error))
+        let turn = self.calls.begun.fetch_add(1, Ordering::Relaxed);
+        let underway = Underway(&self.calls.underway[self.calls.period.load(Ordering::Relaxed) % 2]);
+        underway.0.fetch_add(1, Ordering::Relaxed);
+        self.connections[turn % self.connections.len()].call(target, arguments).await.map_err(|error| {
+            match self.calls.have_timed_out.load(Ordering::Relaxed) {
+                true => Error::Timeout(self.address),
+                false => Error::Call(self.address, error),
+            }
+        })
     }
 }
 
@@ -116,26 +154,23 @@ impl Compound {
         self
     }
 
-    pub fn then_all(mut self, other: &Self) -> Self {
-        self.operations.append(other.operations.clone());
-        self.count += other.count;
-        self
-    }
-
     pub fn cached(self) -> Self {
         Self { cache_this: true, ..self }
     }
 
-    /// Sends exactly these operations, once.
+    /// Sends `sequence`, if there is one, and exactly these operations, once.
     pub async fn send(
-        self,
+        &self,
         to: &Endpoint,
-        credential: &Credential,
-        minor_version: u32,
+        (credential, minor_version): (&Credential, u32),
+        sequence: Option<SequenceArgs>,
     ) -> Result<Results, Error> {
-        let mut arguments =
-            Encoder::of(&CompoundArgs { tag: Opaque::default(), minor_version, count: self.count });
-        arguments.append(self.operations);
+        let count = self.count + u32::from(sequence.is_some());
+        let mut arguments = Encoder::of(&CompoundArgs { tag: Opaque::default(), minor_version, count });
+        if let Some(sequence) = sequence {
+            arguments.put(&Opcode::Sequence).put(&sequence);
+        }
+        arguments.extend(&self.operations);
         let procedure = Procedure::Compound as u32;
         let target = Target { program: PROGRAM, version: VERSION, procedure, credential: credential.clone() };
         let mut rest = to.call(&target, arguments).await?;

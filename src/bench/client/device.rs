@@ -56,7 +56,7 @@ impl Devices {
         if let Some(device) = known.get(&id) {
             return Ok(device.clone());
         }
-        let device = Arc::new(self.fetch(session, id).await?);
+        let device = Arc::new(Box::pin(self.fetch(session, id)).await?);
         known.insert(id, device.clone());
         Ok(device)
     }

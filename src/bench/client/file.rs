@@ -23,6 +23,8 @@ use crate::xdr::{Opaque, nfs3};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Intent {
     Read,
+    /// Read, past any cache on this machine.
+    ReadDirect,
     /// Create the file, and write to it.
     Write,
     /// Create the file and no more, which needs no layout.
@@ -48,7 +50,7 @@ pub struct File<'a> {
 impl Client {
     pub async fn open(&self, folder: &FileHandle, name: &str, intent: Intent) -> Result<File<'_>, Error> {
         let (access, io_mode, create) = match intent {
-            Intent::Read => (ShareAccess::READ, IoMode::Read, None),
+            Intent::Read | Intent::ReadDirect => (ShareAccess::READ, IoMode::Read, None),
             _ => (ShareAccess::WRITE, IoMode::ReadWrite, Some(CreateHow::Unchecked(mode(0o644)))),
         };
         let rights = AccessFlags::READ | AccessFlags::MODIFY | AccessFlags::EXTEND | AccessFlags::EXECUTE;
@@ -199,7 +201,7 @@ impl File<'_> {
         let mut backoff = Backoff::default();
         loop {
             if self.layout.lock().withdrawn {
-                self.return_withdrawn_layout().await?;
+                Box::pin(self.return_withdrawn_layout()).await?;
             }
             let shared = self.gate.read().await;
             let segment = self.segment(offset).await?;
@@ -223,9 +225,17 @@ impl File<'_> {
     }
 
     async fn segment(&self, offset: u64) -> Result<Option<Arc<Segment>>, Error> {
-        if let found @ Some(_) = self.layout.lock().find(offset) {
-            return Ok(found);
+        {
+            let held = self.layout.lock();
+            let found = held.find(offset);
+            if found.is_some() || held.unavailable {
+                return Ok(found);
+            }
         }
+        Box::pin(self.fetch_segment(offset)).await
+    }
+
+    async fn fetch_segment(&self, offset: u64) -> Result<Option<Arc<Segment>>, Error> {
         let _fetching = self.fetching.lock().await;
         let stateid = {
             let held = self.layout.lock();

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
@@ -44,7 +45,7 @@ pub fn credential(uid: u32, gid: u32) -> Credential {
 }
 
 fn auth_sys(uid: u32, gid: u32) -> AuthSys {
-    AuthSys { stamp: 0, machine: Opaque("fanfs-bench".into()), uid, gid, gids: List::default() }
+    AuthSys { stamp: 0, machine: Opaque(Bytes::from_static(b"fanfs-bench")), uid, gid, gids: List::default() }
 }
 
 /// Growing pauses between tries.
@@ -61,7 +62,7 @@ impl Backoff {
         }
         let pause = self.total.clamp(PAUSE_MIN, PAUSE_MAX);
         self.total += pause;
-        sleep(pause).await;
+        Box::pin(sleep(pause)).await;
         true
     }
 }
@@ -186,8 +187,9 @@ impl Session {
             highest_slot: self.slot_count - 1,
             cache_this: compound.cache_this,
         };
-        let whole = Compound::new().then(sequence).then_all(compound);
-        let sent = whole.send(&self.endpoint, &self.credential, self.minor_version).await;
+
+        let sent =
+            compound.send(&self.endpoint, (&self.credential, self.minor_version), Some(sequence)).await;
         // Without a reply, the slot's next sequence number is unknown.
         let mut results = sent.inspect_err(|_| self.permits.close())?;
         let accepted = results.take::<SequenceArgs>();
@@ -237,7 +239,7 @@ async fn call_alone<O: Operation>(
     let compound = Compound::new().then(arguments);
     let mut backoff = Backoff::default();
     loop {
-        let mut results = compound.clone().send(endpoint, credential, minor_version).await?;
+        let mut results = compound.send(endpoint, (credential, minor_version), None).await?;
         if !matches!(results.status, Status::Delay | Status::BackChanBusy) || !backoff.pause().await {
             return results.take::<O>();
         }

@@ -10,11 +10,12 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use bytes::{Buf, Bytes};
-use rustix::fs::{self, Access, AtFlags, FallocateFlags, FlockOperation, Mode, OFlags, SeekFrom};
+use rustix::fs::{self, Access, Advice, AtFlags, FallocateFlags, FlockOperation, Mode, OFlags, SeekFrom};
 use rustix::io::{Errno, pread, retry_on_intr};
 use tokio::time::{Instant, sleep};
 
-use super::{Disk, DiskSpace, Durability, FileStatus, IfMissing, zero_data};
+use super::cached::CachedFile;
+use super::{Disk, DiskSpace, Durability, FileStatus, IfMissing, Payload, zero_data};
 use crate::control::Sought;
 use crate::ds::engine::{Operation, blocking, perform};
 
@@ -74,6 +75,17 @@ impl LocalDisk {
     }
 }
 
+/// For a change that may zero a part of a page, and read the rest from the medium.
+async fn reshape(
+    file: &CachedFile,
+    call: impl FnOnce(&OwnedFd) -> rustix::io::Result<()> + Send + 'static,
+) -> io::Result<()> {
+    file.distrust_all();
+    let outcome = on_file(&file.descriptor, call).await;
+    file.distrust_all();
+    outcome
+}
+
 async fn on_file(
     file: &Arc<OwnedFd>,
     call: impl FnOnce(&OwnedFd) -> rustix::io::Result<()> + Send + 'static,
@@ -115,7 +127,7 @@ fn advance(chunks: &mut Vec<Bytes>, mut bytes: usize) {
 }
 
 impl Disk for LocalDisk {
-    type File = Arc<OwnedFd>;
+    type File = Arc<CachedFile>;
 
     async fn open(&self, name: &str, if_missing: IfMissing) -> io::Result<Self::File> {
         let mut flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NOATIME;
@@ -125,13 +137,18 @@ impl Disk for LocalDisk {
         let (Operation::Open { opened: Some(file), .. }, _) = perform(open).await? else {
             unreachable!("an open that succeeds has a descriptor")
         };
-        Ok(Arc::new(file))
+        CachedFile::new(file).map(Arc::new)
     }
 
     async fn read(&self, file: &Self::File, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+        file.distrust(offset..offset + length as u64);
         let mut buffer = Vec::with_capacity(length);
         while buffer.len() < length {
-            let read = Operation::Read { file: file.clone(), offset: offset + buffer.len() as u64, buffer };
+            let read = Operation::Read {
+                file: file.descriptor.clone(),
+                offset: offset + buffer.len() as u64,
+                buffer,
+            };
             let (Operation::Read { buffer: filled, .. }, bytes) = perform(read).await? else {
                 unreachable!("an operation keeps its kind")
             };
@@ -149,7 +166,10 @@ impl Disk for LocalDisk {
         blocking(move || {
             let read = |flags| {
                 let flags = flags | OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NOATIME;
-                read_aligned(&fs::openat(&folder, &name, flags, Mode::empty())?, offset, length)
+                let file = fs::openat(&folder, &name, flags, Mode::empty())?;
+                // What is read ahead would be cached and never verified.
+                fs::fadvise(&file, 0, None, Advice::Random)?;
+                read_aligned(&file, offset, length)
             };
             match read(OFlags::DIRECT) {
                 // The file system has no direct I/O.
@@ -160,6 +180,14 @@ impl Disk for LocalDisk {
         .await
     }
 
+    fn vouch(&self, file: &Self::File, bytes: Range<u64>) {
+        file.trust(bytes);
+    }
+
+    fn trusted(&self, file: &Self::File, bytes: Range<u64>, may_pipe: bool) -> Option<Payload> {
+        file.trusted(bytes, may_pipe)
+    }
+
     async fn write(
         &self,
         file: &Self::File,
@@ -168,8 +196,11 @@ impl Disk for LocalDisk {
         durability: Durability,
     ) -> io::Result<()> {
         chunks.retain(|chunk| !chunk.is_empty());
+        let range = offset..offset + chunks.iter().map(|chunk| chunk.len() as u64).sum::<u64>();
+        // The kernel reads the rest of a page that is written in part.
+        file.distrust(range.clone());
         while !chunks.is_empty() {
-            let write = Operation::Write { file: file.clone(), offset, chunks, durability };
+            let write = Operation::Write { file: file.descriptor.clone(), offset, chunks, durability };
             let (Operation::Write { chunks: sent, .. }, bytes @ 1..) = perform(write).await? else {
                 return Err(io::ErrorKind::WriteZero.into());
             };
@@ -177,15 +208,16 @@ impl Disk for LocalDisk {
             advance(&mut chunks, bytes);
             offset += bytes as u64;
         }
-        Ok(())
+        // Only the journal writes so, and it is not read.
+        if durability == Durability::Synced { Ok(()) } else { file.note_written(range) }
     }
 
     async fn truncate(&self, file: &Self::File, length: u64) -> io::Result<()> {
-        on_file(file, move |file| fs::ftruncate(file, length)).await
+        reshape(file, move |file| fs::ftruncate(file, length)).await
     }
 
     async fn allocate(&self, file: &Self::File, Range { start, end }: Range<u64>) -> io::Result<()> {
-        on_file(file, move |file| match fs::fallocate(file, FallocateFlags::empty(), start, end - start) {
+        reshape(file, move |file| match fs::fallocate(file, FallocateFlags::empty(), start, end - start) {
             // Such a file system copies on write, so it cannot set blocks aside in any other way either.
             Err(Errno::OPNOTSUPP) => fs::ftruncate(file, end.max(fs::fstat(file)?.st_size as u64)),
             result => result,
@@ -195,7 +227,7 @@ impl Disk for LocalDisk {
 
     async fn punch(&self, file: &Self::File, Range { start, end }: Range<u64>) -> io::Result<()> {
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        match on_file(file, move |file| fs::fallocate(file, flags, start, end - start)).await {
+        match reshape(file, move |file| fs::fallocate(file, flags, start, end - start)).await {
             // Splitting an extent can need a block, which overwriting does not.
             Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::OPNOTSUPP | Errno::NOSPC)) => {
                 zero_data(self, file, start..end).await
@@ -206,7 +238,7 @@ impl Disk for LocalDisk {
 
     async fn seek(&self, file: &Self::File, offset: u64, sought: Sought) -> io::Result<Option<u64>> {
         let from = if sought == Sought::Data { SeekFrom::Data(offset) } else { SeekFrom::Hole(offset) };
-        let file = file.clone();
+        let file = file.descriptor.clone();
         blocking(move || match fs::seek(&file, from) {
             Err(Errno::NXIO) => Ok(None),
             found => Ok(Some(found?)),
@@ -215,11 +247,11 @@ impl Disk for LocalDisk {
     }
 
     async fn sync(&self, file: &Self::File) -> io::Result<()> {
-        perform(Operation::Sync { file: file.clone() }).await.map(drop)
+        perform(Operation::Sync { file: file.descriptor.clone() }).await.map(drop)
     }
 
     fn status(&self, file: &Self::File) -> io::Result<FileStatus> {
-        let status = fs::fstat(file)?;
+        let status = file.status()?;
         Ok(FileStatus {
             length: status.st_size as u64,
             allocated_bytes: status.st_blocks as u64 * STAT_BLOCK_BYTES,

@@ -1,5 +1,6 @@
 //! The seam between a drive and its folder. All of a drive's file I/O passes through [`Disk`].
 
+mod cached;
 mod local;
 #[cfg(test)]
 pub mod memory;
@@ -14,6 +15,7 @@ pub use self::local::LocalDisk;
 pub use self::watched::{GivenUp, Watched};
 pub use super::engine::Durability;
 use crate::control::Sought;
+use crate::rpc::Piped;
 
 /// For zeroing where the file system has no call for it.
 const BUFFER_BYTES: u64 = 1 << 20;
@@ -40,6 +42,11 @@ pub struct DiskSpace {
     pub available_files: Option<u64>,
 }
 
+pub enum Payload {
+    Copied(Vec<u8>),
+    Piped(Piped),
+}
+
 pub trait Pending<T>: Future<Output = io::Result<T>> + Send {}
 impl<T, F: Future<Output = io::Result<T>> + Send> Pending<T> for F {}
 
@@ -52,6 +59,12 @@ pub trait Disk: Clone + Send + Sync + 'static {
     fn read(&self, file: &Self::File, offset: u64, length: usize) -> impl Pending<Vec<u8>>;
     /// As `read`, but past the page cache, which it leaves as it is.
     fn read_medium(&self, name: &str, offset: u64, length: usize) -> impl Pending<Vec<u8>>;
+    /// Says that the bytes which `read` has just given are the right ones.
+    fn vouch(&self, _file: &Self::File, _bytes: Range<u64>) {}
+    /// Bytes that were written or vouched for, and have been in the page cache ever since. Does not wait.
+    fn trusted(&self, _file: &Self::File, _bytes: Range<u64>, _may_pipe: bool) -> Option<Payload> {
+        None
+    }
     /// May have written a part when it fails.
     fn write(
         &self,

@@ -16,7 +16,7 @@ use tokio::sync::{Notify, Semaphore};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::{Disk, DiskSpace, Durability, FileStatus, IfMissing, Pending};
+use super::{Disk, DiskSpace, Durability, FileStatus, IfMissing, Payload, Pending};
 use crate::control::Sought;
 
 const OPERATIONS_MAX: u32 = 128;
@@ -225,6 +225,14 @@ impl<D: Disk> Disk for Watched<D> {
 
     async fn read_medium(&self, name: &str, offset: u64, length: usize) -> io::Result<Vec<u8>> {
         self.ask(self.disk.read_medium(name, offset, length)).await
+    }
+
+    fn vouch(&self, file: &D::File, bytes: Range<u64>) {
+        self.disk.vouch(file, bytes);
+    }
+
+    fn trusted(&self, file: &D::File, bytes: Range<u64>, may_pipe: bool) -> Option<Payload> {
+        self.disk.trusted(file, bytes, may_pipe)
     }
 
     async fn write(

@@ -73,6 +73,10 @@ impl<F> Descriptors<F> {
         }
     }
 
+    pub fn unstable_count(&self) -> usize {
+        self.unstable.len()
+    }
+
     pub fn is_unstable(&self, object: ObjectId) -> bool {
         self.unstable.contains_key(&object)
     }

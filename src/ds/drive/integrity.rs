@@ -9,6 +9,8 @@
 
 use std::ops::Range;
 
+use bytes::Bytes;
+
 use super::descriptors::{Checksums, Slot};
 use super::identity::object_name;
 use super::sums::{BLOCK_BYTES, Source, Sum, Sums, ZEROS, blocks_of, bytes_of, whole};
@@ -23,6 +25,22 @@ pub struct Guarded<F> {
     pub object: ObjectId,
     pub file: F,
     pub sums: Sums<F>,
+}
+
+/// Bytes to write, with the sums of the blocks that they fill.
+pub struct Summed {
+    pub data: Bytes,
+    /// Where those blocks lie in `data`.
+    whole: Range<usize>,
+    sums: Vec<Sum>,
+}
+
+impl Summed {
+    pub fn new(offset: u64, data: Bytes) -> Self {
+        let start = data.len().min((offset.next_multiple_of(BLOCK_BYTES) - offset) as usize);
+        let whole = start..data.len() - (data.len() - start) % ZEROS.len();
+        Self { sums: Sum::of_each(&data[whole.clone()]).collect(), whole, data }
+    }
 }
 
 /// How the sums change when a range becomes zeros.
@@ -92,7 +110,13 @@ impl<D: Disk> Drive<D> {
         };
         let data = whole(read, &bytes)?;
         let expected = sums.get(&self.disk, blocks_of(&bytes), source).await?;
-        if Sum::of_each(&data).eq(expected) { Ok(data) } else { Err(DriveError::Damaged) }
+        if !Sum::of_each(&data).eq(expected) {
+            return Err(DriveError::Damaged);
+        }
+        if source == Source::Cache {
+            self.disk.vouch(file, bytes);
+        }
+        Ok(data)
     }
 
     /// The sums of the blocks that `data` touches, once it is written. The bytes that stay in them are
@@ -100,25 +124,33 @@ impl<D: Disk> Drive<D> {
     pub(super) async fn sums_with(
         &self,
         guarded: &Guarded<D::File>,
-        mut offset: u64,
-        mut data: &[u8],
+        offset: u64,
+        Summed { data, whole, mut sums }: Summed,
     ) -> Result<Vec<Sum>, DriveError> {
-        let mut sums = Vec::with_capacity(data.len() / BLOCK_BYTES as usize + 2);
-        while !data.is_empty() {
-            let (block, skipped) = (offset / BLOCK_BYTES, (offset % BLOCK_BYTES) as usize);
-            let piece;
-            (piece, data) = data.split_at(data.len().min(ZEROS.len() - skipped));
-            offset += piece.len() as u64;
-            if skipped == 0 && (piece.len() == ZEROS.len() || offset >= guarded.sums.length()) {
-                sums.push(Sum::of(piece));
-            } else {
-                let mut bytes = self.read_blocks(guarded, block..block + 1, Source::Cache).await?;
-                bytes.resize(ZEROS.len(), 0);
-                bytes[skipped..][..piece.len()].copy_from_slice(piece);
-                sums.push(Sum::of(&bytes));
-            }
+        if whole.start > 0 {
+            sums.insert(0, self.sum_with(guarded, offset, &data[..whole.start]).await?);
+        }
+        if whole.end < data.len() {
+            sums.push(self.sum_with(guarded, offset + whole.end as u64, &data[whole.end..]).await?);
         }
         Ok(sums)
+    }
+
+    /// For a piece that lies within one block.
+    async fn sum_with(
+        &self,
+        guarded: &Guarded<D::File>,
+        offset: u64,
+        piece: &[u8],
+    ) -> Result<Sum, DriveError> {
+        let (block, skipped) = (offset / BLOCK_BYTES, (offset % BLOCK_BYTES) as usize);
+        if skipped == 0 && (piece.len() == ZEROS.len() || offset >= guarded.sums.length()) {
+            return Ok(Sum::of(piece));
+        }
+        let mut bytes = self.read_blocks(guarded, block..block + 1, Source::Cache).await?;
+        bytes.resize(ZEROS.len(), 0);
+        bytes[skipped..][..piece.len()].copy_from_slice(piece);
+        Ok(Sum::of(&bytes))
     }
 
     /// A damaged block that keeps some of its bytes stays damaged.
@@ -138,9 +170,9 @@ impl<D: Disk> Drive<D> {
         zeroing.holes = inner_start / BLOCK_BYTES..inner_end / BLOCK_BYTES;
         for edge in [start..inner_start, inner_end..end].into_iter().filter(|edge| !edge.is_empty()) {
             let zeros = &ZEROS[..(edge.end - edge.start) as usize];
-            let sum = match self.count_damage(self.sums_with(guarded, edge.start, zeros).await) {
+            let sum = match self.count_damage(self.sum_with(guarded, edge.start, zeros).await) {
                 Err(DriveError::Damaged) => Sum::DAMAGED,
-                sums => sums?[0],
+                sum => sum?,
             };
             zeroing.edges.push((edge.start / BLOCK_BYTES, sum));
         }

@@ -158,6 +158,10 @@ impl<D: Disk> Drive<D> {
         self.table.lock().newest_epoch()
     }
 
+    pub fn newest_object(&self) -> Option<ObjectId> {
+        self.table.lock().newest_object()
+    }
+
     pub fn failure(&self) -> Option<&str> {
         self.failure.get().map(|failure| match failure {
             Failure::Hang => "its disk does not answer",

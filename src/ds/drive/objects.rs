@@ -9,14 +9,22 @@ use futures_util::future::{OptionFuture, join};
 
 use super::descriptors::{Checksums, Slot};
 use super::identity::object_name;
-use super::integrity::Guarded;
+use super::integrity::{Guarded, Summed};
 use super::sums::{BLOCK_BYTES, Source, Sums, blocks_of};
 use super::{Drive, DriveError};
 use crate::clock;
 use crate::control::{Contents, ObjectRef, ObjectState};
-use crate::ds::disk::{Disk, Durability, IfMissing};
+use crate::ds::disk::{Disk, Durability, IfMissing, Payload};
 use crate::ds::journal::{Blocks, Entry, Record, Redo};
 use crate::layout::{Epoch, ObjectId, Timestamp};
+
+/// Below this, a copy costs less than the system calls that would spare it.
+const PIPED_BYTES_MIN: u64 = 32 << 10;
+/// While a drive is idle, the journal makes a write stable sooner than a sync of its file. Once the drive is
+/// busy, writing this much twice costs more than that saves.
+const BULKY_BYTES_MIN: u64 = if cfg!(test) { 2 << 10 } else { 32 << 10 };
+/// A drive with so many objects that await a sync is busy.
+const BUSY_OBJECTS_MIN: usize = if cfg!(test) { 2 } else { 4 };
 
 /// The part of a verified handle that concerns the drive.
 #[derive(Clone, Copy, Debug)]
@@ -190,6 +198,21 @@ impl<D: Disk> Drive<D> {
         found
     }
 
+    /// All of `bytes`, if they need no verifying. Otherwise [`Self::read`] has the say.
+    pub fn trusted(
+        &self,
+        ticket: Ticket,
+        found: &Found<D::File>,
+        bytes: Range<u64>,
+        may_pipe: bool,
+    ) -> Option<Payload> {
+        // XFS makes a splice wait for a write in progress, which would hold up this thread.
+        let is_at_rest = || self.slot(ticket.object).turn.try_lock().is_ok();
+        let may_pipe = may_pipe && bytes.end - bytes.start >= PIPED_BYTES_MIN && is_at_rest();
+        let payload = self.disk.trusted(found.file.as_ref()?, bytes, may_pipe)?;
+        self.check_readable(ticket).ok().map(|()| payload)
+    }
+
     /// The bytes of this range that lie within the object as it was `found`.
     pub async fn read(
         &self,
@@ -242,6 +265,8 @@ impl<D: Disk> Drive<D> {
         asked: Persistence,
     ) -> Result<Persistence, DriveError> {
         let slot = self.slot(ticket.object);
+        // Before the turn, so that another core can sum while this object is being written.
+        let data = Summed::new(offset, data);
         let turn = slot.turn.lock().await;
         let may_stay_unstable = self.descriptors.lock().has_room_for_unstable(ticket.object);
         let persistence = if may_stay_unstable { asked } else { Persistence::Stable };
@@ -270,16 +295,17 @@ impl<D: Disk> Drive<D> {
         ticket: Ticket,
         slot: &Arc<Slot<D::File>>,
         offset: u64,
-        data: Bytes,
+        summed: Summed,
         persistence: Persistence,
     ) -> Result<bool, DriveError> {
-        let (object, bytes) = (ticket.object, data.len() as u64);
+        let (object, data) = (ticket.object, summed.data.clone());
+        let bytes = data.len() as u64;
         let length_before = self.admit_write(ticket, offset, bytes)?.durable_length.max(ticket.stored_length);
         if bytes == 0 {
             return Ok(true);
         }
         let (mut guarded, _) = self.open_to_change(object, slot, length_before).await?;
-        let sums = self.count_damage(self.sums_with(&guarded, offset, &data).await)?;
+        let sums = self.count_damage(self.sums_with(&guarded, offset, summed).await)?;
         self.announce(&guarded, &(offset..offset + bytes)).await?;
         // The sums first: on a full disk, bytes without room for their sums could not be read.
         let written = async {
@@ -287,8 +313,10 @@ impl<D: Disk> Drive<D> {
             Ok(self.disk.write(&guarded.file, offset, vec![data.clone()], Durability::Cached).await?)
         };
         let written = self.count_damage(written.await);
-        let is_journalled =
-            written.is_ok() && persistence == Persistence::Stable && self.journal.takes_data(bytes);
+        let is_journalled = written.is_ok()
+            && persistence == Persistence::Stable
+            && self.journal.takes_data(bytes)
+            && (bytes < BULKY_BYTES_MIN || !self.is_busy());
         if is_journalled {
             // No record needs it: recovery sums the bytes that it writes again.
             self.table.lock().set_head(object, guarded.sums.publish());
@@ -308,6 +336,10 @@ impl<D: Disk> Drive<D> {
         self.table.lock().update(object, stamp);
         written?;
         Ok(false)
+    }
+
+    fn is_busy(&self) -> bool {
+        self.descriptors.lock().unstable_count() >= BUSY_OBJECTS_MIN || self.journal.has_backlog()
     }
 
     /// The object, which is created unless `length_before` says that it existed.

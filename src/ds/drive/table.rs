@@ -51,6 +51,11 @@ impl Table {
         self.entries.values().map(Entry::newest_epoch).fold(self.floor, Epoch::max)
     }
 
+    /// Of those with bytes. An orphan that was deleted can have any id.
+    pub fn newest_object(&self) -> Option<ObjectId> {
+        self.entries.iter().filter(|(_, entry)| entry.durable_length > 0).map(|(&object, _)| object).max()
+    }
+
     pub fn update(&mut self, object: ObjectId, change: impl FnOnce(&mut Entry)) -> Entry {
         let entry = self.entries.entry(object).or_default();
         self.open_count -= usize::from(entry.is_open());

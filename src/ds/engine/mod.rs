@@ -17,7 +17,7 @@ use anyhow::Context;
 use tokio::runtime::{self, Handle};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-pub use self::operation::{Durability, Operation};
+pub use self::operation::{Durability, Operation, read_from_cache};
 use self::ring::Ring;
 use crate::config::Engine;
 
@@ -27,7 +27,9 @@ const BLOCKED_THREADS_MAX: u32 = 512;
 
 /// Carries out `operation`, and returns it with the count of bytes that it moved.
 pub async fn perform(mut operation: Operation) -> io::Result<(Operation, usize)> {
-    if let Some(bytes) = operation.read_from_cache() {
+    if let Operation::Read { file, offset, buffer } = &mut operation
+        && let Some(bytes) = read_from_cache(file, *offset, buffer)
+    {
         return Ok((operation, bytes));
     }
     match ring::of_this_thread() {

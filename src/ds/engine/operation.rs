@@ -73,19 +73,18 @@ impl Operation {
             }
         })?)
     }
+}
 
-    /// Serves a read from the page cache, which spares its call a task and the trip to a ring or a thread.
-    pub(super) fn read_from_cache(&mut self) -> Option<usize> {
-        let Self::Read { file, offset, buffer } = self else { return None };
-        let offset = libc::off_t::try_from(*offset).ok()?;
-        let spare = buffer.spare_capacity_mut();
-        let vector = libc::iovec { iov_base: spare.as_mut_ptr().cast(), iov_len: spare.len() };
-        // SAFETY: the one vector is the buffer's spare capacity, which nothing else borrows during the call.
-        let result = unsafe { libc::preadv2(file.as_raw_fd(), &vector, 1, offset, libc::RWF_NOWAIT) };
-        // Linux 5.9 and 5.10 can return 0 before the end of the file, so that answer is not believed.
-        let bytes = usize::try_from(result).ok().filter(|&bytes| bytes > 0)?;
-        // SAFETY: the kernel has filled this many bytes of the spare capacity.
-        unsafe { buffer.set_len(buffer.len() + bytes) };
-        Some(bytes)
-    }
+/// Appends to `buffer` what the page cache has, which spares a read its task and the trip to a ring or a thread.
+pub fn read_from_cache(file: &OwnedFd, offset: u64, buffer: &mut Vec<u8>) -> Option<usize> {
+    let offset = libc::off_t::try_from(offset).ok()?;
+    let spare = buffer.spare_capacity_mut();
+    let vector = libc::iovec { iov_base: spare.as_mut_ptr().cast(), iov_len: spare.len() };
+    // SAFETY: the one vector is the buffer's spare capacity, which nothing else borrows during the call.
+    let result = unsafe { libc::preadv2(file.as_raw_fd(), &vector, 1, offset, libc::RWF_NOWAIT) };
+    // Linux 5.9 and 5.10 can return 0 before the end of the file, so that answer is not believed.
+    let bytes = usize::try_from(result).ok().filter(|&bytes| bytes > 0)?;
+    // SAFETY: the kernel has filled this many bytes of the spare capacity.
+    unsafe { buffer.set_len(buffer.len() + bytes) };
+    Some(bytes)
 }

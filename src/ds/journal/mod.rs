@@ -27,7 +27,7 @@ use super::disk::{Disk, Durability};
 use crate::chance::watch;
 use crate::xdr::Encoder;
 
-/// Up to here, writing data twice costs less than syncing a file for each write.
+/// Up to here, one sync of the journal is quicker than one of the file and another of the journal.
 const DATA_BYTES_MAX: u64 = 128 << 10;
 /// Bounds how long a fence waits behind clients' data.
 const BATCH_BYTES_MAX: u64 = 4 << 20;
@@ -128,6 +128,10 @@ impl<D: Disk> Journal<D> {
         let (queue, ring_bytes) = (self.queue.lock(), self.shape.ring_bytes());
         bytes <= DATA_BYTES_MAX.min(ring_bytes / 8)
             && queue.used_bytes() + queue.bytes + bytes <= ring_bytes / 4 * 3
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        self.queue.lock().bytes >= 2 * DATA_BYTES_MAX
     }
 
     pub fn close(&self) {

@@ -28,6 +28,18 @@ async fn setup() -> (Arc<MockMds>, TempDir, Node, Client) {
     (mds, drive, node, client)
 }
 
+#[tokio::test]
+async fn replies_keep_their_framing_whether_or_not_they_are_piped() {
+    let (_mds, _drive, node, mut client) = setup().await;
+    let data = pattern(1, MIB);
+    client.write(handle(1, WRITE_TO_END), START, &data, UNSTABLE).await.unwrap();
+    for (offset, count) in [(3, 40_001), (0, MIB), (5, 7), (1, MIB - 1), (4096, 65_538)] {
+        let (read, _) = client.read(handle(1, WRITE_TO_END), START + offset, count as u32).await.unwrap();
+        assert!(read == data[offset as usize..][..count as usize], "{count} bytes at {offset}");
+    }
+    node.stop().await;
+}
+
 /// Enough small files that the journal goes round, and large ones, on two drives at once.
 async fn data_survives_a_kill(engine: Engine, name: &str) {
     let (mds, drives) = (MockMds::start().await, [&small_drive().await, &small_drive().await]);

@@ -102,6 +102,13 @@ impl Cluster {
         changed
     }
 
+    /// Whether the next review will take one back.
+    pub fn has_returned_drives(&self, now: Instant) -> bool {
+        self.drives
+            .iter()
+            .any(|(&id, drive)| drive.record.is_given_up && self.reach(id, now) == Reach::Serving)
+    }
+
     pub fn next_unsurveyed(&mut self) -> Option<DriveId> {
         self.unsurveyed.pop_first()
     }

@@ -7,7 +7,7 @@ use tracing::{info, warn};
 
 use super::{Address, Cluster, Drive, DriveRecord, Duty, Node, NodeId};
 use crate::control::{DriveCondition, DriveUuid, Heartbeat, Join, JoinReply, JoiningDrive, Lease, Link};
-use crate::layout::{ClusterId, DriveId, Epoch};
+use crate::layout::{ClusterId, DriveId, Epoch, ObjectId};
 use crate::mds::tables::{Table, Tables};
 
 const DRIVES_MAX: usize = 65_536;
@@ -81,7 +81,7 @@ impl Cluster {
 
     fn check_drive(
         &self,
-        cluster: ClusterId,
+        (cluster, last_object): (ClusterId, ObjectId),
         join: &Join,
         drive: &JoiningDrive,
         now: Instant,
@@ -115,7 +115,7 @@ impl Cluster {
                 "the drive {path:?} belongs to another cluster, or the metadata store is not its own"
             ));
         }
-        if drive.epoch > self.epoch {
+        if drive.epoch > self.epoch || drive.newest_object > last_object {
             return Err(format!(
                 "the drive {path:?} is ahead of the metadata store, which must be an old copy"
             ));
@@ -131,7 +131,7 @@ impl Cluster {
         }
     }
 
-    fn check(&self, cluster: ClusterId, join: &Join, now: Instant) -> Result<(), String> {
+    fn check(&self, store: (ClusterId, ObjectId), join: &Join, now: Instant) -> Result<(), String> {
         if join.name.len().max(join.failure_domain.len()) > NODE_NAME_BYTES_MAX || join.drives.is_empty() {
             return Err(format!("a node needs a drive, and a name of at most {NODE_NAME_BYTES_MAX} bytes"));
         }
@@ -147,7 +147,7 @@ impl Cluster {
                 ));
             }
         }
-        join.drives.iter().try_for_each(|drive| self.check_drive(cluster, join, drive, now))
+        join.drives.iter().try_for_each(|drive| self.check_drive(store, join, drive, now))
     }
 
     pub fn join(
@@ -159,7 +159,8 @@ impl Cluster {
         now: Instant,
     ) -> JoinReply {
         let peer = link.connection().peer();
-        if let Err(reason) = self.check(cluster, join, now) {
+        let last_object = tables.last_object_id().map_err(|error| error.to_string());
+        if let Err(reason) = last_object.and_then(|last| self.check((cluster, last), join, now)) {
             warn!(node = ?join.name, %peer, "refused a data server: {reason}");
             return JoinReply::Refused { reason };
         }

@@ -133,16 +133,18 @@ impl Cluster {
 
     /// Up to `copies` of these that can pass writes on to each other. Those that are to stay, and that reach most others, come first.
     pub fn chain_among(&self, mut drives: Vec<DriveId>, copies: u32, now: Instant) -> Vec<DriveId> {
+        let node_of = |drive| self.drives.get(&drive).map(|drive| drive.node);
         let breaks = |drive| {
-            let name = self.drives.get(&drive).map(|drive| &drive.record.node[..]);
-            self.broken_pairs(now).filter(|&(one, other)| name == Some(one) || name == Some(other)).count()
+            let pairs = self.broken_pairs.iter().filter(|&(_, &since)| now < since + BROKEN_PAIR_KEPT);
+            pairs.filter(|&(&(one, other), _)| [Some(one), Some(other)].contains(&node_of(drive))).count()
         };
         drives.sort_by_key(|&drive| (!self.keeps(drive), breaks(drive)));
         let mut chain = Vec::new();
         for drive in drives {
-            if chain.len() < copies as usize
-                && chain.iter().all(|&other| self.are_connected(drive, other, now))
-            {
+            // A node that passed a write on to itself would wait for its own lock on the range.
+            let goes_with =
+                |&other: &DriveId| node_of(drive) != node_of(other) && self.are_connected(drive, other, now);
+            if chain.len() < copies as usize && chain.iter().all(goes_with) {
                 chain.push(drive);
             }
         }

@@ -21,7 +21,10 @@ impl MetadataServer {
             Query::Task(task) => {
                 reply(Box::pin(self.run_task(task, link)).await.map_err(|cause| format!("{cause:#}")))
             }
-            Query::Status => reply(self.transact(Core::status).0),
+            Query::Status => {
+                self.await_lost_files().await;
+                reply(self.transact(Core::status).0)
+            }
             Query::Info { path } => reply(
                 self.info(&path)
                     .await
@@ -154,7 +157,7 @@ impl Core {
             free_bytes: capacity.free_bytes,
             nodes,
             metadata_servers: Vec::new(),
-            lost_files: if segments.lost > 0 { self.lost_files.clone() } else { Vec::new() },
+            lost_files: if segments.lost > 0 { self.lost_files.names.clone() } else { Vec::new() },
             segments,
         })
     }

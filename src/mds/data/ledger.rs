@@ -44,16 +44,18 @@ impl Tables {
         self.scan(&Table::Object.key(), &object_key(after.next()), limit)
     }
 
-    /// The next objects that have a copy on `drive`.
+    /// The next objects that have a copy on `drive`, and where that page ends.
     pub fn holdings(
         &mut self,
         drive: DriveId,
         after: ObjectId,
         limit: usize,
-    ) -> Result<Vec<Object>, FsError> {
+    ) -> Result<(Vec<Object>, Option<ObjectId>), FsError> {
         let ids: Vec<ObjectId> =
             self.scan(&Table::Holding.key().number(drive.0), &holding_key(drive, after.next()), limit)?;
-        ids.into_iter().map(|id| self.referenced_object(id)).collect()
+        // A fault in the index must not hold up the repair of other objects.
+        let objects = ids.iter().filter_map(|&id| self.object(id).transpose());
+        Ok((objects.collect::<Result<_, _>>()?, ids.last().copied()))
     }
 
     pub fn lists_holding(&mut self, drive: DriveId, id: ObjectId) -> Result<bool, FsError> {

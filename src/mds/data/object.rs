@@ -54,7 +54,7 @@ xdr_struct! {
         pub written_at: Timestamp,
     }
 
-    /// The segment that last had an object to itself. Only of a sealed one can it be out of date.
+    /// The segment that an object was made for. It may have let go of one that was shared.
     #[derive(Copy)]
     pub struct Home {
         pub file: FileId,
@@ -65,8 +65,10 @@ xdr_struct! {
     pub struct Object {
         pub id: ObjectId,
         pub home: Home,
-        /// The segments that refer to it. With several it is sealed and must not change.
+        /// The segments that refer to it.
         pub references: u64,
+        /// Several have done so. It stays sealed for good.
+        pub was_shared: bool,
         pub phase: Phase,
         /// That of its last change other than a write.
         pub epoch: Epoch,
@@ -124,7 +126,7 @@ impl Object {
 
     /// How much of its start may be written even if a drive is full.
     pub fn reservation(&self) -> u64 {
-        if !self.is_shared() && self.allocated_bytes >= self.length { self.reserved_length } else { 0 }
+        if !self.was_shared && self.allocated_bytes >= self.length { self.reserved_length } else { 0 }
     }
 
     pub fn equals(&self, contents: &Contents) -> bool {

@@ -60,19 +60,19 @@ impl Core {
         Ok(questions)
     }
 
-    fn questions_for_heads(&mut self, inode: &Inode) -> Result<Vec<Question>, FsError> {
-        let mut heads = Vec::new();
+    /// Also gives the moment up to which the answers will be complete, unless a segment is lost.
+    fn questions_for_heads(&mut self, inode: &Inode) -> Result<(Vec<Question>, Option<Moment>), FsError> {
+        let (mut heads, mut moment) = (Vec::new(), Some(self.activities.moment()));
         for Segment { object, .. } in self.tables.segments(inode)? {
             match self.serving_copies(&object).first() {
                 _ if object.is_sealed() => {}
                 Some(&head) => heads.push((head, object)),
                 // If nobody will ever know more, the file must still be listed and removed. Reading it fails.
-                None => self
-                    .recover(object)
-                    .or_else(|error| if error == FsError::Io { Ok(()) } else { Err(error) })?,
+                None if self.is_lost(&object) => moment = None,
+                None => return self.recover(object),
             }
         }
-        self.questions(heads)
+        Ok((self.questions(heads)?, moment))
     }
 
     fn take_answers(
@@ -136,10 +136,10 @@ impl MetadataServer {
             if core.is_current(&inode) {
                 return Ok::<_, FsError>(None);
             }
-            Ok(Some((core.questions_for_heads(&inode)?, core.activities.moment())))
+            core.questions_for_heads(&inode).map(Some)
         };
         match self.transact(plan).0? {
-            Some((questions, began)) => self.probe(file, &questions, Some(began)).await,
+            Some((questions, began)) => self.probe(file, &questions, began).await,
             None => Ok(()),
         }
     }

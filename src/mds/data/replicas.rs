@@ -122,7 +122,7 @@ impl Core {
 
     /// Fails while the file may go on in an open segment whose drives have all failed.
     pub fn check_end_is_known(&mut self, inode: &Inode) -> Result<(), FsError> {
-        if inode.file()?.unsealed_segments == 0 {
+        if self.is_current(inode) {
             return Ok(());
         }
         let hides_end = |object: &Object| !object.is_sealed() && object.lies_beyond(inode.size());
@@ -136,7 +136,7 @@ impl Core {
         holders.map(|replica| self.cluster.reach(replica.drive, self.now)).collect()
     }
 
-    fn is_lost(&self, object: &Object) -> bool {
+    pub(super) fn is_lost(&self, object: &Object) -> bool {
         self.reaches(object).iter().all(|&reach| reach == Reach::Failed)
     }
 

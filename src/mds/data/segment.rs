@@ -115,6 +115,7 @@ impl Core {
         let body = inode.file_mut()?;
         body.segment_limit = body.segment_limit.max(index.0 + 1);
         object.references += 1;
+        object.was_shared |= object.is_shared();
         object.wanted = object.wanted.for_both(body.redundancy);
         self.tables
             .put(&segment_key(inode.id, index), &SegmentRow { file: inode.id, index, object: object.id });
@@ -145,14 +146,21 @@ impl Core {
         let body = inode.file_mut()?;
         let start = object.start();
         let end = if contents.length > 0 { start.saturating_add(contents.length) } else { 0 };
+        let (is_head, has_grown) =
+            (object.replicas.first().is_some_and(|head| head.drive == drive), end > body.size);
         let replica = object.replica_mut(drive).ok_or(FsError::Io)?;
-        let written = contents.written_at > replica.written_at || end > body.size;
+        let written = contents.written_at > replica.written_at || has_grown;
         replica.written_at = replica.written_at.max(contents.written_at);
         body.size = body.size.max(end);
         object.length = object.length.max(contents.length);
         object.allocated_bytes = contents.allocated_bytes;
         if written {
-            inode.note_modification(contents.written_at);
+            // Another copy's stamp is news even for writes that are known, and must not undo a later utimes.
+            if is_head || has_grown || contents.written_at > inode.changed {
+                inode.note_modification(contents.written_at);
+            } else {
+                inode.note_change(contents.written_at);
+            }
             if !self.activities.only_root_wrote(inode.id) {
                 drop_privileges(inode);
             }

@@ -1,7 +1,7 @@
 //! Objects that several segments refer to.
 //!
-//! A shared object is sealed and never changes. A segment that lets go of it fences all its handles, and its
-//! last user may change it only once that is in force. No other file can read it by then.
+//! A shared object is sealed and never changes, not even for its last user: a reply to another file's reader may
+//! still be on its way, straight from the object's pages. A segment that lets go of it fences all its handles.
 //!
 //! Fences and `outgrown` are the object's, not a file's. What one user sets off makes the clients of the
 //! others fetch a new layout, or ask where their file ends, and both are always safe.
@@ -16,10 +16,10 @@ use crate::mds::namespace::Inode;
 impl Core {
     /// The segment's object, if it may be changed. That can take a copy, and so a wait.
     pub(super) fn own(&mut self, inode: &Inode, segment: Segment) -> Result<Object, FsError> {
-        if segment.object.is_shared() {
+        if segment.object.was_shared {
             return self.begin_private_copy(inode, segment).and(Err(FsError::Wait));
         }
-        Ok(Object { home: inode.home(segment.index)?, wanted: inode.file()?.redundancy, ..segment.object })
+        Ok(segment.object)
     }
 
     /// As `own`, for a cut or a punch, which need no copy within reach.

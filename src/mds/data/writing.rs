@@ -42,7 +42,7 @@ impl Core {
             // Perhaps it was only placed. If so, sealing drops it and the retry finds drives with room.
             Phase::Open if is_full && object.length == 0 => self.seal_object(object).and(Err(FsError::Wait)),
             // A client retries a data server's NOSPC for ever; only this ends it.
-            _ if is_full && !is_reserved && !object.is_shared() => Err(FsError::NoSpace),
+            _ if is_full && !is_reserved && !object.was_shared => Err(FsError::NoSpace),
             Phase::Open => Ok(object),
             Phase::Sealing | Phase::Sealed => {
                 let object = self.own(inode, Segment { index, object })?;
@@ -103,6 +103,7 @@ impl Core {
             id: self.tables.new_object_id()?,
             home: inode.home(index)?,
             references: 0,
+            was_shared: false,
             phase: Phase::Open,
             epoch: Epoch::default(),
             length: 0,

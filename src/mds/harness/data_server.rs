@@ -164,8 +164,12 @@ impl DataServer {
         loop {
             let identity =
                 self.0.lock().cluster.map(|cluster| DriveIdentity { cluster, uuid: DriveUuid([1; 16]) });
-            let drives =
-                List(vec![JoiningDrive { path: "/drive".into(), identity, epoch: self.0.lock().applied }]);
+            let drives = List(vec![JoiningDrive {
+                path: "/drive".into(),
+                identity,
+                epoch: self.0.lock().applied,
+                newest_object: ObjectId::default(),
+            }]);
             let reply = link
                 .call(&Join {
                     name: "node".into(),

@@ -23,7 +23,7 @@ use tracing::warn;
 use self::term::{Active, Threads};
 use crate::config::{Config, MdsConfig, StoreLocation};
 use crate::layout::Secret;
-use crate::rpc::net::Listener;
+use crate::rpc::net::{Listener, PortInUse};
 use crate::store::{Lease, Member, Rival, SharedStore, Store, StoreError};
 
 /// How long a stopping leader waits for the database to take changes that nobody has been promised.
@@ -132,6 +132,8 @@ impl Leadership {
                 let Err(error) = self.lead(lease?, &stop).await else { continue };
                 match error.downcast_ref() {
                     Some(StoreError::Fenced | StoreError::CutOff(_)) => warn!("no longer active: {error:#}"),
+                    // A former leader on this machine keeps it for as long as it hangs.
+                    _ if error.is::<PortInUse>() => warn!("standing by again: {error:#}"),
                     _ => return Err(error),
                 }
             }

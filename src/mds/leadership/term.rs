@@ -4,6 +4,7 @@
 //! term waits behind it. Signals, the admin port and a data server in the same process run elsewhere. Ending
 //! the threads also ends every task and connection of the term, whatever it was waiting for.
 
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,6 +20,10 @@ use crate::store::{Store, StoreError};
 
 /// For blocking work that nobody waits for, such as a look-up of groups.
 const END_PATIENCE: Duration = Duration::from_secs(1);
+
+/// Much of a call's work is done under one lock, so further threads would only wait for it. The other
+/// cores are left to the store and to a data server.
+const THREADS_MAX: usize = 4;
 
 pub struct Threads {
     handle: Handle,
@@ -37,7 +42,10 @@ pub struct Active {
 
 impl Threads {
     pub fn start() -> anyhow::Result<Self> {
-        let runtime = Builder::new_multi_thread().thread_name("metadata").enable_all().build();
+        let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        let count = (cores / 2).clamp(1, THREADS_MAX);
+        let runtime =
+            Builder::new_multi_thread().worker_threads(count).thread_name("metadata").enable_all().build();
         let runtime = runtime.context("cannot start threads")?;
         Ok(Self { handle: runtime.handle().clone(), runtime: Some(runtime) })
     }

@@ -127,14 +127,14 @@ impl Mover {
 impl Core {
     /// Until this is false, the index of chores is incomplete.
     pub fn is_surveying(&self) -> bool {
-        self.mover.surveying || self.cluster.has_unsurveyed()
+        self.mover.surveying || self.cluster.has_unsurveyed() || self.cluster.has_returned_drives(self.now)
     }
 
     /// Gives the last object that was ranked.
     fn survey_page(&mut self, drive: DriveId, after: ObjectId) -> Result<Option<ObjectId>, FsError> {
-        let mut held = self.tables.holdings(drive, after, OBJECTS_PER_TURN)?;
+        let (mut held, last) = self.tables.holdings(drive, after, OBJECTS_PER_TURN)?;
         held.iter_mut().try_for_each(|object| self.put_object(object).map(drop))?;
-        Ok(held.last().map(|last| last.id))
+        Ok(last)
     }
 
     /// The next chores that can be worked on now, and where the page ends.

@@ -1,6 +1,7 @@
 //! Giving a drive that is new or back its share of the data, from the drives that have more than theirs.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 
@@ -14,12 +15,22 @@ use crate::mds::core::Core;
 use crate::mds::error::FsError;
 
 const OBJECTS_PER_DONOR: usize = 16;
+/// Long enough for a file that was being written to be sealed.
+const SECOND_SEARCH_AFTER: Duration = Duration::from_secs(10);
 
 /// Where the search for objects to move stands. Donors are taken in turn, so that all of them send at once.
 #[derive(Default)]
 pub struct Search {
     /// For each drive that is filling and each donor, the last object looked at.
     after: BTreeMap<(DriveId, DriveId), ObjectId>,
+    /// The drives for which objects in use were passed over, and when they get their second search.
+    second_chances: BTreeMap<DriveId, Chance>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Chance {
+    Owed,
+    From(Instant),
 }
 
 impl Core {
@@ -46,8 +57,10 @@ impl Core {
 
     /// Some objects to move to a drive that is filling, and whether any were looked at.
     fn next_moves(&mut self) -> Result<(Vec<(ObjectId, DriveId)>, bool), FsError> {
-        let is_due =
-            |&drive: &DriveId| self.cluster.takes_data(drive, self.now) && !self.cluster.is_unsure(self.now);
+        let is_due = |&drive: &DriveId| {
+            let rests = matches!(self.mover.search.second_chances.get(&drive), Some(&Chance::From(at)) if self.now < at);
+            !rests && self.cluster.takes_data(drive, self.now) && !self.cluster.is_unsure(self.now)
+        };
         let Some(target) = self.cluster.drives_with(|duty| duty == Duty::Filling).into_iter().find(is_due)
         else {
             return Ok((Vec::new(), false));
@@ -59,11 +72,13 @@ impl Core {
         let (mut moves, mut has_looked) = (Vec::new(), false);
         for (donor, mut excess) in donors {
             let after = self.mover.search.after.get(&(target, donor)).copied().unwrap_or_default();
-            for object in self.tables.holdings(donor, after, OBJECTS_PER_DONOR)? {
+            let (held, Some(last)) = self.tables.holdings(donor, after, OBJECTS_PER_DONOR)? else { continue };
+            self.mover.search.after.insert((target, donor), last);
+            has_looked = true;
+            for object in held {
                 let id = object.id;
-                self.mover.search.after.insert((target, donor), id);
-                has_looked = true;
                 if !object.is_sealed() || object.rank.is_some() {
+                    self.mover.search.second_chances.entry(target).or_insert(Chance::Owed);
                     continue;
                 }
                 let (others, bytes) =
@@ -80,7 +95,12 @@ impl Core {
         }
         if !has_looked {
             self.mover.search.after.retain(|&(drive, _), _| drive != target);
-            self.cluster.set_duty(&mut self.tables, target, Duty::Active);
+            let chances = &mut self.mover.search.second_chances;
+            if chances.remove(&target) == Some(Chance::Owed) {
+                chances.insert(target, Chance::From(self.now + SECOND_SEARCH_AFTER));
+            } else {
+                self.cluster.set_duty(&mut self.tables, target, Duty::Active);
+            }
         }
         Ok((moves, true))
     }

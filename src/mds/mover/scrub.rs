@@ -11,13 +11,15 @@ use crate::layout::{DriveId, ObjectId};
 use crate::mds::MetadataServer;
 use crate::mds::cluster::Duty;
 use crate::mds::core::Core;
-use crate::mds::data::{Answer, Object, Phase, Standing};
+use crate::mds::data::{Answer, Object, Standing};
 use crate::mds::error::FsError;
 use crate::mds::tables::Table;
 
 const OBJECTS_AT_ONCE: usize = 16;
 /// What opening an object costs, for the pace.
 const OVERHEAD_BYTES: u64 = 64 << 10;
+const ATTEMPTS_MAX: usize = 50;
+const ATTEMPT_PAUSE: Duration = Duration::from_millis(100);
 const CREDIT_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,10 +90,29 @@ impl MetadataServer {
         drive: DriveId,
         job: Option<ObjectId>,
     ) -> Result<Verdict, FsError> {
-        let Some(object) = self.transact(|core| core.tables.object(id)).0? else { return Ok(Verdict::Moot) };
-        let Some(replica) = object.replica(drive).filter(|it| it.answer == Answer::Judged) else {
-            return Ok(Verdict::Moot);
+        for _ in 0..ATTEMPTS_MAX {
+            match self.verify_once(id, drive, job).await? {
+                Some(verdict) => return Ok(verdict),
+                None => sleep(ATTEMPT_PAUSE).await,
+            }
+        }
+        Err(FsError::Wait)
+    }
+
+    /// `None` if the object was changing, so that damage may have gone unseen or unrecorded.
+    async fn verify_once(
+        &self,
+        id: ObjectId,
+        drive: DriveId,
+        job: Option<ObjectId>,
+    ) -> Result<Option<Verdict>, FsError> {
+        let object = self.transact(|core| core.tables.object(id)).0?;
+        let Some((replica, object)) = object.and_then(|object| Some((object.replica(drive)?, object))) else {
+            return Ok(Some(Verdict::Moot));
         };
+        if replica.answer != Answer::Judged {
+            return self.transact(|core| core.cluster.link_to(drive, core.now)).0.map(|_| None);
+        }
         let (chunk_bytes, mut offset) = (self.lock().mover.pace.chunk_bytes(), 0);
         let found = loop {
             if let Some(job) = job {
@@ -113,9 +134,10 @@ impl MetadataServer {
         };
         // What is not current is not expected to equal the object.
         if found.is_some() && matches!(replica.standing, Standing::Spare | Standing::Arriving) {
-            return Ok(Verdict::Moot);
+            return Ok(Some(Verdict::Moot));
         }
-        self.durably(|core| core.note_verified(&object, drive, found)).await
+        let verdict = self.durably(|core| core.note_verified(&object, drive, found)).await?;
+        Ok(Some(verdict).filter(|&verdict| verdict != Verdict::Moot || found.is_some()))
     }
 
     /// `None` after the last object.
@@ -129,8 +151,7 @@ impl MetadataServer {
             let due = object.drives_where(|it| {
                 it.standing == Standing::Current || is_lost && it.standing == Standing::Damaged
             });
-            let is_at_rest = is_lost || object.phase != Phase::Sealing;
-            copies.extend(due.into_iter().filter(|_| is_at_rest).map(|drive| (object.id, drive)));
+            copies.extend(due.into_iter().map(|drive| (object.id, drive)));
         }
         let checks = stream::iter(copies).map(|(id, drive)| self.verify(id, drive, Some(id)));
         Ok(Some(Scrubbed { last, bytes, verdicts: checks.buffer_unordered(OBJECTS_AT_ONCE).collect().await }))

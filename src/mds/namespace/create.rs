@@ -83,6 +83,7 @@ pub fn create(
     change_attributes(caller, &mut inode, &Changes { mode: None, umask: 0, acl: None, ..*wanted }, now)?;
     inode.mode = mode;
     if inode.is_folder() {
+        tables.new_names.note_folder(inode.id);
         inode.mode = mode & !SET_GID | if inherits_group { SET_GID } else { 0 };
     }
     match &wanted.acl {

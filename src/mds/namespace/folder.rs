@@ -68,7 +68,7 @@ fn listing_key(folder: FileId, cookie: Cookie) -> Key {
 
 impl Tables {
     pub fn entry(&mut self, folder: FileId, name: &[u8]) -> Result<Option<Entry>, FsError> {
-        self.get(&name_key(folder, name))
+        self.get_name(&name_key(folder, name), folder, name)
     }
 
     /// The entry, if `caller` may search the folder.
@@ -134,6 +134,7 @@ impl Tables {
         folder.links = folder.links.checked_add(child.is_folder().into()).ok_or(FsError::TooManyLinks)?;
         let entry =
             Entry { cookie: cookie.unwrap_or(Cookie(last_cookie)), file: child.id, name: name.0.clone() };
+        self.new_names.note_name(folder.id, &entry.name);
         self.put(&name_key(folder.id, &entry.name), &entry);
         self.put(&listing_key(folder.id, entry.cookie), &entry);
         Ok(())

@@ -11,8 +11,8 @@ use crate::mds::namespace::Caller;
 use crate::mds::state::Turn;
 use crate::rpc::{Call, Credential, Rejection};
 use crate::store::Sequence;
-use crate::xdr::nfs4::{Bitmap, ClientId, CompoundArgs, CompoundReply, Opcode, Operation, StateId, Status};
-use crate::xdr::{Decoder, Encoder};
+use crate::xdr::nfs4::{Bitmap, ClientId, CompoundArgs, Opcode, Operation, StateId, Status};
+use crate::xdr::{Decoder, Encoder, Xdr};
 
 /// An accepted RPC reply's header, which a session's limits include.
 const RPC_HEADER_BYTES: usize = 24;
@@ -20,6 +20,8 @@ const RPC_HEADER_BYTES: usize = 24;
 const RESULT_HEADER_BYTES: usize = 8;
 /// A reply this small is kept for a retry even if the client did not ask.
 const ALWAYS_CACHED_BYTES_MAX: usize = 256;
+/// Enough for an OPEN with its attributes and a layout.
+const USUAL_REPLY_BYTES: usize = 768;
 
 /// The current or the saved file handle, with its stateid (RFC 8881 section 16.2.3.1).
 #[derive(Clone, Copy)]
@@ -55,17 +57,24 @@ pub struct Compound<'a> {
     pub position: u32,
     /// The caller's groups, once an export has had them looked up.
     membership: Option<Membership>,
-    results: Encoder,
+    /// The reply so far. Handlers that write their own results add to it.
+    pub reply: Encoder,
+    /// Where the result that is being written begins.
+    result_start: usize,
     depends_on: Sequence,
 }
 
 impl<'a> Compound<'a> {
     pub async fn serve(server: &'a MetadataServer, call: &'a Call) -> Result<Encoder, Rejection> {
         let mut input = call.arguments.clone();
+        let (header, mut reply): (CompoundArgs, _) =
+            (input.get()?, Encoder::with_capacity(USUAL_REPLY_BYTES));
+        let status_word = reply.blank_word();
+        let count_word = reply.put(&header.tag).blank_word();
         let mut compound = Self {
             server,
             call,
-            header: input.get()?,
+            header,
             input,
             standing: Standing::Outside,
             current: None,
@@ -75,7 +84,8 @@ impl<'a> Compound<'a> {
             follows_layout_commit: false,
             position: 0,
             membership: None,
-            results: Encoder::new(),
+            result_start: reply.len(),
+            reply,
             depends_on: Sequence::default(),
         };
         let mut status = if matches!(compound.header.minor_version, 1 | 2) {
@@ -91,7 +101,11 @@ impl<'a> Compound<'a> {
                 return Ok(reply);
             }
         }
-        Ok(compound.finish(status).await)
+        compound.reply.fill(status_word, status as u32);
+        compound.reply.fill(count_word, compound.position);
+        server.commits.durable(compound.depends_on).await;
+        compound.end_turn();
+        Ok(compound.reply)
     }
 
     async fn step(&mut self) -> Status {
@@ -100,8 +114,13 @@ impl<'a> Compound<'a> {
             self.header.minor_version > 1 || *opcode as u32 <= Opcode::ReclaimComplete as u32
         };
         let opcode = number.ok().and_then(Opcode::from_number).filter(known).unwrap_or(Opcode::Illegal);
+        self.result_start = self.reply.len();
+        let status_word = self.reply.put(&opcode).blank_word();
+        let body_start = self.reply.len();
         let outcome = match number.map_err(Status::from).and_then(|_| self.check_position(opcode)) {
-            Ok(()) => self.dispatch(opcode).await.and_then(|body| self.check_fits(body.len()).map(|()| body)),
+            Ok(()) => {
+                self.dispatch(opcode).await.and_then(|()| self.check_fits(self.reply.len() - body_start))
+            }
             Err(status) => Err(status),
         };
         if matches!(
@@ -115,13 +134,15 @@ impl<'a> Compound<'a> {
         ) {
             self.await_recalls().await;
         }
-        let status = outcome.as_ref().err().copied().unwrap_or(Status::Ok);
-        self.results.put(&opcode).put(&status);
-        match (outcome, self.failure_body.take()) {
-            (Ok(body), _) => self.results.append(body),
-            (Err(_), Some(body)) => self.results.raw(&body),
-            (Err(_), None) if opcode == Opcode::SetAttr => drop(self.results.put(&Bitmap::EMPTY)),
-            (Err(_), None) => {}
+        let (status, failure_body) = (outcome.err().unwrap_or(Status::Ok), self.failure_body.take());
+        if status != Status::Ok {
+            self.reply.cut_at(status_word);
+            self.reply.put(&status);
+            match failure_body {
+                Some(body) => self.reply.raw(&body),
+                None if opcode == Opcode::SetAttr => _ = self.reply.put(&Bitmap::EMPTY),
+                None => {}
+            }
         }
         self.follows_layout_commit = opcode == Opcode::LayoutCommit;
         self.refreshed = self.refreshed.filter(|_| self.follows_layout_commit);
@@ -133,12 +154,12 @@ impl<'a> Compound<'a> {
     /// After an operation that may have fenced a file: the next write must not use a layout from before.
     async fn await_recalls(&self) {
         let files = [self.current, self.saved].map(|cursor| cursor.map(|cursor| cursor.place.file));
-        let mut patience = Patience::new(self.server);
         let is_pending = |core: &Core| {
             files.iter().flatten().any(|&file| core.state.has_unanswered_recall(file, core.now))
         };
+        let mut patience = Patience::new(self.server);
         while is_pending(&self.server.lock()) {
-            patience.wait().await;
+            Box::pin(patience.wait()).await;
         }
     }
 
@@ -171,49 +192,55 @@ impl<'a> Compound<'a> {
             && !matches!(opcode, Close | DelegReturn | GetAttr | GetFh | LayoutCommit | LayoutReturn | Unlock)
             && let Credential::Sys(user) = &self.call.credential
         {
-            self.membership = Some(self.server.groups.of(user.uid).await?);
+            self.membership = Some(Box::pin(self.server.groups.of(user.uid)).await?);
         }
         Ok(())
     }
 
-    async fn dispatch(&mut self, opcode: Opcode) -> Result<Encoder, Status> {
+    async fn dispatch(&mut self, opcode: Opcode) -> Result<(), Status> {
         self.look_up_groups(opcode).await?;
+        // Most handlers are boxed, so that their state does not enlarge the future of every call.
         macro_rules! handlers {
-            ($($opcode:ident => $handler:ident,)+) => {
+            ([$($common:ident => $inline:ident,)+] $($opcode:ident => $boxed:ident,)+) => {
                 match opcode {
-                    $(Opcode::$opcode => {
-                        let arguments = self.input.get()?;
-                        let encode = result_encoder(&arguments);
-                        self.$handler(arguments).await.map(encode)
-                    })+
-                    Opcode::ReadDir => self.read_dir().await,
+                    $(Opcode::$common => handlers!(@run std::convert::identity, $inline),)+
+                    $(Opcode::$opcode => handlers!(@run Box::pin, $boxed),)+
+                    Opcode::GetFh => self.get_fh(),
+                    Opcode::GetAttr => self.get_attr().await,
+                    Opcode::ReadDir => Box::pin(self.read_dir()).await,
                     _ => Err(Status::NotSupp),
                 }
             };
+            (@run $wrap:path, $handler:ident) => {{
+                let arguments = self.input.get()?;
+                let put = result_writer(&arguments);
+                $wrap(self.$handler(arguments)).await.map(|result| put(&mut self.reply, result))
+            }};
         }
         handlers! {
+            [
+                Sequence => sequence,
+                PutFh => put_fh,
+                Lookup => lookup,
+                Access => access,
+                Close => close,
+            ]
             ExchangeId => exchange_id,
             CreateSession => create_session,
             DestroySession => destroy_session,
             DestroyClientId => destroy_client_id,
             BindConnToSession => bind_connection,
             BackchannelCtl => backchannel_ctl,
-            Sequence => sequence,
             ReclaimComplete => reclaim_complete,
             TestStateId => test_stateid,
             FreeStateId => free_stateid,
-            PutFh => put_fh,
             PutRootFh => put_root_fh,
             PutPubFh => put_pub_fh,
-            GetFh => get_fh,
             SaveFh => save_fh,
             RestoreFh => restore_fh,
-            Lookup => lookup,
             LookupParent => lookup_parent,
             SecInfo => sec_info,
             SecInfoNoName => sec_info_no_name,
-            Access => access,
-            GetAttr => get_attr,
             Verify => verify,
             NVerify => n_verify,
             SetAttr => set_attr,
@@ -228,7 +255,6 @@ impl<'a> Compound<'a> {
             ReadLink => read_link,
             Open => open,
             OpenDowngrade => open_downgrade,
-            Close => close,
             DelegReturn => deleg_return,
             Lock => lock,
             LockTest => lock_test,
@@ -251,33 +277,28 @@ impl<'a> Compound<'a> {
         }
     }
 
-    async fn finish(self, status: Status) -> Encoder {
-        self.server.commits.durable(self.depends_on).await;
-        let mut reply = Encoder::of(&CompoundReply { status, tag: self.header.tag, count: self.position });
-        reply.append(self.results);
+    fn end_turn(&self) {
         if let Standing::In(turn) = &self.standing {
-            let asked =
-                turn.arguments.cache_this && reply.len() <= turn.limits.cached_response_bytes_max as usize;
-            let cached = (asked || reply.len() <= ALWAYS_CACHED_BYTES_MAX).then(|| reply.copy_to_bytes());
+            let bytes = self.reply.len();
+            let asked = turn.arguments.cache_this && bytes <= turn.limits.cached_response_bytes_max as usize;
+            let cached = (asked || bytes <= ALWAYS_CACHED_BYTES_MAX).then(|| self.reply.copy_to_bytes());
             let core = &mut *self.server.lock();
             core.state.finish_turn(turn, cached, core.now);
         }
-        reply
     }
 
-    /// The reply's length if the next result had a body of `bytes`.
+    /// The reply's length if this operation's result had a body of `bytes`.
     pub fn reply_bytes_with(&self, bytes: usize) -> usize {
-        let header = RPC_HEADER_BYTES + 12 + self.header.tag.len().next_multiple_of(4);
         // One more result must still fit, to say that it does not.
         let reserve = if self.position + 1 < self.header.count { RESULT_HEADER_BYTES } else { 0 };
-        header + self.results.len() + RESULT_HEADER_BYTES + bytes + reserve
+        RPC_HEADER_BYTES + self.result_start + RESULT_HEADER_BYTES + bytes + reserve
     }
 
     pub fn check_fits(&self, bytes: usize) -> Result<(), Status> {
         self.turn().map_or(Ok(()), |turn| turn.check_fits(self.reply_bytes_with(bytes)))
     }
 
-    /// The largest body that the next result may have.
+    /// The largest body that this operation's result may have.
     pub fn room(&self) -> Result<usize, Status> {
         Ok((self.turn()?.limits.response_bytes_max as usize).saturating_sub(self.reply_bytes_with(0)))
     }
@@ -342,7 +363,6 @@ impl<'a> Compound<'a> {
 }
 
 /// Ties a handler's result type to its arguments' operation.
-fn result_encoder<A: Operation>(_: &A) -> impl Fn(A::Ok) -> Encoder + use<A> {
-    // An empty result needs no buffer.
-    |result| if size_of::<A::Ok>() == 0 { Encoder::default() } else { Encoder::of(&result) }
+fn result_writer<A: Operation>(_: &A) -> impl Fn(&mut Encoder, A::Ok) + use<A> {
+    |reply, result| result.encode(reply)
 }

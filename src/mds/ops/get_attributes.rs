@@ -13,8 +13,8 @@ use crate::mds::state::Use;
 use crate::mds::{IO_BYTES_MAX, MetadataServer};
 use crate::xdr::nfs4::Attribute::{self, *};
 use crate::xdr::nfs4::{
-    self, Attributes, Bitmap, ChangeAttrType, FileType, GetAttrArgs, GetAttrOk, LayoutType, NVerifyArgs,
-    Status, Time, VerifyArgs,
+    self, Attributes, Bitmap, ChangeAttrType, FileType, GetAttrArgs, LayoutType, NVerifyArgs, Status, Time,
+    VerifyArgs,
 };
 use crate::xdr::{Encoder, List};
 
@@ -78,8 +78,7 @@ fn file_type(body: &Body) -> FileType {
 
 /// Under AUTH_SYS an owner is its number in decimal (RFC 8881 section 5.9).
 fn put_id(out: &mut Encoder, id: u32) -> &mut Encoder {
-    out.opaque(itoa::Buffer::new().format(id).as_bytes());
-    out
+    out.opaque(itoa::Buffer::new().format(id).as_bytes())
 }
 
 /// What OPEN understands, as bitmaps of the values in RFC 9754 section 3.1.
@@ -95,17 +94,21 @@ fn open_arguments() -> nfs4::OpenArguments {
     }
 }
 
+/// What a file's attributes are made from.
+pub struct Subject<'a> {
+    pub place: Place<'a>,
+    pub inode: Inode,
+    pub usage: Usage,
+}
+
 impl MetadataServer {
-    /// `mask` must have come from [`readable`].
-    pub fn attributes(
-        &self,
-        place: Place,
-        inode: &Inode,
-        usage: Usage,
-        mask: Bitmap,
-        minor_version: u32,
-    ) -> Attributes {
-        let mut out = Encoder::new();
+    /// Writes a `fattr4`. `mask` must have come from [`readable`].
+    pub fn put_attributes(&self, out: &mut Encoder, subject: &Subject, mask: Bitmap, minor_version: u32) {
+        out.put(&mask).nest(|out| self.put_values(out, subject, mask, minor_version));
+    }
+
+    fn put_values(&self, out: &mut Encoder, subject: &Subject, mask: Bitmap, minor_version: u32) {
+        let Subject { place, inode, usage } = subject;
         let files_free = || self.commits.space().free_bytes / STORE_BYTES_PER_FILE;
         for attribute in mask.attributes() {
             match attribute {
@@ -122,7 +125,7 @@ impl MetadataServer {
                 Fsid => out.put(&self.volume.cluster.0),
                 LeaseTime => out.put(&self.lease_seconds),
                 ReadDirError => out.put(&Status::Ok),
-                FileHandle => out.put(&self.exports.handle(place)),
+                FileHandle => out.opaque(&self.exports.signed(*place)),
                 Attribute::FileId | MountedOnFileId => out.put(&inode.id),
                 FilesAvail | FilesFree => out.put(&files_free()),
                 FilesTotal => out.put(&(usage.files + files_free())),
@@ -135,8 +138,8 @@ impl MetadataServer {
                 AclSupport => out.put(&(nfs4::AclSupport::ALLOW | nfs4::AclSupport::DENY)),
                 Mode => out.put(&inode.mode),
                 NumLinks => out.put(&inode.links),
-                Owner => put_id(&mut out, inode.uid),
-                OwnerGroup => put_id(&mut out, inode.gid),
+                Owner => put_id(out, inode.uid),
+                OwnerGroup => put_id(out, inode.gid),
                 RawDev => match &inode.body {
                     Body::Block(device) | Body::Character(device) => out.put(device),
                     _ => out.put(&nfs4::DeviceNumbers::default()),
@@ -157,14 +160,13 @@ impl MetadataServer {
                 // write to a data server has overtaken shorten the file.
                 ChangeAttrType => out.put(&ChangeAttrType::Undefined),
                 OpenArguments => out.put(&open_arguments()),
-                _ => &mut out,
+                _ => &mut *out,
             };
         }
-        Attributes { mask, values: out.into_bytes() }
     }
 }
 
-impl Compound<'_> {
+impl<'a> Compound<'a> {
     /// The inode as the holder of its write delegation has it, with data that it has not written yet.
     async fn as_its_holder_sees_it(&mut self, file: FileId) -> Result<Inode, Status> {
         let (client, view) = (self.client()?, self.server.ask_holder(file).await);
@@ -188,9 +190,13 @@ impl Compound<'_> {
         .await
     }
 
-    async fn current_attributes(&mut self, asked: Bitmap) -> Result<Attributes, Status> {
+    async fn as_data_servers_see_it(&mut self, file: FileId) -> Result<Inode, Status> {
+        self.server.refresh(file).await?;
+        self.run(|core| Ok(core.tables.inode(file)?)).await
+    }
+
+    async fn current_subject(&mut self, mask: Bitmap) -> Result<Subject<'a>, Status> {
         let (place, client, refreshed) = (self.place()?, self.client()?, self.refreshed.take());
-        let mask = readable(asked, self.header.minor_version)?;
         let (mut inode, usage, delegated, current) = self
             .run(|core| {
                 let inode = core.tables.inode(place.file)?;
@@ -203,20 +209,24 @@ impl Compound<'_> {
             if delegated {
                 inode = Box::pin(self.as_its_holder_sees_it(place.file)).await?;
             } else if !current && refreshed != Some(place.file) {
-                self.server.refresh(place.file).await?;
-                inode = self.run(|core| Ok(core.tables.inode(place.file)?)).await?;
+                inode = Box::pin(self.as_data_servers_see_it(place.file)).await?;
             }
         }
-        Ok(self.server.attributes(place, &inode, usage, mask, self.header.minor_version))
+        Ok(Subject { place, inode, usage })
     }
 
-    pub async fn get_attr(&mut self, GetAttrArgs(mut asked): GetAttrArgs) -> Result<GetAttrOk, Status> {
+    pub async fn get_attr(&mut self) -> Result<(), Status> {
+        let GetAttrArgs(mut asked) = self.input.get()?;
+        let file = self.place()?.file;
         // While Linux 6.12 keeps a file's times, it takes the size after a LAYOUTCOMMIT even if its own later
         // writes have passed that, and then appends in the wrong place. The holder knows the size anyway.
-        if self.follows_layout_commit && self.server.lock().state.has_delegated_times(self.place()?.file) {
+        if self.follows_layout_commit && self.server.lock().state.has_delegated_times(file) {
             asked = asked.difference(Bitmap::of(&[Size]));
         }
-        self.current_attributes(asked).await.map(GetAttrOk)
+        let mask = readable(asked, self.header.minor_version)?;
+        let subject = self.current_subject(mask).await?;
+        self.server.put_attributes(&mut self.reply, &subject, mask, self.header.minor_version);
+        Ok(())
     }
 
     async fn matches(&mut self, expected: Attributes) -> Result<bool, Status> {
@@ -227,7 +237,10 @@ impl Compound<'_> {
         if expected.mask.contains(ReadDirError) {
             return Err(Status::Inval);
         }
-        Ok(self.current_attributes(expected.mask).await?.values == expected.values)
+        let (mask, mut values) = (readable(expected.mask, self.header.minor_version)?, Encoder::new());
+        let subject = self.current_subject(mask).await?;
+        self.server.put_values(&mut values, &subject, mask, self.header.minor_version);
+        Ok(values.into_bytes() == expected.values)
     }
 
     pub async fn verify(&mut self, VerifyArgs(expected): VerifyArgs) -> Result<(), Status> {

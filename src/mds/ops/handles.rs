@@ -27,7 +27,7 @@ impl<'a> Compound<'a> {
             exports.check_inside(&mut core.tables, peer, place, &inode)
         });
         if found.is_err() {
-            self.server.commits.durable(depends_on).await;
+            Box::pin(self.server.commits.durable(depends_on)).await;
         }
         self.move_to(found.map(|()| place)?);
         Ok(())
@@ -42,8 +42,10 @@ impl<'a> Compound<'a> {
         self.put_root_fh(PutRootFhArgs).await
     }
 
-    pub async fn get_fh(&mut self, _: GetFhArgs) -> Result<GetFhOk, Status> {
-        Ok(GetFhOk(self.server.exports.handle(self.place()?)))
+    pub fn get_fh(&mut self) -> Result<(), Status> {
+        let handle = self.server.exports.signed(self.place()?);
+        self.reply.opaque(&handle);
+        Ok(())
     }
 
     pub async fn save_fh(&mut self, _: SaveFhArgs) -> Result<(), Status> {

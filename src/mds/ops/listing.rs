@@ -6,20 +6,19 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, timeout_at};
 
 use super::compound::Compound;
-use super::get_attributes::{FROM_DATA_SERVERS, Usage, readable};
+use super::get_attributes::{FROM_DATA_SERVERS, Subject, readable};
 use crate::mds::error::FsError;
-use crate::mds::exports::Place;
-use crate::mds::namespace::{Cookie, Entry, Inode, Permission};
-use crate::xdr::Encoder;
-use crate::xdr::nfs4::{
-    Attribute, Bitmap, DirectoryEntry, DirectoryItem, ReadDirArgs, ReadDirOk, Status, Verifier,
-};
+
+use crate::mds::namespace::{Cookie, Entry, Permission};
+
+use crate::xdr::nfs4::{Attribute, Bitmap, DirectoryItem, ReadDirArgs, ReadDirOk, Status, Verifier};
 
 const REPLY_BYTES_MAX: usize = 1 << 20;
 /// Bounds how long one listing holds the lock.
 const ENTRIES_PER_TURN: usize = 128;
 /// The end of the list, and whether that is the folder's.
 const END_BYTES: usize = 8;
+const USUAL_ENTRY_BYTES: usize = 256;
 /// After this, files on a silent data server are listed without their sizes, so that `ls` still works.
 const REFRESH_TIME_MAX: Duration = Duration::from_secs(1);
 /// What readdir(3) itself shows. Linux looks up an entry that comes with no more.
@@ -37,8 +36,7 @@ enum Freshness {
 
 struct Row<'a> {
     entry: Entry,
-    place: Place<'a>,
-    inode: Inode,
+    subject: Subject<'a>,
     /// Its size and times can be vouched for.
     freshness: Freshness,
 }
@@ -47,12 +45,11 @@ struct Page<'a> {
     rows: Vec<Row<'a>>,
     /// Where the next page starts, if there is one.
     next: Option<Cookie>,
-    usage: Usage,
     searchable: bool,
 }
 
 impl<'a> Compound<'a> {
-    async fn page(&mut self, after: Cookie, mask: Bitmap) -> Result<Page<'a>, Status> {
+    async fn page(&mut self, after: Cookie, limit: usize, mask: Bitmap) -> Result<Page<'a>, Status> {
         let folder = self.place()?;
         let (caller, exports, peer) =
             (self.caller(folder), &self.server.exports, self.call.connection.peer());
@@ -64,9 +61,9 @@ impl<'a> Compound<'a> {
                 return Err(Status::BadCookie);
             }
             caller.check(&inode, Permission::READ)?;
-            let entries = core.tables.list(folder.file, after, ENTRIES_PER_TURN)?;
-            let next = entries.get(ENTRIES_PER_TURN - 1).map(|last| last.cookie);
-            let mut rows = Vec::with_capacity(entries.len());
+            let entries = core.tables.list(folder.file, after, limit)?;
+            let next = entries.get(limit - 1).map(|last| last.cookie);
+            let (mut rows, usage) = (Vec::with_capacity(entries.len()), core.usage(mask)?);
             for entry in entries {
                 // Also hidden: an export that this client may not enter from its port.
                 if let Ok(Some(place)) =
@@ -80,15 +77,10 @@ impl<'a> Compound<'a> {
                         true if !core.is_current(&inode) => Freshness::Unasked,
                         _ => Freshness::Current,
                     };
-                    rows.push(Row { freshness, entry, place, inode });
+                    rows.push(Row { freshness, entry, subject: Subject { place, inode, usage } });
                 }
             }
-            Ok(Page {
-                rows,
-                next,
-                usage: core.usage(mask)?,
-                searchable: caller.check(&inode, Permission::EXECUTE).is_ok(),
-            })
+            Ok(Page { rows, next, searchable: caller.check(&inode, Permission::EXECUTE).is_ok() })
         })
         .await
     }
@@ -97,14 +89,14 @@ impl<'a> Compound<'a> {
         let server = self.server;
         let refresh = async |row: &Row| {
             row.freshness == Freshness::Unasked
-                && timeout_at(deadline, server.refresh(row.inode.id)).await == Ok(Ok(()))
+                && timeout_at(deadline, server.refresh(row.subject.inode.id)).await == Ok(Ok(()))
         };
         let refreshed = join_all(rows.iter().map(refresh).collect::<Vec<_>>()).await;
         self.run(|core| {
             for (row, _) in rows.iter_mut().zip(&refreshed).filter(|(_, refreshed)| **refreshed) {
-                match core.tables.inode(row.inode.id) {
+                match core.tables.inode(row.subject.inode.id) {
                     Err(FsError::Stale) => {}
-                    inode => (row.inode, row.freshness) = (inode?, Freshness::Current),
+                    inode => (row.subject.inode, row.freshness) = (inode?, Freshness::Current),
                 }
             }
             Ok(())
@@ -112,7 +104,7 @@ impl<'a> Compound<'a> {
         .await
     }
 
-    pub async fn read_dir(&mut self) -> Result<Encoder, Status> {
+    pub async fn read_dir(&mut self) -> Result<(), Status> {
         let arguments: ReadDirArgs = self.input.get()?;
         self.place()?;
         let (minor_version, deadline) = (self.header.minor_version, Instant::now() + REFRESH_TIME_MAX);
@@ -122,38 +114,42 @@ impl<'a> Compound<'a> {
         }
         let bytes_max = (arguments.reply_bytes_max as usize).min(REPLY_BYTES_MAX).min(self.room()?);
         self.call.reserve_reply(bytes_max).await;
+        let start = self.reply.len();
         // Cookies never go stale, so there is nothing to verify.
-        let mut out = Encoder::of(&ReadDirOk { verifier: Verifier::default() });
-        let (empty_bytes, mut next) = (out.len(), Some(Cookie(arguments.cookie)));
+        self.reply.put(&ReadDirOk { verifier: Verifier::default() });
+        let (entries_start, entries_end_max) =
+            (self.reply.len(), (start + bytes_max).saturating_sub(END_BYTES));
+        let (mut next, mut limit, mut count) = (Some(Cookie(arguments.cookie)), ENTRIES_PER_TURN, 0);
         'pages: while let Some(after) = next {
-            let mut page = self.page(after, mask).await?;
+            let mut page = self.page(after, limit, mask).await?;
             if page.searchable && page.rows.iter().any(|row| row.freshness == Freshness::Unasked) {
                 Box::pin(self.refresh_rows(&mut page.rows, deadline)).await?;
             }
-            for Row { entry, place, inode, freshness } in page.rows {
-                let mask = if freshness == Freshness::Current && page.searchable {
-                    mask
-                } else {
-                    mask.intersection(BARE)
-                };
-                let attributes = self.server.attributes(place, &inode, page.usage, mask, minor_version);
-                let entry = DirectoryEntry { cookie: entry.cookie.0, name: entry.name, attributes };
-                let item = Encoder::of(&DirectoryItem::Entry(entry));
-                if out.len() + item.len() + END_BYTES > bytes_max {
+            self.reply.reserve(bytes_max.min(page.rows.len() * USUAL_ENTRY_BYTES));
+            for Row { entry, subject, freshness } in &page.rows {
+                let is_whole = *freshness == Freshness::Current && page.searchable;
+                let mask = if is_whole { mask } else { mask.intersection(BARE) };
+                let follows = self.reply.put(&true).last_word();
+                self.reply.put(&entry.cookie).opaque(&entry.name);
+                self.server.put_attributes(&mut self.reply, subject, mask, minor_version);
+                if self.reply.len() > entries_end_max {
+                    self.reply.cut_at(follows);
                     break 'pages;
                 }
-                out.append(item);
+                count += 1;
             }
             next = page.next;
+            // No more are read than are likely to fit.
+            let (used, room) =
+                (self.reply.len() - entries_start, entries_end_max.saturating_sub(self.reply.len()));
+            limit =
+                (room * count).checked_div(used).map_or(limit, |fitting| ENTRIES_PER_TURN.min(fitting + 1));
         }
-        if out.len() + END_BYTES > bytes_max || next.is_some() && out.len() == empty_bytes {
-            return Err(if bytes_max < arguments.reply_bytes_max as usize {
-                Status::RepTooBig
-            } else {
-                Status::TooSmall
-            });
+        if self.reply.len() > entries_end_max || next.is_some() && count == 0 {
+            let is_ours = bytes_max < arguments.reply_bytes_max as usize;
+            return Err(if is_ours { Status::RepTooBig } else { Status::TooSmall });
         }
-        out.put(&DirectoryItem::End { eof: next.is_none() });
-        Ok(out)
+        self.reply.put(&DirectoryItem::End { eof: next.is_none() });
+        Ok(())
     }
 }

@@ -24,7 +24,7 @@ impl Core {
         drive: DriveId,
         after: ObjectId,
     ) -> Result<(u64, Option<ObjectId>), FsError> {
-        let (held, mut count) = (self.tables.holdings(drive, after, OBJECTS_PER_TURN)?, 0);
+        let ((held, last), mut count) = (self.tables.holdings(drive, after, OBJECTS_PER_TURN)?, 0);
         for object in &held {
             let holders = object.drives_where(|it| {
                 it.has_acknowledged_bytes()
@@ -35,7 +35,7 @@ impl Core {
                 holders.first() == Some(&drive) && holders.iter().all(|holder| drives.contains(holder)),
             );
         }
-        Ok((count, held.last().map(|last| last.id)))
+        Ok((count, last))
     }
 }
 

@@ -88,6 +88,10 @@ impl Core {
         if unsealed != body.unsealed_segments as usize || is_marked != (unsealed > 0) {
             audit.fault(format!("Inode {} miscounts its open segments.", file.0));
         }
+        if segments.iter().map(|segment| segment.object.allocated_bytes).sum::<u64>() != body.allocated_bytes
+        {
+            audit.fault(format!("Inode {} lacks a segment, or miscounts its space.", file.0));
+        }
         Ok(())
     }
 
@@ -130,7 +134,7 @@ impl Core {
             references > object.references || references < object.references && audit.fault_count == 0;
         if is_safe && !self.has_changed(&object_key(object.id)) {
             audit.repair_count += 1;
-            object.references = references;
+            (object.references, object.was_shared) = (references, object.was_shared || references > 1);
         }
         self.put_object(&mut object).map(drop)
     }
@@ -212,7 +216,8 @@ impl MetadataServer {
             findings.push(format!("Corrected the count of references of {repair_count} objects."));
         }
         // With a store that is at fault, an orphan may be all that is left of a file.
-        findings.extend(self.check_drives(fault_count == 0, discard_newer, meter).await?);
-        self.conclude_repairs(findings, fault_count == 0, meter).await
+        let drives = self.check_drives(fault_count == 0, discard_newer, meter).await?;
+        findings.extend(drives.findings);
+        self.conclude_repairs(findings, fault_count == 0 && drives.succeeded, meter).await
     }
 }

@@ -16,18 +16,45 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 /// Catches renames, which leave the count as it is.
 const REFRESH_INTERVAL: Duration = Duration::from_mins(10);
 
+/// For `status`, which must answer even if the walk takes long.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// As last looked up.
+#[derive(Default)]
+pub struct LostFiles {
+    segment_count: u64,
+    /// The paths of the first ones.
+    pub names: Vec<String>,
+}
+
 impl MetadataServer {
+    fn lost_count(&self) -> u64 {
+        self.transact(|core| core.tables.backlog()).0.map_or(0, |backlog| backlog.lost)
+    }
+
+    /// Gives the names a moment to catch up with a loss that was just found.
+    pub(in crate::mds) async fn await_lost_files(&self) {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            let count = self.lost_count();
+            if count == 0 || count == self.lock().lost_files.segment_count || Instant::now() > deadline {
+                return;
+            }
+            sleep(CHECK_INTERVAL / 5).await;
+        }
+    }
     /// Runs for as long as the server does.
     pub(in crate::mds) async fn name_lost_files(&self) {
-        let (mut named_count, mut named_at) = (0, Instant::now());
+        let mut named_at = Instant::now();
         loop {
             sleep(CHECK_INTERVAL).await;
-            let count = self.transact(|core| core.tables.backlog()).0.map_or(0, |backlog| backlog.lost);
-            if count != named_count || named_at.elapsed() > REFRESH_INTERVAL {
+            let count = self.lost_count();
+            if count != self.lock().lost_files.segment_count || named_at.elapsed() > REFRESH_INTERVAL {
                 // If this fails it has logged why.
                 let names =
                     if count > 0 { self.find_lost_files().await.unwrap_or_default() } else { Vec::new() };
-                (self.lock().lost_files, named_count, named_at) = (names, count, Instant::now());
+                (self.lock().lost_files, named_at) =
+                    (LostFiles { segment_count: count, names }, Instant::now());
             }
         }
     }

@@ -13,6 +13,7 @@ use anyhow::bail;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
+pub use self::lost::LostFiles;
 use super::MetadataServer;
 use super::core::Core;
 use super::error::FsError;
@@ -128,7 +129,9 @@ impl MetadataServer {
         }
         let mut findings = vec![format!("Verified {} copies, of which {bad} were damaged.", good + bad)];
         if unread > 0 {
-            findings.push(format!("{unread} copies are on drives that do not serve, and were not read."));
+            findings.push(format!(
+                "{unread} copies are on drives that do not serve, or kept changing, and were not read."
+            ));
         }
         self.conclude_repairs(findings, unread == 0, meter).await
     }

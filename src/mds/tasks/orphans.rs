@@ -2,6 +2,7 @@
 //! record names.
 
 use super::Meter;
+use crate::control::reports::TaskReport;
 use crate::control::{
     Action, BATCH_MAX, DriveReply, ListObjects, ListReply, ListedObject, ObjectRef, ObjectState, Probe,
 };
@@ -22,6 +23,10 @@ struct Tally {
 }
 
 impl Core {
+    fn relies_on(&mut self, drive: DriveId) -> Result<bool, FsError> {
+        Ok(self.cluster.counts(drive) && self.tables.drive_usage(drive)?.objects > 0)
+    }
+
     fn is_unrecorded(&mut self, drive: DriveId, id: ObjectId) -> Result<bool, FsError> {
         Ok(self.tables.object(id)?.is_none_or(|object| object.replica(drive).is_none()))
     }
@@ -51,9 +56,8 @@ impl MetadataServer {
     async fn find_missing(&self, drive: DriveId, tally: &mut Tally) -> Result<(), FsError> {
         let mut after = ObjectId::default();
         loop {
-            let mut objects =
-                self.in_turn(|core| core.tables.holdings(drive, after, OBJECTS_PER_TURN)).await?;
-            let Some(last) = objects.last().map(|last| last.id) else { return Ok(()) };
+            let page = self.in_turn(|core| core.tables.holdings(drive, after, OBJECTS_PER_TURN)).await?;
+            let (mut objects, Some(last)) = page else { return Ok(()) };
             objects.retain(|object| object.replica(drive).is_some_and(|replica| replica.is_confirmed()));
             let states =
                 self.states_on(drive, objects.iter().map(|object| object.target(drive)).collect()).await?;
@@ -132,7 +136,8 @@ impl MetadataServer {
         may_delete: bool,
         discard_newer: bool,
         meter: &Meter,
-    ) -> Result<Vec<String>, FsError> {
+    ) -> Result<TaskReport, FsError> {
+        let mut succeeded = true;
         let is_held_back = !discard_newer && self.durably(|core| core.tables.is_restored()).await?;
         let (drives, delete) =
             (self.lock().cluster.drives_with(|duty| duty != Duty::Removed), may_delete && !is_held_back);
@@ -147,6 +152,7 @@ impl MetadataServer {
             if let Err(error) = self.find_orphans(drive, delete, &mut tally).await {
                 error.unless_wait()?;
                 is_complete = false;
+                succeeded &= !self.durably(|core| core.relies_on(drive)).await?;
                 findings.push(format!(
                     "The {} does not serve, and was not checked.",
                     self.lock().cluster.describe(drive)
@@ -169,6 +175,6 @@ impl MetadataServer {
         if is_complete {
             self.durably(|core| core.tables.note_checked(discard_newer && delete)).await?;
         }
-        Ok(findings)
+        Ok(TaskReport { succeeded, findings })
     }
 }

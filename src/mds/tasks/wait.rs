@@ -4,7 +4,7 @@ use anyhow::Context;
 
 use super::Meter;
 use crate::control::reports::TaskReport;
-use crate::layout::{FileId, NamespacePath};
+use crate::layout::{FileId, NamespacePath, ObjectId};
 use crate::mds::MetadataServer;
 use crate::mds::core::Core;
 use crate::mds::data::Segment;
@@ -46,13 +46,22 @@ impl Core {
         if self.is_surveying() || self.tables.is_reviewing()? { Err(FsError::Wait) } else { Ok(()) }
     }
 
+    /// For objects that count as lost, whose drives may just have come back. Gives the last of one page.
+    fn rank_afresh(&mut self, after: Option<Chore>) -> Result<Option<Chore>, FsError> {
+        let chores = self.tables.chores(after, OBJECTS_PER_TURN)?;
+        for chore in &chores {
+            self.tables.object(chore.object)?.map(|mut object| self.put_object(&mut object)).transpose()?;
+        }
+        Ok(chores.last().copied())
+    }
+
     /// Waits for the chores of one page, but for those of files that are being written. Gives the last.
     fn await_chores(&mut self, after: Option<Chore>) -> Result<Option<Chore>, FsError> {
         let chores = self.tables.chores(after, OBJECTS_PER_TURN)?;
         for chore in chores.iter().filter(|chore| chore.rank != Rank::Lost) {
             let Some(object) = self.tables.object(chore.object)? else { continue };
             self.clear_delegations(None, object.home.file, Use::Read)?;
-            if object.is_shared() || self.state.in_grace() || !self.state.may_be_written(object.home.file) {
+            if object.was_shared || self.state.in_grace() || !self.state.may_be_written(object.home.file) {
                 return Err(FsError::Wait);
             }
         }
@@ -72,6 +81,10 @@ impl MetadataServer {
         let top = top.await.with_context(named)?;
         meter.set("applying policies", 0, 0);
         self.eventually(Core::await_index).await?;
+        let mut after = Some(Chore { rank: Rank::Lost, object: ObjectId::default() });
+        while after.is_some() {
+            after = self.in_turn(|core| core.rank_afresh(after)).await?;
+        }
         let mut lost = false;
         if top.id == ROOT {
             self.wait_for_all(meter).await?;

@@ -30,6 +30,10 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_interval(Duration::from_secs(10))
     .with_retries(6);
 
+#[derive(Debug, thiserror::Error)]
+#[error("cannot listen on {0}: the port is already in use; stop its user or choose another")]
+pub struct PortInUse(SocketAddr);
+
 #[derive(Debug)]
 enum Port {
     Tcp(TcpListener),
@@ -67,7 +71,7 @@ impl Listener {
                     sleep(RETRY_PAUSE).await;
                     continue;
                 }
-                ErrorKind::AddrInUse => "the port is already in use; stop its user or choose another".into(),
+                ErrorKind::AddrInUse => return Err(PortInUse(address).into()),
                 ErrorKind::AddrNotAvailable => "this machine does not have that address".into(),
                 ErrorKind::PermissionDenied => "permission denied; ports below 1024 need root".into(),
                 _ => error.to_string(),
@@ -130,7 +134,7 @@ impl Listener {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SourcePort {
     Any,
-    /// Below 1024, as `secure` exports ask, if this process has the right. Otherwise any.
+    /// Below 1024, as `secure` exports ask, if this process has the right and one is free. Otherwise any.
     Privileged,
 }
 
@@ -141,7 +145,7 @@ pub async fn connect(address: SocketAddr, source: SourcePort) -> io::Result<Stre
     }
     if source == SourcePort::Privileged {
         match connect_privileged(address).await {
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => {}
+            Err(error) if matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::AddrInUse) => {}
             result => return Stream::new(result?, address),
         }
     }
@@ -259,9 +263,28 @@ impl<Tcp> Socket<Tcp> {
     }
 }
 
-trait Duplex: AsyncRead + AsyncWrite + Unpin {}
+/// What a connection runs on.
+pub(super) trait Duplex: AsyncRead + AsyncWrite + Unpin {
+    /// Only such a socket can be fed from a pipe.
+    fn tcp(&self) -> Option<&TcpStream> {
+        None
+    }
+}
 
-impl<T: AsyncRead + AsyncWrite + Unpin> Duplex for T {}
+impl Duplex for TcpStream {}
+
+#[cfg(test)]
+impl Duplex for memory::Pipe {}
+
+impl Duplex for Stream {
+    fn tcp(&self) -> Option<&TcpStream> {
+        match &self.socket {
+            Socket::Tcp(socket) => Some(socket),
+            #[cfg(test)]
+            Socket::Memory(_) => None,
+        }
+    }
+}
 
 impl Socket<TcpStream> {
     fn pinned(&mut self) -> Pin<&mut dyn Duplex> {

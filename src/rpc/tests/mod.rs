@@ -129,6 +129,8 @@ async fn pass(seconds: f64) {
     tokio::time::sleep(Duration::from_secs_f64(seconds)).await;
 }
 
+impl super::net::Duplex for DuplexStream {}
+
 struct Server {
     service: Arc<TestService>,
     limits: Limits,

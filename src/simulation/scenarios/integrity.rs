@@ -4,7 +4,7 @@ use super::admin::{FSCK, attempt, run};
 use super::*;
 use crate::control::Task;
 use crate::control::reports::Health;
-use crate::ds::simulated::MemoryDisk;
+use crate::ds::simulated::{MemoryDisk, Stall};
 
 const ORPHAN: &str = "objects/01/0000000000000040";
 
@@ -47,6 +47,28 @@ fn scrub_repairs_rot_that_the_page_cache_hides() {
         site.cluster.start(nodes[0]);
         site.lose(nodes[1]).await;
         site.assert_intact(&paths).await;
+    });
+}
+
+#[test]
+fn scrub_finds_damage_in_an_object_that_is_opened_for_writing_meanwhile() {
+    scenario(async || {
+        let site = Site::start(2, rule("/", 2, 1)).await;
+        site.fill("", 1).await;
+        let (node, file) = (site.nodes()[0], site.machine.open("/0").await);
+        site.flip_a_bit(node);
+        let disk = site.disks(node).remove(0);
+        disk.state().stall = Stall::Everything;
+        let reopen = async {
+            sleep(SECOND / 2).await;
+            let resume = async {
+                sleep(SECOND / 2).await;
+                disk.state().stall = Stall::Nothing;
+            };
+            tokio::join!(biased; file.write(0, &[1; 4096], Stability::FileSync), resume);
+        };
+        let (findings, ()) = tokio::join!(biased; run(Task::Scrub), reopen);
+        assert!(findings.contains("of which 1 were damaged"), "{findings}");
     });
 }
 
@@ -165,5 +187,29 @@ fn a_file_whose_open_segment_is_lost_does_not_just_look_shorter() {
         disk.unlink(&name);
         assert_eq!(file.stat().await.1, 1);
         assert_eq!(file.read(0, FILE_BYTES).await, Err(Status::Io));
+    });
+}
+
+#[test]
+fn an_old_copy_of_the_store_gets_no_drive_whose_ids_it_would_issue_again() {
+    scenario(async || {
+        let site = Site::start(1, rule("/", 1, 1)).await;
+        let go_back = site.store.snapshot();
+        site.fill("", 2).await;
+        site.crash(Host::METADATA);
+        go_back();
+        site.cluster.start(Host::METADATA);
+        sleep(10 * SECOND).await;
+        assert_eq!((site.status().health, site.object_count(site.nodes()[0])), (Health::Down, 2));
+    });
+}
+
+#[test]
+fn fsck_fails_while_a_drive_with_data_is_away() {
+    scenario(async || {
+        let site = Site::start(1, rule("/", 1, 1)).await;
+        site.fill("", 1).await;
+        site.lose(site.nodes()[0]).await;
+        assert!(!attempt(FSCK).await.unwrap().succeeded);
     });
 }

@@ -152,3 +152,16 @@ fn a_node_stays_given_up_over_a_restart() {
         assert_eq!(site.status().segments.short_of_copies, 2);
     });
 }
+
+#[test]
+fn a_new_node_also_gets_its_share_of_what_was_not_yet_sealed() {
+    scenario(async || {
+        let site = Site::start(1, rule("/", 1, 1)).await;
+        for number in 0..6 {
+            site.write(&format!("/{number}")).await;
+        }
+        let node = site.add_node(1, |_| {});
+        sleep(20 * SECOND).await;
+        assert!(site.object_count(node) >= 2);
+    });
+}

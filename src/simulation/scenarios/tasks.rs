@@ -162,6 +162,19 @@ fn a_copy_out_of_reach_does_not_make_another_dispensable() {
 }
 
 #[test]
+fn wait_takes_nothing_for_lost_whose_node_has_just_come_back() {
+    scenario(async || {
+        let site = Site::start(1, rule("/", 1, 1)).await;
+        let (paths, node) = (site.fill("", 1).await, site.nodes()[0]);
+        site.lose(node).await;
+        sleep(REBUILD_AFTER).await;
+        site.cluster.start(node);
+        site.assert_intact(&paths).await;
+        run(wait("/")).await;
+    });
+}
+
+#[test]
 fn wait_fails_on_lost_data_instead_of_waiting_for_it() {
     scenario(async || {
         let site = Site::start(2, rule("/", 1, 1)).await;

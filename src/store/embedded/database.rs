@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes};
+use byteview::ByteView;
 use fjall::compaction::Leveled;
 use fjall::config::{CompressionPolicy, PartitioningPolicy};
 use fjall::{AbstractTree, CompressionType, Keyspace, KeyspaceCreateOptions, PersistMode, Slice};
@@ -129,7 +130,7 @@ impl Database {
         let open = self.open()?;
         let rows = open.rows.range((Bound::Included(row_key(from)), end)).take(limit).map(|row| {
             let (key, value) = row.into_inner()?;
-            Ok((Bytes::copy_from_slice(&key[ROW_TAG.len()..]), Bytes::copy_from_slice(&value)))
+            Ok((key[ROW_TAG.len()..].into(), Bytes::copy_from_slice(&value)))
         });
         rows.collect()
     }
@@ -220,7 +221,7 @@ impl Database {
 }
 
 fn row_key(key: &[u8]) -> Slice {
-    [ROW_TAG, key].concat().into()
+    ByteView::fused(ROW_TAG, key).into()
 }
 
 /// fjall stores these when the database is created. Its default bloom filters, on every level,

@@ -88,7 +88,7 @@ impl Engine for Postgres {
             SCAN,
             vec![Box::new(from.to_vec()), Box::new(end_of(prefix)), Box::new(limit)],
         )?;
-        rows.iter().map(|row| Ok((bytes(row, 0)?, bytes(row, 1)?))).collect()
+        rows.iter().map(|row| Ok((column::<&[u8]>(row, 0)?.into(), bytes(row, 1)?))).collect()
     }
 
     fn take_epoch(&self) -> Result<Epoch, StoreError> {

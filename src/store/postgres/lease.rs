@@ -16,7 +16,7 @@ use super::connection::{Connection, Dialer, Fault, RETRY_PAUSE};
 use super::engine::Postgres;
 use super::{Member, THREAD, make_tables};
 use crate::store::tenure::{RENEWAL_INTERVAL, TENURE};
-use crate::store::{Driver, FORMAT_VERSION, Store, StoreError, Tenure};
+use crate::store::{Driver, FORMAT_VERSION, Store, StoreError, Tenure, for_caches};
 
 const SILENCE_BEFORE_TAKEOVER: Duration = TENURE.saturating_add(Duration::from_millis(300));
 /// After a slower answer a rival counts afresh: the holder was probably kept waiting too.
@@ -161,10 +161,10 @@ impl Lease {
     /// Opens the store. The result blocks while the database is away, and works until the lease is lost.
     pub fn opener(
         &self,
-        cache_bytes: u64,
+        memory_bytes: u64,
     ) -> impl FnOnce(&Registry) -> Result<Store, StoreError> + Send + use<> {
         let engine = Arc::new(self.engine());
-        move |registry| Store::start(engine, cache_bytes, registry, Driver::spawn)
+        move |registry| Store::start(engine, for_caches(memory_bytes), registry, Driver::spawn)
     }
 
     /// Nothing is answered from now on, and whoever waits for the database gives up.

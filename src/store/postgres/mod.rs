@@ -67,6 +67,13 @@ impl SharedStore {
     }
 }
 
+/// The admin address of the server that holds the lease, if the database tells.
+pub async fn lease_holder(url: &PostgresUrl) -> Option<String> {
+    let mut connection = Dialer::new(url).ok()?.connect().await.ok()?;
+    let rows = connection.query("SELECT admin FROM fanfs_lease WHERE owner IS NOT NULL", &[]).await.ok()?;
+    rows.first()?.try_get(0).ok()
+}
+
 async fn make_tables(connection: &mut Connection) -> Result<(), Fault> {
     // Looking first spares a server the right to create.
     if !connection.query("SELECT WHERE to_regclass('fanfs_head') IS NOT NULL", &[]).await?.is_empty() {

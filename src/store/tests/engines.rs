@@ -9,7 +9,7 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use crate::store::embedded::Embedded;
-use crate::store::engine::{Change, Engine, KEY_BYTES_MAX, VALUE_BYTES_MAX};
+use crate::store::engine::{Change, Engine, KEY_BYTES_MAX, Key, VALUE_BYTES_MAX};
 use crate::store::{Database, Driver, MemoryDisk, Store, StoreError};
 
 /// Opens the same database each time.
@@ -72,7 +72,7 @@ fn scans_keep_to_prefix_start_and_limit(open: &Open) {
     let changes = keys.map(|key| put(key, b"value"));
     engine.commit(engine.take_epoch().unwrap(), &changes.each_ref()).unwrap();
     let scan = |prefix: &[u8], from: &[u8], limit| {
-        engine.scan(prefix, from, limit).unwrap().into_iter().map(|(key, _)| key).collect::<Vec<_>>()
+        engine.scan(prefix, from, limit).unwrap().into_iter().map(|(key, _)| key.to_vec()).collect::<Vec<_>>()
     };
     assert_eq!(scan(b"", b"", 99), keys);
     assert_eq!(scan(b"a", b"a", 99), keys[1..5]);
@@ -94,10 +94,10 @@ fn an_earlier_epoch_is_fenced(open: &Open) {
 fn reads_are_exact_while_the_committer_runs(open: &Open) {
     let start = || Store::start(open(), 4096, &Registry::new(), Driver::spawn).unwrap();
     let mut store = start();
-    let mut model = BTreeMap::<Bytes, Bytes>::new();
+    let mut model = BTreeMap::<Key, Bytes>::new();
     let mut random = StdRng::seed_from_u64(1);
     for step in 0..5000_u32 {
-        let key = Bytes::from(vec![random.random_range(0..4), random.random_range(0..64)]);
+        let key = Key::from(vec![random.random_range(0..4), random.random_range(0..64)]);
         assert_eq!(store.get(&key).unwrap().as_ref(), model.get(&key));
         if random.random_bool(0.6) {
             let value = Bytes::from(step.to_be_bytes().repeat(250));

@@ -10,18 +10,18 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::store::engine::{Row, VALUE_BYTES_MAX};
+use crate::store::engine::{Key, Row, VALUE_BYTES_MAX};
 use crate::store::{Driver, MemoryDisk, Sequence, Store};
 
-type State = BTreeMap<Bytes, Bytes>;
+type State = BTreeMap<Key, Bytes>;
 
 /// Room for two or three small entries.
 const CACHE_BYTES: u64 = 500;
 
 #[derive(Clone, Debug)]
 enum Read {
-    Get(Bytes),
-    Scan { prefix: Bytes, from: Bytes, limit: usize },
+    Get(Key),
+    Scan { prefix: Key, from: Key, limit: usize },
 }
 
 #[derive(Clone, Debug)]
@@ -29,18 +29,18 @@ enum Step {
     Read(Read),
     /// Large values split the queue into several groups.
     Put {
-        key: Bytes,
+        key: Key,
         is_large: bool,
     },
-    Delete(Bytes),
+    Delete(Key),
     Finish,
     Abort,
     Commit,
     Crash,
 }
 
-fn key(length_max: usize) -> impl Strategy<Value = Bytes> {
-    vec(prop::sample::select(&[0, 1, 255][..]), 0..=length_max).prop_map(Bytes::from)
+fn key(length_max: usize) -> impl Strategy<Value = Key> {
+    vec(prop::sample::select(&[0, 1, 255][..]), 0..=length_max).prop_map(Key::from)
 }
 
 fn step() -> impl Strategy<Value = Step> {

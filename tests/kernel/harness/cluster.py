@@ -121,6 +121,11 @@ class Cluster:
         answer: Json = json.loads(subprocess.check_output(command, env=environment, timeout=60))
         return answer
 
+    def begin(self, *words: str) -> "subprocess.Popen[bytes]":
+        """As `ask`, without waiting for the answer."""
+        command = [str(self.lab.program), *words, "--config", str(self.mds.file)]
+        return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
     def settle(self) -> None:
         self.ask("wait", "--timeout", "55s")
 

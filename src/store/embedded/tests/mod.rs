@@ -30,8 +30,7 @@ async fn put(store: &mut Store, numbers: std::ops::Range<u32>) {
 }
 
 fn assert_holds(store: &mut Store, numbers: impl IntoIterator<Item = u32>) {
-    let expected: Vec<_> =
-        numbers.into_iter().map(|number| (Bytes::from(key(number)), value(number))).collect();
+    let expected: Vec<_> = numbers.into_iter().map(|number| (key(number).into(), value(number))).collect();
     let rows = store.scan(b"", b"", usize::MAX).unwrap();
     assert_eq!(rows.len(), expected.len());
     assert!(rows == expected);

@@ -1,0 +1,66 @@
+"""The metadata server with many files, many clients, and on PostgreSQL."""
+
+import argparse
+import time
+from collections.abc import Iterator
+
+from harness.lab import Lab
+from harness.machines import Database
+
+from .clusters import load, new_cluster, peak_mebibytes, running
+from .common import print_table
+
+WORKLOADS = ["create", "stat", "list", "remove"]
+
+
+def files(lab: Lab, arguments: argparse.Namespace) -> None:
+    """Each million is a folder. The newest is in the cache, and the oldest, in the end, is not."""
+
+    def rows() -> Iterator[list[object]]:
+        with running(new_cluster(lab, 1)) as cluster:
+
+            def row(title: str, million: int, workloads: str) -> list[object]:
+                found = load(cluster, f"--keep {million} --files 1000000 --duration 3s -w {workloads}")
+                rates = [found[name].rate if name in found else "" for name in ("create", "stat", "list")]
+                return [title, *rates, peak_mebibytes(cluster.mds)]
+
+            yield row("The first million", 1, "create,stat,list")
+            for million in range(2, arguments.millions):
+                row("", million, "create")
+            yield row(f"The last of {arguments.millions} millions", arguments.millions, "create,stat,list")
+            yield row("The first million again", 1, "stat,list")
+            load(cluster, "--keep old -w remove")
+            cluster.crash(cluster.mds)
+            began = time.monotonic()
+            cluster.start(cluster.mds)
+            seconds = time.monotonic() - began
+            rate = load(cluster, "--keep old -w create")["create"].rate
+            yield [f"A folder from before a crash; the start took {seconds:.1f} s", rate, "", "", ""]
+
+    print_table(["Files", "Creates/s", "Stats/s", "Entries listed/s", "Peak memory, MiB"], rows())
+
+
+def clients(lab: Lab, _: argparse.Namespace) -> None:
+    def row(count: int) -> list[object]:
+        with running(new_cluster(lab, 1)) as cluster:
+            options = f"--clients {count} --connections 1 --depth 1000 --duration 3s --size 64MiB"
+            found = load(cluster, f"{options} -w random-read,create,stat")
+            rates = [found[name].rate for name in ("create", "stat", "random-read")]
+            return [count, *rates, *(peak_mebibytes(node) for node in cluster.nodes)]
+
+    heading = ["Clients", "Creates/s", "Stats/s", "4 KiB reads/s", "MDS's peak memory, MiB", "DS's peak memory, MiB"]
+    print_table(heading, map(row, (16, 1000)))
+
+
+def postgres(lab: Lab, _: argparse.Namespace) -> None:
+    def row(title: str, store: str) -> list[object]:
+        cluster = new_cluster(lab, 1)
+        cluster.mds.config["mds"]["store"] = store
+        with running(cluster):
+            found = load(cluster, f"--duration 3s -w {','.join(WORKLOADS)}")
+            alone = load(cluster, "--depth 1 --files 2000 -w create")
+        return [title, *(found[name].rate for name in WORKLOADS), alone["create"].rate]
+
+    with Database(lab) as database:
+        rows = [row("Embedded", "mds"), row("PostgreSQL", database.url)]
+    print_table(["Store", "Creates/s", "Stats/s", "Entries listed/s", "Removes/s", "Creates/s, one in flight"], rows)
