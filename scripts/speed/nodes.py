@@ -44,8 +44,8 @@ def scaling(lab: Lab, arguments: argparse.Namespace) -> None:
             size = int(link_mebibytes * SECONDS / 32) * 32 * count // copies
             with running(cluster_on(lab, machines[:count], copies)) as cluster:
                 options = f"--keep run --size {size}MiB --duration {SECONDS}s"
-                checkpoint = load(cluster, f"{options} -w checkpoint --ranks {4 * count} --depth {32 * count}")
-                load(cluster, f"{options} -w read,cosmoflow --duration 1ms")
+                checkpoint = load(cluster, f"{options} -w checkpoint --depth {32 * count}")
+                load(cluster, f"{options} -w read,cosmoflow --duration 1ms --depth 1")
                 cluster.settle()
                 shared = load(cluster, f"{options} -w read --clients 4 --depth {32 * count}")
                 many = load(cluster, f"{options} -w cosmoflow --clients 4 --depth {16 * count}")

@@ -6,6 +6,10 @@
 
 use super::{DriveId, FileId, SegmentIndex};
 
+/// The golden ratio of a full turn. Files made one after another start this far apart, which spreads any run of
+/// them more evenly than chance would.
+const GOLDEN_TURN: u64 = 0x9e37_79b9_7f4a_7c15;
+
 #[derive(Clone, Copy, Debug)]
 pub struct Candidate<Node> {
     pub node: Node,
@@ -41,7 +45,8 @@ pub fn place<Node: Copy + Eq>(
     let drives = if roomy.is_empty() { candidates } else { &roomy };
     let nodes: Vec<_> = drives.chunk_by(|a, b| a.node == b.node).collect();
     let weight = |drive: &Candidate<Node>| u128::from(drive.free_bytes) + 1;
-    let (start, steps) = (scatter(file.0 ^ scatter(draw)), u64::from(segment.0));
+    let start = if draw == 0 { file.0.wrapping_mul(GOLDEN_TURN) } else { scatter(file.0 ^ scatter(draw)) };
+    let steps = u64::from(segment.0);
     let node = walk(&nodes, |node| node.iter().map(weight).sum(), start, steps)?;
     walk(node, weight, scatter(start), steps / nodes.len() as u64).map(|chosen| chosen.drive)
 }

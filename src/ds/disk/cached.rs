@@ -92,6 +92,14 @@ impl CachedFile {
         Ok(())
     }
 
+    /// Does not wait for the writes to end, so it leaves their errors for a sync to report.
+    pub fn write_behind(&self) -> io::Result<()> {
+        // SAFETY: the call takes no pointer.
+        let result =
+            unsafe { libc::sync_file_range(self.descriptor.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
+        if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    }
+
     fn is_trusted(&self, bytes: &Range<u64>) -> bool {
         self.trust.lock().ranges.get(&bytes.start).is_some_and(|trusted| trusted.end >= bytes.end)
     }

@@ -250,6 +250,11 @@ impl Disk for LocalDisk {
         perform(Operation::Sync { file: file.descriptor.clone() }).await.map(drop)
     }
 
+    async fn write_behind(&self, file: &Self::File) -> io::Result<()> {
+        let file = file.clone();
+        blocking(move || file.write_behind()).await
+    }
+
     fn status(&self, file: &Self::File) -> io::Result<FileStatus> {
         let status = file.status()?;
         Ok(FileStatus {

@@ -82,6 +82,10 @@ pub trait Disk: Clone + Send + Sync + 'static {
     fn seek(&self, file: &Self::File, offset: u64, sought: Sought) -> impl Pending<Option<u64>>;
     /// Makes the file's bytes and length durable. Linux's file systems save a new file's name with them.
     fn sync(&self, file: &Self::File) -> impl Pending<()>;
+    /// Begins to write the file's changes to the medium, and promises nothing.
+    fn write_behind(&self, _file: &Self::File) -> impl Pending<()> {
+        std::future::ready(Ok(()))
+    }
     /// Does not wait for the disk.
     fn status(&self, file: &Self::File) -> io::Result<FileStatus>;
 

@@ -271,6 +271,10 @@ impl<D: Disk> Disk for Watched<D> {
         self.change(Durability::Synced, |disk| async move { disk.sync(&file).await }).await
     }
 
+    async fn write_behind(&self, file: &D::File) -> io::Result<()> {
+        self.ask(self.disk.write_behind(file)).await
+    }
+
     fn status(&self, file: &D::File) -> io::Result<FileStatus> {
         self.disk.status(file)
     }

@@ -1,6 +1,7 @@
 //! The objects in use: each one's lock and open file, in a bounded cache.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use hashlink::LinkedHashMap;
 use parking_lot::Mutex;
@@ -29,6 +30,8 @@ pub struct Slot<F> {
     pub turn: tokio::sync::Mutex<()>,
     pub file: Mutex<Option<F>>,
     pub sums: Mutex<Checksums<F>>,
+    /// Written since the kernel was last told to write the file out.
+    pub fresh_bytes: AtomicU64,
 }
 
 pub struct Descriptors<F> {
@@ -54,6 +57,7 @@ impl<F> Descriptors<F> {
             turn: tokio::sync::Mutex::new(()),
             file: Mutex::new(None),
             sums: Mutex::new(Checksums::Unread),
+            fresh_bytes: AtomicU64::new(0),
         });
         self.slots.insert(object, slot.clone());
         slot
@@ -92,6 +96,20 @@ impl<F> Descriptors<F> {
 
     pub fn mark_stable(&mut self, object: ObjectId) {
         self.unstable.remove(&object);
+    }
+
+    /// The files that have had `bytes_min` written to them since they were last taken.
+    pub fn take_streams(&self, bytes_min: u64) -> Vec<F>
+    where
+        F: Clone,
+    {
+        let streams =
+            self.unstable.values().filter(|slot| slot.fresh_bytes.load(Ordering::Relaxed) >= bytes_min);
+        let take = |slot: &Arc<Slot<F>>| {
+            slot.fresh_bytes.store(0, Ordering::Relaxed);
+            slot.file.lock().clone()
+        };
+        streams.filter_map(take).collect()
     }
 
     pub fn unstable_objects(&self) -> Vec<ObjectId> {

@@ -3,6 +3,7 @@
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 use futures_util::future::{OptionFuture, join};
@@ -333,6 +334,7 @@ impl<D: Disk> Drive<D> {
         }
         // A write that failed may have changed a part of the file.
         self.descriptors.lock().mark_unstable(object, slot);
+        slot.fresh_bytes.fetch_add(bytes, Ordering::Relaxed);
         self.table.lock().update(object, stamp);
         written?;
         Ok(false)

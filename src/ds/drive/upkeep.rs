@@ -16,6 +16,7 @@ use crate::ds::journal::Record;
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 /// Bounds how long a failed write-back of journalled bytes goes unnoticed on a quiet drive.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(60);
+const STREAM_BYTES_MIN: u64 = 1 << 20;
 const PARALLEL_PACKS_MAX: usize = 16;
 const TRIAL: &str = "trial";
 
@@ -32,6 +33,7 @@ impl<D: Disk> Drive<D> {
             _ = self.take_checkpoints() => {}
             _ = self.watch() => {}
             () = self.settle_regularly() => {}
+            () = self.write_streams_behind() => {}
         }
     }
 
@@ -91,6 +93,18 @@ impl<D: Disk> Drive<D> {
             if is_due {
                 self.checkpoint().await?;
                 self.look_at_space()?;
+            }
+        }
+    }
+
+    /// Otherwise the medium would rest while a checkpoint arrives, and the network while it is committed.
+    async fn write_streams_behind(&self) {
+        loop {
+            sleep(WATCH_INTERVAL).await;
+            let streams = self.descriptors.lock().take_streams(STREAM_BYTES_MIN);
+            for file in streams {
+                // The object's next sync reports whatever goes wrong.
+                let _ = self.disk.write_behind(&file).await;
             }
         }
     }
