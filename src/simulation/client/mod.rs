@@ -9,6 +9,7 @@ mod session;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 
@@ -48,6 +49,8 @@ pub struct File {
     /// Taken to get or return layouts.
     negotiating: tokio::sync::Mutex<()>,
     pages: Mutex<Vec<Page>>,
+    /// Its CLOSE has been sent, and may have been carried out.
+    is_closing: AtomicBool,
 }
 
 /// Makes the folder of `path` current, and gives the last name.
@@ -92,6 +95,7 @@ impl Machine {
             layouts: Default::default(),
             negotiating: Default::default(),
             pages: Default::default(),
+            is_closing: false.into(),
         });
         assert!(self.open_files.lock().insert(handle, file.clone()).is_none(), "{path} is open already");
         file
@@ -199,7 +203,10 @@ impl File {
     pub async fn close(&self) {
         self.unlock().await;
         self.return_layouts(None).await;
-        self.call(|stateid| CloseArgs { seqid: 0, stateid }).await.unwrap();
+        self.is_closing.store(true, Ordering::Relaxed);
+        let closed = self.call(|stateid| CloseArgs { seqid: 0, stateid }).await;
+        // Stale if a restart lost the reply to the last close of a file without a name.
+        assert!(matches!(closed, Ok(_) | Err(Status::Stale)), "{closed:?}");
         self.machine.open_files.lock().remove(&self.handle);
     }
 }

@@ -1,6 +1,7 @@
 //! Calls to the metadata server. They outlast lost connections and restarts, and never give up.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -160,6 +161,7 @@ impl Machine {
                 Ok(opened) => opened.stateid,
                 // An earlier try got to its end, but lost the last reply.
                 Err(Status::NoGrace) if flags.contains(ExchangeIdFlags::CONFIRMED_R) => continue,
+                Err(Status::Stale) if file.is_closing.load(Ordering::Relaxed) => continue,
                 Err(status) => panic!("{:?} cannot reclaim an open: {status:?}", self.host),
             };
             *file.stateid.lock() = stateid;
