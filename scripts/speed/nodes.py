@@ -106,3 +106,16 @@ def interference(lab: Lab, arguments: argparse.Namespace) -> None:
         title = "One data server with no cap: uncached reads beside a checkpoint, MiB/s"
         rows.append([title, alone, shared, f"{shared / alone:.0%}", finish_bench(process)["checkpoint"].rate])
     print_table(["Four data servers, two copies", "Alone", "Beside the rival", "Kept", "The rival's rate"], rows)
+
+
+def rebuild(lab: Lab, _: argparse.Namespace) -> None:
+    """With no caps, so all four nodes share this machine's disk and cores."""
+    with running(new_cluster(lab, 4, copies=2)) as cluster:
+        load(cluster, "--keep run --size 1GiB -w checkpoint")
+        cluster.settle()
+        cluster.crash(cluster.data_servers[0])
+        time.sleep(4)
+        began = time.monotonic()
+        cluster.ask("remove", cluster.data_servers[0].name)
+        seconds, moved = time.monotonic() - began, cluster.mds.metric("fanfs_mds_moved_bytes_total") / MIB
+    print_table(["Rebuild", "MiB", "Seconds", "MiB/s"], [["One of four nodes", moved, f"{seconds:.1f}", moved / seconds]])
