@@ -12,6 +12,7 @@ mod control;
 mod ds;
 mod layout;
 mod mds;
+mod remote;
 mod rpc;
 #[cfg(test)]
 mod simulation;

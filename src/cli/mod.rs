@@ -5,12 +5,20 @@ mod cluster;
 mod config;
 mod info;
 mod output;
+mod policy;
+mod progress;
+mod quota;
 mod restore;
 mod serve;
+mod setup;
+mod snapshot;
+mod stage;
 mod status;
 mod tasks;
 #[cfg(test)]
 mod tests;
+mod transfer;
+mod watch;
 
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
@@ -36,6 +44,20 @@ enum Command {
     Info(info::Arguments),
     #[command(flatten)]
     Task(tasks::Command),
+    #[command(flatten)]
+    Stage(stage::Command),
+    #[command(flatten)]
+    Policy(policy::Command),
+    #[command(flatten)]
+    Transfer(transfer::Command),
+    #[command(flatten)]
+    Snapshot(snapshot::Command),
+    #[command(flatten)]
+    Quota(quota::Command),
+    #[command(flatten)]
+    Watch(watch::Command),
+    #[command(flatten)]
+    Setup(setup::Command),
     /// Write a consistent copy of the metadata to a file
     Backup(backup::Arguments),
     /// Load a backup into an empty metadata store
@@ -55,6 +77,13 @@ pub fn run() -> ExitCode {
         Command::Status(arguments) => status::run(arguments),
         Command::Info(arguments) => info::run(arguments),
         Command::Task(command) => tasks::run(command),
+        Command::Stage(command) => stage::run(command),
+        Command::Policy(command) => policy::run(command),
+        Command::Transfer(command) => transfer::run(command),
+        Command::Snapshot(command) => snapshot::run(command),
+        Command::Quota(command) => quota::run(command),
+        Command::Watch(command) => watch::run(command),
+        Command::Setup(command) => setup::run(command),
         Command::Backup(arguments) => backup::run(arguments),
         Command::Restore(arguments) => restore::run(arguments),
         Command::Bench(arguments) => crate::bench::run(arguments),

@@ -14,6 +14,7 @@ mod schema;
 mod tests;
 mod values;
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -26,7 +27,8 @@ use self::files::Folders;
 pub use self::postgres::{PostgresUrl, TlsMode};
 pub use self::quickstart::{parse_allow, parse_listen, quickstart};
 pub use self::values::size as parse_size;
-use crate::layout::{NamespacePath, Rule, Secret};
+use crate::control::Bucket;
+use crate::layout::{NamespacePath, Rule, Secret, Tier};
 
 const MDS_PORT: u16 = 2049;
 const DS_PORT: u16 = 2050;
@@ -66,6 +68,7 @@ pub struct MdsConfig {
     pub lease: Duration,
     pub exports: Vec<Export>,
     pub policies: Vec<Rule>,
+    pub buckets: BTreeMap<Tier, Bucket>,
     pub cache_bytes: u64,
     pub healing: Healing,
 }
@@ -141,6 +144,7 @@ pub struct DsConfig {
     pub join: Vec<String>,
     pub drives: Vec<PathBuf>,
     pub engine: Engine,
+    pub tier: Tier,
     /// `None` stands for the node's name.
     pub failure_domain: Option<String>,
     /// None stand for the node's own addresses.

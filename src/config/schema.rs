@@ -183,7 +183,16 @@ fn read_mds(
     if let StoreLocation::Folder(path) = &store {
         folders.store = Some(Folder { path: path.clone(), line: section.line_of("store") });
     }
-    Ok(MdsConfig { listen, store, lease, exports, policies, cache_bytes, healing: read_healing(section)? })
+    Ok(MdsConfig {
+        listen,
+        store,
+        lease,
+        exports,
+        policies,
+        buckets: Default::default(),
+        cache_bytes,
+        healing: read_healing(section)?,
+    })
 }
 
 fn read_healing(section: &Section) -> Result<Healing, Fault> {
@@ -292,6 +301,7 @@ fn read_rule(node: Node) -> Result<Rule, Fault> {
         stripe,
         copies,
         min_copies,
+        ..Rule::default()
     })
 }
 
@@ -395,7 +405,16 @@ fn read_ds(
     }
     let local_clients =
         local_clients.into_iter().map(|client| client.parse(values::network)).collect::<Result<_, _>>()?;
-    Ok(DsConfig { listen, advertise, join, drives, engine, failure_domain, local_clients })
+    Ok(DsConfig {
+        listen,
+        advertise,
+        join,
+        drives,
+        engine,
+        tier: Default::default(),
+        failure_domain,
+        local_clients,
+    })
 }
 
 fn advertised(text: &str, default_port: u16) -> Result<SocketAddr, Fault> {

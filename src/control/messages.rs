@@ -6,8 +6,15 @@ use std::time::Duration;
 use bytes::Bytes;
 use ipnet::IpNet;
 
-use super::{AskRole, Backup, BackupReply, Role};
-use crate::layout::{ClusterId, DriveId, Epoch, FileId, ObjectId, SegmentIndex, Timestamp};
+use super::activity::ActivityQuery;
+use super::import::{ImportQuery, Scan, ScanReply};
+use super::policy::{PolicyQuery, Reads};
+use super::quota::QuotaQuery;
+use super::snapshot::SnapshotQuery;
+use super::{
+    AskRole, Backup, BackupReply, Describe, RemoteCopy, RemoteErrand, RemoteOutcome, RemoteTrouble, Role,
+};
+use crate::layout::{ClusterId, DriveId, Epoch, FileId, ObjectId, SegmentIndex, Tier, Timestamp};
 use crate::xdr::{Decoder, Encoder, List, Xdr, XdrError, xdr_enum, xdr_struct, xdr_union};
 
 /// A data server serves for this long after it *sent* a heartbeat that was answered with a grant.
@@ -45,6 +52,9 @@ procedures! {
     FindEnd = 3 -> FileEnd;
     Locate = 4 -> Option<SocketAddr>;
     Complaint = 5 -> ();
+    Describe = 6 -> Option<RemoteCopy>;
+    RemoteTrouble = 7 -> ();
+    Reads = 8 -> ();
     // From the metadata server to a data server.
     Apply = 10 -> DriveReply;
     Probe = 11 -> DriveReply;
@@ -52,6 +62,8 @@ procedures! {
     RaiseFloor = 13 -> ();
     Verify = 14 -> DriveReply;
     ListObjects = 15 -> ListReply;
+    RemoteErrand = 16 -> RemoteOutcome;
+    Scan = 17 -> ScanReply;
     // From a command to the metadata server.
     Query = 20 -> QueryReply;
     Backup = 40 -> BackupReply;
@@ -87,6 +99,7 @@ xdr_struct! {
         pub name: String,
         pub address: Advertised,
         pub failure_domain: String,
+        pub tier: Tier,
         /// If there are none: the addresses that it is advertised at and joined from.
         pub local_clients: List<IpNet, LOCAL_CLIENTS_MAX>,
         pub drives: List<JoiningDrive, DRIVES_PER_NODE_MAX>,
@@ -328,6 +341,11 @@ xdr_union! {
         Status = 0,
         Info { path: Bytes } = 1,
         Task(Task) = 10,
+        Policy(PolicyQuery) = 11,
+        Import(ImportQuery) = 12,
+        Snapshot(SnapshotQuery) = 13,
+        Quota(QuotaQuery) = 14,
+        Activity(ActivityQuery) = 15,
     }
 
     /// Work that may take long. It is given up when the link closes; what it has set going continues.

@@ -23,7 +23,7 @@ use crate::control::{
     Advertised, HEARTBEAT_INTERVAL, Heartbeat, Join, JoinReply, LEASE, Lease, Link, LinkError, Request,
     locate,
 };
-use crate::layout::{ClusterId, DriveId, HandleKey, Secret};
+use crate::layout::{ClusterId, DriveId, HandleKey, Secret, Tier};
 
 const REDIAL_PAUSE_MIN: Duration = Duration::from_millis(100);
 const REDIAL_PAUSE_MAX: Duration = Duration::from_millis(500);
@@ -34,6 +34,7 @@ const WITHHELD_PAUSE: Duration = Duration::from_millis(50);
 pub struct Membership<D: Disk> {
     pub name: String,
     pub failure_domain: String,
+    pub tier: Tier,
     pub local_clients: Vec<IpNet>,
     pub hops: Arc<Hops>,
     pub secret: Secret,
@@ -132,6 +133,7 @@ impl<D: Disk> Membership<D> {
             name: self.name.clone(),
             address: self.address,
             failure_domain: self.failure_domain.clone(),
+            tier: self.tier.clone(),
             local_clients: self.local_clients.iter().copied().collect(),
             drives: self.bays.iter().map(Bay::joining).collect(),
         };

@@ -73,6 +73,7 @@ impl<D: Disk> DataServer<D> {
         let membership = Membership {
             name: config.name.clone(),
             failure_domain: ds.failure_domain.clone().unwrap_or_else(|| config.name.clone()),
+            tier: ds.tier.clone(),
             local_clients: ds.local_clients.clone(),
             hops: hops.clone(),
             secret: config.secret.clone(),

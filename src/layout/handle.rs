@@ -28,6 +28,8 @@ bitflags::bitflags! {
         const RESERVED = 8;
         /// Made by a data server, to pass a call on to the next copy.
         const FORWARDED = 16;
+        /// Reads go to the object's copy in a bucket or an imported source. The drive only keeps its fences.
+        const REMOTE = 32;
     }
 }
 

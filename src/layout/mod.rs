@@ -7,11 +7,13 @@ mod path;
 mod placement;
 mod policy;
 mod secret;
+mod tier;
 
 pub use grid::{FILE_SIZE_MAX, SegmentIndex, Stripe};
 pub use handle::{DataHandle, Followers, HandleKey, Rights};
 pub use ids::{ClusterId, DriveId, Epoch, FileId, ObjectId, Term, Timestamp, VolumeId};
 pub use path::NamespacePath;
 pub use placement::{Candidate, place, scatter};
-pub use policy::{COPIES_MAX, Redundancy, Rule, Settings, settings_for};
+pub use policy::{Rule, Settings, settings_for};
 pub use secret::Secret;
+pub use tier::{COPIES_MAX, Destination, Placement, Tier};

@@ -1,10 +1,6 @@
 //! Policy rules: settings that apply to the files below a path. For each setting, the last matching rule wins.
 
-use super::{NamespacePath, Stripe};
-use crate::xdr::xdr_struct;
-
-/// A handle has room for this many drives.
-pub const COPIES_MAX: usize = 4;
+use super::{Destination, NamespacePath, Placement, Stripe, Tier};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Rule {
@@ -12,47 +8,41 @@ pub struct Rule {
     pub stripe: Option<Stripe>,
     pub copies: Option<u32>,
     pub min_copies: Option<u32>,
+    pub destination: Option<Destination>,
+    pub cache: Option<Tier>,
+    pub writes_locally: Option<bool>,
 }
 
 impl Rule {
-    pub fn sets_redundancy(&self) -> bool {
+    pub fn sets_placement(&self) -> bool {
         self.copies.or(self.min_copies).is_some()
+            || self.destination.is_some()
+            || self.cache.is_some()
+            || self.writes_locally.is_some()
     }
 }
 
-xdr_struct! {
-    #[derive(Copy)]
-    pub struct Redundancy {
-        pub copies: u32,
-        /// With fewer copies within reach, writes wait. Never above `copies`.
-        pub min_copies: u32,
-    }
-}
-
-impl Redundancy {
-    const DEFAULT: Self = Self { copies: 2, min_copies: 1 };
-
-    /// What satisfies two files that share an object.
-    pub fn for_both(self, other: Self) -> Self {
-        Self { copies: self.copies.max(other.copies), min_copies: self.min_copies.max(other.min_copies) }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     pub stripe: Stripe,
-    pub redundancy: Redundancy,
+    pub placement: Placement,
 }
 
 /// `matches` tells whether the file lies at or below a path.
 pub fn settings_for(rules: &[Rule], mut matches: impl FnMut(&NamespacePath) -> bool) -> Settings {
-    let (mut stripe, Redundancy { mut copies, mut min_copies }) = (Stripe::DEFAULT, Redundancy::DEFAULT);
+    let (mut stripe, mut placement) = (Stripe::DEFAULT, Placement::default());
     for rule in rules.iter().filter(|rule| matches(&rule.path)) {
         stripe = rule.stripe.unwrap_or(stripe);
-        copies = rule.copies.unwrap_or(copies);
-        min_copies = rule.min_copies.unwrap_or(min_copies);
+        placement = Placement {
+            copies: rule.copies.unwrap_or(placement.copies),
+            min_copies: rule.min_copies.unwrap_or(placement.min_copies),
+            destination: rule.destination.clone().unwrap_or(placement.destination),
+            cache: rule.cache.clone().or(placement.cache),
+            writes_locally: rule.writes_locally.unwrap_or(placement.writes_locally),
+        };
     }
-    Settings { stripe, redundancy: Redundancy { copies, min_copies: min_copies.min(copies) } }
+    placement.min_copies = placement.min_copies.min(placement.copies);
+    Settings { stripe, placement }
 }
 
 #[cfg(test)]
@@ -81,10 +71,10 @@ mod tests {
 
     #[test]
     fn an_inherited_minimum_never_exceeds_the_copies() {
-        let rule = |at, copies, min_copies| Rule { path: path(at), stripe: None, copies, min_copies };
+        let rule = |at, copies, min_copies| Rule { path: path(at), copies, min_copies, ..Rule::default() };
         let rules = [rule("/a", Some(3), Some(2)), rule("/a/scratch", Some(1), None)];
         let counts =
-            |file| Some(settings(&rules, file).redundancy).map(|it| (it.copies, it.min_copies)).unwrap();
+            |file| Some(settings(&rules, file).placement).map(|it| (it.copies, it.min_copies)).unwrap();
         assert_eq!(["/f", "/a/f", "/a/scratch/f"].map(counts), [(2, 1), (3, 2), (1, 1)]);
     }
 }

@@ -35,6 +35,11 @@ pub struct Core {
     pub private_copies: PrivateCopies,
     pub mover: Mover,
     pub lost_files: LostFiles,
+    pub activity: super::activity::ActivityState,
+    pub quota: super::quota::QuotaState,
+    pub snapshot: super::snapshot::SnapshotState,
+    pub import: super::import::ImportState,
+    pub policy: super::policy::PolicyState,
     pub progress: watch::Sender<()>,
     /// When this transaction began, by a clock that skips database outages. Compare it only with itself.
     pub now: Instant,

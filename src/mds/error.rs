@@ -40,6 +40,10 @@ pub enum FsError {
     XattrTooLarge,
     #[error("no space left")]
     NoSpace,
+    #[error("the quota is exceeded")]
+    OverQuota,
+    #[error("a snapshot is read-only")]
+    ReadOnly,
     #[error("the file no longer exists")]
     Stale,
     #[error("input/output error; the metadata server's log has the cause")]
@@ -77,6 +81,8 @@ impl From<FsError> for Status {
             FsError::NoXattr => Self::NoXattr,
             FsError::XattrTooLarge => Self::XattrTooBig,
             FsError::NoSpace => Self::NoSpc,
+            FsError::OverQuota => Self::DQuot,
+            FsError::ReadOnly => Self::RoFs,
             FsError::Stale => Self::Stale,
             FsError::Io => Self::Io,
             // Not LAYOUTTRYLATER, after which Linux would send the data through this server.

@@ -5,6 +5,7 @@
 //! the data servers. The [`mover`] keeps copies where policy wants them, and [`tasks`] are what admins ask for. Changes are ordered in memory and committed many at a time; a reply waits for the
 //! commit of whatever it has read or written.
 
+mod activity;
 mod backup;
 mod cluster;
 mod core;
@@ -14,13 +15,18 @@ mod exports;
 mod groups;
 #[cfg(test)]
 pub mod harness;
+mod import;
 mod leadership;
 mod metrics;
 mod mover;
 mod namespace;
 mod ops;
+mod policy;
+mod queries;
+mod quota;
 #[cfg(test)]
 pub mod simulated;
+mod snapshot;
 mod state;
 mod tables;
 mod tasks;
@@ -121,6 +127,11 @@ impl MetadataServer {
                 private_copies: Default::default(),
                 mover: Mover::new(config.healing.move_rate),
                 lost_files: Default::default(),
+                activity: Default::default(),
+                quota: Default::default(),
+                snapshot: Default::default(),
+                import: Default::default(),
+                policy: Default::default(),
                 progress: progress.clone(),
                 tables,
                 now,

@@ -55,6 +55,7 @@ pub fn rule(path: &str, copies: u32, min_copies: u32) -> Rule {
         stripe: Stripe::from_bytes(SEGMENT_BYTES),
         copies: Some(copies),
         min_copies: Some(min_copies),
+        ..Rule::default()
     }
 }
 
@@ -78,6 +79,7 @@ impl Cluster {
     /// Nothing runs yet.
     pub fn new(policy: Rule) -> Self {
         let config = MdsConfig {
+            buckets: Default::default(),
             listen: NFS_ADDRESS,
             store: StoreLocation::Folder(Default::default()),
             lease: LEASE,
@@ -101,6 +103,7 @@ impl Cluster {
     pub fn add_node(&self, drive_count: usize, configure: impl FnOnce(&mut DsConfig)) -> Host {
         let host = Host(self.next_node.replace(self.next_node.get() + 1));
         let mut config = DsConfig {
+            tier: Default::default(),
             listen: host.at(2050),
             advertise: None,
             join: vec![CONTROL_ADDRESS.to_string()],

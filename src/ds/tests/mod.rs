@@ -72,6 +72,7 @@ impl Node {
         let (listener, registry, stop) = (loopback().await, Registry::new(), CancellationToken::new());
         let address = listener.local_addr();
         let ds = DsConfig {
+            tier: Default::default(),
             listen: address,
             advertise: None,
             join: vec![mds.to_string()],

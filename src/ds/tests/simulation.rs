@@ -15,6 +15,7 @@ async fn a_simulated_server_keeps_a_stable_write_through_a_power_cut_and_a_hang(
     let address = SocketAddr::from(([127, 0, 0, 2], 2050));
     let (join, drives) = (vec![mds.address.to_string()], vec!["/drive".into()]);
     let ds = DsConfig {
+        tier: Default::default(),
         listen: address,
         advertise: None,
         join,

@@ -8,7 +8,7 @@ use tracing::warn;
 
 use super::{Cluster, NodeId, Reach};
 use crate::control::{DriveCondition, DriveReport, LEASE};
-use crate::layout::{Candidate, DriveId, FileId, ObjectId, Redundancy, SegmentIndex, place, scatter};
+use crate::layout::{Candidate, DriveId, FileId, ObjectId, Placement, SegmentIndex, place, scatter};
 use crate::mds::error::FsError;
 
 /// How long two nodes that could not reach each other share no chain and no move.
@@ -95,7 +95,7 @@ impl Cluster {
     pub fn place_chain(
         &self,
         chain: Vec<DriveId>,
-        wanted: Redundancy,
+        wanted: &Placement,
         spot: Spot,
         wanted_bytes: u64,
         now: Instant,
@@ -114,7 +114,7 @@ impl Cluster {
     fn extend_chain(
         &self,
         mut chain: Vec<DriveId>,
-        wanted: Redundancy,
+        wanted: &Placement,
         spot: Spot,
         wanted_bytes: u64,
         now: Instant,

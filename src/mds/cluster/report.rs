@@ -1,13 +1,11 @@
 //! The answers to `fanfs status` and `fanfs info`.
 
-use serde::Serialize;
-
 use super::{Drive, Duty, Node};
+use crate::control::DriveCondition;
 use crate::control::reports::{
     CopyReport, DriveState, DriveStatus, Health, InfoReport, NodeReport, NodeState, SegmentReport,
     StatusReport,
 };
-use crate::control::{DriveCondition, Link, Query, QueryReply};
 use crate::layout::{FileId, NamespacePath};
 use crate::mds::MetadataServer;
 use crate::mds::core::Core;
@@ -16,37 +14,17 @@ use crate::mds::error::FsError;
 use crate::mds::namespace::Body;
 
 impl MetadataServer {
-    pub(super) async fn query(&self, query: Query, link: &Link) -> QueryReply {
-        match query {
-            Query::Task(task) => {
-                reply(Box::pin(self.run_task(task, link)).await.map_err(|cause| format!("{cause:#}")))
-            }
-            Query::Status => {
-                self.await_lost_files().await;
-                reply(self.transact(Core::status).0)
-            }
-            Query::Info { path } => reply(
-                self.info(&path)
-                    .await
-                    .map_err(|cause| format!("{:?}: {cause}", String::from_utf8_lossy(&path))),
-            ),
-        }
+    pub(in crate::mds) async fn answer_status(&self) -> Result<StatusReport, FsError> {
+        self.await_lost_files().await;
+        self.transact(Core::status).0
     }
 
-    async fn info(&self, path: &[u8]) -> Result<InfoReport, FsError> {
+    pub(in crate::mds) async fn info(&self, path: &[u8]) -> Result<InfoReport, FsError> {
         let path = NamespacePath::parse(path).ok_or(FsError::BadName)?;
         let file = self.durably(|core| core.tables.resolve(path.names())?.ok_or(FsError::NotFound)).await?;
         // An admin wants to see where a file lies most of all when a server of it is down.
         let _ = self.refresh(file).await;
         self.durably(|core| core.info(file)).await
-    }
-}
-
-fn reply(report: Result<impl Serialize, impl ToString>) -> QueryReply {
-    let json = report.map_err(|cause| cause.to_string());
-    match json.and_then(|report| serde_json::to_vec(&report).map_err(|cause| cause.to_string())) {
-        Ok(json) => QueryReply::Json(json.into()),
-        Err(reason) => QueryReply::Failed { reason },
     }
 }
 

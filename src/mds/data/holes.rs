@@ -91,7 +91,7 @@ impl Core {
         let inode = self.tables.inode(file)?;
         let body = inode.file()?;
         let needed =
-            length.saturating_sub(body.allocated_bytes).saturating_mul(body.redundancy.min_copies.into());
+            length.saturating_sub(body.allocated_bytes).saturating_mul(body.placement.min_copies.into());
         match self.cluster.capacity(self.now) {
             capacity if capacity.total_bytes == 0 => Err(FsError::Wait),
             capacity if needed > capacity.free_bytes => Err(FsError::NoSpace),

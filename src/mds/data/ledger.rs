@@ -4,7 +4,7 @@
 use tracing::error;
 
 use super::Object;
-use crate::layout::{DriveId, ObjectId};
+use crate::layout::{DriveId, ObjectId, Placement};
 use crate::mds::core::Core;
 use crate::mds::error::FsError;
 use crate::mds::mover::Rank;
@@ -120,6 +120,12 @@ impl Core {
         let old = self.tables.object(object.id)?;
         object.rank = Rank::of(object, &self.cluster);
         self.tables.replace_object(object.id, old.as_ref(), Some(object)).map(|()| old)
+    }
+
+    /// Stores an object whose file's policy has changed.
+    pub fn want(&mut self, object: &mut Object, wanted: &Placement) -> Result<(), FsError> {
+        object.wanted = if object.is_shared() { object.wanted.for_both(wanted) } else { wanted.clone() };
+        self.put_object(object).map(drop)
     }
 
     /// Removes the record alone.

@@ -6,6 +6,7 @@
 //! Every other change is an intent; no handle is given out for a copy that has yet to answer one.
 
 mod activity;
+mod adopt;
 mod copy;
 mod errand;
 mod grant;
@@ -14,6 +15,7 @@ mod ledger;
 mod object;
 mod proxy;
 mod refresh;
+mod remote;
 mod replicas;
 mod resize;
 mod seal;
@@ -28,5 +30,6 @@ pub use grant::{Access, Grant, Route};
 pub use ledger::object_key;
 pub use object::{Answer, Home, Object, Phase, Replica, Standing};
 pub use proxy::Proxy;
+pub use remote::{Remote, Site};
 pub use segment::{Segment, SegmentRow, segment_key};
 pub use unshare::PrivateCopies;

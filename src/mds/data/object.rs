@@ -3,9 +3,10 @@
 //! Every current copy holds all that was acknowledged. A copy that stops being current is fenced, and the
 //! object does not change until that fence is in force. So no handle ever reads stale bytes.
 
+use super::Remote;
 use crate::control::{Contents, Digest, ObjectRef};
 use crate::layout::{
-    DataHandle, DriveId, Epoch, FileId, Followers, ObjectId, Redundancy, Rights, SegmentIndex, Stripe,
+    DataHandle, DriveId, Epoch, FileId, Followers, ObjectId, Placement, Rights, SegmentIndex, Stripe,
     Timestamp,
 };
 use crate::mds::cluster::Fence;
@@ -79,8 +80,10 @@ xdr_struct! {
         pub reserved_length: u64,
         /// As of the last seal.
         pub digest: Option<Digest>,
-        pub wanted: Redundancy,
+        pub wanted: Placement,
         pub replicas: List<Replica, { usize::MAX }>,
+        /// A copy outside the drives. While it has one, it never changes.
+        pub remote: Option<Remote>,
         /// What must be in force before it changes or its file outgrows it. At most one for a drive.
         pub fences: List<Fence, { usize::MAX }>,
         /// Where the mover's index lists it.

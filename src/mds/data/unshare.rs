@@ -60,7 +60,7 @@ impl Core {
         if drives.is_empty() {
             return self.recover(original);
         }
-        let wanted = inode.file()?.redundancy;
+        let wanted = &inode.file()?.placement;
         drives.retain(|&drive| self.cluster.takes_data(drive, now));
         let drives = self.cluster.chain_among(drives, wanted.copies, now);
         let drives = self.cluster.place_chain(drives, wanted, place, original.allocated_bytes, now)?;

@@ -110,7 +110,8 @@ impl Core {
             allocated_bytes: 0,
             reserved_length: 0,
             digest: None,
-            wanted: inode.file()?.redundancy,
+            wanted: inode.file()?.placement.clone(),
+            remote: None,
             replicas: List::default(),
             fences: List::default(),
             rank: None,
@@ -118,7 +119,7 @@ impl Core {
     }
 
     fn place_segment(&mut self, inode: &mut Inode, index: SegmentIndex) -> Result<Object, FsError> {
-        let (range, wanted) = (inode.file()?.stripe.range(index), inode.file()?.redundancy);
+        let (range, wanted) = (inode.file()?.stripe.range(index), &inode.file()?.placement);
         let chain = self.cluster.place_chain(
             Vec::new(),
             wanted,

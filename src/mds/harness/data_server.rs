@@ -172,6 +172,7 @@ impl DataServer {
             }]);
             let reply = link
                 .call(&Join {
+                    tier: Default::default(),
                     name: "node".into(),
                     address: Advertised::At(ADDRESS),
                     failure_domain: "node".into(),

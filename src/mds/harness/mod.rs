@@ -130,6 +130,7 @@ impl Cluster {
 
     pub async fn committing(commits: Commits) -> Self {
         let config = MdsConfig {
+            buckets: Default::default(),
             listen: NFS_ADDRESS,
             store: StoreLocation::Folder(Default::default()),
             lease: LEASE,

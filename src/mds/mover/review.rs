@@ -44,7 +44,7 @@ impl Tables {
     /// At a start.
     pub fn note_policies(&mut self, rules: &[Rule]) -> Result<(), FsError> {
         let mut text = Encoder::new();
-        for rule in rules.iter().filter(|rule| rule.sets_redundancy()) {
+        for rule in rules.iter().filter(|rule| rule.sets_placement()) {
             text.put(&Bytes::from(rule.path.names().join(&b'/'))).put(&rule.copies).put(&rule.min_copies);
         }
         let digest = *blake3::hash(&text.into_bytes()).as_bytes();
@@ -64,14 +64,13 @@ impl Core {
         (folder, name): (FileId, &Name),
         mut inode: Inode,
     ) -> Result<(), FsError> {
-        let wanted = self.tables.settings(rules, folder, name).redundancy;
-        if std::mem::replace(&mut inode.file_mut()?.redundancy, wanted) == wanted {
+        let wanted = self.tables.settings(rules, folder, name).placement;
+        if std::mem::replace(&mut inode.file_mut()?.placement, wanted.clone()) == wanted {
             return Ok(());
         }
         self.tables.put_inode(&inode);
         for Segment { mut object, .. } in self.tables.segments(&inode)? {
-            object.wanted = if object.is_shared() { object.wanted.for_both(wanted) } else { wanted };
-            self.put_object(&mut object)?;
+            self.want(&mut object, &wanted)?;
         }
         Ok(())
     }
@@ -82,7 +81,7 @@ impl Core {
         at: (FileId, &Name),
         inode: Inode,
     ) -> Result<(), FsError> {
-        let path_matters = rules.iter().any(|rule| rule.sets_redundancy() && !rule.path.names().is_empty());
+        let path_matters = rules.iter().any(|rule| rule.sets_placement() && !rule.path.names().is_empty());
         if inode.file().is_ok() {
             self.review_file(rules, at, inode)?;
         } else if inode.is_folder() && (path_matters || self.tables.is_reviewing()?) {

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::acl::Acl;
-use crate::layout::{FileId, Redundancy, Settings, Stripe, Timestamp};
+use crate::layout::{FileId, Placement, Settings, Stripe, Timestamp};
 use crate::mds::error::FsError;
 use crate::mds::tables::{Key, Table, Tables};
 use crate::xdr::{xdr_struct, xdr_union};
@@ -34,7 +34,7 @@ xdr_struct! {
         pub allocated_bytes: u64,
         pub stripe: Stripe,
         /// What policy asks for, as of the last review.
-        pub redundancy: Redundancy,
+        pub placement: Placement,
         /// No segment has this index or a higher one.
         pub segment_limit: u32,
         pub unsealed_segments: u32,
@@ -71,12 +71,12 @@ xdr_union! {
 }
 
 impl Body {
-    pub fn empty_file(Settings { stripe, redundancy }: Settings, create_verifier: Option<[u8; 8]>) -> Self {
+    pub fn empty_file(Settings { stripe, placement }: Settings, create_verifier: Option<[u8; 8]>) -> Self {
         Self::File(FileBody {
             size: 0,
             allocated_bytes: 0,
             stripe,
-            redundancy,
+            placement,
             segment_limit: 0,
             unsealed_segments: 0,
             outgrown: false,

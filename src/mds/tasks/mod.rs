@@ -9,7 +9,6 @@ mod wait;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use anyhow::bail;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
@@ -29,39 +28,34 @@ const FRUITLESS_PASSES_MAX: u64 = 4;
 
 /// How far a task has come.
 #[derive(Default)]
-struct Meter(Mutex<Progress>);
+pub struct Meter(Mutex<Progress>);
 
 impl Meter {
-    fn set(&self, activity: &str, done: u64, total: u64) {
+    pub fn set(&self, activity: &str, done: u64, total: u64) {
         *self.0.lock() = Progress { activity: activity.to_owned(), done, total };
     }
 
-    async fn show(&self, link: &Link) -> Option<Infallible> {
+    /// Ends once the command has gone. One that shows no progress only refuses the call.
+    pub async fn show(&self, link: &Link) -> Option<Infallible> {
         loop {
             sleep(PROGRESS_INTERVAL).await;
             let progress = self.0.lock().clone();
-            link.call(&progress).await.ok()?;
+            if link.call(&progress).await.is_err() && link.connection().is_closed() {
+                return None;
+            }
         }
     }
 }
 
 impl MetadataServer {
-    pub(super) async fn run_task(&self, task: Task, link: &Link) -> anyhow::Result<TaskReport> {
-        let meter = Meter::default();
-        let work = async {
-            match task {
-                Task::Wait { path } => self.wait(&path, &meter).await,
-                Task::Drain(drives) => self.drain(&drives, &meter).await,
-                Task::Undrain(drives) => self.undrain(&drives).await,
-                Task::Remove { drives, lose_data } => self.remove(&drives, lose_data, &meter).await,
-                Task::Scrub => self.scrub(&meter).await,
-                Task::Check { discard_newer } => self.fsck(discard_newer, &meter).await,
-            }
-        };
-        tokio::select! {
-            biased;
-            report = work => report,
-            _ = meter.show(link) => bail!("the command has gone"),
+    pub(super) async fn run_task(&self, task: Task, meter: &Meter) -> anyhow::Result<TaskReport> {
+        match task {
+            Task::Wait { path } => self.wait(&path, meter).await,
+            Task::Drain(drives) => self.drain(&drives, meter).await,
+            Task::Undrain(drives) => self.undrain(&drives).await,
+            Task::Remove { drives, lose_data } => self.remove(&drives, lose_data, meter).await,
+            Task::Scrub => self.scrub(meter).await,
+            Task::Check { discard_newer } => self.fsck(discard_newer, meter).await,
         }
     }
 

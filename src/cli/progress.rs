@@ -1,0 +1,95 @@
+//! Asking the metadata server for something that takes long, and showing its progress until it ends.
+
+use std::io::{self, IsTerminal, Write};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use bytes::Bytes;
+use indicatif::{ProgressBar, ProgressStyle};
+use parking_lot::Mutex;
+use tokio::time::{Instant, timeout};
+
+use super::cluster::{Options, connect};
+use super::output::plain;
+use crate::control::{Handler, Link, Procedure, Progress, Query, QueryReply};
+use crate::rpc::Rejection;
+use crate::xdr::{Decoder, Encoder};
+
+/// A server at work reports every second.
+const SILENCE_MAX: Duration = Duration::from_secs(30);
+/// Between lines of progress in a log.
+const LINE_INTERVAL: Duration = Duration::from_secs(5);
+
+struct Display {
+    bar: ProgressBar,
+    /// The latest news, when it came, and when a line was last printed.
+    last: Mutex<(Progress, Instant, Instant)>,
+}
+
+fn describe(Progress { activity, done, total }: &Progress) -> String {
+    match (u128::from(*done) * 100).checked_div((*total).into()) {
+        Some(percent) => format!("{}: {percent}%", plain(activity)),
+        None => plain(activity),
+    }
+}
+
+impl Handler for Display {
+    async fn handle(
+        self: Arc<Self>,
+        _: Link,
+        procedure: Procedure,
+        mut arguments: Decoder,
+    ) -> Result<Encoder, Rejection> {
+        if procedure != Procedure::Progress {
+            return Err(Rejection::ProcedureUnavailable);
+        }
+        let (progress, heard_at, printed_at) = &mut *self.last.lock();
+        (*progress, *heard_at) = (arguments.get()?, Instant::now());
+        if io::stderr().is_terminal() {
+            self.bar.set_length(progress.total.max(1));
+            self.bar.set_position(progress.done);
+            self.bar.set_message(describe(progress));
+        } else if printed_at.elapsed() >= LINE_INTERVAL {
+            *printed_at = *heard_at;
+            let _ = writeln!(io::stderr(), "{}", describe(progress));
+        }
+        Ok(Encoder::default())
+    }
+}
+
+impl Display {
+    async fn silence(&self) {
+        while self.last.lock().1.elapsed() < SILENCE_MAX {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+}
+
+impl Options {
+    /// The report, as JSON.
+    pub fn follow(&self, query: &Query, limit: Option<Duration>) -> anyhow::Result<Bytes> {
+        let config = self.config.load()?;
+        tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+            let bar = ProgressBar::no_length()
+                .with_style(ProgressStyle::with_template("{wide_bar} {msg} {elapsed}")?);
+            let display = Arc::new(Display {
+                bar,
+                last: Mutex::new((Progress::default(), Instant::now(), Instant::now())),
+            });
+            let link = connect(&config, display.clone()).await?;
+            let reply = tokio::select! {
+                reply = timeout(limit.unwrap_or(Duration::MAX), link.call(query)) => Some(reply),
+                () = display.silence() => None,
+            };
+            display.bar.finish_and_clear();
+            match reply.context("the metadata server has stopped answering")? {
+                Err(_) => bail!("timed out while {}; see `fanfs status`", describe(&display.last.lock().0)),
+                Ok(reply) => match reply.context("lost the metadata server; run the command again")? {
+                    QueryReply::Json(json) => Ok(json),
+                    QueryReply::Failed { reason } => bail!(plain(&reason)),
+                },
+            }
+        })
+    }
+}

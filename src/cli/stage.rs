@@ -1,0 +1,8 @@
+//! `fanfs stage`.
+
+#[derive(clap::Subcommand)]
+pub enum Command {}
+
+pub fn run(command: Command) -> anyhow::Result<()> {
+    match command {}
+}

@@ -1,0 +1,8 @@
+//! `fanfs doctor`, `fanfs top` and `fanfs clients`.
+
+#[derive(clap::Subcommand)]
+pub enum Command {}
+
+pub fn run(command: Command) -> anyhow::Result<()> {
+    match command {}
+}

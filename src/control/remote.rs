@@ -1,0 +1,89 @@
+//! Copies outside the drives, in buckets and imported sources, and what data servers are asked to do with them.
+
+use bytes::Bytes;
+
+use super::Position;
+use crate::layout::ObjectId;
+use crate::xdr::{xdr_struct, xdr_union};
+
+xdr_struct! {
+    /// Its keys come from the `AWS_*` variables of whichever process calls it.
+    #[derive(Hash)]
+    pub struct Bucket {
+        /// `s3://bucket/prefix`
+        pub url: String,
+        pub endpoint: Option<String>,
+    }
+
+    /// Differs between any two versions of a source's file, and is the same on every data server.
+    #[derive(Hash)]
+    pub struct Stamp(pub Bytes);
+
+    /// Where an imported object's bytes begin.
+    #[derive(Hash)]
+    pub struct Original {
+        pub source: Source,
+        /// Below the source, without a leading slash.
+        pub path: Bytes,
+        pub offset: u64,
+        pub stamp: Stamp,
+    }
+
+    #[derive(Hash)]
+    pub struct RemoteCopy {
+        pub location: Location,
+        /// The object's.
+        pub length: u64,
+    }
+
+    /// A READ has a handle to this object's remote copy: where is that? `None` if it has none any more.
+    pub struct Describe(pub ObjectId);
+
+    /// A READ of the object's remote copy has failed. It is answered once a client's retry will be told.
+    pub struct RemoteTrouble {
+        pub object: ObjectId,
+        pub fault: RemoteFault,
+    }
+}
+
+xdr_union! {
+    #[derive(Hash)]
+    pub enum Source {
+        /// An absolute path on every data server.
+        Folder(Bytes) = 0,
+        Prefix(Bucket) = 1,
+    }
+
+    #[derive(Hash)]
+    pub enum Location {
+        /// Written by fanfs, below the bucket's prefix. No key is ever written with other bytes.
+        Archived { bucket: Bucket, key: String } = 0,
+        Imported(Original) = 1,
+    }
+
+    pub enum RemoteFault {
+        /// It is missing, has changed, or fails its checksums.
+        Bad { reason: String } = 0,
+        /// Slow, throttling, refusing or absent. Waiting may help.
+        Away { reason: String } = 1,
+    }
+
+    /// Each ends within a bounded time, and at once if its link closes.
+    pub enum RemoteErrand {
+        /// Writes an object that this node holds to a bucket. It is done only once that has been verified.
+        Upload { source: Position, to: RemoteCopy } = 0,
+        /// Makes `length` bytes from the target's position on stable there. At most [`super::PULL_BYTES_MAX`].
+        Fetch { target: Position, from: RemoteCopy, length: u64 } = 1,
+        /// Is it there, and as it was? Reads no data.
+        Check(RemoteCopy) = 2,
+        /// Deletes a key that fanfs wrote, if it exists.
+        Erase { bucket: Bucket, key: String } = 3,
+    }
+
+    pub enum RemoteOutcome {
+        Done = 0,
+        Remote(RemoteFault) = 1,
+        /// The fault is this node's: a fence, or a full, failed or damaged drive.
+        Local(super::Outcome) = 2,
+    }
+}

@@ -1,0 +1,1 @@
+//! Giving an imported file its segments, whose bytes stay in the source.

@@ -1,0 +1,1 @@
+//! Buckets and imported folders: the storage behind the drives.
