@@ -122,6 +122,10 @@ impl<'a> Node<'a> {
         Fault::new(cause, suggestion).under(self.key).at(self.line)
     }
 
+    pub fn key(self) -> &'a str {
+        self.key
+    }
+
     /// A single value, read by `parser`.
     pub fn parse<T>(self, parser: impl FnOnce(&str) -> Result<T, Fault>) -> Result<T, Fault> {
         match self.value {
@@ -159,6 +163,22 @@ impl<'a> Node<'a> {
         Some(self.items())
             .filter(|items| !items.is_empty())
             .ok_or_else(|| self.fault("the list is empty", suggestion))
+    }
+
+    /// The entries of a map whose keys are the user's own. Check a key before any fault repeats it.
+    pub fn named_items(self, example: &str) -> Result<Vec<Self>, Fault> {
+        let entry = |(key, value): &'a (Spanned<String>, Spanned<Value>)| Self {
+            key: &key.value,
+            line: key.referenced.line(),
+            value: &value.value,
+        };
+        match self.value {
+            Value::Empty => Ok(Vec::new()),
+            Value::Map(pairs) => Ok(pairs.iter().map(entry).collect()),
+            _ => {
+                Err(self.fault("expected names with their settings", format!("write each as in `{example}`")))
+            }
+        }
     }
 
     /// A map with the given `keys`. `others` serve to tell where a stray key belongs.

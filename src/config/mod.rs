@@ -1,12 +1,13 @@
 //! A node's configuration: the checked settings that the rest of the program uses.
 //!
-//! `document` turns YAML into a tree that remembers its lines, `schema` reads the keys out of it,
+//! `document` turns YAML into a tree that remembers its lines, `schema` and `policies` read the keys,
 //! `values` parses what they hold, and `files` checks what they name on disk. Every fault carries its
 //! line and a way to mend it. `docs/configuration.md` is the reference for users.
 
 mod document;
 mod error;
 mod files;
+mod policies;
 mod postgres;
 mod quickstart;
 mod schema;

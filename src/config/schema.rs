@@ -10,12 +10,13 @@ use ipnet::IpNet;
 use super::document::{Document, Keys, Node, Section};
 use super::error::{Fault, quoted};
 use super::files::{Folder, Folders};
+use super::policies::{self, BUCKET, Buckets, POLICY};
 use super::{
     ADMIN_PORT, Access, Config, DS_PORT, DsConfig, Engine, Export, Healing, MDS_PORT, MdsConfig, PostgresUrl,
     Squash, StoreLocation, values,
 };
 use crate::control::LOCAL_CLIENTS_MAX;
-use crate::layout::{COPIES_MAX, NamespacePath, Rule, Secret, Stripe};
+use crate::layout::{NamespacePath, Secret};
 
 const LEASE_DEFAULT: Duration = Duration::from_secs(90);
 /// The bounds of the kernel's own server.
@@ -46,13 +47,14 @@ const MDS: Keys = Keys {
         "cache",
         "exports",
         "policies",
+        "buckets",
         "volume",
         "at",
         "rebuild_after",
         "move_rate",
         "scrub_every",
     ],
-    unsupported: &["buckets"],
+    unsupported: &[],
     foreign: &[("port", "listen"), ("bind", "listen")],
 };
 const EXPORT: Keys = Keys {
@@ -77,19 +79,13 @@ const EXPORT: Keys = Keys {
         ("insecure", "secure: false"),
     ],
 };
-const POLICY: Keys = Keys {
-    place: "in a policy",
-    known: &["path", "stripe", "copies", "min_copies"],
-    unsupported: &["write", "tier", "idle_for", "tag", "cache"],
-    foreign: &[("replicas", "copies")],
-};
 const DS: Keys = Keys {
     place: "under `ds`",
     known: &["listen", "advertise", "join", "drives", "engine", "tier", "failure_domain", "local_clients"],
     unsupported: &[],
     foreign: &[("port", "listen"), ("bind", "listen"), ("disks", "drives")],
 };
-const SECTIONS: &[&Keys] = &[&TOP, &MDS, &EXPORT, &POLICY, &DS];
+pub const SECTIONS: &[&Keys] = &[&TOP, &MDS, &EXPORT, &POLICY, &BUCKET, &DS];
 
 /// Relative paths start at `base`. The secret is read last, so that faults in the text show anywhere.
 pub fn read(
@@ -167,8 +163,8 @@ fn read_mds(
             ..default_export(NamespacePath::default(), LOOPBACK.into())
         }],
     };
-    let rules = section.get("policies").map(Node::items).unwrap_or_default();
-    let policies = rules.into_iter().map(read_rule).collect::<Result<_, _>>()?;
+    let buckets = policies::read_buckets(section)?;
+    let policies = policies::read_rules(section, &buckets)?;
     let lease = section.optional("lease", lease)?.unwrap_or(LEASE_DEFAULT);
     let cache_bytes = section.optional("cache", cache_bytes)?.unwrap_or(CACHE_BYTES_DEFAULT);
 
@@ -189,7 +185,7 @@ fn read_mds(
         lease,
         exports,
         policies,
-        buckets: Default::default(),
+        buckets,
         cache_bytes,
         healing: read_healing(section)?,
     })
@@ -273,38 +269,6 @@ fn cache_bytes(text: &str) -> Result<u64, Fault> {
     })
 }
 
-fn stripe(text: &str) -> Result<Stripe, Fault> {
-    Stripe::from_bytes(values::size(text)?).ok_or_else(|| {
-        Fault::new(
-            format!("{} is not a possible stripe", quoted(text)),
-            "write a multiple of 2MiB, from 2MiB to 64GiB, with its unit",
-        )
-    })
-}
-
-fn copies(text: &str) -> Result<u32, Fault> {
-    text.parse().ok().filter(|&count| (1..=COPIES_MAX as u32).contains(&count)).ok_or_else(|| {
-        Fault::new(format!("{} is not a number of copies", quoted(text)), format!("write 1 to {COPIES_MAX}"))
-    })
-}
-
-fn read_rule(node: Node) -> Result<Rule, Fault> {
-    let section = node.section(&POLICY, SECTIONS)?;
-    let (min_copies, copies) = (section.optional("min_copies", copies)?, section.optional("copies", copies)?);
-    if copies.is_some() && min_copies > copies {
-        let fault = Fault::new("`min_copies` is above `copies`", "lower the one, or raise the other");
-        return Err(fault.at(section.line_of("min_copies")));
-    }
-    let stripe = section.optional("stripe", stripe)?;
-    Ok(Rule {
-        path: section.require("path", "/")?.parse(values::namespace_path)?,
-        stripe,
-        copies,
-        min_copies,
-        ..Rule::default()
-    })
-}
-
 /// An export with the defaults of exports(5).
 fn default_export(path: NamespacePath, clients: Vec<IpNet>) -> Export {
     let (access, squash) = (Access::ReadOnly, Squash::Root);
@@ -368,7 +332,9 @@ fn read_ds(
     folders: &mut Folders,
     ports: &mut Ports,
 ) -> Result<DsConfig, Fault> {
-    section.optional("tier", |text| only(text, "default", "tiering"))?;
+    let no_buckets = Buckets::new();
+    let buckets = mds.map_or(&no_buckets, |(mds, _)| &mds.buckets);
+    let tier = section.optional("tier", |text| policies::tier_of_drives(text, buckets))?.unwrap_or_default();
     let engines = [("auto", Engine::Auto), ("io_uring", Engine::IoUring), ("threads", Engine::Threads)];
     let engine = section.optional("engine", |text| values::choice(text, &engines))?.unwrap_or(Engine::Auto);
 
@@ -405,16 +371,7 @@ fn read_ds(
     }
     let local_clients =
         local_clients.into_iter().map(|client| client.parse(values::network)).collect::<Result<_, _>>()?;
-    Ok(DsConfig {
-        listen,
-        advertise,
-        join,
-        drives,
-        engine,
-        tier: Default::default(),
-        failure_domain,
-        local_clients,
-    })
+    Ok(DsConfig { listen, advertise, join, drives, engine, tier, failure_domain, local_clients })
 }
 
 fn advertised(text: &str, default_port: u16) -> Result<SocketAddr, Fault> {

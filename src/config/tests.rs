@@ -131,14 +131,43 @@ fn a_wrong_value_is_named_with_its_line_and_a_suggestion() {
 fn what_is_not_built_is_refused() {
     let refused = "not supported yet";
     assert_faults(&[
-        ("lease: 90s", "buckets: {}", 7, refused),
         ("lease: 90s", "volume: scratch", 7, refused),
         ("lease: 90s", "at: /scratch", 7, refused),
-        ("copies: 1", "write: local", 11, refused),
-        ("copies: 1", "tier: bulk", 11, refused),
-        ("copies: 1", "idle_for: 30d", 11, refused),
-        ("path: /, copies: 1", "tag: hot, cache: gpu", 11, refused),
-        ("  drives:", "  tier: gpu\n  drives:", 15, refused),
+    ]);
+}
+
+#[test]
+fn a_wrong_tier_or_bucket_is_named_with_its_line() {
+    let policy = "  policies:\n    - {path: /, copies: 1";
+    assert_faults(&[
+        ("lease: 90s", "buckets: [cold]", 7, "names with their settings"),
+        ("lease: 90s", "buckets: {default: {url: 's3://b'}}", 7, "drives that have no tier"),
+        ("lease: 90s", "buckets: {\"\\e\": {url: 's3://b'}}", 7, "cannot name a tier"),
+        ("lease: 90s", "buckets: {cold: {endpoint: 'http://s3'}}", 7, "\"url\" is missing"),
+        ("lease: 90s", "buckets: {cold: {url: 'https://b/p'}}", 7, "does not start with s3://"),
+        ("lease: 90s", "buckets: {cold: {url: 's3:///p'}}", 7, "does not name a bucket"),
+        ("lease: 90s", "buckets: {cold: {url: 's3://b/../p'}}", 7, "not a plain path"),
+        ("lease: 90s", "buckets: {cold: {url: 's3://key:word@b'}}", 7, "keys do not go"),
+        (
+            "lease: 90s",
+            "buckets: {cold: {url: 's3://b', endpoint: 's3.example.org:9000'}}",
+            7,
+            "URL of a server",
+        ),
+        (
+            policy,
+            "  buckets: {cold: {url: 's3://b'}}\n  policies:\n    - {path: /, cache: cold",
+            12,
+            "is a bucket",
+        ),
+        (
+            "ds:\n  listen: 10.0.0.1:2050",
+            "  buckets: {cold: {url: 's3://b'}}\nds:\n  tier: cold",
+            14,
+            "is a bucket",
+        ),
+        ("copies: 1", "tier: 's3://b'", 11, "under `mds.buckets`"),
+        ("copies: 1", "write: locally", 11, "did you mean `local`?"),
     ]);
 }
 

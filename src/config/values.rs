@@ -6,9 +6,10 @@ use std::time::Duration;
 use ipnet::IpNet;
 
 use super::error::{Fault, nearest, quoted};
-use crate::layout::NamespacePath;
+use crate::layout::{NamespacePath, Tier};
 
 const NAME_BYTES_MAX: usize = 253;
+const TIER_BYTES_MAX: usize = 63;
 
 /// Every unit is a power of 1024 however it is spelled: `64M`, `64MB` and `64 mib` are one size.
 pub fn size(text: &str) -> Result<u64, Fault> {
@@ -71,9 +72,26 @@ pub fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, Fault> {
     })
 }
 
+pub fn is_word_letter(letter: char) -> bool {
+    letter.is_ascii_alphanumeric() || "-_.".contains(letter)
+}
+
+/// The name of a tier of data servers, or of a bucket.
+pub fn tier(text: &str) -> Result<Tier, Fault> {
+    let is_fit = (1..=TIER_BYTES_MAX).contains(&text.len()) && text.chars().all(is_word_letter);
+    is_fit.then(|| Tier(text.to_owned())).ok_or_else(|| match text.contains("://") {
+        true => {
+            Fault::new("a URL cannot name a tier", "name the bucket under `mds.buckets`, and use that name")
+        }
+        false => Fault::new(
+            format!("{} cannot name a tier", quoted(text)),
+            format!("write up to {TIER_BYTES_MAX} letters, digits, dots, dashes or underscores"),
+        ),
+    })
+}
+
 fn is_host_name(text: &str) -> bool {
-    let allowed = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
-    (1..=NAME_BYTES_MAX).contains(&text.len()) && !text.starts_with('-') && text.chars().all(allowed)
+    (1..=NAME_BYTES_MAX).contains(&text.len()) && !text.starts_with('-') && text.chars().all(is_word_letter)
 }
 
 pub fn node_name(text: &str) -> Result<String, Fault> {
