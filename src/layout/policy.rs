@@ -28,6 +28,12 @@ pub struct Settings {
     pub placement: Placement,
 }
 
+impl Default for Settings {
+    fn default() -> Self {
+        Self { stripe: Stripe::DEFAULT, placement: Placement::default() }
+    }
+}
+
 /// `matches` tells whether the file lies at or below a path.
 pub fn settings_for(rules: &[Rule], mut matches: impl FnMut(&NamespacePath) -> bool) -> Settings {
     let (mut stripe, mut placement) = (Stripe::DEFAULT, Placement::default());

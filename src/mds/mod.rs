@@ -61,7 +61,7 @@ use self::volume::Volume;
 use crate::chance::watch;
 use crate::clock;
 use crate::config::{Healing, MdsConfig};
-use crate::layout::{HandleKey, Rule, Secret};
+use crate::layout::{HandleKey, Secret};
 use crate::rpc::net::Listener;
 use crate::rpc::{self, Limits};
 use crate::store::{Commits, Store, StoreError};
@@ -81,7 +81,6 @@ pub struct MetadataServer {
     volume: Volume,
     exports: Exports,
     groups: Groups,
-    policies: Vec<Rule>,
     healing: Healing,
     lease_seconds: u32,
     data_key: HandleKey,
@@ -118,9 +117,8 @@ impl MetadataServer {
         let load = |mut tables: Tables| {
             let now = commits.tenure().now();
             let volume = Volume::begin_term(&mut tables, lease_seconds, clock::now())?;
-            tables.note_policies(&config.policies)?;
             tables.keep();
-            let core = Core {
+            let mut core = Core {
                 cluster: Cluster::load(&mut tables, volume.term, now)?,
                 state: State::load(&mut tables, &volume, config.lease, callback_queue, now)?,
                 activities: Activities::recovered(tables.all(&Table::Unsealed.key())?, now),
@@ -136,6 +134,8 @@ impl MetadataServer {
                 tables,
                 now,
             };
+            core.set_policies(&config.policies)?;
+            core.tables.keep();
             Ok::<_, FsError>((volume, core))
         };
         let (volume, core) = load(Tables::new(store)).context("cannot read the metadata store")?;
@@ -146,7 +146,6 @@ impl MetadataServer {
             callbacks: Mutex::new(Some(callbacks)),
             exports: Exports::new(&config.exports, volume.handle_key),
             groups: Groups::of_this_machine(),
-            policies: config.policies.clone(),
             healing: config.healing,
             lease_seconds,
             data_key: HandleKey::new(secret, volume.cluster),

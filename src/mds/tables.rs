@@ -30,6 +30,8 @@ pub enum Table {
     Name = b'n',
     /// By folder and cookie: the order of a listing.
     Listing = b'l',
+    /// By file, folder and name: the names of a file with hard links, but for the one in its inode.
+    Link = b'k',
     /// By file: the names of its extended attributes. By file and name: a value.
     Xattr = b'x',
     /// By file and segment index.
@@ -45,6 +47,8 @@ pub enum Table {
     Policies = b'P',
     /// By folder: those whose entries have yet to be reviewed.
     Review = b'p',
+    /// By time and file: when a rule on idle time may begin to apply.
+    Due = b'd',
     /// How far the background scrub has come.
     Scrub = b'S',
     /// By file: those with a segment that may take writes.
@@ -79,7 +83,15 @@ impl Key {
 
     /// Rows that are read by scans, or long after they are written, would only push others out of the cache.
     fn caching(&self) -> Caching {
-        let scanned = [Table::Listing, Table::Holding, Table::Chore, Table::Unsealed, Table::Intent];
+        let scanned = [
+            Table::Listing,
+            Table::Link,
+            Table::Due,
+            Table::Holding,
+            Table::Chore,
+            Table::Unsealed,
+            Table::Intent,
+        ];
         if scanned.iter().any(|&table| table as u8 == self.0[0]) { Caching::Skip } else { Caching::Keep }
     }
 

@@ -14,7 +14,10 @@ const SYMLINK_BYTES_MAX: usize = 4095;
 /// For a creator who names no mode.
 const DEFAULT_UMASK: u32 = 0o022;
 
-fn new_inode(id: FileId, owner: &Caller, mode: u32, body: Body, now: Timestamp) -> Inode {
+fn new_inode(id: FileId, owner: &Caller, mode: u32, mut body: Body, now: Timestamp) -> Inode {
+    if let Body::File(file) = &mut body {
+        file.used = now;
+    }
     let links = if matches!(body, Body::Folder(_)) { 2 } else { 1 };
     let (uid, gid) = (owner.uid, owner.gid);
     Inode {
@@ -30,6 +33,7 @@ fn new_inode(id: FileId, owner: &Caller, mode: u32, body: Body, now: Timestamp) 
         created: now,
         acl: None,
         has_xattrs: false,
+        home: None,
         body,
     }
 }
@@ -98,8 +102,8 @@ pub fn create(
     {
         inode.mode &= !SET_GID;
     }
+    tables.attach(&mut folder, name, &mut inode, None)?;
     tables.put_inode(&inode);
-    tables.attach(&mut folder, name, &inode, None)?;
     Ok((inode, tables.put_folder(&mut folder, now)))
 }
 
@@ -121,7 +125,7 @@ pub fn link(
         _ => inode.links += 1,
     }
     inode.note_change(now);
+    tables.attach(&mut folder, name, &mut inode, None)?;
     tables.put_inode(&inode);
-    tables.attach(&mut folder, name, &inode, None)?;
     Ok(tables.put_folder(&mut folder, now))
 }

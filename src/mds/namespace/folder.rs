@@ -5,7 +5,7 @@
 
 use bytes::Bytes;
 
-use super::{Body, Caller, FolderBody, Inode, Permission};
+use super::{Body, Caller, FolderBody, Home, Inode, Permission};
 use crate::layout::{FileId, NamespacePath, Rule, Settings, Timestamp, settings_for};
 use crate::mds::error::FsError;
 use crate::mds::tables::{Key, Table, Tables};
@@ -107,25 +107,26 @@ impl Tables {
     }
 
     /// Whether `name` in `folder`, which need not exist yet, is `path` or lies below it.
-    fn is_under(&mut self, folder: FileId, name: &Name, path: &NamespacePath) -> Result<bool, FsError> {
+    fn is_under(&mut self, Home { folder, name }: &Home, path: &NamespacePath) -> Result<bool, FsError> {
         let Some((last, parents)) = path.names().split_last() else { return Ok(true) };
         let Some(parent) = self.resolve(parents)? else { return Ok(false) };
-        if parent == folder {
-            return Ok(last == name.bytes());
+        if parent == *folder {
+            return Ok(last == name);
         }
-        self.entry(parent, last)?.map_or(Ok(false), |entry| self.descends_from(folder, entry.file))
+        self.entry(parent, last)?.map_or(Ok(false), |entry| self.descends_from(*folder, entry.file))
     }
 
-    pub fn settings(&mut self, rules: &[Rule], folder: FileId, name: &Name) -> Settings {
-        settings_for(rules, |path| self.is_under(folder, name, path) == Ok(true))
+    pub fn settings(&mut self, rules: &[Rule], home: &Home) -> Settings {
+        settings_for(rules, |path| self.is_under(home, path) == Ok(true))
     }
 
     /// Gives `child` a name. `cookie` is the place in the listing of an entry just detached, to keep.
+    /// The caller stores both inodes.
     pub(super) fn attach(
         &mut self,
         folder: &mut Inode,
         name: &Name,
-        child: &Inode,
+        child: &mut Inode,
         cookie: Option<Cookie>,
     ) -> Result<(), FsError> {
         let body = folder.folder()?;
@@ -137,16 +138,22 @@ impl Tables {
         self.new_names.note_name(folder.id, &entry.name);
         self.put(&name_key(folder.id, &entry.name), &entry);
         self.put(&listing_key(folder.id, entry.cookie), &entry);
+        self.add_home(child, Home { folder: folder.id, name: entry.name });
         Ok(())
     }
 
-    pub(super) fn detach(&mut self, folder: &mut Inode, entry: &Entry, child: &Inode) -> Result<(), FsError> {
+    pub(super) fn detach(
+        &mut self,
+        folder: &mut Inode,
+        entry: &Entry,
+        child: &mut Inode,
+    ) -> Result<(), FsError> {
         let body = folder.folder()?;
         folder.body = Body::Folder(FolderBody { entries: body.entries - 1, ..body });
         folder.links -= u32::from(child.is_folder());
         self.delete(&name_key(folder.id, &entry.name));
         self.delete(&listing_key(folder.id, entry.cookie));
-        Ok(())
+        self.remove_home(child, &Home { folder: folder.id, name: entry.name.clone() })
     }
 
     /// Stores a folder whose entries have changed.

@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 
+use super::Home;
 use super::acl::Acl;
 use crate::layout::{FileId, Placement, Settings, Stripe, Timestamp};
 use crate::mds::error::FsError;
@@ -25,6 +26,8 @@ xdr_struct! {
         /// Only if it says more than the mode, which is kept in step with it.
         pub acl: Option<Acl>,
         pub has_xattrs: bool,
+        /// Its newest name. The root has none, nor has what is only kept because it is open.
+        pub home: Option<Home>,
         pub body: Body,
     }
 
@@ -35,6 +38,10 @@ xdr_struct! {
         pub stripe: Stripe,
         /// What policy asks for, as of the last review.
         pub placement: Placement,
+        /// When it was last written or read, coarsely. Unlike the times that users see, it cannot be set.
+        pub used: Timestamp,
+        /// When a rule on idle time may next apply: its place in [`Table::Due`].
+        pub due: Option<Timestamp>,
         /// No segment has this index or a higher one.
         pub segment_limit: u32,
         pub unsealed_segments: u32,
@@ -77,6 +84,8 @@ impl Body {
             allocated_bytes: 0,
             stripe,
             placement,
+            used: Timestamp::default(),
+            due: None,
             segment_limit: 0,
             unsealed_segments: 0,
             outgrown: false,

@@ -19,7 +19,7 @@ pub(super) fn unlink(
     if victim.folder().is_ok_and(|body| body.entries > 0) {
         return Err(FsError::NotEmpty);
     }
-    tables.detach(folder, entry, &victim)?;
+    tables.detach(folder, entry, &mut victim)?;
     victim.links = if victim.is_folder() { 0 } else { victim.links - 1 };
     victim.note_change(now);
     tables.put_inode(&victim);

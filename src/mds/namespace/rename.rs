@@ -56,10 +56,10 @@ pub fn rename(
             _ => replaced = Some(unlink(tables, &mut target, existing, victim, now)?),
         }
     }
-    tables.detach(if same_folder { &mut target } else { &mut source }, &entry, &moved)?;
+    tables.detach(if same_folder { &mut target } else { &mut source }, &entry, &mut moved)?;
     // With a fresh cookie, a program that renames each entry as it lists them would never finish.
     let cookie = existing.map(|existing| existing.cookie).or(same_folder.then_some(entry.cookie));
-    tables.attach(&mut target, new_name, &moved, cookie)?;
+    tables.attach(&mut target, new_name, &mut moved, cookie)?;
     moved.note_change(now);
     tables.put_inode(&moved);
 

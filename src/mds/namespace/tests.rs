@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use super::xattrs::{TOTAL_BYTES_MAX, VALUE_BYTES_MAX, XATTRS_MAX};
 use super::*;
-use crate::layout::{Timestamp, settings_for};
+use crate::layout::{Settings, Timestamp};
 use crate::mds::error::FsError;
 use crate::mds::tables::{Table, Tables};
 use crate::mds::volume::ROOT;
@@ -17,7 +17,7 @@ pub fn user(uid: u32) -> Caller {
 }
 
 pub fn file() -> Body {
-    Body::empty_file(settings_for(&[], |_| false), None)
+    Body::empty_file(Settings::default(), None)
 }
 
 pub fn folder() -> Body {

@@ -86,6 +86,7 @@ impl Compound<'_> {
             let (folder, inode) = (core.tables.inode(place.file)?, core.tables.inode(source.file)?);
             let change = namespace::link(&mut core.tables, &caller, folder, &name, inode, clock::now())?;
             core.keep_promises(client, [source.file])?;
+            core.review(source.file)?;
             Ok(LinkOk(change.into()))
         })
         .await
@@ -101,7 +102,7 @@ impl Compound<'_> {
             let (unlinked, change) =
                 namespace::remove(&mut core.tables, &caller, folder, &name, clock::now())?;
             core.keep_promises(client, unlinked.0.file().is_ok().then_some(unlinked.0.id))?;
-            core.dispose(unlinked)?;
+            core.dispose_and_review(unlinked)?;
             Ok(RemoveOk(change.into()))
         })
         .await
@@ -114,7 +115,6 @@ impl Compound<'_> {
         }
         let (caller, old_name, new_name) =
             (self.caller(to), Name::new(arguments.old_name)?, Name::new(arguments.new_name)?);
-        let policies = &self.server.policies;
         let (exports, peer) = (&self.server.exports, self.call.connection.peer());
         self.run(|core| {
             exports.check_movable(&mut core.tables, peer, from.file, old_name.bytes())?;
@@ -129,9 +129,9 @@ impl Compound<'_> {
             )?;
             let touched = renamed.moved.iter().chain(renamed.replaced.as_ref().map(|replaced| &replaced.0));
             core.keep_promises(client, touched.filter(|inode| inode.file().is_ok()).map(|inode| inode.id))?;
-            renamed.replaced.map(|replaced| core.dispose(replaced)).transpose()?;
+            renamed.replaced.map(|replaced| core.dispose_and_review(replaced)).transpose()?;
             if let Some(moved) = renamed.moved {
-                core.review_renamed(policies, (to.file, &new_name), moved)?;
+                core.review_renamed(moved)?;
             }
             Ok(RenameOk { source: renamed.source.into(), target: renamed.target.into() })
         })

@@ -107,10 +107,13 @@ impl Opening<'_> {
             IfPresent::Verify(verifier) => Some(self.own_verifier(core, verifier)?),
             _ => None,
         };
-        let settings = core.tables.settings(&self.server.policies, folder.id, name);
+        let settings = core.policy.defaults();
         let (body, changes) = (Body::empty_file(settings, verifier), &creation.wanted.changes);
         let (mut inode, change) =
             namespace::create(&mut core.tables, &self.caller, folder, name, body, changes, clock::now())?;
+        if core.review_new_file(&mut inode)? {
+            core.tables.put_inode(&inode);
+        }
         if let Some(size @ 1..) = creation.wanted.size {
             core.resize(&mut inode, size)?;
             core.tables.put_inode(&inode);
