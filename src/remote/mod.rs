@@ -1,1 +1,75 @@
 //! Buckets and imported folders: the storage behind the drives.
+//!
+//! `bucket` and `folder` reach them, and `stamp` tells whether an imported file is still the same. Every call
+//! ends within a bounded time, and fails with a [`RemoteFault`] that says whether waiting can help.
+
+mod bucket;
+mod folder;
+#[cfg(test)]
+pub mod memory;
+mod stamp;
+
+use std::fmt::{self, Display};
+use std::time::Duration;
+
+pub use self::bucket::{Buckets, Prefix};
+pub use self::folder::{Folder, Folders};
+use crate::control::RemoteFault;
+
+/// Reasons quote other servers, which may say a lot.
+const REASON_CHARACTERS_MAX: usize = 500;
+const PATIENCE: Duration = Duration::from_secs(30);
+const BYTES_PER_SECOND_MIN: u64 = 256 << 10;
+
+pub struct Remotes {
+    pub buckets: Buckets,
+    pub folders: Folders,
+}
+
+impl Remotes {
+    pub fn new(buckets: Buckets) -> Self {
+        Self { buckets, folders: Folders::default() }
+    }
+}
+
+/// Gives up on a request that takes longer than one which carries `bytes` should.
+pub async fn in_time<T>(
+    bytes: u64,
+    request: impl Future<Output = Result<T, RemoteFault>>,
+) -> Result<T, RemoteFault> {
+    let limit = PATIENCE + Duration::from_secs(bytes / BYTES_PER_SECOND_MIN);
+    let answer = tokio::time::timeout(limit, request).await;
+    answer.unwrap_or_else(|_| Err(RemoteFault::away(format!("no answer within {} s", limit.as_secs()))))
+}
+
+impl RemoteFault {
+    pub fn bad(reason: impl Display) -> Self {
+        Self::Bad { reason: one_line(reason) }
+    }
+
+    pub fn away(reason: impl Display) -> Self {
+        Self::Away { reason: one_line(reason) }
+    }
+
+    /// Says what the fault is about.
+    pub fn of(self, subject: impl Display) -> Self {
+        match self {
+            Self::Bad { reason } => Self::bad(format!("{subject}: {reason}")),
+            Self::Away { reason } => Self::away(format!("{subject}: {reason}")),
+        }
+    }
+}
+
+impl Display for RemoteFault {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let (Self::Bad { reason } | Self::Away { reason }) = self;
+        out.write_str(reason)
+    }
+}
+
+impl std::error::Error for RemoteFault {}
+
+fn one_line(reason: impl Display) -> String {
+    let printable = |character: char| if character.is_control() { ' ' } else { character };
+    reason.to_string().chars().take(REASON_CHARACTERS_MAX).map(printable).collect()
+}

@@ -1,0 +1,232 @@
+//! S3 clients, and what their errors mean.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use hashlink::LruCache;
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::path::Path;
+use object_store::{ClientOptions, GetOptions, ObjectMeta, ObjectStore, RetryConfig};
+use parking_lot::Mutex;
+
+use super::in_time;
+use crate::control::{Bucket, RemoteFault, Stamp};
+
+/// Beyond this many, the client that was used least recently is dropped.
+const CLIENTS_MAX: usize = 256;
+/// For a request that nothing else limits.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(600);
+/// Callers try again themselves, and should hear of trouble soon.
+const RETRIES_MAX: usize = 3;
+
+/// From a bucket's name and endpoint.
+type Connect = dyn Fn(&str, Option<&str>) -> Result<Arc<dyn ObjectStore>, RemoteFault> + Send + Sync;
+type Variables = BTreeMap<String, String>;
+
+pub struct Buckets {
+    connect: Box<Connect>,
+    clients: Mutex<LruCache<Bucket, Prefix>>,
+}
+
+impl Buckets {
+    pub fn from_environment() -> Self {
+        let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
+            name.into_string().ok().zip(value.into_string().ok())
+        };
+        Self::from_variables(std::env::vars_os().filter_map(text))
+    }
+
+    pub fn from_variables(variables: impl IntoIterator<Item = (String, String)>) -> Self {
+        let is_set = |(name, value): &(String, String)| name.starts_with("AWS_") && !value.is_empty();
+        let variables = variables.into_iter().filter(is_set).collect();
+        Self::new(move |name, endpoint| connect(&variables, name, endpoint))
+    }
+
+    pub fn new(
+        connect: impl Fn(&str, Option<&str>) -> Result<Arc<dyn ObjectStore>, RemoteFault> + Send + Sync + 'static,
+    ) -> Self {
+        Self { connect: Box::new(connect), clients: Mutex::new(LruCache::new(CLIENTS_MAX)) }
+    }
+
+    /// Sends no request.
+    pub fn open(&self, bucket: &Bucket) -> Result<Prefix, RemoteFault> {
+        if let Some(prefix) = self.clients.lock().get(bucket) {
+            return Ok(prefix.clone());
+        }
+        let malformed = || RemoteFault::away(format!("{:?} is not like s3://bucket/prefix", bucket.url));
+        let (name, root) = split(&bucket.url).ok_or_else(malformed)?;
+        let prefix = Prefix { store: (self.connect)(name, bucket.endpoint.as_deref())?, root };
+        self.clients.lock().insert(bucket.clone(), prefix.clone());
+        Ok(prefix)
+    }
+}
+
+fn split(url: &str) -> Option<(&str, Path)> {
+    let rest = url.strip_prefix("s3://")?;
+    let (name, root) = rest.split_once('/').unwrap_or((rest, ""));
+    let is_name = name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte));
+    Some((name, Path::parse(root).ok()?)).filter(|_| is_name)
+}
+
+/// Without any of these, object_store would ask the instance metadata service of its own accord.
+fn names_credentials(variables: &Variables) -> bool {
+    let has = |name: &str| variables.contains_key(name);
+    let is = |name: &str, value| variables.get(name).is_some_and(|found| found.eq_ignore_ascii_case(value));
+    has("AWS_ACCESS_KEY_ID")
+        || has("AWS_WEB_IDENTITY_TOKEN_FILE") && has("AWS_ROLE_ARN")
+        || has("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI")
+        || has("AWS_CONTAINER_CREDENTIALS_FULL_URI") && has("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE")
+        || is("AWS_EC2_METADATA_DISABLED", "false")
+        || is("AWS_SKIP_SIGNATURE", "true")
+}
+
+fn connect(
+    variables: &Variables,
+    name: &str,
+    endpoint: Option<&str>,
+) -> Result<Arc<dyn ObjectStore>, RemoteFault> {
+    if !names_credentials(variables) {
+        return Err(RemoteFault::away(format!(
+            "no keys for s3://{name}: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY in the environment of fanfs"
+        )));
+    }
+    // An error means that it is installed already.
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let mut builder = AmazonS3Builder::new()
+        .with_client_options(ClientOptions::new().with_timeout(REQUEST_TIMEOUT))
+        .with_retry(RetryConfig { max_retries: RETRIES_MAX, ..RetryConfig::default() });
+    for (variable, value) in variables {
+        if let Ok(key) = variable.to_ascii_lowercase().parse() {
+            builder = builder.with_config(key, value);
+        }
+    }
+    let configured = |key| builder.get_config_value(&key);
+    let endpoint = endpoint.map(str::to_owned).or_else(|| configured(AmazonS3ConfigKey::S3Endpoint));
+    let mut is_plain = false;
+    if let Some(endpoint) = endpoint.or_else(|| configured(AmazonS3ConfigKey::Endpoint)) {
+        // object_store panics on a request whose address it cannot parse.
+        let url = reqwest::Url::parse(&endpoint).ok().filter(|url| {
+            ["http", "https"].contains(&url.scheme()) && url.as_str().parse::<hyper::Uri>().is_ok()
+        });
+        let url = url.ok_or_else(|| RemoteFault::away(format!("{endpoint:?} is not like https://host")))?;
+        is_plain = url.scheme() == "http";
+        builder = builder.with_config(AmazonS3ConfigKey::S3Endpoint, url.as_str().trim_end_matches('/'));
+    }
+    Ok(Arc::new(builder.with_bucket_name(name).with_allow_http(is_plain).build()?))
+}
+
+/// A bucket's keys below a prefix.
+#[derive(Clone)]
+pub struct Prefix {
+    /// The whole bucket.
+    pub store: Arc<dyn ObjectStore>,
+    pub root: Path,
+}
+
+impl Prefix {
+    /// Fails for what object_store cannot name: bad UTF-8, control characters, and empty, `.` or `..` parts.
+    pub fn key(&self, below: &[u8]) -> Result<Path, RemoteFault> {
+        let below = str::from_utf8(below).ok().filter(|below| !below.is_empty());
+        let below = below.and_then(|below| Path::parse(below).ok().filter(|path| path.as_ref() == below));
+        let below = below.ok_or_else(|| RemoteFault::bad("its name cannot be a key"))?;
+        Ok(self.root.parts().chain(below.parts()).collect())
+    }
+
+    /// Ends with the object if that is shorter than `range`.
+    pub async fn get(
+        &self,
+        key: &Path,
+        range: Range<u64>,
+        if_match: Option<String>,
+    ) -> Result<(Bytes, ObjectMeta), RemoteFault> {
+        in_time(range.end - range.start, async {
+            let options = GetOptions { range: Some(range.into()), if_match, ..GetOptions::default() };
+            let answer = self.store.get_opts(key, options).await?;
+            let (object, length) = (answer.meta.clone(), answer.range.end - answer.range.start);
+            let data = answer.bytes().await?;
+            if data.len() as u64 != length {
+                return Err(RemoteFault::away("its answer was cut short"));
+            }
+            Ok((data, object))
+        })
+        .await
+    }
+
+    /// All of `range`, from the version of an imported object that has this stamp.
+    pub async fn read(&self, path: &[u8], stamp: &Stamp, range: Range<u64>) -> Result<Bytes, RemoteFault> {
+        let tag = stamp.entity_tag().ok_or_else(RemoteFault::changed)?;
+        let (data, object) = self.get(&self.key(path)?, range.clone(), Some(tag)).await?;
+        // Not every server heeds the condition.
+        let is_same = Stamp::of_object(&object).as_ref() == Some(stamp) && range.end <= object.size;
+        if is_same { Ok(data) } else { Err(RemoteFault::changed()) }
+    }
+}
+
+impl From<object_store::Error> for RemoteFault {
+    /// A 404 alone may be about the bucket, or come from a proxy. Only S3's code, in the body, says that a key is gone.
+    fn from(error: object_store::Error) -> Self {
+        let text = error.to_string();
+        let code = text.split_once("<Code>").and_then(|(_, rest)| rest.split_once("</Code>"));
+        match (&error, code.map(|(code, _)| code)) {
+            (object_store::Error::Precondition { .. }, _) => Self::changed(),
+            (object_store::Error::NotFound { .. }, Some("NoSuchKey")) => Self::bad("it is missing"),
+            (_, Some("InvalidRange")) => Self::bad("it is too short"),
+            (_, Some(code)) => Self::away(format!("the server answers {code}")),
+            (_, None) => {
+                // The library's text lacks the first cause, such as a refused connection or a bad certificate.
+                let error = anyhow::Error::new(error);
+                let cause = error.root_cause().to_string();
+                Self::away(if text.contains(&cause) { text } else { format!("{cause} ({text})") })
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn open(variables: &[(&str, &str)], url: &str, endpoint: &str) -> Result<Prefix, RemoteFault> {
+        let buckets =
+            Buckets::from_variables(variables.iter().map(|&(name, value)| (name.into(), value.into())));
+        buckets.open(&Bucket { url: url.into(), endpoint: Some(endpoint.into()) })
+    }
+
+    const KEYS: [(&str, &str); 2] = [("AWS_ACCESS_KEY_ID", "test"), ("AWS_SECRET_ACCESS_KEY", "test")];
+    const LOOPBACK: &str = "http://127.0.0.1:1";
+
+    #[test]
+    fn there_is_no_client_without_keys() {
+        for variables in [
+            &[][..],
+            &[("AWS_ACCESS_KEY_ID", "")],
+            &[
+                ("AWS_ROLE_ARN", "role"),
+                ("AWS_SKIP_SIGNATURE", "false"),
+                ("AWS_EC2_METADATA_DISABLED", "true"),
+            ],
+        ] {
+            let fault = open(variables, "s3://cold", LOOPBACK).err().unwrap();
+            assert!(fault.to_string().contains("set AWS_ACCESS_KEY_ID"), "{fault}");
+        }
+    }
+
+    #[test]
+    fn keys_stay_below_the_prefix() {
+        let prefix = open(&KEYS, "s3://cold/a b/", LOOPBACK).unwrap();
+        assert_eq!(prefix.key("c/%20 ü#?".as_bytes()).unwrap().as_ref(), "a b/c/%20 ü#?");
+        for below in [&b""[..], b"../x", b"/x", b"x/", b"x//y", b"\xff", b"x\n"] {
+            assert!(prefix.key(below).is_err(), "{below:?}");
+        }
+        for url in ["cold", "s3://", "s3:///x", "s3://../x", "s3://a?b", "s3://cold/../x"] {
+            assert!(open(&KEYS, url, LOOPBACK).is_err(), "{url}");
+        }
+        for endpoint in ["127.0.0.1:1", "ftp://127.0.0.1", "http://a b"] {
+            assert!(open(&KEYS, "s3://cold", endpoint).is_err(), "{endpoint}");
+        }
+    }
+}

@@ -1,0 +1,236 @@
+//! Imported folders. Whoever can write there may swap a file for a link or a FIFO at any time, and the NAS may hang.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::sync::{Arc, Weak};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Statx, StatxFlags, openat2, statx};
+use rustix::io::Errno;
+use tokio::sync::{Semaphore, oneshot};
+
+use super::in_time;
+use crate::chance::HashMap;
+use crate::control::{RemoteFault, Stamp};
+
+/// A call that hangs keeps its thread, so one folder may have only a share of them.
+const THREADS_PER_FOLDER_MAX: usize = 32;
+const THREADS_MAX: usize = 512;
+
+/// Runs blocking calls on threads of their own: tokio's pool serves the drives, and is waited for at exit.
+pub struct Folders {
+    threads: Arc<Semaphore>,
+    shares: Mutex<HashMap<Bytes, Weak<Semaphore>>>,
+}
+
+impl Default for Folders {
+    fn default() -> Self {
+        Self { threads: Arc::new(Semaphore::new(THREADS_MAX)), shares: Mutex::default() }
+    }
+}
+
+impl Folders {
+    /// Opens `root` afresh, so that a NAS can be unmounted and mounted again. `work` cannot be stopped, but
+    /// nobody waits for it beyond 30 s.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        root: &Bytes,
+        work: impl FnOnce(&Folder) -> Result<T, RemoteFault> + Send + 'static,
+    ) -> Result<T, RemoteFault> {
+        let done = in_time(0, async {
+            let permits =
+                (self.share(root).acquire_owned().await, self.threads.clone().acquire_owned().await);
+            let (root, (sender, receiver)) = (root.clone(), oneshot::channel());
+            let thread = std::thread::Builder::new().name("fanfs-source".into()).spawn(move || {
+                let _ = sender.send(Folder::open(&root).and_then(|folder| work(&folder)));
+                drop(permits);
+            });
+            thread.map_err(RemoteFault::away)?;
+            receiver.await.map_err(RemoteFault::away)?
+        });
+        done.await.map_err(|fault| fault.of(format_args!("{:?}", OsStr::from_bytes(root))))
+    }
+
+    fn share(&self, root: &Bytes) -> Arc<Semaphore> {
+        let mut shares = self.shares.lock();
+        shares.get(root).and_then(Weak::upgrade).unwrap_or_else(|| {
+            shares.retain(|_, share| share.strong_count() > 0);
+            let share = Arc::new(Semaphore::new(THREADS_PER_FOLDER_MAX));
+            shares.insert(Bytes::copy_from_slice(root), Arc::downgrade(&share));
+            share
+        })
+    }
+}
+
+pub struct Folder(OwnedFd);
+
+impl Folder {
+    /// `root` has no symbolic link in it either, or one could be put in its place.
+    fn open(root: &[u8]) -> Result<Self, RemoteFault> {
+        if !root.starts_with(b"/") {
+            return Err(RemoteFault::bad("the path is not absolute"));
+        }
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        Ok(Self(openat2(CWD, root, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?))
+    }
+
+    /// For reading or `O_PATH`. An empty path is the folder itself. Access times are kept where that is allowed.
+    pub fn open_beneath(&self, path: &[u8], flags: OFlags) -> Result<OwnedFd, Errno> {
+        let path = if path.is_empty() { b"." } else { path };
+        let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
+        let open = |flags| openat2(&self.0, path, flags | OFlags::CLOEXEC, Mode::empty(), resolve);
+        if flags.contains(OFlags::PATH) {
+            return open(flags);
+        }
+        let flags = flags | OFlags::NONBLOCK | OFlags::NOCTTY;
+        match open(flags | OFlags::NOATIME) {
+            Err(Errno::PERM) => open(flags),
+            opened => opened,
+        }
+    }
+
+    /// Whether `path` is a regular file with this stamp. It is not opened, which a device would notice.
+    pub fn check(&self, path: &[u8], stamp: &Stamp) -> Result<(), RemoteFault> {
+        let look = || status(self.open_beneath(path, OFlags::PATH)?);
+        // An NFS client learns that a name it has cached is gone by failing once.
+        compare(&look().or_else(|error| if error == Errno::STALE { look() } else { Err(error) })?, stamp)
+    }
+
+    /// All of `range`, from the version of the file that has this stamp.
+    pub fn read(&self, path: &[u8], stamp: &Stamp, range: Range<u64>) -> Result<Bytes, RemoteFault> {
+        self.check(path, stamp)?;
+        let file = File::from(self.open_beneath(path, OFlags::RDONLY)?);
+        let mut data = vec![0; (range.end - range.start) as usize];
+        let read = file.read_exact_at(&mut data, range.start);
+        // Times change before bytes do, and never change back.
+        compare(&status(&file)?, stamp)?;
+        read.map(|()| data.into()).map_err(RemoteFault::from)
+    }
+}
+
+/// From the NAS itself, not from the client's cache of attributes.
+fn status(file: impl AsFd) -> Result<Statx, Errno> {
+    statx(file, c"", AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC, StatxFlags::BASIC_STATS)
+}
+
+fn compare(status: &Statx, stamp: &Stamp) -> Result<(), RemoteFault> {
+    let is_regular = FileType::from_raw_mode(status.stx_mode.into()) == FileType::RegularFile;
+    if is_regular && Stamp::of_file(status) == *stamp { Ok(()) } else { Err(RemoteFault::changed()) }
+}
+
+impl RemoteFault {
+    pub(super) fn changed() -> Self {
+        Self::bad("it has changed since it was imported")
+    }
+}
+
+impl From<Errno> for RemoteFault {
+    fn from(error: Errno) -> Self {
+        match error {
+            Errno::LOOP => Self::bad("its path has a symbolic link in it"),
+            Errno::XDEV => Self::bad("its path leads out of the imported folder"),
+            Errno::NOENT | Errno::NOTDIR | Errno::NAMETOOLONG | Errno::INVAL => Self::bad(error),
+            Errno::NOSYS => Self::away("imported folders need openat2, of Linux 5.6"),
+            _ => Self::away(error),
+        }
+    }
+}
+
+impl From<io::Error> for RemoteFault {
+    fn from(error: io::Error) -> Self {
+        match Errno::from_io_error(&error) {
+            Some(error) => error.into(),
+            None if error.kind() == io::ErrorKind::UnexpectedEof => Self::bad("it is shorter than it says"),
+            None => Self::away(error),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::fs::symlink;
+    use std::path::Path;
+    use std::sync::atomic::{AtomicUsize, Ordering};
+    use std::time::Duration;
+
+    use futures_util::future::join_all;
+
+    use super::*;
+
+    fn stamp(path: &Path) -> Stamp {
+        Stamp::of_file(&status(File::open(path).unwrap()).unwrap())
+    }
+
+    fn name(path: &Path) -> Bytes {
+        Bytes::copy_from_slice(path.as_os_str().as_bytes())
+    }
+
+    fn is_bad<T>(outcome: Result<T, RemoteFault>) -> bool {
+        matches!(outcome, Err(RemoteFault::Bad { .. }))
+    }
+
+    #[test]
+    fn nothing_leads_out_of_the_folder() {
+        let home = tempfile::tempdir().unwrap();
+        let home = home.path().canonicalize().unwrap();
+        let (root, outside) = (home.join("root"), home.join("outside"));
+        fs::create_dir(&root).unwrap();
+        fs::write(&outside, "text").unwrap();
+        symlink(&outside, root.join("link")).unwrap();
+        symlink(&home, root.join("swapped")).unwrap();
+        rustix::fs::mknodat(CWD, root.join("fifo"), FileType::Fifo, Mode::RWXU, 0).unwrap();
+        let folder = Folder::open(&name(&root)).unwrap();
+        for path in [&b"link"[..], b"swapped/outside", b"../outside", &name(&outside), b"fifo", b"", b"a\0"] {
+            assert!(is_bad(folder.read(path, &stamp(&outside), 0..4)), "{path:?}");
+        }
+        assert!(is_bad(Folder::open(&name(&root.join("swapped")))));
+        assert!(is_bad(Folder::open(b".")));
+    }
+
+    #[test]
+    fn only_the_stamped_version_is_read() {
+        let home = tempfile::tempdir().unwrap();
+        let (root, path) = (home.path().canonicalize().unwrap(), home.path().join("f"));
+        fs::write(&path, "first").unwrap();
+        let (folder, first) = (Folder::open(&name(&root)).unwrap(), stamp(&path));
+        assert_eq!(folder.read(b"f", &first, 1..4).unwrap(), "irs");
+        assert!(is_bad(folder.read(b"f", &first, 1..6)));
+
+        let modified = fs::metadata(&path).unwrap().modified().unwrap();
+        // Longer than a tick of the file system's clock.
+        std::thread::sleep(Duration::from_millis(20));
+        fs::write(&path, "other").unwrap();
+        File::open(&path).unwrap().set_modified(modified).unwrap();
+        assert_eq!(folder.read(b"f", &first, 1..4), Err(RemoteFault::changed()));
+        fs::remove_file(&path).unwrap();
+        assert!(is_bad(folder.check(b"f", &first)));
+    }
+
+    #[tokio::test]
+    async fn a_folder_that_hangs_takes_only_its_share_of_threads() {
+        let homes = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let [hung, healthy] = homes.each_ref().map(|home| name(&home.path().canonicalize().unwrap()));
+        let (folders, gate) = (Folders::default(), Arc::new(Mutex::new(())));
+        let (started, _closed) = (Arc::new(AtomicUsize::new(0)), gate.lock());
+        let calls = (0..THREADS_MAX + 1).map(|_| {
+            let (gate, started) = (gate.clone(), started.clone());
+            folders.run(&hung, move |_| {
+                started.fetch_add(1, Ordering::SeqCst);
+                drop(gate.lock());
+                Ok(())
+            })
+        });
+        tokio::time::pause();
+        assert!(join_all(calls).await.iter().all(|call| matches!(call, Err(RemoteFault::Away { .. }))));
+        tokio::time::resume();
+        assert_eq!(folders.run(&healthy, |_| Ok(7)).await, Ok(7));
+        assert!(started.load(Ordering::SeqCst) <= THREADS_PER_FOLDER_MAX);
+    }
+}
