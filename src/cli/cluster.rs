@@ -58,14 +58,26 @@ pub struct Options {
 
 impl Options {
     /// Prints the answer to `query`. JSON is passed on as it came, with any fields that only the server knows.
-    pub fn report<R: DeserializeOwned>(&self, query: &Query, render: fn(&R) -> String) -> anyhow::Result<()> {
-        let config = self.config.load()?;
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let json = runtime.block_on(async { ask(&addresses(&config).await, &config.secret, query).await })?;
+    pub fn report<R: DeserializeOwned>(
+        &self,
+        query: &Query,
+        render: impl FnOnce(&R) -> String,
+    ) -> anyhow::Result<()> {
+        let json = self.answer(query)?;
         if self.json {
             return print(&format!("{}\n", String::from_utf8_lossy(&json)));
         }
         print(&render(&serde_json::from_slice(&json).context("cannot read the server's report; try --json")?))
+    }
+
+    pub fn fetch<R: DeserializeOwned>(&self, query: &Query) -> anyhow::Result<R> {
+        serde_json::from_slice(&self.answer(query)?).context("cannot read the server's report")
+    }
+
+    fn answer(&self, query: &Query) -> anyhow::Result<Bytes> {
+        let config = self.config.load()?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        runtime.block_on(async { ask(&addresses(&config).await, &config.secret, query).await })
     }
 }
 

@@ -1,13 +1,12 @@
 //! The commands that set the metadata server a task.
 
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 
 use super::cluster::Options;
 use super::output::{plain, print};
+use super::path::ClusterPath;
 use crate::control::reports::TaskReport;
 use crate::control::{Drives, Query, Task};
 
@@ -26,9 +25,9 @@ pub struct NodeArguments {
 pub enum Command {
     /// Wait until files that nobody is writing are sealed and have the copies that policy asks for
     Wait {
-        /// From the root of the namespace, not of this machine
+        /// From the root of the namespace, or under a mount of it
         #[arg(default_value = "/")]
-        path: OsString,
+        path: ClusterPath,
         /// Fail after this long, as in `60s`
         #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
         timeout: Option<Duration>,
@@ -68,7 +67,7 @@ impl NodeArguments {
 pub fn run(command: Command) -> anyhow::Result<()> {
     let limit = if let Command::Wait { timeout, .. } = &command { *timeout } else { None };
     let (task, options) = match command {
-        Command::Wait { path, options, .. } => (Task::Wait { path: path.into_vec().into() }, options),
+        Command::Wait { path, options, .. } => (Task::Wait { path: path.resolve(&options)? }, options),
         Command::Drain(node) => node.task(Task::Drain),
         Command::Undrain(node) => node.task(Task::Undrain),
         Command::Remove { node, lose_data } => node.task(|drives| Task::Remove { drives, lose_data }),

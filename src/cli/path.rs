@@ -1,0 +1,98 @@
+//! A command's path: from the root of the namespace, or under a mount of the cluster on this machine.
+//!
+//! What exists in the namespace, or would be made in one of its folders, keeps that meaning wherever the command
+//! runs. Only a path that starts with `.` or `..` is looked for on this machine first.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Component, Path, PathBuf};
+
+use bytes::Bytes;
+
+use super::cluster::Options;
+use super::mounts::{Mount, Mounts};
+use crate::control::Query;
+use crate::control::activity::{ActivityQuery, PathReport};
+
+#[derive(Clone, Debug)]
+pub struct ClusterPath(PathBuf);
+
+impl From<OsString> for ClusterPath {
+    fn from(path: OsString) -> Self {
+        Self(path.into())
+    }
+}
+
+fn bytes(path: PathBuf) -> Bytes {
+    path.into_os_string().into_vec().into()
+}
+
+/// Without symbolic links, as far as it exists.
+fn real_path(path: &Path) -> Option<PathBuf> {
+    let path = std::path::absolute(path).ok()?;
+    path.ancestors().find_map(|above| Some(above.canonicalize().ok()?.join(path.strip_prefix(above).ok()?)))
+}
+
+impl ClusterPath {
+    /// The path from the root of the namespace. It need not exist.
+    pub fn resolve(self, options: &Options) -> anyhow::Result<Bytes> {
+        let mounts = Mounts::read().unwrap_or(Mounts(Vec::new()));
+        if !mounts.0.iter().any(Mount::is_nfs) {
+            return Ok(bytes(self.0));
+        }
+        let path = Bytes::copy_from_slice(self.0.as_os_str().as_bytes());
+        let report: PathReport = options.fetch(&Query::Activity(ActivityQuery::Path(path)))?;
+        let translate = |local: &Path| {
+            let mount =
+                mounts.holding(local).filter(|mount| mount.volume.as_ref() == Some(&report.volume))?;
+            mount.remote_path(local)
+        };
+        if !self.is_in_namespace(&report) {
+            return Ok(bytes(real_path(&self.0).and_then(|local| translate(&local)).unwrap_or(self.0)));
+        }
+        let own = Path::new("/").join(&self.0);
+        let local = std::path::absolute(&self.0).ok().and_then(|local| translate(&local));
+        if let Some(other) = local.filter(|other| *other != own && self.0 != Path::new("/")) {
+            let _ =
+                writeln!(io::stderr(), "fanfs: taking {own:?} of the namespace; the local path is {other:?}");
+        }
+        Ok(bytes(self.0))
+    }
+
+    fn is_in_namespace(&self, report: &PathReport) -> bool {
+        let is_local = matches!(self.0.components().next(), Some(Component::CurDir | Component::ParentDir));
+        !is_local && (report.missing_names == 0 || report.missing_names == 1 && report.found_names > 0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_namespace_keeps_what_it_has_or_has_a_folder_for() {
+        for (path, found_names, missing_names, expected) in [
+            ("/", 0, 0, true),
+            ("/data/f", 2, 0, true),
+            ("data/f", 2, 0, true),
+            ("/data/new", 1, 1, true),
+            ("/mnt", 0, 1, false),
+            ("/mnt/fanfs/f", 1, 2, false),
+            ("./data/f", 2, 0, false),
+            (".", 0, 0, false),
+        ] {
+            let report = PathReport { volume: String::new(), found_names, missing_names };
+            assert_eq!(ClusterPath(path.into()).is_in_namespace(&report), expected, "{path}");
+        }
+    }
+
+    #[test]
+    fn links_are_followed_as_far_as_the_path_exists() {
+        let folder = tempfile::tempdir().unwrap();
+        let top = folder.path().canonicalize().unwrap();
+        std::fs::create_dir(top.join("mount")).unwrap();
+        std::os::unix::fs::symlink("mount", top.join("link")).unwrap();
+        assert_eq!(real_path(&top.join("link/new/file")), Some(top.join("mount/new/file")));
+    }
+}
