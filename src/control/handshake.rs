@@ -6,6 +6,7 @@
 //!    nothing to test guesses of the secret against.
 //!
 //! Both proofs and both record keys derive from the secret and the two nonces, each for its own purpose.
+//! While the secret is being changed, the listener goes along with whichever of the two the caller has used.
 //! The hello must keep its form in every version, or a mismatch could not be named.
 
 use std::io;
@@ -21,7 +22,7 @@ pub const FIRST_BYTE: u8 = 0xfa;
 /// The line ends make an HTTP server answer at once, instead of waiting for more.
 const MAGIC: [u8; 8] = [FIRST_BYTE, b'f', b'a', b'n', b'f', b's', b'\n', b'\n'];
 /// Raised with every incompatible change to the handshake or the messages.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 const CALLER_PROOF: &str = "fanfs 1 control link: caller's proof";
 const LISTENER_PROOF: &str = "fanfs 1 control link: listener's proof";
@@ -37,9 +38,9 @@ pub async fn as_caller(
     let ours = send_hello(stream).await?;
     let (version, theirs) = read_hello(stream).await?;
     check_version(version)?;
-    let salt = [ours, theirs].concat();
+    let (secret, salt) = (secret.own(), [ours, theirs].concat());
     stream.write_all(&secret.key(CALLER_PROOF, &salt)).await?;
-    if !read_proof(stream, secret.key(LISTENER_PROOF, &salt)).await? {
+    if read_proof(stream).await? != secret.key(LISTENER_PROOF, &salt) {
         return Err(LinkError::WrongSecret);
     }
     Ok(RecordKeys { send: secret.key(CALLER_RECORDS, &salt), receive: secret.key(LISTENER_RECORDS, &salt) })
@@ -53,10 +54,11 @@ pub async fn as_listener(
     let ours = send_hello(stream).await?;
     check_version(version)?;
     let salt = [theirs, ours].concat();
-    if !read_proof(stream, secret.key(CALLER_PROOF, &salt)).await? {
+    let proof = read_proof(stream).await?;
+    let Some(secret) = secret.accepted().find(|secret| proof == secret.key(CALLER_PROOF, &salt)) else {
         stream.write_all(&[0; 32]).await?;
         return Err(LinkError::WrongSecret);
-    }
+    };
     stream.write_all(&secret.key(LISTENER_PROOF, &salt)).await?;
     Ok(RecordKeys { send: secret.key(LISTENER_RECORDS, &salt), receive: secret.key(CALLER_RECORDS, &salt) })
 }
@@ -79,9 +81,9 @@ fn check_version(theirs: u32) -> Result<(), LinkError> {
     if theirs == VERSION { Ok(()) } else { Err(LinkError::Version { ours: VERSION, theirs }) }
 }
 
-async fn read_proof(stream: &mut (impl AsyncRead + Unpin), expected: [u8; 32]) -> io::Result<bool> {
-    // Comparing a `blake3::Hash` takes constant time.
-    Ok(blake3::Hash::from_bytes(expected) == read_array::<32>(stream).await?)
+/// Comparing a `blake3::Hash` takes constant time.
+async fn read_proof(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<blake3::Hash> {
+    read_array(stream).await.map(blake3::Hash::from_bytes)
 }
 
 async fn read_array<const N: usize>(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<[u8; N]> {

@@ -159,3 +159,15 @@ fn both_roles_count_in_one_family() {
         ]
     );
 }
+
+#[tokio::test]
+async fn while_the_secret_is_changed_a_listener_takes_either() {
+    let listener = secret(b'a').also_accepting(&secret(b'b'));
+    for caller in [secret(b'a'), secret(b'b'), secret(b'b').also_accepting(&secret(b'a'))] {
+        let (called, _accepted) = link(&caller, &listener).await;
+        let reply = called.unwrap().call(&Query::Info { path: "echo".into() }).await;
+        assert_eq!(reply, Ok(QueryReply::Json("echo".into())));
+    }
+    listener.replace(&secret(b'b'));
+    assert!(matches!(link(&secret(b'a'), &listener).await.0, Err(LinkError::WrongSecret)));
+}

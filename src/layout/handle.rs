@@ -64,15 +64,23 @@ pub struct DataHandle {
 }
 
 #[derive(Clone)]
-pub struct HandleKey([u8; 32]);
+pub struct HandleKey {
+    secret: Secret,
+    cluster: ClusterId,
+}
 
 impl HandleKey {
+    /// It follows changes of `secret`.
     pub fn new(secret: &Secret, cluster: ClusterId) -> Self {
-        Self(secret.key("fanfs 1 data handle", &cluster.0))
+        Self { secret: secret.clone(), cluster }
     }
 
-    fn signature(&self, body: &[u8]) -> u128 {
-        Buf::get_u128(&mut &blake3::keyed_hash(&self.0, body).as_bytes()[..])
+    /// What is signed. It fits one block of the hash.
+    fn message(&self, body: &[u8]) -> [u8; BODY_BYTES + size_of::<ClusterId>()] {
+        let mut message = [0; _];
+        message[..BODY_BYTES].copy_from_slice(body);
+        message[BODY_BYTES..].copy_from_slice(&self.cluster.0);
+        message
     }
 }
 
@@ -107,16 +115,15 @@ impl DataHandle {
         out.put_u64(self.object.map_or(0, |object| object.0));
         out.put_u64(self.epoch.0);
         out.put_uint(self.stored_length, STORED_LENGTH_BYTES);
-        out.put_u128(key.signature(&out));
+        out.put_u128(key.secret.sign(&key.message(&out)));
         out.into()
     }
 
     /// `None` unless `key` signed exactly these bytes.
     pub fn verify(signed: &[u8], key: &HandleKey) -> Option<Self> {
         let (mut body, signature) = signed.split_at_checked(BODY_BYTES)?;
-        // One XOR of whole words, so that the time taken does not tell how many bytes were right.
-        let difference = u128::from_be_bytes(signature.try_into().ok()?) ^ key.signature(body);
-        if difference != 0 || body.get_u8() != FORMAT {
+        let signature = u128::from_be_bytes(signature.try_into().ok()?);
+        if !key.secret.verify(&key.message(body), signature) || body.get_u8() != FORMAT {
             return None;
         }
         Some(Self {
