@@ -7,6 +7,13 @@ use std::time::Duration;
 
 use super::FORMAT_VERSION;
 
+fn remedy(version: u32) -> &'static str {
+    if version > FORMAT_VERSION {
+        return "run a newer fanfs";
+    }
+    "that format was never released: copy the files out with the fanfs that wrote them"
+}
+
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum StoreError {
     #[error("the metadata store {0:?} is in use by another server; stop that one or choose another folder")]
@@ -14,10 +21,10 @@ pub enum StoreError {
     #[error("{folder:?} is not a metadata store: it holds {name:?}; choose an empty folder")]
     Foreign { folder: PathBuf, name: std::ffi::OsString },
     #[error(
-        "the metadata store {folder:?} has format version {version}, and this fanfs reads up to \
-         version {FORMAT_VERSION}; run a newer fanfs"
+        "the metadata store {folder:?} has format version {version}, and this fanfs reads \
+         version {FORMAT_VERSION}; {}", remedy(*.version)
     )]
-    NewerFormat { folder: PathBuf, version: u32 },
+    OtherFormat { folder: PathBuf, version: u32 },
     #[error("the metadata store {folder:?} is damaged: {fault}; restore a backup into a new folder")]
     Damaged { folder: PathBuf, fault: String },
     #[error("another metadata server has taken over the store")]
@@ -29,10 +36,10 @@ pub enum StoreError {
     #[error("the metadata store is closed")]
     Closed,
     #[error(
-        "the database has format version {version}, and this fanfs reads up to version \
-         {FORMAT_VERSION}; run a newer fanfs"
+        "the database has format version {version}, and this fanfs reads version {FORMAT_VERSION}; {}",
+        remedy(*.version)
     )]
-    NewerDatabase { version: u32 },
+    OtherDatabase { version: u32 },
     #[error(
         "the database has lost changes that it had acknowledged, as after a failover to an asynchronous \
          replica; to go on without them, run `fanfs backup --offline` and restore that into a new database"

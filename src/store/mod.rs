@@ -55,7 +55,7 @@ pub use postgres::{Lease, Member, Rival, Roster, SharedStore, lease_holder};
 pub use tenure::Tenure;
 
 /// The version of everything in a store, the metadata server's records included.
-const FORMAT_VERSION: u32 = 1;
+const FORMAT_VERSION: u32 = 2;
 
 /// The rest of a server's memory is for its clients' state, its buffers and the allocator's slack.
 fn for_caches(memory_bytes: u64) -> u64 {

@@ -114,7 +114,7 @@ impl<D: Disk> Drive<D> {
         self.descriptors.lock().slot(object)
     }
 
-    pub(super) fn check_readable(&self, ticket: Ticket) -> Result<(), DriveError> {
+    pub fn check_readable(&self, ticket: Ticket) -> Result<(), DriveError> {
         self.check_working()?;
         let table = self.table.lock();
         let fence = table.get(ticket.object).all_fence.max(table.floor_for(ticket.object));

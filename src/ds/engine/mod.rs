@@ -86,6 +86,10 @@ impl Workers {
         if self.uses_rings { "io_uring" } else { "threads" }
     }
 
+    pub fn runtimes(&self) -> Vec<Handle> {
+        self.workers.iter().map(|worker| worker.runtime.clone()).collect()
+    }
+
     /// Runs a long-lived task on the worker that has the fewest.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         if let Some(worker) = self.workers.iter().min_by_key(|worker| Arc::strong_count(&worker.load)) {

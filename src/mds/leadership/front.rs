@@ -70,12 +70,12 @@ impl Leadership {
     /// With this server's own state as it is now, not as it was last read.
     fn roster(&self, own_state: MetadataServerState) -> Roster {
         let Some(shared) = &self.shared else { return Roster::default() };
-        let mut roster = shared.roster();
-        roster.members.retain(|(member, _)| member != shared.member());
+        let (mut roster, own) = (shared.roster(), shared.member());
+        roster.members.retain(|(member, _)| (&member.name, &member.admin) != (&own.name, &own.admin));
         for (_, state) in roster.members.iter_mut().filter(|(_, state)| *state == own_state) {
             *state = MetadataServerState::Standby;
         }
-        roster.members.insert(0, (shared.member().clone(), own_state));
+        roster.members.insert(0, (own, own_state));
         roster
     }
 

@@ -60,7 +60,7 @@ impl Folder {
 pub fn explain(folder: &Path, action: &str, fault: Fault) -> StoreError {
     match fault {
         Fault::Damaged(fault) => StoreError::Damaged { folder: folder.into(), fault },
-        Fault::NewerFormat(version) => StoreError::NewerFormat { folder: folder.into(), version },
+        Fault::OtherFormat(version) => StoreError::OtherFormat { folder: folder.into(), version },
         other => StoreError::failed(format!("{action} {folder:?}"), other),
     }
 }

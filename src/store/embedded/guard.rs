@@ -45,7 +45,7 @@ impl Guard {
             let mut block = [0; SLOT_BYTES];
             file.read_at(&mut block, (slot * SLOT_BYTES) as u64)?;
             match decode(&block) {
-                Some((version, _)) if version > FORMAT_VERSION => return Err(Fault::NewerFormat(version)),
+                Some((version, _)) if version != FORMAT_VERSION => return Err(Fault::OtherFormat(version)),
                 decoded => latest = latest.max(decoded.map(|(_, mark)| (mark, slot))),
             }
         }

@@ -95,7 +95,7 @@ enum Fault {
     #[error("{0}")]
     Damaged(String),
     #[error("its format version is {0}")]
-    NewerFormat(u32),
+    OtherFormat(u32),
     #[error(transparent)]
     Fjall(fjall::Error),
 }

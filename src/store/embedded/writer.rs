@@ -194,7 +194,7 @@ fn create(database: &Database, mode: Mode) -> Result<(Journal, Header), Fault> {
 fn recover(database: &Database, mode: Mode, mark: Mark, commit_max: u64) -> Result<(Journal, Header), Fault> {
     let journal = database.reopen(mode, || Journal::recover(&database.path, mark, commit_max))?;
     match database.header()? {
-        Some(header) if header.version > FORMAT_VERSION => Err(Fault::NewerFormat(header.version)),
+        Some(header) if header.version != FORMAT_VERSION => Err(Fault::OtherFormat(header.version)),
         Some(header) if header.commit >= mark.commit => Ok((journal, header)),
         header => Err(Fault::Damaged(format!(
             "commits up to {} were acknowledged, but its database ends at commit {}",

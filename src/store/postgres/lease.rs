@@ -87,8 +87,8 @@ impl Campaign {
                 rows.first().ok_or_else(|| Fault::passing("its table fanfs_lease or fanfs_head is empty"))?;
             let (beat, owner): (i64, Option<i64>) = (row.try_get(0)?, row.try_get(1)?);
             let (holder, version): (String, i32) = (row.try_get(2)?, row.try_get(3)?);
-            if version as u32 > FORMAT_VERSION {
-                return Ok(Err(StoreError::NewerDatabase { version: version as u32 }));
+            if version as u32 != FORMAT_VERSION {
+                return Ok(Err(StoreError::OtherDatabase { version: version as u32 }));
             }
             let earlier = last_beat.replace(beat);
             if earlier != Some(beat) || asked_at.elapsed() > PROMPT_ANSWER {

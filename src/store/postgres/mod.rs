@@ -37,7 +37,7 @@ static THREAD: LazyLock<Runtime> = LazyLock::new(|| {
 
 pub struct SharedStore {
     dialer: Arc<Dialer>,
-    member: Member,
+    member: Mutex<Member>,
     roster: Mutex<Roster>,
 }
 
@@ -45,16 +45,22 @@ impl SharedStore {
     /// Reads the certificates, and does not connect yet.
     pub fn new(url: &PostgresUrl, member: Member) -> anyhow::Result<Self> {
         let dialer = Dialer::new(url).context("cannot set up TLS for the database")?;
-        Ok(Self { dialer: dialer.into(), member, roster: Mutex::default() })
+        Ok(Self { dialer: dialer.into(), member: member.into(), roster: Mutex::default() })
     }
 
-    pub fn member(&self) -> &Member {
-        &self.member
+    pub fn member(&self) -> Member {
+        self.member.lock().clone()
+    }
+
+    /// From now on the roster shows these digests for this server.
+    pub fn announce(&self, policies: String, exports: String) {
+        let member = &mut *self.member.lock();
+        (member.policies, member.exports) = (policies, exports);
     }
 
     /// Makes the tables if they are missing.
     pub async fn campaign(&self, rival: Rival) -> Result<Lease, StoreError> {
-        lease::campaign(self.dialer.clone(), self.member.clone(), rival).await
+        lease::campaign(self.dialer.clone(), self.member(), rival).await
     }
 
     /// Keeps this server on the roster, and [`Self::roster`] fresh.

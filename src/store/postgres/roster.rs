@@ -48,7 +48,7 @@ pub struct Roster {
     pub warnings: Vec<String>,
 }
 
-pub async fn attend(dialer: &Dialer, member: &Member, roster: &Mutex<Roster>) -> Infallible {
+pub async fn attend(dialer: &Dialer, member: &Mutex<Member>, roster: &Mutex<Roster>) -> Infallible {
     loop {
         let Err(fault) = attend_on_one_connection(dialer, member, roster).await;
         let warnings = vec![format!("The database cannot be used: {fault}.")];
@@ -59,12 +59,13 @@ pub async fn attend(dialer: &Dialer, member: &Member, roster: &Mutex<Roster>) ->
 
 async fn attend_on_one_connection(
     dialer: &Dialer,
-    member: &Member,
+    member: &Mutex<Member>,
     roster: &Mutex<Roster>,
 ) -> Result<Infallible, Fault> {
     let mut connection = dialer.connect().await?;
     super::make_tables(&mut connection).await?;
     loop {
+        let member = member.lock().clone();
         connection.query(ANNOUNCE, &[&member.name, &member.admin, &member.policies, &member.exports]).await?;
         let read = read(&mut connection).await?;
         *roster.lock() = read;

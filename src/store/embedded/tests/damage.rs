@@ -95,11 +95,12 @@ fn a_second_server_is_refused_until_the_first_stops() {
 }
 
 #[tokio::test]
-async fn a_newer_format_is_refused_by_name() {
+async fn another_format_is_refused_by_name() {
     let folder = stopped_store().await;
-    let newer = FORMAT_VERSION + 1;
-    overwrite(&folder.path().join(GUARD), 0, &guard::encode(newer, Mark::default()));
-    assert_refused(folder.path(), &format!("has format version {newer}"));
+    for version in [1, FORMAT_VERSION + 1] {
+        overwrite(&folder.path().join(GUARD), 0, &guard::encode(version, Mark::default()));
+        assert_refused(folder.path(), &format!("has format version {version}"));
+    }
 }
 
 #[test]
@@ -109,7 +110,7 @@ fn a_newer_format_is_found_in_the_database_too() {
     engine.writer.lock().header.version += 1;
     engine.commit(engine.take_epoch().unwrap(), &[]).unwrap();
     drop(engine);
-    assert!(matches!(open(folder.path()), Err(StoreError::NewerFormat { .. })));
+    assert!(matches!(open(folder.path()), Err(StoreError::OtherFormat { .. })));
 }
 
 #[tokio::test]

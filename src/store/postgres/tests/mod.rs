@@ -81,12 +81,12 @@ impl Database {
 }
 
 #[test]
-fn a_newer_format_is_refused_by_name() {
+fn another_format_is_refused_by_name() {
     let database = Database::new();
     wait(campaign(&database.url(), Rival::Command).unwrap().release());
-    database.sql("UPDATE fanfs_head SET format = 99");
-    assert!(matches!(
-        campaign(&database.url(), Rival::Standby),
-        Err(StoreError::NewerDatabase { version: 99 })
-    ));
+    for format in [1, 99] {
+        database.sql(&format!("UPDATE fanfs_head SET format = {format}"));
+        let outcome = campaign(&database.url(), Rival::Standby);
+        assert!(matches!(outcome, Err(StoreError::OtherDatabase { version }) if version == format));
+    }
 }
