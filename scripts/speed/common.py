@@ -24,11 +24,10 @@ class Sample:
     rate: float
     p99_milliseconds: float = 0
     cpu_microseconds: float = 0
-    seconds: float = 0
 
 
-def start_bench(program: Path, server: str, options: str) -> "subprocess.Popen[bytes]":
-    return subprocess.Popen([program, "bench", server, "--json", *options.split()], stdout=subprocess.PIPE)
+def start_bench(program: Path, server: str, options: str, wrapper: Iterable[str] = ()) -> "subprocess.Popen[bytes]":
+    return subprocess.Popen([*wrapper, program, "bench", server, "--json", *options.split()], stdout=subprocess.PIPE)
 
 
 def finish_bench(process: "subprocess.Popen[bytes]") -> dict[str, Sample]:
@@ -40,7 +39,6 @@ def finish_bench(process: "subprocess.Popen[bytes]") -> dict[str, Sample]:
             result["units_per_second"],
             result["p99_seconds"] * 1e3,
             (result["server_cpu_seconds"] or 0) / result["units"] * 1e6,
-            result["seconds"],
         )
         for result in json.loads(output)["results"]
     }

@@ -128,13 +128,8 @@ impl<'a> Job<'a> {
         intent: Intent,
         work: impl AsyncFnOnce(&File<'a>) -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
-        let name = file_name(number);
-        let outcome = async {
-            let file = self.folder.open(lane, &name, intent).await?;
-            let (outcome, closed) = (work(&file).await, file.close().await);
-            outcome.and_then(|value| closed.map(|()| value))
-        };
-        outcome.await.context(name)
+        let work = async |files: &[File<'a>]| work(&files[0]).await.with_context(|| file_name(number));
+        self.with_files(std::iter::once((lane, number)), intent, work).await
     }
 
     pub async fn make(&self) -> anyhow::Result<Tally> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, bail};
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, getrlimit};
 use tokio::sync::Notify;
 
 use super::disk::{Disk, LocalDisk};
@@ -49,7 +49,7 @@ pub async fn open_all(
     }
     // Over half is left for connections, and for a metadata server in the same process. A large object
     // has two files, and packs of checksums take a few more.
-    let descriptors_max = (raise_descriptor_limit() / 5 / paths.len().max(1))
+    let descriptors_max = (descriptor_limit() / 5 / paths.len().max(1))
         .clamp(DESCRIPTORS_PER_DRIVE_MIN, DESCRIPTORS_PER_DRIVE_MAX);
     try_join_all(paths.iter().zip(disks).map(|(path, disk)| async move {
         let path = path.to_string_lossy().into_owned();
@@ -68,11 +68,8 @@ pub async fn open_all(
 }
 
 /// The usual soft limit of 1024 is there for programs that call `select`. Returns the limit in force.
-fn raise_descriptor_limit() -> usize {
-    let limit = getrlimit(Resource::Nofile);
-    let is_raised = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).is_ok();
-    let current = if is_raised { limit.maximum } else { limit.current };
-    current.and_then(|count| count.try_into().ok()).unwrap_or(usize::MAX)
+fn descriptor_limit() -> usize {
+    getrlimit(Resource::Nofile).current.and_then(|count| count.try_into().ok()).unwrap_or(usize::MAX)
 }
 
 impl<D: Disk> Bay<D> {

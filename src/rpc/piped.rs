@@ -5,6 +5,7 @@
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
@@ -19,6 +20,8 @@ const IDLE_PIPES_MAX: usize = 32;
 
 static IDLE: Mutex<Vec<Pipe>> = Mutex::new(Vec::new());
 static PIPE_COUNT: AtomicUsize = AtomicUsize::new(0);
+static PIPE_COUNT_MAX: LazyLock<usize> =
+    LazyLock::new(|| if rustix::process::geteuid().is_root() { PIPES_MAX } else { UNPRIVILEGED_PIPES_MAX });
 
 #[derive(Debug)]
 struct Pipe {
@@ -28,8 +31,7 @@ struct Pipe {
 
 impl Pipe {
     fn new() -> Option<Self> {
-        let count_max = if rustix::process::geteuid().is_root() { PIPES_MAX } else { UNPRIVILEGED_PIPES_MAX };
-        if PIPE_COUNT.load(Ordering::Relaxed) >= count_max {
+        if PIPE_COUNT.load(Ordering::Relaxed) >= *PIPE_COUNT_MAX {
             return None;
         }
         let (outlet, inlet) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;

@@ -2,14 +2,20 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Home, Process, fanfs};
+use crate::harness::{Home, Node, Process, fanfs};
+
+/// The generator may lack the right to a privileged port.
+fn open_server(home: &Home) -> Node {
+    let mut mds = home.metadata_server("mds");
+    mds.config["mds"]["exports"] =
+        json!([{"path": "/", "clients": ["127.0.0.0/8"], "access": "rw", "secure": false}]);
+    mds
+}
 
 #[test]
 fn every_workload_runs_with_and_without_layouts_and_leaves_nothing_behind() {
     let home = Home::new();
-    let mut mds = home.metadata_server("mds");
-    mds.config["mds"]["exports"] =
-        json!([{"path": "/", "clients": ["127.0.0.0/8"], "access": "rw", "secure": false}]);
+    let mut mds = open_server(&home);
     mds.config["mds"]["policies"] = json!([{"path": "/", "stripe": "2MiB"}]);
     let _servers = (mds.start(), home.data_server("ds", &mds).start());
 
@@ -41,9 +47,7 @@ fn bench(target: &str, options: &str) -> Value {
 #[test]
 fn training_workloads_say_how_many_gpus_they_feed_from_files_that_were_kept() {
     let home = Home::new();
-    let mut mds = home.metadata_server("mds");
-    mds.config["mds"]["exports"] =
-        json!([{"path": "/", "clients": ["127.0.0.0/8"], "access": "rw", "secure": false}]);
+    let mds = open_server(&home);
     let _servers = (mds.start(), home.data_server("ds", &mds).start());
     let options =
         "--keep set --size 6MiB --clients 3 --ranks 2 --once --duration 1h -w cosmoflow,retinanet,checkpoint";
