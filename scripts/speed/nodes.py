@@ -62,12 +62,15 @@ def interference(lab: Lab, arguments: argparse.Namespace) -> None:
     cluster = cluster_on(lab, machines, copies=2)
     cluster.mds.config["mds"]["rebuild_after"] = "1h"
     options = "--keep run --size 256MiB --files 10000"
-    reader, modest = f"{options} -w read --depth 32 --duration 4s", f"{options} -w stat --depth 1 --duration 2s"
+    reader, modest = f"{options} -w read --depth 32 --duration 6s", f"{options} -w stat --depth 1 --duration 2s"
+    writer = "--keep modest -w write --size 128MiB --depth 32"
+    # Servers tell clients apart by their addresses.
+    elsewhere = Machine(lab, NODES_MAX + 5).wrapper
     rows: list[list[object]] = []
 
     def beside(title: str, victim: str, rival: str) -> None:
         (alone,) = load(cluster, victim).values()
-        process = start_bench(lab.program, MDS_HOST, rival)
+        process = start_bench(lab.program, MDS_HOST, rival, elsewhere)
         time.sleep(1)
         (shared,) = load(cluster, victim).values()
         assert process.poll() is None, f"{title}: the rival ended first"
@@ -77,9 +80,11 @@ def interference(lab: Lab, arguments: argparse.Namespace) -> None:
     with running(cluster):
         load(cluster, f"{options} -w write,create")
         cluster.settle()
-        beside("A reader beside a checkpoint, MiB/s", reader, "--keep burst -w checkpoint --size 320MiB")
-        beside("A reader beside one with 16 connections, MiB/s", reader, f"{reader} --duration 7s --depth 256 --connections 16")
-        beside("One stat in flight beside 256, calls/s", modest, f"{modest} --duration 5s --depth 256 --connections 16")
+        beside("A reader beside a checkpoint, MiB/s", reader, "--keep burst -w checkpoint --size 384MiB")
+        greedy = "--depth 256 --connections 16"
+        beside("A reader beside one with 16 connections, MiB/s", reader, f"{reader} --duration 10s {greedy}")
+        beside("A writer beside one with 16 connections, MiB/s", writer, f"--keep greedy -w write --size 512MiB {greedy}")
+        beside("One stat in flight beside 256, calls/s", modest, f"{modest} --duration 5s {greedy}")
 
         cluster.settle()
         cluster.crash(cluster.data_servers[0])
@@ -99,7 +104,7 @@ def interference(lab: Lab, arguments: argparse.Namespace) -> None:
         evict(lab.home)
         alone = load(cluster, reader)["read"].rate
         evict(lab.home)
-        process = start_bench(lab.program, MDS_HOST, "--keep burst -w checkpoint --size 2GiB")
+        process = start_bench(lab.program, MDS_HOST, "--keep burst -w checkpoint --size 2GiB", elsewhere)
         time.sleep(1)
         shared = load(cluster, reader)["read"].rate
         assert process.poll() is None, "the checkpoint ended first"

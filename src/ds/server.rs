@@ -20,13 +20,10 @@ use super::service::{Nfs3Service, TRANSFER_BYTES_MAX};
 use super::session::LeaseKeeper;
 use crate::config::{Config, DsConfig};
 use crate::control::Advertised;
-use crate::rpc::Limits;
 use crate::rpc::net::Listener;
 
 /// A transfer with its RPC header and arguments.
 const RECORD_BYTES_MAX: usize = TRANSFER_BYTES_MAX + 4096;
-/// For calls, and as much again for replies.
-const BUDGET_BYTES: usize = 256 << 20;
 
 pub struct DataServer<D: Disk = LocalDisk> {
     lease: Arc<LeaseKeeper<D>>,
@@ -128,18 +125,16 @@ fn advertised(configured: Option<SocketAddr>, listening: SocketAddr, has_metadat
 
 /// Deals connections out to the workers. Dropping this closes them.
 async fn accept<D: Disk>(listener: Listener, workers: &Workers, service: Arc<Nfs3Service<D>>) {
-    let limits = Limits::new(RECORD_BYTES_MAX, BUDGET_BYTES);
     let ended = CancellationToken::new();
     let _end_on_drop = ended.drop_guard_ref();
     loop {
         let stream = listener.accept().await.detach();
-        let (service, limits, ended) = (service.clone(), limits.clone(), ended.clone());
+        let (service, ended) = (service.clone(), ended.clone());
         workers.spawn(async move {
             match stream.and_then(|stream| stream.attach()) {
                 Ok(stream) => {
                     let serve = async {
-                        let connection =
-                            service.hops.admit(stream, service.clone(), limits).await?.close_on_drop();
+                        let connection = service.hops.admit(stream, service.clone()).await?.close_on_drop();
                         connection.closed().await;
                         Some(())
                     };

@@ -2,10 +2,10 @@
 //!
 //! A message is paid for whole, never in parts, so two half-paid ones cannot wait for each other. It is
 //! charged to its connection's small private allowance if it fits, and otherwise to both the connection's
-//! share and the server's budget. Waiters are served in order.
+//! share and the server's budget, and to its client's ration while that is enforced. Waiters are served in order.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -26,14 +26,47 @@ impl Budget {
     }
 }
 
+/// What the connections of one client may hold together.
+#[derive(Debug)]
+pub struct Ration {
+    bytes: Arc<Semaphore>,
+    bytes_max: usize,
+    is_enforced: AtomicBool,
+    waiters: AtomicUsize,
+}
+
+impl Ration {
+    pub fn new(bytes_max: usize) -> Self {
+        let bytes = Arc::new(Semaphore::new(bytes_max));
+        Self { bytes, bytes_max, is_enforced: false.into(), waiters: 0.into() }
+    }
+
+    pub fn enforce(&self, is_enforced: bool) {
+        // A store would take the cache line from the client's other threads.
+        if self.is_enforced.load(Ordering::Relaxed) != is_enforced {
+            self.is_enforced.store(is_enforced, Ordering::Relaxed);
+        }
+    }
+
+    /// The price of a charge of `permits`, if it has one now.
+    fn permits(&self, permits: u32) -> Option<u32> {
+        self.is_enforced.load(Ordering::Relaxed).then(|| permits.min(self.bytes_max as u32))
+    }
+}
+
 /// Bytes that go back when this is dropped.
 #[derive(Debug)]
 pub struct Charge {
     own: OwnedSemaphorePermit,
+    _rationed: Option<OwnedSemaphorePermit>,
     _common: Option<OwnedSemaphorePermit>,
 }
 
 impl Charge {
+    fn allowed(own: OwnedSemaphorePermit) -> Self {
+        Self { own, _rationed: None, _common: None }
+    }
+
     pub fn bytes(&self) -> usize {
         self.own.num_permits()
     }
@@ -44,13 +77,14 @@ impl Charge {
 pub struct Account {
     allowance: Arc<Semaphore>,
     share: Arc<Semaphore>,
+    ration: Arc<Ration>,
     budget: Arc<Budget>,
 }
 
 impl Account {
-    pub fn new(budget: Arc<Budget>) -> Self {
+    pub fn new(budget: Arc<Budget>, ration: Arc<Ration>) -> Self {
         let share = Arc::new(Semaphore::new(budget.share_bytes));
-        Self { allowance: Arc::new(Semaphore::new(ALLOWANCE_BYTES)), share, budget }
+        Self { allowance: Arc::new(Semaphore::new(ALLOWANCE_BYTES)), share, ration, budget }
     }
 
     /// More than a share could never be granted, so it takes the whole share instead.
@@ -60,11 +94,16 @@ impl Account {
 
     pub fn try_charge(&self, bytes: usize) -> Option<Charge> {
         let permits = self.permits(bytes);
-        let take = |from: &Arc<Semaphore>| from.clone().try_acquire_many_owned(permits).ok();
-        match take(&self.allowance) {
-            Some(own) => Some(Charge { own, _common: None }),
-            None => Some(Charge { own: take(&self.share)?, _common: Some(take(&self.budget.bytes)?) }),
+        let take = |from: &Arc<Semaphore>, permits| from.clone().try_acquire_many_owned(permits).ok();
+        if let Some(own) = take(&self.allowance, permits) {
+            return Some(Charge::allowed(own));
         }
+        let own = take(&self.share, permits)?;
+        let rationed = match self.ration.permits(permits) {
+            Some(permits) => Some(take(&self.ration.bytes, permits)?),
+            None => None,
+        };
+        Some(Charge { own, _rationed: rationed, _common: Some(take(&self.budget.bytes, permits)?) })
     }
 
     pub async fn charge(&self, bytes: usize) -> Charge {
@@ -76,24 +115,29 @@ impl Account {
     }
 
     async fn wait_for(&self, permits: u32) -> Charge {
-        let take = async |from: &Arc<Semaphore>| {
+        let take = async |from: &Arc<Semaphore>, permits| {
             from.clone().acquire_many_owned(permits).await.expect("budgets are never closed")
         };
         let from_budget = async {
-            let own = take(&self.share).await;
+            let own = take(&self.share, permits).await;
+            let mut rationed = None;
+            if let Some(permits) = self.ration.permits(permits) {
+                let _waiter = Waiter::new(&self.ration.waiters);
+                rationed = Some(take(&self.ration.bytes, permits).await);
+            }
             let _waiter = Waiter::new(&self.budget.waiters);
-            Charge { own, _common: Some(take(&self.budget.bytes).await) }
+            Charge { own, _rationed: rationed, _common: Some(take(&self.budget.bytes, permits).await) }
         };
         tokio::select! {
             biased;
-            own = take(&self.allowance), if permits as usize <= ALLOWANCE_BYTES => Charge { own, _common: None },
+            own = take(&self.allowance, permits), if permits as usize <= ALLOWANCE_BYTES => Charge::allowed(own),
             charge = from_budget => charge,
         }
     }
 
-    /// Whether this connection draws on a budget that somebody waits for.
+    /// Whether this connection draws on a budget or ration that somebody waits for.
     pub fn is_contended(&self) -> bool {
-        self.budget.waiters.load(Ordering::Relaxed) > 0
+        [&self.budget.waiters, &self.ration.waiters].iter().any(|count| count.load(Ordering::Relaxed) > 0)
             && self.share.available_permits() < self.budget.share_bytes
     }
 }

@@ -101,10 +101,11 @@ impl Connection {
         keys: Option<RecordKeys>,
     ) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let client = limits.client(ends.peer.ip());
         let connection = Self(Arc::new(Shared {
             id: ConnectionId(NEXT_ID.fetch_add(1, Ordering::Relaxed)),
             ends,
-            replies: limits.reply_account(),
+            replies: limits.reply_account(&client),
             takes_pipes: keys.is_none() && socket.tcp().is_some(),
             mailbox: Mutex::default(),
             driver: AtomicWaker::new(),
@@ -116,7 +117,7 @@ impl Connection {
         }));
         match limits.admit() {
             Some(place) => {
-                let driver = Driver::new(connection.clone(), socket, service, &limits, keys);
+                let driver = Driver::new(connection.clone(), socket, service, (&limits, client), keys);
                 task::spawn(async move {
                     driver.run().await;
                     drop(place);

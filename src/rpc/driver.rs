@@ -22,6 +22,7 @@ use tokio::time::{Instant, Sleep, sleep};
 
 use super::budget::{Account, Charge};
 use super::connection::CloseOnDrop;
+use super::fairness::{Client, LinkShare, Turn};
 use super::limits::{
     CALL_OVERHEAD_BYTES, CALLS_IN_FLIGHT_MAX, CONTENDED_STALL_TICKS_MAX, STALL_TICKS_MAX, TICK,
     UNRESERVED_REPLY_BYTES_MAX,
@@ -39,6 +40,8 @@ use crate::xdr::{Decoder, Encoder, Xdr, XdrError};
 
 /// Then the thread's other tasks get a turn.
 const ROUNDS_PER_POLL_MAX: usize = 8;
+/// Replies wait for those of the connection's next turn until they come to this much: a write costs more than a call.
+const GATHERED_BYTES_MAX: usize = 16 * 1024;
 
 #[derive(Debug, thiserror::Error)]
 enum Ending {
@@ -80,7 +83,7 @@ enum Purchase {
 enum Need {
     Input,
     Budget,
-    /// Calls must finish, or replies be sent.
+    /// Calls must finish, replies be sent, or its turn come.
     Room,
 }
 
@@ -90,6 +93,9 @@ pub struct Driver<Socket, S> {
     service: Arc<S>,
     reader: Reader,
     mac: Option<Mac>,
+    client: Arc<Client>,
+    turn: Turn,
+    link: LinkShare,
     requests: Account,
     unpaid: Option<(Purchase, BoxFuture<'static, Charge>)>,
     /// For the large record that is being read.
@@ -113,7 +119,7 @@ impl<Socket: Duplex, S: Service> Driver<Socket, S> {
         connection: Connection,
         socket: Socket,
         service: Arc<S>,
-        limits: &Limits,
+        (limits, client): (&Limits, Arc<Client>),
         keys: Option<RecordKeys>,
     ) -> Self {
         Self {
@@ -122,7 +128,10 @@ impl<Socket: Duplex, S: Service> Driver<Socket, S> {
             service,
             reader: Reader::new(limits.record_bytes_max),
             mac: keys.as_ref().map(|keys| Mac::new(keys.receive)),
-            requests: limits.request_account(),
+            turn: client.turn(),
+            link: LinkShare::new(client.clone()),
+            requests: limits.request_account(&client),
+            client,
             unpaid: None,
             prepaid: None,
             backlog: VecDeque::new(),
@@ -151,6 +160,9 @@ impl<Socket: Duplex, S: Service> Driver<Socket, S> {
             context.waker().wake_by_ref();
             return Ok(());
         }
+        let is_contended = self.client.note_busy();
+        self.turn.begin(is_contended);
+        self.link.begin(is_contended);
         let mut rounds = 0;
         while self.round(context)? {
             rounds += 1;
@@ -159,6 +171,7 @@ impl<Socket: Duplex, S: Service> Driver<Socket, S> {
                 break;
             }
         }
+        self.turn.end(context);
         self.watch(context)
     }
 
@@ -178,10 +191,28 @@ impl<Socket: Duplex, S: Service> Driver<Socket, S> {
         self.collect_messages();
         let need = self.take_records(context);
         // Calls before a bad record still get the replies that are ready.
-        let _ = self.writer.poll_send(context, &mut self.socket)?;
+        if need.is_err() || !self.turn.was_denied() || self.writer.unsent_bytes() >= GATHERED_BYTES_MAX {
+            self.send(context)?;
+        }
         self.need = need?;
         let has_read = self.need == Need::Input && self.read(context)?;
-        Ok(has_read || !self.backlog.is_empty() && self.has_room())
+        Ok(has_read || self.can_start_call(context))
+    }
+
+    fn send(&mut self, context: &mut Context) -> io::Result<()> {
+        loop {
+            // One that its peer does not read would keep the link from the client's others.
+            let is_stalled = self.writer.watchdog.ticks() > 1;
+            let bulk_bytes = if is_stalled { 0 } else { self.writer.unsent_bytes() };
+            if !self.link.may_send(context, &self.socket, bulk_bytes) {
+                return Ok(());
+            }
+            let record_count = self.writer.record_count();
+            let _ = self.writer.poll_send(context, &mut self.socket)?;
+            if self.writer.record_count() == record_count || !self.link.pass_turn() {
+                return Ok(());
+            }
+        }
     }
 
     fn collect_messages(&mut self) {
@@ -193,6 +224,9 @@ impl<Socket: Duplex, S: Service> Driver<Socket, S> {
     }
 
     fn read(&mut self, context: &mut Context) -> Result<bool, Ending> {
+        if self.prepaid.is_some() {
+            self.link.pace_sender(&self.socket);
+        }
         let result = pin!(self.socket.read_buf(&mut self.reader.space())).poll(context)?;
         match result {
             Poll::Pending => Ok(false),
@@ -205,9 +239,11 @@ impl<Socket: Duplex, S: Service> Driver<Socket, S> {
         }
     }
 
-    fn has_room(&self) -> bool {
-        self.running_calls < CALLS_IN_FLIGHT_MAX
+    fn can_start_call(&mut self, context: &mut Context) -> bool {
+        !self.backlog.is_empty()
+            && self.running_calls < CALLS_IN_FLIGHT_MAX
             && self.writer.unreserved_bytes() < UNRESERVED_REPLY_BYTES_MAX
+            && self.turn.may_start_call(context)
     }
 
     fn awaits_reply(&self) -> bool {
@@ -216,10 +252,12 @@ impl<Socket: Duplex, S: Service> Driver<Socket, S> {
 
     fn take_records(&mut self, context: &mut Context) -> Result<Need, Ending> {
         loop {
-            while self.has_room()
+            while self.can_start_call(context)
                 && let Some((request, charge)) = self.backlog.pop_front()
             {
+                let (call_bytes, unsent_bytes) = (request.record_bytes, self.writer.unsent_bytes());
                 self.start_call(request, charge)?;
+                self.turn.note_call(call_bytes + self.writer.unsent_bytes() - unsent_bytes);
             }
             if let Some((purchase, mut payment)) = self.unpaid.take() {
                 let Poll::Ready(charge) = payment.as_mut().poll(context) else {
@@ -362,7 +400,7 @@ impl<Socket: Duplex, S: Service> Driver<Socket, S> {
         let is_contended = self.requests.is_contended() || self.connection.0.replies.is_contended();
         let ticks_max = if is_contended { CONTENDED_STALL_TICKS_MAX } else { STALL_TICKS_MAX };
         let read_ticks = self.read_watchdog.tick(self.need == Need::Input && self.reader.is_inside_record());
-        let write_ticks = self.writer.watchdog.tick(!self.writer.is_empty());
+        let write_ticks = self.writer.watchdog.tick(!self.writer.is_empty() && !self.link.awaits_turn());
         let reply_ticks = self.reply_watchdog.tick(self.need == Need::Budget && self.awaits_reply());
         if read_ticks > ticks_max {
             return Err(Ending::ReadStalled);
@@ -378,7 +416,7 @@ impl<Socket: Duplex, S: Service> Driver<Socket, S> {
         self.backlog.shrink_to_fit();
         self.collected.shrink_to_fit();
         self.connection.0.mailbox.lock().messages.shrink_to_fit();
-        Ok(read_ticks + write_ticks + reply_ticks > 0)
+        Ok(self.link.tick(&self.socket) || read_ticks + write_ticks + reply_ticks > 0)
     }
 }
 

@@ -1,5 +1,6 @@
 //! Every bound on what a peer can make this process hold.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,6 +8,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::LogLimit;
 use super::budget::{Account, Budget};
+use super::fairness::{Client, Clients};
 
 /// Enough for two thousand clients with `nconnect=16`. An idle connection takes about 2 KiB.
 pub(super) const CONNECTIONS_MAX: usize = 32 * 1024;
@@ -26,6 +28,12 @@ pub(super) const CALL_OVERHEAD_BYTES: usize = 1024;
 pub(super) const ALLOWANCE_BYTES: usize = 128 * 1024;
 /// One connection may hold this fraction of a budget.
 pub(super) const SHARES_PER_BUDGET: usize = 4;
+/// What one client may hold of each budget while others are busy. At a millisecond a call, it is 16 GB/s.
+pub(super) const RATION_BYTES: usize = 16 << 20;
+/// How many calls a client starts on a thread before it is the others' turn.
+pub(super) const QUANTUM_CALLS: usize = 8;
+/// Moving this much takes about as long as a small call.
+pub(super) const BYTES_PER_CALL: usize = 16 * 1024;
 
 pub(super) const TICK: Duration = Duration::from_secs(1);
 pub(super) const STALL_TICKS_MAX: u32 = 30;
@@ -46,6 +54,7 @@ pub struct Limits {
     replies: Arc<Budget>,
     connections: Arc<Semaphore>,
     refusals: Arc<LogLimit>,
+    clients: Arc<Clients>,
 }
 
 impl Limits {
@@ -58,7 +67,18 @@ impl Limits {
             replies: budget(),
             connections: Arc::new(Semaphore::new(CONNECTIONS_MAX)),
             refusals: Arc::default(),
+            clients: Arc::default(),
         }
+    }
+
+    /// With budgets of their own, for peers that compete with those of `self` for threads and the link.
+    pub fn beside(&self, budget_bytes: usize) -> Self {
+        let clients = Arc::new(Clients::among(self.clients.crowd.clone()));
+        Self { clients, ..Self::new(self.record_bytes_max, budget_bytes) }
+    }
+
+    pub(super) fn client(&self, address: IpAddr) -> Arc<Client> {
+        self.clients.at(address)
     }
 
     /// A place for one more connection.
@@ -70,11 +90,11 @@ impl Limits {
         place
     }
 
-    pub(super) fn request_account(&self) -> Account {
-        Account::new(self.requests.clone())
+    pub(super) fn request_account(&self, client: &Client) -> Account {
+        Account::new(self.requests.clone(), client.requests.clone())
     }
 
-    pub(super) fn reply_account(&self) -> Account {
-        Account::new(self.replies.clone())
+    pub(super) fn reply_account(&self, client: &Client) -> Account {
+        Account::new(self.replies.clone(), client.replies.clone())
     }
 }

@@ -23,6 +23,10 @@ impl Watchdog {
         }
     }
 
+    pub fn ticks(&self) -> u32 {
+        self.ticks
+    }
+
     /// Returns for how many ticks in a row the transfer has waited without progress.
     pub fn tick(&mut self, is_waiting: bool) -> u32 {
         self.ticks = if is_waiting { self.ticks + 1 } else { 0 };

@@ -77,6 +77,7 @@ pub struct Writer {
     /// What follows `chunks`: the records pushed since the last write.
     packed: Encoder,
     records: VecDeque<Held>,
+    unsent_bytes: usize,
     unreserved_bytes: usize,
     mac: Option<Mac>,
     pub watchdog: Watchdog,
@@ -89,6 +90,14 @@ impl Writer {
 
     pub fn is_empty(&self) -> bool {
         self.records.is_empty()
+    }
+
+    pub fn record_count(&self) -> usize {
+        self.records.len()
+    }
+
+    pub fn unsent_bytes(&self) -> usize {
+        self.unsent_bytes
     }
 
     /// The bytes of queued replies that no budget covers.
@@ -125,6 +134,7 @@ impl Writer {
             Head::Call(_) => 0,
             Head::Reply(_) => length.saturating_sub(charge.as_ref().map_or(0, Charge::bytes)),
         };
+        self.unsent_bytes += MARK_BYTES + length;
         self.unreserved_bytes += unreserved_bytes;
         self.records.push_back(Held { unsent_bytes: MARK_BYTES + length, unreserved_bytes, _charge: charge });
     }
@@ -189,6 +199,7 @@ impl Writer {
 
     fn release_records(&mut self, mut bytes: usize) {
         self.watchdog.moved(bytes);
+        self.unsent_bytes -= bytes;
         while let Some(record) = self.records.pop_front_if(|record| record.unsent_bytes <= bytes) {
             bytes -= record.unsent_bytes;
             self.unreserved_bytes -= record.unreserved_bytes;

@@ -22,6 +22,8 @@ use crate::rpc::{CloseOnDrop, Connection, Limits, NoService, Service};
 use crate::xdr::Encoder;
 use crate::xdr::nfs3::Procedure;
 
+/// For calls, and as much again for replies.
+const CLIENTS_BUDGET_BYTES: usize = 256 << 20;
 const BUDGET_BYTES: usize = 128 << 20;
 const GREETING_TIMEOUT: Duration = LEASE;
 /// One test of a peer, or one failure to connect, serves all the calls that wait for it.
@@ -50,12 +52,13 @@ pub struct Hops {
     pulses: Mutex<HashMap<SocketAddr, Shared<Pulse>>>,
     /// By the number of drives behind the receiver.
     receiving: [Limits; COPIES_MAX - 1],
+    for_clients: Limits,
     sending: Limits,
 }
 
 impl Hops {
     pub fn new(name: &str, secret: Secret, record_bytes_max: usize) -> Self {
-        let limits = || Limits::new(record_bytes_max, BUDGET_BYTES);
+        let for_clients = Limits::new(record_bytes_max, CLIENTS_BUDGET_BYTES);
         Self {
             secret,
             sender: xxh3_128(name.as_bytes()),
@@ -64,8 +67,9 @@ impl Hops {
             outbound: Mutex::default(),
             inbound: Mutex::default(),
             pulses: Mutex::default(),
-            receiving: std::array::from_fn(|_| limits()),
-            sending: limits(),
+            receiving: std::array::from_fn(|_| for_clients.beside(BUDGET_BYTES)),
+            for_clients,
+            sending: Limits::new(record_bytes_max, BUDGET_BYTES),
         }
     }
 
@@ -130,16 +134,11 @@ impl Hops {
         is_alive
     }
 
-    /// Serves a connection to the NFS port: a peer's under its own limits, any other under `for_clients`.
-    pub async fn admit(
-        &self,
-        mut stream: Stream,
-        service: Arc<impl Service>,
-        for_clients: Limits,
-    ) -> Option<Connection> {
+    /// Serves a connection to the NFS port: a peer's or a client's, each under their own limits.
+    pub async fn admit(&self, mut stream: Stream, service: Arc<impl Service>) -> Option<Connection> {
         // No record is so long that its mark begins with this byte.
         if !matches!(timeout(GREETING_TIMEOUT, stream.peek()).await, Ok(Ok(Some(FIRST_BYTE)))) {
-            return Some(Connection::start(stream, service, for_clients));
+            return Some(Connection::start(stream, service, self.for_clients.clone()));
         }
         let greeting = async {
             handshake::as_listener(&mut stream, &self.secret).await.ok()?;

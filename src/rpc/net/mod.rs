@@ -2,6 +2,7 @@
 
 #[cfg(test)]
 pub mod memory;
+pub(super) mod tuning;
 
 use std::io::{self, ErrorKind, IoSlice};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
@@ -268,6 +269,10 @@ pub(super) trait Duplex: AsyncRead + AsyncWrite + Unpin {
     /// Only such a socket can be fed from a pipe.
     fn tcp(&self) -> Option<&TcpStream> {
         None
+    }
+
+    fn round_trip(&self) -> Option<Duration> {
+        self.tcp().map(tuning::round_trip)
     }
 }
 

@@ -1,6 +1,7 @@
 //! A test service, and a peer that writes its bytes by hand over a stream in memory.
 
 mod bounds;
+mod fairness;
 mod nfsserve;
 mod protocol;
 mod records;

@@ -1,0 +1,123 @@
+//! A client's share of a full link.
+//!
+//! TCP shares a link among the connections that have bytes on their way, so what the server has handed to its
+//! sockets is beyond its control. A full link shows as a queue, which lengthens round trips. While a connection
+//! sees one, and so does another client, it is *narrowed*:
+//! - To send, it waits until the client's other connections have each sent a record, and its socket takes little
+//!   more than is on the wire.
+//! - To receive, it offers only its part of a window that is the same for all clients.
+//!
+//! That leaves no link idle: once the queue is gone, nothing is narrowed.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::task::Context;
+use std::time::Duration;
+
+use super::Client;
+use super::recent::Recent;
+use super::ticket::Ticket;
+use crate::rpc::net::{Duplex, tuning};
+
+/// Within a cluster, only a queue makes a round trip this long.
+const QUEUEING_ROUND_TRIP: Duration = Duration::from_millis(1);
+/// Less than this is sent out of turn.
+const BULK_BYTES_MIN: usize = 32 << 10;
+const UNSENT_BYTES_MAX: u32 = 128 << 10;
+const CLIENT_WINDOW_BYTES: usize = 512 << 10;
+/// Three jumbo frames. With fewer, a sender waits for delayed acknowledgements.
+const WINDOW_BYTES_MIN: usize = 32 << 10;
+const WINDOW_BYTES_MAX: usize = 256 << 10;
+
+/// One connection's part.
+pub struct LinkShare {
+    client: Arc<Client>,
+    ticket: Ticket,
+    is_contended: bool,
+    limits_unsent: bool,
+    limits_window: bool,
+    /// Since the last tick.
+    was_narrowed: bool,
+}
+
+impl LinkShare {
+    pub fn new(client: Arc<Client>) -> Self {
+        client.connection_count.fetch_add(1, Ordering::Relaxed);
+        Self {
+            client,
+            ticket: Ticket::None,
+            is_contended: false,
+            limits_unsent: false,
+            limits_window: false,
+            was_narrowed: false,
+        }
+    }
+
+    pub fn begin(&mut self, is_contended: bool) {
+        self.is_contended = is_contended;
+    }
+
+    fn is_narrow(&self, socket: &impl Duplex, delayed: &Recent) -> bool {
+        self.is_contended
+            && socket.round_trip().is_some_and(|round_trip| round_trip >= QUEUEING_ROUND_TRIP)
+            && delayed.note(self.client.tag)
+    }
+
+    /// If not, the task is woken when it may.
+    pub fn may_send(&mut self, context: &mut Context, socket: &impl Duplex, bytes: usize) -> bool {
+        if bytes < BULK_BYTES_MIN || !self.is_narrow(socket, &self.client.clients.crowd.delayed_readers) {
+            self.ticket.give_up();
+            return true;
+        }
+        self.was_narrowed = true;
+        if !std::mem::replace(&mut self.limits_unsent, true) {
+            socket.tcp().inspect(|socket| tuning::limit_unsent(socket, Some(UNSENT_BYTES_MAX)));
+        }
+        self.ticket.poll_turn(context, &self.client.sender)
+    }
+
+    /// Says whether it was this connection's turn.
+    pub fn pass_turn(&mut self) -> bool {
+        self.ticket.is_served() && {
+            self.ticket.give_up();
+            true
+        }
+    }
+
+    pub fn awaits_turn(&self) -> bool {
+        self.ticket.is_waiting()
+    }
+
+    /// While a large record arrives.
+    pub fn pace_sender(&mut self, socket: &impl Duplex) {
+        let is_narrow = self.is_narrow(socket, &self.client.clients.crowd.delayed_writers);
+        // Again and again, because the kernel's own tuning overwrites it.
+        if is_narrow || self.limits_window {
+            let part = CLIENT_WINDOW_BYTES / self.client.connection_count();
+            let bytes = is_narrow.then_some(part.clamp(WINDOW_BYTES_MIN, WINDOW_BYTES_MAX) as u32);
+            socket.tcp().inspect(|socket| tuning::limit_window(socket, bytes));
+        }
+        self.limits_window = is_narrow;
+        self.was_narrowed |= is_narrow;
+    }
+
+    /// Lifts the socket's limits if they were not needed since the last tick. Says whether some may be left.
+    pub fn tick(&mut self, socket: &impl Duplex) -> bool {
+        if std::mem::take(&mut self.was_narrowed) || self.awaits_turn() {
+            return true;
+        }
+        if std::mem::take(&mut self.limits_unsent) {
+            socket.tcp().inspect(|socket| tuning::limit_unsent(socket, None));
+        }
+        if std::mem::take(&mut self.limits_window) {
+            socket.tcp().inspect(|socket| tuning::limit_window(socket, None));
+        }
+        false
+    }
+}
+
+impl Drop for LinkShare {
+    fn drop(&mut self) {
+        self.client.connection_count.fetch_sub(1, Ordering::Relaxed);
+    }
+}

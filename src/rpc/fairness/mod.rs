@@ -1,0 +1,145 @@
+//! Shares a server among its clients, which are told apart by address, however many connections each has.
+//!
+//! A client that has the server to itself is not held back in any way. Beside others:
+//! - its connections take turns to start a few calls, and then the thread looks for other input (`turns`);
+//! - its large calls and replies are rationed, so that it cannot fill the drives' queues (`budget`);
+//! - if the link is full, it gets about as much of it as one connection would (`link`).
+
+mod link;
+mod recent;
+mod ticket;
+mod turns;
+
+use std::net::IpAddr;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tokio::runtime;
+use tokio::sync::Semaphore;
+
+pub use self::link::LinkShare;
+use self::recent::{Recent, Tag};
+pub use self::turns::Turn;
+use self::turns::Turns;
+use super::budget::Ration;
+use super::limits::RATION_BYTES;
+
+/// Longer than a client that keeps one call in flight is silent.
+const BUSY_FOR: Duration = Duration::from_millis(100);
+/// Longer than a full link keeps a connection waiting.
+const DELAYED_FOR: Duration = Duration::from_secs(1);
+
+/// Who competes for one server's threads and link.
+#[derive(Debug)]
+pub struct Crowd {
+    busy: Recent,
+    delayed_readers: Recent,
+    delayed_writers: Recent,
+}
+
+impl Default for Crowd {
+    fn default() -> Self {
+        Self {
+            busy: Recent::new(BUSY_FOR),
+            delayed_readers: Recent::new(DELAYED_FOR),
+            delayed_writers: Recent::new(DELAYED_FOR),
+        }
+    }
+}
+
+/// Those with a connection.
+#[derive(Debug, Default)]
+pub struct Clients {
+    pub crowd: Arc<Crowd>,
+    by_address: Mutex<HashMap<IpAddr, Weak<Client>>>,
+}
+
+impl Clients {
+    pub fn among(crowd: Arc<Crowd>) -> Self {
+        Self { crowd, by_address: Mutex::default() }
+    }
+
+    pub fn at(self: &Arc<Self>, address: IpAddr) -> Arc<Client> {
+        let mut by_address = self.by_address.lock();
+        let known = by_address.entry(address).or_default();
+        known.upgrade().unwrap_or_else(|| {
+            let client = Arc::new(Client {
+                address,
+                tag: Tag::of(address),
+                clients: self.clone(),
+                requests: Arc::new(Ration::new(RATION_BYTES)),
+                replies: Arc::new(Ration::new(RATION_BYTES)),
+                turns: Mutex::default(),
+                sender: Arc::new(Semaphore::new(1)),
+                connection_count: AtomicUsize::new(0),
+            });
+            *known = Arc::downgrade(&client);
+            client
+        })
+    }
+}
+
+/// What the connections from one address have in common.
+#[derive(Debug)]
+pub struct Client {
+    address: IpAddr,
+    tag: Tag,
+    clients: Arc<Clients>,
+    pub requests: Arc<Ration>,
+    pub replies: Arc<Ration>,
+    /// A data server has a runtime for each core, and those do not compete.
+    turns: Mutex<HashMap<runtime::Id, Arc<Turns>>>,
+    /// The right to use a full link.
+    sender: Arc<Semaphore>,
+    connection_count: AtomicUsize,
+}
+
+impl Client {
+    /// Says whether another client is busy too.
+    pub fn note_busy(&self) -> bool {
+        let is_contended = self.clients.crowd.busy.note(self.tag);
+        self.requests.enforce(is_contended);
+        self.replies.enforce(is_contended);
+        is_contended
+    }
+
+    /// For a new connection on the current runtime.
+    pub fn turn(&self) -> Turn {
+        let runtime = runtime::Handle::current();
+        let new = || Arc::new(Turns::new(runtime.metrics().num_workers()));
+        Turn::new(self.turns.lock().entry(runtime.id()).or_insert_with(new).clone())
+    }
+
+    fn connection_count(&self) -> usize {
+        self.connection_count.load(Ordering::Relaxed)
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        let mut by_address = self.clients.by_address.lock();
+        // It may have connected again just now.
+        if by_address.get(&self.address).is_some_and(|known| known.strong_count() == 0) {
+            by_address.remove(&self.address);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_client_is_known_for_as_long_as_it_has_a_connection() {
+        let clients = Arc::new(Clients::default());
+        let [first, second, other] = [1, 1, 2].map(|host| clients.at([10, 0, 0, host].into()));
+        assert!(Arc::ptr_eq(&first, &second) && !Arc::ptr_eq(&first, &other));
+        drop((first, other));
+        assert_eq!(clients.by_address.lock().len(), 1);
+        drop(second);
+        assert!(clients.by_address.lock().is_empty());
+    }
+}

@@ -1,0 +1,83 @@
+//! A client's share of a runtime's threads.
+//!
+//! One of its connections for each thread may start calls. The one that uses up the client's quantum keeps its
+//! place until the runtime has run all other tasks and looked for input. So another client's call waits for about
+//! one quantum, not for all that this client has in flight.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::task::Context;
+
+use tokio::sync::Semaphore;
+
+use super::ticket::Ticket;
+use crate::rpc::limits::{BYTES_PER_CALL, QUANTUM_CALLS};
+
+#[derive(Debug)]
+pub struct Turns {
+    places: Arc<Semaphore>,
+    quantum_calls: usize,
+    spent_calls: AtomicUsize,
+}
+
+impl Turns {
+    pub fn new(threads: usize) -> Self {
+        let places = Arc::new(Semaphore::new(threads));
+        Self { places, quantum_calls: threads * QUANTUM_CALLS, spent_calls: 0.into() }
+    }
+
+    fn is_spent(&self) -> bool {
+        self.spent_calls.load(Ordering::Relaxed) >= self.quantum_calls
+    }
+}
+
+/// One connection's part. Each poll of its task lies between `begin` and `end`.
+pub struct Turn {
+    turns: Arc<Turns>,
+    ticket: Ticket,
+    is_contended: bool,
+    was_denied: bool,
+}
+
+impl Turn {
+    pub(super) fn new(turns: Arc<Turns>) -> Self {
+        Self { turns, ticket: Ticket::None, is_contended: false, was_denied: false }
+    }
+
+    pub fn begin(&mut self, is_contended: bool) {
+        (self.is_contended, self.was_denied) = (is_contended, false);
+        if self.ticket.is_served() {
+            self.turns.spent_calls.store(0, Ordering::Relaxed);
+            self.ticket.give_up();
+        }
+    }
+
+    /// If not, the task is woken when it is worth asking again.
+    pub fn may_start_call(&mut self, context: &mut Context) -> bool {
+        if self.is_contended && !self.was_denied {
+            self.was_denied = !self.ticket.poll_turn(context, &self.turns.places) || self.turns.is_spent();
+        }
+        !self.was_denied
+    }
+
+    pub fn was_denied(&self) -> bool {
+        self.was_denied
+    }
+
+    /// `bytes` are those of the call, and of its reply if that is ready.
+    pub fn note_call(&self, bytes: usize) {
+        if self.is_contended {
+            self.turns.spent_calls.fetch_add(1 + bytes / BYTES_PER_CALL, Ordering::Relaxed);
+        }
+    }
+
+    pub fn end(&mut self, context: &mut Context) {
+        if self.ticket.is_served() && (self.was_denied || self.turns.is_spent()) {
+            // Unlike a plain wake-up, this waits until the runtime has polled its sockets.
+            let _ = pin!(tokio::task::yield_now()).poll(context);
+        } else if !self.was_denied {
+            self.ticket.give_up();
+        }
+    }
+}
