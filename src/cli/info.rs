@@ -1,23 +1,24 @@
 //! `fanfs info`.
 
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
-
 use super::cluster::Options;
 use super::output::{size, table};
+use super::path::ClusterPath;
 use crate::control::Query;
 use crate::control::reports::{CopyReport, InfoReport, SegmentReport};
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  fanfs info /checkpoints/step-900.pt
+  fanfs info /mnt/fanfs/weights.bin --json")]
 pub struct Arguments {
-    /// From the root of the namespace, not of this machine
-    path: OsString,
+    /// From the root of the namespace, or under a mount of it
+    path: ClusterPath,
     #[command(flatten)]
     options: Options,
 }
 
 pub fn run(Arguments { path, options }: Arguments) -> anyhow::Result<()> {
-    options.report(&Query::Info { path: path.into_vec().into() }, render)
+    options.report(&Query::Info { path: path.resolve(&options)? }, render)
 }
 
 fn render(report: &InfoReport) -> String {
@@ -40,7 +41,7 @@ fn segment_row(segment: &SegmentReport) -> [String; 4] {
     [size(segment.offset), size(segment.length), state.into(), copies.unwrap_or_else(|| "none".into())]
 }
 
-fn place(CopyReport { node, tier, drive }: &CopyReport) -> String {
+fn place(CopyReport { node, tier, drive, .. }: &CopyReport) -> String {
     match node {
         Some(node) => format!("{node}:{drive} ({tier})"),
         None => format!("bucket {tier}"),

@@ -38,8 +38,6 @@ pub struct Keys {
     /// Completes "this key belongs ...".
     pub place: &'static str,
     pub known: &'static [&'static str],
-    /// Keys of features that are not built yet. Ignoring one would break what it promises.
-    pub unsupported: &'static [&'static str],
     /// What other programs call a setting, and what to write here.
     pub foreign: &'static [(&'static str, &'static str)],
 }
@@ -106,6 +104,8 @@ fn syntax_fault(text: &str, error: &Error) -> Fault {
                 "indent with spaces, not tabs"
             } else if source.contains("::") {
                 QUOTE_IPV6
+            } else if source.contains('*') && source.contains("name") {
+                "YAML reserves `*`; put the pattern in quotes"
             } else if source.contains('*') {
                 "YAML reserves `*`; write 0.0.0.0/0 to mean every client"
             } else {
@@ -203,25 +203,19 @@ impl<'a> Node<'a> {
 }
 
 impl Keys {
-    fn has(&self, key: &str) -> bool {
-        self.known.contains(&key) || self.unsupported.contains(&key)
-    }
-
     fn check(&self, key: &str, others: &[&Self]) -> Result<(), Fault> {
         if self.known.contains(&key) {
             return Ok(());
         }
-        if self.unsupported.contains(&key) {
-            return Err(Fault::new(format!("the key {key:?} is not supported yet"), "remove it"));
-        }
-        let homes: Vec<_> = others.iter().filter(|other| other.has(key)).map(|other| other.place).collect();
+        let homes: Vec<_> =
+            others.iter().filter(|other| other.known.contains(&key)).map(|other| other.place).collect();
         let suggestion = if let Some((_, ours)) = self.foreign.iter().find(|(theirs, _)| *theirs == key) {
             format!("did you mean `{ours}`?")
         } else if !homes.is_empty() {
             format!("it belongs {}; check its indentation", homes.join(" or "))
         } else if key.contains([':', '=']) {
             "write a colon and a space between a key and its value".to_owned()
-        } else if let Some(near) = nearest(key, self.known.iter().chain(self.unsupported).copied()) {
+        } else if let Some(near) = nearest(key, self.known.iter().copied()) {
             format!("did you mean `{near}`?")
         } else {
             format!("the keys here are {}", self.known.join(", "))

@@ -26,14 +26,14 @@ pub use self::error::ConfigError;
 use self::error::Fault;
 use self::files::Folders;
 pub use self::postgres::{PostgresUrl, TlsMode};
-pub use self::quickstart::{parse_allow, parse_listen, quickstart};
+pub use self::quickstart::{parse_allow, parse_listen, quickstart, random_secret};
 pub use self::values::size as parse_size;
 use crate::control::Bucket;
 use crate::layout::{NamespacePath, Rule, Secret, Tier};
 
-const MDS_PORT: u16 = 2049;
-const DS_PORT: u16 = 2050;
-const ADMIN_PORT: u16 = 9049;
+pub const MDS_PORT: u16 = 2049;
+pub const DS_PORT: u16 = 2050;
+pub const ADMIN_PORT: u16 = 9049;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -55,6 +55,18 @@ impl Config {
         Self::read(file)
             .and_then(|(config, folders)| folders.check().map(|()| config))
             .map_err(|fault| fault.in_file(file))
+    }
+
+    /// For a file that is not yet in use, and may be meant for another machine: its secret is not read.
+    pub fn load_policies(file: &Path) -> Result<Vec<Rule>, ConfigError> {
+        let read = || {
+            let any_secret =
+                |_: &Path| Ok(Secret::from_text(&[b'-'; Secret::BYTES_MIN]).expect("long enough"));
+            let (config, _) = schema::read(&files::read_text(file)?, &files::folder_of(file)?, any_secret)?;
+            let no_rules = || Fault::new("it has no `mds` section", "name the metadata server's file");
+            Ok(config.mds.ok_or_else(no_rules)?.policies)
+        };
+        read().map_err(|fault: Fault| fault.in_file(file))
     }
 
     fn read(file: &Path) -> Result<(Self, Folders), Fault> {

@@ -1,30 +1,55 @@
 //! The keys under `mds.policies` and `mds.buckets`.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use super::document::{Keys, Node, Section};
 use super::error::{Fault, quoted};
 use super::schema::SECTIONS;
 use super::values;
 use crate::control::Bucket;
-use crate::layout::{COPIES_MAX, Destination, Rule, Stripe, Tier};
+use crate::layout::{CHOICES_MAX, COPIES_MAX, Destination, Filter, Patterns, RULES_MAX, Rule, Stripe, Tier};
+use crate::xdr::List;
 
 pub type Buckets = BTreeMap<Tier, Bucket>;
 
 const BUCKETS_MAX: usize = 64;
+const WORD_BYTES_MAX: usize = 255;
+const IDLE_SECONDS: RangeInclusive<u64> = 1..=3650 * 24 * 3600;
 
 pub const POLICY: Keys = Keys {
     place: "in a policy",
-    known: &["path", "stripe", "copies", "min_copies", "tier", "cache", "write"],
-    unsupported: &["idle_for", "tag"],
-    foreign: &[("replicas", "copies"), ("bucket", "tier")],
+    known: &[
+        "path",
+        "name",
+        "min_size",
+        "max_size",
+        "owner",
+        "group",
+        "tag",
+        "idle_for",
+        "stripe",
+        "copies",
+        "min_copies",
+        "tier",
+        "cache",
+        "write",
+    ],
+    foreign: &[
+        ("replicas", "copies"),
+        ("bucket", "tier"),
+        ("tags", "tag"),
+        ("pattern", "name"),
+        ("glob", "name"),
+        ("size", "min_size"),
+        ("uid", "owner"),
+        ("user", "owner"),
+        ("gid", "group"),
+        ("age", "idle_for"),
+    ],
 };
-pub const BUCKET: Keys = Keys {
-    place: "in a bucket",
-    known: &["url", "endpoint"],
-    unsupported: &[],
-    foreign: &[("endpoint_url", "endpoint")],
-};
+pub const BUCKET: Keys =
+    Keys { place: "in a bucket", known: &["url", "endpoint"], foreign: &[("endpoint_url", "endpoint")] };
 
 pub fn read_buckets(mds: &Section) -> Result<Buckets, Fault> {
     let mut buckets = Buckets::new();
@@ -89,6 +114,11 @@ fn keys_in_url() -> Fault {
 
 pub fn read_rules(mds: &Section, buckets: &Buckets) -> Result<Vec<Rule>, Fault> {
     let rules = mds.get("policies").map(Node::items).unwrap_or_default();
+    if let Some(extra) = rules.get(RULES_MAX) {
+        return Err(
+            extra.fault(format!("there are more than {RULES_MAX} rules"), "tag folders, and match the tags")
+        );
+    }
     rules.into_iter().map(|node| read_rule(node, buckets)).collect()
 }
 
@@ -103,15 +133,113 @@ fn read_rule(node: Node, buckets: &Buckets) -> Result<Rule, Fault> {
         true => Destination::Bucket(tier),
         false => Destination::Drives(tier),
     };
-    Ok(Rule {
+    let cache = |text: &str| if text == "none" { Ok(None) } else { tier_of_drives(text, buckets).map(Some) };
+    let rule = Rule {
         stripe: section.optional("stripe", stripe)?,
-        path: section.require("path", "/")?.parse(values::namespace_path)?,
+        path: section.optional("path", values::namespace_path)?.unwrap_or_default(),
+        filter: read_filter(&section)?,
         copies,
         min_copies,
         destination: section.optional("tier", values::tier)?.map(destination),
-        cache: section.optional("cache", |text| tier_of_drives(text, buckets))?,
+        cache: section.optional("cache", cache)?,
         writes_locally: section
             .optional("write", |text| values::choice(text, &[("local", true), ("durable", false)]))?,
+    };
+    let too_late =
+        [("stripe", "min_size"), ("stripe", "max_size"), ("stripe", "idle_for"), ("write", "idle_for")];
+    for (setting, condition) in too_late {
+        if let Some(node) = section.get(setting).filter(|_| section.get(condition).is_some()) {
+            let cause =
+                format!("it is needed before a file is written, so it cannot depend on `{condition}`");
+            return Err(node.fault(cause, "give it a rule of its own"));
+        }
+    }
+    if !(rule.filter.is_empty() || rule.sets_placement() || rule.stripe.is_some()) {
+        return Err(node.fault("the rule sets nothing", "add `tier`, `cache`, `copies` or another setting"));
+    }
+    Ok(rule)
+}
+
+fn read_filter(section: &Section) -> Result<Filter, Fault> {
+    let (min_size, max_size) =
+        (section.optional("min_size", values::size)?, section.optional("max_size", values::size)?);
+    if max_size.is_some() && min_size > max_size {
+        let fault = Fault::new("`min_size` is above `max_size`", "lower the one, or raise the other");
+        return Err(fault.at(section.line_of("min_size")));
+    }
+    let names = Patterns::new(choices(section, "name", pattern)?).map_err(|_| {
+        Fault::new("name: the patterns are too complex", "use fewer").at(section.line_of("name"))
+    })?;
+    Ok(Filter {
+        names,
+        min_size,
+        max_size,
+        owners: choices(section, "owner", id)?,
+        groups: choices(section, "group", id)?,
+        tags: choices(section, "tag", tag)?,
+        idle_seconds: section.optional("idle_for", idle_seconds)?,
+    })
+}
+
+/// One value or a list, of which a file must match any.
+fn choices<T>(
+    section: &Section,
+    key: &str,
+    parser: fn(&str) -> Result<T, Fault>,
+) -> Result<List<T, CHOICES_MAX>, Fault> {
+    let items = section.get(key).map(|node| node.some_items("give it a value, or remove it")).transpose()?;
+    let items = items.unwrap_or_default();
+    if let Some(extra) = items.get(CHOICES_MAX) {
+        return Err(
+            extra.fault(format!("there are more than {CHOICES_MAX}"), "spread them over several rules")
+        );
+    }
+    items.into_iter().map(|item| item.parse(parser)).collect()
+}
+
+fn pattern(text: &str) -> Result<String, Fault> {
+    let fault = |cause: &str, suggestion| Fault::new(format!("{} {cause}", quoted(text)), suggestion);
+    if text.contains('/') {
+        return Err(fault(
+            "has a slash",
+            "`name` matches the last part of a path; name the folder in `path`",
+        ));
+    }
+    if text.len() > WORD_BYTES_MAX || Patterns::new(List(vec![text.to_owned()])).is_err() {
+        return Err(fault(
+            "is not a pattern",
+            "write it as in \"*.pt\", \"shard-[0-9]*\" or \"*.{jpg,png}\"",
+        ));
+    }
+    Ok(text.to_owned())
+}
+
+fn id(text: &str) -> Result<u32, Fault> {
+    values::id(text).map_err(|_| {
+        Fault::new(format!("{} is not a numeric id", quoted(text)), "write the number that `id NAME` shows")
+    })
+}
+
+fn tag(text: &str) -> Result<String, Fault> {
+    let is_odd = |letter: char| letter == ',' || letter.is_whitespace() || letter.is_control();
+    if text.len() > WORD_BYTES_MAX || text.contains(is_odd) {
+        let suggestion = "write one word, or a list such as [hot, warm] to match any of them";
+        return Err(Fault::new(format!("{} is not a tag", quoted(text)), suggestion));
+    }
+    Ok(text.to_owned())
+}
+
+fn idle_seconds(text: &str) -> Result<u64, Fault> {
+    // Taking months for minutes would archive everything.
+    if text.split(|letter: char| !letter.is_alphabetic()).any(|unit| unit == "M") {
+        return Err(Fault::new(
+            format!("{} may be minutes or months", quoted(text)),
+            "write it as in 6min or 180d",
+        ));
+    }
+    let period = Some(values::duration(text)?).filter(|period| period.subsec_nanos() == 0);
+    period.map(|period| period.as_secs()).filter(|seconds| IDLE_SECONDS.contains(seconds)).ok_or_else(|| {
+        Fault::new(format!("{} is out of range", quoted(text)), "write whole seconds, from 1s to 3650d")
     })
 }
 

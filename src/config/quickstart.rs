@@ -109,13 +109,13 @@ fn plan(folder: PathBuf, allow: &[IpNet], listen: Option<SocketAddr>) -> Result<
     let secret = is_absent(&folder.join(SECRET_FILE)).then(random_secret);
     let new_secret = secret.as_ref().and_then(|text| Secret::from_text(text.as_bytes()));
     let (config, _) =
-        schema::read(&text, &folder, |path| new_secret.map_or_else(|| files::read_secret(path), Ok))
+        schema::read(&text, &folder, |path| new_secret.clone().map_or_else(|| files::read_secret(path), Ok))
             // The file does not exist, so none of its lines is to blame.
             .map_err(|fault| fault.at(0))?;
     Ok((config, Unwritten { folder, text, secret }))
 }
 
-fn random_secret() -> String {
+pub fn random_secret() -> String {
     format!("{:032x}{:032x}\n", rand::random::<u128>(), rand::random::<u128>())
 }
 

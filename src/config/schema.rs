@@ -34,8 +34,7 @@ pub const LOOPBACK: [IpNet; 2] = [
 
 const TOP: Keys = Keys {
     place: "at the top level",
-    known: &["name", "secret_file", "admin", "mds", "ds"],
-    unsupported: &[],
+    known: &["name", "secret_file", "second_secret_file", "admin", "mds", "ds"],
     foreign: &[("hostname", "name")],
 };
 const MDS: Keys = Keys {
@@ -54,7 +53,6 @@ const MDS: Keys = Keys {
         "move_rate",
         "scrub_every",
     ],
-    unsupported: &[],
     foreign: &[("port", "listen"), ("bind", "listen")],
 };
 const EXPORT: Keys = Keys {
@@ -70,7 +68,6 @@ const EXPORT: Keys = Keys {
         "secure",
         "manage_gids",
     ],
-    unsupported: &[],
     foreign: &[
         ("rw", "access: rw"),
         ("ro", "access: ro"),
@@ -82,7 +79,6 @@ const EXPORT: Keys = Keys {
 const DS: Keys = Keys {
     place: "under `ds`",
     known: &["listen", "advertise", "join", "drives", "engine", "tier", "failure_domain", "local_clients"],
-    unsupported: &[],
     foreign: &[("port", "listen"), ("bind", "listen"), ("disks", "drives")],
 };
 pub const SECTIONS: &[&Keys] = &[&TOP, &MDS, &EXPORT, &POLICY, &BUCKET, &DS];
@@ -91,7 +87,7 @@ pub const SECTIONS: &[&Keys] = &[&TOP, &MDS, &EXPORT, &POLICY, &BUCKET, &DS];
 pub fn read(
     text: &str,
     base: &Path,
-    read_secret: impl FnOnce(&Path) -> Result<Secret, Fault>,
+    read_secret: impl Fn(&Path) -> Result<Secret, Fault>,
 ) -> Result<(Config, Folders), Fault> {
     let document = Document::parse(text)?;
     let top = document.root().section(&TOP, SECTIONS)?;
@@ -119,6 +115,10 @@ pub fn read(
     };
     let secret =
         top.require("secret_file", "/etc/fanfs/secret")?.parse(|text| read_secret(&base.join(text)))?;
+    let secret = match top.optional("second_secret_file", |text| read_secret(&base.join(text)))? {
+        Some(second) => secret.also_accepting(&second),
+        None => secret,
+    };
     Ok((Config { name, secret, admin, mds, ds }, folders))
 }
 

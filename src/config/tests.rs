@@ -7,6 +7,7 @@ use proptest::test_runner::RngSeed;
 use tempfile::TempDir;
 
 use super::*;
+use crate::layout::Destination;
 
 const BOTH_ROLES: &str = "\
 name: node
@@ -169,6 +170,49 @@ fn a_wrong_tier_or_bucket_is_named_with_its_line() {
         ("copies: 1", "tier: 's3://b'", 11, "under `mds.buckets`"),
         ("copies: 1", "write: locally", 11, "did you mean `local`?"),
     ]);
+}
+
+#[test]
+fn a_wrong_condition_is_named_with_its_line() {
+    let stripe = "stripe: 64MiB";
+    assert_faults(&[
+        (stripe, "name: *.pt", 11, "put the pattern in quotes"),
+        (stripe, "name: 'a/*.pt'", 11, "has a slash"),
+        (stripe, "name: '[a'", 11, "not a pattern"),
+        (stripe, "name: []", 11, "the list is empty"),
+        (stripe, "owner: alice", 11, "`id NAME`"),
+        (stripe, "tag: 'hot,big'", 11, "a list such as"),
+        (stripe, "tags: hot", 11, "did you mean `tag`?"),
+        (stripe, "min_size: 2G, max_size: 1G", 11, "above `max_size`"),
+        (stripe, "idle_for: 30", 11, "no unit"),
+        (stripe, "idle_for: 0s", 11, "out of range"),
+        (stripe, "idle_for: 6M", 11, "minutes or months"),
+        (stripe, "tier: none", 11, "cannot name a tier"),
+        ("copies: 1", "min_size: 1GiB", 11, "stripe: it is needed before"),
+        ("copies: 1, stripe: 64MiB", "tag: hot", 11, "sets nothing"),
+    ]);
+}
+
+#[test]
+fn a_rule_is_shown_as_it_is_written() {
+    let rules = [
+        "{path: /, stripe: 2MiB, copies: 3, min_copies: 2, write: local, tier: bulk}",
+        r#"{path: /a/b, name: ["*.pt", "x?"], min_size: 1025B, max_size: 3TiB, write: durable, cache: gpu}"#,
+        r#"{owner: [0, 7], group: 8, tag: "hot", idle_for: 30d, tier: cold, cache: none}"#,
+    ];
+    let buckets = "{cold: {url: 's3://b/p/', endpoint: 'http://10.0.0.9:9000/'}}";
+    let home = Home::new();
+    let text = format!(
+        "secret_file: absent\nmds: {{store: s, buckets: {buckets}, policies: [{}]}}",
+        rules.join(", ")
+    );
+    let read = Config::load_policies(&home.write(&text)).unwrap();
+    assert_eq!(read.iter().map(Rule::to_string).collect::<Vec<_>>(), rules);
+    let (cold, bulk) = (Tier("cold".into()), Tier("bulk".into()));
+    let bucket = Bucket { url: "s3://b/p".into(), endpoint: Some("http://10.0.0.9:9000".into()) };
+    assert_eq!(home.load(text.replace("absent", "secret")).unwrap().mds.unwrap().buckets[&cold], bucket);
+    let destinations: Vec<_> = read.into_iter().filter_map(|rule| rule.destination).collect();
+    assert_eq!(destinations, [Destination::Drives(bulk), Destination::Bucket(cold)]);
 }
 
 #[test]

@@ -79,6 +79,9 @@ pub fn is_word_letter(letter: char) -> bool {
 /// The name of a tier of data servers, or of a bucket.
 pub fn tier(text: &str) -> Result<Tier, Fault> {
     let is_fit = (1..=TIER_BYTES_MAX).contains(&text.len()) && text.chars().all(is_word_letter);
+    if text == "none" {
+        return Err(Fault::new("`none` cannot name a tier", "drives without a tier are in `default`"));
+    }
     is_fit.then(|| Tier(text.to_owned())).ok_or_else(|| match text.contains("://") {
         true => {
             Fault::new("a URL cannot name a tier", "name the bucket under `mds.buckets`, and use that name")

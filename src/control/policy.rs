@@ -1,12 +1,89 @@
 //! Messages and reports about policies.
 
-use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 
-use crate::xdr::xdr_struct;
+use crate::layout::{DriveId, FileId, ObjectId, RULES_MAX, Rule};
+use crate::xdr::{List, xdr_struct, xdr_union};
+
+pub const READS_PER_REPORT_MAX: usize = 4096;
+
+xdr_union! {
+    pub enum PolicyQuery {
+        /// What would these rules change? Gives a [`CheckReport`].
+        Check(List<Rule, RULES_MAX>) = 0,
+    }
+}
 
 xdr_struct! {
-    pub struct PolicyQuery(pub Bytes);
+    /// What the handle of a client's READ named.
+    #[derive(Copy, Hash)]
+    pub struct Read {
+        pub file: FileId,
+        /// `None` for a hole.
+        pub object: Option<ObjectId>,
+        pub drive: DriveId,
+    }
 
-    /// The objects that clients have read on a data server lately. The drive is the one that their handle named.
-    pub struct Reads(pub Bytes);
+    /// What clients have read on a data server lately.
+    pub struct Reads(pub List<Read, READS_PER_REPORT_MAX>);
+}
+
+/// What the rules say of a file, or of every file in a folder.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PolicyReport {
+    pub rules: Vec<MatchedRule>,
+    pub copies: u32,
+    pub min_copies: u32,
+    /// `None` if no rule names one.
+    pub tier: Option<String>,
+    pub tier_is_bucket: bool,
+    pub cache: Option<String>,
+    /// `local` or `durable`.
+    pub write: String,
+    /// Its own, and those of the folders above it.
+    pub tags: Vec<String>,
+    pub idle_seconds: Option<u64>,
+    /// If the file stays idle, another rule matches after this long.
+    pub next_rule_in_seconds: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MatchedRule {
+    /// Its place in the configuration, from 1.
+    pub number: usize,
+    pub text: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Amount {
+    pub files: u64,
+    /// Of one copy, without holes.
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct CheckReport {
+    pub examined: Amount,
+    /// Each file counts once here, though it may count in several `changes`.
+    pub changed: Amount,
+    pub changes: Vec<Change>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Change {
+    pub kind: ChangeKind,
+    pub from: String,
+    pub to: String,
+    #[serde(flatten)]
+    pub amount: Amount,
+}
+
+/// Which setting changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ChangeKind {
+    Tier,
+    Copies,
+    Cache,
 }

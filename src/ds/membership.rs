@@ -156,12 +156,17 @@ impl<D: Disk> Membership<D> {
                     link,
                     key: HandleKey::new(&self.secret, cluster),
                     floor: Floor::new(floor),
+                    reads: Default::default(),
                     drives,
                 });
                 self.orders.begin(session.clone());
                 self.hops.note_joined(session.link.clone());
                 tracing::info!("joined the metadata server at {address}");
-                Ending::Left(self.keep_lease(session, &ids).await)
+                tokio::select! {
+                    biased;
+                    reason = self.keep_lease(session.clone(), &ids) => Ending::Left(reason),
+                    never = session.reads.report(&session.link) => match never {},
+                }
             }
             Ok(_) => Ending::Refused("the answer does not fit this node's drives".into()),
         };

@@ -14,6 +14,7 @@ mod journal;
 mod membership;
 mod metrics;
 mod orders;
+mod reads;
 mod server;
 mod service;
 mod session;

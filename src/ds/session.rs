@@ -7,6 +7,7 @@ use tokio::time::Instant;
 
 use super::disk::Disk;
 use super::drive::{Drive, DriveError};
+use super::reads::ReadLog;
 use crate::chance::{HashMap, watch};
 use crate::control::{Complaint, Link};
 use crate::layout::{DriveId, Epoch, HandleKey, ObjectId};
@@ -16,6 +17,7 @@ pub struct Session<D: Disk> {
     pub link: Link,
     pub key: HandleKey,
     pub floor: Floor,
+    pub reads: ReadLog,
     pub drives: HashMap<DriveId, Arc<Drive<D>>>,
 }
 

@@ -14,6 +14,8 @@ pub use handle::{DataHandle, Followers, HandleKey, Rights};
 pub use ids::{ClusterId, DriveId, Epoch, FileId, ObjectId, Term, Timestamp, VolumeId};
 pub use path::NamespacePath;
 pub use placement::{Candidate, place, scatter};
-pub use policy::{Rule, Settings, settings_for};
+pub use policy::{
+    CHOICES_MAX, FileFacts, Filter, Patterns, RULES_MAX, Rule, Ruling, Settings, Subject, split_tags,
+};
 pub use secret::Secret;
 pub use tier::{COPIES_MAX, Destination, Placement, Tier};

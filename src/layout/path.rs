@@ -4,6 +4,8 @@ use std::fmt;
 
 use bytes::Bytes;
 
+use crate::xdr::{Decoder, Encoder, Xdr, XdrError};
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct NamespacePath(Vec<Bytes>);
 
@@ -18,6 +20,16 @@ impl NamespacePath {
 
     pub fn names(&self) -> &[Bytes] {
         &self.0
+    }
+}
+
+impl Xdr for NamespacePath {
+    fn encode(&self, out: &mut Encoder) {
+        out.put(&Bytes::from(self.0.join(&b'/')));
+    }
+
+    fn decode(input: &mut Decoder) -> Result<Self, XdrError> {
+        Self::parse(&input.get::<Bytes>()?).ok_or(XdrError::BadText)
     }
 }
 

@@ -80,6 +80,8 @@ impl MetadataServer {
             ("stored inodes", Table::Inode, 1),
             ("stored names", Table::Name, 0),
             ("stored listings", Table::Listing, 0),
+            ("stored links", Table::Link, 0),
+            ("stored due times", Table::Due, 0),
             ("stored attributes", Table::Xattr, 0),
             ("stored segments", Table::Segment, 0),
             ("stored objects", Table::Object, 0),

@@ -158,6 +158,10 @@ impl Cluster {
         self.process = Process::start(&self.disk, &self.config, self.commits).await;
     }
 
+    pub fn server(&self) -> &MetadataServer {
+        &self.process.server
+    }
+
     pub fn hold_commits(&self, held: bool) {
         assert!(self.commits == Commits::Periodic);
         self.process.commits_held.store(held, Ordering::Relaxed);

@@ -6,7 +6,7 @@
 use bytes::Bytes;
 
 use super::{Body, Caller, FolderBody, Home, Inode, Permission};
-use crate::layout::{FileId, NamespacePath, Rule, Settings, Timestamp, settings_for};
+use crate::layout::{FileId, Timestamp};
 use crate::mds::error::FsError;
 use crate::mds::tables::{Key, Table, Tables};
 use crate::mds::volume::ROOT;
@@ -104,20 +104,6 @@ impl Tables {
             folder = self.inode(folder)?.folder()?.parent;
         }
         Ok(folder == ancestor || ancestor == ROOT)
-    }
-
-    /// Whether `name` in `folder`, which need not exist yet, is `path` or lies below it.
-    fn is_under(&mut self, Home { folder, name }: &Home, path: &NamespacePath) -> Result<bool, FsError> {
-        let Some((last, parents)) = path.names().split_last() else { return Ok(true) };
-        let Some(parent) = self.resolve(parents)? else { return Ok(false) };
-        if parent == *folder {
-            return Ok(last == name);
-        }
-        self.entry(parent, last)?.map_or(Ok(false), |entry| self.descends_from(*folder, entry.file))
-    }
-
-    pub fn settings(&mut self, rules: &[Rule], home: &Home) -> Settings {
-        settings_for(rules, |path| self.is_under(home, path) == Ok(true))
     }
 
     /// Gives `child` a name. `cookie` is the place in the listing of an entry just detached, to keep.

@@ -40,6 +40,8 @@ xdr_struct! {
         pub placement: Placement,
         /// When it was last written or read, coarsely. Unlike the times that users see, it cannot be set.
         pub used: Timestamp,
+        /// The idle time that sent it to a bucket. Reads do not take it below that; a write does.
+        pub archived_idle_seconds: u64,
         /// When a rule on idle time may next apply: its place in [`Table::Due`].
         pub due: Option<Timestamp>,
         /// No segment has this index or a higher one.
@@ -85,6 +87,7 @@ impl Body {
             stripe,
             placement,
             used: Timestamp::default(),
+            archived_idle_seconds: 0,
             due: None,
             segment_limit: 0,
             unsealed_segments: 0,
@@ -168,6 +171,7 @@ impl Tables {
 
     pub fn delete_inode(&mut self, inode: &Inode) -> Result<(), FsError> {
         self.delete_xattrs(inode)?;
+        self.unschedule(inode);
         self.delete(&inode_key(inode.id));
         self.retire_file_id()
     }

@@ -20,7 +20,7 @@ pub use attributes::{Changes, NewTime, change_attributes, drop_privileges};
 pub use create::{LINKS_MAX, create, link, make_root};
 pub use folder::{Cookie, Entry, FolderChange, NAME_BYTES_MAX, Name};
 pub use home::Home;
-pub use inode::{Body, Device, FolderBody, Inode, inode_key};
+pub use inode::{Body, Device, FileBody, FolderBody, Inode, inode_key};
 pub use new_names::NewNames;
 pub use permission::{Caller, Permission};
 pub use remove::{Unlinked, remove};

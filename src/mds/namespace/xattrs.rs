@@ -32,6 +32,10 @@ impl XattrName {
             _ => Ok(Self(bytes)),
         }
     }
+
+    pub fn bytes(&self) -> &Bytes {
+        &self.0
+    }
 }
 
 /// What a write expects to find.

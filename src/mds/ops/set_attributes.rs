@@ -151,6 +151,9 @@ impl Compound<'_> {
                     inode.modified = modified;
                 }
                 core.tables.put_inode(&inode);
+                if wanted.changes.uid.or(wanted.changes.gid).is_some() {
+                    core.review_inode(inode)?;
+                }
                 Ok(fences.unwrap_or_default())
             })
             .await?;

@@ -57,6 +57,7 @@ impl Compound<'_> {
 
     async fn change_xattrs(
         &mut self,
+        name: &XattrName,
         change: impl Fn(&mut Tables, &Caller, &mut Inode) -> Result<(), FsError>,
     ) -> Result<ChangeInfo, Status> {
         let (place, client) = (self.place()?.writable()?, self.client()?);
@@ -67,7 +68,9 @@ impl Compound<'_> {
             let mut inode = core.tables.inode(place.file)?;
             let before = inode.version;
             change(&mut core.tables, &caller, &mut inode)?;
-            Ok(ChangeInfo { atomic: true, before, after: inode.version })
+            let after = inode.version;
+            core.note_xattr_changed(inode, name.bytes())?;
+            Ok(ChangeInfo { atomic: true, before, after })
         })
         .await
     }
@@ -79,7 +82,7 @@ impl Compound<'_> {
             SetXattrMode::Create => Expect::Absent,
             SetXattrMode::Replace => Expect::Present,
         };
-        self.change_xattrs(|tables, caller, inode| {
+        self.change_xattrs(&name, |tables, caller, inode| {
             tables.set_xattr(caller, inode, (&name, &value), expect, clock::now())
         })
         .await
@@ -91,8 +94,10 @@ impl Compound<'_> {
         RemoveXattrArgs(name): RemoveXattrArgs,
     ) -> Result<RemoveXattrOk, Status> {
         let name = XattrName::new(name)?;
-        self.change_xattrs(|tables, caller, inode| tables.remove_xattr(caller, inode, &name, clock::now()))
-            .await
-            .map(RemoveXattrOk)
+        self.change_xattrs(&name, |tables, caller, inode| {
+            tables.remove_xattr(caller, inode, &name, clock::now())
+        })
+        .await
+        .map(RemoveXattrOk)
     }
 }

@@ -1,103 +1,98 @@
-//! Applying policies to files that exist: all of them when the rules have changed, and those that are renamed.
-
-use std::time::Duration;
+//! Applying the rules to one file, and the events that call for it.
 
 use bytes::Bytes;
 
-use crate::layout::{FileId, Rule};
-use crate::mds::MetadataServer;
+use super::RuleSet;
+use super::idle::idle_seconds;
+use super::lineage::{Lineage, TAGS_BYTES_MAX, TAGS_NAME};
+use crate::clock;
+use crate::layout::{FileFacts, FileId, Ruling, Timestamp};
 use crate::mds::core::Core;
 use crate::mds::data::Segment;
 use crate::mds::error::FsError;
-use crate::mds::mover::OBJECTS_PER_TURN;
-use crate::mds::namespace::{Cookie, Inode, Unlinked};
-use crate::mds::tables::{Key, Table, Tables};
-use crate::mds::volume::ROOT;
-use crate::xdr::{Encoder, xdr_struct};
+use crate::mds::namespace::{Inode, Unlinked};
 
-const CHECK_INTERVAL: Duration = Duration::from_millis(500);
-
-xdr_struct! {
-    struct Review {
-        folder: FileId,
-        after: Cookie,
-    }
-}
-
-fn review_key(folder: FileId) -> Key {
-    Table::Review.key().number(folder.0)
-}
-
-impl Tables {
-    fn queue_review(&mut self, folder: FileId) {
-        self.put(&review_key(folder), &Review { folder, after: Cookie::default() });
-    }
-
-    fn next_review(&mut self) -> Result<Option<Review>, FsError> {
-        Ok(self.scan(&Table::Review.key(), &Table::Review.key(), 1)?.pop())
-    }
-
-    pub fn is_reviewing(&mut self) -> Result<bool, FsError> {
-        Ok(self.next_review()?.is_some())
-    }
-
-    fn note_policies(&mut self, rules: &[Rule]) -> Result<(), FsError> {
-        let mut text = Encoder::new();
-        for rule in rules.iter().filter(|rule| rule.sets_placement()) {
-            text.put(&Bytes::from(rule.path.names().join(&b'/'))).put(&rule.copies).put(&rule.min_copies);
-            text.put(&rule.destination).put(&rule.cache).put(&rule.writes_locally);
-        }
-        let digest = *blake3::hash(&text.into_bytes()).as_bytes();
-        if self.get::<[u8; 32]>(&Table::Policies.key())?.is_some_and(|known| known != digest) {
-            self.queue_review(ROOT);
-        }
-        self.put(&Table::Policies.key(), &digest);
-        Ok(())
-    }
+pub(super) fn facts(inode: &Inode, now: Timestamp) -> Result<FileFacts, FsError> {
+    let file = inode.file()?;
+    let idle_seconds = idle_seconds(file, now).max(file.archived_idle_seconds);
+    Ok(FileFacts { size: file.size, uid: inode.uid, gid: inode.gid, idle_seconds })
 }
 
 impl Core {
-    /// At a start, or while serving. If the rules differ from those in force, every file is reviewed.
-    pub fn set_policies(&mut self, rules: &[Rule]) -> Result<(), FsError> {
-        self.tables.note_policies(rules)?;
-        self.policy.rules = rules.to_vec();
+    /// `None` for a file without a path, which stays as it is. It may bring the time of last use forward.
+    pub(super) fn rule_on(&mut self, rules: &RuleSet, inode: &mut Inode) -> Result<Option<Ruling>, FsError> {
+        if rules.is_uniform {
+            return Ok(inode
+                .home
+                .as_ref()
+                .map(|_| Ruling { settings: rules.defaults.clone(), ..Ruling::default() }));
+        }
+        let lineage = match rules.has_paths || rules.has_tags {
+            true => self.tables.lineage(inode, rules.has_tags)?,
+            false => inode.home.as_ref().map(|home| Lineage::of_name(home.name.clone())),
+        };
+        let Some(lineage) = lineage else { return Ok(None) };
+        let now = clock::paced_now();
+        let own = facts(inode, now)?;
+        let ruling = Ruling::of(&rules.rules, &lineage.subject(Some(own)));
+        let is_idle = rules.shortest_idle_seconds.is_some_and(|shortest| own.idle_seconds >= shortest);
+        if is_idle && ruling.settings.placement != inode.file()?.placement && self.share_last_use(inode)? {
+            return Ok(Some(Ruling::of(&rules.rules, &lineage.subject(Some(facts(inode, now)?)))));
+        }
+        Ok(Some(ruling))
+    }
+
+    /// Says whether the caller must store the inode. It may store the file's objects.
+    pub(super) fn apply_rules(&mut self, inode: &mut Inode, is_new: bool) -> Result<bool, FsError> {
+        let before = inode.file()?.clone();
+        let Some(ruling) = self.rule_on(&self.policy.in_force.clone(), inode)? else { return Ok(false) };
+        let (file, wanted) = (inode.file_mut()?, ruling.settings.placement);
+        file.archived_idle_seconds = ruling.archived_idle_seconds;
+        if is_new && file.segment_limit == 0 {
+            file.stripe = ruling.settings.stripe;
+        }
+        if file.placement != wanted {
+            for Segment { mut object, .. } in self.tables.segments(inode)? {
+                self.want(&mut object, &wanted)?;
+                self.mover.wake();
+            }
+            inode.file_mut()?.placement = wanted;
+        }
+        if let Some(seconds) = ruling.next_idle_seconds {
+            self.schedule(inode, seconds)?;
+        }
+        Ok(*inode.file()? != before)
+    }
+
+    /// For a file that has just got its first name. Says whether the caller must store the inode.
+    pub fn review_new_file(&mut self, inode: &mut Inode) -> Result<bool, FsError> {
+        // A copy of another file's record has no row of its own yet.
+        let was_due = inode.file_mut()?.due.take().is_some();
+        Ok(self.apply_rules(inode, true)? || was_due)
+    }
+
+    /// Before a file gets a segment that takes writes. `inode` must hold no unsaved change, and the caller
+    /// none of its objects.
+    pub fn note_writing(&mut self, inode: &mut Inode) -> Result<(), FsError> {
+        let was_archived = std::mem::take(&mut inode.file_mut()?.archived_idle_seconds) > 0;
+        if self.touch(inode.file_mut()?) || was_archived {
+            self.apply_rules(inode, false)?;
+            self.tables.put_inode(inode);
+        }
         Ok(())
     }
 
-    /// For a file that has a name and is not yet in use. Says whether the caller must store the inode.
-    pub fn review_new_file(&mut self, inode: &mut Inode) -> Result<bool, FsError> {
-        let Some(home) = &inode.home else { return Ok(false) };
-        let settings = self.tables.settings(&self.policy.rules, home);
-        let file = inode.file_mut()?;
-        let stripe = if file.segment_limit == 0 { settings.stripe } else { file.stripe };
-        let differs = (stripe, &settings.placement) != (file.stripe, &file.placement);
-        (file.stripe, file.placement) = (stripe, settings.placement);
-        Ok(differs)
-    }
-
-    /// Writing has begun or ended, or the size has been set. It may store the file's objects, so the caller
-    /// must hold none. The caller stores the inode.
+    /// The file has been sealed, or its contents set in another way. The caller must hold none of its objects,
+    /// and stores the inode.
     pub fn note_file_changed(&mut self, inode: &mut Inode) -> Result<(), FsError> {
-        let changed = inode.changed;
         let file = inode.file_mut()?;
-        file.used = file.used.max(changed);
-        self.apply_rules(inode).map(drop)
+        (file.used, file.archived_idle_seconds) = (clock::paced_now(), 0);
+        self.apply_rules(inode, false).map(drop)
     }
 
-    fn apply_rules(&mut self, inode: &mut Inode) -> Result<bool, FsError> {
-        let Some(home) = &inode.home else { return Ok(false) };
-        let wanted = self.tables.settings(&self.policy.rules, home).placement;
-        if std::mem::replace(&mut inode.file_mut()?.placement, wanted.clone()) == wanted {
-            return Ok(false);
-        }
-        for Segment { mut object, .. } in self.tables.segments(inode)? {
-            self.want(&mut object, &wanted)?;
-        }
-        Ok(true)
-    }
-
-    fn review_file(&mut self, mut inode: Inode) -> Result<(), FsError> {
-        if inode.file().is_ok() && self.apply_rules(&mut inode)? {
+    /// For a stored inode of any kind whose name or owner has changed.
+    pub fn review_inode(&mut self, mut inode: Inode) -> Result<(), FsError> {
+        if inode.file().is_ok() && self.apply_rules(&mut inode, false)? {
             self.tables.put_inode(&inode);
         }
         Ok(())
@@ -105,10 +100,10 @@ impl Core {
 
     pub fn review(&mut self, file: FileId) -> Result<(), FsError> {
         let inode = self.tables.inode(file)?;
-        self.review_file(inode)
+        self.review_inode(inode)
     }
 
-    /// If the file has other names, one of those now decides.
+    /// If the file has other names, one of those may decide now.
     pub fn dispose_and_review(&mut self, unlinked: Unlinked) -> Result<(), FsError> {
         let survivor = (unlinked.0.links > 0).then_some(unlinked.0.id);
         self.dispose(unlinked)?;
@@ -116,42 +111,25 @@ impl Core {
     }
 
     pub fn review_renamed(&mut self, inode: Inode) -> Result<(), FsError> {
-        let path_matters =
-            self.policy.rules.iter().any(|rule| rule.sets_placement() && !rule.path.names().is_empty());
-        if inode.is_folder() && (path_matters || self.tables.is_reviewing()?) {
-            self.tables.queue_review(inode.id);
+        let RuleSet { has_paths, has_tags, .. } = *self.policy.in_force;
+        // It may have moved from where a sweep has yet to come to where that has been.
+        if inode.is_folder() && (has_paths || has_tags || self.policy.sweep_from.is_some()) {
+            self.queue_review(inode.id);
         }
-        self.review_file(inode)
+        self.review_inode(inode)
     }
 
-    /// Says whether there was anything to do.
-    fn review_page(&mut self) -> Result<bool, FsError> {
-        let Some(Review { folder, after }) = self.tables.next_review()? else { return Ok(false) };
-        let entries = self.tables.list(folder, after, OBJECTS_PER_TURN)?;
-        for entry in &entries {
-            let inode = self.tables.inode(entry.file)?;
-            if inode.is_folder() {
-                self.tables.queue_review(inode.id);
-            } else if inode.file().is_ok() {
-                self.review_file(inode)?;
-                self.tables.keep();
-            }
+    /// An extended attribute of a stored inode has been set or removed.
+    pub fn note_xattr_changed(&mut self, inode: Inode, name: &Bytes) -> Result<(), FsError> {
+        if name != TAGS_NAME {
+            return Ok(());
         }
-        match entries.get(OBJECTS_PER_TURN - 1) {
-            Some(last) => self.tables.put(&review_key(folder), &Review { folder, after: last.cookie }),
-            None => self.tables.delete(&review_key(folder)),
+        if self.tables.tags_attribute(&inode)?.len() > TAGS_BYTES_MAX {
+            return Err(FsError::XattrTooLarge);
         }
-        Ok(true)
-    }
-}
-
-impl MetadataServer {
-    /// Runs for as long as the server does.
-    pub(in crate::mds) async fn review_policies(&self) {
-        loop {
-            if self.in_turn(|core| core.review_page()).await != Ok(true) {
-                tokio::time::sleep(CHECK_INTERVAL).await;
-            }
+        if inode.is_folder() && self.policy.in_force.has_tags {
+            self.queue_review(inode.id);
         }
+        self.review_inode(inode)
     }
 }

@@ -1,0 +1,126 @@
+//! Tells the metadata server what clients read, which it cannot see: they cache their layouts.
+//!
+//! An object's first read is reported at once. Further ones count again after a pause that grows with the
+//! number of objects in use, so that a large data set costs the metadata server no more than a small one.
+
+use std::convert::Infallible;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+
+use crate::chance::HashSet;
+use crate::control::Link;
+use crate::control::policy::{READS_PER_REPORT_MAX, Read, Reads};
+use crate::layout::{DataHandle, Rights};
+use crate::xdr::List;
+
+const REPORT_INTERVAL: Duration = Duration::from_millis(250);
+const PAUSE_PER_OBJECT: Duration = Duration::from_millis(1);
+/// Also bounds the pause, to about a minute.
+const SEEN_MAX: usize = 1 << 16;
+/// 8 MiB. While the metadata server is this far behind, reads go uncounted.
+const UNREPORTED_MAX: usize = 1 << 18;
+const SLOT_BITS: u32 = 12;
+
+pub struct ReadLog {
+    /// Hashes of some of `seen`. Most READs find theirs here, and so take no lock and write no shared memory.
+    slots: Box<[AtomicU64]>,
+    lists: Mutex<Lists>,
+}
+
+#[derive(Default)]
+struct Lists {
+    seen: HashSet<Read>,
+    unreported: Vec<Read>,
+}
+
+impl Default for ReadLog {
+    fn default() -> Self {
+        Self { slots: (0..1 << SLOT_BITS).map(|_| AtomicU64::new(0)).collect(), lists: Mutex::default() }
+    }
+}
+
+impl ReadLog {
+    pub fn note(&self, handle: &DataHandle) {
+        if !handle.rights.contains(Rights::FORWARDED) {
+            self.add(Read { file: handle.file, object: handle.object, drive: handle.drive });
+        }
+    }
+
+    fn add(&self, read: Read) {
+        let words = [read.file.0, read.object.map_or(0, |object| object.0), read.drive.0.into()];
+        let mix = |hash: u64, word: u64| (hash.rotate_left(26) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let hash = words.into_iter().fold(0, mix);
+        let slot = &self.slots[(hash >> (u64::BITS - SLOT_BITS)) as usize];
+        if slot.load(Relaxed) == hash {
+            return;
+        }
+        let lists = &mut *self.lists.lock();
+        if lists.unreported.len() < UNREPORTED_MAX {
+            if lists.seen.len() == SEEN_MAX {
+                self.forget(lists);
+            }
+            slot.store(hash, Relaxed);
+            lists.unreported.extend(lists.seen.insert(read).then_some(read));
+        }
+    }
+
+    fn forget(&self, lists: &mut Lists) {
+        lists.seen.clear();
+        self.slots.iter().for_each(|slot| slot.store(0, Relaxed));
+    }
+
+    /// What has not been reported. The present pause began at `paused_at`.
+    fn take(&self, paused_at: &mut Instant) -> Vec<Read> {
+        let lists = &mut *self.lists.lock();
+        if paused_at.elapsed() >= PAUSE_PER_OBJECT * lists.seen.len() as u32 {
+            *paused_at = Instant::now();
+            if !lists.seen.is_empty() {
+                self.forget(lists);
+            }
+        }
+        std::mem::take(&mut lists.unreported)
+    }
+
+    /// Runs for as long as the link is in use. What is lost with it, the next READ reports again.
+    pub async fn report(&self, link: &Link) -> Infallible {
+        let mut paused_at = Instant::now();
+        loop {
+            sleep(REPORT_INTERVAL).await;
+            for reads in self.take(&mut paused_at).chunks(READS_PER_REPORT_MAX) {
+                let _ = link.call(&Reads(List(reads.to_vec()))).await;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::layout::{DriveId, FileId, ObjectId};
+
+    fn read(number: usize) -> Read {
+        Read { file: FileId(7), object: Some(ObjectId(number as u64)), drive: DriveId(1) }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn each_object_is_reported_at_once_and_a_large_set_is_repeated_slowly() {
+        let (log, mut paused_at, mut counts) = (ReadLog::default(), Instant::now(), Vec::new());
+        for _ in 0..6 {
+            (0..20_000).for_each(|number| log.add(read(number % 10_000)));
+            sleep(Duration::from_secs(4)).await;
+            counts.push(log.take(&mut paused_at).len());
+        }
+        assert_eq!(counts, [10_000, 0, 0, 10_000, 0, 0]);
+    }
+
+    #[test]
+    fn the_log_is_bounded() {
+        let log = ReadLog::default();
+        (0..UNREPORTED_MAX + 9).for_each(|number| log.add(read(number)));
+        let lists = log.lists.lock();
+        assert!(lists.unreported.len() == UNREPORTED_MAX && lists.seen.len() <= SEEN_MAX);
+    }
+}

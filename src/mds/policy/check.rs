@@ -1,0 +1,112 @@
+//! `fanfs policy check`: what other rules would change. It changes nothing itself.
+
+use std::collections::BTreeMap;
+
+use super::sweep::Bookmark;
+use super::{RuleSet, WORK_PER_TURN};
+use crate::control::policy::{Amount, Change, ChangeKind, CheckReport};
+use crate::layout::{Destination, Placement, Tier};
+use crate::mds::MetadataServer;
+use crate::mds::core::Core;
+use crate::mds::data::Site;
+use crate::mds::error::FsError;
+use crate::mds::namespace::Inode;
+use crate::mds::tasks::Meter;
+use crate::mds::volume::ROOT;
+
+#[derive(Default)]
+struct Survey {
+    ahead: Vec<Bookmark>,
+    entries: u64,
+    report: CheckReport,
+    changes: BTreeMap<(ChangeKind, String, String), Amount>,
+}
+
+fn count(amount: &mut Amount, bytes: u64) {
+    *amount = Amount { files: amount.files + 1, bytes: amount.bytes.saturating_add(bytes) };
+}
+
+/// The settings that move data, as the report names them. A bucket has no count of copies.
+fn settings(placement: &Placement, is_imported: bool) -> [(ChangeKind, Option<String>); 3] {
+    let copies = Some(placement.copies.to_string());
+    let (tier, copies) = match &placement.destination {
+        Destination::Unset if is_imported => ("imported source".to_owned(), None),
+        Destination::Unset => (Tier::default().0, copies),
+        Destination::Drives(tier) => (tier.0.clone(), copies),
+        Destination::Bucket(tier) => (format!("bucket {}", tier.0), None),
+    };
+    let cache = placement.cache.as_ref().map_or("none", |tier| &tier.0).to_owned();
+    [(ChangeKind::Tier, Some(tier)), (ChangeKind::Copies, copies), (ChangeKind::Cache, Some(cache))]
+}
+
+impl Core {
+    fn survey_file(&mut self, rules: &RuleSet, mut inode: Inode, survey: &mut Survey) -> Result<(), FsError> {
+        let Some(ruling) = self.rule_on(rules, &mut inode)? else { return Ok(()) };
+        let (file, wanted) = (inode.file()?, ruling.settings.placement);
+        let bytes = if file.unsealed_segments > 0 { file.size } else { file.size.min(file.allocated_bytes) };
+        count(&mut survey.report.examined, bytes);
+        if wanted == file.placement || file.segment_limit == 0 {
+            return Ok(());
+        }
+        let mut remotes =
+            self.tables.segments(&inode)?.into_iter().filter_map(|segment| segment.object.remote);
+        let is_imported = remotes.any(|remote| matches!(remote.site, Site::Source(_)));
+        let mut is_changed = false;
+        for ((kind, old), (_, new)) in
+            settings(&file.placement, is_imported).into_iter().zip(settings(&wanted, is_imported))
+        {
+            if let Some((from, to)) = old.zip(new).filter(|(old, new)| old != new) {
+                count(survey.changes.entry((kind, from, to)).or_default(), bytes);
+                is_changed = true;
+            }
+        }
+        if is_changed {
+            count(&mut survey.report.changed, bytes);
+        }
+        Ok(())
+    }
+
+    fn survey_turn(&mut self, rules: &RuleSet, survey: &mut Survey) -> Result<(), FsError> {
+        let mut work = 0;
+        while work < WORK_PER_TURN
+            && let Some(Bookmark { folder, after }) = survey.ahead.pop()
+        {
+            work += 1;
+            let mut below = Vec::new();
+            for entry in self.tables.list(folder, after, WORK_PER_TURN)? {
+                let inode = self.tables.inode(entry.file)?;
+                (work, survey.entries) = (work + 1 + inode.segment_limit(), survey.entries + 1);
+                if inode.is_folder() {
+                    below.push(Bookmark::start_of(inode.id));
+                } else if inode.is_file_at_home(folder, &entry) {
+                    self.survey_file(rules, inode, survey)?;
+                }
+                if work >= WORK_PER_TURN {
+                    survey.ahead.push(Bookmark { folder, after: entry.cookie });
+                    break;
+                }
+            }
+            // Depth first, so that few folders wait at a time.
+            survey.ahead.append(&mut below);
+        }
+        Ok(())
+    }
+}
+
+impl MetadataServer {
+    pub(super) async fn check_policies(
+        &self,
+        rules: &RuleSet,
+        meter: &Meter,
+    ) -> Result<CheckReport, FsError> {
+        let mut survey = Survey { ahead: vec![Bookmark::start_of(ROOT)], ..Survey::default() };
+        let total = self.durably(|core| core.tables.counters()).await?.files;
+        while !survey.ahead.is_empty() {
+            meter.set("checking files", survey.entries.min(total), total);
+            self.in_turn(|core| core.survey_turn(rules, &mut survey)).await?;
+        }
+        let changes =
+            survey.changes.into_iter().map(|((kind, from, to), amount)| Change { kind, from, to, amount });
+        Ok(CheckReport { changes: changes.collect(), ..survey.report })
+    }
+}
