@@ -8,6 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use hashlink::LruCache;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::list::PaginatedListStore;
 use object_store::path::Path;
 use object_store::{ClientOptions, GetOptions, ObjectMeta, ObjectStore, RetryConfig};
 use parking_lot::Mutex;
@@ -22,8 +23,12 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(600);
 /// Callers try again themselves, and should hear of trouble soon.
 const RETRIES_MAX: usize = 3;
 
+pub trait Store: ObjectStore + PaginatedListStore {}
+
+impl<T: ObjectStore + PaginatedListStore> Store for T {}
+
 /// From a bucket's name and endpoint.
-type Connect = dyn Fn(&str, Option<&str>) -> Result<Arc<dyn ObjectStore>, RemoteFault> + Send + Sync;
+type Connect = dyn Fn(&str, Option<&str>) -> Result<Arc<dyn Store>, RemoteFault> + Send + Sync;
 type Variables = BTreeMap<String, String>;
 
 pub struct Buckets {
@@ -46,7 +51,7 @@ impl Buckets {
     }
 
     pub fn new(
-        connect: impl Fn(&str, Option<&str>) -> Result<Arc<dyn ObjectStore>, RemoteFault> + Send + Sync + 'static,
+        connect: impl Fn(&str, Option<&str>) -> Result<Arc<dyn Store>, RemoteFault> + Send + Sync + 'static,
     ) -> Self {
         Self { connect: Box::new(connect), clients: Mutex::new(LruCache::new(CLIENTS_MAX)) }
     }
@@ -84,11 +89,7 @@ fn names_credentials(variables: &Variables) -> bool {
         || is("AWS_SKIP_SIGNATURE", "true")
 }
 
-fn connect(
-    variables: &Variables,
-    name: &str,
-    endpoint: Option<&str>,
-) -> Result<Arc<dyn ObjectStore>, RemoteFault> {
+fn connect(variables: &Variables, name: &str, endpoint: Option<&str>) -> Result<Arc<dyn Store>, RemoteFault> {
     if !names_credentials(variables) {
         return Err(RemoteFault::away(format!(
             "no keys for s3://{name}: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY in the environment of fanfs"
@@ -123,7 +124,7 @@ fn connect(
 #[derive(Clone)]
 pub struct Prefix {
     /// The whole bucket.
-    pub store: Arc<dyn ObjectStore>,
+    pub store: Arc<dyn Store>,
     pub root: Path,
 }
 

@@ -8,6 +8,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
+use object_store::list::{PaginatedListOptions, PaginatedListResult, PaginatedListStore};
 use object_store::memory::InMemory;
 use object_store::path::Path;
 use object_store::{
@@ -92,6 +93,12 @@ impl MemoryBucket {
                 _ => return Ok(condition),
             }
         }
+    }
+}
+
+impl From<&MemoryBucket> for Buckets {
+    fn from(bucket: &MemoryBucket) -> Self {
+        bucket.buckets()
     }
 }
 
@@ -180,6 +187,30 @@ impl ObjectStore for MemoryBucket {
 
     async fn copy_opts(&self, from: &Path, to: &Path, options: CopyOptions) -> Result<()> {
         self.admit().await?.reply(self.contents.copy_opts(from, to, options).await)
+    }
+}
+
+#[async_trait]
+impl PaginatedListStore for MemoryBucket {
+    /// Always with the delimiter `/`.
+    async fn list_paginated(
+        &self,
+        prefix: Option<&str>,
+        options: PaginatedListOptions,
+    ) -> Result<PaginatedListResult> {
+        let prefix = prefix.unwrap_or_default();
+        let folder = prefix.rsplit_once('/').map(|(folder, _)| Path::parse(folder)).transpose()?;
+        let mut result = self.list_with_delimiter(folder.as_ref()).await?;
+        let after = options.page_token.or(options.offset).unwrap_or_default();
+        let folders = result.common_prefixes.iter().map(|folder| format!("{folder}/"));
+        let mut keys: Vec<_> =
+            folders.chain(result.objects.iter().map(|it| it.location.to_string())).collect();
+        keys.retain(|key| key.starts_with(prefix) && *key > after);
+        keys.sort();
+        let rest = keys.split_off(keys.len().min(options.max_keys.unwrap_or(1000)));
+        result.common_prefixes.retain(|folder| keys.contains(&format!("{folder}/")));
+        result.objects.retain(|object| keys.contains(&object.location.to_string()));
+        Ok(PaginatedListResult { result, page_token: keys.pop().filter(|_| !rest.is_empty()) })
     }
 }
 
