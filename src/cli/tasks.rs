@@ -74,6 +74,10 @@ pub fn run(command: Command) -> anyhow::Result<()> {
         Command::Scrub(options) => (Task::Scrub, options),
         Command::Fsck { discard_newer, options } => (Task::Check { discard_newer }, options),
     };
+    perform(task, &options, limit)
+}
+
+pub fn perform(task: Task, options: &Options, limit: Option<Duration>) -> anyhow::Result<()> {
     let json = options.follow(&Query::Task(task), limit)?;
     let report: TaskReport = serde_json::from_slice(&json).context("cannot read the server's report")?;
     match options.json {

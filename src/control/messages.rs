@@ -21,6 +21,8 @@ use crate::xdr::{Decoder, Encoder, List, Xdr, XdrError, xdr_enum, xdr_struct, xd
 pub const LEASE: Duration = Duration::from_secs(3);
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 pub const DRIVES_PER_NODE_MAX: usize = 256;
+/// Keeps an object's record below 64 KiB, if node names are of the usual length.
+pub const STAGE_NODES_MAX: usize = 256;
 pub const LOCAL_CLIENTS_MAX: usize = 256;
 /// The most objects that one [`Apply`] or [`Probe`] names.
 pub const BATCH_MAX: usize = 1024;
@@ -55,6 +57,7 @@ procedures! {
     Describe = 6 -> Option<RemoteCopy>;
     RemoteTrouble = 7 -> ();
     Reads = 8 -> ();
+    Leave = 9 -> ();
     // From the metadata server to a data server.
     Apply = 10 -> DriveReply;
     Probe = 11 -> DriveReply;
@@ -120,6 +123,9 @@ xdr_struct! {
     pub struct Heartbeat {
         pub drives: List<DriveReport, DRIVES_PER_NODE_MAX>,
     }
+
+    /// The last call of a data server that stops. It will answer no client again, so its lease may end now.
+    pub struct Leave(pub ());
 
     /// Where is the NFS port of the node that serves this drive now?
     pub struct Locate(pub DriveId);
@@ -357,6 +363,15 @@ xdr_union! {
         Scrub = 4,
         /// `discard_newer` also collects orphans that may hold data from after a restored backup.
         Check { discard_newer: bool } = 5,
+        Stage { path: Bytes, target: StageTarget, seconds: u64 } = 6,
+        Unstage { path: Bytes } = 7,
+    }
+
+    pub enum StageTarget {
+        /// One copy, spread over the tier's nodes.
+        Tier(Tier) = 0,
+        /// A whole copy on each.
+        Nodes(List<String, STAGE_NODES_MAX>) = 1,
     }
 
     /// Answered once the metadata server has acted, so that a client's retry gets another copy.

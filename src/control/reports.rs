@@ -66,6 +66,21 @@ pub struct StatusReport {
     /// The first of the files with lost segments.
     #[serde(default)]
     pub lost_files: Vec<String>,
+    /// Written with `write: local`, and not yet where policy wants them.
+    #[serde(default)]
+    pub undrained_bytes: u64,
+    /// The first of the files with such bytes.
+    #[serde(default)]
+    pub undrained_files: Vec<String>,
+    #[serde(default)]
+    pub buckets: Vec<BucketReport>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct BucketReport {
+    pub name: String,
+    pub used_bytes: u64,
+    pub segments: u64,
 }
 
 /// Segments that are not as their policy asks.
@@ -76,6 +91,12 @@ pub struct Backlog {
     pub short_of_copies: u64,
     /// They have enough copies, but some are to be moved or dropped.
     pub misplaced: u64,
+    /// They were written to their writer's node alone, and are not yet where they belong.
+    #[serde(default)]
+    pub undrained: u64,
+    /// They lack a cached copy that policy or `stage` asks for.
+    #[serde(default)]
+    pub uncached: u64,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -94,6 +115,11 @@ pub struct NodeReport {
     pub failure_domain: String,
     /// The space that file data takes on the node.
     pub used_bytes: u64,
+    #[serde(default)]
+    pub tier: String,
+    /// The part of `used_bytes` that may be evicted.
+    #[serde(default)]
+    pub cached_bytes: u64,
     pub drives: Vec<DriveStatus>,
 }
 
@@ -124,11 +150,16 @@ pub struct SegmentReport {
     pub length: u64,
     pub sealed: bool,
     pub copies: Vec<CopyReport>,
+    /// What the mover has yet to do, and what blocks it.
+    #[serde(default)]
+    pub pending: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CopyReport {
     pub node: Option<String>,
+    /// A bucket's name, or `source` for imported data that is still in place.
     pub tier: String,
+    /// Or the URL or path of a copy that is on no node.
     pub drive: String,
 }

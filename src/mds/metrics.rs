@@ -23,6 +23,9 @@ pub struct Metrics {
     pub layout_errors: IntCounter,
     pub moved_bytes: IntCounter,
     pub scrubbed_bytes: IntCounter,
+    pub evicted_bytes: IntCounter,
+    undrained_bytes: IntGauge,
+    bucket_bytes: IntGaugeVec,
     backlog: IntGaugeVec,
     held: IntGaugeVec,
     nodes: IntGaugeVec,
@@ -61,6 +64,18 @@ impl Metrics {
                 registry,
                 IntCounter::new("fanfs_mds_scrubbed_bytes_total", "Bytes read to verify copies")?,
             )?,
+            evicted_bytes: add(
+                registry,
+                IntCounter::new(
+                    "fanfs_mds_evicted_bytes_total",
+                    "Bytes of cached copies dropped to make room",
+                )?,
+            )?,
+            undrained_bytes: add(
+                registry,
+                IntGauge::new("fanfs_mds_undrained_bytes", "Bytes written locally that have yet to drain")?,
+            )?,
+            bucket_bytes: gauges("fanfs_mds_bucket_bytes", "Bytes kept in each bucket", "bucket")?,
             backlog: gauges("fanfs_mds_segments", "Segments that are not as their policy asks", "state")?,
             held: gauges("fanfs_mds_client_state", "Entries in the tables of client state", "kind")?,
             nodes: gauges("fanfs_mds_data_servers", "Known data servers", "state")?,
@@ -102,13 +117,22 @@ impl Metrics {
                 .with_label_values(&[label])
                 .set(status.nodes.iter().filter(|node| node.state == state).count() as i64);
         }
-        let Backlog { lost, short_of_copies, misplaced } = status.segments;
-        for (label, count) in [("lost", lost), ("short_of_copies", short_of_copies), ("misplaced", misplaced)]
-        {
+        let Backlog { lost, short_of_copies, undrained, misplaced, uncached } = status.segments;
+        for (label, count) in [
+            ("lost", lost),
+            ("short_of_copies", short_of_copies),
+            ("undrained", undrained),
+            ("misplaced", misplaced),
+            ("uncached", uncached),
+        ] {
             self.backlog.with_label_values(&[label]).set(count as i64);
         }
         self.space.with_label_values(&["total"]).set(status.total_bytes as i64);
         self.space.with_label_values(&["free"]).set(status.free_bytes as i64);
+        self.undrained_bytes.set(status.undrained_bytes as i64);
+        for bucket in &status.buckets {
+            self.bucket_bytes.with_label_values(&[&bucket.name]).set(bucket.used_bytes as i64);
+        }
         self.files.set(status.files as i64);
         self.grace.set(core.state.in_grace().into());
         Ok(())

@@ -123,7 +123,7 @@ impl MetadataServer {
                 state: State::load(&mut tables, &volume, config.lease, callback_queue, now)?,
                 activities: Activities::recovered(tables.all(&Table::Unsealed.key())?, now),
                 private_copies: Default::default(),
-                mover: Mover::new(config.healing.move_rate),
+                mover: Mover::new(config, volume.cluster),
                 lost_files: Default::default(),
                 activity: Default::default(),
                 quota: Default::default(),

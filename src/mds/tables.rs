@@ -43,6 +43,14 @@ pub enum Table {
     Chore = b'm',
     /// By rank: how many chores have it.
     Backlog = b'M',
+    /// By drive, time and object: cached copies, from the least recently read.
+    Cached = b'a',
+    /// By time and object: when staging ends.
+    Expiry = b'e',
+    /// By object and epoch: keys to delete from buckets.
+    Erasure = b'E',
+    /// By bucket: how much it holds.
+    BucketUsage = b'B',
     /// The policies that files were last reviewed under.
     Policies = b'P',
     /// By folder: those whose entries have yet to be reviewed.
@@ -88,6 +96,9 @@ impl Key {
             Table::Link,
             Table::Due,
             Table::Holding,
+            Table::Cached,
+            Table::Expiry,
+            Table::Erasure,
             Table::Chore,
             Table::Unsealed,
             Table::Intent,

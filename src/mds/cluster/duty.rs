@@ -67,6 +67,9 @@ impl Cluster {
             node.drives.retain(|&drive| drive != id);
             // No fence reaches the drive any more. By joining again, the node learns not to use it.
             node.link.as_ref().inspect(|link| link.connection().close());
+            if self.note_tiers() {
+                self.survey_other_tiers();
+            }
         }
     }
 
@@ -92,10 +95,10 @@ impl Cluster {
             changed = true;
             if is_given_up {
                 warn!("{} is out of service; its copies will be made anew", self.describe(id));
-                self.unsurveyed.insert(id);
             } else {
                 info!("{} serves again", self.describe(id));
             }
+            self.unsurveyed.insert(id);
             let duty = self.duty(id);
             self.set_duty(tables, id, if duty == Duty::Active { Duty::Filling } else { duty });
         }

@@ -6,7 +6,9 @@ use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::{Address, Cluster, Drive, DriveRecord, Duty, Node, NodeId};
-use crate::control::{DriveCondition, DriveUuid, Heartbeat, Join, JoinReply, JoiningDrive, Lease, Link};
+use crate::control::{
+    DriveCondition, DriveUuid, Heartbeat, Join, JoinReply, JoiningDrive, LEASE, Lease, Link,
+};
 use crate::layout::{ClusterId, DriveId, Epoch, ObjectId};
 use crate::mds::tables::{Table, Tables};
 
@@ -52,7 +54,10 @@ impl Cluster {
             NodeId(self.nodes.len() as u32 - 1)
         });
         let needs_survey = |old: Option<&Drive>| match old {
-            Some(old) => old.record.failure_domain != record.failure_domain,
+            Some(old) => {
+                (&old.record.failure_domain, &old.record.tier, &old.record.node)
+                    != (&record.failure_domain, &record.tier, &record.node)
+            }
             None => record.is_given_up || matches!(record.duty, Duty::Draining | Duty::Removed),
         };
         if needs_survey(self.drives.get(&id)) {
@@ -68,6 +73,7 @@ impl Cluster {
                 record,
                 node,
                 report: None,
+                outlook: Default::default(),
                 applied: Epoch::default(),
                 // Any intent of an earlier term may have been excused.
                 excused: self.term_start,
@@ -132,7 +138,9 @@ impl Cluster {
     }
 
     fn check(&self, store: (ClusterId, ObjectId), join: &Join, now: Instant) -> Result<(), String> {
-        if join.name.len().max(join.failure_domain.len()) > NODE_NAME_BYTES_MAX || join.drives.is_empty() {
+        if join.name.len().max(join.failure_domain.len()).max(join.tier.0.len()) > NODE_NAME_BYTES_MAX
+            || join.drives.is_empty()
+        {
             return Err(format!("a node needs a drive, and a name of at most {NODE_NAME_BYTES_MAX} bytes"));
         }
         if self.drives.len() + join.drives.len() > DRIVES_MAX {
@@ -181,9 +189,18 @@ impl Cluster {
                 drives.push(UNUSED);
                 continue;
             }
-            let (node, failure_domain) = (join.name.clone(), join.failure_domain.clone());
-            let record =
-                DriveRecord { id, uuid, node, path: drive.path.clone(), failure_domain, duty, is_given_up };
+            let (node, failure_domain, tier) =
+                (join.name.clone(), join.failure_domain.clone(), join.tier.clone());
+            let record = DriveRecord {
+                id,
+                uuid,
+                node,
+                path: drive.path.clone(),
+                failure_domain,
+                tier,
+                duty,
+                is_given_up,
+            };
             tables.put(&Table::Drive.key().number(id.0), &record);
             self.add_drive(record, now);
             drives.push(id);
@@ -192,6 +209,9 @@ impl Cluster {
             let reason =
                 "its drives were removed from the cluster. To use them again, empty their folders".into();
             return JoinReply::Refused { reason };
+        }
+        if self.note_tiers() {
+            self.survey_other_tiers();
         }
         let address = Address::new(join.address, peer.ip());
         info!(node = ?join.name, address = %address.direct, drives = drives.len(), "a data server joined");
@@ -225,6 +245,7 @@ impl Cluster {
             else {
                 continue;
             };
+            drive.outlook.promised_bytes = 0;
             if drive.report.replace(*report).map(|old| old.condition) != Some(report.condition) {
                 changed = true;
                 has_lost_a_drive |= report.condition == DriveCondition::Failed;
@@ -251,6 +272,16 @@ impl Cluster {
     pub(super) fn note_floor(&mut self, link: &Link, floor: Epoch) {
         if let Some(id) = self.node_on(link) {
             self.node_mut(id).floor = floor;
+        }
+    }
+
+    /// Ends the node's lease early, so that clients turn to other copies without waiting for it to run out.
+    pub(super) fn leave(&mut self, link: &Link, now: Instant) {
+        if let Some(id) = self.node_on(link) {
+            let node = self.node_mut(id);
+            info!(node = ?node.name, "a data server has stopped");
+            node.leased_at = now.checked_sub(2 * LEASE).unwrap_or(node.leased_at);
+            (node.link, node.address, node.serving_since, node.is_troubled) = (None, None, None, true);
         }
     }
 

@@ -6,11 +6,13 @@
 
 mod courier;
 mod duty;
+mod info;
 mod intents;
 mod join;
 mod placing;
 mod report;
 mod service;
+mod tiers;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
@@ -23,11 +25,13 @@ use tokio::time::Instant;
 
 pub use self::duty::Duty;
 pub use self::intents::Fence;
+use self::tiers::Outlook;
+pub use self::tiers::{Room, Zone};
 use super::error::FsError;
 use super::tables::{Table, Tables};
 use crate::chance::{HashSet, watch};
 use crate::control::{Advertised, DriveCondition, DriveReport, DriveUuid, HEARTBEAT_INTERVAL, LEASE, Link};
-use crate::layout::{DriveId, Epoch, Term};
+use crate::layout::{DriveId, Epoch, Term, Tier};
 use crate::xdr::xdr_struct;
 
 /// A node that has been silent for this long gets no new clients: a client caught in its first
@@ -47,6 +51,7 @@ xdr_struct! {
         node: String,
         path: String,
         failure_domain: String,
+        tier: Tier,
         duty: Duty,
         /// Its copies no longer count, and are made anew.
         is_given_up: bool,
@@ -76,6 +81,7 @@ struct Drive {
     node: NodeId,
     /// The last heartbeat's figures; `None` if the node runs without this drive or has not been heard.
     report: Option<DriveReport>,
+    outlook: Outlook,
     /// Every intent up to here is acknowledged.
     applied: Epoch,
     /// Intents up to here were taken to be in force unacknowledged, so a new lease waits for them.
@@ -154,6 +160,7 @@ pub struct Cluster {
     epoch: Epoch,
     /// Drives whose objects the mover has to rank afresh.
     unsurveyed: BTreeSet<DriveId>,
+    has_default_tier: bool,
     /// Pairs of nodes that cannot reach each other, and since when.
     broken_pairs: BTreeMap<(NodeId, NodeId), Instant>,
 }
@@ -169,11 +176,13 @@ impl Cluster {
             floor: watch::Sender::new(floor),
             epoch: term_start,
             unsurveyed: BTreeSet::new(),
+            has_default_tier: false,
             broken_pairs: BTreeMap::new(),
         };
         for record in tables.all(&Table::Drive.key())? {
             cluster.add_drive(record, now);
         }
+        cluster.note_tiers();
         Ok(cluster)
     }
 
@@ -195,6 +204,14 @@ impl Cluster {
 
     pub fn address(&self, node: NodeId) -> Option<Address> {
         self.nodes.get(node.0 as usize)?.address
+    }
+
+    /// Each node that has a drive, with its link and address while it is up.
+    pub fn members(&self, now: Instant) -> impl Iterator<Item = (&str, Option<(&Link, Address)>)> {
+        let members = self.nodes.iter().filter(|node| !node.drives.is_empty());
+        members.map(move |node| {
+            (&node.name[..], node.link.as_ref().zip(node.address).filter(|_| node.is_up(now)))
+        })
     }
 
     pub fn describe(&self, drive: DriveId) -> String {

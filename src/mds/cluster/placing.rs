@@ -6,9 +6,10 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tracing::warn;
 
-use super::{Cluster, NodeId, Reach};
+use super::{Cluster, NodeId, Reach, Zone};
 use crate::control::{DriveCondition, DriveReport, LEASE};
-use crate::layout::{Candidate, DriveId, FileId, ObjectId, Placement, SegmentIndex, place, scatter};
+use crate::layout::{Candidate, DriveId, FileId, Placement, SegmentIndex, place, scatter};
+use crate::mds::data::Object;
 use crate::mds::error::FsError;
 
 /// How long two nodes that could not reach each other share no chain and no move.
@@ -16,7 +17,7 @@ const BROKEN_PAIR_KEPT: Duration = Duration::from_secs(60);
 
 const HEADS_TRIED_MAX: u32 = 8;
 
-type Spot = (FileId, SegmentIndex);
+pub type Spot = (FileId, SegmentIndex);
 
 impl Cluster {
     fn pair(&self, one: DriveId, other: DriveId) -> Option<(NodeId, NodeId)> {
@@ -41,9 +42,9 @@ impl Cluster {
         true
     }
 
-    pub(super) fn broken_pairs(&self, now: Instant) -> impl Iterator<Item = (&str, &str)> {
+    pub(super) fn broken_pairs(&self, now: Instant) -> impl Iterator<Item = [NodeId; 2]> {
         let pairs = self.broken_pairs.iter().filter(move |&(_, &since)| now < since + BROKEN_PAIR_KEPT);
-        pairs.map(|(&(one, other), _)| (&self.node(one).name[..], &self.node(other).name[..]))
+        pairs.map(|(&pair, _)| pair.into())
     }
 
     pub fn are_connected(&self, one: DriveId, other: DriveId, now: Instant) -> bool {
@@ -66,21 +67,47 @@ impl Cluster {
         self.reach(drive, now) == Reach::Serving && self.keeps(drive) && !self.is_full(drive)
     }
 
-    /// A drive for one more copy.
+    /// A drive for one more durable copy. What its own tier cannot take goes to the default one.
     pub fn place(
         &self,
+        (wanted, beside): (&Placement, &[DriveId]),
+        spot: Spot,
+        wanted_bytes: u64,
+        now: Instant,
+    ) -> Result<DriveId, FsError> {
+        let zone = Zone::for_writing(&wanted.destination);
+        let within = |zone| self.place_within(zone, beside, spot, wanted_bytes, now);
+        match within(zone) {
+            Err(error) if zone != Zone::Default && !self.is_unsure(now) => {
+                within(Zone::Default).map_err(|other| if self.has_drives_in(zone) { error } else { other })
+            }
+            placed => placed,
+        }
+    }
+
+    fn place_within(
+        &self,
+        zone: Zone,
         beside: &[DriveId],
         spot: Spot,
         wanted_bytes: u64,
         now: Instant,
     ) -> Result<DriveId, FsError> {
-        let fitting = || self.serving_drives(now).filter(|(_, report)| self.fits(report.drive, beside, now));
+        let fits = |drive| self.lies_in(drive, zone) && self.fits(drive, beside, now);
+        let fitting = || self.serving_drives(now).filter(|(_, report)| fits(report.drive));
+        let candidate = |(node, DriveReport { drive, free_bytes, .. })| Candidate {
+            node,
+            drive,
+            free_bytes: free_bytes.saturating_add(self.drives[&drive].outlook.evictable_bytes),
+        };
         let candidates: Vec<_> = fitting()
             .filter(|(_, report)| report.condition == DriveCondition::Healthy)
-            .map(|(node, report)| Candidate { node, drive: report.drive, free_bytes: report.free_bytes })
+            .map(candidate)
             .collect();
         place(&candidates, spot, beside.len() as u64, wanted_bytes).ok_or_else(|| {
-            if fitting().next().is_some() && !self.is_unsure(now) { FsError::NoSpace } else { FsError::Wait }
+            let may_free =
+                self.is_unsure(now) || fitting().any(|(_, report)| self.has_evictable(report.drive));
+            if fitting().next().is_some() && !may_free { FsError::NoSpace } else { FsError::Wait }
         })
     }
 
@@ -120,7 +147,7 @@ impl Cluster {
         now: Instant,
     ) -> Result<Vec<DriveId>, FsError> {
         while chain.len() < wanted.copies as usize {
-            match self.place(&chain, spot, wanted_bytes, now) {
+            match self.place((wanted, &chain), spot, wanted_bytes, now) {
                 Ok(drive) => chain.push(drive),
                 Err(error) if chain.len() < wanted.min_copies as usize || self.is_unsure(now) => {
                     return Err(error);
@@ -134,10 +161,8 @@ impl Cluster {
     /// Up to `copies` of these that can pass writes on to each other. Those that are to stay, and that reach most others, come first.
     pub fn chain_among(&self, mut drives: Vec<DriveId>, copies: u32, now: Instant) -> Vec<DriveId> {
         let node_of = |drive| self.drives.get(&drive).map(|drive| drive.node);
-        let breaks = |drive| {
-            let pairs = self.broken_pairs.iter().filter(|&(_, &since)| now < since + BROKEN_PAIR_KEPT);
-            pairs.filter(|&(&(one, other), _)| [Some(one), Some(other)].contains(&node_of(drive))).count()
-        };
+        let breaks =
+            |drive| self.broken_pairs(now).filter(|pair| pair.map(Some).contains(&node_of(drive))).count();
         drives.sort_by_key(|&drive| (!self.keeps(drive), breaks(drive)));
         let mut chain = Vec::new();
         for drive in drives {
@@ -151,25 +176,32 @@ impl Cluster {
         chain
     }
 
-    /// For reading a hole.
-    pub fn any_drive(&self, spot: Spot, now: Instant) -> Result<DriveId, FsError> {
+    /// For reading what no drive holds: a hole, or a remote copy. It lies in `zone` if one there serves.
+    pub fn any_drive(&self, zone: Zone, spot: Spot, now: Instant) -> Result<DriveId, FsError> {
         let candidate =
             |(node, report): (_, DriveReport)| Candidate { node, drive: report.drive, free_bytes: 0 };
-        place(&self.serving_drives(now).map(candidate).collect::<Vec<_>>(), spot, 0, 0).ok_or(FsError::Wait)
+        let within = |zone| {
+            let drives = self.serving_drives(now).filter(|(_, report)| self.lies_in(report.drive, zone));
+            place(&drives.map(candidate).collect::<Vec<_>>(), spot, 0, 0)
+        };
+        within(zone).or_else(|| within(Zone::Anywhere)).ok_or(FsError::Wait)
     }
 
-    /// A client's own node first, and the rest in an order that differs between clients and objects.
-    pub fn sort_for_reader(&self, drives: &mut [DriveId], object: ObjectId, client: Option<IpAddr>) {
+    pub fn is_local(&self, drive: DriveId, client: IpAddr) -> bool {
+        let networks = self.drives.get(&drive).map_or(&[][..], |drive| &self.node(drive.node).local_clients);
+        networks.iter().any(|network| network.contains(&client))
+    }
+
+    /// A client's own node first, then cached copies, each in an order that differs between clients and objects.
+    pub fn sort_for_reader(&self, drives: &mut [DriveId], object: &Object, client: Option<IpAddr>) {
         let number = client.map_or(0, |client| match client {
             IpAddr::V4(address) => address.to_bits().into(),
             IpAddr::V6(address) => address.to_bits() as u64,
         });
-        drives.sort_by_key(|drive| {
-            let networks =
-                self.drives.get(drive).map_or(&[][..], |drive| &self.node(drive.node).local_clients);
-            let is_local =
-                client.is_some_and(|client| networks.iter().any(|network| network.contains(&client)));
-            (!is_local, scatter(object.0 ^ scatter(number ^ scatter(drive.0.into()))))
+        drives.sort_by_key(|&drive| {
+            let is_local = client.is_some_and(|client| self.is_local(drive, client));
+            let is_durable = object.replica(drive).is_some_and(|replica| replica.is_durable());
+            (!is_local, is_durable, scatter(object.id.0 ^ scatter(number ^ scatter(drive.0.into()))))
         });
     }
 }

@@ -1,30 +1,29 @@
-//! The answers to `fanfs status` and `fanfs info`.
+//! The report for `status`.
 
-use super::{Drive, Duty, Node};
+use std::collections::BTreeSet;
+
+use super::{Drive, Duty, Node, Zone};
 use crate::control::DriveCondition;
 use crate::control::reports::{
-    CopyReport, DriveState, DriveStatus, Health, InfoReport, NodeReport, NodeState, SegmentReport,
-    StatusReport,
+    BucketReport, DriveState, DriveStatus, Health, NodeReport, NodeState, StatusReport,
 };
-use crate::layout::{FileId, NamespacePath};
+use crate::layout::{Destination, FileId, ObjectId};
 use crate::mds::MetadataServer;
 use crate::mds::core::Core;
-use crate::mds::data::Standing;
 use crate::mds::error::FsError;
-use crate::mds::namespace::Body;
+use crate::mds::mover::{Chore, OBJECTS_PER_TURN, Rank};
+use crate::mds::namespace::{Inode, inode_key};
+use crate::mds::tables::Tables;
+use crate::mds::volume::ROOT;
+
+const UNDRAINED_FILES_MAX: usize = 100;
 
 impl MetadataServer {
     pub(in crate::mds) async fn answer_status(&self) -> Result<StatusReport, FsError> {
         self.await_lost_files().await;
-        self.transact(Core::status).0
-    }
-
-    pub(in crate::mds) async fn info(&self, path: &[u8]) -> Result<InfoReport, FsError> {
-        let path = NamespacePath::parse(path).ok_or(FsError::BadName)?;
-        let file = self.durably(|core| core.tables.resolve(path.names())?.ok_or(FsError::NotFound)).await?;
-        // An admin wants to see where a file lies most of all when a server of it is down.
-        let _ = self.refresh(file).await;
-        self.durably(|core| core.info(file)).await
+        let report =
+            |core: &mut Core| Ok(StatusReport { undrained_files: core.undrained_files()?, ..core.status()? });
+        self.transact(report).0
     }
 }
 
@@ -49,10 +48,11 @@ impl Core {
     fn node_reports(&mut self) -> Result<Vec<NodeReport>, FsError> {
         let mut reports = Vec::new();
         for node in self.cluster.nodes.iter().filter(|node| !node.drives.is_empty()) {
-            let mut drives = Vec::new();
+            let (mut drives, mut cached_bytes) = (Vec::new(), 0);
             for &id in &node.drives {
-                let used_bytes = self.tables.drive_usage(id)?.bytes;
-                drives.push(self.drive_status(self.cluster.drive(id)?, node, used_bytes));
+                let usage = self.tables.drive_usage(id)?;
+                cached_bytes += usage.cached_bytes;
+                drives.push(self.drive_status(self.cluster.drive(id)?, node, usage.bytes));
             }
             reports.push(NodeReport {
                 name: node.name.clone(),
@@ -62,6 +62,8 @@ impl Core {
                     false => NodeState::Down,
                 },
                 failure_domain: self.cluster.drive(node.drives[0])?.record.failure_domain.clone(),
+                tier: self.cluster.drive(node.drives[0])?.record.tier.0.clone(),
+                cached_bytes,
                 address: node.address.map(|address| address.direct.to_string()),
                 used_bytes: drives.iter().map(|drive| drive.used_bytes).sum(),
                 drives,
@@ -84,12 +86,12 @@ impl Core {
             }
             for DriveStatus { path, state, used_bytes, .. } in drives {
                 let trouble = match state {
-                    DriveState::Full => "is full",
+                    DriveState::Full => "is full. Free space or add a drive",
                     DriveState::Failed => {
                         "has failed; see that node's log, then restart the node or `fanfs remove` the drive"
                     }
                     DriveState::Absent if *used_bytes > 0 => {
-                        "holds data but is not in the node's configuration"
+                        "holds data but is not in the node's configuration. Put it back in `drives`, or `fanfs remove` it"
                     }
                     DriveState::Up | DriveState::Absent => continue,
                 };
@@ -99,7 +101,10 @@ impl Core {
         }
         let segments = self.tables.backlog()?;
         if segments.lost > 0 {
-            warnings.push(format!("{} segments have no good copy within reach.", segments.lost));
+            warnings.push(format!(
+                "{} segments have no good copy within reach. Bring their drives back, or restore the files.",
+                segments.lost
+            ));
         }
         if segments.short_of_copies > 0 {
             let count = segments.short_of_copies;
@@ -108,17 +113,24 @@ impl Core {
             ));
         }
         degraded |= segments.lost + segments.short_of_copies > 0 || self.is_surveying();
-        for (one, other) in self.cluster.broken_pairs(self.now) {
-            warnings.push(format!("Nodes {one:?} and {other:?} cannot reach each other's NFS ports."));
+        for pair in self.cluster.broken_pairs(self.now) {
+            let [one, other] = pair.map(|node| &self.cluster.node(node).name);
+            warnings.push(format!(
+                "Nodes {one:?} and {other:?} cannot reach each other's NFS ports. Open those between them."
+            ));
         }
+        let buckets = self.bucket_reports()?;
+        warnings.extend(self.tier_warnings(&buckets));
         if self.tables.restored()?.is_some_and(|restored| !restored.is_checked) {
             warnings.push("The store was restored. Older data is neither healed nor moved until `fanfs fsck` has seen every drive.".into());
         }
         if self.tables.check_room().is_err() {
-            warnings.push("The metadata disk is full: nothing new can be created.".to_owned());
+            warnings
+                .push("The metadata disk is full: nothing new can be created. Free space on it.".to_owned());
         }
         if nodes.is_empty() {
-            warnings.push("No data server has joined yet.".to_owned());
+            warnings
+                .push("No data server has joined yet. Start one whose `join` names this server.".to_owned());
         }
         let health = match self.cluster.serving_drives(self.now).next() {
             None => Health::Down,
@@ -137,41 +149,84 @@ impl Core {
             metadata_servers: Vec::new(),
             lost_files: if segments.lost > 0 { self.lost_files.names.clone() } else { Vec::new() },
             segments,
+            undrained_bytes: self.tables.tally(Rank::Undrained)?.bytes,
+            undrained_files: Vec::new(),
+            buckets,
         })
     }
 
-    fn info(&mut self, file: FileId) -> Result<InfoReport, FsError> {
-        let inode = self.tables.inode(file)?;
-        let kind = match inode.body {
-            Body::File(_) => "file",
-            Body::Folder(_) => "folder",
-            Body::Symlink(_) => "symlink",
-            _ => "special",
-        };
-        let mut report =
-            InfoReport { kind: kind.to_owned(), size: inode.size(), stripe: None, segments: Vec::new() };
-        let Body::File(body) = &inode.body else { return Ok(report) };
-        report.stripe = Some(body.stripe.bytes());
-        for segment in self.tables.segments(&inode)? {
-            let range = body.stripe.range(segment.index);
-            let current = segment.object.drives(Standing::Current).into_iter();
-            let drives = current
-                .filter(|&drive| self.cluster.counts(drive))
-                .filter_map(|it| self.cluster.drives.get(&it));
-            let copies = drives.map(|Drive { record, .. }| CopyReport {
-                node: Some(record.node.clone()),
-                tier: "default".to_owned(),
-                drive: record.path.clone(),
-            });
-            if range.start < body.size {
-                report.segments.push(SegmentReport {
-                    offset: range.start,
-                    length: range.end.min(body.size) - range.start,
-                    sealed: segment.object.is_sealed(),
-                    copies: copies.collect(),
-                });
+    fn bucket_reports(&mut self) -> Result<Vec<BucketReport>, FsError> {
+        let used = self.tables.bucket_usages()?;
+        let empty = self.mover.remotes.buckets.keys().filter(|&name| used.iter().all(|it| it.name != *name));
+        let empty = empty.map(|name| BucketReport { name: name.0.clone(), ..BucketReport::default() });
+        let used = used.iter().map(|it| BucketReport {
+            name: it.name.0.clone(),
+            used_bytes: it.bytes,
+            segments: it.objects,
+        });
+        Ok(used.chain(empty).collect())
+    }
+
+    /// The rules that cannot be met, and why.
+    fn tier_warnings(&self, buckets: &[BucketReport]) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for (number, rule) in (1..).zip(self.policy.rules()) {
+            let durable =
+                if let Some(Destination::Drives(tier)) = &rule.destination { Some(tier) } else { None };
+            let missing = durable.into_iter().chain(&rule.cache).filter(|tier| !tier.is_default());
+            for tier in missing.filter(|tier| !self.cluster.has_drives_in(Zone::Tier(tier))) {
+                warnings.push(format!(
+                    "Rule {number} cannot be met: no node has the tier {tier}. Set `ds.tier` on one."
+                ));
             }
         }
-        Ok(report)
+        let remotes = &self.mover.remotes;
+        for BucketReport { name, .. } in
+            buckets.iter().filter(|it| remotes.buckets.keys().all(|name| name.0 != it.name))
+        {
+            warnings
+                .push(format!("Bucket {name:?} holds data but is not in the configuration. Put it back."));
+        }
+        for (site, reason) in remotes.troubles(self.now) {
+            warnings.push(format!(
+                "The data servers cannot use {site}: {reason:?}. Its files wait until they can."
+            ));
+        }
+        for (obstacle, count) in &self.mover.obstacles {
+            warnings.push(format!(
+                "{count} segments cannot be placed as policy asks: {obstacle}. `fanfs info` shows a file's."
+            ));
+        }
+        warnings
+    }
+
+    fn undrained_files(&mut self) -> Result<Vec<String>, FsError> {
+        let first = Chore { rank: Rank::Undrained, object: ObjectId::default() };
+        let mut files = BTreeSet::new();
+        for chore in self.tables.chores(Some(first), 4 * OBJECTS_PER_TURN)? {
+            let object =
+                if chore.rank == Rank::Undrained { self.tables.object(chore.object)? } else { break };
+            files.extend(object.map(|object| object.home.file));
+        }
+        let mut paths = Vec::new();
+        for file in files.into_iter().take(UNDRAINED_FILES_MAX) {
+            paths.extend(self.tables.path_of(file)?.map(|path| String::from_utf8_lossy(&path).into_owned()));
+        }
+        Ok(paths)
+    }
+}
+
+impl Tables {
+    /// `None` if it has no name.
+    fn path_of(&mut self, mut file: FileId) -> Result<Option<Vec<u8>>, FsError> {
+        let mut names = Vec::new();
+        while file != ROOT {
+            let Some(home) = self.get::<Inode>(&inode_key(file))?.and_then(|inode| inode.home) else {
+                return Ok(None);
+            };
+            names.push(home.name);
+            file = home.folder;
+        }
+        Ok(Some(names.iter().rev().flat_map(|name| [&b"/"[..], name].concat()).collect()))
     }
 }

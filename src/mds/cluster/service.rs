@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use crate::control::{
-    Complaint, Handler, Heartbeat, Join, JoinReply, Lease, Link, Locate, Procedure, RaiseFloor,
+    Complaint, Describe, Handler, Heartbeat, Join, JoinReply, Lease, Link, Locate, Procedure, RaiseFloor,
+    RemoteTrouble,
 };
 use crate::layout::Epoch;
 use crate::mds::MetadataServer;
@@ -26,11 +27,31 @@ impl Handler for MetadataServer {
         Ok(match procedure {
             Procedure::Join => Encoder::of(&self.join(arguments.get()?, link).await?),
             Procedure::Heartbeat => Encoder::of(&self.heartbeat(&arguments.get()?, &link)),
+            Procedure::Leave => {
+                let core = &mut *self.lock();
+                core.cluster.leave(&link, core.now);
+                core.note_progress();
+                Encoder::default()
+            }
             Procedure::FindEnd => Encoder::of(&self.find_end(&arguments.get()?).await),
             Procedure::Locate => Encoder::of(&self.locate(arguments.get()?, &link)),
             Procedure::Complaint => {
                 let complaint = arguments.get()?;
                 self.durably(|core| core.hear(complaint)).await.map_err(|_| Rejection::SystemError)?;
+                Encoder::default()
+            }
+            Procedure::Describe => {
+                let Describe(id) = arguments.get()?;
+                let copy = self.transact(|core| {
+                    Ok::<_, FsError>(core.tables.object(id)?.and_then(|it| core.remote_copy(&it)))
+                });
+                Encoder::of(&copy.0.map_err(|_| Rejection::SystemError)?)
+            }
+            Procedure::RemoteTrouble => {
+                let RemoteTrouble { object, fault } = arguments.get()?;
+                self.durably(|core| core.note_remote_fault(object, &fault))
+                    .await
+                    .map_err(|_| Rejection::SystemError)?;
                 Encoder::default()
             }
             Procedure::Query => Encoder::of(&self.query(arguments.get()?, &link).await),

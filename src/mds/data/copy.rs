@@ -120,6 +120,9 @@ impl Core {
             fences.extend(self.share_piece(rest, &piece)?);
             rest = rest.after(piece.length);
         }
+        let mut inode = self.tables.inode(transfer.target)?;
+        self.note_file_changed(&mut inode)?;
+        self.tables.put_inode(&inode);
         Ok((length, fences))
     }
 
@@ -202,7 +205,7 @@ impl MetadataServer {
         // The target first: if the two are one segment, opening it can change its object.
         let (to, from) = self
             .durably(|core| {
-                let to = core.grant_at(target, target_offset, Access::Write { as_root })?;
+                let to = core.grant_at(target, target_offset, Access::write(as_root))?;
                 Ok((to, core.grant_at(source, source_offset, Access::READ)?))
             })
             .await?;

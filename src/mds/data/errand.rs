@@ -21,7 +21,7 @@ impl Core {
 }
 
 impl MetadataServer {
-    pub(super) fn position(&self, handle: DataHandle, offset: u64) -> Position {
+    pub(in crate::mds) fn position(&self, handle: DataHandle, offset: u64) -> Position {
         let handle = DataHandle { rights: handle.rights | Rights::PROXY, ..handle };
         Position { handle: handle.sign(&self.data_key), offset }
     }
@@ -31,30 +31,44 @@ impl MetadataServer {
     /// There is no timeout: a pull that was given up could land on later writes. The call ends with the
     /// link at the latest, and the node then finishes its errands before it serves again.
     pub(super) async fn send(&self, handles: &[DataHandle], errand: &Errand) -> Result<Outcome, FsError> {
-        let (first, last) = handles.first().zip(handles.last()).ok_or(FsError::Io)?;
+        let first = handles.first().ok_or(FsError::Io)?;
         let permit = self.proxy.errands.acquire().await;
         let link = self.transact(|core| core.cluster.link_to(first.drive, core.now)).0?;
-        let outcome = link.call(errand).await;
+        let outcome = link.call(errand).await.map_err(|_| FsError::Wait)?;
         drop(permit);
+        self.heed(handles, outcome).await
+    }
+
+    /// Acts on what went wrong in an errand.
+    pub(in crate::mds) async fn heed(
+        &self,
+        handles: &[DataHandle],
+        outcome: Outcome,
+    ) -> Result<Outcome, FsError> {
+        let (first, last) = handles.first().zip(handles.last()).ok_or(FsError::Io)?;
         match outcome {
-            Ok(Outcome::Again) | Err(_) => {}
-            Ok(Outcome::Unreachable) => {
+            Outcome::Again => {}
+            Outcome::Unreachable => {
                 let core = &mut *self.lock();
                 core.cluster.note_unreachable(first.drive, last.drive, core.now);
             }
-            Ok(Outcome::Damaged) => {
+            Outcome::Damaged => {
                 for (object, drive) in
                     handles.iter().filter_map(|handle| Some((handle.object?, handle.drive)))
                 {
                     Box::pin(self.verify(object, drive, None)).await?;
                 }
             }
-            Ok(Outcome::Full) => return Err(FsError::NoSpace),
-            Ok(Outcome::Failed { reason }) => {
-                error!(peer = %link.connection().peer(), "cannot seek, allocate or copy: {reason:?}");
+            Outcome::Full if self.lock().cluster.has_evictable(first.drive) => {}
+            Outcome::Full => return Err(FsError::NoSpace),
+            Outcome::Failed { reason } => {
+                error!(
+                    "cannot seek, allocate or copy on {}: {reason:?}",
+                    self.lock().cluster.describe(first.drive)
+                );
                 return Err(FsError::Io);
             }
-            Ok(outcome @ (Outcome::Found(_) | Outcome::Stored(_))) => return Ok(outcome),
+            Outcome::Found(_) | Outcome::Stored(_) => return Ok(outcome),
         }
         Err(FsError::Wait)
     }

@@ -2,22 +2,30 @@
 
 use std::net::IpAddr;
 
-use super::{Object, Phase};
+use super::{Object, Phase, Segment};
 use crate::layout::{DataHandle, DriveId, FILE_SIZE_MAX, Followers, Rights, SegmentIndex};
-use crate::mds::cluster::{Address, NodeId};
+use crate::mds::cluster::{Address, NodeId, Zone};
 use crate::mds::core::Core;
 use crate::mds::error::FsError;
 use crate::mds::namespace::Inode;
 
+/// An object may be staged on hundreds of nodes. A reader whose mirrors all fail asks again.
+const MIRRORS_MAX: usize = 6;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     Read { client: Option<IpAddr> },
-    Write { as_root: bool },
+    Write { as_root: bool, client: Option<IpAddr> },
 }
 
 impl Access {
     /// By a server, which is near no copy.
     pub const READ: Self = Self::Read { client: None };
+
+    /// For a client, by a server.
+    pub fn write(as_root: bool) -> Self {
+        Self::Write { as_root, client: None }
+    }
 
     pub fn writes(self) -> bool {
         matches!(self, Self::Write { .. })
@@ -59,25 +67,35 @@ impl Core {
         let mut rights = Rights::empty();
         let (object, drives) = match (access, segment) {
             (Access::Write { .. }, _) if offset >= FILE_SIZE_MAX => return Err(FsError::TooLarge),
-            (Access::Write { as_root }, segment) => {
+            (Access::Write { as_root, client }, segment) => {
                 let reservation = segment.as_ref().map_or(0, |segment| segment.object.reservation());
                 rights = Rights::WRITE;
                 rights.set(Rights::RESERVED, offset - stripe.range(index).start < reservation);
                 let object =
-                    self.open_segment(&mut inode, index, segment, rights.contains(Rights::RESERVED))?;
+                    self.open_segment(&mut inode, index, segment, client, rights.contains(Rights::RESERVED))?;
                 self.activities.note_writer(inode.id, as_root);
                 self.activities.note_written(inode.id, self.now);
                 let chain = object.drives_where(|_| true);
                 (Some(object), chain)
             }
-            (Access::Read { client }, Some(segment)) => {
-                let drives = self.copies_to_read(&segment.object, client)?;
-                (Some(segment.object), drives)
+            (Access::Read { client }, Some(Segment { mut object, .. })) => {
+                let mut drives = self.copies_to_read(&object, client);
+                if drives.is_empty() && !self.may_read_remote(&object) {
+                    return self.recover(object);
+                } else if drives.is_empty() {
+                    rights = Rights::REMOTE;
+                    drives.push(self.open_window(&mut object)?);
+                }
+                (Some(object), drives)
             }
-            (Access::Read { .. }, None) => (None, vec![self.cluster.any_drive((inode.id, index), self.now)?]),
+            (Access::Read { .. }, None) => {
+                (None, vec![self.cluster.any_drive(Zone::Default, (inode.id, index), self.now)?])
+            }
         };
         let body = inode.file()?;
-        let reaches_end = object.as_ref().is_some_and(|object| object.length >= body.size);
+        // A window is not told when the file outgrows the object, and stores nothing.
+        let stored = object.as_ref().filter(|_| !rights.contains(Rights::REMOTE));
+        let reaches_end = stored.is_some_and(|object| object.length >= body.size);
         rights.set(Rights::ENDS_FILE, index == SegmentIndex::FIRST && !body.outgrown && reaches_end);
         let routes = drives.iter().enumerate().map(|(position, &drive)| {
             let (node, address) = self.cluster.server_of(drive, self.now)?;
@@ -90,21 +108,21 @@ impl Core {
                 followers: Followers::new(drives[position + 1..].iter().copied().filter(|_| access.writes())),
                 epoch: self.cluster.epoch(),
                 rights,
-                stored_length: object.as_ref().map_or(0, |object| object.target(drive).stored_length),
+                stored_length: stored.map_or(0, |object| object.target(drive).stored_length),
             };
             Ok(Route { handle, node, address })
         });
         routes.collect::<Result<_, _>>().map(Grant)
     }
 
-    fn copies_to_read(&mut self, object: &Object, client: Option<IpAddr>) -> Result<Vec<DriveId>, FsError> {
+    fn copies_to_read(&self, object: &Object, client: Option<IpAddr>) -> Vec<DriveId> {
         let mut drives = self.serving_copies(object);
         match object.phase {
-            _ if drives.is_empty() => return self.recover(object.clone()),
             // Writes in flight reach the copies at different times, and a reader must not go back.
             Phase::Open => drives.truncate(1),
-            Phase::Sealing | Phase::Sealed => self.cluster.sort_for_reader(&mut drives, object.id, client),
+            Phase::Sealing | Phase::Sealed => self.cluster.sort_for_reader(&mut drives, object, client),
         }
-        Ok(drives)
+        drives.truncate(MIRRORS_MAX);
+        drives
     }
 }

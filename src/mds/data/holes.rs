@@ -155,8 +155,7 @@ impl MetadataServer {
         let mut offset = range.start;
         while offset < range.end {
             let attempt = || async move {
-                let grant =
-                    self.durably(|core| core.grant_at(file, offset, Access::Write { as_root })).await?;
+                let grant = self.durably(|core| core.grant_at(file, offset, Access::write(as_root))).await?;
                 let head = grant.first().handle;
                 let length = head.range().end.min(range.end) - offset;
                 self.on_every_copy(&grant, |handle| self.set_aside(handle, offset, length)).await?;

@@ -22,14 +22,16 @@ mod seal;
 mod segment;
 mod share;
 mod unshare;
+mod wishes;
 mod writing;
 
 pub use activity::Activities;
 pub use copy::Transfer;
 pub use grant::{Access, Grant, Route};
-pub use ledger::object_key;
+pub use ledger::{Cached, Expiry, object_key};
 pub use object::{Answer, Home, Object, Phase, Replica, Standing};
 pub use proxy::Proxy;
 pub use remote::{Remote, Site};
 pub use segment::{Segment, SegmentRow, segment_key};
 pub use unshare::PrivateCopies;
+pub use wishes::{Cause, Place, Wish};

@@ -3,7 +3,7 @@
 //! Every current copy holds all that was acknowledged. A copy that stops being current is fenced, and the
 //! object does not change until that fence is in force. So no handle ever reads stale bytes.
 
-use super::Remote;
+use super::{Remote, Wish};
 use crate::control::{Contents, Digest, ObjectRef};
 use crate::layout::{
     DataHandle, DriveId, Epoch, FileId, Followers, ObjectId, Placement, Rights, SegmentIndex, Stripe,
@@ -53,6 +53,8 @@ xdr_struct! {
         pub stored_length: u64,
         /// That drive's last stamp that the file's times reflect.
         pub written_at: Timestamp,
+        /// For a copy that may be evicted: about when it was last read.
+        pub cached: Option<Timestamp>,
     }
 
     /// The segment that an object was made for. It may have let go of one that was shared.
@@ -84,6 +86,9 @@ xdr_struct! {
         pub replicas: List<Replica, { usize::MAX }>,
         /// A copy outside the drives. While it has one, it never changes.
         pub remote: Option<Remote>,
+        pub wishes: List<Wish, { usize::MAX }>,
+        /// It was written to its writer's node alone, and has not been where policy wants it since.
+        pub is_undrained: bool,
         /// What must be in force before it changes or its file outgrows it. At most one for a drive.
         pub fences: List<Fence, { usize::MAX }>,
         /// Where the mover's index lists it.
@@ -93,7 +98,18 @@ xdr_struct! {
 
 impl Replica {
     pub fn new(drive: DriveId, standing: Standing) -> Self {
-        Self { drive, standing, answer: Answer::Judged, stored_length: 0, written_at: Timestamp::default() }
+        Self {
+            drive,
+            standing,
+            answer: Answer::Judged,
+            stored_length: 0,
+            written_at: Timestamp::default(),
+            cached: None,
+        }
+    }
+
+    pub fn is_durable(&self) -> bool {
+        self.cached.is_none()
     }
 
     pub fn is_confirmed(&self) -> bool {
@@ -123,13 +139,23 @@ impl Object {
         self.references > 1
     }
 
+    /// Then a change goes to a private copy.
+    pub fn is_frozen(&self) -> bool {
+        self.was_shared || self.remote.is_some()
+    }
+
+    /// What decides between drives that would do equally well.
+    pub fn spot(&self) -> (FileId, SegmentIndex) {
+        (self.home.file, self.home.segment)
+    }
+
     pub fn is_unchanged_since(&self, earlier: &Self) -> bool {
         (self.id, self.phase, self.epoch) == (earlier.id, earlier.phase, earlier.epoch)
     }
 
     /// How much of its start may be written even if a drive is full.
     pub fn reservation(&self) -> u64 {
-        if !self.was_shared && self.allocated_bytes >= self.length { self.reserved_length } else { 0 }
+        if !self.is_frozen() && self.allocated_bytes >= self.length { self.reserved_length } else { 0 }
     }
 
     pub fn equals(&self, contents: &Contents) -> bool {
@@ -150,6 +176,10 @@ impl Object {
 
     pub fn drives(&self, standing: Standing) -> Vec<DriveId> {
         self.drives_where(|replica| replica.standing == standing)
+    }
+
+    pub fn durable_drives(&self) -> Vec<DriveId> {
+        self.drives_where(|replica| replica.standing == Standing::Current && replica.is_durable())
     }
 
     pub fn target(&self, drive: DriveId) -> ObjectRef {

@@ -77,9 +77,12 @@ impl MetadataServer {
             }
             match reply {
                 Some(Reply(Ok(results))) => return Ok(results),
+                // The next grant knows whether eviction will make room.
+                Some(Reply(Err(nfs3::Status::NoSpc)))
+                    if granted.drives().any(|it| self.lock().cluster.has_evictable(it)) => {}
                 Some(Reply(Err(nfs3::Status::NoSpc))) => return Err(FsError::NoSpace),
                 Some(Reply(Err(nfs3::Status::Io))) => self.investigate(file, offset, 1).await,
-                Some(Reply(Err(nfs3::Status::Stale))) | None => {}
+                Some(Reply(Err(nfs3::Status::Stale | nfs3::Status::Jukebox))) | None => {}
                 Some(Reply(Err(_))) => return Err(FsError::Io),
             }
             if !patience.wait().await {
@@ -122,7 +125,7 @@ impl MetadataServer {
                 WriteArgs { handle, offset, count: data.len() as u32, stable: Stability::FileSync, data }
             };
             let written: WriteOk = self
-                .forward((file, offset, Access::Write { as_root }), &is_cut_off, Procedure::Write, arguments)
+                .forward((file, offset, Access::write(as_root)), &is_cut_off, Procedure::Write, arguments)
                 .await?;
             let count = written.count as usize;
             if written.committed == Stability::Unstable || !(1..=data.len()).contains(&count) {

@@ -41,7 +41,7 @@ impl Core {
     fn demote(&mut self, object: &mut Object, drive: DriveId, standing: Standing) {
         self.fence_copy(object, drive, Action::Release);
         if let Some(replica) = object.replica_mut(drive) {
-            (replica.standing, replica.answer) = (standing, Answer::Judged);
+            (replica.standing, replica.answer, replica.cached) = (standing, Answer::Judged, None);
         }
     }
 
@@ -49,12 +49,17 @@ impl Core {
     pub fn discard(&mut self, mut object: Object) -> Result<Vec<Fence>, FsError> {
         let drives = object.drives_where(|_| true);
         self.drop_copies(&mut object, &drives);
+        self.forget_remote(&mut object);
         self.forget_object(object.id)?;
         Ok(object.fences.0)
     }
 
     /// Compares a copy's final contents with those of its sealed object.
     pub(super) fn judge(&mut self, object: &mut Object, drive: DriveId, contents: Contents) {
+        // Imported bytes are first summed by the first drive to fetch them.
+        if object.digest.is_none() && object.length == contents.length {
+            object.digest = contents.digest;
+        }
         let (is_equal, id) = (object.equals(&contents), object.id);
         let is_alone = !object.replicas.iter().any(|other| other.drive != drive && other.is_confirmed());
         let Some(replica) = object.replica_mut(drive) else { return };
@@ -93,7 +98,7 @@ impl Core {
         }
         let (inode, copy) = (object.home.file.0, self.cluster.describe(drive));
         match object.drives_where(|replica| replica.has_acknowledged_bytes()).len() {
-            0 => {
+            0 if object.sound_site().is_none() => {
                 error!(inode, object = %id, "data is lost: the last copy, on {copy}, is missing or damaged");
                 self.reach_into(&object)?;
             }
@@ -178,10 +183,10 @@ impl Core {
     /// For an object that cannot be used as it is: sets going whatever helps, and says if waiting is of use.
     /// The caller's copies of the object and its inode are out of date afterwards.
     pub fn recover<T>(&mut self, object: Object) -> Result<T, FsError> {
-        if self.is_lost(&object) {
+        let reaches = self.reaches(&object);
+        if reaches.iter().all(|&reach| reach == Reach::Failed) {
             return Err(FsError::Io);
         }
-        let reaches = self.reaches(&object);
         match object.phase {
             Phase::Open
                 if reaches.contains(&Reach::Serving) && reaches.iter().any(|reach| reach.is_gone()) =>

@@ -63,7 +63,7 @@ impl Core {
             body.outgrown &= size > 0;
         }
         inode.file_mut()?.size = size;
-        Ok(fences)
+        self.note_file_changed(inode).map(|()| fences)
     }
 
     /// Deletes an inode that has lost its last name, or keeps it as an orphan while it may be open.

@@ -152,10 +152,11 @@ impl Core {
             heard.into_iter().for_each(|(drive, contents)| self.judge(&mut object, drive, contents));
             self.put_owned(&mut inode, &mut object)?;
         }
-        self.tables.put_inode(&inode);
         if inode.file()?.unsealed_segments == 0 {
             self.activities.end(inode.id);
+            self.note_file_changed(&mut inode)?;
         }
+        self.tables.put_inode(&inode);
         self.note_progress();
         Ok(())
     }

@@ -116,7 +116,7 @@ impl Core {
         body.segment_limit = body.segment_limit.max(index.0 + 1);
         object.references += 1;
         object.was_shared |= object.is_shared();
-        object.wanted = object.wanted.for_both(&body.placement);
+        object.want(&body.placement);
         self.tables
             .put(&segment_key(inode.id, index), &SegmentRow { file: inode.id, index, object: object.id });
         self.put_object(object)?;

@@ -16,7 +16,7 @@ use crate::mds::namespace::Inode;
 impl Core {
     /// The segment's object, if it may be changed. That can take a copy, and so a wait.
     pub(super) fn own(&mut self, inode: &Inode, segment: Segment) -> Result<Object, FsError> {
-        if segment.object.was_shared {
+        if segment.object.is_frozen() {
             return self.begin_private_copy(inode, segment).and(Err(FsError::Wait));
         }
         Ok(segment.object)
@@ -52,6 +52,7 @@ impl Core {
         for drive in object.drives(Standing::Current) {
             self.fence_copy(&mut object, drive, Action::Release);
         }
+        self.fence_window(&mut object);
         self.put_object(&mut object).map(|_| object.fences.0)
     }
 }

@@ -1,4 +1,4 @@
-//! Giving a segment a private copy of its shared object.
+//! Giving a segment a private copy of an object that is shared or has a remote copy.
 //!
 //! The copy is made in the background, on the same drives if they will do. It is recorded first, as an object
 //! without references, which the mover deletes after a crash. Once it is durable, one commit moves the
@@ -16,6 +16,7 @@ use super::{Object, Phase, Replica, Segment, Standing};
 use crate::chance::HashMap;
 use crate::layout::{FileId, SegmentIndex};
 use crate::mds::MetadataServer;
+use crate::mds::cluster::Zone;
 use crate::mds::core::Core;
 use crate::mds::error::FsError;
 use crate::mds::namespace::Inode;
@@ -57,11 +58,14 @@ impl Core {
             _ => return Ok(()),
         }
         let mut drives = self.serving_copies(&original);
-        if drives.is_empty() {
+        if drives.is_empty() && !self.may_read_remote(&original) {
             return self.recover(original);
         }
         let wanted = &inode.file()?.placement;
-        drives.retain(|&drive| self.cluster.takes_data(drive, now));
+        drives.retain(|&drive| {
+            self.cluster.takes_data(drive, now)
+                && self.cluster.lies_in(drive, Zone::for_writing(&wanted.destination))
+        });
         let drives = self.cluster.chain_among(drives, wanted.copies, now);
         let drives = self.cluster.place_chain(drives, wanted, place, original.allocated_bytes, now)?;
         let mut copy = Object {
@@ -72,6 +76,7 @@ impl Core {
             replicas: drives.into_iter().map(|drive| Replica::new(drive, Standing::Arriving)).collect(),
             ..self.new_object(inode, segment.index)?
         };
+        copy.wishes.0.extend(original.wishes.iter().filter(|wish| wish.expiry().is_some()).cloned());
         self.put_object(&mut copy)?;
         // The job cannot be undone, so neither may the choice of its object's id.
         self.tables.keep();

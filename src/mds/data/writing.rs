@@ -1,5 +1,7 @@
 //! Opening a segment for writing: placing a new object, or giving a sealed one a chain again.
 
+use std::net::IpAddr;
+
 use super::{Object, Phase, Replica, Segment, Standing};
 use crate::layout::{DriveId, Epoch, FILE_SIZE_MAX, SegmentIndex};
 use crate::mds::cluster::Reach;
@@ -18,6 +20,7 @@ impl Core {
         inode: &mut Inode,
         index: SegmentIndex,
         segment: Option<Segment>,
+        client: Option<IpAddr>,
         is_reserved: bool,
     ) -> Result<Object, FsError> {
         if index != SegmentIndex::FIRST {
@@ -25,29 +28,44 @@ impl Core {
         }
         let Some(Segment { object, .. }) = segment else {
             self.tables.check_room()?;
-            let placed = self.place_segment(inode, index)?;
-            self.place_ahead(inode, index)?;
+            let placed = self.place_segment(inode, index, client)?;
+            self.place_ahead(inode, index, client)?;
             self.tables.put_inode(inode);
             return Ok(placed);
         };
-        let serving = self.serving_copies(&object);
+        let object = self.own(inode, Segment { index, object })?;
+        let mut serving = self.serving_copies(&object);
         if serving.is_empty() || object.phase == Phase::Open && serving.len() < object.replicas.len() {
             return self.recover(object);
         }
         if self.mover.hurry_if_busy(object.id) {
             return Err(FsError::Wait);
         }
-        let is_full = serving.iter().any(|&drive| self.cluster.is_full(drive));
-        match object.phase {
+        let durable = object.durable_drives();
+        if serving.iter().any(|drive| durable.contains(drive)) {
+            serving.retain(|drive| durable.contains(drive));
+        }
+        let full = serving.iter().copied().find(|&drive| self.cluster.is_full(drive));
+        match (object.phase, full) {
             // Perhaps it was only placed. If so, sealing drops it and the retry finds drives with room.
-            Phase::Open if is_full && object.length == 0 => self.seal_object(object).and(Err(FsError::Wait)),
-            // A client retries a data server's NOSPC for ever; only this ends it.
-            _ if is_full && !is_reserved && !object.was_shared => Err(FsError::NoSpace),
-            Phase::Open => Ok(object),
-            Phase::Sealing | Phase::Sealed => {
-                let object = self.own(inode, Segment { index, object })?;
-                self.reopen(inode, object, serving)
-            }
+            (Phase::Open, Some(_)) if object.length == 0 => self.seal_object(object).and(Err(FsError::Wait)),
+            (_, Some(drive)) if !is_reserved => Err(self.make_room(&object, drive)),
+            (Phase::Open, _) => Ok(object),
+            (Phase::Sealing | Phase::Sealed, _) => self.reopen(inode, object, serving),
+        }
+    }
+
+    /// A client retries a data server's NOSPC for ever; only `NoSpace` from here ends that.
+    fn make_room(&mut self, object: &Object, full: DriveId) -> FsError {
+        let spill =
+            || self.cluster.place((&object.wanted, &[]), object.spot(), object.allocated_bytes, self.now);
+        if self.cluster.has_evictable(full) {
+            FsError::Wait
+        } else if object.is_undrained && spill().is_ok() {
+            self.mover.hurry(object.id);
+            FsError::Wait
+        } else {
+            FsError::NoSpace
         }
     }
 
@@ -61,6 +79,7 @@ impl Core {
         let reach = |replica: &Replica| self.cluster.reach(replica.drive, self.now);
         let may_yet_count = |replica: &Replica| {
             replica.standing == Standing::Current
+                && replica.is_durable()
                 && !serving.contains(&replica.drive)
                 && !reach(replica).is_gone()
         };
@@ -68,9 +87,9 @@ impl Core {
             return Err(FsError::Wait);
         }
         let chain = self.cluster.chain_among(serving, object.wanted.copies, self.now);
-        let is_short = chain.len() < object.wanted.min_copies as usize;
+        let is_short = !object.is_undrained && chain.len() < object.wanted.min_copies as usize;
         let partner = |of: &[DriveId]| {
-            self.cluster.place(of, (inode.id, object.home.segment), object.allocated_bytes, self.now)
+            self.cluster.place((&object.wanted, of), object.spot(), object.allocated_bytes, self.now)
         };
         if is_short && let Err(error) = partner(&chain) {
             // The current copy may be on a node that reaches no other.
@@ -88,6 +107,8 @@ impl Core {
         }
         let others = object.drives_where(|replica| !chain.contains(&replica.drive));
         self.drop_copies(&mut object, &others);
+        object.replicas.0.iter_mut().for_each(|replica| replica.cached = None);
+        object.renew_policy_wish();
         if let Err(wait) = self.await_fences(&object.fences) {
             return self.put_object(&mut object).and(Err(wait));
         }
@@ -99,7 +120,7 @@ impl Core {
 
     /// Without copies or references yet.
     pub(super) fn new_object(&mut self, inode: &Inode, index: SegmentIndex) -> Result<Object, FsError> {
-        Ok(Object {
+        let mut object = Object {
             id: self.tables.new_object_id()?,
             home: inode.home(index)?,
             references: 0,
@@ -112,28 +133,42 @@ impl Core {
             digest: None,
             wanted: inode.file()?.placement.clone(),
             remote: None,
+            wishes: List::default(),
+            is_undrained: false,
             replicas: List::default(),
             fences: List::default(),
             rank: None,
-        })
+        };
+        object.renew_policy_wish();
+        Ok(object)
     }
 
-    fn place_segment(&mut self, inode: &mut Inode, index: SegmentIndex) -> Result<Object, FsError> {
+    fn place_segment(
+        &mut self,
+        inode: &mut Inode,
+        index: SegmentIndex,
+        client: Option<IpAddr>,
+    ) -> Result<Object, FsError> {
         let (range, wanted) = (inode.file()?.stripe.range(index), &inode.file()?.placement);
-        let chain = self.cluster.place_chain(
-            Vec::new(),
-            wanted,
-            (inode.id, index),
-            range.end - range.start,
-            self.now,
-        )?;
-        let mut object = self.new_object(inode, index)?;
+        let (spot, bytes) = ((inode.id, index), range.end - range.start);
+        let writer = client.filter(|_| wanted.writes_locally);
+        let local = writer.and_then(|writer| self.cluster.place_locally(writer, spot, bytes, self.now));
+        let chain = match local {
+            Some(drive) => vec![drive],
+            None => self.cluster.place_chain(Vec::new(), wanted, spot, bytes, self.now)?,
+        };
+        let mut object = Object { is_undrained: local.is_some(), ..self.new_object(inode, index)? };
         object.replicas = chain.into_iter().map(|drive| Replica::new(drive, Standing::Current)).collect();
         self.attach(inode, index, &mut object).map(|()| object)
     }
 
     /// Only at the file's end and behind a segment in use: elsewhere the writer is not sequential.
-    fn place_ahead(&mut self, inode: &mut Inode, index: SegmentIndex) -> Result<(), FsError> {
+    fn place_ahead(
+        &mut self,
+        inode: &mut Inode,
+        index: SegmentIndex,
+        client: Option<IpAddr>,
+    ) -> Result<(), FsError> {
         let body = inode.file()?;
         let limit = body.stripe.segment_at(FILE_SIZE_MAX).0.min(index.0 + SEGMENTS_AHEAD);
         let Some(previous) = index.0.checked_sub(1).filter(|_| body.segment_limit == index.0 + 1) else {
@@ -141,7 +176,7 @@ impl Core {
         };
         if self.tables.segment(inode, SegmentIndex(previous))?.is_some() {
             for ahead in index.0 + 1..limit {
-                match self.place_segment(inode, SegmentIndex(ahead)) {
+                match self.place_segment(inode, SegmentIndex(ahead), client) {
                     // A wait would keep the segments so far without their inode.
                     Err(FsError::Wait | FsError::NoSpace) => break,
                     placed => placed.map(drop)?,

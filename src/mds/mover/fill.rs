@@ -1,6 +1,7 @@
 //! Making one copy: the new drive pulls the bytes, and the copy counts once its digest is found equal.
 
-use crate::control::Action;
+use super::remotes::Runner;
+use crate::control::{Action, RemoteErrand};
 use crate::layout::{DataHandle, DriveId, Rights};
 use crate::mds::MetadataServer;
 use crate::mds::cluster::Reach;
@@ -10,6 +11,11 @@ use crate::mds::error::FsError;
 
 /// For one chunk. A fence that another file sets off, or a damaged source, is worth another try.
 const ATTEMPTS_MAX: usize = 4;
+
+enum Origin {
+    Drive(DataHandle),
+    Remote(Box<Object>),
+}
 
 impl Core {
     /// The object as it is now, if a copy that began from `earlier` is still of use.
@@ -32,17 +38,23 @@ impl Core {
         Ok(self.being_filled(target, drive)?.handle(drive, self.cluster.epoch(), Rights::WRITE))
     }
 
-    /// The copy on the same drive if there is one, or else on the node that has least to do.
-    fn source_for(&mut self, source: &Object, target: DriveId) -> Result<DataHandle, FsError> {
-        let (source, now) = (self.unchanged(source)?, self.now);
-        let drives = self
-            .serving_copies(&source)
-            .into_iter()
-            .filter(|&it| self.cluster.are_connected(it, target, now));
+    /// `favourite` if it is among them, or else the one whose node has least to do.
+    pub(super) fn least_busy(&self, drives: Vec<DriveId>, favourite: Option<DriveId>) -> Option<DriveId> {
+        let (cluster, now) = (&self.cluster, self.now);
         let delay =
-            |drive| self.cluster.server_of(drive, now).map(|(node, _)| self.mover.pace.delay(node, now)).ok();
-        let drive = drives.min_by_key(|&drive| (drive != target, delay(drive))).ok_or(FsError::Wait)?;
-        Ok(source.handle(drive, self.cluster.epoch(), Rights::empty()))
+            |drive| cluster.server_of(drive, now).map(|(node, _)| self.mover.pace.delay(node, now)).ok();
+        drives.into_iter().min_by_key(|&drive| (Some(drive) != favourite, delay(drive)))
+    }
+
+    fn origin_for(&mut self, source: &Object, target: DriveId) -> Result<Origin, FsError> {
+        let source = self.unchanged(source)?;
+        let mut drives = self.serving_copies(&source);
+        drives.retain(|&drive| self.cluster.are_connected(drive, target, self.now));
+        match self.least_busy(drives, Some(target)) {
+            Some(drive) => Ok(Origin::Drive(source.handle(drive, self.cluster.epoch(), Rights::empty()))),
+            None if self.may_read_remote(&source) => Ok(Origin::Remote(source.into())),
+            None => Err(FsError::Wait),
+        }
     }
 
     /// Whether the copy has become current. Waits until it has been judged.
@@ -71,7 +83,7 @@ impl MetadataServer {
                 self.fill_chunk((target, drive), source, offset, chunk_bytes.min(target.length - offset))
                     .await?;
             }
-            if target.reservation() > 0 {
+            if target.reservation() > 0 && target.replica(drive).is_some_and(|it| it.is_durable()) {
                 let handle = self.durably(|core| core.handle_to_fill(target, drive)).await?;
                 self.set_aside(handle, handle.range().start, target.reservation()).await?;
             }
@@ -85,8 +97,10 @@ impl MetadataServer {
                 return Ok(());
             }
             // If it is the source that has changed behind the server's back, this finds out.
-            let from = self.transact(|core| core.source_for(source, drive)).0?;
-            self.verify(source.id, from.drive, Some(target.id)).await.and(Err(FsError::Wait))
+            if let Origin::Drive(from) = self.transact(|core| core.origin_for(source, drive)).0? {
+                self.verify(source.id, from.drive, Some(target.id)).await?;
+            }
+            Err(FsError::Wait)
         };
         filled.await.map_err(|error| if error == FsError::Stale { FsError::Wait } else { error })
     }
@@ -101,17 +115,23 @@ impl MetadataServer {
         for _ in 0..ATTEMPTS_MAX {
             // Durably, so that no drive holds a copy of which a crash would leave no record.
             let handles =
-                |core: &mut Core| Ok((core.handle_to_fill(target, drive)?, core.source_for(source, drive)?));
+                |core: &mut Core| Ok((core.handle_to_fill(target, drive)?, core.origin_for(source, drive)?));
             let (_, from) = self.durably(handles).await?;
             // A sparse object costs as much as it has.
             let cost =
                 (u128::from(length) * u128::from(target.allocated_bytes) / u128::from(target.length)) as u64;
-            self.pay(target.id, &[drive, from.drive], cost.min(length)).await?;
+            let sender = if let Origin::Drive(from) = &from { from.drive } else { drive };
+            self.pay(target.id, &[drive, sender], cost.min(length)).await?;
             let to = self.durably(|core| core.handle_to_fill(target, drive)).await?;
-            match self
-                .pull((to, to.range().start + offset), (from, from.range().start + offset), length)
-                .await
-            {
+            let at = to.range().start + offset;
+            let copied = match from {
+                Origin::Drive(from) => self.pull((to, at), (from, from.range().start + offset), length).await,
+                Origin::Remote(source) => {
+                    let fetch = |from| RemoteErrand::Fetch { target: self.position(to, at), from, length };
+                    self.consult_remote(&source, Runner::Holder(to), fetch).await
+                }
+            };
+            match copied {
                 Ok(()) => {
                     self.metrics.moved_bytes.inc_by(length);
                     return Ok(());

@@ -2,17 +2,24 @@
 //!
 //! Every object that is not as it should be is in an index, by [`rank`], which is kept whenever its record is
 //! stored. When a drive's duty changes, a survey ranks the objects that it holds afresh. All that is in the
-//! store, so the work goes on after a restart. [`plan`] decides one object's next step, and [`fill`] makes a
-//! copy, from data server to data server.
+//! store, so the work goes on after a restart. [`plan`] decides one object's next step, [`job`] takes it, and
+//! [`fill`] makes a copy, from data server to data server. Steps that need a bucket or an imported source are taken in
+//! passes of their own, so that those hold up nothing else.
 
+mod archive;
+mod evict;
+mod explain;
 mod fill;
+mod goal;
+mod job;
 mod pace;
 mod plan;
 mod rank;
 mod rebalance;
-mod review;
+mod remotes;
 mod scrub;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -24,13 +31,15 @@ use tokio::time::{Instant, timeout};
 
 use self::pace::Pace;
 pub use self::rank::{Chore, Rank};
+use self::remotes::Remotes;
 pub use self::scrub::Verdict;
 use super::MetadataServer;
 use super::cluster::Duty;
 use super::core::Core;
 use super::error::FsError;
 use crate::chance::HashMap;
-use crate::layout::{DriveId, ObjectId};
+use crate::config::MdsConfig;
+use crate::layout::{ClusterId, DriveId, ObjectId};
 
 /// Objects in the background at a time. As many again may hold up writers.
 const JOBS_MAX: usize = 64;
@@ -50,6 +59,16 @@ enum Haste {
     Urgent,
 }
 
+/// The most reasons that `status` gives for work that cannot be done.
+const OBSTACLES_MAX: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Lane {
+    Drives,
+    /// Its jobs may also take the steps that follow on drives.
+    Remote,
+}
+
 /// How a job or a pass went, from the worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Effect {
@@ -64,6 +83,11 @@ pub struct Mover {
     urgent: Vec<ObjectId>,
     urgent_queued: Arc<Notify>,
     woken: Arc<Notify>,
+    remote_woken: Arc<Notify>,
+    pub remotes: Remotes,
+    /// Why segments could not be placed in the last pass, and how many.
+    pub obstacles: BTreeMap<String, u64>,
+    obstacles_so_far: BTreeMap<String, u64>,
     pace: Pace,
     search: rebalance::Search,
     surveying: bool,
@@ -72,13 +96,17 @@ pub struct Mover {
 }
 
 impl Mover {
-    pub fn new(bytes_per_second: u64) -> Self {
+    pub fn new(config: &MdsConfig, cluster: ClusterId) -> Self {
         Self {
             busy: HashMap::default(),
             urgent: Vec::new(),
             urgent_queued: Arc::default(),
             woken: Arc::default(),
-            pace: Pace::new(bytes_per_second),
+            remote_woken: Arc::default(),
+            remotes: Remotes::new(cluster, config.buckets.clone()),
+            obstacles: BTreeMap::new(),
+            obstacles_so_far: BTreeMap::new(),
+            pace: Pace::new(config.healing.move_rate),
             search: rebalance::Search::default(),
             surveying: false,
             fruitless_passes: 0,
@@ -138,13 +166,28 @@ impl Core {
     }
 
     /// The next chores that can be worked on now, and where the page ends.
-    fn workable_chores(&mut self, after: Option<Chore>) -> Result<Option<(Vec<ObjectId>, Chore)>, FsError> {
+    fn workable_chores(
+        &mut self,
+        lane: Lane,
+        after: Option<Chore>,
+    ) -> Result<Option<(Vec<ObjectId>, Chore)>, FsError> {
         let (chores, mut workable) = (self.tables.chores(after, OBJECTS_PER_TURN)?, Vec::new());
         for chore in &chores {
             let Some(mut object) = self.tables.object(chore.object)? else { continue };
             self.put_object(&mut object)?;
-            if !self.mover.is_busy(object.id) && self.plan(&object, None)?.is_some() {
-                workable.push(object.id);
+            let step = if self.mover.is_busy(object.id) { None } else { self.plan(&object, None)? };
+            match step.map(|step| self.lane_of(&object, &step)) {
+                Some(needed) if needed == lane => workable.push(object.id),
+                Some(Lane::Remote) => self.mover.remote_woken.notify_one(),
+                Some(Lane::Drives) | None => {}
+            }
+            let obstacle = (lane == Lane::Drives && object.rank != Some(Rank::Lost))
+                .then(|| self.placing_obstacle(&object));
+            if let Some(obstacle) = obstacle.flatten().filter(|_| !self.mover.is_busy(object.id)) {
+                let known = &mut self.mover.obstacles_so_far;
+                if known.len() < OBSTACLES_MAX || known.contains_key(&obstacle) {
+                    *known.entry(obstacle).or_default() += 1;
+                }
             }
         }
         Ok(chores.last().map(|&last| (workable, last)))
@@ -156,18 +199,20 @@ impl MetadataServer {
     pub(super) async fn run_mover(&self) {
         let queued = self.lock().mover.urgent_queued.clone();
         let urgent = self.queue_of(&queued, |core| core.mover.urgent.pop());
-        let for_writers =
-            urgent.for_each_concurrent(None, |id| self.tend_claimed(id, None).map(drop)).boxed();
-        tokio::join!(biased; for_writers, self.make_passes(), self.review_policies(), self.scrub_in_background());
+        let for_writers = urgent
+            .for_each_concurrent(None, |id| self.tend_claimed(id, Lane::Drives, None).map(drop))
+            .boxed();
+        tokio::join!(biased; for_writers, self.make_passes(), self.make_remote_passes(), self.erase_keys(), self.evict_copies(), self.review_policies(), self.scrub_in_background());
     }
 
     async fn make_passes(&self) {
         let (woken, mut rest) = (self.lock().mover.woken.clone(), REST_MIN);
         loop {
             let began = Instant::now();
+            self.lock().cluster.forget_demands();
             // A step that fails has logged why.
             let mut outcome = match self.survey().await {
-                Ok(()) => self.do_chores().await,
+                Ok(()) => self.do_chores(Lane::Drives).await,
                 Err(_) => Effect::Failed,
             };
             if outcome != Effect::Progress {
@@ -177,6 +222,7 @@ impl MetadataServer {
                 let core = &mut *self.lock();
                 core.mover.fruitless_passes =
                     if outcome == Effect::Progress { 0 } else { core.mover.fruitless_passes + 1 };
+                core.mover.obstacles = std::mem::take(&mut core.mover.obstacles_so_far);
                 core.note_progress();
             }
             rest = match outcome {
@@ -186,6 +232,18 @@ impl MetadataServer {
             }
             .min(REST_MAX);
             let _ = timeout(rest, woken.notified()).await;
+        }
+    }
+
+    /// The other lane finds its work.
+    async fn make_remote_passes(&self) {
+        let woken = self.lock().mover.remote_woken.clone();
+        loop {
+            woken.notified().await;
+            while self.do_chores(Lane::Remote).await == Effect::Progress {
+                self.lock().note_progress();
+            }
+            tokio::time::sleep(REST_MIN).await;
         }
     }
 
@@ -210,29 +268,31 @@ impl MetadataServer {
         }
     }
 
-    async fn do_chores(&self) -> Effect {
+    async fn do_chores(&self, lane: Lane) -> Effect {
         let began = Instant::now();
         let has_progressed = &AtomicBool::new(false);
         let next_page = |after| async move {
             let is_overdue = has_progressed.load(Ordering::Relaxed) && began.elapsed() > PASS_TIME_MAX;
             let page = |core: &mut Core| match is_overdue || core.cluster.has_unsurveyed() {
                 true => Ok(None),
-                false => core.workable_chores(after),
+                false => core.workable_chores(lane, after),
             };
             let (objects, last) = self.in_turn(page).await.ok()??;
             Some((objects, Some(last)))
         };
         let jobs = stream::unfold(None, next_page).flat_map(stream::iter).map(|id| (id, None)).boxed();
-        self.tend_all(jobs, has_progressed).await
+        self.tend_all(lane, jobs, has_progressed).await
     }
 
     /// Each job is an object, and perhaps a drive that is to get a copy of it.
     async fn tend_all(
         &self,
+        lane: Lane,
         jobs: BoxStream<'_, (ObjectId, Option<DriveId>)>,
         has_progressed: &AtomicBool,
     ) -> Effect {
-        let mut effects = jobs.map(|(id, extra)| self.tend(id, extra)).buffer_unordered(JOBS_MAX).boxed();
+        let mut effects =
+            jobs.map(|(id, extra)| self.tend(id, lane, extra)).buffer_unordered(JOBS_MAX).boxed();
         let mut best = Effect::Idle;
         while let Some(effect) = effects.next().await {
             best = best.max(effect);

@@ -1,17 +1,20 @@
-//! One object's job: deciding its next step, and taking steps until none is left.
+//! Deciding one object's next step. Durable copies come first, and nothing is dropped before its successor is good.
 
+use super::goal::Goal;
 use super::rank::one_per_domain;
-use super::{Effect, Rank};
-use crate::layout::{DriveId, ObjectId};
-use crate::mds::MetadataServer;
-use crate::mds::cluster::{Duty, Reach};
+use crate::layout::{DriveId, Tier};
+use crate::mds::cluster::{Duty, Reach, Room, Zone};
 use crate::mds::core::Core;
-use crate::mds::data::{Object, Phase, Replica, Standing};
+use crate::mds::data::{Cause, Object, Phase, Replica, Standing, Wish};
 use crate::mds::error::FsError;
 
-/// More than a job takes that seals, replaces four damaged copies and drops the rest.
-const STEPS_MAX: usize = 32;
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    Durable,
+    Cached,
+}
 
+#[derive(Debug)]
 pub(super) enum Step {
     /// Nothing refers to it: a crash has interrupted a private copy.
     Discard,
@@ -19,28 +22,29 @@ pub(super) enum Step {
     /// Its sealing is stuck, or only a spare is within reach.
     Recover,
     /// Also repairs a spare, or replaces a damaged copy, on that drive.
-    CopyTo(DriveId),
-}
-
-/// What is left of a step after its transaction.
-enum Rest {
-    Nothing,
-    Fill(Object, DriveId),
-    /// A damaged copy may have bytes that its source lacks, so it goes only once that has been read whole.
-    Replace {
-        source: DriveId,
-        damaged: DriveId,
-    },
+    CopyTo(DriveId, Role),
+    /// That drive's copy stays, in another role.
+    Recast(DriveId, Role),
+    Upload(Tier),
+    LeaveRemote,
+    /// A read is not worth more than the room that there is.
+    ForgetRead,
 }
 
 impl Core {
-    /// The copies to keep: those that serve first, then those on the emptiest drives.
-    fn keepers(&mut self, object: &Object) -> Result<Vec<DriveId>, FsError> {
+    /// The durable copies to keep: those in their tier first, then those that serve, then those on the emptiest drives.
+    fn keepers(&mut self, object: &Object, goal: &Goal) -> Result<Vec<DriveId>, FsError> {
         let (is_urgent, mut ordered) = (self.mover.is_urgent(object.id), Vec::new());
-        for drive in object.drives(Standing::Current) {
+        for drive in object.durable_drives() {
             let is_away = self.cluster.reach(drive, self.now).is_gone();
-            if self.cluster.keeps(drive) && !(is_urgent && is_away) {
-                ordered.push((is_away, self.fullness(drive)?, drive));
+            let stops_writer = is_away || object.is_undrained && self.cluster.is_full(drive);
+            if self.cluster.keeps(drive) && !(is_urgent && stops_writer) {
+                ordered.push((
+                    !self.cluster.lies_in(drive, goal.zone),
+                    is_away,
+                    self.fullness(drive)?,
+                    drive,
+                ));
             }
         }
         ordered.sort();
@@ -48,170 +52,176 @@ impl Core {
         if is_urgent {
             keepers = self.cluster.chain_among(keepers, object.wanted.copies, self.now);
         }
-        keepers.truncate(object.wanted.copies as usize);
+        keepers.truncate(goal.copies);
         Ok(keepers)
     }
 
     fn useless_copies(&self, object: &Object) -> Option<Vec<DriveId>> {
-        let is_useless =
-            |it: &Replica| it.standing == Standing::Arriving || self.cluster.duty(it.drive) == Duty::Removed;
+        let is_useless = |it: &Replica| {
+            it.standing == Standing::Arriving
+                || it.standing != Standing::Current && object.sound_site().is_some()
+                || self.cluster.duty(it.drive) == Duty::Removed
+        };
         Some(object.drives_where(is_useless)).filter(|drives| !drives.is_empty())
     }
 
     /// `extra` is a drive that is to get a copy although there are enough.
     pub(super) fn plan(&mut self, object: &Object, extra: Option<DriveId>) -> Result<Option<Step>, FsError> {
+        let is_urgent = self.mover.is_urgent(object.id);
         let unchecked = self.tables.restored()?.filter(|restored| !restored.is_checked);
-        if unchecked.is_some_and(|restored| object.epoch.term() < restored.term)
-            && !self.mover.is_urgent(object.id)
-        {
+        if unchecked.is_some_and(|restored| object.epoch.term() < restored.term) && !is_urgent {
             return Ok(self.useless_copies(object).map(Step::Drop));
         }
         let (cluster, now, serving) = (&self.cluster, self.now, self.serving_copies(object));
         let serves = |drive| cluster.reach(drive, now) == Reach::Serving;
         let is_served = object.replicas.iter().any(|it| it.has_acknowledged_bytes() && serves(it.drive));
+        let is_remote = object.sound_site().is_some();
+        let stays_local = object.is_undrained && object.replicas.iter().all(|it| cluster.keeps(it.drive));
         if object.references == 0 {
             return Ok(Some(Step::Discard));
         } else if let Some(useless) = self.useless_copies(object) {
             return Ok(Some(Step::Drop(useless)));
-        } else if !is_served {
+        } else if !is_served && !is_remote || object.phase == Phase::Open && stays_local && !is_urgent {
             return Ok(None);
-        } else if serving.is_empty() && object.phase != Phase::Open {
+        } else if serving.is_empty() && !is_remote && object.phase != Phase::Open {
             return Ok(Some(Step::Recover));
         }
-        let keepers = self.keepers(object)?;
-        let cluster = &self.cluster;
-        if keepers.len() < object.wanted.copies as usize {
-            let mut spares = object.drives(Standing::Spare).into_iter();
-            let spare =
-                spares.find(|&drive| cluster.takes_data(drive, now) && cluster.fits(drive, &keepers, now));
-            let spot = (object.home.file, object.home.segment);
-            let target = spare.or_else(|| cluster.place(&keepers, spot, object.allocated_bytes, now).ok());
-            return Ok(target.map(Step::CopyTo));
+        let step = match self.plan_durable(object, &serving, extra)? {
+            None if !is_urgent => self.plan_cached(object),
+            step => step,
+        };
+        let lacks_source = serving.is_empty() && object.sound_site().is_some_and(|it| self.is_resting(it));
+        Ok(step.filter(|step| !(lacks_source && matches!(step, Step::CopyTo(..)))))
+    }
+
+    fn plan_durable(
+        &mut self,
+        object: &Object,
+        serving: &[DriveId],
+        extra: Option<DriveId>,
+    ) -> Result<Option<Step>, FsError> {
+        let (goal, is_urgent) = (Goal::of(object), self.mover.is_urgent(object.id));
+        let keepers = self.keepers(object, &goal)?;
+        let bucket = goal.upload.filter(|&name| !is_urgent && self.takes_uploads(name));
+        let is_short = keepers.len() < goal.copies;
+        let is_idle = object.was_shared || !self.state.may_be_written(object.home.file);
+        // A checkpoint goes from its writer's node straight to a bucket that answers.
+        let skips_drives = object.is_undrained && bucket.is_some() && is_idle && !keepers.is_empty();
+        if is_short
+            && !skips_drives
+            && let Some(step) = self.another_copy(object, &goal, &keepers)
+        {
+            return Ok(Some(step));
+        } else if let Some(name) = bucket.filter(|_| is_idle && !serving.is_empty()) {
+            return Ok((!self.mover.remotes.is_uploading(object.id)).then(|| Step::Upload(name.clone())));
+        } else if is_short {
+            return Ok(None);
+        }
+        let mut settled = keepers.clone();
+        settled.retain(|&drive| self.cluster.lies_in(drive, goal.zone));
+        if settled.len() < keepers.len()
+            && !is_urgent
+            && let Some(step) = self.move_into(object, goal.zone, &settled)
+        {
+            return Ok(Some(step));
         }
         if let Some(extra) = extra.filter(|&drive| object.is_sealed() && object.replica(drive).is_none()) {
-            return Ok(Some(Step::CopyTo(extra)));
+            return Ok(Some(Step::CopyTo(extra, Role::Durable)));
         }
-        let surplus = object.drives_where(|replica| !keepers.contains(&replica.drive));
         let are_known_good = keepers.iter().all(|drive| match object.phase {
-            Phase::Open => cluster.reach(*drive, now) == Reach::Serving,
+            Phase::Open => self.cluster.reach(*drive, self.now) == Reach::Serving,
             Phase::Sealing | Phase::Sealed => serving.contains(drive),
         });
-        Ok((are_known_good && !surplus.is_empty()).then_some(Step::Drop(surplus)))
+        let leave = goal.leaves_remote.then_some(Step::LeaveRemote);
+        Ok(self.shed_surplus(object, &keepers).or(leave).filter(|_| are_known_good))
     }
 
-    /// `None` if nothing is left to do.
-    fn take_step(&mut self, id: ObjectId, extra: Option<DriveId>) -> Result<Option<Rest>, FsError> {
-        let Some(mut object) = self.tables.object(id)? else { return Ok(None) };
-        let Some(step) = self.plan(&object, extra)? else { return Ok(None) };
-        let mut rest = Rest::Nothing;
-        match step {
-            Step::Discard => return self.discard(object).map(|_| Some(rest)),
-            Step::Recover => return self.recover(object),
-            _ if object.phase == Phase::Open => {
-                // In grace, clients may hold layouts that nobody can recall. They must not run into a fence.
-                self.state.recall_write_layouts(object.home.file, self.now);
-                if self.state.in_grace() || self.state.has_unanswered_recall(object.home.file, self.now) {
-                    return Err(FsError::Wait);
-                }
-                return self.seal_object(object).map(|_| Some(rest));
-            }
-            Step::Drop(drives) => self.drop_copies(&mut object, &drives),
-            Step::CopyTo(drive) => {
-                // Among them may be the deletion of an earlier copy on that drive.
-                self.await_fences(&object.fences)?;
-                match object.replica(drive).map(|replica| replica.standing) {
-                    None => object.replicas.0.push(Replica::new(drive, Standing::Arriving)),
-                    Some(Standing::Damaged) => {
-                        let source = *self.serving_copies(&object).first().ok_or(FsError::Wait)?;
-                        return Ok(Some(Rest::Replace { source, damaged: drive }));
-                    }
-                    Some(Standing::Spare) => {}
-                    Some(Standing::Current | Standing::Arriving) => return Ok(None),
-                }
-                rest = Rest::Fill(object.clone(), drive);
-            }
+    fn shed_surplus(&self, object: &Object, keepers: &[DriveId]) -> Option<Step> {
+        let is_surplus = |it: &Replica| it.is_durable() && !keepers.contains(&it.drive);
+        let needs = |wish: &Wish, surplus: &Replica| {
+            let mut meeting = object.replicas.iter().filter(|it| wish.is_met_by(it, &self.cluster));
+            wish.is_met_by(surplus, &self.cluster) && meeting.all(is_surplus)
+        };
+        let surplus = object.drives_where(is_surplus);
+        match object.replicas.iter().find(|it| object.wishes.iter().any(|wish| needs(wish, it))) {
+            Some(wished) => Some(Step::Recast(wished.drive, Role::Cached)),
+            None => (!surplus.is_empty()).then_some(Step::Drop(surplus)),
         }
-        self.put_object(&mut object).map(|_| Some(rest))
     }
 
-    fn drop_where(
-        &mut self,
-        id: ObjectId,
-        unwanted: impl Fn(&Self, &Object, &Replica) -> bool,
-    ) -> Result<(), FsError> {
-        let Some(mut object) = self.tables.object(id)? else { return Ok(()) };
-        let drives = object.drives_where(|replica| unwanted(self, &object, replica));
-        self.drop_copies(&mut object, &drives);
-        self.put_object(&mut object).map(drop)
+    fn another_copy(&mut self, object: &Object, goal: &Goal, keepers: &[DriveId]) -> Option<Step> {
+        let (cluster, now, zone) = (&self.cluster, self.now, Zone::for_writing(&object.wanted.destination));
+        if object.sound_site().is_some() {
+            return self
+                .recast_cached(object, goal.zone, keepers)
+                .or_else(|| self.move_into(object, zone, keepers));
+        }
+        let mut spares = object.drives(Standing::Spare).into_iter();
+        let spare = spares.find(|&drive| cluster.takes_data(drive, now) && cluster.fits(drive, keepers, now));
+        let placed =
+            || cluster.place((&object.wanted, keepers), object.spot(), object.allocated_bytes, now).ok();
+        let copy = || spare.or_else(placed).map(|drive| Step::CopyTo(drive, Role::Durable));
+        let recast = |zone| self.recast_cached(object, zone, keepers);
+        // A copy in another tier is better than none.
+        recast(zone).or_else(copy).or_else(|| recast(Zone::Anywhere))
     }
 
-    /// A spare that could not be repaired must not hold up a writer who can do without it.
-    fn end_job(&mut self, id: ObjectId) -> Result<(), FsError> {
-        let is_urgent = self.mover.is_urgent(id);
-        self.mover.release(id);
-        self.note_progress();
-        self.drop_where(id, |core, object, replica| match replica.standing {
-            Standing::Spare => {
-                is_urgent
-                    && object.is_sealed()
-                    && core.serving_copies(object).len() >= object.wanted.min_copies as usize
-            }
-            Standing::Arriving => true,
-            Standing::Current | Standing::Damaged => false,
+    fn recast_cached(&self, object: &Object, zone: Zone, beside: &[DriveId]) -> Option<Step> {
+        let will_do = |&drive: &DriveId| {
+            object.replica(drive).is_some_and(|it| !it.is_durable())
+                && self.cluster.lies_in(drive, zone)
+                && self.cluster.fits(drive, beside, self.now)
+        };
+        self.serving_copies(object).into_iter().find(will_do).map(|drive| Step::Recast(drive, Role::Durable))
+    }
+
+    /// One more durable copy, of an object that is safe meanwhile.
+    fn move_into(&mut self, object: &Object, zone: Zone, beside: &[DriveId]) -> Option<Step> {
+        if let Some(step) = self.recast_cached(object, zone, beside) {
+            return Some(step);
+        }
+        let room = self.room_for_durable(object, zone, beside)?;
+        self.take(room, object, Role::Durable)
+    }
+
+    pub(super) fn room_for_durable(&self, object: &Object, zone: Zone, beside: &[DriveId]) -> Option<Room> {
+        let fits = |drive| self.cluster.fits(drive, beside, self.now);
+        self.cluster.find_room((zone, None), fits, (object.spot(), object.allocated_bytes), self.now)
+    }
+
+    /// The window comes first, since its node may have the bytes in memory.
+    pub(super) fn room_for_cached(&self, object: &Object, wish: &Wish) -> Option<Room> {
+        let (zone, is_new) = (wish.place.zone(), |drive| object.replica(drive).is_none());
+        let favourite = object.window().filter(|_| wish.expiry().is_none());
+        self.cluster.find_room((zone, favourite), is_new, (object.spot(), object.allocated_bytes), self.now)
+    }
+
+    fn take(&mut self, room: Room, object: &Object, role: Role) -> Option<Step> {
+        match room {
+            Room::On(drive) => return Some(Step::CopyTo(drive, role)),
+            Room::Soon(drive) => self.cluster.demand(drive, object.allocated_bytes),
+        }
+        None
+    }
+
+    /// Whether the data is within reach without its cached copies.
+    pub(super) fn needs_no_cache(&self, object: &Object) -> bool {
+        let serving = self.serving_copies(object);
+        object.sound_site().is_some() || object.durable_drives().iter().any(|drive| serving.contains(drive))
+    }
+
+    fn plan_cached(&mut self, object: &Object) -> Option<Step> {
+        let unwished = object.unwished_copies(&self.cluster);
+        if !unwished.is_empty() && object.is_sealed() && self.needs_no_cache(object) {
+            return Some(Step::Drop(unwished));
+        }
+        let mut unmet: Vec<_> = object.unmet_wishes(&self.cluster).collect();
+        // So that the segments of a file that is staged on many nodes do not all go to the same one first.
+        let first = object.id.0 as usize % unmet.len().max(1);
+        unmet.rotate_left(first);
+        unmet.into_iter().find_map(|wish| match self.room_for_cached(object, wish) {
+            Some(room) => self.take(room, object, Role::Cached),
+            None => (wish.cause == Cause::Read).then_some(Step::ForgetRead),
         })
-    }
-}
-
-impl MetadataServer {
-    pub(super) async fn tend(&self, id: ObjectId, extra: Option<DriveId>) -> Effect {
-        let is_claimed = self.lock().mover.claim(id);
-        if is_claimed { self.tend_claimed(id, extra).await } else { Effect::Idle }
-    }
-
-    pub(super) async fn tend_claimed(&self, id: ObjectId, extra: Option<DriveId>) -> Effect {
-        let mut effect = Effect::Idle;
-        if Box::pin(self.take_steps(id, extra, &mut effect)).await.is_err() {
-            effect = effect.max(Effect::Failed);
-        }
-        // If this fails it has logged why, and the next job tidies up.
-        let _ = self.transact(|core| core.end_job(id));
-        effect
-    }
-
-    async fn take_steps(
-        &self,
-        id: ObjectId,
-        mut extra: Option<DriveId>,
-        effect: &mut Effect,
-    ) -> Result<(), FsError> {
-        /// Outlasts a client that does not answer its recall.
-        const WAITS_MAX: usize = 4;
-        let rank =
-            |core: &mut Core| Ok::<Option<Rank>, FsError>(core.tables.object(id)?.and_then(|it| it.rank));
-        let (mut waits, first_rank) = (0, self.transact(rank).0?);
-        for _ in 0..STEPS_MAX {
-            match self.durably(|core| core.take_step(id, extra)).await {
-                Ok(None) => break,
-                Ok(Some(Rest::Nothing)) => {}
-                Ok(Some(Rest::Fill(object, drive))) => {
-                    self.fill(&object, drive, &object).await?;
-                    (*effect, extra) = (Effect::Progress, None);
-                }
-                Ok(Some(Rest::Replace { source, damaged })) => {
-                    self.verify(id, source, Some(id)).await?;
-                    let is_replaceable = |core: &Core, object: &Object, replica: &Replica| {
-                        (replica.drive, replica.standing) == (damaged, Standing::Damaged)
-                            && core.serving_copies(object).contains(&source)
-                    };
-                    self.durably(|core| core.drop_where(id, is_replaceable)).await?;
-                }
-                Err(FsError::Wait) if waits < WAITS_MAX => waits += 1,
-                Err(error) => return Err(error),
-            }
-        }
-        if self.transact(rank).0? != first_rank {
-            *effect = Effect::Progress;
-        }
-        Ok(())
     }
 }

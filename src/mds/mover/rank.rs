@@ -1,9 +1,10 @@
 //! How urgently an object needs the mover, and the index of those that do.
 
+use super::goal::Goal;
 use crate::control::reports::Backlog;
 use crate::layout::{DriveId, ObjectId};
 use crate::mds::cluster::Cluster;
-use crate::mds::data::{Object, Standing};
+use crate::mds::data::{Cause, Object, Standing};
 use crate::mds::error::FsError;
 use crate::mds::tables::{Key, Table, Tables};
 use crate::xdr::{xdr_enum, xdr_struct};
@@ -15,8 +16,13 @@ xdr_enum! {
         OneCopy = 0,
         TwoCopies = 1,
         ThreeCopies = 2,
-        Misplaced = 3,
-        Lost = 4,
+        Undrained = 3,
+        Misplaced = 4,
+        /// It lacks the cached copy that policy asks for.
+        Uncached = 5,
+        /// It lacks one for which only `stage` waits.
+        Unstaged = 6,
+        Lost = 7,
     }
 }
 
@@ -25,6 +31,12 @@ xdr_struct! {
     pub struct Chore {
         pub rank: Rank,
         pub object: ObjectId,
+    }
+
+    #[derive(Copy, Default)]
+    pub struct Tally {
+        pub objects: u64,
+        pub bytes: u64,
     }
 }
 
@@ -41,22 +53,49 @@ pub fn one_per_domain(cluster: &Cluster, drives: impl IntoIterator<Item = DriveI
 
 impl Rank {
     pub fn of(object: &Object, cluster: &Cluster) -> Option<Self> {
-        let (current, copies) = (object.drives(Standing::Current), object.wanted.copies as usize);
-        let good = one_per_domain(cluster, current.iter().copied().filter(|&drive| cluster.counts(drive)));
+        let (goal, is_remote) = (Goal::of(object), object.sound_site().is_some());
+        let good = one_per_domain(
+            cluster,
+            object.durable_drives().into_iter().filter(|&drive| cluster.counts(drive)),
+        );
         let is_held =
             || object.replicas.iter().any(|it| it.has_acknowledged_bytes() && cluster.counts(it.drive));
+        let is_in_place = || {
+            (good.len(), object.replicas.iter().filter(|it| it.is_durable()).count())
+                == (goal.copies, goal.copies)
+                && good.iter().all(|&drive| cluster.keeps(drive) && cluster.lies_in(drive, goal.zone))
+                && goal.upload.is_none()
+                && !goal.leaves_remote
+        };
         Some(match good.len() {
             _ if object.references == 0 => Self::Misplaced,
-            0 if !is_held() => Self::Lost,
-            count if count >= copies => {
-                let is_in_place =
-                    object.replicas.len() == copies && good.iter().all(|&drive| cluster.keeps(drive));
-                return (!is_in_place).then_some(Self::Misplaced);
-            }
+            0 if !is_remote && !is_held() => Self::Lost,
+            _ if is_in_place() => return Self::of_caches(object, cluster),
+            _ if object.is_undrained && !is_remote => Self::Undrained,
+            count if count >= goal.copies || is_remote => Self::Misplaced,
             0 | 1 => Self::OneCopy,
             2 => Self::TwoCopies,
             _ => Self::ThreeCopies,
         })
+    }
+
+    fn of_caches(object: &Object, cluster: &Cluster) -> Option<Self> {
+        let lacking = object.unmet_wishes(cluster);
+        let rank = lacking
+            .map(|wish| if wish.cause == Cause::Policy { Self::Uncached } else { Self::Unstaged })
+            .min();
+        let is_stray =
+            |&drive: &DriveId| object.replica(drive).is_some_and(|it| it.standing == Standing::Current);
+        match object.unwished_copies(cluster) {
+            copies if copies.iter().any(is_stray) => Some(Self::Misplaced),
+            // One that is arriving keeps the object listed, in case of a crash.
+            copies => rank.or((!copies.is_empty()).then_some(Self::Unstaged)),
+        }
+    }
+
+    /// Whether `wait` does.
+    pub fn is_awaited(self) -> bool {
+        self < Self::Unstaged
     }
 }
 
@@ -73,32 +112,40 @@ impl Tables {
         self.scan(&Table::Chore.key(), &from, limit)
     }
 
-    fn chore_count(&mut self, rank: Rank) -> Result<u64, FsError> {
-        Ok(self.get(&Table::Backlog.key().number(rank as u32))?.unwrap_or(0))
+    pub fn tally(&mut self, rank: Rank) -> Result<Tally, FsError> {
+        Ok(self.get(&Table::Backlog.key().number(rank as u32))?.unwrap_or_default())
     }
 
     pub fn index_chore(
         &mut self,
         object: ObjectId,
-        old: Option<Rank>,
-        new: Option<Rank>,
+        old: Option<&Object>,
+        new: Option<&Object>,
     ) -> Result<(), FsError> {
-        for (rank, change) in [(old, -1), (new, 1)].into_iter().filter(|_| old != new) {
-            let Some(rank) = rank else { continue };
-            let (chore, count) =
-                (Chore { rank, object }, self.chore_count(rank)?.saturating_add_signed(change));
-            self.put(&Table::Backlog.key().number(rank as u32), &count);
+        let [old, new] = [old, new].map(|it| Some((it?.rank?, it?.allocated_bytes)));
+        for (entry, change) in [(old, -1), (new, 1)].into_iter().filter(|_| old != new) {
+            let Some((rank, bytes)) = entry else { continue };
+            let (chore, tally) = (Chore { rank, object }, self.tally(rank)?);
+            let tally = Tally {
+                objects: tally.objects.saturating_add_signed(change),
+                bytes: tally.bytes.saturating_add_signed(change * bytes as i64),
+            };
+            self.put(&Table::Backlog.key().number(rank as u32), &tally);
             if change > 0 { self.put(&chore.key(), &chore) } else { self.delete(&chore.key()) }
         }
         Ok(())
     }
 
     pub fn backlog(&mut self) -> Result<Backlog, FsError> {
-        let short = [Rank::OneCopy, Rank::TwoCopies, Rank::ThreeCopies].map(|rank| self.chore_count(rank));
+        let mut count = |ranks: &[Rank]| {
+            ranks.iter().map(|&rank| Ok(self.tally(rank)?.objects)).sum::<Result<_, FsError>>()
+        };
         Ok(Backlog {
-            short_of_copies: short.into_iter().sum::<Result<_, _>>()?,
-            misplaced: self.chore_count(Rank::Misplaced)?,
-            lost: self.chore_count(Rank::Lost)?,
+            short_of_copies: count(&[Rank::OneCopy, Rank::TwoCopies, Rank::ThreeCopies])?,
+            undrained: count(&[Rank::Undrained])?,
+            misplaced: count(&[Rank::Misplaced])?,
+            uncached: count(&[Rank::Uncached, Rank::Unstaged])?,
+            lost: count(&[Rank::Lost])?,
         })
     }
 }

@@ -7,7 +7,7 @@ use futures_util::{StreamExt, stream};
 
 use tokio::time::Instant;
 
-use super::{Effect, JOBS_MAX, PASS_TIME_MAX};
+use super::{Effect, JOBS_MAX, Lane, PASS_TIME_MAX};
 use crate::layout::{DriveId, ObjectId};
 use crate::mds::MetadataServer;
 use crate::mds::cluster::{Duty, Reach};
@@ -36,16 +36,19 @@ enum Chance {
 impl Core {
     /// As a fraction of 2⁶⁴.
     pub(super) fn fullness(&mut self, drive: DriveId) -> Result<u128, FsError> {
-        let used = u128::from(self.tables.drive_usage(drive)?.bytes);
+        let used = u128::from(self.tables.drive_usage(drive)?.durable_bytes());
         Ok((used << 64) / u128::from(self.cluster.total_bytes(drive).max(1)))
     }
 
-    /// By how many bytes each drive that keeps data is above its share, which is in proportion to its size.
-    fn excesses(&mut self) -> Result<Vec<(DriveId, i128)>, FsError> {
+    /// By how many bytes each drive of `peer`'s tier is above its share, which is in proportion to its size.
+    fn excesses(&mut self, peer: DriveId) -> Result<Vec<(DriveId, i128)>, FsError> {
         let mut drives = Vec::new();
         for drive in self.cluster.drives_with(|duty| matches!(duty, Duty::Active | Duty::Filling)) {
-            if self.cluster.reach(drive, self.now) == Reach::Serving {
-                let sizes = [self.tables.drive_usage(drive)?.bytes, self.cluster.total_bytes(drive)];
+            if self.cluster.reach(drive, self.now) == Reach::Serving
+                && self.cluster.tier_of(drive) == self.cluster.tier_of(peer)
+            {
+                let sizes =
+                    [self.tables.drive_usage(drive)?.durable_bytes(), self.cluster.total_bytes(drive)];
                 drives.push((drive, sizes.map(|bytes| bytes as f64)));
             }
         }
@@ -65,7 +68,7 @@ impl Core {
         else {
             return Ok((Vec::new(), false));
         };
-        let excesses = self.excesses()?;
+        let excesses = self.excesses(target)?;
         let mut room = excesses.iter().find(|(drive, _)| *drive == target).map_or(0, |(_, excess)| -excess);
         let mut donors: Vec<_> = excesses.into_iter().filter(|&(_, excess)| excess > 0 && room > 0).collect();
         donors.sort_by_key(|&(_, excess)| -excess);
@@ -77,12 +80,16 @@ impl Core {
             has_looked = true;
             for object in held {
                 let id = object.id;
-                if !object.is_sealed() || object.rank.is_some() {
+                if object.replica(target).is_some() || !object.durable_drives().contains(&donor) {
+                    continue;
+                } else if !object.is_sealed() || object.rank.is_some() {
                     self.mover.search.second_chances.entry(target).or_insert(Chance::Owed);
                     continue;
                 }
-                let (others, bytes) =
-                    (object.drives_where(|it| it.drive != donor), i128::from(object.allocated_bytes));
+                let (others, bytes) = (
+                    object.drives_where(|it| it.drive != donor && it.is_durable()),
+                    i128::from(object.allocated_bytes),
+                );
                 let is_new = !moves.contains(&(id, target));
                 if is_new && bytes <= room.min(2 * excess) && self.cluster.fits(target, &others, self.now) {
                     (room, excess) = (room - bytes, excess - bytes);
@@ -118,7 +125,7 @@ impl MetadataServer {
             let (moves, may_be_more) = self.in_turn(Core::next_moves).await?;
             if !moves.is_empty() || !may_be_more {
                 let jobs = stream::iter(moves).map(|(id, target)| (id, Some(target))).boxed();
-                return Ok(self.tend_all(jobs, &Default::default()).await);
+                return Ok(self.tend_all(Lane::Drives, jobs, &Default::default()).await);
             }
         }
     }

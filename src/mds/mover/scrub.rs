@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use tokio::time::sleep;
 
 use super::Rank;
-use crate::control::{Contents, DriveReply, ObjectState, Verify};
+use super::remotes::Runner;
+use crate::control::{Contents, DriveReply, ObjectState, RemoteErrand, Verify};
 use crate::layout::{DriveId, ObjectId};
 use crate::mds::MetadataServer;
 use crate::mds::cluster::Duty;
@@ -154,7 +156,20 @@ impl MetadataServer {
             copies.extend(due.into_iter().map(|drive| (object.id, drive)));
         }
         let checks = stream::iter(copies).map(|(id, drive)| self.verify(id, drive, Some(id)));
-        Ok(Some(Scrubbed { last, bytes, verdicts: checks.buffer_unordered(OBJECTS_AT_ONCE).collect().await }))
+        let mut verdicts: Vec<_> = checks.buffer_unordered(OBJECTS_AT_ONCE).collect().await;
+        let remote = objects.iter().filter(|object| object.remote.is_some());
+        verdicts.extend(join_all(remote.map(|object| self.check_remote(object))).await);
+        Ok(Some(Scrubbed { last, bytes, verdicts }))
+    }
+
+    /// Reads no data: a bucket charges for that, and keeps checksums of its own.
+    async fn check_remote(&self, object: &Object) -> Result<Verdict, FsError> {
+        match self.consult_remote(object, Runner::Any(object.id), RemoteErrand::Check).await {
+            Ok(()) => self.durably(|core| core.note_remote_sound(object)).await.map(|()| Verdict::Good),
+            Err(FsError::Io) => Ok(Verdict::Bad),
+            Err(FsError::Stale) => Ok(Verdict::Moot),
+            Err(error) => Err(error),
+        }
     }
 
     /// Spreads each pass evenly over `scrub_every`. Runs for as long as the server does.

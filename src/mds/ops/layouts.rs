@@ -82,9 +82,12 @@ impl Compound<'_> {
         let LayoutGetArgs { io_mode, offset, length, length_min, .. } = arguments;
         let (place, client, stateid) = (self.place()?, self.client()?, self.resolve(arguments.stateid)?);
         check_type(arguments.layout_type)?;
+        let peer = Some(self.call.connection.peer().ip());
         let access = match io_mode {
-            IoMode::Read => Access::Read { client: Some(self.call.connection.peer().ip()) },
-            IoMode::ReadWrite => Access::Write { as_root: self.caller(place.writable()?).is_root() },
+            IoMode::Read => Access::Read { client: peer },
+            IoMode::ReadWrite => {
+                Access::Write { as_root: self.caller(place.writable()?).is_root(), client: peer }
+            }
             IoMode::Any => return Err(Status::BadIoMode),
         };
         if length == 0 || length < length_min || overflows(offset, length) || overflows(offset, length_min) {

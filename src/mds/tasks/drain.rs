@@ -25,7 +25,7 @@ impl Core {
         after: ObjectId,
     ) -> Result<(u64, Option<ObjectId>), FsError> {
         let ((held, last), mut count) = (self.tables.holdings(drive, after, OBJECTS_PER_TURN)?, 0);
-        for object in &held {
+        for object in held.iter().filter(|object| object.sound_site().is_none()) {
             let holders = object.drives_where(|it| {
                 it.has_acknowledged_bytes()
                     && (drives.contains(&it.drive)

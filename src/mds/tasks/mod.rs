@@ -4,6 +4,7 @@ mod drain;
 mod fsck;
 mod lost;
 mod orphans;
+mod stage;
 mod wait;
 
 use std::convert::Infallible;
@@ -54,6 +55,10 @@ impl MetadataServer {
             Task::Drain(drives) => self.drain(&drives, meter).await,
             Task::Undrain(drives) => self.undrain(&drives).await,
             Task::Remove { drives, lose_data } => self.remove(&drives, lose_data, meter).await,
+            Task::Stage { path, target, seconds } => {
+                self.stage(&path, target, Duration::from_secs(seconds), meter).await
+            }
+            Task::Unstage { path } => self.unstage(&path, meter).await,
             Task::Scrub => self.scrub(meter).await,
             Task::Check { discard_newer } => self.fsck(discard_newer, meter).await,
         }

@@ -1,0 +1,79 @@
+//! The report for `info`.
+
+use super::Drive;
+use crate::control::reports::{CopyReport, InfoReport, SegmentReport};
+use crate::control::{Location, Source};
+use crate::layout::{FileId, NamespacePath};
+use crate::mds::MetadataServer;
+use crate::mds::core::Core;
+use crate::mds::data::{Object, Site, Standing};
+use crate::mds::error::FsError;
+use crate::mds::namespace::Body;
+
+impl MetadataServer {
+    pub(in crate::mds) async fn info(&self, path: &[u8]) -> Result<InfoReport, FsError> {
+        let path = NamespacePath::parse(path).ok_or(FsError::BadName)?;
+        let file = self.durably(|core| core.tables.resolve(path.names())?.ok_or(FsError::NotFound)).await?;
+        // An admin wants to see where a file lies most of all when a server of it is down.
+        let _ = self.refresh(file).await;
+        self.durably(|core| core.info(file)).await
+    }
+}
+
+impl Core {
+    fn copy_reports(&self, object: &Object) -> Vec<CopyReport> {
+        let current = object
+            .replicas
+            .iter()
+            .filter(|it| it.standing == Standing::Current && self.cluster.counts(it.drive));
+        let on_drives = current.filter_map(|replica| {
+            let Drive { record, .. } = self.cluster.drives.get(&replica.drive)?;
+            let (node, tier, drive) = (Some(record.node.clone()), record.tier.0.clone(), record.path.clone());
+            Some(CopyReport { node, tier, drive })
+        });
+        let remote = object.sound_site().map(|site| {
+            let tier = if let Site::Bucket { name, .. } = site { &name.0 } else { "source" }.to_owned();
+            let drive = self.remote_copy(object).map(|copy| address(&copy.location)).unwrap_or_default();
+            CopyReport { node: None, tier, drive }
+        });
+        on_drives.chain(remote).collect()
+    }
+
+    fn info(&mut self, file: FileId) -> Result<InfoReport, FsError> {
+        let inode = self.tables.inode(file)?;
+        let kind = match inode.body {
+            Body::File(_) => "file",
+            Body::Folder(_) => "folder",
+            Body::Symlink(_) => "symlink",
+            _ => "special",
+        };
+        let mut report =
+            InfoReport { kind: kind.to_owned(), size: inode.size(), stripe: None, segments: Vec::new() };
+        let Body::File(body) = &inode.body else { return Ok(report) };
+        report.stripe = Some(body.stripe.bytes());
+        for segment in self.tables.segments(&inode)? {
+            let range = body.stripe.range(segment.index);
+            if range.start < body.size {
+                report.segments.push(SegmentReport {
+                    offset: range.start,
+                    length: range.end.min(body.size) - range.start,
+                    sealed: segment.object.is_sealed(),
+                    copies: self.copy_reports(&segment.object),
+                    pending: self.pending(&segment.object),
+                });
+            }
+        }
+        Ok(report)
+    }
+}
+
+fn address(location: &Location) -> String {
+    let (top, below) = match location {
+        Location::Archived { bucket, key } => (bucket.url.as_bytes(), key.as_bytes()),
+        Location::Imported(original) => match &original.source {
+            Source::Folder(path) => (&path[..], &original.path[..]),
+            Source::Prefix(bucket) => (bucket.url.as_bytes(), &original.path[..]),
+        },
+    };
+    format!("{}/{}", String::from_utf8_lossy(top).trim_end_matches('/'), String::from_utf8_lossy(below))
+}

@@ -1,0 +1,139 @@
+//! The cached copies that an object should have.
+//!
+//! A wish stays for as long as its reason does, and any current copy in its place meets it. A cached copy that meets
+//! no wish is dropped. So a write only has to drop the copies, and eviction takes the wishes with them.
+
+use std::time::Duration;
+
+use super::{Object, Replica, Site, Standing};
+use crate::clock;
+use crate::control::STAGE_NODES_MAX;
+use crate::layout::{DriveId, ObjectId, Placement, Tier, Timestamp};
+use crate::mds::cluster::{Cluster, Zone};
+use crate::mds::core::Core;
+use crate::mds::error::FsError;
+use crate::xdr::{xdr_struct, xdr_union};
+
+/// A drive's order of use is kept so coarsely that it costs at most this many writes a second.
+const READS_NOTED_PER_SECOND: u64 = 1000;
+
+xdr_union! {
+    pub enum Place {
+        Tier(Tier) = 0,
+        Node(String) = 1,
+    }
+
+    #[derive(Copy)]
+    pub enum Cause {
+        Policy = 0,
+        /// A client has read it from a bucket.
+        Read = 1,
+        Staged { until: Timestamp } = 2,
+    }
+}
+
+xdr_struct! {
+    pub struct Wish {
+        pub place: Place,
+        pub cause: Cause,
+    }
+}
+
+impl Place {
+    pub fn zone(&self) -> Zone<'_> {
+        match self {
+            Self::Tier(tier) => Zone::of_tier(tier),
+            Self::Node(name) => Zone::Node(name),
+        }
+    }
+}
+
+impl Wish {
+    pub fn is_met_by(&self, replica: &Replica, cluster: &Cluster) -> bool {
+        replica.standing == Standing::Current
+            && cluster.lies_in(replica.drive, self.place.zone())
+            && cluster.keeps(replica.drive)
+    }
+
+    pub fn expiry(&self) -> Option<Timestamp> {
+        if let Cause::Staged { until } = self.cause { Some(until) } else { None }
+    }
+}
+
+impl Object {
+    pub fn meets(&self, wish: &Wish, cluster: &Cluster) -> bool {
+        self.replicas.iter().any(|replica| wish.is_met_by(replica, cluster))
+    }
+
+    /// None while it may still change.
+    pub fn unmet_wishes(&self, cluster: &Cluster) -> impl Iterator<Item = &Wish> {
+        self.wishes.iter().filter(|wish| self.is_sealed() && !self.meets(wish, cluster))
+    }
+
+    pub fn unwished_copies(&self, cluster: &Cluster) -> Vec<DriveId> {
+        self.drives_where(|it| {
+            !it.is_durable() && !self.wishes.iter().any(|wish| wish.is_met_by(it, cluster))
+        })
+    }
+
+    pub fn first_expiry(&self) -> Option<Timestamp> {
+        self.wishes.iter().filter_map(Wish::expiry).min()
+    }
+
+    /// Takes on the policy of one of its files.
+    pub fn want(&mut self, wanted: &Placement) {
+        let wanted = if self.is_shared() { self.wanted.for_both(wanted) } else { wanted.clone() };
+        if std::mem::replace(&mut self.wanted, wanted).cache != self.wanted.cache {
+            self.renew_policy_wish();
+        }
+    }
+
+    /// After an eviction, only a use brings it back.
+    pub(super) fn renew_policy_wish(&mut self) {
+        let wish =
+            self.wanted.cache.clone().map(|tier| Wish { place: Place::Tier(tier), cause: Cause::Policy });
+        if wish.as_ref().is_none_or(|wish| !self.wishes.contains(wish)) {
+            self.wishes.0.retain(|wish| wish.cause != Cause::Policy);
+            self.wishes.0.extend(wish);
+        }
+    }
+
+    /// Of two expiries the later holds, since two jobs may need the same data. False if it is staged in too many places.
+    pub fn stage(&mut self, place: &Place, until: Timestamp) -> bool {
+        let count = self.wishes.iter().filter(|wish| wish.expiry().is_some()).count();
+        match self.wishes.0.iter_mut().find(|wish| wish.place == *place && wish.expiry().is_some()) {
+            Some(wish) => {
+                wish.cause = Cause::Staged { until: wish.expiry().map_or(until, |old| old.max(until)) }
+            }
+            None if count >= STAGE_NODES_MAX => return false,
+            None => self.wishes.0.push(Wish { place: place.clone(), cause: Cause::Staged { until } }),
+        }
+        true
+    }
+}
+
+impl Core {
+    /// A client has read the object through `drive`.
+    pub fn note_read(&mut self, id: ObjectId, drive: DriveId) -> Result<(), FsError> {
+        let Some(mut object) = self.tables.object(id)? else { return Ok(()) };
+        let is_in_bucket = matches!(object.remote.as_ref().map(|it| &it.site), Some(Site::Bucket { .. }));
+        if object.wanted.cache.is_none() && object.wishes.is_empty() && !is_in_bucket {
+            return Ok(());
+        }
+        let before = object.clone();
+        object.renew_policy_wish();
+        if is_in_bucket && object.wishes.is_empty() && object.replicas.is_empty() {
+            let node = self.cluster.node_name_of(drive).map(|name| Place::Node(name.to_owned()));
+            object.wishes.0.extend(node.map(|place| Wish { place, cause: Cause::Read }));
+        }
+        let grain =
+            Duration::from_millis(self.tables.drive_usage(drive)?.objects * 1000 / READS_NOTED_PER_SECOND);
+        let now: std::time::SystemTime = clock::now();
+        if let Some(read_at) = object.replica_mut(drive).and_then(|replica| replica.cached.as_mut())
+            && *read_at < (now - grain.max(Duration::from_secs(1))).into()
+        {
+            *read_at = now.into();
+        }
+        if object == before { Ok(()) } else { self.put_object(&mut object).map(drop) }
+    }
+}

@@ -1,0 +1,148 @@
+//! Putting objects into buckets, and deleting their keys again.
+//!
+//! An upload's key is listed for erasure before it begins, and struck off by the commit that makes it the object's
+//! copy. So a crash or a write in between leaves nothing behind. No key is ever used twice, or a late erasure could
+//! hit a later upload.
+
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use tokio::time::sleep;
+
+use super::OBJECTS_PER_TURN;
+use super::remotes::Runner;
+use crate::control::{Location, RemoteCopy, RemoteErrand};
+use crate::layout::{DataHandle, Epoch, ObjectId, Rights, Tier};
+use crate::mds::MetadataServer;
+use crate::mds::core::Core;
+use crate::mds::data::{Object, Remote, Site};
+use crate::mds::error::FsError;
+use crate::mds::tables::{Key, Table, Tables};
+use crate::xdr::xdr_struct;
+
+const ERASURE_INTERVAL: Duration = Duration::from_secs(1);
+const ERASURES_AT_ONCE: usize = 16;
+/// Passes that erase nothing take at most one part in this many of the time.
+const REST_PER_WORK: u32 = 20;
+
+xdr_struct! {
+    struct Erasure {
+        bucket: Tier,
+        object: ObjectId,
+        epoch: Epoch,
+    }
+}
+
+fn erasure_key(object: ObjectId, epoch: Epoch) -> Key {
+    Table::Erasure.key().number(object.0).number(epoch.0)
+}
+
+pub(super) struct Upload {
+    object: Object,
+    bucket: Tier,
+    epoch: Epoch,
+    source: DataHandle,
+}
+
+impl Upload {
+    fn site(&self) -> Site {
+        Site::Bucket { name: self.bucket.clone(), epoch: self.epoch }
+    }
+}
+
+impl Tables {
+    pub fn queue_erasure(&mut self, bucket: Tier, object: ObjectId, epoch: Epoch) {
+        self.put(&erasure_key(object, epoch), &Erasure { bucket, object, epoch });
+    }
+}
+
+impl Core {
+    /// The key takes the object's epoch, so that a backup from before the upload can still find it.
+    pub(super) fn begin_upload(&mut self, mut object: Object, bucket: Tier) -> Result<Upload, FsError> {
+        let drive = self.least_busy(self.serving_copies(&object), None).ok_or(FsError::Wait)?;
+        let epoch = std::mem::replace(&mut object.epoch, self.cluster.next_epoch());
+        self.put_object(&mut object)?;
+        self.tables.queue_erasure(bucket.clone(), object.id, epoch);
+        self.mover.remotes.uploading.insert(object.id, epoch);
+        let source = object.handle(drive, self.cluster.epoch(), Rights::empty());
+        Ok(Upload { object, bucket, epoch, source })
+    }
+
+    fn adopt_upload(&mut self, upload: &Upload) -> Result<(), FsError> {
+        let object = self.tables.object(upload.object.id)?;
+        let mut object = object.filter(|it| it.is_unchanged_since(&upload.object)).ok_or(FsError::Stale)?;
+        self.forget_remote(&mut object);
+        object.remote = Some(Remote::at(upload.site()));
+        self.tables.delete(&erasure_key(object.id, upload.epoch));
+        self.mover.wake();
+        self.put_object(&mut object).map(drop)
+    }
+}
+
+impl MetadataServer {
+    pub(super) async fn upload(&self, upload: Upload) -> Result<(), FsError> {
+        let (Upload { object, source, .. }, site) = (&upload, upload.site());
+        let sent = async {
+            let location = self.lock().mover.remotes.locate(&site, object.id).ok_or(FsError::Wait)?;
+            self.pay(object.id, &[source.drive], object.allocated_bytes).await?;
+            let to = RemoteCopy { location, length: object.length };
+            let errand = RemoteErrand::Upload { source: self.position(*source, source.range().start), to };
+            self.send_remote(&site, Runner::Holder(*source), &errand).await?.map_err(|reason| {
+                let core = &mut *self.lock();
+                core.mover.remotes.note_away(&site, &reason, core.now);
+                FsError::Wait
+            })
+        };
+        let sent = sent.await;
+        let end = |core: &mut Core| {
+            core.mover.remotes.uploading.remove(&object.id);
+            sent.and_then(|()| core.adopt_upload(&upload))
+        };
+        self.transact(end).0.inspect(|()| self.metrics.moved_bytes.inc_by(object.length))
+    }
+
+    async fn erase(&self, Erasure { bucket, object, epoch }: Erasure) -> Result<(), FsError> {
+        let site = Site::Bucket { name: bucket, epoch };
+        let location = self.lock().mover.remotes.locate(&site, object);
+        let Some(Location::Archived { bucket, key }) = location else { return Err(FsError::Wait) };
+        let erased =
+            self.send_remote(&site, Runner::Any(object), &RemoteErrand::Erase { bucket, key }).await?;
+        erased.map_err(|_| FsError::Wait)?;
+        self.transact(|core| {
+            core.tables.delete(&erasure_key(object, epoch));
+            Ok(())
+        })
+        .0
+    }
+
+    /// Runs for as long as the server does.
+    pub(super) async fn erase_keys(&self) {
+        let mut rest = ERASURE_INTERVAL;
+        loop {
+            sleep(rest).await;
+            let (mut from, mut spent) = (Some(Table::Erasure.key()), Duration::ZERO);
+            while let Some(first) = from.take() {
+                let began = tokio::time::Instant::now();
+                // Durably: a key must not go for a deletion that a crash could still undo.
+                let page = self.in_turn(|core| {
+                    let mut page: Vec<Erasure> =
+                        core.tables.scan(&Table::Erasure.key(), &first, OBJECTS_PER_TURN)?;
+                    from = page.last().map(|last| erasure_key(last.object, last.epoch.next()));
+                    page.retain(|it| {
+                        core.mover.remotes.uploading.get(&it.object) != Some(&it.epoch)
+                            && core.takes_uploads(&it.bucket)
+                    });
+                    Ok(page)
+                });
+                match page.await.unwrap_or_default() {
+                    page if page.is_empty() => spent += began.elapsed(),
+                    page => {
+                        let erasures = stream::iter(page).map(|erasure| self.erase(erasure));
+                        erasures.buffer_unordered(ERASURES_AT_ONCE).count().await;
+                    }
+                }
+            }
+            rest = (spent * REST_PER_WORK).clamp(ERASURE_INTERVAL, super::REST_MAX);
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! Calling on buckets and imported sources, through data servers, and what has lately gone wrong with them.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hashlink::LinkedHashMap;
+use tokio::sync::Semaphore;
+use tokio::time::Instant;
+use tracing::warn;
+
+use crate::chance::HashMap;
+use crate::control::{Bucket, Location, RemoteCopy, RemoteErrand, RemoteFault, RemoteOutcome, Source};
+use crate::layout::{ClusterId, DataHandle, DriveId, Epoch, ObjectId, Tier};
+use crate::mds::MetadataServer;
+use crate::mds::cluster::Zone;
+use crate::mds::core::Core;
+use crate::mds::data::{Object, Site};
+use crate::mds::error::FsError;
+
+/// For each bucket or source, so that one that hangs leaves the others their turn.
+const ERRANDS_PER_SITE: usize = 32;
+/// The mover leaves one that has failed alone for this long.
+const REST: Duration = Duration::from_secs(5);
+/// And `status` names it for this long, unless it answers.
+const TROUBLE_KEPT: Duration = Duration::from_secs(120);
+/// Long enough for the client that met a bad copy to come for its error.
+const FAILURE_KEPT: Duration = Duration::from_secs(10);
+const FAILURES_MAX: usize = 65_536;
+
+pub struct Remotes {
+    cluster: ClusterId,
+    pub buckets: BTreeMap<Tier, Bucket>,
+    /// By the site's name.
+    troubles: BTreeMap<String, (Instant, String)>,
+    turns: BTreeMap<String, Arc<Semaphore>>,
+    failures: LinkedHashMap<ObjectId, Instant>,
+    pub(super) uploading: HashMap<ObjectId, Epoch>,
+}
+
+impl fmt::Display for Site {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Bucket { name, .. } => write!(out, "bucket {name}"),
+            Self::Source(original) => match &original.source {
+                Source::Folder(path) => write!(out, "source {:?}", String::from_utf8_lossy(path)),
+                Source::Prefix(bucket) => write!(out, "source {:?}", bucket.url),
+            },
+        }
+    }
+}
+
+impl Site {
+    /// Stands for a whole bucket.
+    pub fn bucket(name: &Tier) -> Self {
+        Self::Bucket { name: name.clone(), epoch: Epoch::default() }
+    }
+}
+
+impl Remotes {
+    pub fn new(cluster: ClusterId, buckets: BTreeMap<Tier, Bucket>) -> Self {
+        let (troubles, turns, failures, uploading) = Default::default();
+        Self { cluster, buckets, troubles, turns, failures, uploading }
+    }
+
+    /// `None` if the bucket is not in the configuration. Clusters can share a prefix.
+    pub(super) fn locate(&self, site: &Site, object: ObjectId) -> Option<Location> {
+        Some(match site {
+            Site::Bucket { name, epoch } => Location::Archived {
+                bucket: self.buckets.get(name)?.clone(),
+                key: format!("{:032x}/{object}-{:016x}", u128::from_be_bytes(self.cluster.0), epoch.0),
+            },
+            Site::Source(original) => Location::Imported(original.clone()),
+        })
+    }
+
+    pub fn note_away(&mut self, site: &Site, reason: &str, now: Instant) {
+        self.troubles.retain(|_, (at, _)| now < *at + TROUBLE_KEPT);
+        if self.troubles.insert(site.to_string(), (now, reason.to_owned())).is_none() {
+            warn!("cannot use {site}: {reason:?}");
+        }
+    }
+
+    /// The sites that do not answer, and why.
+    pub fn troubles(&self, now: Instant) -> impl Iterator<Item = (&str, &str)> {
+        let recent = self.troubles.iter().filter(move |(_, (at, _))| now < *at + TROUBLE_KEPT);
+        recent.map(|(site, (_, reason))| (&site[..], &reason[..]))
+    }
+
+    pub fn note_failed(&mut self, object: ObjectId, now: Instant) {
+        self.failures.insert(object, now);
+        while self.failures.len() > FAILURES_MAX
+            || self.failures.front().is_some_and(|(_, &at)| now > at + FAILURE_KEPT)
+        {
+            self.failures.pop_front();
+        }
+    }
+
+    pub fn has_just_failed(&self, object: ObjectId, now: Instant) -> bool {
+        self.failures.get(&object).is_some_and(|&at| now < at + FAILURE_KEPT)
+    }
+
+    pub(super) fn is_uploading(&self, object: ObjectId) -> bool {
+        self.uploading.contains_key(&object)
+    }
+}
+
+impl Core {
+    pub fn set_buckets(&mut self, buckets: BTreeMap<Tier, Bucket>) {
+        self.mover.remotes.buckets = buckets;
+        self.mover.wake();
+    }
+
+    pub fn remote_copy(&self, object: &Object) -> Option<RemoteCopy> {
+        let location = self.mover.remotes.locate(&object.remote.as_ref()?.site, object.id)?;
+        Some(RemoteCopy { location, length: object.length })
+    }
+
+    /// Whether the mover should leave it alone for now.
+    pub(super) fn is_resting(&self, site: &Site) -> bool {
+        let Remotes { buckets, troubles, .. } = &self.mover.remotes;
+        matches!(site, Site::Bucket { name, .. } if !buckets.contains_key(name))
+            || !troubles.is_empty()
+                && troubles.get(&site.to_string()).is_some_and(|(at, _)| self.now < *at + REST)
+    }
+
+    pub(super) fn takes_uploads(&self, bucket: &Tier) -> bool {
+        !self.is_resting(&Site::bucket(bucket))
+    }
+}
+
+/// Who runs an errand.
+#[derive(Clone, Copy)]
+pub(super) enum Runner {
+    Holder(DataHandle),
+    /// Any node will do. This spreads them.
+    Any(ObjectId),
+}
+
+impl MetadataServer {
+    /// The inner error is why the site's copy is bad. If the site is away, the outer one is `Wait`.
+    pub(super) async fn send_remote(
+        &self,
+        site: &Site,
+        runner: Runner,
+        errand: &RemoteErrand,
+    ) -> Result<Result<(), String>, FsError> {
+        let new_turns = || Arc::new(Semaphore::new(ERRANDS_PER_SITE));
+        let turns = self.lock().mover.remotes.turns.entry(site.to_string()).or_insert_with(new_turns).clone();
+        let _turn = turns.acquire().await;
+        let link = |core: &mut Core| {
+            let drive: DriveId = match runner {
+                _ if core.is_resting(site) => return Err(FsError::Wait),
+                Runner::Holder(handle) => handle.drive,
+                Runner::Any(object) => core.cluster.any_drive(
+                    Zone::Default,
+                    (crate::layout::FileId(object.0), crate::layout::SegmentIndex::FIRST),
+                    core.now,
+                )?,
+            };
+            core.cluster.link_to(drive, core.now)
+        };
+        let outcome = self.transact(link).0?.call(errand).await.map_err(|_| FsError::Wait)?;
+        match (outcome, runner) {
+            (RemoteOutcome::Done, _) => {
+                self.lock().mover.remotes.troubles.remove(&site.to_string());
+                Ok(Ok(()))
+            }
+            (RemoteOutcome::Remote(RemoteFault::Bad { reason }), _) => Ok(Err(reason)),
+            (RemoteOutcome::Remote(RemoteFault::Away { reason }), _) => {
+                let core = &mut *self.lock();
+                core.mover.remotes.note_away(site, &reason, core.now);
+                Err(FsError::Wait)
+            }
+            (RemoteOutcome::Local(outcome), Runner::Holder(handle)) => {
+                self.heed(&[handle], outcome).await.and(Err(FsError::Wait))
+            }
+            (RemoteOutcome::Local(_), Runner::Any(_)) => Err(FsError::Wait),
+        }
+    }
+
+    /// Has an object's remote copy read or checked, and records what that shows. The error is `Io` if it is bad.
+    pub(super) async fn consult_remote(
+        &self,
+        object: &Object,
+        runner: Runner,
+        errand: impl FnOnce(RemoteCopy) -> RemoteErrand,
+    ) -> Result<(), FsError> {
+        let (remote, copy) =
+            object.remote.as_ref().zip(self.lock().remote_copy(object)).ok_or(FsError::Io)?;
+        let errand = errand(copy);
+        let Err(reason) = self.send_remote(&remote.site, runner, &errand).await? else { return Ok(()) };
+        let fault = RemoteFault::Bad { reason };
+        let note = |core: &mut Core| match core.tables.object(object.id)?.and_then(|it| it.remote) {
+            Some(now) if now.site == remote.site => core.note_remote_fault(object.id, &fault),
+            _ => Err(FsError::Stale),
+        };
+        self.durably(note).await.and(Err(FsError::Io))
+    }
+}
