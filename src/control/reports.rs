@@ -142,6 +142,8 @@ pub struct InfoReport {
     pub stripe: Option<u64>,
     /// Only those below the size. Holes have no segment.
     pub segments: Vec<SegmentReport>,
+    #[serde(default)]
+    pub policy: Option<super::policy::PolicyReport>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -162,4 +164,6 @@ pub struct CopyReport {
     pub tier: String,
     /// Or the URL or path of a copy that is on no node.
     pub drive: String,
+    #[serde(default)]
+    pub cached: bool,
 }

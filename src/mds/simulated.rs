@@ -89,6 +89,10 @@ impl MetadataServer {
             ("stored chores", Table::Chore, 0),
             ("stored unsealed files", Table::Unsealed, 0),
             ("stored orphans", Table::Orphan, 0),
+            ("stored cached copies", Table::Cached, 0),
+            ("stored expiries", Table::Expiry, 0),
+            ("stored erasures", Table::Erasure, 0),
+            ("stored bucket totals", Table::BucketUsage, 0),
             ("stored intents", Table::Intent, 0),
         ] {
             left.push((name, core.tables.row_count(table) - permanent));

@@ -29,12 +29,12 @@ impl Core {
         let on_drives = current.filter_map(|replica| {
             let Drive { record, .. } = self.cluster.drives.get(&replica.drive)?;
             let (node, tier, drive) = (Some(record.node.clone()), record.tier.0.clone(), record.path.clone());
-            Some(CopyReport { node, tier, drive })
+            Some(CopyReport { node, tier, drive, cached: !replica.is_durable() })
         });
         let remote = object.sound_site().map(|site| {
             let tier = if let Site::Bucket { name, .. } = site { &name.0 } else { "source" }.to_owned();
             let drive = self.remote_copy(object).map(|copy| address(&copy.location)).unwrap_or_default();
-            CopyReport { node: None, tier, drive }
+            CopyReport { node: None, tier, drive, cached: false }
         });
         on_drives.chain(remote).collect()
     }
@@ -47,8 +47,13 @@ impl Core {
             Body::Symlink(_) => "symlink",
             _ => "special",
         };
-        let mut report =
-            InfoReport { kind: kind.to_owned(), size: inode.size(), stripe: None, segments: Vec::new() };
+        let mut report = InfoReport {
+            kind: kind.to_owned(),
+            size: inode.size(),
+            stripe: None,
+            segments: Vec::new(),
+            policy: self.explain_policy(&inode)?,
+        };
         let Body::File(body) = &inode.body else { return Ok(report) };
         report.stripe = Some(body.stripe.bytes());
         for segment in self.tables.segments(&inode)? {

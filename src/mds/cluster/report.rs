@@ -173,7 +173,8 @@ impl Core {
         for (number, rule) in (1..).zip(self.policy.rules()) {
             let durable =
                 if let Some(Destination::Drives(tier)) = &rule.destination { Some(tier) } else { None };
-            let missing = durable.into_iter().chain(&rule.cache).filter(|tier| !tier.is_default());
+            let missing =
+                durable.into_iter().chain(rule.cache.iter().flatten()).filter(|tier| !tier.is_default());
             for tier in missing.filter(|tier| !self.cluster.has_drives_in(Zone::Tier(tier))) {
                 warnings.push(format!(
                     "Rule {number} cannot be met: no node has the tier {tier}. Set `ds.tier` on one."

@@ -40,6 +40,7 @@ impl Handler for MetadataServer {
                 self.durably(|core| core.hear(complaint)).await.map_err(|_| Rejection::SystemError)?;
                 Encoder::default()
             }
+            Procedure::Reads => Encoder::of(&self.hear_reads(arguments.get()?).await),
             Procedure::Describe => {
                 let Describe(id) = arguments.get()?;
                 let copy = self.transact(|core| {

@@ -63,6 +63,9 @@ impl Core {
     pub fn grant(&mut self, mut inode: Inode, offset: u64, access: Access) -> Result<Grant, FsError> {
         let stripe = inode.file()?.stripe;
         let index = stripe.segment_at(offset);
+        if access.writes() {
+            self.note_writing(&mut inode)?;
+        }
         let segment = self.tables.segment(&inode, index)?;
         let mut rights = Rights::empty();
         let (object, drives) = match (access, segment) {

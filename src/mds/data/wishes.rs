@@ -128,7 +128,7 @@ impl Core {
         }
         let grain =
             Duration::from_millis(self.tables.drive_usage(drive)?.objects * 1000 / READS_NOTED_PER_SECOND);
-        let now: std::time::SystemTime = clock::now();
+        let now: std::time::SystemTime = clock::paced_now();
         if let Some(read_at) = object.replica_mut(drive).and_then(|replica| replica.cached.as_mut())
             && *read_at < (now - grain.max(Duration::from_secs(1))).into()
         {

@@ -32,7 +32,7 @@ enum Pause {
 impl Core {
     /// Says whether more may be due.
     fn expire_page(&mut self) -> Result<bool, FsError> {
-        let now: Timestamp = clock::now();
+        let now: Timestamp = clock::paced_now();
         let first: Option<Expiry> = self.tables.scan(&Table::Expiry.key(), &Table::Expiry.key(), 1)?.pop();
         if first.is_none_or(|first| first.at > now) {
             return Ok(false);

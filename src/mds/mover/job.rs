@@ -27,7 +27,7 @@ enum Rest {
 
 impl Role {
     fn give_to(self, replica: &mut Replica) {
-        replica.cached = (self == Self::Cached).then(clock::now);
+        replica.cached = (self == Self::Cached).then(clock::paced_now);
     }
 }
 

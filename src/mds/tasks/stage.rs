@@ -161,7 +161,7 @@ impl MetadataServer {
     ) -> anyhow::Result<TaskReport> {
         ensure!(period <= PERIOD_MAX, "data can be staged for ten years at most");
         let top = self.named(path).await?;
-        let until = Timestamp::from(clock::now::<SystemTime>() + period);
+        let until = Timestamp::from(clock::paced_now::<SystemTime>() + period);
         let places = match target {
             StageTarget::Tier(tier) => vec![Place::Tier(tier)],
             StageTarget::Nodes(nodes) => nodes.0.into_iter().map(Place::Node).collect(),
