@@ -7,13 +7,14 @@ use std::ops::Range;
 use std::pin::pin;
 
 use bytes::Bytes;
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 
 use super::disk::Disk;
 use super::drive::{Drive, DriveError, Persistence, Ticket};
+use super::remote::{Miss, Reading};
 use super::service::TRANSFER_BYTES_MAX;
 use super::session::Session;
-use crate::control::{Errand, Outcome, PULL_BYTES_MAX, Peers, Position};
+use crate::control::{Errand, Outcome, PULL_BYTES_MAX, Peers, Position, Sought};
 use crate::layout::{DataHandle, Rights};
 use crate::xdr::nfs3::{Procedure, ReadArgs, ReadOk, Reply, Status};
 use crate::xdr::{Encoder, Opaque};
@@ -32,28 +33,37 @@ impl From<DriveError> for Outcome {
     }
 }
 
-fn failed(reason: impl ToString) -> Outcome {
+impl From<Miss> for Outcome {
+    /// The metadata server has heard of any trouble, and there may be another copy.
+    fn from(_: Miss) -> Self {
+        Self::Again
+    }
+}
+
+pub fn failed(reason: impl ToString) -> Outcome {
     Outcome::Failed { reason: reason.to_string() }
 }
 
 /// A part of an object on this node.
-struct Part<'a, D: Disk> {
-    drive: &'a Drive<D>,
-    ticket: Ticket,
-    range: Range<u64>,
+pub struct Part<'a, D: Disk> {
+    pub drive: &'a Drive<D>,
+    pub ticket: Ticket,
+    pub range: Range<u64>,
+    /// The drive only keeps its fences.
+    pub is_remote: bool,
     /// The file offset of the object's first byte.
     base: u64,
 }
 
 impl<D: Disk> Part<'_, D> {
-    async fn commit(&self) -> Result<Outcome, Outcome> {
+    pub async fn commit(&self) -> Result<Outcome, Outcome> {
         self.drive.commit(self.ticket).await?;
         Ok(Outcome::Stored(self.drive.find(self.ticket).await?.contents()))
     }
 }
 
 impl<D: Disk> Session<D> {
-    fn part(&self, at: &Position, length: u64, needed: Rights) -> Result<Part<'_, D>, Outcome> {
+    pub(super) fn part(&self, at: &Position, length: u64, needed: Rights) -> Result<Part<'_, D>, Outcome> {
         let handle = DataHandle::verify(&at.handle, &self.key).ok_or_else(|| failed("a bad handle"))?;
         let (DataHandle { epoch, stored_length, .. }, segment) = (handle, handle.range());
         let is_inside = segment.contains(&at.offset) && length <= segment.end - at.offset;
@@ -64,14 +74,20 @@ impl<D: Disk> Session<D> {
         let start = at.offset - segment.start;
         let ticket =
             Ticket { object, epoch, stored_length, is_reserved: handle.rights.contains(Rights::RESERVED) };
-        Ok(Part { drive, ticket, range: start..start + length, base: segment.start })
+        let is_remote = handle.rights.contains(Rights::REMOTE);
+        Ok(Part { drive, ticket, range: start..start + length, is_remote, base: segment.start })
     }
 
     pub async fn run_errand(&self, peers: &Peers, errand: Errand) -> Result<Outcome, Outcome> {
         match errand {
             Errand::Seek { from, sought } => {
-                let Part { drive, ticket, range, base } = self.part(&from, 0, Rights::empty())?;
-                Ok(Outcome::Found(drive.seek(ticket, range.start, sought).await?.map(|at| base + at)))
+                let part = self.part(&from, 0, Rights::empty())?;
+                let at = if part.is_remote {
+                    self.seek_remote(&part, sought).await?
+                } else {
+                    part.drive.seek(part.ticket, part.range.start, sought).await?
+                };
+                Ok(Outcome::Found(at.map(|at| part.base + at)))
             }
             Errand::Allocate { at, length } => {
                 let part = self.part(&at, length, Rights::WRITE)?;
@@ -81,12 +97,24 @@ impl<D: Disk> Session<D> {
             Errand::Pull { length, .. } if length > PULL_BYTES_MAX => Err(failed("too long a pull")),
             Errand::Pull { target, source, peer, length } => {
                 let target = self.part(&target, length, Rights::WRITE)?;
+                let start = target.range.start;
                 if let Some(peer) = peer {
-                    self.pull(&target, peers, peer, &source).await?;
+                    let piece = |range: Range<u64>| {
+                        let offset = source.offset.saturating_add(range.start - start);
+                        let count = (range.end - range.start) as u32;
+                        read(peers, peer, ReadArgs { handle: Opaque(source.handle.clone()), offset, count })
+                    };
+                    self.fill(&target, piece).await?;
                 } else {
-                    let Part { drive, ticket, range, .. } = self.part(&source, length, Rights::empty())?;
-                    let into = (target.ticket, target.range.clone());
-                    target.drive.copy(into, (drive, ticket, range.start)).await?;
+                    let source = self.part(&source, length, Rights::empty())?;
+                    if source.is_remote {
+                        let at = |offset| source.range.start + (offset - start);
+                        self.fill(&target, |range| self.read_remote(&source, at(range.start)..at(range.end)))
+                            .await?;
+                    } else {
+                        let into = (target.ticket, target.range.clone());
+                        target.drive.copy(into, (source.drive, source.ticket, source.range.start)).await?;
+                    }
                 }
                 target.drive.metrics().copied_bytes.inc_by(length);
                 target.commit().await
@@ -94,35 +122,60 @@ impl<D: Disk> Session<D> {
         }
     }
 
-    async fn pull(
+    /// For waits on other servers: the node cannot join again until its errands have ended.
+    pub(super) async fn while_joined<T, E: From<Outcome>>(
+        &self,
+        wait: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, E> {
+        tokio::select! {
+            biased;
+            () = self.link.connection().closed() => Err(Outcome::Again.into()),
+            outcome = wait => outcome,
+        }
+    }
+
+    /// Writes what `read` gives for each piece of the target's range. Pieces of zeros stay holes.
+    pub(super) async fn fill<E: From<Outcome>, F: Future<Output = Result<Bytes, E>>>(
         &self,
         target: &Part<'_, D>,
-        peers: &Peers,
-        peer: SocketAddr,
-        source: &Position,
-    ) -> Result<(), Outcome> {
+        read: impl Fn(Range<u64>) -> F,
+    ) -> Result<(), E> {
         let Part { drive, ticket, range, .. } = target;
-        let reads = stream::iter(range.clone().step_by(TRANSFER_BYTES_MAX)).map(|start| async move {
-            let count = (range.end - start).min(TRANSFER_BYTES_MAX as u64) as u32;
-            let offset = source.offset.saturating_add(start - range.start);
-            let arguments = ReadArgs { handle: Opaque(source.handle.clone()), offset, count };
-            read(peers, peer, arguments).await.map(|data| (start, data))
+        let reads = stream::iter(range.clone().step_by(TRANSFER_BYTES_MAX)).map(|start| {
+            read(start..range.end.min(start + TRANSFER_BYTES_MAX as u64)).map_ok(move |data| (start, data))
         });
         let mut reads = pin!(reads.buffered(READS_IN_FLIGHT_MAX));
-        loop {
-            let next = tokio::select! {
-                biased;
-                // The node cannot join again until this has ended.
-                () = self.link.connection().closed() => return Err(Outcome::Again),
-                next = reads.next() => next,
-            };
-            let Some((start, data)) = next.transpose()? else { return Ok(()) };
-            if data.iter().all(|&byte| byte == 0) {
-                drive.write_zeros(*ticket, start..start + data.len() as u64).await?;
+        while let Some((start, data)) = self.while_joined(reads.try_next()).await? {
+            let written = if data.iter().all(|&byte| byte == 0) {
+                drive.write_zeros(*ticket, start..start + data.len() as u64).await
             } else {
-                drive.write(*ticket, start, data, Persistence::Unstable).await?;
-            }
+                drive.write(*ticket, start, data, Persistence::Unstable).await.map(drop)
+            };
+            written.map_err(Outcome::from)?;
         }
+        Ok(())
+    }
+
+    fn reading(&self, ticket: Ticket) -> Reading<'_> {
+        Reading { gateway: &self.gateway, link: &self.link, caller: self.link.connection().peer(), ticket }
+    }
+
+    async fn read_remote(&self, source: &Part<'_, D>, range: Range<u64>) -> Result<Bytes, Outcome> {
+        source.drive.check_readable(source.ticket)?;
+        let mut data = Vec::from(self.reading(source.ticket).read(range.clone()).await?.data);
+        source.drive.check_readable(source.ticket)?;
+        data.resize((range.end - range.start) as usize, 0);
+        Ok(data.into())
+    }
+
+    /// A remote copy has no holes.
+    async fn seek_remote(&self, part: &Part<'_, D>, sought: Sought) -> Result<Option<u64>, Outcome> {
+        let (offset, length) = (part.range.start, self.reading(part.ticket).object_length().await?);
+        part.drive.check_readable(part.ticket)?;
+        Ok(match sought {
+            Sought::Data => (offset < length).then_some(offset),
+            Sought::Hole => Some(offset.max(length)),
+        })
     }
 }
 
@@ -132,7 +185,7 @@ async fn read(peers: &Peers, peer: SocketAddr, arguments: ReadArgs) -> Result<By
         // A short read means that the source was cut meanwhile.
         Some(Reply(Ok(_) | Err(Status::Stale))) => Err(Outcome::Again),
         // The peer has reported that itself, and there may be another copy.
-        Some(Reply(Err(Status::Io))) => Err(Outcome::Again),
+        Some(Reply(Err(Status::Io | Status::Jukebox))) => Err(Outcome::Again),
         Some(Reply(Err(status))) => Err(failed(format!("the data server at {peer} answers {status:?}"))),
         None => {
             tracing::warn!("cannot copy: the data server at {peer} does not answer this one");

@@ -18,6 +18,7 @@ use super::chain::Hops;
 use super::disk::Disk;
 use super::engine::Workers;
 use super::orders::Orders;
+use super::remote::Gateway;
 use super::session::{Floor, LeaseKeeper, Session};
 use crate::control::{
     Advertised, HEARTBEAT_INTERVAL, Heartbeat, Join, JoinReply, LEASE, Lease, Link, LinkError, Request,
@@ -37,6 +38,7 @@ pub struct Membership<D: Disk> {
     pub tier: Tier,
     pub local_clients: Vec<IpNet>,
     pub hops: Arc<Hops>,
+    pub gateway: Arc<Gateway>,
     pub secret: Secret,
     pub address: Advertised,
     pub targets: Vec<String>,
@@ -156,6 +158,7 @@ impl<D: Disk> Membership<D> {
                     link,
                     key: HandleKey::new(&self.secret, cluster),
                     floor: Floor::new(floor),
+                    gateway: self.gateway.clone(),
                     reads: Default::default(),
                     drives,
                 });

@@ -2,7 +2,8 @@
 //!
 //! `service` answers clients and `orders` the metadata server, which `membership` keeps joined. Both work
 //! on a `drive`, which keeps its `journal` and reaches its `disk` through the `engine`.
-//! `chain` passes writes on to the other copies. `docs/data-server.md` has the on-disk format.
+//! `chain` passes writes on to the other copies, and `remote` reaches buckets and imported sources.
+//! `docs/data-server.md` has the on-disk format.
 
 mod bay;
 mod chain;
@@ -15,6 +16,7 @@ mod membership;
 mod metrics;
 mod orders;
 mod reads;
+mod remote;
 mod server;
 mod service;
 mod session;

@@ -119,6 +119,10 @@ impl<D: Disk> Handler for Orders<D> {
                 let (Ok(outcome) | Err(outcome)) = session.run_errand(&self.peers, arguments.get()?).await;
                 return Ok(Encoder::of(&outcome));
             }
+            Procedure::RemoteErrand => {
+                let session = self.joined(&link).await.ok_or(Rejection::SystemError)?;
+                return Ok(Encoder::of(&Box::pin(session.run_remote_errand(arguments.get()?)).await));
+            }
             _ => return Err(Rejection::ProcedureUnavailable),
         };
         Ok(Encoder::of(&match states {

@@ -16,10 +16,12 @@ use super::disk::{Disk, LocalDisk};
 use super::engine::Workers;
 use super::membership::Membership;
 use super::metrics::Metrics;
+use super::remote::Gateway;
 use super::service::{Nfs3Service, TRANSFER_BYTES_MAX};
 use super::session::LeaseKeeper;
 use crate::config::{Config, DsConfig};
 use crate::control::Advertised;
+use crate::remote::Buckets;
 use crate::rpc::net::Listener;
 
 /// A transfer with its RPC header and arguments.
@@ -49,7 +51,16 @@ impl DataServer {
         let metrics = Metrics::new(registry)?;
         let changed = Arc::new(Notify::new());
         let bays = bay::open_all(&ds.drives, &changed, &metrics).await?;
-        Ok(Self::assemble(config, ds, listener, bays, changed, Workers::start(ds.engine)?, metrics))
+        let gateway = Gateway::new(Buckets::from_environment(), registry)?;
+        Ok(Self::assemble(
+            config,
+            ds,
+            listener,
+            (bays, changed),
+            gateway,
+            Workers::start(ds.engine)?,
+            metrics,
+        ))
     }
 }
 
@@ -59,8 +70,8 @@ impl<D: Disk> DataServer<D> {
         config: &Config,
         ds: &DsConfig,
         listener: Listener,
-        bays: Vec<Bay<D>>,
-        changed: Arc<Notify>,
+        (bays, changed): (Vec<Bay<D>>, Arc<Notify>),
+        gateway: Arc<Gateway>,
         workers: Workers,
         metrics: Metrics,
     ) -> Arc<Self> {
@@ -73,6 +84,7 @@ impl<D: Disk> DataServer<D> {
             tier: ds.tier.clone(),
             local_clients: ds.local_clients.clone(),
             hops: hops.clone(),
+            gateway,
             secret: config.secret.clone(),
             address: advertised(
                 ds.advertise,

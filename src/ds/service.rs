@@ -1,9 +1,10 @@
 //! NFSv3 for clients: checks the lease and the handle, and decides where a READ ends.
 //!
 //! The Linux client answers most errors by fetching a new layout, which is what they are chosen for. It
-//! retries NFS3ERR_PERM at the same server for ever and NFS3ERR_JUKEBOX after 5 s, so neither is ever sent:
-//! a request that cannot be served yet is held.
+//! retries NFS3ERR_PERM at the same server for ever and NFS3ERR_JUKEBOX after 5 s, so a request that cannot
+//! be served yet is held. Only one that has waited long for a remote copy gets JUKEBOX, to free its slot.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,10 +14,11 @@ use super::chain::{Hops, RangeLocks, combined};
 use super::disk::{Disk, Payload};
 use super::drive::{Drive, DriveError, Found, Persistence, Ticket};
 use super::metrics::{Calls, Metrics};
+use super::remote::{Miss, Reading};
 use super::session::{LeaseKeeper, Session};
 use crate::control::{FileEnd, FindEnd};
 use crate::layout::{DataHandle, Rights};
-use crate::rpc::{Call, LogLimit, Rejection, Service};
+use crate::rpc::{Call, LogLimit, Piped, Rejection, Service};
 use crate::xdr::Encoder;
 use crate::xdr::nfs3::{
     self, Attributes, CommitArgs, CommitOk, Procedure, ReadArgs, ReadOk, Reply, Results, Stability, Status,
@@ -55,6 +57,16 @@ impl<D: Disk> Access<D> {
         Ok(Some((drive, Ticket { object, epoch, stored_length, is_reserved })))
     }
 
+    /// The handle's ticket, unless its drive refuses that.
+    fn readable(&self) -> Result<Ticket, Status> {
+        let (drive, ticket) = self.object()?.ok_or(Status::Access)?;
+        match drive.check_readable(ticket) {
+            Ok(()) => Ok(ticket),
+            Err(DriveError::Fenced) => Err(Status::Stale),
+            Err(_) => Err(Status::Io),
+        }
+    }
+
     fn is_direct(&self) -> bool {
         !self.handle.rights.intersects(Rights::PROXY | Rights::FORWARDED)
     }
@@ -63,6 +75,53 @@ impl<D: Disk> Access<D> {
     pub fn is_fenced(&self) -> bool {
         let is_refused = |(drive, ticket): (&Drive<D>, Ticket)| drive.refuses_writes(ticket);
         self.session.floor.refuses(self.handle.epoch) || self.object().ok().flatten().is_none_or(is_refused)
+    }
+}
+
+/// The file offsets that a READ covers.
+///
+/// An O_DIRECT read ends where a reply says that the file does, even in the middle of it, and is not
+/// clamped to the size that the client knows. So a hole must be padded, and the true end must not be.
+struct Span {
+    segment: Range<u64>,
+    offset: u64,
+    /// As far as one reply can go.
+    end: u64,
+    asked_end: u64,
+}
+
+impl Span {
+    fn new(handle: &DataHandle, offset: u64, count: u32) -> Option<Self> {
+        let segment = Some(handle.range()).filter(|segment| segment.contains(&offset))?;
+        let asked_end = offset.saturating_add(count.into());
+        let end = asked_end.min(offset + TRANSFER_BYTES_MAX as u64).min(segment.end);
+        Some(Self { segment, offset, end, asked_end })
+    }
+
+    /// The file's size, from what the metadata server has answered.
+    fn size(&self, answer: u64, object_end: u64) -> u64 {
+        if object_end > self.segment.start { answer.max(object_end) } else { answer }
+    }
+
+    fn length(&self, size: Option<u64>) -> usize {
+        self.end.min(size.unwrap_or(u64::MAX)).saturating_sub(self.offset) as usize
+    }
+
+    fn ends_file(&self, size: Option<u64>) -> bool {
+        let reply_end = self.offset + self.length(size) as u64;
+        // Beyond the segment, the next one's handle has the say.
+        let leaves_segment = reply_end == self.segment.end && self.asked_end > self.segment.end;
+        size.is_some_and(|size| size <= reply_end) && !leaves_segment
+    }
+}
+
+impl From<Miss> for Status {
+    fn from(miss: Miss) -> Self {
+        match miss {
+            Miss::Stale => Self::Stale,
+            Miss::Bad => Self::Io,
+            Miss::Later => Self::Jukebox,
+        }
     }
 }
 
@@ -78,9 +137,17 @@ impl<D: Disk> Service for Nfs3Service<D> {
             Procedure::Null => Encoder::new(),
             Procedure::Read => {
                 let arguments = call.arguments.get()?;
-                let read = self.read(&call, arguments).await;
-                self.metrics.reads.count(read.as_ref().err().copied());
-                read.unwrap_or_else(|status| Encoder::of(&Reply::<ReadOk>(Err(status))))
+                match self.read(&call, arguments).await {
+                    Ok((read, Some(piped))) => {
+                        let count = read.count;
+                        let mut reply = reply(&self.metrics.reads, Ok(read));
+                        reply.fill(reply.last_word(), count);
+                        call.end_reply_with(piped);
+                        self.metrics.piped_bytes.inc_by(count.into());
+                        reply
+                    }
+                    read => reply(&self.metrics.reads, read.map(|(read, _)| read)),
+                }
             }
             // Boxed, so that their state does not enlarge the future of every READ.
             Procedure::Write => {
@@ -156,59 +223,82 @@ impl<D: Disk> Nfs3Service<D> {
         }
     }
 
-    /// An O_DIRECT read ends where a reply says that the file does, even in the middle of it, and is not
-    /// clamped to the size that the client knows. So a hole must be padded, and the true end must not be.
-    async fn read(&self, call: &Call, arguments: ReadArgs) -> Result<Encoder, Status> {
+    async fn read(&self, call: &Call, arguments: ReadArgs) -> Result<(ReadOk, Option<Piped>), Status> {
         let ReadArgs { handle: signed, offset, count } = arguments;
         let mut access = self.authorise(call, &signed).await?;
-        let range = access.handle.range();
-        if !range.contains(&offset) {
-            return Err(Status::Access);
+        let span = Span::new(&access.handle, offset, count).ok_or(Status::Access)?;
+        if access.handle.rights.contains(Rights::REMOTE) {
+            return Ok((Box::pin(self.read_remote(call, &signed, access, span)).await?, None));
         }
-        let asked_end = offset.saturating_add(count.into());
-        let read_end = asked_end.min(offset + TRANSFER_BYTES_MAX as u64).min(range.end);
+        let start = span.segment.start;
         let object_end =
-            |found: &Option<Found<D::File>>| range.start + found.as_ref().map_or(0, |found| found.length);
+            |found: &Option<Found<D::File>>| start + found.as_ref().map_or(0, |found| found.length);
 
         let mut found = self.find(&access).await?;
         let ends_file = access.handle.rights.contains(Rights::ENDS_FILE)
             && found.as_ref().is_some_and(|found| !found.is_outgrown());
         let mut size = ends_file.then(|| object_end(&found));
-        if size.is_none() && (found.is_none() || read_end > object_end(&found)) {
-            let answer = Box::pin(self.ask_for_end(call, &signed, read_end)).await?;
+        if size.is_none() && (found.is_none() || span.end > object_end(&found)) {
+            let answer = Box::pin(self.ask_for_end(call, &signed, span.end)).await?;
             // Only now: a write below the answer's size may have landed since the first look.
             access = self.authorise(call, &signed).await?;
             found = self.find(&access).await?;
-            let written_end = Some(object_end(&found)).filter(|&end| end > range.start);
-            size = Some(answer.max(written_end.unwrap_or(0)));
+            size = Some(span.size(answer, object_end(&found)));
         }
 
-        let reply_end = read_end.min(size.unwrap_or(u64::MAX)).max(offset);
-        let length = (reply_end - offset) as usize;
+        let length = span.length(size);
         call.reserve_reply(length).await;
         let (data, piped) =
-            match self.payload(call, &access, found.as_ref(), (offset - range.start, length)).await? {
+            match self.payload(call, &access, found.as_ref(), (offset - start, length)).await? {
                 Payload::Copied(data) => (data.into(), None),
                 Payload::Piped(piped) => (Bytes::new(), Some(piped)),
             };
+        let attributes = attributes(&access.handle, size.unwrap_or(object_end(&found)), found.as_ref());
+        Ok((self.answer(&access, &span, size, attributes, data), piped))
+    }
+
+    async fn read_remote(
+        &self,
+        call: &Call,
+        signed: &[u8],
+        access: Access<D>,
+        span: Span,
+    ) -> Result<ReadOk, Status> {
+        let (Session { gateway, link, .. }, start) = (&*access.session, span.segment.start);
+        let reading = Reading { gateway, link, caller: call.connection.peer(), ticket: access.readable()? };
+        let object_end = start.saturating_add(hold(call, reading.object_length()).await??);
+        let mut size = None;
+        if span.end > object_end {
+            size = Some(span.size(self.ask_for_end(call, signed, span.end).await?, object_end));
+        }
+        let (offset, length) = (span.offset - start, span.length(size));
+        let piece = hold(call, reading.read(offset..offset + length as u64)).await?;
+        if piece.is_ok() {
+            call.reserve_reply(length).await;
+        }
+        // The object may have changed meanwhile, or have been free to because the lease ran out.
+        self.authorise(call, signed).await?.readable()?;
+        let mut data = Vec::from(piece?.data);
+        data.resize(length, 0);
+        let attributes = attributes::<D::File>(&access.handle, size.unwrap_or(object_end), None);
+        Ok(self.answer(&access, &span, size, attributes, data.into()))
+    }
+
+    /// `size` is the file's, if that matters.
+    fn answer(
+        &self,
+        access: &Access<D>,
+        span: &Span,
+        size: Option<u64>,
+        attributes: Attributes,
+        data: Bytes,
+    ) -> ReadOk {
+        let length = span.length(size);
+        access.session.reads.note(&access.handle);
         if access.is_direct() {
             self.metrics.io_bytes.read.inc_by(length as u64);
         }
-
-        // Beyond the segment, the next one's handle has the say.
-        let leaves_segment = reply_end == range.end && asked_end > range.end;
-        let mut reply = Encoder::of(&Reply(Ok(ReadOk {
-            attributes: Some(attributes(&access.handle, size.unwrap_or(object_end(&found)), found.as_ref())),
-            count: length as u32,
-            eof: size.is_some_and(|size| size <= reply_end) && !leaves_segment,
-            data,
-        })));
-        if let Some(piped) = piped {
-            self.metrics.piped_bytes.inc_by(length as u64);
-            reply.fill(reply.last_word(), length as u32);
-            call.end_reply_with(piped);
-        }
-        Ok(reply)
+        ReadOk { attributes: Some(attributes), count: length as u32, eof: span.ends_file(size), data }
     }
 
     async fn payload(

@@ -8,6 +8,7 @@ use tokio::time::Instant;
 use super::disk::Disk;
 use super::drive::{Drive, DriveError};
 use super::reads::ReadLog;
+use super::remote::Gateway;
 use crate::chance::{HashMap, watch};
 use crate::control::{Complaint, Link};
 use crate::layout::{DriveId, Epoch, HandleKey, ObjectId};
@@ -17,6 +18,7 @@ pub struct Session<D: Disk> {
     pub link: Link,
     pub key: HandleKey,
     pub floor: Floor,
+    pub gateway: Arc<Gateway>,
     pub reads: ReadLog,
     pub drives: HashMap<DriveId, Arc<Drive<D>>>,
 }

@@ -17,7 +17,10 @@ pub use super::disk::memory::{MemoryDisk, Stall};
 use super::drive::Setting;
 use super::engine::Workers;
 use super::metrics::Metrics;
+use super::remote::Gateway;
 use crate::config::{Config, DsConfig};
+use crate::remote::Buckets;
+pub use crate::remote::memory::{Condition, MemoryBucket};
 use crate::rpc::net::Listener;
 use crate::task;
 
@@ -42,6 +45,18 @@ impl SimulatedServer {
         disks: &[MemoryDisk],
         registry: &Registry,
     ) -> anyhow::Result<Self> {
+        Self::start_with(config, ds, disks, registry, &MemoryBucket::default()).await
+    }
+
+    /// With buckets that outlast the server, or that it shares with others.
+    pub async fn start_with(
+        config: &Config,
+        ds: &DsConfig,
+        disks: &[MemoryDisk],
+        registry: &Registry,
+        buckets: impl Into<Buckets>,
+    ) -> anyhow::Result<Self> {
+        let gateway = Gateway::new(buckets.into(), registry)?;
         assert_eq!(disks.len(), ds.drives.len());
         let listener = Listener::bind(ds.listen).await?;
         let (metrics, changed) = (Metrics::new(registry)?, Arc::new(Notify::new()));
@@ -59,7 +74,7 @@ impl SimulatedServer {
             bays.push(Bay::open(filesystem, disk.attach(), JOURNAL_BYTES, setting).await?);
         }
         let workers = Workers::on_this_runtime();
-        let server = DataServer::assemble(config, ds, listener, bays, changed, workers, metrics);
+        let server = DataServer::assemble(config, ds, listener, (bays, changed), gateway, workers, metrics);
         let stop = CancellationToken::new();
         let running = task::spawn(server.clone().run(stop.clone()));
         Ok(Self { server, disks: disks.to_vec(), stop, running })

@@ -96,6 +96,7 @@ fn connect(variables: &Variables, name: &str, endpoint: Option<&str>) -> Result<
         )));
     }
     // An error means that it is installed already.
+    #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds in seconds")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let mut builder = AmazonS3Builder::new()
         .with_client_options(ClientOptions::new().with_timeout(REQUEST_TIMEOUT))

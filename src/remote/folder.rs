@@ -1,11 +1,9 @@
 //! Imported folders. Whoever can write there may swap a file for a link or a FIFO at any time, and the NAS may hang.
 
-use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Weak};
 
@@ -43,7 +41,7 @@ impl Folders {
         root: &Bytes,
         work: impl FnOnce(&Folder) -> Result<T, RemoteFault> + Send + 'static,
     ) -> Result<T, RemoteFault> {
-        let done = in_time(0, async {
+        in_time(0, async {
             let permits =
                 (self.share(root).acquire_owned().await, self.threads.clone().acquire_owned().await);
             let (root, (sender, receiver)) = (root.clone(), oneshot::channel());
@@ -53,8 +51,8 @@ impl Folders {
             });
             thread.map_err(RemoteFault::away)?;
             receiver.await.map_err(RemoteFault::away)?
-        });
-        done.await.map_err(|fault| fault.of(format_args!("{:?}", OsStr::from_bytes(root))))
+        })
+        .await
     }
 
     fn share(&self, root: &Bytes) -> Arc<Semaphore> {
@@ -155,6 +153,7 @@ impl From<io::Error> for RemoteFault {
 #[cfg(test)]
 mod tests {
     use std::fs;
+    use std::os::unix::ffi::OsStrExt;
     use std::os::unix::fs::symlink;
     use std::path::Path;
     use std::sync::atomic::{AtomicUsize, Ordering};

@@ -1,8 +1,11 @@
 //! Buckets and imported folders: the storage behind the drives.
 //!
-//! `bucket` and `folder` reach them, and `stamp` tells whether an imported file is still the same. Every call
-//! ends within a bounded time, and fails with a [`RemoteFault`] that says whether waiting can help.
+//! `bucket` and `folder` reach them, and `stamp` tells whether an imported file is still the same. `archive`
+//! is the format of what fanfs stores in buckets.
+//!
+//! Every call ends within a bounded time, and fails with a [`RemoteFault`] that says whether waiting can help.
 
+mod archive;
 mod bucket;
 mod folder;
 #[cfg(test)]
@@ -12,6 +15,7 @@ mod stamp;
 use std::fmt::{self, Display};
 use std::time::Duration;
 
+pub use self::archive::{Archive, FRAME_BYTES};
 pub use self::bucket::{Buckets, Prefix};
 pub use self::folder::{Folder, Folders};
 use crate::control::RemoteFault;

@@ -1,6 +1,6 @@
 //! A metadata server that answers as a test tells it to.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -9,8 +9,8 @@ use tokio::sync::RwLock;
 
 use super::loopback;
 use crate::control::{
-    Action, Apply, DriveReply, DriveReport, FileEnd, Handler, Heartbeat, Intent, Join, JoinReply, Lease,
-    Link, ObjectRef, Procedure,
+    Action, Apply, Describe, DriveReply, DriveReport, FileEnd, Handler, Heartbeat, Intent, Join, JoinReply,
+    Lease, Link, ObjectRef, Procedure, RemoteCopy, RemoteTrouble,
 };
 use crate::layout::{ClusterId, DriveId, Epoch, ObjectId, Secret};
 use crate::rpc::Rejection;
@@ -32,6 +32,7 @@ pub struct Script {
     pub withholds_lease: bool,
     /// The answers to `FindEnd`. With none left it is `Unknown`.
     pub ends: VecDeque<FileEnd>,
+    pub remotes: BTreeMap<ObjectId, RemoteCopy>,
 
     pub link: Option<Link>,
     pub callers: usize,
@@ -39,6 +40,7 @@ pub struct Script {
     pub heartbeats: usize,
     pub reports: Vec<DriveReport>,
     pub end_questions: usize,
+    pub troubles: Vec<RemoteTrouble>,
 }
 
 pub struct MockMds {
@@ -115,6 +117,13 @@ impl Script {
             Procedure::FindEnd => {
                 self.end_questions += 1;
                 Ok(Encoder::of(&self.ends.pop_front().unwrap_or(FileEnd::Unknown)))
+            }
+            Procedure::Describe => {
+                Ok(Encoder::of(&self.remotes.get(&arguments.get::<Describe>()?.0).cloned()))
+            }
+            Procedure::RemoteTrouble => {
+                self.troubles.push(arguments.get()?);
+                Ok(Encoder::default())
             }
             _ => Err(Rejection::ProcedureUnavailable),
         }

@@ -3,6 +3,7 @@
 mod clients;
 mod joining;
 mod mock;
+mod remote;
 mod simulation;
 
 use std::net::SocketAddr;

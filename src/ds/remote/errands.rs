@@ -1,0 +1,102 @@
+//! What the metadata server has this node do with remote copies.
+
+use std::ops::Range;
+
+use object_store::ObjectStoreExt;
+
+use super::metrics::Request;
+use super::places::Queue;
+use super::{Gateway, Remote};
+use crate::control::{
+    Location, Original, Outcome, PULL_BYTES_MAX, Position, RemoteCopy, RemoteErrand, RemoteFault,
+    RemoteOutcome, Source,
+};
+use crate::ds::disk::Disk;
+use crate::ds::drive::DriveError;
+use crate::ds::errands::failed;
+use crate::ds::session::Session;
+use crate::layout::Rights;
+use crate::remote::in_time;
+
+impl From<RemoteFault> for RemoteOutcome {
+    fn from(fault: RemoteFault) -> Self {
+        Self::Remote(fault)
+    }
+}
+
+impl From<Outcome> for RemoteOutcome {
+    fn from(outcome: Outcome) -> Self {
+        Self::Local(outcome)
+    }
+}
+
+impl From<DriveError> for RemoteOutcome {
+    fn from(error: DriveError) -> Self {
+        Self::Local(error.into())
+    }
+}
+
+impl<D: Disk> Session<D> {
+    pub async fn run_remote_errand(&self, errand: RemoteErrand) -> RemoteOutcome {
+        let gateway = &self.gateway;
+        let remote = gateway.open(match errand.clone() {
+            RemoteErrand::Upload { to: copy, .. }
+            | RemoteErrand::Fetch { from: copy, .. }
+            | RemoteErrand::Check(copy) => copy,
+            RemoteErrand::Erase { bucket, key } => {
+                RemoteCopy { location: Location::Archived { bucket, key }, length: 0 }
+            }
+        });
+        let Some(_place) =
+            gateway.places.take([Queue::Errands, Queue::ErrandsOf(remote.lane.source.clone())])
+        else {
+            return Outcome::Again.into();
+        };
+        let done = match errand {
+            RemoteErrand::Upload { source, .. } => self.upload(&source, &remote).await,
+            RemoteErrand::Fetch { target, length, .. } => self.fetch(&target, &remote, length).await,
+            RemoteErrand::Check(copy) => self.while_joined(gateway.check(&copy)).await,
+            RemoteErrand::Erase { .. } => self.while_joined(gateway.erase(&remote.copy)).await,
+        };
+        done.err().unwrap_or(RemoteOutcome::Done)
+    }
+
+    async fn fetch(&self, target: &Position, remote: &Remote, length: u64) -> Result<(), RemoteOutcome> {
+        let target = self.part(target, length, Rights::WRITE)?;
+        if length > PULL_BYTES_MAX || target.range.end > remote.copy.length {
+            return Err(failed("too long a fetch").into());
+        }
+        let read = |range: Range<u64>| async { Ok(self.gateway.read(remote, range).await?) };
+        self.fill::<RemoteOutcome, _>(&target, read).await?;
+        target.commit().await?;
+        Ok(())
+    }
+}
+
+impl Gateway {
+    async fn check(&self, copy: &RemoteCopy) -> Result<(), RemoteOutcome> {
+        let check = async {
+            match copy.location.clone() {
+                Location::Archived { .. } => self.archive(copy)?.check().await,
+                Location::Imported(Original { source: Source::Folder(root), path, stamp, .. }) => {
+                    self.remotes.folders.run(&root, move |folder| folder.check(&path, &stamp)).await
+                }
+                // Not HEAD, whose answer cannot tell a missing key from a missing bucket.
+                Location::Imported(original) => self.read_original(original, 0..1).await.map(drop),
+            }
+        };
+        Ok(self.request(copy, Request::Check, check).await?)
+    }
+
+    async fn erase(&self, copy: &RemoteCopy) -> Result<(), RemoteOutcome> {
+        let erase = async {
+            let archive = self.archive(copy)?;
+            match archive.prefix.store.delete(&archive.key).await.map_err(RemoteFault::from) {
+                // Most servers call it a success if there is no such key, but not all.
+                Err(RemoteFault::Bad { .. }) => Ok(()),
+                erased => erased,
+            }
+        };
+        Ok(self.request(copy, Request::Erase, in_time(0, erase)).await?)
+    }
+}

@@ -1,0 +1,63 @@
+//! How many calls may wait for sources. Each takes one of its connection's 512 slots, which all calls share.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::chance::HashMap;
+use crate::control::Source;
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Queue {
+    /// They take about 1 KiB each of the budget for calls.
+    Reads,
+    ReadsOf(Arc<Source>),
+    /// The connection with this peer.
+    ReadsOn(SocketAddr),
+    ReadsOfOn(Arc<Source>, SocketAddr),
+    Errands,
+    ErrandsOf(Arc<Source>),
+}
+
+impl Queue {
+    fn places(&self) -> usize {
+        match self {
+            Self::Reads => 32 << 10,
+            Self::ReadsOf(_) => 8 << 10,
+            Self::ReadsOn(_) => 384,
+            Self::ReadsOfOn(..) => 128,
+            Self::Errands => 256,
+            Self::ErrandsOf(_) => 64,
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Places(Mutex<HashMap<Queue, usize>>);
+
+pub struct Place<'a>(&'a Places, [Queue; 2]);
+
+impl Places {
+    /// A place in both queues, unless one is full.
+    pub fn take(&self, queues: [Queue; 2]) -> Option<Place<'_>> {
+        let mut taken = self.0.lock();
+        if queues.iter().any(|queue| taken.get(queue) == Some(&queue.places())) {
+            return None;
+        }
+        queues.iter().for_each(|queue| *taken.entry(queue.clone()).or_default() += 1);
+        Some(Place(self, queues))
+    }
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        let mut taken = self.0.0.lock();
+        for queue in &self.1 {
+            match taken.get_mut(queue) {
+                Some(count @ 2..) => *count -= 1,
+                _ => drop(taken.remove(queue)),
+            }
+        }
+    }
+}
