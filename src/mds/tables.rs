@@ -141,7 +141,9 @@ impl Tables {
     }
 
     pub fn get<T: Xdr>(&mut self, key: &Key) -> Result<Option<T>, FsError> {
-        self.store.get(&key.0).map_err(unreadable)?.map(|value| decode(&key.0, value)).transpose()
+        let is_inode = key.0[0] == Table::Inode as u8;
+        let value = if is_inode { self.store.get_among_neighbours(&key.0) } else { self.store.get(&key.0) };
+        value.map_err(unreadable)?.map(|value| decode(&key.0, value)).transpose()
     }
 
     /// As `get`, for the row of `name` in `folder`.

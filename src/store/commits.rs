@@ -13,7 +13,7 @@ use super::{StoreError, Tenure};
 
 /// A unit's place in the order of commits since the store was opened. The default is always durable.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Sequence(u64);
+pub struct Sequence(pub(super) u64);
 
 /// The side of a store that is used outside the metadata server's lock.
 #[derive(Clone)]

@@ -23,6 +23,7 @@ mod hold;
 #[cfg(test)]
 mod memory;
 mod metrics;
+mod neighbours;
 mod postgres;
 mod scan;
 mod tenure;
@@ -89,6 +90,7 @@ pub struct Store {
     driver: Driver,
     metrics: Metrics,
     cache: Cache,
+    run: neighbours::Run,
     staged: BTreeMap<Key, Staged>,
     /// The latest version of each key in `units`.
     uncommitted: BTreeMap<Key, Version>,
@@ -131,6 +133,7 @@ impl Store {
             driver,
             metrics,
             cache: Cache::new(cache_bytes),
+            run: Default::default(),
             staged: BTreeMap::new(),
             uncommitted: BTreeMap::new(),
             units: VecDeque::new(),
@@ -153,35 +156,40 @@ impl Store {
         key: &[u8],
         was_never_stored: impl FnOnce() -> bool,
     ) -> Result<Option<Bytes>, StoreError> {
+        self.get_from_memory(key, was_never_stored).map_or_else(|| self.get_from_engine(key), Ok)
+    }
+
+    /// `None` if only the engine knows.
+    fn get_from_memory(
+        &mut self,
+        key: &[u8],
+        was_never_stored: impl FnOnce() -> bool,
+    ) -> Option<Option<Bytes>> {
         // No such key was ever stored, and an engine may panic on one.
         if key.len() > engine::KEY_BYTES_MAX {
-            return Ok(None);
+            return Some(None);
         }
         if let Some(staged) = self.staged.get(key) {
-            return Ok(staged.value.clone());
+            return Some(staged.value.clone());
         }
         let version = match self.cache.get(key) {
-            None if was_never_stored() => return Ok(None),
-            cached => cached.or_else(|| self.uncommitted.get(key)).cloned(),
+            None if was_never_stored() => return Some(None),
+            cached => cached.or_else(|| self.uncommitted.get(key).cloned())?,
         };
-        let version = match version {
-            Some(version) => {
-                self.metrics.cache_hits.inc();
-                version
-            }
-            None => {
-                self.metrics.cache_misses.inc();
-                let version = Version { value: self.engine.get(key)?, sequence: Sequence::default() };
-                self.cache.insert(key.into(), version.clone());
-                version
-            }
-        };
+        self.metrics.cache_hits.inc();
         self.dependency = self.dependency.max(version.sequence);
-        Ok(version.value)
+        Some(version.value)
+    }
+
+    fn get_from_engine(&mut self, key: &[u8]) -> Result<Option<Bytes>, StoreError> {
+        self.metrics.cache_misses.inc();
+        let value = self.engine.get(key)?;
+        self.cache.insert(key, value.as_deref(), Sequence::default());
+        Ok(value)
     }
 
     pub fn put(&mut self, key: &[u8], value: Bytes) {
-        // The value may be a slice of a whole request, which the cache must not keep alive.
+        // The value may be a slice of a whole request, which must not be kept alive until the commit.
         self.put_as(key, Bytes::copy_from_slice(&value), Caching::Keep);
     }
 
@@ -210,12 +218,11 @@ impl Store {
         let sequence = unit.sequence;
         // One at a time, which keeps the map's allocation.
         while let Some((key, Staged { value, caching })) = self.staged.pop_first() {
-            let version = Version { value, sequence };
             match caching {
-                Caching::Keep => self.cache.insert(key.clone(), version.clone()),
+                Caching::Keep => self.cache.insert(&key, value.as_deref(), sequence),
                 Caching::Skip => self.cache.remove(&key),
             }
-            self.uncommitted.insert(key, version);
+            self.uncommitted.insert(key, Version { value, sequence });
         }
         self.export = self.export.take().and_then(|export| export.note(&unit.changes));
         self.units.push_back(sequence);
