@@ -43,14 +43,18 @@ impl Ration {
 
     pub fn enforce(&self, is_enforced: bool) {
         // A store would take the cache line from the client's other threads.
-        if self.is_enforced.load(Ordering::Relaxed) != is_enforced {
+        if self.is_enforced() != is_enforced {
             self.is_enforced.store(is_enforced, Ordering::Relaxed);
         }
     }
 
+    fn is_enforced(&self) -> bool {
+        self.is_enforced.load(Ordering::Relaxed)
+    }
+
     /// The price of a charge of `permits`, if it has one now.
     fn permits(&self, permits: u32) -> Option<u32> {
-        self.is_enforced.load(Ordering::Relaxed).then(|| permits.min(self.bytes_max as u32))
+        self.is_enforced().then(|| permits.min(self.bytes_max as u32))
     }
 }
 
@@ -133,6 +137,11 @@ impl Account {
             own = take(&self.allowance, permits), if permits as usize <= ALLOWANCE_BYTES => Charge::allowed(own),
             charge = from_budget => charge,
         }
+    }
+
+    /// Whether other clients are busy.
+    pub fn is_rationed(&self) -> bool {
+        self.ration.is_enforced()
     }
 
     /// Whether this connection draws on a budget or ration that somebody waits for.

@@ -59,6 +59,13 @@ impl Call {
         self.enclosures.lock().charge = Some(charge);
     }
 
+    /// Between the parts of long work: lets other clients' calls run, if there are any.
+    pub async fn give_way(&self) {
+        if self.connection.0.replies.is_rationed() {
+            tokio::task::yield_now().await;
+        }
+    }
+
     pub fn takes_pipes(&self) -> bool {
         self.connection.0.takes_pipes
     }

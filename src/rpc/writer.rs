@@ -23,6 +23,8 @@ use crate::xdr::rpc::{Direction, Envelope, ReplyHeader, Target};
 use crate::xdr::{Encoder, padding};
 
 const SLICES_PER_WRITE_MAX: usize = 128;
+/// All of a READ's reply but its data.
+const USUAL_HEAD_BYTES: usize = 160;
 const KEPT_BUFFER_BYTES_MAX: usize = 32 << 10;
 
 #[derive(Debug)]
@@ -115,6 +117,8 @@ impl Writer {
             }
             *hasher.finalize().as_bytes()
         });
+        // A shared payload takes the buffer along, and a new one would grow by steps.
+        self.packed.reserve(USUAL_HEAD_BYTES);
         let (mark, start) = (self.packed.blank_word(), self.packed.len());
         head.encode(xid, &mut self.packed);
         self.packed.append(body);

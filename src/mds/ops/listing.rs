@@ -139,6 +139,7 @@ impl<'a> Compound<'a> {
                 count += 1;
             }
             next = page.next;
+            self.call.give_way().await;
             // No more are read than are likely to fit.
             let (used, room) =
                 (self.reply.len() - entries_start, entries_end_max.saturating_sub(self.reply.len()));
