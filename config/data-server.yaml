@@ -25,6 +25,8 @@ ds:
   join: [10.0.0.1:9049]
   # One folder on each mounted drive.
   drives: [/nvme0, /nvme1]
+  # Policies place data by this name. Use `gpu`, say, on compute nodes.
+  tier: default
   # Copies go to different domains. The default is the node's name.
   #failure_domain: rack-3
   # auto uses io_uring where the kernel allows it, and threads elsewhere.

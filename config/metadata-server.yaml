@@ -47,10 +47,22 @@ mds:
       clients: [10.2.0.0/16]
       all_squash: true
 
-  # For each setting, the last matching rule wins.
+  # For each setting, the last matching rule wins. docs/policies.md lists the keys.
   policies:
     # A file moves on to the next data server every `stripe` bytes.
     # Writes go on while `min_copies` of the `copies` can be had.
     - {path: /, copies: 2, min_copies: 1, stripe: 64MiB}
     # A short stripe spreads even a modest file over many servers.
     - {path: /datasets, stripe: 8MiB}
+    # Temporary files need no second copy.
+    - {path: /scratch, name: ["*.tmp", "core.*"], copies: 1}
+    # Checkpoints land on the writer's own drives, and drain from there.
+    - {path: /checkpoints, write: local, tier: default}
+    # After a month without reads or writes, they go to the bucket below.
+    - {path: /checkpoints, idle_for: 30d, tier: archive}
+    # setfattr -n user.fanfs.tags -v hot FILE_OR_FOLDER keeps a copy on the nodes with `tier: gpu`.
+    - {tag: hot, cache: gpu}
+
+  # The data servers take the keys from AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+  buckets:
+    archive: {url: "s3://bucket/prefix", endpoint: "https://s3.example.org"}

@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from cases import availability, data, delegations, exports, faults, locks, mounts, namespace, permissions
-from cases import restarts, servers, space, sparse, suites
+from cases import policies, restarts, servers, space, sparse, suites
 from harness.lab import SCRIPTS, Lab
 
 KERNELS = ["6.1", "6.12"]
@@ -26,7 +26,7 @@ LOG_LINES = 15
 # The long ones come first, so that no core is left waiting at the end.
 SUBJECTS = (
     *(suites, availability, faults, locks, restarts, sparse, data),
-    *(namespace, permissions, delegations, space, exports, servers, mounts),
+    *(namespace, permissions, policies, delegations, space, exports, servers, mounts),
 )
 CASES = {
     f"{module.__name__.removeprefix('cases.')}/{name.removeprefix('case_')}": function
@@ -46,6 +46,7 @@ ROUTINE = {
     "mounts/client_without_layouts": ["6.1"],
     "mounts/quickstart": ["6.1"],
     "permissions/xattrs_and_acls": ["6.12"],
+    "policies/rules_follow_files": ["6.12"],
     "restarts/every_server_crashes": ["6.12"],
     "servers/both_engines_without_root": ["6.1"],
     "space/full_drive": ["6.1"],

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use super::sweep::Bookmark;
 use super::{RuleSet, WORK_PER_TURN};
 use crate::control::policy::{Amount, Change, ChangeKind, CheckReport};
-use crate::layout::{Destination, Placement, Tier};
+use crate::layout::{Destination, Placement, Rule, Tier};
 use crate::mds::MetadataServer;
+use crate::mds::cluster::Zone;
 use crate::mds::core::Core;
 use crate::mds::data::Site;
 use crate::mds::error::FsError;
@@ -40,6 +41,21 @@ fn settings(placement: &Placement, is_imported: bool) -> [(ChangeKind, Option<St
 }
 
 impl Core {
+    /// A sentence for each rule that names a tier which no node has.
+    pub fn missing_tiers(&self, rules: &[Rule]) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for (number, rule) in (1..).zip(rules) {
+            let durable =
+                if let Some(Destination::Drives(tier)) = &rule.destination { Some(tier) } else { None };
+            let tiers =
+                durable.into_iter().chain(rule.cache.iter().flatten()).filter(|tier| !tier.is_default());
+            warnings.extend(tiers.filter(|tier| !self.cluster.has_drives_in(Zone::Tier(tier))).map(|tier| {
+                format!("Rule {number} cannot be met: no node has the tier {tier}. Set `ds.tier` on one.")
+            }));
+        }
+        warnings
+    }
+
     fn survey_file(&mut self, rules: &RuleSet, mut inode: Inode, survey: &mut Survey) -> Result<(), FsError> {
         let Some(ruling) = self.rule_on(rules, &mut inode)? else { return Ok(()) };
         let (file, wanted) = (inode.file()?, ruling.settings.placement);
@@ -107,6 +123,7 @@ impl MetadataServer {
         }
         let changes =
             survey.changes.into_iter().map(|((kind, from, to), amount)| Change { kind, from, to, amount });
-        Ok(CheckReport { changes: changes.collect(), ..survey.report })
+        let warnings = self.lock().missing_tiers(&rules.rules);
+        Ok(CheckReport { changes: changes.collect(), warnings, ..survey.report })
     }
 }

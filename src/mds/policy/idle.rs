@@ -143,8 +143,7 @@ impl Core {
         if object.is_shared() && object.home.file != file {
             self.note_file_read(object.home.file)?;
         }
-        let _ = drive;
-        Ok(())
+        self.note_read(object.id, drive)
     }
 }
 
