@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from cases import availability, data, delegations, exports, faults, locks, mounts, namespace, permissions
+from cases import availability, buckets, data, delegations, exports, faults, locks, mounts, namespace, permissions
 from cases import policies, restarts, servers, space, sparse, suites
 from harness.lab import SCRIPTS, Lab
 
@@ -25,7 +25,7 @@ CASE_SECONDS_MAX = 600
 LOG_LINES = 15
 # The long ones come first, so that no core is left waiting at the end.
 SUBJECTS = (
-    *(suites, availability, faults, locks, restarts, sparse, data),
+    *(suites, availability, faults, locks, restarts, sparse, buckets, data),
     *(namespace, permissions, policies, delegations, space, exports, servers, mounts),
 )
 CASES = {
@@ -36,6 +36,7 @@ CASES = {
 }
 # What runs unless cases are named or --kernel is given: as much as fits into CI's time beside the builds.
 ROUTINE = {
+    "buckets/archived_files": ["6.12"],
     "data/holes_and_truncation": ["6.12"],
     "data/lost_object_is_an_error": ["6.1"],
     "data/striping": KERNELS,

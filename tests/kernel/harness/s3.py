@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 from .checks import expect, until
 from .lab import Lab
@@ -18,8 +17,7 @@ class S3:
     """Has one bucket. Make it before the servers, which inherit its keys and its endpoint as variables."""
 
     def __init__(self, lab: Lab, bucket: str = "cold") -> None:
-        cache = Path(os.environ.get("LAB_CACHE", "/var/cache/nfs-lab"))
-        weed = shutil.which("weed") or shutil.which("weed", path=cache / "seaweedfs/bin")
+        weed = shutil.which(os.environ.get("WEED", "weed"))
         assert weed, "SeaweedFS is missing; scripts/test installs it"
         self.bucket = bucket
         for name in [name for name in os.environ if name.startswith("AWS_")]:

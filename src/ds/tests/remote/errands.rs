@@ -70,7 +70,7 @@ async fn a_fenced_damaged_or_different_object_is_not_uploaded() {
     }
     rig.mds.apply(1, Epoch(11), Action::Release).await;
     assert_eq!(rig.upload(1, MIB).await, RemoteOutcome::Local(Outcome::Again));
-    rig.disk.objects().iter().for_each(|name| rig.disk.rot(name, 70_000));
+    rig.disk.objects().iter().for_each(|name| rig.disk.tamper(name, |bytes| bytes[70_000] ^= 1));
     assert_eq!(rig.upload(2, MIB).await, RemoteOutcome::Local(Outcome::Damaged));
     assert_eq!(bucket.keys().await, []);
 }

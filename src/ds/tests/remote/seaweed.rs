@@ -10,6 +10,8 @@ const IDENTITIES: &str = r#"{"identities": [{"name": "test", "actions": ["Admin"
 struct Seaweed {
     process: Child,
     endpoint: String,
+    /// It makes these whatever its folder is, and leaves them behind when it is killed.
+    sockets: Vec<String>,
     _home: TempDir,
 }
 
@@ -28,19 +30,20 @@ impl Seaweed {
         ]);
         command.args(["-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.max=32"]);
         command.args(["-volume.minFreeSpace=0", "-s3", "-s3.port.iceberg=0", "-s3.config=keys"]);
-        let (mut listeners, mut port) = (Vec::new(), 0);
+        let (mut listeners, mut sockets, mut port) = (Vec::new(), Vec::new(), 0);
         for part in ["master", "volume", "filer", "s3"] {
-            for flag in ["port.grpc", "port"] {
+            for (flag, socket) in [("port.grpc", "-grpc"), ("port", "")] {
                 let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
                 port = listener.local_addr().unwrap().port();
                 command.arg(format!("-{part}.{flag}={port}"));
+                sockets.push(format!("/tmp/seaweedfs-{part}{socket}-{port}.sock"));
                 listeners.push(listener);
             }
         }
         drop(listeners);
         let process = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn();
         let process = process.expect("`weed` is on the PATH; scripts/test installs it");
-        let mut server = Self { process, endpoint: format!("http://127.0.0.1:{port}"), _home: home };
+        let mut server = Self { process, endpoint: format!("http://127.0.0.1:{port}"), sockets, _home: home };
         let deadline = Instant::now() + 2 * PATIENCE;
         while server.request("PUT", "cold").is_none() {
             assert!(
@@ -64,6 +67,7 @@ impl Seaweed {
 impl Drop for Seaweed {
     fn drop(&mut self) {
         let _ = self.process.kill().and_then(|()| self.process.wait());
+        self.sockets.iter().for_each(|socket| drop(std::fs::remove_file(socket)));
     }
 }
 
