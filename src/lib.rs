@@ -10,6 +10,8 @@ mod clock;
 mod config;
 mod control;
 mod ds;
+#[cfg(test)]
+mod fuzz;
 mod layout;
 mod mds;
 mod remote;

@@ -75,6 +75,14 @@ impl HandleKey {
         Self { secret: secret.clone(), cluster }
     }
 
+    /// A handle whose body has these bytes, by their place.
+    #[cfg(test)]
+    pub fn sign_anything(&self, byte_at: impl FnMut(usize) -> u8) -> Vec<u8> {
+        let mut out: Vec<u8> = (0..BODY_BYTES).map(byte_at).collect();
+        out.put_u128(self.secret.sign(&self.message(&out)));
+        out
+    }
+
     /// What is signed. It fits one block of the hash.
     fn message(&self, body: &[u8]) -> [u8; BODY_BYTES + size_of::<ClusterId>()] {
         let mut message = [0; _];

@@ -211,22 +211,10 @@ pub async fn until(what: &str, condition: impl Fn() -> bool) {
     assert!(tokio::time::timeout(4 * LEASE, wait).await.is_ok(), "it never came true that {what}");
 }
 
-/// Runs `test` once for each seed, on a paused clock of its own. `FANFS_SEEDS=5000` runs that many
-/// instead of `count`, and `FANFS_SEED=17` that one.
+/// Runs `test` once for each seed of [`crate::fuzz::rounds`], on a paused clock of its own.
 pub fn for_each_seed(count: u64, test: impl AsyncFn(u64)) {
-    struct Announce(u64);
-    impl Drop for Announce {
-        fn drop(&mut self) {
-            if std::thread::panicking() {
-                eprintln!("to run this case alone, set FANFS_SEED={}", self.0);
-            }
-        }
-    }
-    let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
-    for seed in number("FANFS_SEED").map_or(0..number("FANFS_SEEDS").unwrap_or(count), |seed| seed..seed + 1)
-    {
-        let _announce = Announce(seed);
+    crate::fuzz::rounds(count, |seed| {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
         runtime.unwrap().block_on(test(seed));
-    }
+    });
 }

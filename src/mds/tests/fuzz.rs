@@ -101,6 +101,18 @@ async fn remove_all(client: &Client, folder: &FileHandle) {
 }
 
 #[test]
+fn damaged_file_handles_lead_nowhere() {
+    for_each_seed(1, async |_| {
+        let (_cluster, client) = (Cluster::start().await, Client::mount("client").await);
+        let handle = client.create("file").await.handle;
+        for bytes in (0..200).map(|_| crate::fuzz::damaged(&handle.0)).filter(|bytes| *bytes != handle.0) {
+            let outcome = client.stat(&crate::xdr::Opaque(bytes.into())).await;
+            assert!(matches!(outcome, Err(Status::BadHandle | Status::Stale)));
+        }
+    });
+}
+
+#[test]
 fn damaged_requests_are_answered_and_leave_nothing_behind() {
     for_each_seed(SEEDS, async |seed| {
         let (mut cluster, mut random) = (Cluster::start().await, StdRng::seed_from_u64(seed));

@@ -1,51 +1,16 @@
-use std::any::type_name;
 use std::fmt::Debug;
 use std::net::SocketAddr;
 
 use bytes::Bytes;
-use rand::rngs::StdRng;
-use rand::{RngExt, SeedableRng};
 
 use super::*;
+use crate::fuzz::{rounds, xdr};
 use crate::xdr::{Decoder, List, Xdr, XdrError};
 
-const TRIES_PER_TYPE: usize = 1000;
+const ROUNDS: u64 = 20;
 
 fn words(words: &[u32]) -> Bytes {
     words.iter().flat_map(|word| word.to_be_bytes()).collect()
-}
-
-/// Mostly small words, which pass as lengths, booleans and discriminants, so that decoding gets deep.
-fn plausible_message(random: &mut StdRng) -> Bytes {
-    let mut message = Vec::with_capacity(256);
-    for _ in 0..random.random_range(0..64) {
-        let word: u32 = match random.random_range(0..16) {
-            0 => random.random(),
-            1..5 => random.random_range(0..10),
-            _ => random.random_range(0..2),
-        };
-        message.extend(word.to_be_bytes());
-    }
-    message.into()
-}
-
-/// No input panics. What decodes has a form no longer than its source, which needs its every byte.
-fn fuzz<T: Xdr>() {
-    let mut random = StdRng::seed_from_u64(4);
-    let mut accepted = 0;
-    for _ in 0..TRIES_PER_TYPE {
-        let message = plausible_message(&mut random);
-        let mut input = Decoder::new(message.clone());
-        let Ok(value) = input.get::<T>() else { continue };
-        accepted += 1;
-        let form = value.to_bytes();
-        assert!(form.len() <= message.len() - input.remaining(), "{}", type_name::<T>());
-        assert_eq!(T::from_bytes(form.clone()).unwrap().to_bytes(), form, "{}", type_name::<T>());
-        if let Some(shorter) = form.len().checked_sub(1) {
-            assert!(T::from_bytes(form.slice(..shorter)).is_err(), "{}", type_name::<T>());
-        }
-    }
-    assert!(accepted > 0, "no input was a valid {}", type_name::<T>());
 }
 
 fn assert_form<T: Xdr + Debug + PartialEq>(value: T, form: &[u32]) {
@@ -54,9 +19,9 @@ fn assert_form<T: Xdr + Debug + PartialEq>(value: T, form: &[u32]) {
 }
 
 #[test]
-fn arguments_and_results_survive_random_input() {
+fn fuzzed_arguments_and_results_are_refused_or_read_exactly() {
     macro_rules! each {
-        ($($arguments:ty),+) => { $(fuzz::<$arguments>(); fuzz::<<$arguments as Operation>::Ok>();)+ };
+        ($($arguments:ty),+) => { rounds(ROUNDS, |_| { $(xdr::<$arguments>(); xdr::<<$arguments as Operation>::Ok>();)+ }) };
     }
     each!(
         AccessArgs,
@@ -120,16 +85,18 @@ fn arguments_and_results_survive_random_input() {
 }
 
 #[test]
-fn other_types_survive_random_input() {
+fn other_fuzzed_types_are_refused_or_read_exactly() {
     macro_rules! each {
-        ($($type:ty),+) => { $(fuzz::<$type>();)+ };
+        ($($type:ty),+) => { $(xdr::<$type>();)+ };
     }
-    each!(CompoundArgs, CompoundReply, Opcode, DirectoryItem);
-    each!(LockDenied, GetDeviceInfoTooSmall);
-    each!(FileType, ChangeAttrType, SetTime, Fsid, ModeUmask, OpenArguments, Acl, AclSupport);
-    each!(FlexLayout, FlexDevice, FlexReturn);
-    each!(CbCompoundArgs, CbOpcode, CbSequenceArgs, CbSequenceOk, CbLayoutRecallArgs, CbRecallArgs);
-    each!(CbGetAttrArgs, CbGetAttrOk, CbNotifyLockArgs);
+    rounds(ROUNDS, |_| {
+        each!(CompoundArgs, CompoundReply, Opcode, DirectoryItem);
+        each!(LockDenied, GetDeviceInfoTooSmall);
+        each!(FileType, ChangeAttrType, SetTime, Fsid, ModeUmask, OpenArguments, Acl, AclSupport);
+        each!(FlexLayout, FlexDevice, FlexReturn);
+        each!(CbCompoundArgs, CbOpcode, CbSequenceArgs, CbSequenceOk, CbLayoutRecallArgs, CbRecallArgs);
+        each!(CbGetAttrArgs, CbGetAttrOk, CbNotifyLockArgs);
+    });
 }
 
 #[test]
