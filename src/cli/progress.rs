@@ -21,7 +21,7 @@ const SILENCE_MAX: Duration = Duration::from_secs(30);
 /// Between lines of progress in a log.
 const LINE_INTERVAL: Duration = Duration::from_secs(5);
 
-struct Display {
+pub struct Display {
     bar: ProgressBar,
     /// The latest news, when it came, and when a line was last printed.
     last: Mutex<(Progress, Instant, Instant)>,
@@ -44,8 +44,21 @@ impl Handler for Display {
         if procedure != Procedure::Progress {
             return Err(Rejection::ProcedureUnavailable);
         }
+        self.show(arguments.get()?);
+        Ok(Encoder::default())
+    }
+}
+
+impl Display {
+    pub fn new() -> anyhow::Result<Self> {
+        let bar =
+            ProgressBar::no_length().with_style(ProgressStyle::with_template("{wide_bar} {msg} {elapsed}")?);
+        Ok(Self { bar, last: Mutex::new((Progress::default(), Instant::now(), Instant::now())) })
+    }
+
+    pub fn show(&self, news: Progress) {
         let (progress, heard_at, printed_at) = &mut *self.last.lock();
-        (*progress, *heard_at) = (arguments.get()?, Instant::now());
+        (*progress, *heard_at) = (news, Instant::now());
         if io::stderr().is_terminal() {
             self.bar.set_length(progress.total.max(1));
             self.bar.set_position(progress.done);
@@ -54,11 +67,12 @@ impl Handler for Display {
             *printed_at = *heard_at;
             let _ = writeln!(io::stderr(), "{}", describe(progress));
         }
-        Ok(Encoder::default())
     }
-}
 
-impl Display {
+    pub fn clear(&self) {
+        self.bar.finish_and_clear();
+    }
+
     async fn silence(&self) {
         while self.last.lock().1.elapsed() < SILENCE_MAX {
             tokio::time::sleep(Duration::from_secs(1)).await;
@@ -71,18 +85,13 @@ impl Options {
     pub fn follow(&self, query: &Query, limit: Option<Duration>) -> anyhow::Result<Bytes> {
         let config = self.config.load()?;
         tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-            let bar = ProgressBar::no_length()
-                .with_style(ProgressStyle::with_template("{wide_bar} {msg} {elapsed}")?);
-            let display = Arc::new(Display {
-                bar,
-                last: Mutex::new((Progress::default(), Instant::now(), Instant::now())),
-            });
+            let display = Arc::new(Display::new()?);
             let link = connect(&config, display.clone()).await?;
             let reply = tokio::select! {
                 reply = timeout(limit.unwrap_or(Duration::MAX), link.call(query)) => Some(reply),
                 () = display.silence() => None,
             };
-            display.bar.finish_and_clear();
+            display.clear();
             match reply.context("the metadata server has stopped answering")? {
                 Err(_) => bail!("timed out while {}; see `fanfs status`", describe(&display.last.lock().0)),
                 Ok(reply) => match reply.context("lost the metadata server; run the command again")? {

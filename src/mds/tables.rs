@@ -69,6 +69,8 @@ pub enum Table {
     DriveUsage = b'U',
     /// By drive and epoch: changes that the drive has yet to acknowledge.
     Intent = b't',
+    /// By top folder: each import, and what it has made of the names in its source.
+    Import = b'I',
     /// By client owner: who may reclaim state after a restart.
     Client = b'c',
 }
@@ -102,6 +104,7 @@ impl Key {
             Table::Chore,
             Table::Unsealed,
             Table::Intent,
+            Table::Import,
         ];
         if scanned.iter().any(|&table| table as u8 == self.0[0]) { Caching::Skip } else { Caching::Keep }
     }
@@ -179,6 +182,14 @@ impl Tables {
     pub fn delete(&mut self, key: &Key) {
         self.note_changed(key);
         self.store.delete(&key.0);
+    }
+
+    /// Deletes up to `limit` rows under `prefix`, beginning at the key `from`. Gives where to go on, if it deleted any.
+    pub fn delete_page(&mut self, prefix: &Key, from: &Key, limit: usize) -> Result<Option<Key>, FsError> {
+        let rows = self.store.scan(&prefix.0, &from.0, limit).map_err(unreadable)?;
+        let keys: Vec<_> = rows.iter().map(|(key, _)| Key(SmallVec::from_slice(key))).collect();
+        keys.iter().for_each(|key| self.delete(key));
+        Ok(keys.last().cloned())
     }
 
     /// Guards every change that adds rows. Removals go on when the disk is low, so that `rm` works.

@@ -154,6 +154,10 @@ impl<D: Disk> Drive<D> {
         &self.setting.metrics
     }
 
+    pub fn path(&self) -> &str {
+        &self.setting.path
+    }
+
     pub fn newest_epoch(&self) -> Epoch {
         self.table.lock().newest_epoch()
     }
