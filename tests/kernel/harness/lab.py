@@ -1,5 +1,6 @@
 """The private network and scratch folder of one case."""
 
+import os
 import random
 import subprocess
 from pathlib import Path
@@ -7,6 +8,11 @@ from pathlib import Path
 SCRIPTS = Path(__file__).resolve().parents[3] / "scripts/lab"
 MIB = 1 << 20
 SAMPLE_BYTES = 16 * MIB
+
+
+def unpacked(package: str) -> Path:
+    """The files of a Debian package that `scripts/lab/setup` unpacks instead of installing."""
+    return Path(os.environ.get("LAB_CACHE", "/var/cache/nfs-lab")) / package
 
 
 class Lab:
