@@ -68,6 +68,10 @@ impl MetadataServer {
         status
     }
 
+    pub fn reload_policies(&self, rules: &[crate::layout::Rule]) {
+        self.transact(|core| core.set_policies(rules)).0.unwrap();
+    }
+
     pub fn is_in_grace(&self) -> bool {
         self.lock().state.in_grace()
     }

@@ -7,8 +7,8 @@ use tracing::info;
 
 use super::cluster::{Cluster, Host};
 use super::until;
-use crate::control::reports::{Backlog, Health, InfoReport, NodeState, StatusReport, TaskReport};
-use crate::control::{Drives, Handler, Link, Procedure, Query, QueryReply, Task};
+use crate::control::reports::{Backlog, CopyReport, Health, InfoReport, NodeState, StatusReport, TaskReport};
+use crate::control::{Drives, Handler, Link, Procedure, Query, QueryReply, StageTarget, Task};
 use crate::mds::harness::{CONTROL_ADDRESS, bytes, secret};
 use crate::rpc::Rejection;
 use crate::xdr::{Decoder, Encoder};
@@ -53,11 +53,24 @@ pub fn drives_of(node: Host) -> Drives {
     Drives { node: node.name(), path: None }
 }
 
+pub fn stage(path: &str, target: StageTarget, seconds: u64) -> Task {
+    Task::Stage { path: bytes(path), target, seconds }
+}
+
+pub async fn status() -> StatusReport {
+    ask(Query::Status).await.unwrap()
+}
+
+pub async fn info(path: &str) -> InfoReport {
+    ask(Query::Info { path: bytes(path) }).await.unwrap()
+}
+
 /// For each segment, the nodes of its current copies.
 pub async fn placement(path: &str) -> Vec<Vec<Host>> {
-    let info: InfoReport = ask(Query::Info { path: bytes(path) }).await.unwrap();
-    let host = |name: Option<String>| Host(name.unwrap().parse().unwrap());
-    info.segments.into_iter().map(|it| it.copies.into_iter().map(|copy| host(copy.node)).collect()).collect()
+    let hosts = |copies: Vec<CopyReport>| {
+        copies.into_iter().filter_map(|copy| Some(Host(copy.node?.parse().unwrap())))
+    };
+    info(path).await.segments.into_iter().map(|segment| hosts(segment.copies).collect()).collect()
 }
 
 impl Cluster {
@@ -104,5 +117,6 @@ impl Cluster {
             if rows.is_empty() && objects.is_empty() { Ok(()) } else { Err((rows, objects)) }
         })
         .await;
+        assert_eq!(self.bucket.keys().await, []);
     }
 }

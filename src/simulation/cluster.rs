@@ -13,8 +13,9 @@ use tracing::info;
 use super::network;
 use crate::chance;
 use crate::config::{Config, DsConfig, Engine, Healing, MdsConfig, StoreLocation};
-use crate::ds::simulated::{MemoryDisk, SimulatedServer};
-use crate::layout::{NamespacePath, Rule, Stripe};
+use crate::control::Bucket;
+use crate::ds::simulated::{MemoryBucket, MemoryDisk, SimulatedServer};
+use crate::layout::{NamespacePath, Rule, Stripe, Tier};
 use crate::mds::MetadataServer;
 use crate::mds::harness::{CONTROL_ADDRESS, NFS_ADDRESS, SECOND, SEGMENT_BYTES, address, export, secret};
 use crate::store;
@@ -22,6 +23,8 @@ use crate::task::Process;
 
 pub const LEASE: Duration = Duration::from_secs(90);
 pub const REBUILD_AFTER: Duration = Duration::from_secs(10);
+pub const GPU: &str = "gpu";
+pub const ARCHIVE: &str = "archive";
 const FIRST_NODE: u8 = 10;
 
 /// The last byte of a machine's address.
@@ -49,6 +52,10 @@ impl Host {
     }
 }
 
+pub fn tier(name: &str) -> Tier {
+    Tier(name.to_owned())
+}
+
 pub fn rule(path: &str, copies: u32, min_copies: u32) -> Rule {
     Rule {
         path: NamespacePath::parse(path.as_bytes()).unwrap(),
@@ -69,6 +76,7 @@ pub struct Cluster {
     pub config: RefCell<MdsConfig>,
     pub commit_ms_max: u64,
     pub store: store::MemoryDisk,
+    pub bucket: MemoryBucket,
     metadata: RefCell<Option<Arc<MetadataServer>>>,
     nodes: RefCell<BTreeMap<Host, Node>>,
     next_node: Cell<u8>,
@@ -79,7 +87,7 @@ impl Cluster {
     /// Nothing runs yet.
     pub fn new(policy: Rule) -> Self {
         let config = MdsConfig {
-            buckets: Default::default(),
+            buckets: [(tier(ARCHIVE), Bucket { url: "s3://cold/fanfs".into(), endpoint: None })].into(),
             listen: NFS_ADDRESS,
             store: StoreLocation::Folder(Default::default()),
             lease: LEASE,
@@ -92,6 +100,7 @@ impl Cluster {
             config: config.into(),
             commit_ms_max: 2,
             store: Default::default(),
+            bucket: Default::default(),
             metadata: Default::default(),
             nodes: Default::default(),
             next_node: FIRST_NODE.into(),
@@ -117,6 +126,22 @@ impl Cluster {
         self.nodes.borrow_mut().insert(host, Node { config, disks });
         self.start(host);
         host
+    }
+
+    /// Starts a data server of the tier `gpu` inside a client's machine.
+    pub fn add_gpu_node(&self, client: Host) -> Host {
+        self.add_node(1, |config| (config.tier, config.local_clients) = (tier(GPU), vec![client.ip().into()]))
+    }
+
+    pub fn is_gpu_node(&self, node: Host) -> bool {
+        !self.nodes.borrow()[&node].config.tier.is_default()
+    }
+
+    /// As a reload does. A server that is down gets them at its start.
+    pub fn set_policies(&self, rules: Vec<Rule>) {
+        info!("the policies become {rules:?}");
+        self.metadata.borrow().as_ref().inspect(|server| server.reload_policies(&rules));
+        self.config.borrow_mut().policies = rules;
     }
 
     pub fn nodes(&self) -> Vec<Host> {
@@ -155,9 +180,12 @@ impl Cluster {
             let config =
                 Config { name: host.name(), secret: secret(), admin: host.at(9049), mds: None, ds: None };
             let (ds, disks) = (self.nodes.borrow()[&host].config.clone(), self.disks(host));
+            let bucket = self.bucket.clone();
             process.spawn(async move {
                 loading.await;
-                let _server = SimulatedServer::start(&config, &ds, &disks, &Registry::new()).await.unwrap();
+                let _server = SimulatedServer::start_with(&config, &ds, &disks, &Registry::new(), &bucket)
+                    .await
+                    .unwrap();
                 std::future::pending::<()>().await
             });
         }

@@ -9,11 +9,12 @@ use tokio::time::{Instant, sleep, timeout};
 use tracing::info;
 
 use super::admin::{self, FSCK, drives_of};
-use super::cluster::{Cluster, Host};
+use super::cluster::{Cluster, GPU, Host, tier};
+use super::tiering::Tiering;
 use super::{network, sleep_up_to};
 use crate::chance::{one_in, pick, within};
-use crate::control::Task;
-use crate::ds::simulated::{MemoryDisk, Stall};
+use crate::control::{StageTarget, Task};
+use crate::ds::simulated::{Condition, MemoryDisk, Stall};
 use crate::mds::harness::SECOND;
 
 /// For the loss of one node or drive.
@@ -38,6 +39,11 @@ enum Fault {
     Drain(Host),
     Join,
     Audit,
+    Bucket(Condition),
+    /// Another program fills the GPU node's disk almost to its reserve.
+    Crowd,
+    Stage,
+    NewRules,
 }
 
 pub struct Faults<'a> {
@@ -45,6 +51,7 @@ pub struct Faults<'a> {
     pub clients: Vec<Host>,
     pub copies: usize,
     pub delay_ms_max: u64,
+    pub tiering: Tiering,
     /// Set while nothing is wrong but the loss of one node or drive.
     pub one_loss_since: Cell<Option<Instant>>,
 }
@@ -66,7 +73,7 @@ pub fn damage(disk: &MemoryDisk, name: &str) {
 
 impl Faults<'_> {
     pub async fn episode(&self) {
-        match if self.copies > 1 { within(0..10) } else { 0 } {
+        match if self.copies > 1 && self.tiering != Tiering::Local { within(0..10) } else { 0 } {
             0..5 => self.storm().await,
             5..8 => self.lose_one().await,
             8 => self.rot().await,
@@ -126,6 +133,34 @@ impl Faults<'_> {
             }
             Fault::Join if cluster.nodes().len() < NODES_MAX => _ = cluster.add_node(1, |_| {}),
             Fault::Join => {}
+            Fault::Bucket(condition) => {
+                set(&|is_on| cluster.bucket.set(if is_on { condition } else { Condition::Healthy })).await
+            }
+            Fault::Crowd => {
+                let disks = cluster
+                    .nodes()
+                    .into_iter()
+                    .filter(|&it| cluster.is_gpu_node(it))
+                    .flat_map(|it| cluster.disks(it));
+                let disks: Vec<_> = disks.collect();
+                set(&|is_on| {
+                    disks.iter().for_each(|disk| {
+                        disk.state().available_bytes = if is_on { 60 << 20 } else { 1 << 30 }
+                    })
+                })
+                .await;
+            }
+            Fault::Stage => {
+                _ = timeout(
+                    time,
+                    admin::attempt(admin::stage("/", StageTarget::Tier(tier(GPU)), within(1..20))),
+                )
+                .await;
+            }
+            Fault::NewRules => {
+                let rules = self.tiering.any_rules(&cluster.config.borrow().policies[0]);
+                cluster.set_policies(rules);
+            }
         }
     }
 
@@ -134,7 +169,15 @@ impl Faults<'_> {
         let any_fault = || {
             let (node, client) = (pick(&nodes), pick(&self.clients));
             let server = if one_in(4) { Host::METADATA } else { node };
-            match within(0..20) {
+            let conditions = [
+                Condition::Hung,
+                Condition::Slow(SECOND),
+                Condition::Throttling,
+                Condition::Absent,
+                Condition::LosingReplies,
+                Condition::Corrupting,
+            ];
+            match within(0..if self.tiering == Tiering::None { 20 } else { 32 }) {
                 0..3 => Fault::Crash(server),
                 3..7 => Fault::PowerCut(server),
                 7 => Fault::Hang(server),
@@ -148,7 +191,11 @@ impl Faults<'_> {
                 16 => Fault::SlowDisk(node),
                 17 => Fault::Drain(node),
                 18 => Fault::Join,
-                _ => Fault::Audit,
+                19 => Fault::Audit,
+                20..25 => Fault::Bucket(pick(&conditions)),
+                25..27 => Fault::Crowd,
+                27..29 => Fault::Stage,
+                _ => Fault::NewRules,
             }
         };
         let faults: Vec<_> = (0..within(1..=STORM_FAULTS_MAX)).map(|_| any_fault()).collect();
@@ -202,10 +249,12 @@ impl Faults<'_> {
 
     async fn lose_all_but_one_copy(&self) {
         self.cluster.until_healthy().await;
-        let mut lost = Vec::new();
+        let (mut lost, mut has_lost_gpus) = (Vec::new(), false);
         for _ in 1..self.copies {
-            lost.push(pick(&self.cluster.nodes()));
-            self.cluster.destroy(lost[lost.len() - 1]);
+            let node = pick(&self.cluster.nodes());
+            has_lost_gpus |= self.cluster.is_gpu_node(node);
+            lost.push(node);
+            self.cluster.destroy(node);
         }
         if one_in(3) {
             sleep_up_to(5 * SECOND).await;
@@ -213,6 +262,7 @@ impl Faults<'_> {
         }
         sleep(4 * SECOND).await;
         lost.iter().for_each(|_| _ = self.cluster.add_node(1, |_| {}));
+        has_lost_gpus.then(|| self.cluster.add_gpu_node(self.clients[0]));
         for node in lost {
             admin::attempt(Task::Remove { drives: drives_of(node), lose_data: false }).await.unwrap();
         }

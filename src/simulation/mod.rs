@@ -11,6 +11,7 @@ mod job;
 mod model;
 mod scenarios;
 mod seeds;
+mod tiering;
 
 use std::fmt;
 use std::time::Duration;

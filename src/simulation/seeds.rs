@@ -12,9 +12,11 @@ use super::client::{Machine, Route};
 use super::cluster::{Cluster, Host, rule};
 use super::faults::{Faults, PAUSE_MAX, damage};
 use super::job::Job;
-use super::{network, simulate, sleep_up_to};
+use super::tiering::Tiering;
+use super::{admin, network, simulate, sleep_up_to};
 use crate::chance::{one_in, pick, within};
-use crate::mds::harness::SECOND;
+use crate::control::Task;
+use crate::mds::harness::{SECOND, bytes};
 use crate::xdr::nfs4::Status;
 
 const QUICK_SEEDS: u64 = 16;
@@ -67,13 +69,22 @@ async fn run() -> Tally {
     let (began, copies, delay_ms_max) = (Instant::now(), pick(&[1, 2, 2, 2, 3, 3]), pick(&[0, 2, 20]));
     network().set_delay_ms_max(delay_ms_max);
     let cluster = any_cluster(copies);
+    let (plain, tiering) = (
+        cluster.config.borrow().policies.clone(),
+        pick(&[Tiering::None, Tiering::None, Tiering::Durable, Tiering::Durable, Tiering::Local]),
+    );
+    if tiering != Tiering::None {
+        cluster.add_gpu_node(Host::client(0));
+        cluster.set_policies(tiering.any_rules(&plain[0]));
+    }
     let routes = [Route::Layouts, pick(&[Route::Layouts, Route::Layouts, Route::Proxy])];
     let machines: Vec<_> =
         (0..).zip(routes).map(|(it, route)| Machine::mount(Host::client(it), route)).collect();
     let mut jobs: Vec<_> = (0..JOBS).map(|number| Job::new(number, &machines)).collect();
 
     let (clients, copies) = (machines.iter().map(|machine| machine.host).collect(), copies as usize);
-    let faults = Faults { cluster: &cluster, clients, copies, delay_ms_max, one_loss_since: Cell::new(None) };
+    let faults =
+        Faults { cluster: &cluster, clients, copies, delay_ms_max, tiering, one_loss_since: Cell::new(None) };
     let is_over = Cell::new(false);
     let trouble = async {
         sleep_up_to(3 * SECOND).await;
@@ -88,8 +99,20 @@ async fn run() -> Tally {
     for job in &mut jobs {
         assert_eq!(job.read_back().await, []);
     }
-    cluster.assert_sound(copies).await;
-    if one_in(4) {
+    // Either everything comes back to the drives, or it is removed wherever it is.
+    let comes_back = tiering == Tiering::None || one_in(2);
+    if comes_back {
+        cluster.set_policies(plain);
+        admin::run(Task::Unstage { path: bytes("/") }).await;
+        cluster.assert_sound(copies).await;
+    } else {
+        admin::run(admin::wait("/")).await;
+        assert!(admin::run(admin::FSCK).await.ends_with("found 0 faults."));
+    }
+    for job in jobs.iter_mut().filter(|_| tiering != Tiering::None) {
+        assert_eq!(job.read_back().await, []);
+    }
+    if comes_back && one_in(4) {
         // With no good copy left, the only wrong answer is wrong bytes.
         for (name, holders) in cluster.objects() {
             holders.iter().filter(|_| !one_in(4)).for_each(|(_, disk)| damage(disk, &name));

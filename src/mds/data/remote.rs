@@ -103,6 +103,7 @@ impl Core {
         let Some(mut object) = self.tables.object(asked.id)?.filter(|it| it.is_unchanged_since(asked)) else {
             return Ok(());
         };
+        self.mover.remotes.forget_failure(asked.id);
         let was_damaged = object.remote.as_mut().is_some_and(|it| std::mem::take(&mut it.is_damaged));
         if was_damaged { self.put_object(&mut object).map(drop) } else { Ok(()) }
     }

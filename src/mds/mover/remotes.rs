@@ -97,6 +97,10 @@ impl Remotes {
         }
     }
 
+    pub fn forget_failure(&mut self, object: ObjectId) {
+        self.failures.remove(&object);
+    }
+
     pub fn has_just_failed(&self, object: ObjectId, now: Instant) -> bool {
         self.failures.get(&object).is_some_and(|&at| now < at + FAILURE_KEPT)
     }

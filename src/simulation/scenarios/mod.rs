@@ -1,9 +1,12 @@
 //! One rule to a test.
 
+mod buckets;
+mod caches;
 mod copies;
 mod integrity;
 mod mover;
 mod tasks;
+mod tiers;
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -12,7 +15,8 @@ use tokio::time::sleep;
 
 use super::admin::{self, placement};
 use super::client::{Machine, Route};
-use super::cluster::{Cluster, Host, REBUILD_AFTER, rule};
+use super::cluster::{Cluster, GPU, Host, REBUILD_AFTER, rule, tier};
+use super::tiering::*;
 use super::{network, simulate, until};
 use crate::control::LEASE;
 use crate::layout::Rule;
@@ -62,6 +66,41 @@ impl Site {
         (0..node_count).for_each(|_| _ = cluster.add_node(1, |_| {}));
         cluster.until_healthy().await;
         Self { cluster, machine: Machine::mount(Host::client(0), Route::Layouts) }
+    }
+
+    /// Two nodes of the default tier, and a third in the client's machine. `rules` follow one for two copies.
+    async fn with_gpu(rules: &[Rule]) -> (Self, Host) {
+        let mut cluster = Cluster::new(rule("/", 2, 1));
+        cluster.config.get_mut().policies.extend_from_slice(rules);
+        let gpu = cluster.add_gpu_node(Host::client(0));
+        (Self::around(cluster, 2).await, gpu)
+    }
+
+    fn follow(&self, rules: &[Rule]) {
+        self.set_policies([&[rule("/", 2, 1)], rules].concat());
+    }
+
+    async fn until_warned(&self, words: &str) {
+        until(|| {
+            Some(self.status().warnings)
+                .filter(|all| !all.iter().any(|it| it.contains(words)))
+                .map_or(Ok(()), Err)
+        })
+        .await;
+    }
+
+    /// Keeps the node's free space at `files` files' worth above its headroom, less what it holds.
+    fn limit_room(&self, node: Host, files: usize) {
+        const RESERVE_AND_HEADROOM: usize = (48 << 20) + (1 << 30) / 50;
+        let disk = self.disks(node).remove(0);
+        crate::task::spawn(async move {
+            loop {
+                let free = RESERVE_AND_HEADROOM + files * FILE_BYTES + FILE_BYTES / 2
+                    - disk.objects().len() * FILE_BYTES;
+                disk.state().available_bytes = free as u64;
+                sleep(SECOND / 50).await;
+            }
+        });
     }
 
     async fn write(&self, path: &str) {
@@ -115,6 +154,24 @@ impl Site {
             Some(self.status().segments.short_of_copies).filter(|&it| !is_wanted(it)).map_or(Ok(()), Err)
         })
         .await;
+    }
+}
+
+/// Of a file with one segment: the tiers of its copies, in order, with a `+` for each cached one.
+async fn tiers(path: &str) -> String {
+    let copies = admin::info(path).await.segments.remove(0).copies;
+    let mut tiers: Vec<_> = copies.into_iter().map(|it| it.tier + if it.cached { "+" } else { "" }).collect();
+    tiers.sort();
+    tiers.join(" ")
+}
+
+async fn until_in(path: &str, wanted: &str) {
+    let began = tokio::time::Instant::now();
+    while let found = tiers(path).await
+        && found != wanted
+    {
+        assert!(began.elapsed() < 60 * SECOND, "{path} is in {found:?}, not in {wanted:?}");
+        sleep(SECOND / 4).await;
     }
 }
 
