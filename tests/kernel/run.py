@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from cases import availability, buckets, data, delegations, exports, faults, locks, mounts, namespace, permissions
-from cases import policies, restarts, servers, space, sparse, suites
+from cases import policies, restarts, servers, space, sparse, suites, tiers
 from harness.lab import SCRIPTS, Lab
 
 KERNELS = ["6.1", "6.12"]
@@ -25,7 +25,7 @@ CASE_SECONDS_MAX = 600
 LOG_LINES = 15
 # The long ones come first, so that no core is left waiting at the end.
 SUBJECTS = (
-    *(suites, availability, faults, locks, restarts, sparse, buckets, data),
+    *(suites, availability, faults, locks, restarts, sparse, buckets, tiers, data),
     *(namespace, permissions, policies, delegations, space, exports, servers, mounts),
 )
 CASES = {
@@ -53,6 +53,7 @@ ROUTINE = {
     "space/full_drive": ["6.1"],
     "suites/fsx": ["6.12"],
     "suites/pjdfstest": ["6.12"],
+    "tiers/local_writes_and_staged_reads": ["6.1"],
 }
 assert ROUTINE.keys() <= CASES.keys()
 

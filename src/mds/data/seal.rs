@@ -10,6 +10,7 @@ use crate::mds::cluster::Fence;
 use crate::mds::core::Core;
 use crate::mds::error::FsError;
 use crate::mds::namespace::Inode;
+use crate::mds::state::Use;
 
 /// Bounds how long the sealer holds the lock.
 const FILES_PER_TURN: usize = 256;
@@ -94,8 +95,14 @@ impl Core {
             let Some(file) = self.activities.next_idle(self.now) else { return Ok(false) };
             if !self.state.may_be_written(file) {
                 self.seal(file)?;
-                self.tables.keep();
+            } else if self
+                .surviving(file)?
+                .is_some_and(|it| it.file().is_ok_and(|it| it.placement.writes_locally))
+            {
+                // Its only copy should not wait for a client to tire of its delegation.
+                self.clear_delegations(None, file, Use::Read).or_else(FsError::unless_wait)?;
             }
+            self.tables.keep();
         }
         Ok(true)
     }

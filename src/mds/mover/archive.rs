@@ -6,11 +6,12 @@
 
 use std::time::Duration;
 
+use futures_util::future::try_join_all;
 use futures_util::{StreamExt, stream};
 use tokio::time::sleep;
 
-use super::OBJECTS_PER_TURN;
 use super::remotes::Runner;
+use super::{Chore, OBJECTS_PER_TURN, Rank};
 use crate::control::{Location, RemoteCopy, RemoteErrand};
 use crate::layout::{DataHandle, Epoch, ObjectId, Rights, Tier};
 use crate::mds::MetadataServer;
@@ -21,7 +22,7 @@ use crate::mds::tables::{Key, Table, Tables};
 use crate::xdr::xdr_struct;
 
 const ERASURE_INTERVAL: Duration = Duration::from_secs(1);
-const ERASURES_AT_ONCE: usize = 16;
+const ERRANDS_AT_ONCE: usize = 16;
 /// Passes that erase nothing take at most one part in this many of the time.
 const REST_PER_WORK: u32 = 20;
 
@@ -68,12 +69,13 @@ impl Core {
         Ok(Upload { object, bucket, epoch, source })
     }
 
-    fn adopt_upload(&mut self, upload: &Upload) -> Result<(), FsError> {
-        let object = self.tables.object(upload.object.id)?;
-        let mut object = object.filter(|it| it.is_unchanged_since(&upload.object)).ok_or(FsError::Stale)?;
+    /// `earlier` is the object as the key has it.
+    fn adopt_key(&mut self, earlier: &Object, bucket: &Tier, epoch: Epoch) -> Result<(), FsError> {
+        let mut object = self.unchanged(earlier)?;
         self.forget_remote(&mut object);
-        object.remote = Some(Remote::at(upload.site()));
-        self.tables.delete(&erasure_key(object.id, upload.epoch));
+        object.remote = Some(Remote::at(Site::Bucket { name: bucket.clone(), epoch }));
+        object.epoch = if object.epoch == epoch { self.cluster.next_epoch() } else { object.epoch };
+        self.tables.delete(&erasure_key(object.id, epoch));
         self.mover.wake();
         self.put_object(&mut object).map(drop)
     }
@@ -96,9 +98,37 @@ impl MetadataServer {
         let sent = sent.await;
         let end = |core: &mut Core| {
             core.mover.remotes.uploading.remove(&object.id);
-            sent.and_then(|()| core.adopt_upload(&upload))
+            sent.and_then(|()| core.adopt_key(object, &upload.bucket, upload.epoch))
         };
         self.transact(end).0.inspect(|()| self.metrics.moved_bytes.inc_by(object.length))
+    }
+
+    /// A restored store does not know what was archived after its backup. Gives how many lost objects were found.
+    pub(in crate::mds) async fn find_archived(&self) -> Result<u64, FsError> {
+        let (mut after, mut found) = (Chore { rank: Rank::Lost, object: ObjectId::default() }, 0);
+        let buckets: Vec<_> = self.lock().mover.remotes.buckets.keys().cloned().collect();
+        while let page = self.in_turn(|core| core.tables.chores(Some(after), ERRANDS_AT_ONCE)).await?
+            && let Some(&last) = page.last()
+        {
+            let searches =
+                page.iter().flat_map(|chore| buckets.iter().map(|it| self.search(chore.object, it)));
+            found += try_join_all(searches).await?.into_iter().map(u64::from).sum::<u64>();
+            after = last;
+        }
+        Ok(found)
+    }
+
+    async fn search(&self, id: ObjectId, bucket: &Tier) -> Result<bool, FsError> {
+        let Some(object) = self.transact(|core| core.tables.object(id)).0?.filter(Object::is_sealed) else {
+            return Ok(false);
+        };
+        let site = Site::Bucket { name: bucket.clone(), epoch: object.epoch };
+        let location = self.lock().mover.remotes.locate(&site, id).ok_or(FsError::Wait)?;
+        let check = RemoteErrand::Check(RemoteCopy { location, length: object.length });
+        if self.send_remote(&site, Runner::Any(id), &check).await?.is_err() {
+            return Ok(false);
+        }
+        Ok(self.durably(|core| core.adopt_key(&object, bucket, object.epoch)).await.is_ok())
     }
 
     async fn erase(&self, Erasure { bucket, object, epoch }: Erasure) -> Result<(), FsError> {
@@ -138,7 +168,7 @@ impl MetadataServer {
                     page if page.is_empty() => spent += began.elapsed(),
                     page => {
                         let erasures = stream::iter(page).map(|erasure| self.erase(erasure));
-                        erasures.buffer_unordered(ERASURES_AT_ONCE).count().await;
+                        erasures.buffer_unordered(ERRANDS_AT_ONCE).count().await;
                     }
                 }
             }

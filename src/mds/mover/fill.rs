@@ -19,7 +19,7 @@ enum Origin {
 
 impl Core {
     /// The object as it is now, if a copy that began from `earlier` is still of use.
-    fn unchanged(&mut self, earlier: &Object) -> Result<Object, FsError> {
+    pub(super) fn unchanged(&mut self, earlier: &Object) -> Result<Object, FsError> {
         self.tables
             .object(earlier.id)?
             .filter(|object| object.is_unchanged_since(earlier))

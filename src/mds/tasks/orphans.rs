@@ -159,6 +159,14 @@ impl MetadataServer {
                 ));
             }
         }
+        match if is_held_back { self.find_archived().await } else { Ok(0) } {
+            Ok(0) => {}
+            Ok(count) => findings.push(format!("{count} lost segments were found in buckets.")),
+            Err(error) => {
+                error.unless_wait()?;
+                findings.push("A bucket does not answer, and was not searched for lost segments.".into());
+            }
+        }
         let Tally { missing, found_again, orphans, orphan_bytes } = tally;
         findings.extend((missing > 0).then(|| format!("{missing} copies were missing from their drives.")));
         findings.extend(

@@ -97,8 +97,11 @@ fn a_hung_bucket_holds_up_neither_a_writer_nor_a_rebuild() {
         sleep(2 * SECOND).await;
         timeout(2 * SECOND, site.write(&paths[0])).await.unwrap();
         site.destroy(holders(&paths[1]).await[0]);
-        site.until_short_of_copies(|count| count > 0).await;
-        timeout(5 * SECOND, site.until_short_of_copies(|count| count == 0)).await.unwrap();
+        sleep(REBUILD_AFTER + LEASE + 2 * SECOND).await;
+        for path in &paths {
+            assert_eq!(tiers(path).await, "default default", "{path}");
+        }
+        assert_eq!(site.objects().into_values().map(|holders| holders.len()).sum::<usize>(), 160);
         site.bucket.set(Condition::Healthy);
         admin::run(admin::wait("/")).await;
         site.until_keys(80).await;
@@ -151,5 +154,26 @@ fn a_checkpoint_goes_from_its_node_straight_to_the_bucket() {
         let (site, _) = Site::with_gpu(&[write_locally(), archive_after(None)]).await;
         site.fill("", 1).await;
         assert_eq!((tiers("/0").await, site.files_sent()), ("archive".into(), 0));
+    });
+}
+
+#[test]
+fn after_a_restore_fsck_finds_what_was_archived_since_the_backup() {
+    scenario(async || {
+        let (site, _) = Site::with_gpu(&[]).await;
+        let paths = site.fill("", 2).await;
+        site.status();
+        let restore = site.store.snapshot();
+        site.follow(&[archive_after(None)]);
+        until(|| Some(site.objects().len()).filter(|&left| left > 0).map_or(Ok(()), Err)).await;
+        site.crash(Host::METADATA);
+        restore();
+        site.start(Host::METADATA);
+        site.metadata().pretend_restored();
+        site.restart(Host::METADATA);
+        let site = Site { machine: Machine::mount(Host::client(1), Route::Layouts), ..site };
+        sleep(SECOND * 100).await;
+        assert!(admin::run(admin::FSCK).await.contains("2 lost segments were found in buckets."));
+        site.assert_intact(&paths).await;
     });
 }

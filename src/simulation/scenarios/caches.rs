@@ -94,7 +94,9 @@ fn what_does_not_fit_is_refused_before_anything_is_evicted() {
         let (site, gpu) = Site::with_gpu(&[]).await;
         site.limit_room(gpu, 3);
         site.fill("", 5).await;
+        sleep(SECOND).await;
         admin::run(to_gpus("/0", HOUR)).await;
+        sleep(2 * SECOND).await;
         let refusal = admin::attempt(to_gpus("/", HOUR)).await.unwrap_err();
         assert!(refusal.starts_with("it needs 128.00 KiB on tier \"gpu\""), "{refusal}");
         let refusal =
