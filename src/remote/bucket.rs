@@ -72,9 +72,12 @@ impl Buckets {
 fn split(url: &str) -> Option<(&str, Path)> {
     let rest = url.strip_prefix("s3://")?;
     let (name, root) = rest.split_once('/').unwrap_or((rest, ""));
-    let is_name = name.starts_with(|first: char| first.is_ascii_alphanumeric())
-        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte));
-    Some((name, Path::parse(root).ok()?)).filter(|_| is_name)
+    Some((name, Path::parse(root).ok()?)).filter(|_| is_plain_name(name))
+}
+
+fn is_plain_name(name: &str) -> bool {
+    name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte))
 }
 
 /// Without any of these, object_store would ask the instance metadata service of its own accord.
@@ -89,12 +92,30 @@ fn names_credentials(variables: &Variables) -> bool {
         || is("AWS_SKIP_SIGNATURE", "true")
 }
 
+/// object_store panics on what it cannot put into a header or an address, such as a secret's last newline.
+fn check_characters(variables: &Variables) -> Result<(), RemoteFault> {
+    for (name, value) in variables {
+        let is_fit = match name.as_str() {
+            "AWS_REGION" | "AWS_DEFAULT_REGION" => is_plain_name(value),
+            "AWS_ACCESS_KEY_ID" | "AWS_SESSION_TOKEN" | "AWS_TOKEN" => {
+                value.bytes().all(|byte| byte.is_ascii_graphic())
+            }
+            _ => true,
+        };
+        if !is_fit {
+            return Err(RemoteFault::away(format!("{name} has a space, a newline or another odd character")));
+        }
+    }
+    Ok(())
+}
+
 fn connect(variables: &Variables, name: &str, endpoint: Option<&str>) -> Result<Arc<dyn Store>, RemoteFault> {
     if !names_credentials(variables) {
         return Err(RemoteFault::away(format!(
             "no keys for s3://{name}: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY in the environment of fanfs"
         )));
     }
+    check_characters(variables)?;
     // An error means that it is installed already.
     #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds in seconds")]
     let _ = rustls::crypto::ring::default_provider().install_default();
@@ -214,6 +235,14 @@ mod tests {
         ] {
             let fault = open(variables, "s3://cold", LOOPBACK).err().unwrap();
             assert!(fault.to_string().contains("set AWS_ACCESS_KEY_ID"), "{fault}");
+        }
+    }
+
+    #[test]
+    fn a_variable_with_a_newline_is_named_but_not_shown() {
+        for name in ["AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION"] {
+            let fault = open(&[KEYS[0], KEYS[1], (name, "hidden\n")], "s3://cold", LOOPBACK).err().unwrap();
+            assert!(fault.to_string().starts_with(name) && !fault.to_string().contains("hidden"), "{fault}");
         }
     }
 

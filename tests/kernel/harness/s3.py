@@ -10,6 +10,7 @@ from .checks import expect, until
 from .lab import Lab
 
 ENDPOINT = "http://127.0.0.1:8333"
+TLS_ENDPOINT = "https://127.0.0.1:8443"
 KEYS = {"AWS_ACCESS_KEY_ID": "lab", "AWS_SECRET_ACCESS_KEY": "lab-secret", "AWS_REGION": "us-east-1"}
 
 
@@ -28,11 +29,17 @@ class S3:
         credentials = [{"accessKey": KEYS["AWS_ACCESS_KEY_ID"], "secretKey": KEYS["AWS_SECRET_ACCESS_KEY"]}]
         identity = {"name": "lab", "actions": ["Admin", "Read", "Write", "List"], "credentials": credentials}
         (folder / "keys").write_text(json.dumps({"identities": [identity]}))
+        lab.shell(
+            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout s3/key -out s3/certificate"
+            " -subj /CN=lab -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE"
+        )
+        os.environ["SSL_CERT_FILE"] = str(folder / "certificate")
         # Its parts talk through sockets in /tmp that are named after their ports, so each lab needs its own.
         command = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs tmpfs /tmp && exec "$@"', "sh", weed]
         command += ["-logtostderr", "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
         command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=256", "-volume.max=32"]
         command += ["-volume.minFreeSpace=0", "-s3", "-s3.port.iceberg=0", "-s3.config=keys"]
+        command += ["-s3.port.https=8443", "-s3.key.file=key", "-s3.cert.file=certificate"]
         with (lab.home / "s3.log").open("w") as log:
             self.process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
 
