@@ -1,14 +1,254 @@
 //! Messages and reports about importing and exporting.
 
-use bytes::Bytes;
+use std::net::SocketAddr;
 
-use crate::xdr::xdr_struct;
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::{Source, Stamp};
+use crate::layout::{FileId, Timestamp};
+use crate::xdr::{List, xdr_struct, xdr_union};
+
+/// The most names that one message about a folder carries.
+pub const PAGE_ITEMS_MAX: usize = 1024;
+pub const XATTRS_MAX: usize = 255;
+/// Of each kind, a report names this many.
+const PROBLEMS_MAX: u64 = 50;
 
 xdr_struct! {
-    pub struct ImportQuery(pub Bytes);
+    /// A folder or a bucket, as a command names it.
+    pub struct Outside {
+        pub place: Source,
+        /// From the command's environment: for a bucket that neither it nor the configuration gives an endpoint.
+        pub default_endpoint: Option<String>,
+    }
 
-    /// Asks a data server for a page of a source's entries.
-    pub struct Scan(pub Bytes);
+    #[derive(Copy, Default)]
+    pub struct Owner {
+        pub uid: u32,
+        pub gid: u32,
+    }
 
-    pub struct ScanReply(pub Bytes);
+    pub struct ImportQuery {
+        pub source: Outside,
+        pub path: Bytes,
+        /// This and the mode are for objects, which have none. If not given, they stay as in the last run.
+        pub owner: Option<Owner>,
+        pub mode: Option<u32>,
+        /// Believes a source that has become empty, or is no mount point any more.
+        pub accepts_empty: bool,
+        /// Brings back what was deleted or renamed since an earlier run.
+        pub restores: bool,
+    }
+
+    /// In the `user.` namespace, and without that prefix.
+    pub struct Xattr {
+        pub name: Bytes,
+        pub value: Bytes,
+    }
+
+    /// All about a file but its names and its bytes.
+    pub struct Item {
+        pub kind: Kind,
+        pub mode: u32,
+        /// It has an ACL, which is left behind. `mode` gives nobody more than that does.
+        pub has_acl: bool,
+        pub owner: Owner,
+        pub links: u32,
+        pub accessed: Timestamp,
+        pub modified: Timestamp,
+        pub xattrs: List<Xattr, XATTRS_MAX>,
+    }
+
+    pub struct Scanned {
+        pub name: Bytes,
+        pub item: Item,
+        pub stamp: Stamp,
+    }
+
+    pub struct Skipped {
+        pub name: Bytes,
+        pub reason: String,
+    }
+
+    pub struct Child {
+        pub name: Bytes,
+        pub is_folder: bool,
+    }
+
+    /// Asks a data server about a source. It keeps nothing between two calls.
+    pub struct Scan {
+        pub source: Source,
+        pub question: Question,
+    }
+
+    /// Which file system a folder is on. It tells a NAS from the empty folder that it is mounted over.
+    #[derive(Copy, Default)]
+    pub struct Footing {
+        pub device: u64,
+        pub is_mount_point: bool,
+    }
+
+    pub struct SourcePage {
+        pub footing: Footing,
+        pub entries: List<Scanned, PAGE_ITEMS_MAX>,
+        pub skipped: List<Skipped, PAGE_ITEMS_MAX>,
+        /// `None` on the last page.
+        pub next: Option<Cursor>,
+    }
+
+    pub struct Listed {
+        pub name: Bytes,
+        pub file: FileId,
+        pub is_folder: bool,
+    }
+
+    pub struct Exported {
+        pub item: Item,
+        /// Rises with every change.
+        pub version: u64,
+        pub may_have_holes: bool,
+        pub is_being_written: bool,
+    }
+
+    pub struct ReadRoute {
+        pub address: SocketAddr,
+        pub handle: Bytes,
+    }
+}
+
+xdr_union! {
+    pub enum Kind {
+        File { size: u64 } = 1,
+        Folder = 2,
+        Block { major: u32, minor: u32 } = 3,
+        Character { major: u32, minor: u32 } = 4,
+        Symlink(Bytes) = 5,
+        Socket = 6,
+        Fifo = 7,
+    }
+
+    pub enum Cursor {
+        Start = 0,
+        /// As `telldir` gives it.
+        Offset(u64) = 1,
+        Token(String) = 2,
+        AfterKey(String) = 3,
+    }
+
+    /// Paths are below the source, without a leading slash.
+    pub enum Question {
+        /// Can it be imported? Only here may a folder's path have symbolic links in it.
+        Check = 0,
+        List { path: Bytes, cursor: Cursor } = 1,
+        /// Which of these is the folder sure not to have?
+        Lacks { path: Bytes, children: List<Child, PAGE_ITEMS_MAX> } = 2,
+    }
+
+    pub enum ScanReply {
+        /// `source` is in its one canonical form.
+        Checked { source: Source, top: Item } = 0,
+        Page(SourcePage) = 1,
+        Lacking { footing: Footing, is_lacking: List<bool, PAGE_ITEMS_MAX> } = 2,
+        Failed { reason: String } = 3,
+    }
+
+    /// From `fanfs export` to the metadata server.
+    pub enum Export {
+        /// Fails if writing `path` out to `target` could change an imported file that is still needed.
+        Begin { path: Bytes, target: Outside } = 0,
+        List { folder: FileId, after: u64 } = 1,
+        /// The answer reflects every write that a client has flushed.
+        Look(FileId) = 2,
+        FindData { file: FileId, offset: u64 } = 3,
+        /// `has_failed`: a READ there has just given an I/O error.
+        Grant { file: FileId, offset: u64, has_failed: bool } = 4,
+    }
+
+    pub enum ExportReply {
+        Begun { top: Listed, target: Source } = 0,
+        Page { entries: List<Listed, PAGE_ITEMS_MAX>, next: Option<u64> } = 1,
+        Found(Exported) = 2,
+        /// Empty if only a hole follows.
+        Data { start: u64, end: u64 } = 3,
+        /// The copies of a segment, best first, and where in the file it ends.
+        Granted { routes: List<ReadRoute, PAGE_ITEMS_MAX>, end: u64 } = 4,
+        Again = 5,
+        Gone = 6,
+        Failed { reason: String } = 7,
+    }
+}
+
+impl Item {
+    pub fn is_folder(&self) -> bool {
+        self.kind == Kind::Folder
+    }
+
+    /// Zero for all but regular files.
+    pub fn size(&self) -> u64 {
+        if let Kind::File { size } = self.kind { size } else { 0 }
+    }
+}
+
+/// The path of `name` in the folder at `path`, which is empty for the top.
+pub fn below(path: &[u8], name: &[u8]) -> Bytes {
+    if path.is_empty() { Bytes::copy_from_slice(name) } else { [path, name].join(&b'/').into() }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ProblemKind {
+    Failed,
+    /// It has changed on both sides, and stays as it is here.
+    Conflict,
+    /// It is gone from the source, and stays because this may be its only copy.
+    Kept,
+    Warning,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Problem {
+    pub kind: ProblemKind,
+    /// Below the top, which is `.`.
+    pub path: String,
+    pub reason: String,
+}
+
+/// Counts names, of folders too.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct TransferReport {
+    pub added: u64,
+    pub updated: u64,
+    pub removed: u64,
+    pub unchanged: u64,
+    pub failed: u64,
+    pub conflicts: u64,
+    pub kept: u64,
+    pub warnings: u64,
+    /// The sizes of the files that were added or updated.
+    pub bytes: u64,
+    pub seconds: f64,
+    /// The first of each kind.
+    pub problems: Vec<Problem>,
+}
+
+impl TransferReport {
+    pub fn note(&mut self, kind: ProblemKind, path: &[u8], reason: impl ToString) {
+        let count = match kind {
+            ProblemKind::Failed => &mut self.failed,
+            ProblemKind::Conflict => &mut self.conflicts,
+            ProblemKind::Kept => &mut self.kept,
+            ProblemKind::Warning => &mut self.warnings,
+        };
+        *count += 1;
+        if *count <= PROBLEMS_MAX {
+            let path = if path.is_empty() { ".".into() } else { String::from_utf8_lossy(path).into_owned() };
+            self.problems.push(Problem { kind, path, reason: reason.to_string() });
+        }
+    }
+
+    /// How many names have been dealt with.
+    pub fn done(&self) -> u64 {
+        self.added + self.updated + self.unchanged + self.failed + self.conflicts
+    }
 }

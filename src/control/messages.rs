@@ -7,7 +7,7 @@ use bytes::Bytes;
 use ipnet::IpNet;
 
 use super::activity::ActivityQuery;
-use super::import::{ImportQuery, Scan, ScanReply};
+use super::import::{Export, ExportReply, ImportQuery, Scan, ScanReply};
 use super::policy::{PolicyQuery, Reads};
 use super::quota::QuotaQuery;
 use super::snapshot::SnapshotQuery;
@@ -71,6 +71,7 @@ procedures! {
     Query = 20 -> QueryReply;
     Backup = 40 -> BackupReply;
     AskRole = 41 -> Role;
+    Export = 42 -> ExportReply;
     // From the metadata server to a command.
     Progress = 30 -> ();
 }

@@ -123,6 +123,16 @@ impl<D: Disk> Handler for Orders<D> {
                 let session = self.joined(&link).await.ok_or(Rejection::SystemError)?;
                 return Ok(Encoder::of(&Box::pin(session.run_remote_errand(arguments.get()?)).await));
             }
+            Procedure::Scan => {
+                let session = self.joined(&link).await.ok_or(Rejection::SystemError)?;
+                let drives = session.drives.values().map(|drive| drive.path().to_owned()).collect();
+                // A NAS that hangs must not keep this node from joining again.
+                return tokio::select! {
+                    biased;
+                    () = link.connection().closed() => Err(Rejection::SystemError),
+                    reply = Box::pin(session.gateway.remotes.scan(arguments.get()?, drives)) => Ok(Encoder::of(&reply)),
+                };
+            }
             _ => return Err(Rejection::ProcedureUnavailable),
         };
         Ok(Encoder::of(&match states {

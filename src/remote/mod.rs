@@ -10,6 +10,7 @@ mod bucket;
 mod folder;
 #[cfg(test)]
 pub mod memory;
+pub mod scan;
 mod stamp;
 
 use std::fmt::{self, Display};

@@ -1,8 +1,161 @@
 //! `fanfs import` and `fanfs export`.
 
+mod export;
+
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+
+use anyhow::{Context, ensure};
+
+use super::cluster::Options;
+use super::output::{plain, print, size};
+use super::path::ClusterPath;
+use crate::control::import::{ImportQuery, Outside, Owner, ProblemKind, TransferReport};
+use crate::control::{Bucket, Query, Source};
+
+const ENDPOINT_VARIABLES: [&str; 3] = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"];
+
 #[derive(clap::Subcommand)]
-pub enum Command {}
+pub enum Command {
+    /// Adopt a folder that the data servers can see, or a bucket's prefix, without copying its data
+    ///
+    /// Run it again to resume, or to pick up what has changed in the source. It never writes to the source, and
+    /// never overwrites what was changed here.
+    #[command(after_help = "Examples:
+  fanfs import /mnt/old-nas/projects /projects
+  fanfs import s3://datasets/imagenet /sets/imagenet --owner 1000:500 --mode 640")]
+    Import {
+        /// A folder at the same path on every data server, or s3://BUCKET/PREFIX
+        source: OsString,
+        /// From the root of the namespace, or under a mount of it. It is made if it is missing
+        path: ClusterPath,
+        #[command(flatten)]
+        endpoint: Endpoint,
+        /// Who is to own a bucket's objects [default: 0:0, or as in the last run]
+        #[arg(long, value_name = "UID:GID", value_parser = parse_owner)]
+        owner: Option<Owner>,
+        /// The mode for a bucket's objects [default: 644, or as in the last run]
+        #[arg(long, value_name = "OCTAL", value_parser = parse_mode)]
+        mode: Option<u32>,
+        /// Also bring back what was deleted or renamed here since an earlier run
+        #[arg(long)]
+        restore: bool,
+        /// Go on although the source has become empty, or is no longer a mount point
+        #[arg(long)]
+        accept_empty: bool,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Write a folder out as plain files, to this machine or to a bucket
+    ///
+    /// Run it again to resume: a file that is there with the same size and mtime is passed over.
+    #[command(after_help = "Examples:
+  fanfs export /projects /mnt/new-nas/projects
+  fanfs export /sets/imagenet/.snapshot/v1 s3://datasets/imagenet-v1")]
+    Export {
+        /// From the root of the namespace, or under a mount of it
+        path: ClusterPath,
+        /// A folder on this machine, which is made if it is missing, or s3://BUCKET/PREFIX
+        target: OsString,
+        #[command(flatten)]
+        endpoint: Endpoint,
+        /// Replace files in the target that differ
+        #[arg(long)]
+        overwrite: bool,
+        #[command(flatten)]
+        options: Options,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Endpoint {
+    /// The bucket's server [default: that of a configured bucket of the same name, or else AWS_ENDPOINT]
+    #[arg(long, value_name = "URL")]
+    endpoint: Option<String>,
+}
+
+fn parse_owner(text: &str) -> Result<Owner, &'static str> {
+    let ids = text.split_once(':').and_then(|(uid, gid)| uid.parse().ok().zip(gid.parse().ok()));
+    ids.map(|(uid, gid)| Owner { uid, gid }).ok_or("expected two numbers, as in 1000:500")
+}
+
+fn parse_mode(text: &str) -> Result<u32, &'static str> {
+    u32::from_str_radix(text, 8)
+        .ok()
+        .filter(|&mode| mode <= 0o777)
+        .ok_or("expected three octal digits, as in 640")
+}
+
+impl Endpoint {
+    fn outside(self, given: OsString) -> anyhow::Result<Outside> {
+        if !given.as_bytes().starts_with(b"s3://") {
+            ensure!(self.endpoint.is_none(), "--endpoint is for a bucket, as in s3://bucket/prefix");
+            let path = std::path::absolute(&given).with_context(|| format!("{given:?}"))?;
+            let place = Source::Folder(path.into_os_string().into_vec().into());
+            return Ok(Outside { place, default_endpoint: None });
+        }
+        let url = given.into_string().ok().context("a bucket's prefix must be UTF-8")?;
+        let mut variables = ENDPOINT_VARIABLES.iter().filter_map(|name| std::env::var(name).ok());
+        Ok(Outside {
+            place: Source::Prefix(Bucket { url, endpoint: self.endpoint }),
+            default_endpoint: variables.find(|value| !value.is_empty()),
+        })
+    }
+}
+
+fn render(verb: &str, report: &TransferReport) -> String {
+    let mut text = String::new();
+    for problem in &report.problems {
+        let kind = match problem.kind {
+            ProblemKind::Failed => "failed",
+            ProblemKind::Conflict => "conflict",
+            ProblemKind::Kept => "kept",
+            ProblemKind::Warning => "warning",
+        };
+        text += &format!("{kind}: {}: {}\n", plain(&problem.path), plain(&problem.reason));
+    }
+    let &TransferReport { failed, conflicts, kept, warnings, .. } = report;
+    let unnamed = (failed + conflicts + kept + warnings).saturating_sub(report.problems.len() as u64);
+    if unnamed > 0 {
+        text += &format!("and {unnamed} more\n");
+    }
+    let others = [
+        (report.updated, "updated"),
+        (report.removed, "removed"),
+        (report.unchanged, "unchanged"),
+        (kept, "kept"),
+        (conflicts, "in conflict"),
+        (warnings, "with a warning"),
+        (failed, "failed"),
+    ];
+    let others =
+        others.iter().filter(|&&(count, _)| count > 0).map(|(count, what)| format!(", {count} {what}"));
+    let (bytes, seconds, added) = (size(report.bytes), report.seconds, report.added);
+    text + &format!("{verb} {bytes} in {seconds:.1} s: {added} added{}.\n", String::from_iter(others))
+}
 
 pub fn run(command: Command) -> anyhow::Result<()> {
-    match command {}
+    let (verb, json, options) = match command {
+        Command::Import { source, path, endpoint, owner, mode, restore, accept_empty, options } => {
+            let (source, path) = (endpoint.outside(source)?, path.resolve(&options)?);
+            let is_bucket = matches!(source.place, Source::Prefix(_));
+            ensure!(is_bucket || owner.is_none() && mode.is_none(), "--owner and --mode are for a bucket");
+            let query =
+                ImportQuery { source, path, owner, mode, accepts_empty: accept_empty, restores: restore };
+            ("Imported", options.follow(&Query::Import(query), None)?, options)
+        }
+        Command::Export { path, target, endpoint, overwrite, options } => {
+            let report =
+                export::run(path.resolve(&options)?, endpoint.outside(target)?, overwrite, &options)?;
+            ("Exported", serde_json::to_vec(&report)?.into(), options)
+        }
+    };
+    let report: TransferReport = serde_json::from_slice(&json).context("cannot read the server's report")?;
+    print(&if options.json {
+        format!("{}\n", String::from_utf8_lossy(&json))
+    } else {
+        render(verb, &report)
+    })?;
+    ensure!(report.failed == 0, "not everything could be {}", verb.to_lowercase());
+    Ok(())
 }

@@ -55,6 +55,7 @@ impl Handler for MetadataServer {
                     .map_err(|_| Rejection::SystemError)?;
                 Encoder::default()
             }
+            Procedure::Export => Encoder::of(&self.export(arguments.get()?, &link).await),
             Procedure::Query => Encoder::of(&self.query(arguments.get()?, &link).await),
             _ => return Err(Rejection::ProcedureUnavailable),
         })

@@ -1,0 +1,311 @@
+//! Writes to a folder of this machine.
+//!
+//! Every call is relative to an open folder and follows no symbolic link, so nothing in the target can lead a write
+//! out of it. A file is made under another name, synced, and renamed.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, bail, ensure};
+use bytes::Bytes;
+use futures_util::{Stream, TryStreamExt};
+use rustix::fs::{
+    AtFlags, CWD, FileType, Gid, Mode, OFlags, RenameFlags, ResolveFlags, Stat, Timespec, Timestamps, Uid,
+    XattrFlags, chownat, fchmod, fchown, fsetxattr, fstat, fsync, futimens, linkat, makedev, mkdirat,
+    mknodat, openat, openat2, readlinkat, renameat, renameat_with, statat, symlinkat, unlinkat, utimensat,
+};
+use rustix::io::Errno;
+
+use super::read::Piece;
+use super::{Presence, Spot, Target, Warnings};
+use crate::control::import::{Item, Kind, Owner};
+use crate::layout::Timestamp;
+
+/// A folder's mode until it is full. A later run knows by it that the folder is its own to finish.
+const UNFINISHED: u32 = 0o1700;
+const BLOCK_BYTES: usize = 4096;
+const WRITES_AT_A_TIME: usize = 4;
+
+pub struct Disk {
+    top: Arc<OwnedFd>,
+    overwrites: bool,
+}
+
+pub struct Folder {
+    handle: Arc<OwnedFd>,
+    /// It may be given other attributes.
+    is_own: bool,
+}
+
+/// Without symbolic links. It need not exist.
+pub fn real_path(path: &Path) -> anyhow::Result<PathBuf> {
+    let split =
+        path.ancestors().find_map(|above| above.canonicalize().ok().zip(path.strip_prefix(above).ok()));
+    let split = split.filter(|(_, rest)| rest.components().all(|part| matches!(part, Component::Normal(_))));
+    split
+        .map(|(real, rest)| real.components().chain(rest.components()).collect())
+        .with_context(|| format!("{path:?} leads nowhere"))
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+) -> anyhow::Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}
+
+fn open_folder(parent: impl AsFd, name: &[u8]) -> anyhow::Result<(Folder, bool)> {
+    let is_new = match mkdirat(&parent, name, Mode::from_raw_mode(UNFINISHED)) {
+        Err(Errno::EXIST) => false,
+        made => made.map(|()| true)?,
+    };
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let handle = match openat(&parent, name, flags, Mode::empty()) {
+        Err(Errno::LOOP | Errno::NOTDIR) => {
+            bail!("a file or a symbolic link is there, where a folder should be")
+        }
+        opened => opened?,
+    };
+    let is_own = is_new || fstat(&handle)?.st_mode & 0o1777 == UNFINISHED;
+    Ok((Folder { handle: Arc::new(handle), is_own }, is_new))
+}
+
+impl Disk {
+    /// A folder that is there and empty is taken over, unless it is only to hold one file.
+    pub fn open(path: &Path, overwrites: bool, is_for_folder: bool) -> anyhow::Result<(Self, Folder)> {
+        std::fs::create_dir_all(path.parent().filter(|_| is_for_folder).unwrap_or(path))?;
+        // A special file gets its mode as it is made: chmod would follow a link put in its place.
+        rustix::process::umask(Mode::empty());
+        let (mut folder, _) = open_folder(CWD, path.as_os_str().as_bytes())?;
+        folder.is_own |= std::fs::read_dir(path)?.next().is_none();
+        Ok((Self { top: folder.handle.clone(), overwrites }, folder))
+    }
+}
+
+fn times(item: &Item) -> Timestamps {
+    let time = |time: Timestamp| Timespec { tv_sec: time.seconds, tv_nsec: time.nanoseconds.into() };
+    Timestamps { last_access: time(item.accessed), last_modification: time(item.modified) }
+}
+
+/// Gives the mode to go with the owner and the group that could be set, which gives nobody more than the file's did.
+fn set_owner(
+    item: &Item,
+    warnings: &mut Warnings,
+    change: impl Fn(Option<Uid>, Gid) -> Result<(), Errno>,
+) -> u32 {
+    let Owner { uid, gid } = item.owner;
+    let id = |number| Some(number).filter(|&number| number != u32::MAX);
+    let attempt =
+        |uid: Option<u32>| change(uid.map(Uid::from_raw), Gid::from_raw(id(gid).ok_or(Errno::INVAL)?));
+    let Err(error) = id(uid).ok_or(Errno::INVAL).and_then(|uid| attempt(Some(uid))) else { return item.mode };
+    warnings.push(format!("cannot give it to {uid}:{gid}: {error}"));
+    let mode = item.mode & !0o6000;
+    if attempt(None).is_ok() { mode } else { mode & (!0o070 | mode << 3) }
+}
+
+fn set_attributes(file: impl AsFd, item: &Item) -> anyhow::Result<Warnings> {
+    let mut warnings = Warnings::new();
+    for xattr in item.xattrs.iter() {
+        let name = [b"user.", &xattr.name[..]].concat();
+        if let Err(error) = fsetxattr(&file, &name[..], &xattr.value, XattrFlags::empty()) {
+            warnings.push(format!("cannot set {:?}: {error}", OsStr::from_bytes(&name)));
+        }
+    }
+    let mode = set_owner(item, &mut warnings, |uid, gid| fchown(&file, uid, Some(gid)));
+    fchmod(&file, Mode::from_raw_mode(mode)).context("cannot set its mode")?;
+    futimens(&file, &times(item)).context("cannot set its times")?;
+    Ok(warnings)
+}
+
+fn file_type(kind: &Kind) -> (FileType, u64) {
+    match *kind {
+        Kind::File { .. } => (FileType::RegularFile, 0),
+        Kind::Folder => (FileType::Directory, 0),
+        Kind::Block { major, minor } => (FileType::BlockDevice, makedev(major, minor)),
+        Kind::Character { major, minor } => (FileType::CharacterDevice, makedev(major, minor)),
+        Kind::Symlink(_) => (FileType::Symlink, 0),
+        Kind::Socket => (FileType::Socket, 0),
+        Kind::Fifo => (FileType::Fifo, 0),
+    }
+}
+
+/// Leaves a hole wherever a whole block is zero.
+fn write_sparsely(file: &File, Piece { offset, data, .. }: &Piece) -> std::io::Result<()> {
+    let mut start = 0;
+    for (block, at) in data.chunks(BLOCK_BYTES).zip((0..).step_by(BLOCK_BYTES)) {
+        if block == &[0; BLOCK_BYTES][..block.len()] {
+            file.write_all_at(&data[start..at], offset + start as u64)?;
+            start = at + block.len();
+        }
+    }
+    file.write_all_at(&data[start..], offset + start as u64)
+}
+
+/// The name under which a file is made. It is removed when dropped, or by the next run if this one is killed.
+struct Draft {
+    folder: Arc<OwnedFd>,
+    name: String,
+    final_name: Bytes,
+    replaces: bool,
+}
+
+impl Draft {
+    fn new(Spot { folder, listed, presence }: &Spot<'_, Folder>) -> Arc<Self> {
+        Arc::new(Self {
+            folder: folder.handle.clone(),
+            name: format!(".fanfs-export-{:016x}", xxhash_rust::xxh3::xxh3_64(&listed.name)),
+            final_name: listed.name.clone(),
+            replaces: *presence == Presence::Different,
+        })
+    }
+
+    fn remove(&self) {
+        let _ = unlinkat(&self.folder, &self.name, AtFlags::empty());
+    }
+
+    fn publish(&self) -> anyhow::Result<()> {
+        let Self { folder, name, final_name, .. } = self;
+        if self.replaces {
+            return Ok(renameat(folder, name, folder, &final_name[..])?);
+        }
+        Ok(match renameat_with(folder, name, folder, &final_name[..], RenameFlags::NOREPLACE) {
+            // As on NFS.
+            Err(Errno::INVAL) => linkat(folder, name, folder, &final_name[..], AtFlags::empty()),
+            renamed => renamed,
+        }?)
+    }
+
+    fn make_special(&self, item: &Item) -> anyhow::Result<Warnings> {
+        let (Self { folder, name, .. }, mut warnings) = (self, Warnings::new());
+        let make = |mode| {
+            self.remove();
+            match (&item.kind, file_type(&item.kind)) {
+                (Kind::Symlink(target), _) => symlinkat(&target[..], folder, name),
+                (_, (kind, device)) => mknodat(folder, name, kind, Mode::from_raw_mode(mode), device),
+            }
+        };
+        let change = |uid, gid| chownat(folder, name, uid, Some(gid), AtFlags::SYMLINK_NOFOLLOW);
+        make(item.mode)?;
+        let mode = set_owner(item, &mut warnings, change);
+        if mode != item.mode {
+            make(mode)?;
+        }
+        utimensat(folder, name, &times(item), AtFlags::SYMLINK_NOFOLLOW)?;
+        self.publish().map(|()| warnings)
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        self.remove();
+    }
+}
+
+fn is_same(folder: &OwnedFd, name: &[u8], status: &Stat, item: &Item) -> anyhow::Result<bool> {
+    let (kind, device) = file_type(&item.kind);
+    Ok(FileType::from_raw_mode(status.st_mode) == kind
+        && match &item.kind {
+            &Kind::File { size } => {
+                let modified =
+                    Timestamp { seconds: status.st_mtime, nanoseconds: status.st_mtime_nsec as u32 };
+                (status.st_size as u64, modified) == (size, item.modified)
+            }
+            Kind::Symlink(target) => readlinkat(folder, name, Vec::new())?.as_bytes() == target,
+            _ => status.st_rdev == device,
+        })
+}
+
+impl Target for Disk {
+    type Folder = Folder;
+    const IS_FILE_SYSTEM: bool = true;
+
+    async fn enter(&self, parent: &Folder, name: &Bytes) -> anyhow::Result<(Folder, bool)> {
+        let (parent, name) = (parent.handle.clone(), name.clone());
+        blocking(move || open_folder(parent, &name)).await
+    }
+
+    async fn leave(
+        &self,
+        Folder { handle, is_own }: Folder,
+        item: Item,
+        _: bool,
+    ) -> anyhow::Result<Warnings> {
+        let may_change = is_own || self.overwrites && !Arc::ptr_eq(&handle, &self.top);
+        blocking(move || {
+            let (status, mut warnings) = (fstat(&handle)?, Warnings::new());
+            let found = (status.st_mode & 0o7777, Owner { uid: status.st_uid, gid: status.st_gid });
+            if may_change || found == (item.mode, item.owner) {
+                warnings = set_attributes(&handle, &item)?;
+            } else {
+                warnings.push("the folder was there before, and keeps its own owner and mode".into());
+            }
+            fsync(&handle).context("cannot sync it").map(|()| warnings)
+        })
+        .await
+    }
+
+    async fn presence(&self, folder: &Folder, name: &Bytes, item: &Item) -> anyhow::Result<Presence> {
+        let (folder, name, item) = (folder.handle.clone(), name.clone(), item.clone());
+        blocking(move || {
+            let status = match statat(&folder, &name[..], AtFlags::SYMLINK_NOFOLLOW) {
+                Err(Errno::NOENT) => return Ok(Presence::Absent),
+                status => status?,
+            };
+            ensure!(FileType::from_raw_mode(status.st_mode) != FileType::Directory, "a folder is there");
+            Ok(if is_same(&folder, &name, &status, &item)? { Presence::Same } else { Presence::Different })
+        })
+        .await
+    }
+
+    async fn put(
+        &self,
+        spot: &Spot<'_, Folder>,
+        item: &Item,
+        pieces: impl Stream<Item = anyhow::Result<Piece>>,
+    ) -> anyhow::Result<Warnings> {
+        let (draft, item) = (Draft::new(spot), item.clone());
+        let Kind::File { size } = item.kind else { return blocking(move || draft.make_special(&item)).await };
+        let new = draft.clone();
+        let file = blocking(move || {
+            new.remove();
+            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+            Ok(Arc::new(File::from(openat(&new.folder, &new.name, flags, Mode::RUSR | Mode::WUSR)?)))
+        });
+        let file = file.await?;
+        let write = |piece| {
+            let file = file.clone();
+            blocking(move || Ok(write_sparsely(&file, &piece)?))
+        };
+        pieces.try_for_each_concurrent(WRITES_AT_A_TIME, write).await?;
+        blocking(move || {
+            file.set_len(size)?;
+            let warnings = set_attributes(&file, &item)?;
+            file.sync_all()?;
+            // NFS would keep a name that is removed while the file is open.
+            drop(file);
+            draft.publish().map(|()| warnings)
+        })
+        .await
+    }
+
+    async fn link(&self, spot: &Spot<'_, Folder>, first: Bytes) -> anyhow::Result<()> {
+        let (draft, top) = (Draft::new(spot), self.top.clone());
+        blocking(move || {
+            let first = Path::new(".").join(OsStr::from_bytes(&first));
+            let (parent, name) =
+                first.parent().zip(first.file_name()).context("its first name is not valid")?;
+            let (flags, resolve) =
+                (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
+            let parent = openat2(top, parent, flags, Mode::empty(), resolve)?;
+            draft.remove();
+            linkat(parent, name, &draft.folder, &draft.name, AtFlags::empty())
+                .context("cannot make the hard link")?;
+            draft.publish()
+        })
+        .await
+    }
+}

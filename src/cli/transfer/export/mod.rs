@@ -1,0 +1,339 @@
+//! Walks a tree by asking the metadata server, has [`read`] fetch each file from the data servers, and hands it to
+//! a [`Target`]: a [`folder`] or a [`bucket`].
+
+mod bucket;
+mod folder;
+mod read;
+
+use std::collections::VecDeque;
+use std::ffi::OsStr;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use bytes::Bytes;
+use futures_util::stream::{self, Stream, StreamExt};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+
+use self::read::{Changed, Gone, Piece, Reader};
+use crate::chance::HashMap;
+use crate::cli::cluster::{Options, connect};
+use crate::cli::mounts::Mounts;
+use crate::cli::output::{plain, size};
+use crate::cli::progress::Display;
+use crate::control::activity::{ActivityQuery, PathReport};
+use crate::control::import::{
+    Export, ExportReply, Exported, Item, Listed, Outside, ProblemKind, TransferReport, below,
+};
+use crate::control::{NoHandler, Progress, Query, Source};
+use crate::layout::FileId;
+use crate::remote::Buckets;
+
+const FILES_AT_A_TIME: usize = 64;
+/// How often a file that changes while it is read is begun again.
+const ATTEMPTS_MAX: u32 = 3;
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Presence {
+    Absent,
+    /// By its kind, size and mtime.
+    Same,
+    Different,
+}
+
+/// A name in the target.
+struct Spot<'a, F> {
+    folder: &'a F,
+    listed: &'a Listed,
+    presence: Presence,
+}
+
+/// What could not be kept of something that was written.
+type Warnings = Vec<String>;
+
+trait Target {
+    type Folder;
+    /// Then it has folders, hard links and holes.
+    const IS_FILE_SYSTEM: bool;
+
+    /// Also says whether the folder is new.
+    async fn enter(&self, parent: &Self::Folder, name: &Bytes) -> anyhow::Result<(Self::Folder, bool)>;
+    /// Once all that is in it has been written.
+    async fn leave(&self, folder: Self::Folder, item: Item, is_empty: bool) -> anyhow::Result<Warnings>;
+    async fn presence(&self, folder: &Self::Folder, name: &Bytes, item: &Item) -> anyhow::Result<Presence>;
+    /// Nothing appears unless `pieces` ends without an error.
+    async fn put(
+        &self,
+        spot: &Spot<'_, Self::Folder>,
+        item: &Item,
+        pieces: impl Stream<Item = anyhow::Result<Piece>>,
+    ) -> anyhow::Result<Warnings>;
+    /// Another name for what was written to the path `first`.
+    async fn link(&self, spot: &Spot<'_, Self::Folder>, first: Bytes) -> anyhow::Result<()>;
+}
+
+/// Whoever lets go of it last finishes it.
+struct Open<F> {
+    folder: F,
+    path: Bytes,
+    /// `None` around a single file.
+    item: Option<Item>,
+}
+
+/// A folder that is being listed.
+struct Level<F> {
+    open: Arc<Open<F>>,
+    file: FileId,
+    entries: VecDeque<Listed>,
+    next: Option<u64>,
+    is_empty: bool,
+}
+
+/// Where a file with hard links has been written. The lock is held while that happens.
+type FirstName = Arc<tokio::sync::Mutex<Option<Bytes>>>;
+
+struct Exporter<T> {
+    reader: Reader,
+    target: T,
+    overwrites: bool,
+    report: Mutex<TransferReport>,
+    /// With the number of names that have yet to come.
+    linked: Mutex<HashMap<FileId, (FirstName, u32)>>,
+}
+
+pub fn run(
+    path: Bytes,
+    mut target: Outside,
+    overwrites: bool,
+    options: &Options,
+) -> anyhow::Result<TransferReport> {
+    if let Source::Folder(given) = &mut target.place {
+        let real = folder::real_path(Path::new(OsStr::from_bytes(given)))?;
+        refuse_own_subtree(&path, &real, options)?;
+        *given = real.into_os_string().into_vec().into();
+    }
+    let config = options.config.load()?;
+    tokio::runtime::Builder::new_multi_thread().enable_all().build()?.block_on(async {
+        let link = connect(&config, Arc::new(NoHandler)).await?;
+        // Without a time limit: it may have to look at every object.
+        let (top, target) = match link.call(&Export::Begin { path, target }).await {
+            Ok(ExportReply::Begun { top, target }) => (top, target),
+            Ok(ExportReply::Failed { reason }) => bail!(plain(&reason)),
+            _ => bail!("no active metadata server answers; see `fanfs status`"),
+        };
+        let reader = Reader::new(link);
+        match target {
+            Source::Folder(path) => {
+                let path = Path::new(OsStr::from_bytes(&path));
+                let opened = folder::Disk::open(path, overwrites, top.is_folder);
+                let (target, folder) = opened.with_context(|| format!("{path:?}"))?;
+                Exporter::new(reader, target, overwrites).finish(top, folder).await
+            }
+            Source::Prefix(bucket) => {
+                let target = bucket::Objects::open(Buckets::from_environment().open(&bucket)?).await;
+                let target = target.with_context(|| plain(&bucket.url))?;
+                Exporter::new(reader, target, overwrites).finish(top, Bytes::new()).await
+            }
+        }
+    })
+}
+
+/// Through a mount of the cluster, an export could go on copying its own copies.
+fn refuse_own_subtree(path: &Bytes, target: &Path, options: &Options) -> anyhow::Result<()> {
+    let mounts = Mounts::read().unwrap_or(Mounts(Vec::new()));
+    if let Some(mount) = mounts.holding(target).filter(|mount| mount.volume.is_some()) {
+        let report: PathReport = options.fetch(&Query::Activity(ActivityQuery::Path(path.clone())))?;
+        let top = Path::new("/").join(OsStr::from_bytes(path));
+        let is_inside = mount.remote_path(target).is_some_and(|inside| inside.starts_with(top));
+        ensure!(
+            !is_inside || mount.volume != Some(report.volume),
+            "{target:?} lies in what is to be exported"
+        );
+    }
+    Ok(())
+}
+
+impl<T: Target> Exporter<T> {
+    fn new(reader: Reader, target: T, overwrites: bool) -> Self {
+        Self { reader, target, overwrites, report: Mutex::default(), linked: Mutex::default() }
+    }
+
+    async fn finish(self, top: Listed, folder: T::Folder) -> anyhow::Result<TransferReport> {
+        let (began, display) = (Instant::now(), Display::new()?);
+        let item = if top.is_folder { Some(self.reader.look(top.file).await?.item) } else { None };
+        let mut level = Level::new(Open { folder, path: Bytes::new(), item }, top.file);
+        if !top.is_folder {
+            (level.entries, level.next) = ([top].into(), None);
+        }
+        let files = stream::unfold(vec![level], |mut levels| async {
+            self.next_file(&mut levels).await.map(|file| (file, levels))
+        });
+        let work =
+            files.for_each_concurrent(FILES_AT_A_TIME, async |(open, listed): (Arc<Open<_>>, Listed)| {
+                let path = below(&open.path, &listed.name);
+                let outcome = self.export_file(&open.folder, &listed, &path).await;
+                self.note(&path, outcome);
+                self.let_go(open, false).await;
+            });
+        let show = async {
+            loop {
+                sleep(PROGRESS_INTERVAL).await;
+                let (done, bytes) = (self.report.lock().done(), size(self.reader.bytes_read()));
+                display.show(Progress {
+                    activity: format!("exporting, {done} names and {bytes} so far"),
+                    done,
+                    total: 0,
+                });
+            }
+        };
+        let outcome = tokio::select! {
+            biased;
+            () = self.reader.lost() => Err(anyhow!("lost the metadata server; run the command again")),
+            () = work => Ok(()),
+            () = show => Ok(()),
+        };
+        display.clear();
+        outcome
+            .map(|()| TransferReport { seconds: began.elapsed().as_secs_f64(), ..self.report.into_inner() })
+    }
+
+    fn note(&self, path: &[u8], outcome: anyhow::Result<Warnings>) {
+        let mut report = self.report.lock();
+        match outcome {
+            Ok(warnings) if warnings.is_empty() => {}
+            Ok(warnings) => report.note(ProblemKind::Warning, path, warnings.join("; ")),
+            Err(error) if error.is::<Gone>() => report.note(ProblemKind::Warning, path, error),
+            Err(error) => report.note(ProblemKind::Failed, path, format!("{error:#}")),
+        }
+    }
+
+    /// Depth first. It makes the folders on its way.
+    async fn next_file(&self, levels: &mut Vec<Level<T::Folder>>) -> Option<(Arc<Open<T::Folder>>, Listed)> {
+        loop {
+            let level = levels.last_mut()?;
+            match (level.entries.pop_front(), level.next) {
+                (Some(listed), _) if !listed.is_folder => return Some((level.open.clone(), listed)),
+                (Some(listed), _) => {
+                    let path = below(&level.open.path, &listed.name);
+                    match self.enter(&level.open.folder, &listed, path.clone()).await {
+                        Ok(inner) => levels.push(inner),
+                        Err(error) => self.note(&path, Err(error)),
+                    }
+                }
+                (None, Some(after)) => match self.reader.list(level.file, after).await {
+                    Ok((entries, next)) => {
+                        level.is_empty &= entries.is_empty();
+                        (level.entries, level.next) = (entries.into(), next);
+                    }
+                    Err(error) => {
+                        level.next = None;
+                        self.note(&level.open.path, Err(error));
+                    }
+                },
+                (None, None) => {
+                    let Level { open, is_empty, .. } = levels.pop()?;
+                    self.let_go(open, is_empty).await;
+                }
+            }
+        }
+    }
+
+    async fn enter(
+        &self,
+        parent: &T::Folder,
+        listed: &Listed,
+        path: Bytes,
+    ) -> anyhow::Result<Level<T::Folder>> {
+        let item = self.reader.look(listed.file).await?.item;
+        let (folder, is_new) = self.target.enter(parent, &listed.name).await?;
+        let report = &mut *self.report.lock();
+        *(if is_new { &mut report.added } else { &mut report.unchanged }) += u64::from(T::IS_FILE_SYSTEM);
+        Ok(Level::new(Open { folder, path, item: Some(item) }, listed.file))
+    }
+
+    async fn let_go(&self, open: Arc<Open<T::Folder>>, is_empty: bool) {
+        if let Some(Open { folder, path, item: Some(item) }) = Arc::into_inner(open) {
+            let acl = acl_warning(&item);
+            let outcome = self.target.leave(folder, item, is_empty).await;
+            self.note(&path, outcome.map(|warnings| warnings.into_iter().chain(acl).collect()));
+        }
+    }
+
+    fn first_name(&self, file: FileId, item: &Item) -> FirstName {
+        if item.links < 2 || !T::IS_FILE_SYSTEM {
+            return FirstName::default();
+        }
+        let mut linked = self.linked.lock();
+        let (first, left) = linked.remove(&file).unwrap_or((FirstName::default(), item.links));
+        if left > 1 {
+            linked.insert(file, (first.clone(), left - 1));
+        }
+        first
+    }
+
+    async fn export_file(
+        &self,
+        folder: &T::Folder,
+        listed: &Listed,
+        path: &Bytes,
+    ) -> anyhow::Result<Warnings> {
+        let mut found = self.reader.look(listed.file).await?;
+        let mut first = self.first_name(listed.file, &found.item).lock_owned().await;
+        let presence = self.target.presence(folder, &listed.name, &found.item).await?;
+        ensure!(
+            presence != Presence::Different || self.overwrites,
+            "another file is there; --overwrite replaces it"
+        );
+        let (spot, mut warnings, mut bytes) = (Spot { folder, listed, presence }, Warnings::new(), 0);
+        match (presence, first.clone()) {
+            (Presence::Same, _) => {}
+            (_, Some(first)) => self.target.link(&spot, first).await?,
+            (_, None) => {
+                warnings = self.copy(&spot, &mut found).await?;
+                warnings.extend(acl_warning(&found.item));
+                warnings.extend(found.is_being_written.then(|| "a client has it open for writing".into()));
+                bytes = found.item.size();
+            }
+        }
+        first.get_or_insert_with(|| path.clone());
+        let report = &mut *self.report.lock();
+        report.bytes = report.bytes.saturating_add(bytes);
+        *match presence {
+            Presence::Absent => &mut report.added,
+            Presence::Same => &mut report.unchanged,
+            Presence::Different => &mut report.updated,
+        } += 1;
+        Ok(warnings)
+    }
+
+    async fn copy(&self, spot: &Spot<'_, T::Folder>, found: &mut Exported) -> anyhow::Result<Warnings> {
+        let file = spot.listed.file;
+        for _ in 0..ATTEMPTS_MAX {
+            let pieces = self.reader.pieces(file, found, T::IS_FILE_SYSTEM);
+            let error = match self.target.put(spot, &found.item, pieces).await {
+                Ok(warnings) => return Ok(warnings),
+                Err(error) => error,
+            };
+            let now = self.reader.look(file).await?;
+            if now.version == found.version && !error.is::<Changed>() {
+                return Err(error);
+            }
+            *found = now;
+        }
+        bail!("it kept changing while it was read; export a snapshot instead")
+    }
+}
+
+impl<F> Level<F> {
+    fn new(open: Open<F>, file: FileId) -> Self {
+        Self { open: Arc::new(open), file, entries: VecDeque::new(), next: Some(0), is_empty: true }
+    }
+}
+
+fn acl_warning(item: &Item) -> Option<String> {
+    item.has_acl.then(|| "its ACL is not exported, and its mode gives nobody more than the ACL did".into())
+}

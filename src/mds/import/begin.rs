@@ -1,0 +1,230 @@
+//! The start of an import: checking the source on every data server, and finding or making its job.
+
+use std::sync::Arc;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use bytes::Bytes;
+use futures_util::future::try_join_all;
+
+use super::ledger::{Job, Ledger};
+use super::merge::{Merge, Outcome, Place};
+use super::quoted;
+use super::run::{Run, Scanner};
+use crate::clock;
+use crate::control::import::{
+    Child, Cursor, ImportQuery, Item, ProblemKind, Question, Scan, ScanReply, Scanned, TransferReport,
+};
+use crate::control::{Link, Source, Stamp};
+use crate::layout::{FileId, NamespacePath};
+use crate::mds::MetadataServer;
+use crate::mds::core::Core;
+use crate::mds::error::FsError;
+use crate::mds::namespace::{self, Body, Caller, Changes, Name};
+use crate::mds::tasks::Meter;
+use crate::mds::volume::ROOT;
+
+/// So many of the source's first names are looked for on the other data servers.
+const SAMPLE_NAMES: usize = 16;
+const ROWS_PER_TURN: usize = 1024;
+const OBJECT_MODE: u32 = 0o644;
+
+pub struct DataServer {
+    link: Link,
+    name: String,
+}
+
+impl Scanner for DataServer {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    async fn scan(&self, scan: Scan) -> anyhow::Result<ScanReply> {
+        let reply = self.link.call(&scan).await;
+        reply.with_context(|| format!("lost the data server {:?}; run the command again", self.name))
+    }
+}
+
+/// The source in its canonical form, and its top folder. Any data server may be asked for any file.
+async fn check(source: &Source, scanners: &[impl Scanner]) -> anyhow::Result<(Source, Item)> {
+    let (first, others) = scanners.split_first().context("no data server is up")?;
+    let (source, top) = check_on(first, source).await?;
+    let list = Question::List { path: Bytes::new(), cursor: Cursor::Start };
+    let ScanReply::Page(page) = ask(first, &source, list).await? else { bail!(UNEXPECTED) };
+    let child = |entry: &Scanned| Child { name: entry.name.clone(), is_folder: entry.item.is_folder() };
+    let children = page.entries.iter().take(SAMPLE_NAMES).map(child).collect();
+    let (lacks, checked) = (&Question::Lacks { path: Bytes::new(), children }, &source);
+    let checks = others.iter().map(|other| async move {
+        let is_same = check_on(other, checked).await?.0 == *checked
+            && matches!(ask(other, checked, lacks.clone()).await?,
+                ScanReply::Lacking { is_lacking, .. } if is_lacking.is_empty() || is_lacking.contains(&false));
+        let (one, other, source) = (first.name(), other.name(), checked.quoted());
+        ensure!(is_same, "{source} is not the same on the data servers {one:?} and {other:?}; is it mounted on both?");
+        Ok(())
+    });
+    try_join_all(checks).await?;
+    Ok((source, top))
+}
+
+pub const UNEXPECTED: &str = "a data server has given an answer of the wrong kind";
+
+pub async fn check_on(scanner: &impl Scanner, source: &Source) -> anyhow::Result<(Source, Item)> {
+    match ask(scanner, source, Question::Check).await? {
+        ScanReply::Checked { source, top } => Ok((source, top)),
+        _ => bail!(UNEXPECTED),
+    }
+}
+
+async fn ask(scanner: &impl Scanner, source: &Source, question: Question) -> anyhow::Result<ScanReply> {
+    match scanner.scan(Scan { source: source.clone(), question }).await? {
+        ScanReply::Failed { reason } => {
+            bail!("the data server {:?} cannot import {}: {reason}", scanner.name(), source.quoted())
+        }
+        reply => Ok(reply),
+    }
+}
+
+impl Core {
+    fn make_folders(&mut self, path: &NamespacePath) -> Result<FileId, FsError> {
+        let mut folder = self.tables.inode(ROOT)?;
+        for name in path.names() {
+            let (tables, root, name) = (&mut self.tables, Caller::default(), Name::new(name.clone())?);
+            folder = match tables.look_up(&root, &folder, &name)? {
+                Some(entry) => tables.inode(entry.file)?,
+                None => {
+                    let body = Body::empty_folder(folder.id);
+                    namespace::create(tables, &root, folder, &name, body, &Changes::default(), clock::now())?
+                        .0
+                }
+            };
+        }
+        folder.folder().map(|_| folder.id)
+    }
+
+    /// Waits for another run on the same folder to end.
+    fn hold_import(&mut self, top: FileId, holder: &Arc<()>) -> Result<(), FsError> {
+        self.import.running.retain(|_, other| other.strong_count() > 0);
+        if self.import.running.contains_key(&top) {
+            return Err(FsError::Wait);
+        }
+        self.import.running.insert(top, Arc::downgrade(holder));
+        Ok(())
+    }
+
+    /// Gives the source of an earlier import instead, if that is another one.
+    fn begin_job(
+        &mut self,
+        mut job: Job,
+        top: &Item,
+        report: &mut TransferReport,
+    ) -> Result<Result<(Job, Place), Source>, FsError> {
+        let (inode, ledger) = (self.tables.inode(job.top)?, Ledger(job.top));
+        let is_first = ledger.records(&mut self.tables, (job.top, b""), 1)?.is_empty();
+        match self.tables.job(job.top)? {
+            Some(known) if known.source.address() == job.source.address() => {
+                (job.record, job.names) = (known.record, known.names);
+            }
+            Some(known) if !is_first => return Ok(Err(known.source)),
+            _ => self.tables.delete(&ledger.mount_key(job.top)),
+        }
+        let top = Scanned { name: Bytes::new(), item: job.dressed(top.clone()), stamp: Stamp(Bytes::new()) };
+        let mut merge = Merge { core: self, job: &job, restores: false };
+        job.record = match job.record.clone() {
+            Some(record) => {
+                let (outcome, record) = merge.update_folder(record, &top)?;
+                if let Outcome::Conflict(reason) = outcome {
+                    report.note(ProblemKind::Conflict, b"", reason);
+                }
+                Some(record)
+            }
+            None if inode.id != ROOT && inode.folder()?.entries == 0 => {
+                // What it was given beforehand, such as tags, stays.
+                let own = merge.core.xattrs_of(&inode)?;
+                let record = merge.take_over_folder(inode, &top)?;
+                let mut inode = self.tables.inode(job.top)?;
+                self.set_xattrs(&mut inode, &own)?;
+                Some(record)
+            }
+            None => {
+                let Item { mode, owner, .. } = top.item;
+                if (inode.mode, inode.uid, inode.gid) != (mode, owner.uid, owner.gid) {
+                    let theirs = format!("the source's are {}:{} and {mode:o}", owner.uid, owner.gid);
+                    let reason = format!("it was in use, and keeps its own owner and mode; {theirs}");
+                    report.note(ProblemKind::Warning, b"", reason);
+                }
+                None
+            }
+        };
+        self.tables.put_job(&job);
+        let (path, modified) = (Bytes::new(), top.item.modified);
+        let place = Place { path, origin: job.top, folder: job.top, is_new: is_first, modified };
+        Ok(Ok((job, place)))
+    }
+}
+
+impl MetadataServer {
+    /// One for each node that serves.
+    pub(super) async fn scanners(&self) -> anyhow::Result<Vec<DataServer>> {
+        let find = |Core { cluster, now, .. }: &mut Core| {
+            let server = |(name, up): (&str, Option<(&Link, _)>)| {
+                Some(DataServer { link: up?.0.clone(), name: name.into() })
+            };
+            let servers: Vec<_> = cluster.members(*now).filter_map(server).collect();
+            if servers.is_empty() { Err(FsError::Wait) } else { Ok(servers) }
+        };
+        self.persist(find).await.0.map_err(|_| anyhow!("no data server is up"))
+    }
+
+    pub(super) async fn import(
+        &self,
+        query: ImportQuery,
+        scanners: &[impl Scanner],
+        meter: &Meter,
+    ) -> anyhow::Result<TransferReport> {
+        let named = || quoted(&query.path);
+        let path = NamespacePath::parse(&query.path).ok_or(FsError::BadName).with_context(named)?;
+        meter.set("checking the source", 0, 0);
+        let known =
+            |core: &mut Core| core.tables.resolve(path.names())?.map_or(Ok(None), |top| core.tables.job(top));
+        let known = self.durably(known).await.with_context(named)?;
+        let source = self.lock().with_endpoint(query.source.clone(), known.as_ref().map(|job| &job.source));
+        let (source, top_item) = check(&source, scanners).await?;
+
+        let (top, holder) =
+            (self.durably(|core| core.make_folders(&path)).await.with_context(named)?, Arc::new(()));
+        meter.set("waiting for another import into this folder", 0, 0);
+        self.eventually(|core| core.hold_import(top, &holder)).await?;
+        meter.set("forgetting imports that were deleted", 0, 0);
+        self.forget_deleted_imports().await?;
+
+        let owner = query.owner.or(known.as_ref().map(|job| job.owner)).unwrap_or_default();
+        let mode = query.mode.or(known.map(|job| job.mode)).unwrap_or(OBJECT_MODE);
+        let (job, mut report) =
+            (Job { top, source, owner, mode, record: None, names: 0 }, TransferReport::default());
+        let begun = self.durably(|core| core.begin_job(job.clone(), &top_item, &mut report)).await;
+        let (job, place) = begun.with_context(named)?.map_err(|other| {
+            anyhow!(
+                "{} was imported from {}; import another source into another folder",
+                named(),
+                other.quoted()
+            )
+        })?;
+        if top_item.has_acl && place.is_new {
+            report.note(ProblemKind::Warning, b"", super::run::ACL_WARNING);
+        }
+        Run::new(self, &scanners[0], job, &query, report, meter).finish(place).await
+    }
+
+    async fn forget_deleted_imports(&self) -> Result<(), FsError> {
+        for job in self.durably(|core| core.tables.jobs()).await? {
+            if self.transact(|core| core.surviving(job.top)).0?.is_some() {
+                continue;
+            }
+            let prefix = Ledger(job.top).key();
+            let mut next = Some(prefix.clone());
+            while let Some(from) = next {
+                next = self.in_turn(|core| core.tables.delete_page(&prefix, &from, ROWS_PER_TURN)).await?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,128 @@
+//! What imports remember from one run to the next.
+//!
+//! A record belongs to a name in the source, whatever becomes of the file here. So its key has the id of the
+//! first folder that was made for its parent, the *origin*, which outlives a rename or a removal.
+
+use bytes::Bytes;
+
+use crate::control::Source;
+use crate::control::import::Owner;
+use crate::layout::{FileId, Timestamp};
+use crate::mds::error::FsError;
+use crate::mds::namespace::Inode;
+use crate::mds::tables::{Key, Table, Tables};
+use crate::xdr::xdr_struct;
+
+xdr_struct! {
+    /// One source and the folder that it is imported into. It outlives that folder, as files may have left it.
+    pub struct Job {
+        pub top: FileId,
+        pub source: Source,
+        /// For objects, like `mode`.
+        pub owner: Owner,
+        pub mode: u32,
+        /// Unless the top folder has attributes of its own.
+        pub record: Option<Record>,
+        /// How many names the last complete run found.
+        pub names: u64,
+    }
+
+    /// A digest of all that an import takes from a source's file.
+    #[derive(Copy)]
+    pub struct Print(pub [u8; 16]);
+
+    pub struct Record {
+        pub name: Bytes,
+        pub file: FileId,
+        pub print: Print,
+        /// As the import left it: a folder's attributes as a digest, or the version of anything else.
+        pub baseline: u64,
+        pub shape: Shape,
+    }
+
+    /// The file that was made for one with hard links, which has the same print under each name.
+    #[derive(Copy)]
+    pub struct Twin {
+        pub file: FileId,
+        pub baseline: u64,
+    }
+}
+
+crate::xdr::xdr_union! {
+    #[derive(Copy)]
+    pub enum Shape {
+        Single = 0,
+        Linked = 1,
+        Folder { origin: FileId, modified: Timestamp } = 2,
+    }
+}
+
+impl Record {
+    pub fn is_folder(&self) -> bool {
+        matches!(self.shape, Shape::Folder { .. })
+    }
+}
+
+fn jobs_key() -> Key {
+    Table::Import.key().bytes(b"j")
+}
+
+impl Tables {
+    pub(super) fn jobs(&mut self) -> Result<Vec<Job>, FsError> {
+        self.all(&jobs_key())
+    }
+
+    pub(super) fn job(&mut self, top: FileId) -> Result<Option<Job>, FsError> {
+        self.get(&jobs_key().number(top.0))
+    }
+
+    pub(super) fn put_job(&mut self, job: &Job) {
+        self.put(&jobs_key().number(job.top.0), job);
+    }
+}
+
+/// The rows of the job that has this top folder.
+#[derive(Clone, Copy)]
+pub struct Ledger(pub FileId);
+
+impl Ledger {
+    pub fn key(self) -> Key {
+        Table::Import.key().bytes(b"r").number(self.0.0)
+    }
+
+    fn folder_key(self, origin: FileId) -> Key {
+        self.key().bytes(b"n").number(origin.0)
+    }
+
+    pub fn record_key(self, origin: FileId, name: &[u8]) -> Key {
+        self.folder_key(origin).bytes(name)
+    }
+
+    pub fn twin_key(self, print: Print) -> Key {
+        self.key().bytes(b"t").bytes(&print.0)
+    }
+
+    /// There if the source's folder is a mount point.
+    pub fn mount_key(self, origin: FileId) -> Key {
+        self.key().bytes(b"m").number(origin.0)
+    }
+
+    /// The version that a file has reached by nothing but the import's own links and unlinks.
+    pub fn excuse_key(self, file: FileId) -> Key {
+        self.key().bytes(b"e").number(file.0)
+    }
+
+    /// In the order of their names, from the first behind `after`.
+    pub fn records(
+        self,
+        tables: &mut Tables,
+        (origin, after): (FileId, &[u8]),
+        limit: usize,
+    ) -> Result<Vec<Record>, FsError> {
+        tables.scan(&self.folder_key(origin), &self.record_key(origin, after).bytes(&[0]), limit)
+    }
+
+    pub fn is_untouched(self, tables: &mut Tables, inode: &Inode, baseline: u64) -> Result<bool, FsError> {
+        Ok(inode.version == baseline || tables.get(&self.excuse_key(inode.id))? == Some(inode.version))
+    }
+}

@@ -1,0 +1,393 @@
+//! What becomes of one name, given the source as it is now, the ledger, and the namespace.
+//!
+//! A file that has changed in the source is replaced by a new inode, as `rsync` would do it. Whoever has the old
+//! one open gets its bytes or an error, and no client's cache ever holds a mix of the two.
+//!
+//! Each function waits, if it must, before it changes anything.
+
+use bytes::Bytes;
+
+use super::ledger::{Job, Ledger, Print, Record, Shape, Twin};
+use crate::clock;
+use crate::control::import::{Item, Kind, Scanned, Xattr, below};
+use crate::control::{Original, Source};
+use crate::layout::{FileId, Rule, Timestamp};
+use crate::mds::core::Core;
+use crate::mds::data::{Segment, Site};
+use crate::mds::error::FsError;
+use crate::mds::namespace::{self, Body, Caller, Changes, Device, Expect, Inode, Name, Unlinked, XattrName};
+use crate::mds::state::Use;
+use crate::xdr::Encoder;
+
+/// A folder of the source, and its counterpart here, which may be gone.
+#[derive(Clone)]
+pub struct Place {
+    pub path: Bytes,
+    pub origin: FileId,
+    pub folder: FileId,
+    /// This run has made it, so the ledger has nothing from before.
+    pub is_new: bool,
+    /// The source's. While the folder has this mtime, the import's own changes keep it.
+    pub modified: Timestamp,
+}
+
+impl Place {
+    pub fn of(record: &Record, path: Bytes, is_new: bool) -> Option<Self> {
+        let Shape::Folder { origin, modified } = record.shape else { return None };
+        Some(Self { path, origin, folder: record.file, is_new, modified })
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Added,
+    Updated,
+    Unchanged,
+    Removed,
+    /// The ledger alone has changed, if anything.
+    Nothing,
+    Conflict(&'static str),
+    Kept(&'static str),
+    /// The ledger has a folder where the source has none, or the reverse. That must go first.
+    Displaces(Record),
+}
+
+pub struct Merge<'a> {
+    pub core: &'a mut Core,
+    pub job: &'a Job,
+    pub restores: bool,
+}
+
+fn digest(parts: Encoder) -> [u8; 16] {
+    xxhash_rust::xxh3::xxh3_128(&parts.into_bytes()).to_be_bytes()
+}
+
+impl Merge<'_> {
+    fn ledger(&self) -> Ledger {
+        Ledger(self.job.top)
+    }
+
+    /// A folder's times and link count follow its entries, and are left out.
+    pub fn print(&self, Scanned { item, stamp, .. }: &Scanned) -> Print {
+        let mut parts = Encoder::new();
+        parts.put(&item.kind).put(&item.mode).put(&item.owner).put(&item.xattrs);
+        if !item.is_folder() {
+            parts.put(&item.modified).put(stamp).put(&self.job.source);
+        }
+        Print(digest(parts))
+    }
+
+    /// Also gives the place to go on in, for a folder.
+    pub fn entry(&mut self, place: &Place, scanned: &Scanned) -> Result<(Outcome, Option<Place>), FsError> {
+        let (name, key) =
+            (Name::new(scanned.name.clone())?, self.ledger().record_key(place.origin, &scanned.name));
+        let here = self.core.tables.entry(place.folder, name.bytes())?.map(|entry| entry.file);
+        let known: Option<Record> =
+            if place.is_new && here.is_none() { None } else { self.core.tables.get(&key)? };
+        let print = self.print(scanned);
+        let (outcome, record) = match known.clone() {
+            None if here.is_some() => {
+                return Ok((Outcome::Conflict("a name that was made here is in its way"), None));
+            }
+            Some(record) if record.is_folder() != scanned.item.is_folder() => {
+                return Ok((Outcome::Displaces(record), None));
+            }
+            Some(record) if here.is_some() || !self.restores => match record.shape {
+                Shape::Folder { .. } => self.update_folder(record, scanned)?,
+                _ if record.print == print => (Outcome::Unchanged, record),
+                _ if here != Some(record.file) => (
+                    Outcome::Conflict("it has changed in the source, and was deleted or renamed here"),
+                    record,
+                ),
+                _ if self.is_edited(record.file, record.baseline)? => {
+                    (Outcome::Conflict("it has changed both in the source and here"), record)
+                }
+                _ => {
+                    let twin = self.twin(scanned, print)?;
+                    let unlinked = self.unlink(place, &record)?;
+                    // A wait would keep the removal alone.
+                    let record =
+                        self.add(place, scanned, print, twin).inspect_err(|_| self.core.tables.undo())?;
+                    // Last, since it is more than rows, and could not be undone.
+                    self.core.dispose_and_review(unlinked)?;
+                    (Outcome::Updated, record)
+                }
+            },
+            _ if self.core.surviving(place.folder)?.is_none() => {
+                return Ok((Outcome::Conflict("its folder was deleted here"), None));
+            }
+            earlier => {
+                let twin = self.twin(scanned, print)?;
+                let mut record = self.add(place, scanned, print, twin)?;
+                if let (Shape::Folder { origin, .. }, Some(Shape::Folder { origin: first, .. })) =
+                    (&mut record.shape, earlier.map(|earlier| earlier.shape))
+                {
+                    *origin = first;
+                }
+                (Outcome::Added, record)
+            }
+        };
+        if known.as_ref() != Some(&record) {
+            self.core.tables.put(&key, &record);
+        }
+        let inner = record.is_folder().then(|| below(&place.path, &record.name));
+        Ok((outcome, inner.and_then(|path| Place::of(&record, path, known.is_none()))))
+    }
+
+    /// For a name that is gone from the source. A folder's own entries have been dealt with.
+    pub fn vanished(&mut self, place: &Place, record: &Record) -> Result<Outcome, FsError> {
+        let (ledger, tables) = (self.ledger(), &mut self.core.tables);
+        if let Shape::Folder { origin, .. } = record.shape
+            && !ledger.records(tables, (origin, b""), 1)?.is_empty()
+        {
+            return Ok(Outcome::Nothing);
+        }
+        let is_here =
+            tables.entry(place.folder, &record.name)?.is_some_and(|entry| entry.file == record.file);
+        let outcome = match self.core.surviving(record.file)? {
+            None => Outcome::Nothing,
+            Some(inode) if inode.is_folder() && (!is_here || inode.folder()?.entries > 0) => Outcome::Nothing,
+            Some(_) if !is_here && record.shape == Shape::Linked => Outcome::Nothing,
+            Some(_) if !is_here => Outcome::Conflict("it is gone from the source, and was renamed here"),
+            Some(inode) => {
+                let is_edited = match inode.is_folder() {
+                    true => self.attributes_digest(&inode)? != record.baseline,
+                    false => self.is_edited(record.file, record.baseline)?,
+                };
+                if is_edited {
+                    return Ok(Outcome::Conflict("it is gone from the source, and has changed here"));
+                } else if self.is_moved_in(place, &inode)? {
+                    return Ok(Outcome::Kept("it is gone from the source, but policy has moved it in"));
+                }
+                let unlinked = self.unlink(place, record)?;
+                self.core.dispose_and_review(unlinked)?;
+                Outcome::Removed
+            }
+        };
+        self.core.tables.delete(&ledger.record_key(place.origin, &record.name));
+        Ok(outcome)
+    }
+
+    /// Whether any of it lives here by now. What has no bytes does if a rule gives the files around it a tier:
+    /// a tree that has been moved in must not lose its links and empty files when the source is cleared.
+    fn is_moved_in(&mut self, place: &Place, inode: &Inode) -> Result<bool, FsError> {
+        let Core { tables, policy, .. } = &mut *self.core;
+        if inode.file().is_ok_and(|body| body.size > 0) {
+            let is_in_source = |Segment { object, .. }: &Segment| {
+                object.remote.as_ref().is_some_and(|remote| matches!(remote.site, Site::Source(_)))
+            };
+            return Ok(!tables.segments(inode)?.iter().all(is_in_source));
+        }
+        for Rule { path, .. } in policy.rules().iter().filter(|rule| rule.destination.is_some()) {
+            if let Some(top) = tables.resolve(path.names())?
+                && tables.descends_from(place.folder, top)?
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Not for folders. If not, no client holds a delegation of it either.
+    fn is_edited(&mut self, file: FileId, baseline: u64) -> Result<bool, FsError> {
+        let (inode, ledger) = (self.core.tables.inode(file)?, self.ledger());
+        if !ledger.is_untouched(&mut self.core.tables, &inode, baseline)? {
+            return Ok(true);
+        }
+        let Ok(body) = inode.file() else { return Ok(false) };
+        if self.core.state.in_grace() {
+            return Err(FsError::Wait);
+        }
+        self.core.clear_delegations(None, file, Use::Change)?;
+        // The data servers may know of writes that the version does not show yet.
+        Ok(body.unsealed_segments > 0 || self.core.state.may_be_written(file))
+    }
+
+    /// The file that another of its names has been imported as, if that is still the same.
+    fn twin(&mut self, scanned: &Scanned, print: Print) -> Result<Option<Twin>, FsError> {
+        if scanned.item.links < 2 || scanned.item.is_folder() {
+            return Ok(None);
+        }
+        let Some(twin) = self.core.tables.get::<Twin>(&self.ledger().twin_key(print))? else {
+            return Ok(None);
+        };
+        let has_name = self.core.surviving(twin.file)?.is_some_and(|inode| inode.links > 0);
+        Ok((has_name && !self.is_edited(twin.file, twin.baseline)?).then_some(twin))
+    }
+
+    /// Runs `change` on the folder, and takes back what that does to its mtime.
+    fn in_folder<T>(
+        &mut self,
+        place: &Place,
+        change: impl FnOnce(&mut Core, Inode) -> Result<T, FsError>,
+    ) -> Result<T, FsError> {
+        let folder = self.core.tables.inode(place.folder)?;
+        let follows_source =
+            folder.modified == place.modified && matches!(self.job.source, Source::Folder(_));
+        let outcome = change(self.core, folder)?;
+        if follows_source {
+            let folder = Inode { modified: place.modified, ..self.core.tables.inode(place.folder)? };
+            self.core.tables.put_inode(&folder);
+        }
+        Ok(outcome)
+    }
+
+    fn unlink(&mut self, place: &Place, record: &Record) -> Result<Unlinked, FsError> {
+        let (name, ledger) = (Name::new(record.name.clone())?, self.ledger());
+        let (unlinked, _) = self.in_folder(place, |core, folder| {
+            namespace::remove(&mut core.tables, &Caller::default(), folder, &name, clock::now())
+        })?;
+        let (Unlinked(inode), tables) = (&unlinked, &mut self.core.tables);
+        match record.shape {
+            Shape::Linked if inode.links > 0 => tables.put(&ledger.excuse_key(inode.id), &inode.version),
+            Shape::Linked => {
+                tables.delete(&ledger.excuse_key(inode.id));
+                tables.delete(&ledger.twin_key(record.print));
+            }
+            Shape::Folder { origin, .. } => tables.delete(&ledger.mount_key(origin)),
+            Shape::Single => {}
+        }
+        Ok(unlinked)
+    }
+
+    fn add(
+        &mut self,
+        place: &Place,
+        scanned: &Scanned,
+        print: Print,
+        twin: Option<Twin>,
+    ) -> Result<Record, FsError> {
+        let (Scanned { name, item, stamp }, ledger, root) = (scanned, self.ledger(), Caller::default());
+        let (checked_name, name, now) = (Name::new(name.clone())?, name.clone(), clock::now());
+        if let Some(Twin { file, baseline }) = twin {
+            let inode = self.core.tables.inode(file)?;
+            self.in_folder(place, |core, folder| {
+                namespace::link(&mut core.tables, &root, folder, &checked_name, inode, now)
+            })?;
+            let version = self.core.tables.inode(file)?.version;
+            self.core.tables.put(&ledger.excuse_key(file), &version);
+            self.core.review(file)?;
+            return Ok(Record { name, file, print, baseline, shape: Shape::Linked });
+        }
+        let body = match item.kind {
+            Kind::File { .. } => Body::empty_file(self.core.policy.defaults(), None),
+            Kind::Folder => Body::empty_folder(place.folder),
+            Kind::Block { major, minor } => Body::Block(Device { major, minor }),
+            Kind::Character { major, minor } => Body::Character(Device { major, minor }),
+            Kind::Symlink(ref target) => Body::Symlink(target.clone()),
+            Kind::Socket => Body::Socket,
+            Kind::Fifo => Body::Fifo,
+        };
+        let (mut inode, _) = self.in_folder(place, |core, folder| {
+            namespace::create(&mut core.tables, &root, folder, &checked_name, body, &Changes::default(), now)
+        })?;
+        if item.is_folder() {
+            return self.take_over_folder(inode, scanned);
+        }
+        self.set_attributes(&mut inode, item)?;
+        (inode.accessed, inode.modified) = (item.accessed, item.modified);
+        if let Kind::File { size } = item.kind {
+            let body = inode.file_mut()?;
+            (body.size, body.used) = (size, item.accessed.max(item.modified).min(now));
+            self.core.review_new_file(&mut inode)?;
+            let (source, path) = (self.job.source.clone(), below(&place.path, &name));
+            self.core.adopt(&mut inode, size, &Original { source, path, offset: 0, stamp: stamp.clone() })?;
+        }
+        self.core.tables.put_inode(&inode);
+        let (file, baseline) = (inode.id, inode.version);
+        if item.links > 1 {
+            self.core.tables.put(&ledger.twin_key(print), &Twin { file, baseline });
+        }
+        Ok(Record {
+            name,
+            file,
+            print,
+            baseline,
+            shape: if item.links > 1 { Shape::Linked } else { Shape::Single },
+        })
+    }
+
+    /// Makes an empty folder the counterpart of the source's.
+    pub fn take_over_folder(&mut self, mut inode: Inode, scanned: &Scanned) -> Result<Record, FsError> {
+        let item = &scanned.item;
+        self.set_attributes(&mut inode, item)?;
+        if let Source::Folder(_) = self.job.source {
+            (inode.accessed, inode.modified) = (item.accessed, item.modified);
+        }
+        self.core.tables.put_inode(&inode);
+        Ok(Record {
+            name: scanned.name.clone(),
+            file: inode.id,
+            print: self.print(scanned),
+            baseline: self.attributes_digest(&inode)?,
+            shape: Shape::Folder { origin: inode.id, modified: item.modified },
+        })
+    }
+
+    /// It is found wherever it has been moved to.
+    pub fn update_folder(
+        &mut self,
+        mut record: Record,
+        scanned: &Scanned,
+    ) -> Result<(Outcome, Record), FsError> {
+        let (item, print) = (&scanned.item, self.print(scanned));
+        let Shape::Folder { modified, .. } = &mut record.shape else { return Err(FsError::NotFolder) };
+        let earlier = std::mem::replace(modified, item.modified);
+        let Some(mut inode) = self.core.surviving(record.file)? else {
+            let conflict = Outcome::Conflict("it has changed in the source, and was deleted here");
+            return Ok((if record.print == print { Outcome::Unchanged } else { conflict }, record));
+        };
+        if earlier != item.modified && inode.modified == earlier {
+            inode.note_change(clock::now());
+            inode.modified = item.modified;
+            self.core.tables.put_inode(&inode);
+        }
+        if record.print == print {
+            return Ok((Outcome::Unchanged, record));
+        } else if self.attributes_digest(&inode)? != record.baseline {
+            return Ok((
+                Outcome::Conflict("its attributes have changed both in the source and here"),
+                record,
+            ));
+        }
+        self.set_attributes(&mut inode, item)?;
+        self.core.tables.put_inode(&inode);
+        (record.print, record.baseline) = (print, self.attributes_digest(&inode)?);
+        // Its tags may have changed.
+        self.core.review_renamed(inode)?;
+        Ok((Outcome::Updated, record))
+    }
+
+    /// No ACL stays, not even an inherited one: it could let in someone whom the source keeps out.
+    fn set_attributes(&mut self, inode: &mut Inode, item: &Item) -> Result<(), FsError> {
+        let (tables, root, now) = (&mut self.core.tables, Caller::default(), clock::now());
+        (inode.mode, inode.uid, inode.gid, inode.acl) =
+            (item.mode & 0o7777, item.owner.uid, item.owner.gid, None);
+        inode.note_change(now);
+        for old in tables.xattr_names(inode)? {
+            tables.remove_xattr(&root, inode, &XattrName::new(old.name)?, now)?;
+        }
+        self.core.set_xattrs(inode, &item.xattrs)
+    }
+
+    /// A folder's version rises with its entries, and so does not tell whether someone has changed these.
+    fn attributes_digest(&mut self, inode: &Inode) -> Result<u64, FsError> {
+        let mut parts = Encoder::new();
+        parts
+            .put(&inode.mode)
+            .put(&inode.uid)
+            .put(&inode.gid)
+            .put(&inode.acl)
+            .put(&self.core.xattrs_of(inode)?);
+        Ok(u128::from_be_bytes(digest(parts)) as u64)
+    }
+}
+
+impl Core {
+    pub(super) fn set_xattrs(&mut self, inode: &mut Inode, xattrs: &[Xattr]) -> Result<(), FsError> {
+        xattrs.iter().try_for_each(|Xattr { name, value }| {
+            let name = XattrName::new(name.clone())?;
+            self.tables.set_xattr(&Caller::default(), inode, (&name, value), Expect::Anything, clock::now())
+        })
+    }
+}

@@ -1,0 +1,422 @@
+//! One pass over a source.
+//!
+//! Several folders are listed at a time, depth first, so memory grows with the depth of the tree alone. Each name is
+//! a unit of the store together with its record, and many share a commit. So a run that is cut short leaves nothing
+//! half done, and the next finds what it has done unchanged, which costs no write.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::future::{OptionFuture, join};
+use futures_util::stream::FuturesUnordered;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+
+use super::begin::{UNEXPECTED, check_on};
+use super::ledger::{Job, Ledger, Record};
+use super::merge::{Merge, Outcome, Place};
+use crate::control::Source;
+use crate::control::import::{
+    Child, Cursor, Footing, ImportQuery, Item, PAGE_ITEMS_MAX, ProblemKind, Question, Scan, ScanReply,
+    Scanned, SourcePage, TransferReport, below,
+};
+use crate::mds::MetadataServer;
+use crate::mds::error::FsError;
+use crate::mds::tasks::Meter;
+use crate::store::Sequence;
+
+const FOLDERS_AT_A_TIME: usize = 16;
+/// Holds the core for a millisecond or two.
+const NAMES_PER_TURN: u64 = 64;
+/// A file counts as one more name for each of these in its size, since it has as many segments.
+const BYTES_PER_NAME: u64 = 256 << 20;
+const RECORDS_PER_TURN: usize = 512;
+/// How far a run may be ahead of the store's commits.
+const UNCOMMITTED_TURNS_MAX: usize = 32;
+const RETRY_INTERVAL: Duration = Duration::from_millis(10);
+/// Linux's `PATH_MAX`, less the NUL: a data server opens a file by its path below the source.
+const PATH_BYTES_MAX: usize = 4095;
+
+pub const ACL_WARNING: &str = "its ACL is not imported, and its mode gives nobody more than the ACL did";
+const IS_UNMOUNTED: &str = "it is on another file system than before; is it still mounted?";
+const ACCEPT_EMPTY: &str = "if that is as it should be, add --accept-empty";
+
+/// A data server.
+pub trait Scanner: Sync {
+    fn name(&self) -> &str;
+    /// Fails if the server does.
+    fn scan(&self, scan: Scan) -> impl Future<Output = anyhow::Result<ScanReply>> + Send;
+}
+
+impl Job {
+    /// Gives an object the owner and the mode that it lacks. A folder can be entered by whoever may read.
+    pub fn dressed(&self, item: Item) -> Item {
+        let mode = if item.is_folder() { self.mode | 0o700 | (self.mode & 0o444) >> 2 } else { self.mode };
+        if let Source::Prefix(_) = self.source { Item { mode, owner: self.owner, ..item } } else { item }
+    }
+}
+
+/// The rest of one folder.
+struct Visit {
+    place: Place,
+    cursor: Cursor,
+    /// What the source's folder was on at its last page.
+    device: Option<u64>,
+    /// How many of its names so far have a record.
+    recorded: u64,
+}
+
+impl Visit {
+    fn of(place: Place) -> Self {
+        Self { place, cursor: Cursor::Start, device: None, recorded: 0 }
+    }
+}
+
+pub struct Run<'a, S> {
+    server: &'a MetadataServer,
+    scanner: &'a S,
+    job: Job,
+    query: &'a ImportQuery,
+    report: Mutex<TransferReport>,
+    meter: &'a Meter,
+    /// Held for a turn at the core. It has the commits of the last turns.
+    turns: tokio::sync::Mutex<VecDeque<Sequence>>,
+}
+
+impl<'a, S: Scanner> Run<'a, S> {
+    pub fn new(
+        server: &'a MetadataServer,
+        scanner: &'a S,
+        job: Job,
+        query: &'a ImportQuery,
+        report: TransferReport,
+        meter: &'a Meter,
+    ) -> Self {
+        Self { server, scanner, job, query, report: Mutex::new(report), meter, turns: Default::default() }
+    }
+
+    pub async fn finish(self, top: Place) -> anyhow::Result<TransferReport> {
+        let (began, is_first) = (Instant::now(), top.is_new);
+        self.walk(Visit::of(top)).await?;
+        let (mut report, job) = (self.report.into_inner(), self.job);
+        // Commits are in order, so this one is behind all the others.
+        let job = Job { names: report.done(), ..job };
+        self.server.durably(|core| Ok::<_, FsError>(core.tables.put_job(&job))).await?;
+        if is_first && report.done() == 0 {
+            report.note(ProblemKind::Warning, b"", "the source is empty; is it mounted?");
+        }
+        report.seconds = began.elapsed().as_secs_f64();
+        Ok(report)
+    }
+
+    async fn walk(&self, top: Visit) -> anyhow::Result<()> {
+        let (mut ahead, mut running) = (vec![top], FuturesUnordered::new());
+        loop {
+            while running.len() < FOLDERS_AT_A_TIME
+                && let Some(visit) = ahead.pop()
+            {
+                running.push(self.visit(visit));
+            }
+            let Some(more) = running.next().await else { return Ok(()) };
+            ahead.extend(more?);
+        }
+    }
+
+    /// Runs `body` until it need not wait, and lets the server's other work run after each try.
+    async fn turn<T>(&self, mut body: impl FnMut(&mut Merge) -> Result<T, FsError>) -> anyhow::Result<T> {
+        loop {
+            let mut turns = self.turns.lock().await;
+            let (job, restores) = (&self.job, self.query.restores);
+            let (outcome, sequence) = self.server.transact(|core| body(&mut Merge { core, job, restores }));
+            turns.push_back(sequence);
+            if turns.len() > UNCOMMITTED_TURNS_MAX
+                && let Some(oldest) = turns.pop_front()
+            {
+                self.server.commits.durable(oldest).await;
+            }
+            self.show_progress();
+            tokio::task::yield_now().await;
+            drop(turns);
+            match outcome {
+                Err(FsError::Wait) => sleep(RETRY_INTERVAL).await,
+                outcome => return outcome.context("cannot go on with the import"),
+            }
+        }
+    }
+
+    fn show_progress(&self) {
+        let done = self.report.lock().done();
+        let total = if self.job.names >= done { self.job.names } else { 0 };
+        self.meter.set(&format!("importing, {done} names so far"), done, total);
+    }
+
+    fn fail(&self, path: &[u8], reason: impl ToString) {
+        self.report.lock().note(ProblemKind::Failed, path, reason);
+    }
+
+    /// `None` if that folder cannot be read, which has been reported.
+    async fn ask(&self, path: &Bytes, question: Question) -> anyhow::Result<Option<ScanReply>> {
+        match self.scanner.scan(Scan { source: self.job.source.clone(), question }).await? {
+            ScanReply::Failed { reason } => {
+                // If the whole source has gone or hangs, there is no use in trying every other folder.
+                check_on(self.scanner, &self.job.source).await?;
+                self.fail(path, format!("cannot list it: {reason}"));
+                Ok(None)
+            }
+            reply => Ok(Some(reply)),
+        }
+    }
+
+    async fn list(&self, path: Bytes, cursor: Cursor) -> anyhow::Result<Option<SourcePage>> {
+        match self.ask(&path, Question::List { path: path.clone(), cursor }).await? {
+            Some(ScanReply::Page(page)) => Ok(Some(page)),
+            Some(_) => bail!(UNEXPECTED),
+            None => Ok(None),
+        }
+    }
+
+    /// Goes on until a page has folders in it, and gives what is left to do, the most urgent last.
+    async fn visit(&self, mut visit: Visit) -> anyhow::Result<Vec<Visit>> {
+        let path = visit.place.path.clone();
+        let mut listed = self.list(path.clone(), visit.cursor.clone()).await?;
+        while let Some(mut page) = listed {
+            if let Some(reason) = self.doubt(&visit, &page).await? {
+                if path.is_empty() {
+                    bail!("nothing more was changed, because of {}: {reason}", self.job.source.quoted());
+                }
+                self.fail(&path, reason);
+                break;
+            }
+            for skipped in page.skipped.iter() {
+                self.fail(&below(&path, &skipped.name), &skipped.reason);
+            }
+            visit.device = Some(page.footing.device);
+            let has_folders = page.entries.iter().any(|entry| entry.item.is_folder());
+            if let Some(cursor) = &page.next {
+                visit.cursor = cursor.clone();
+            }
+            let next = page.next.take_if(|_| !has_folders);
+            let next = OptionFuture::from(next.map(|cursor| self.list(path.clone(), cursor)));
+            let (next, inner) = join(next, self.merge_page(&mut visit, page.entries.0)).await;
+            let inner = inner?.into_iter().map(Visit::of);
+            listed = match (next, page.next) {
+                (Some(next), _) => next?,
+                (None, Some(_)) => return Ok([visit].into_iter().chain(inner).collect()),
+                (None, None) => return self.find_vanished(&visit).await.map(|()| inner.collect()),
+            };
+        }
+        Ok(Vec::new())
+    }
+
+    /// Why the page may show the bare mount point of a NAS, whose files would all seem to be gone.
+    async fn doubt(&self, visit: &Visit, page: &SourcePage) -> anyhow::Result<Option<String>> {
+        let (Footing { device, is_mount_point }, place) = (page.footing, &visit.place);
+        if visit.cursor != Cursor::Start {
+            return Ok((visit.device != Some(device)).then(|| IS_UNMOUNTED.into()));
+        } else if place.is_new && !is_mount_point {
+            return Ok(None);
+        }
+        let is_empty = page.entries.is_empty() && page.skipped.is_empty() && page.next.is_none();
+        let (key, is_accepted) = (Ledger(self.job.top).mount_key(place.origin), self.query.accepts_empty);
+        self.turn(|Merge { core, .. }| {
+            let was_mount_point = core.tables.get::<()>(&key)?.is_some();
+            if !is_accepted && !place.is_new {
+                if was_mount_point && !is_mount_point {
+                    return Ok(Some(format!("it is no longer a mount point; {ACCEPT_EMPTY}")));
+                } else if is_empty && place.path.is_empty() {
+                    return Ok(Some(format!(
+                        "it has become empty, as a NAS is when not mounted; {ACCEPT_EMPTY}"
+                    )));
+                }
+            }
+            match (was_mount_point, is_mount_point) {
+                (false, true) => core.tables.put(&key, &()),
+                (true, false) => core.tables.delete(&key),
+                _ => {}
+            }
+            Ok(None)
+        })
+        .await
+    }
+
+    /// Gives the folders among them.
+    async fn merge_page(&self, visit: &mut Visit, mut entries: Vec<Scanned>) -> anyhow::Result<Vec<Place>> {
+        entries = entries
+            .into_iter()
+            .map(|entry| Scanned { item: self.job.dressed(entry.item), ..entry })
+            .collect();
+        let (mut left, mut inner, mut has_made_way) = (&entries[..], Vec::new(), false);
+        while !left.is_empty() {
+            let displaced = self.turn(|merge| {
+                let mut work = 0;
+                while let [scanned, rest @ ..] = left
+                    && work < NAMES_PER_TURN
+                {
+                    let merged = match visit.place.path.len() + 1 + scanned.name.len() {
+                        ..=PATH_BYTES_MAX => merge.entry(&visit.place, scanned),
+                        _ => Err(FsError::NameTooLong),
+                    };
+                    match self.settle(merge, (&visit.place, &scanned.name), merged)? {
+                        Some((Outcome::Displaces(record), _)) if !has_made_way => return Ok(Some(record)),
+                        Some((outcome, place)) => {
+                            visit.recorded += u64::from(matches!(
+                                outcome,
+                                Outcome::Added | Outcome::Updated | Outcome::Unchanged
+                            ));
+                            self.count(outcome, (&visit.place, &scanned.name), Some(&scanned.item));
+                            inner.extend(place);
+                        }
+                        None => {}
+                    }
+                    (left, has_made_way) = (rest, false);
+                    work += 1 + scanned.item.size() / BYTES_PER_NAME;
+                }
+                Ok(None)
+            });
+            if let Some(record) = displaced.await? {
+                self.remove_lacking(visit, vec![record]).await?;
+                has_made_way = true;
+            }
+        }
+        Ok(inner)
+    }
+
+    /// Keeps or undoes the work on one name. Only what concerns all names is an error.
+    fn settle<T>(
+        &self,
+        merge: &mut Merge,
+        (place, name): (&Place, &[u8]),
+        outcome: Result<T, FsError>,
+    ) -> Result<Option<T>, FsError> {
+        match outcome {
+            Ok(outcome) => {
+                merge.core.tables.keep();
+                Ok(Some(outcome))
+            }
+            Err(error @ (FsError::Wait | FsError::Io | FsError::NoSpace)) => Err(error),
+            Err(error) => {
+                merge.core.tables.undo();
+                self.fail(&below(&place.path, name), error);
+                Ok(None)
+            }
+        }
+    }
+
+    fn count(&self, outcome: Outcome, (place, name): (&Place, &[u8]), item: Option<&Item>) {
+        let (report, path) = (&mut *self.report.lock(), || below(&place.path, name));
+        if let (Outcome::Added | Outcome::Updated, Some(item)) = (&outcome, item) {
+            report.bytes = report.bytes.saturating_add(item.size());
+            if item.has_acl {
+                report.note(ProblemKind::Warning, &path(), ACL_WARNING);
+            }
+        }
+        match outcome {
+            Outcome::Added => report.added += 1,
+            Outcome::Updated => report.updated += 1,
+            Outcome::Unchanged => report.unchanged += 1,
+            Outcome::Removed => report.removed += 1,
+            Outcome::Nothing => {}
+            Outcome::Conflict(reason) => report.note(ProblemKind::Conflict, &path(), reason),
+            Outcome::Kept(reason) => report.note(ProblemKind::Kept, &path(), reason),
+            Outcome::Displaces(_) => {
+                report.note(ProblemKind::Failed, &path(), "a file and a folder cannot both have this name");
+            }
+        }
+    }
+
+    async fn records(&self, place: &Place, after: &[u8]) -> anyhow::Result<Vec<Record>> {
+        const _: () = assert!(RECORDS_PER_TURN <= PAGE_ITEMS_MAX);
+        let ledger = Ledger(self.job.top);
+        self.turn(|merge| ledger.records(&mut merge.core.tables, (place.origin, after), RECORDS_PER_TURN))
+            .await
+    }
+
+    /// Once a folder has been listed. If it has as many records as names that have one, none has gone.
+    async fn find_vanished(&self, visit: &Visit) -> anyhow::Result<()> {
+        if visit.place.is_new {
+            return Ok(());
+        }
+        for is_counting in [true, false] {
+            let (mut count, mut next) = (0, Some(Bytes::new()));
+            while let Some(after) = next {
+                let records = self.records(&visit.place, &after).await?;
+                next = records.get(RECORDS_PER_TURN - 1).map(|last| last.name.clone());
+                count += records.len() as u64;
+                if !is_counting && !self.remove_lacking(visit, records).await? {
+                    return Ok(());
+                }
+            }
+            if count == visit.recorded {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// A listing may miss a name while its folder changes, so each is asked for. Says whether that could be done.
+    async fn remove_lacking(&self, visit: &Visit, records: Vec<Record>) -> anyhow::Result<bool> {
+        let path = &visit.place.path;
+        let children =
+            records.iter().map(|it| Child { name: it.name.clone(), is_folder: it.is_folder() }).collect();
+        let is_lacking = match self.ask(path, Question::Lacks { path: path.clone(), children }).await? {
+            Some(ScanReply::Lacking { footing, is_lacking }) if visit.device == Some(footing.device) => {
+                is_lacking
+            }
+            Some(ScanReply::Lacking { .. }) => {
+                self.fail(path, IS_UNMOUNTED);
+                return Ok(false);
+            }
+            Some(_) => bail!(UNEXPECTED),
+            None => return Ok(false),
+        };
+        let lacking = records.into_iter().zip(is_lacking.0).filter(|&(_, is_lacking)| is_lacking);
+        self.remove(&visit.place, lacking.map(|(record, _)| record).collect()).await.map(|()| true)
+    }
+
+    /// With all that the ledger has below them, from the bottom up.
+    async fn remove(&self, top: &Place, mut records: Vec<Record>) -> anyhow::Result<()> {
+        // The folders being emptied, each with the last of its names that has been dealt with.
+        let (mut open, ledger) = (Vec::<(Record, Place, Bytes)>::new(), Ledger(self.job.top));
+        while !records.is_empty() {
+            self.turn(|merge| {
+                for _ in 0..NAMES_PER_TURN {
+                    let next = match open.last() {
+                        Some((_, place, after)) => {
+                            ledger.records(&mut merge.core.tables, (place.origin, after), 1)?.pop()
+                        }
+                        None if records.is_empty() => break,
+                        None => records.last().cloned(),
+                    };
+                    let (record, depth) = match (next, open.last()) {
+                        (Some(record), parent) => {
+                            let path = below(&parent.map_or(top, |(_, place, _)| place).path, &record.name);
+                            if let Some(place) = Place::of(&record, path, false) {
+                                open.push((record, place, Bytes::new()));
+                                continue;
+                            }
+                            (record, open.len())
+                        }
+                        (None, Some((emptied, ..))) => (emptied.clone(), open.len() - 1),
+                        (None, None) => break,
+                    };
+                    let place = open[..depth].last().map_or(top, |(_, place, _)| place);
+                    let outcome = merge.vanished(place, &record);
+                    if let Some(outcome) = self.settle(merge, (place, &record.name), outcome)? {
+                        self.count(outcome, (place, &record.name), None);
+                    }
+                    open.truncate(depth);
+                    match open.last_mut() {
+                        Some((.., after)) => *after = record.name,
+                        None => records.truncate(records.len() - 1),
+                    }
+                }
+                Ok(())
+            })
+            .await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,177 @@
+//! Listing a bucket's keys as folders and files.
+
+use std::collections::BTreeSet;
+
+use bytes::Bytes;
+use object_store::list::PaginatedListOptions;
+use object_store::path::{self, Path};
+use object_store::{Error, ObjectMeta};
+
+use crate::control::import::{
+    Child, Cursor, Footing, Item, Kind, Owner, ScanReply, Scanned, Skipped, SourcePage,
+};
+use crate::control::{Bucket, RemoteFault, Source, Stamp};
+use crate::layout::Timestamp;
+use crate::remote::{Prefix, in_time};
+use crate::xdr::List;
+
+/// S3's own limit.
+const KEYS_PER_PAGE: usize = 1000;
+
+/// The metadata server gives it an owner and a mode.
+fn item(kind: Kind, modified: Timestamp) -> Item {
+    let (owner, xattrs) = (Owner::default(), List::default());
+    Item { kind, mode: 0, has_acl: false, owner, links: 1, accessed: modified, modified, xattrs }
+}
+
+/// What the keys in a folder begin with.
+fn stem(prefix: &Prefix, path: &[u8]) -> Result<String, RemoteFault> {
+    let folder = if path.is_empty() { prefix.root.clone() } else { prefix.key(path)? };
+    Ok(if folder.as_ref().is_empty() { String::new() } else { format!("{folder}/") })
+}
+
+fn empty_page(next: Option<Cursor>) -> SourcePage {
+    SourcePage { footing: Footing::default(), entries: List::default(), skipped: List::default(), next }
+}
+
+/// Up to `count` of the keys that begin with `stem`, and then with `start`.
+async fn page(
+    prefix: &Prefix,
+    (stem, start): (&str, &str),
+    cursor: Cursor,
+    mut count: usize,
+) -> Result<SourcePage, RemoteFault> {
+    let mut options = PaginatedListOptions { delimiter: Some("/".into()), ..Default::default() };
+    match cursor {
+        Cursor::Token(token) => options.page_token = Some(token),
+        Cursor::AfterKey(key) => options.offset = Some(key),
+        Cursor::Start | Cursor::Offset(_) => {}
+    }
+    let wanted = format!("{stem}{start}");
+    let skipped = |key: &str, reason: &str| Skipped {
+        name: Bytes::copy_from_slice(key.strip_prefix(stem).unwrap_or(key).as_bytes()),
+        reason: reason.to_owned(),
+    };
+    let listed = loop {
+        options.max_keys = Some(count);
+        let wanted = Some(wanted.as_str()).filter(|it| !it.is_empty());
+        let request = prefix.store.list_paginated(wanted, options.clone());
+        let key = match in_time(0, async { Ok(request.await) }).await? {
+            Err(Error::InvalidPath {
+                source: path::Error::EmptySegment { path } | path::Error::BadSegment { path, .. },
+            }) => path,
+            listed => break listed?,
+        };
+        // One such key fails its whole page. Shorter pages close in on it, and the next begins behind it.
+        if count == 1 {
+            let last = if key.ends_with('/') { format!("{key}{}", char::MAX) } else { key.clone() };
+            if options.offset.as_ref() == Some(&last) {
+                return Err(RemoteFault::bad(format!("the server cannot list past the key {key:?}")));
+            }
+            let mut page = empty_page(Some(Cursor::AfterKey(last)));
+            page.skipped
+                .0
+                .push(skipped(&key, "the key has a control character, or an empty, `.` or `..` part"));
+            return Ok(page);
+        }
+        count = count.div_ceil(8);
+    };
+    if listed.result.objects.len() + listed.result.common_prefixes.len() > KEYS_PER_PAGE {
+        return Err(RemoteFault::bad("the server lists more keys than it was asked for"));
+    }
+    let mut page = empty_page(listed.page_token.filter(|token| !token.is_empty()).map(Cursor::Token));
+    let name_of = |key: &Path| {
+        let name = key.as_ref().strip_prefix(stem).filter(|name| !name.is_empty());
+        name.map(|name| Bytes::copy_from_slice(name.as_bytes()))
+    };
+    for object @ ObjectMeta { location, size, last_modified, .. } in &listed.result.objects {
+        let (seconds, nanoseconds) = (last_modified.timestamp(), last_modified.timestamp_subsec_nanos());
+        let item =
+            item(Kind::File { size: *size }, Timestamp { seconds, nanoseconds: nanoseconds % 1_000_000_000 });
+        match (name_of(location), Stamp::of_object(object)) {
+            (Some(name), Some(stamp)) => page.entries.0.push(Scanned { name, item, stamp }),
+            (Some(_), None) => page.skipped.0.push(skipped(location.as_ref(), "the server gives it no ETag")),
+            // Consoles mark a folder with an empty object of its name.
+            (None, _) if *size == 0 => {}
+            (None, _) => page.skipped.0.push(skipped(stem, "the key ends with a slash, and has data")),
+        }
+    }
+    for folder in &listed.result.common_prefixes {
+        let (item, stamp) = (item(Kind::Folder, Timestamp::default()), Stamp(Bytes::new()));
+        match name_of(folder) {
+            Some(name) => page.entries.0.push(Scanned { name, item, stamp }),
+            None => page.skipped.0.push(skipped("/", "the key begins with a slash")),
+        }
+    }
+    Ok(page)
+}
+
+pub async fn check(prefix: &Prefix, mut bucket: Bucket) -> Result<ScanReply, RemoteFault> {
+    page(prefix, (&stem(prefix, b"")?, ""), Cursor::Start, 1).await.map_err(|fault| fault.of(&bucket.url))?;
+    bucket.url = bucket.url.trim_end_matches('/').to_owned();
+    Ok(ScanReply::Checked { source: Source::Prefix(bucket), top: item(Kind::Folder, Timestamp::default()) })
+}
+
+pub async fn list(prefix: &Prefix, path: &[u8], cursor: Cursor) -> Result<SourcePage, RemoteFault> {
+    page(prefix, (&stem(prefix, path)?, ""), cursor, KEYS_PER_PAGE).await
+}
+
+/// Lists the range of keys that the children span, which for neighbours takes a request or two.
+pub async fn lacks(prefix: &Prefix, path: &[u8], children: &[Child]) -> Result<ScanReply, RemoteFault> {
+    let stem = stem(prefix, path)?;
+    let key = |name: &[u8], is_folder| {
+        String::from_utf8_lossy(name).into_owned() + if is_folder { "/" } else { "" }
+    };
+    let keys: Vec<_> = children.iter().map(|child| key(&child.name, child.is_folder)).collect();
+    let found_in = |page: &SourcePage| -> Vec<String> {
+        let entries = page.entries.iter().map(|entry| key(&entry.name, entry.item.is_folder()));
+        entries.chain(page.skipped.iter().map(|skipped| key(&skipped.name, false))).collect()
+    };
+    let mut lacking: BTreeSet<_> = keys.iter().cloned().collect();
+    if let Some((first, last)) = keys.iter().min().zip(keys.iter().max()) {
+        // A listing can begin after a key, but not at one. So the first is looked for by its name.
+        let after_first = Some(Cursor::AfterKey(format!("{stem}{first}"))).filter(|_| first != last);
+        for (start, mut cursor, end) in
+            [(first.trim_end_matches('/'), Some(Cursor::Start), first), ("", after_first, last)]
+        {
+            while let Some(from) = cursor {
+                let page = page(prefix, (&stem, start), from, KEYS_PER_PAGE).await?;
+                let found = found_in(&page);
+                found.iter().for_each(|key| _ = lacking.remove(key));
+                cursor = page.next.filter(|_| found.iter().all(|key| key < end));
+            }
+        }
+    }
+    let is_lacking = keys.iter().map(|key| lacking.contains(key)).collect();
+    Ok(ScanReply::Lacking { footing: Footing::default(), is_lacking })
+}
+
+#[cfg(test)]
+mod tests {
+    use object_store::ObjectStoreExt;
+
+    use super::*;
+    use crate::remote::memory::MemoryBucket;
+
+    #[tokio::test]
+    async fn files_and_folders_are_told_apart_wherever_they_sort() {
+        let bucket = MemoryBucket::default();
+        for key in ["top/a/x", "top/a-b", "top/b", "top/b0/x", "top/c", "topper/d"] {
+            bucket.contents.put(&key.into(), "data".into()).await.unwrap();
+        }
+        let prefix = bucket.buckets().open(&Bucket { url: "s3://cold/top".into(), endpoint: None }).unwrap();
+        let page = list(&prefix, b"", Cursor::Start).await.unwrap();
+        let there = BTreeSet::from_iter(page.entries.iter().map(|it| (it.name.clone(), it.item.is_folder())));
+        let wanted = [("a", true), ("a-b", false), ("b", false), ("b0", true), ("c", false)];
+        assert_eq!(there, wanted.map(|(name, is_folder)| (name.into(), is_folder)).into());
+
+        let both = |name| [false, true].map(|is_folder| Child { name: Bytes::from(name), is_folder });
+        let all = ["a", "a-b", "b", "b0", "c", "d"].map(both).concat();
+        for children in all.windows(1).chain(all.windows(4)) {
+            let is_lacking =
+                children.iter().map(|it| !there.contains(&(it.name.clone(), it.is_folder))).collect();
+            let wanted = ScanReply::Lacking { footing: Footing::default(), is_lacking };
+            assert_eq!(lacks(&prefix, b"", children).await, Ok(wanted), "{children:?}");
+        }
+    }
+}

@@ -1,0 +1,232 @@
+//! Listing a folder that this node has mounted. These calls block.
+
+use std::ffi::{CStr, OsStr};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use bytes::Bytes;
+use rustix::fs::{
+    Access, AtFlags, FileType, OFlags, RawDir, SeekFrom, Statx, StatxAttributes, StatxFlags, StatxTimestamp,
+    accessat, lgetxattr, llistxattr, readlinkat, seek, statx,
+};
+use rustix::io::Errno;
+
+use super::acl;
+use crate::clock;
+use crate::control::import::{
+    Child, Cursor, Footing, Item, Kind, Owner, PAGE_ITEMS_MAX, ScanReply, Scanned, Skipped, SourcePage,
+    XATTRS_MAX, Xattr,
+};
+use crate::control::{RemoteFault, Stamp};
+use crate::layout::Timestamp;
+use crate::remote::Folder;
+use crate::xdr::List;
+
+/// A page ends once its extended attributes have this many bytes, which is also the most for one file.
+const XATTR_BYTES_MAX: usize = 1 << 20;
+/// Or after this long, on a slow NAS.
+const PAGE_TIME_MAX: Duration = Duration::from_secs(2);
+/// Two ticks of the coarsest kernel clock. A file that changes again within one keeps its ctime.
+const CLOCK_TICKS: Duration = Duration::from_millis(20);
+/// Linux's limit both for a value and for the list of names.
+const XATTR_BUFFER_BYTES: usize = 64 << 10;
+const LISTING_BUFFER_BYTES: usize = 32 << 10;
+
+/// The source's path without symbolic links.
+pub fn resolve(root: &[u8], drives: &[String]) -> Result<Bytes, RemoteFault> {
+    let given = Path::new(OsStr::from_bytes(root));
+    if !given.is_absolute() {
+        return Err(RemoteFault::bad(format!("{given:?} is not an absolute path")));
+    }
+    let root = given.canonicalize().map_err(|error| RemoteFault::bad(format!("{given:?}: {error}")))?;
+    for drive in drives {
+        let drive = Path::new(drive).canonicalize().unwrap_or_else(|_| drive.into());
+        if drive.starts_with(&root) || root.starts_with(&drive) {
+            return Err(RemoteFault::bad(format!("{given:?} lies in or around the drive {drive:?}")));
+        }
+    }
+    Ok(root.into_os_string().into_vec().into())
+}
+
+pub fn describe_top(top: &Folder) -> Result<Item, RemoteFault> {
+    Ok(Opened::new(top, b"")?.describe(c".")?.item)
+}
+
+pub fn list(top: &Folder, path: &[u8], cursor: &Cursor) -> Result<SourcePage, RemoteFault> {
+    let mut opened = Opened::new(top, path)?;
+    let (footing, folder) = (opened.footing()?, opened.folder.try_clone()?);
+    if let &Cursor::Offset(offset) = cursor {
+        seek(&folder, SeekFrom::Start(offset))?;
+    }
+    let mut page = SourcePage { footing, entries: List::default(), skipped: List::default(), next: None };
+    let (began, mut xattr_bytes) = (Instant::now(), 0);
+    let mut buffer = [MaybeUninit::uninit(); LISTING_BUFFER_BYTES];
+    let mut listing = RawDir::new(&folder, &mut buffer);
+    while let Some(entry) = listing.next().transpose()? {
+        let name = entry.file_name();
+        if name == c"." || name == c".." {
+            continue;
+        }
+        match opened.describe(name) {
+            Ok(scanned) => {
+                xattr_bytes +=
+                    scanned.item.xattrs.iter().map(|it| it.name.len() + it.value.len()).sum::<usize>();
+                page.entries.0.push(scanned);
+            }
+            // Deleted since it was listed.
+            Err(_) if opened.status(name).is_err_and(|error| error == Errno::NOENT) => {}
+            Err(fault) => {
+                let name = Bytes::copy_from_slice(name.to_bytes());
+                page.skipped.0.push(Skipped { name, reason: fault.to_string() });
+            }
+        }
+        if page.entries.len() + page.skipped.len() == PAGE_ITEMS_MAX
+            || xattr_bytes >= XATTR_BYTES_MAX
+            || began.elapsed() >= PAGE_TIME_MAX
+        {
+            page.next = Some(Cursor::Offset(entry.next_entry_cookie()));
+            break;
+        }
+    }
+    Ok(page)
+}
+
+pub fn lacks(top: &Folder, path: &[u8], children: &[Child]) -> Result<ScanReply, RemoteFault> {
+    let opened = Opened::new(top, path)?;
+    let is_lacking = |child: &Child| match opened.status(&child.name[..]) {
+        Ok(status) => (file_type(&status) == FileType::Directory) != child.is_folder,
+        Err(error) => error == Errno::NOENT,
+    };
+    Ok(ScanReply::Lacking {
+        footing: opened.footing()?,
+        is_lacking: children.iter().map(is_lacking).collect(),
+    })
+}
+
+fn file_type(status: &Statx) -> FileType {
+    FileType::from_raw_mode(status.stx_mode.into())
+}
+
+fn timestamp(time: StatxTimestamp) -> Timestamp {
+    Timestamp { seconds: time.tv_sec, nanoseconds: time.tv_nsec.min(999_999_999) }
+}
+
+fn has_just_changed(status: &Statx) -> bool {
+    let Timestamp { seconds, nanoseconds } = timestamp(status.stx_ctime);
+    let now = clock::now::<SystemTime>().duration_since(UNIX_EPOCH).unwrap_or_default();
+    now.abs_diff(Duration::new(seconds.max(0) as u64, nanoseconds)) < CLOCK_TICKS
+}
+
+struct Opened {
+    folder: OwnedFd,
+    /// Extended attributes are read by path, or from a file that is open, which a NAS or a device would notice.
+    path_in_proc: String,
+    buffer: Vec<u8>,
+}
+
+impl Opened {
+    fn new(top: &Folder, path: &[u8]) -> Result<Self, Errno> {
+        let open = || top.open_beneath(path, OFlags::RDONLY | OFlags::DIRECTORY);
+        // An NFS client learns that a name it has cached is gone by failing once.
+        let folder = open().or_else(|error| if error == Errno::STALE { open() } else { Err(error) })?;
+        let path_in_proc = format!("/proc/self/fd/{}/", folder.as_raw_fd());
+        Ok(Self { folder, path_in_proc, buffer: vec![0; XATTR_BUFFER_BYTES] })
+    }
+
+    /// From the NAS itself, not from the client's cache of attributes.
+    fn status(&self, name: impl rustix::path::Arg + Copy) -> Result<Statx, Errno> {
+        let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::STATX_FORCE_SYNC;
+        let look = || statx(&self.folder, name, flags, StatxFlags::BASIC_STATS);
+        look().or_else(|error| if error == Errno::STALE { look() } else { Err(error) })
+    }
+
+    fn footing(&self) -> Result<Footing, Errno> {
+        let status = self.status(c".")?;
+        Ok(Footing {
+            device: u64::from(status.stx_dev_major) << 32 | u64::from(status.stx_dev_minor),
+            is_mount_point: status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT),
+        })
+    }
+
+    fn describe(&mut self, name: &CStr) -> Result<Scanned, RemoteFault> {
+        let mut status = self.status(name)?;
+        if file_type(&status) == FileType::RegularFile && has_just_changed(&status) {
+            std::thread::sleep(CLOCK_TICKS);
+            status = self.status(name)?;
+        }
+        let (major, minor) = (status.stx_rdev_major, status.stx_rdev_minor);
+        let kind = match file_type(&status) {
+            FileType::RegularFile => Kind::File { size: status.stx_size },
+            FileType::Directory => Kind::Folder,
+            FileType::Symlink => {
+                Kind::Symlink(readlinkat(&self.folder, name, Vec::new())?.into_bytes().into())
+            }
+            FileType::BlockDevice => Kind::Block { major, minor },
+            FileType::CharacterDevice => Kind::Character { major, minor },
+            FileType::Socket => Kind::Socket,
+            FileType::Fifo => Kind::Fifo,
+            FileType::Unknown => return Err(RemoteFault::bad("it is of no known kind")),
+        };
+        let mut item = Item {
+            kind,
+            mode: u32::from(status.stx_mode) & 0o7777,
+            has_acl: false,
+            owner: Owner { uid: status.stx_uid, gid: status.stx_gid },
+            links: status.stx_nlink,
+            accessed: timestamp(status.stx_atime),
+            modified: timestamp(status.stx_mtime),
+            xattrs: List::default(),
+        };
+        if !matches!(item.kind, Kind::Symlink(_)) {
+            self.read_xattrs(name, &mut item).map_err(|fault| fault.of("its extended attributes"))?;
+        }
+        // Better now than at the first read: a NAS that squashes root shuts the data servers out.
+        if item.size() > 0 && (item.has_acl || item.mode & 0o444 != 0o444) {
+            let readable = accessat(&self.folder, name, Access::READ_OK, AtFlags::EACCESS);
+            readable.map_err(|error| RemoteFault::from(error).of("the data server cannot read it"))?;
+        }
+        Ok(Scanned { name: Bytes::copy_from_slice(name.to_bytes()), item, stamp: Stamp::of_file(&status) })
+    }
+
+    fn read_xattrs(&mut self, name: &CStr, item: &mut Item) -> Result<(), RemoteFault> {
+        let path = [self.path_in_proc.as_bytes(), name.to_bytes()].concat();
+        let names = match llistxattr(&path[..], &mut self.buffer[..]) {
+            Err(Errno::OPNOTSUPP) => return Ok(()),
+            length => self.buffer[..length?].to_vec(),
+        };
+        let mut total_bytes = 0;
+        for name in names.split(|&byte| byte == 0) {
+            let is_acl = matches!(name, b"system.posix_acl_access" | b"system.nfs4_acl");
+            item.has_acl |= name == b"system.posix_acl_default";
+            if !is_acl && !name.starts_with(b"user.") {
+                continue;
+            }
+            let value = match lgetxattr(&path[..], name, &mut self.buffer[..]) {
+                Err(Errno::NODATA | Errno::OPNOTSUPP) => continue,
+                length => Bytes::copy_from_slice(&self.buffer[..length?]),
+            };
+            if let Some(name) = name.strip_prefix(b"user.") {
+                total_bytes += value.len();
+                if item.xattrs.len() == XATTRS_MAX || total_bytes > XATTR_BYTES_MAX {
+                    return Err(RemoteFault::bad(format!("there are more than {XATTRS_MAX}, or 1 MiB")));
+                }
+                item.xattrs.0.push(Xattr { name: Bytes::copy_from_slice(name), value });
+                continue;
+            }
+            let parsed = match name {
+                b"system.nfs4_acl" => acl::of_nfs4(value),
+                _ => acl::of_posix(&value).map(|rules| (rules, true)),
+            };
+            // A list that cannot be understood leaves the file to its owner.
+            let (rules, says_more) = parsed.unwrap_or((Vec::new(), true));
+            if says_more {
+                (item.mode, item.has_acl) = (acl::narrowed(item.mode, &rules), true);
+            }
+        }
+        item.xattrs.0.sort_by(|one, other| one.name.cmp(&other.name));
+        Ok(())
+    }
+}

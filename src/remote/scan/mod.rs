@@ -1,0 +1,47 @@
+//! Listing a source for an import, a page of one folder at a time. Nothing here reads a file's bytes.
+
+pub mod acl;
+mod bucket;
+mod folder;
+
+use bytes::Bytes;
+
+use super::Remotes;
+use crate::control::import::{Question, Scan, ScanReply};
+use crate::control::{RemoteFault, Source};
+
+impl Remotes {
+    /// `drives` are this node's, by their paths.
+    pub async fn scan(&self, Scan { source, question }: Scan, drives: Vec<String>) -> ScanReply {
+        let answer = async {
+            match (source, question) {
+                (Source::Folder(root), Question::Check) => {
+                    let top = Bytes::from_static(b"/");
+                    let resolve = move |_: &_| Ok(folder::resolve(&root, &drives));
+                    let root = self.folders.run(&top, resolve).await??;
+                    let top = self.folders.run(&root, folder::describe_top).await?;
+                    Ok(ScanReply::Checked { source: Source::Folder(root), top })
+                }
+                (Source::Folder(root), Question::List { path, cursor }) => self
+                    .folders
+                    .run(&root, move |top| folder::list(top, &path, &cursor))
+                    .await
+                    .map(ScanReply::Page),
+                (Source::Folder(root), Question::Lacks { path, children }) => {
+                    self.folders.run(&root, move |top| folder::lacks(top, &path, &children)).await
+                }
+                (Source::Prefix(name), question) => {
+                    let prefix = self.buckets.open(&name)?;
+                    match question {
+                        Question::Check => bucket::check(&prefix, name).await,
+                        Question::List { path, cursor } => {
+                            bucket::list(&prefix, &path, cursor).await.map(ScanReply::Page)
+                        }
+                        Question::Lacks { path, children } => bucket::lacks(&prefix, &path, &children).await,
+                    }
+                }
+            }
+        };
+        answer.await.unwrap_or_else(|fault: RemoteFault| ScanReply::Failed { reason: fault.to_string() })
+    }
+}
