@@ -1,8 +1,85 @@
 //! `fanfs quota` and `fanfs du`.
 
+use super::cluster::Options;
+use super::output::{size, table};
+use super::path::ClusterPath;
+use crate::config::parse_size;
+use crate::control::Query;
+use crate::control::quota::{FolderReport, Limits, QuotaList, QuotaQuery};
+
 #[derive(clap::Subcommand)]
-pub enum Command {}
+pub enum Command {
+    /// Limit the bytes and files in folders
+    #[command(subcommand)]
+    Quota(Action),
+    /// Show at once how much a folder holds, whatever its size
+    #[command(after_help = "Examples:\n  fanfs du /projects/vision\n  fanfs du /mnt/fanfs/scratch --json")]
+    Du(Folder),
+}
+
+#[derive(clap::Args)]
+pub struct Folder {
+    /// From the root of the namespace, or under a mount of it
+    path: ClusterPath,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(clap::Args)]
+#[group(required = true)]
+pub struct NewLimits {
+    /// The space of one copy of all its files, as in `10TiB`
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    bytes: Option<u64>,
+    /// Its files, folders and links together
+    #[arg(long, value_name = "COUNT")]
+    files: Option<u64>,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Action {
+    /// Limit a folder and all below it. A limit that is not named stays as it is
+    #[command(after_help = "Examples:\n  fanfs quota set /projects/vision --bytes 10TiB --files 5000000")]
+    Set {
+        #[command(flatten)]
+        folder: Folder,
+        #[command(flatten)]
+        limits: NewLimits,
+    },
+    /// Show every quota, and how much of it is used
+    #[command(after_help = "Examples:\n  fanfs quota list --json")]
+    List(Options),
+    /// Take both limits off a folder
+    #[command(after_help = "Examples:\n  fanfs quota remove /projects/vision")]
+    Remove(Folder),
+}
+
+fn render(folders: &[FolderReport]) -> String {
+    let row = |it: &FolderReport| {
+        let bytes_limit = it.bytes_limit.map_or("-".to_owned(), size);
+        let files_limit = it.files_limit.map_or("-".to_owned(), |files| files.to_string());
+        [size(it.bytes), bytes_limit, it.files.to_string(), files_limit, it.path.clone()]
+    };
+    let heading = ["SIZE", "LIMIT", "FILES", "LIMIT", "FOLDER"].map(String::from);
+    table([heading].into_iter().chain(folders.iter().map(row)))
+}
+
+impl Folder {
+    fn run(self, query: impl FnOnce(bytes::Bytes) -> QuotaQuery) -> anyhow::Result<()> {
+        let query = Query::Quota(query(self.path.resolve(&self.options)?));
+        self.options.report(&query, |report: &FolderReport| render(std::slice::from_ref(report)))
+    }
+}
 
 pub fn run(command: Command) -> anyhow::Result<()> {
-    match command {}
+    match command {
+        Command::Du(folder) => folder.run(QuotaQuery::Usage),
+        Command::Quota(Action::Remove(folder)) => folder.run(QuotaQuery::Remove),
+        Command::Quota(Action::Set { folder, limits: NewLimits { bytes, files } }) => {
+            folder.run(|path| QuotaQuery::Set { path, limits: Limits { bytes, files } })
+        }
+        Command::Quota(Action::List(options)) => {
+            options.report(&Query::Quota(QuotaQuery::List), |list: &QuotaList| render(&list.quotas))
+        }
+    }
 }

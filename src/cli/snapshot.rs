@@ -1,8 +1,96 @@
 //! `fanfs snapshot`.
 
-#[derive(clap::Subcommand)]
-pub enum Command {}
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
 
-pub fn run(command: Command) -> anyhow::Result<()> {
-    match command {}
+use anyhow::Context;
+use bytes::Bytes;
+
+use super::cluster::Options;
+use super::output::{plain, print, size, table};
+use super::path::ClusterPath;
+use crate::control::Query;
+use crate::control::snapshot::{SnapshotList, SnapshotQuery, SnapshotReport};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Keep read-only versions of a folder, without copying data
+    #[command(subcommand)]
+    Snapshot(Action),
+}
+
+#[derive(clap::Args)]
+pub struct Named {
+    /// The folder, from the root of the namespace, or under a mount of it
+    path: ClusterPath,
+    /// The snapshot's name in PATH/.snapshot
+    name: OsString,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Action {
+    /// Keep a folder as it is now, in PATH/.snapshot/NAME
+    #[command(after_help = "Examples:\n  fanfs snapshot create /datasets/imagenet v1")]
+    Create(Named),
+    /// Show the snapshots of a folder, or of all folders
+    #[command(
+        after_help = "Examples:\n  fanfs snapshot list\n  fanfs snapshot list /datasets/imagenet --json"
+    )]
+    List {
+        /// From the root of the namespace, or under a mount of it
+        path: Option<ClusterPath>,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Delete a snapshot. The space that only it holds is freed in the background
+    #[command(after_help = "Examples:\n  fanfs snapshot delete /datasets/imagenet v1")]
+    Delete(Named),
+    /// Make a writable folder from a snapshot, without copying data
+    #[command(after_help = "Examples:\n  fanfs snapshot clone /datasets/imagenet v1 /scratch/relabelled")]
+    Clone {
+        #[command(flatten)]
+        snapshot: Named,
+        /// The new folder, which must not exist
+        target: ClusterPath,
+    },
+}
+
+impl Named {
+    /// Asks what `query` makes of the path and the name, and says that the snapshot was so treated.
+    fn run(self, verb: &str, query: impl FnOnce(Bytes, Bytes) -> SnapshotQuery) -> anyhow::Result<()> {
+        let query = query(self.path.resolve(&self.options)?, self.name.into_vec().into());
+        let json = self.options.follow(&Query::Snapshot(query), None)?;
+        if self.options.json {
+            return print(&format!("{}\n", String::from_utf8_lossy(&json)));
+        }
+        let SnapshotReport { path, name, bytes, files, .. } =
+            serde_json::from_slice(&json).context("cannot read the server's report")?;
+        let place = plain(&format!("{}/.snapshot/{name}", path.trim_end_matches('/')));
+        print(&format!("{verb} {place}: {files} files, {}.\n", size(bytes)))
+    }
+}
+
+fn render(list: &SnapshotList) -> String {
+    let row = |it: &SnapshotReport| {
+        [it.path.clone(), it.name.clone(), it.taken_at.clone(), it.files.to_string(), size(it.bytes)]
+    };
+    let heading = ["FOLDER", "NAME", "TAKEN", "FILES", "SIZE"].map(String::from);
+    table([heading].into_iter().chain(list.snapshots.iter().map(row)))
+}
+
+pub fn run(Command::Snapshot(action): Command) -> anyhow::Result<()> {
+    match action {
+        Action::Create(named) => named.run("Created", |path, name| SnapshotQuery::Create { path, name }),
+        Action::Delete(named) => named.run("Deleted", |path, name| SnapshotQuery::Delete { path, name }),
+        Action::Clone { snapshot, target } => {
+            let target = target.resolve(&snapshot.options)?;
+            snapshot.run("Cloned", |path, name| SnapshotQuery::Clone { path, name, target })
+        }
+        Action::List { path, options } => {
+            let path = path.map(|path| path.resolve(&options)).transpose()?;
+            options.report(&Query::Snapshot(SnapshotQuery::List(path)), render)
+        }
+    }
 }

@@ -1,9 +1,34 @@
 //! Messages and reports about snapshots.
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 
-use crate::xdr::xdr_struct;
+use crate::xdr::xdr_union;
 
-xdr_struct! {
-    pub struct SnapshotQuery(pub Bytes);
+xdr_union! {
+    /// `List` is answered with a [`SnapshotList`], and the others with a [`SnapshotReport`].
+    pub enum SnapshotQuery {
+        Create { path: Bytes, name: Bytes } = 0,
+        List(Option<Bytes>) = 1,
+        Delete { path: Bytes, name: Bytes } = 2,
+        Clone { path: Bytes, name: Bytes, target: Bytes } = 3,
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SnapshotReport {
+    /// Of the folder that it belongs to.
+    pub path: String,
+    pub name: String,
+    /// In RFC 3339's form, in UTC.
+    pub taken_at: String,
+    /// As `fanfs du` counts, so including what it shares.
+    pub bytes: u64,
+    pub files: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SnapshotList {
+    /// By folder, and then oldest first.
+    pub snapshots: Vec<SnapshotReport>,
 }

@@ -42,6 +42,7 @@ pub struct Place<'a> {
     id: ExportId,
     /// `None` in a passage.
     export: Option<&'a Export>,
+    is_frozen: bool,
 }
 
 impl<'a> Place<'a> {
@@ -49,12 +50,17 @@ impl<'a> Place<'a> {
         Self { file, ..self }
     }
 
+    /// Wherever a step may have led into a snapshot or out of one.
+    pub fn holding(self, inode: &Inode) -> Self {
+        Self { is_frozen: inode.is_frozen, ..self }
+    }
+
     pub fn is_passage(self) -> bool {
         self.export.is_none()
     }
 
     pub fn is_writable(self) -> bool {
-        self.export.is_some_and(|export| export.access == Access::ReadWrite)
+        !self.is_frozen && self.export.is_some_and(|export| export.access == Access::ReadWrite)
     }
 
     pub fn writable(self) -> Result<Self, Status> {
@@ -127,11 +133,11 @@ impl Exports {
     /// Of several entries for one path, the one that names the client most closely, then the first.
     fn place(&self, peer: SocketAddr, id: ExportId, file: FileId) -> Result<Place<'_>, Status> {
         if id == ExportId::PASSAGE {
-            return self.admit(peer).map(|()| Place { file, id, export: None });
+            return self.admit(peer).map(|()| Place { file, id, export: None, is_frozen: false });
         }
         let entries = self.listing(peer).rev().filter(|entry| entry.0 == id);
         let (_, export) = entries.max_by_key(|(_, export)| closeness(export, peer)).ok_or(Status::Access)?;
-        check_port(export, peer).map(|()| Place { file, id, export: Some(export) })
+        check_port(export, peer).map(|()| Place { file, id, export: Some(export), is_frozen: false })
     }
 
     /// The file at `path`, through the deepest of the client's exports that holds it.
@@ -165,6 +171,26 @@ impl Exports {
         Ok(None)
     }
 
+    /// A snapshot must not show a deeper export on the terms of the one around it.
+    fn copies_other_export(
+        &self,
+        tables: &mut Tables,
+        peer: SocketAddr,
+        folder: Place,
+        name: &Bytes,
+        file: FileId,
+    ) -> Result<bool, FsError> {
+        let terms = |place: Place| place.export.map(|it| (it.squash, it.anonuid, it.anongid, it.manage_gids));
+        for (id, export) in self.listing(peer).filter(|(_, export)| export.path.names().last() == Some(name))
+        {
+            let differs = self.place(peer, *id, file).map(terms) != Ok(terms(folder));
+            if differs && tables.is_copy_of(file, export.path.names())? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// Steps from `folder` to its entry `name`. `None` if a passage hides that.
     pub fn child<'a>(
         &'a self,
@@ -176,6 +202,9 @@ impl Exports {
     ) -> Result<Option<Place<'a>>, Status> {
         match self.landmark(tables, peer, file, Some(name))? {
             Some(path) => self.place_at(peer, path, file).map(Some),
+            None if folder.is_frozen && self.copies_other_export(tables, peer, folder, name, file)? => {
+                Ok(None)
+            }
             None => Ok((!folder.is_passage()).then(|| folder.with(file))),
         }
     }

@@ -117,6 +117,7 @@ impl MetadataServer {
         let load = |mut tables: Tables| {
             let now = commits.tenure().now();
             let volume = Volume::begin_term(&mut tables, lease_seconds, clock::now())?;
+            tables.load_quotas()?;
             tables.keep();
             let mut core = Core {
                 cluster: Cluster::load(&mut tables, volume.term, now)?,
@@ -173,6 +174,8 @@ impl MetadataServer {
                     () = self.make_private_copies() => None,
         () = self.run_mover() => None,
         () = self.name_lost_files() => None,
+            () = self.empty_trash() => None,
+            () = self.keep_accounts() => None,
                     () = self.send_callbacks(callbacks) => None,
                     failure = self.commits.failed() => Some(failure),
                 };

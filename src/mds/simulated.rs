@@ -98,9 +98,16 @@ impl MetadataServer {
             ("stored erasures", Table::Erasure, 0),
             ("stored bucket totals", Table::BucketUsage, 0),
             ("stored intents", Table::Intent, 0),
+            ("stored snapshots", Table::Snapshot, 0),
+            ("stored trash", Table::Trash, 0),
+            ("stored pins", Table::Pin, 0),
+            ("stored quotas", Table::Quota, 0),
         ] {
             left.push((name, core.tables.row_count(table) - permanent));
         }
+        let totals = core.tables.totals(ROOT).unwrap();
+        left.extend([("total bytes", totals.bytes as usize), ("total files", totals.files as usize)]);
+        left.push(("stored accounts", core.tables.row_count(Table::Account).saturating_sub(1)));
         left.push(("counted files", core.tables.counters().unwrap().files as usize - 1));
         for drive in core.cluster.drives_with(|_: Duty| true) {
             left.push(("counted bytes", core.tables.drive_usage(drive).unwrap().bytes as usize));

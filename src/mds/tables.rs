@@ -4,6 +4,7 @@
 //! A value is the XDR form of its record.
 
 use std::mem;
+use std::ops::Deref;
 
 use bytes::Bytes;
 use smallvec::SmallVec;
@@ -11,6 +12,8 @@ use tracing::error;
 
 use super::error::FsError;
 use super::namespace::NewNames;
+use super::quota::{Quotas, Unsettled};
+use super::snapshot::Past;
 use crate::chance::HashSet;
 use crate::layout::FileId;
 use crate::store::{Caching, Commits, Sequence, Store, StoreError};
@@ -73,10 +76,36 @@ pub enum Table {
     Import = b'I',
     /// By client owner: who may reclaim state after a restart.
     Client = b'c',
+    /// By folder: how much lies below it.
+    Account = b'q',
+    /// By folder: those whose totals their parent has yet to hear.
+    Unsettled = b'T',
+    /// By folder.
+    Quota = b'Q',
+    /// By its top folder.
+    Snapshot = b'F',
+    /// By folder: trees that hang nowhere, and are being built or deleted.
+    Trash = b'f',
+    /// By object: those kept for a snapshot that is being made.
+    Pin = b'g',
 }
 
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key(SmallVec<[u8; 64]>);
+
+impl Deref for Key {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl From<&[u8]> for Key {
+    fn from(bytes: &[u8]) -> Self {
+        Self(bytes.into())
+    }
+}
 
 impl Table {
     #[inline]
@@ -122,7 +151,12 @@ pub struct Tables {
     depends_on: Sequence,
     scratch: Encoder,
     pub(super) new_names: NewNames,
-    /// While `fsck` runs: the inodes and objects that have changed, and of which its counts say nothing.
+    pub(super) unsettled: Unsettled,
+    pub(super) quotas: Quotas,
+    /// The top of the tree whose writers wait for a snapshot.
+    pub(super) paused: Option<FileId>,
+    pub(super) past: Option<Past>,
+    /// While `fsck` runs: the inodes, objects and accounts that have changed, and of which its counts say nothing.
     pub changed: Option<HashSet<Key>>,
 }
 
@@ -134,6 +168,10 @@ impl Tables {
             depends_on: Sequence::default(),
             scratch: Encoder::new(),
             new_names: NewNames::default(),
+            unsettled: Unsettled::default(),
+            quotas: Quotas::default(),
+            paused: None,
+            past: None,
             changed: None,
         }
     }
@@ -166,8 +204,11 @@ impl Tables {
     }
 
     fn note_changed(&mut self, key: &Key) {
+        if self.past.is_some() {
+            self.keep_past(key);
+        }
         if let Some(changed) = &mut self.changed
-            && [Table::Inode as u8, Table::Object as u8].contains(&key.0[0])
+            && [Table::Inode as u8, Table::Object as u8, Table::Account as u8].contains(&key.0[0])
         {
             changed.insert(key.clone());
         }
@@ -199,6 +240,7 @@ impl Tables {
 
     /// Queues the changes so far as one atomic unit, whatever becomes of the rest of the operation.
     pub fn keep(&mut self) {
+        self.unsettled.keep();
         self.depends_on = self.depends_on.max(self.store.finish());
     }
 
@@ -214,6 +256,7 @@ impl Tables {
 
     /// Drops the changes since the last `keep`.
     pub fn undo(&mut self) {
+        self.unsettled.undo();
         self.depends_on = self.depends_on.max(self.store.abort());
     }
 
@@ -236,12 +279,12 @@ impl Tables {
     }
 }
 
-fn unreadable(cause: StoreError) -> FsError {
+pub fn unreadable(cause: StoreError) -> FsError {
     error!("cannot read the metadata store: {cause}");
     FsError::Io
 }
 
-fn decode<T: Xdr>(key: &[u8], value: Bytes) -> Result<T, FsError> {
+pub fn decode<T: Xdr>(key: &[u8], value: Bytes) -> Result<T, FsError> {
     T::from_bytes(value).map_err(|cause| {
         error!("the metadata record {} is damaged: {cause}", key.escape_ascii());
         FsError::Io

@@ -154,6 +154,10 @@ impl Tables {
         Ok(VolumeId::ROOT.file(counters.last_file))
     }
 
+    pub fn last_file_id(&mut self) -> Result<FileId, FsError> {
+        Ok(VolumeId::ROOT.file(self.counters()?.last_file))
+    }
+
     pub fn retire_file_id(&mut self) -> Result<(), FsError> {
         self.count(|counters| counters.files = counters.files.saturating_sub(1)).map(drop)
     }

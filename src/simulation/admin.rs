@@ -23,7 +23,7 @@ impl Handler for IgnoreProgress {
     }
 }
 
-async fn ask<T: DeserializeOwned>(query: Query) -> Result<T, String> {
+pub async fn ask<T: DeserializeOwned>(query: Query) -> Result<T, String> {
     let link = Link::connect(CONTROL_ADDRESS, &secret(), Arc::new(IgnoreProgress)).await;
     let link = link.map_err(|error| error.to_string())?;
     let _close = link.connection().clone().close_on_drop();

@@ -12,6 +12,7 @@ mod model;
 mod scenarios;
 mod seeds;
 mod tiering;
+mod versions;
 
 use std::fmt;
 use std::time::Duration;

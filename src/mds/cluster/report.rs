@@ -219,7 +219,7 @@ impl Core {
 
 impl Tables {
     /// `None` if it has no name.
-    fn path_of(&mut self, mut file: FileId) -> Result<Option<Vec<u8>>, FsError> {
+    pub fn path_of(&mut self, mut file: FileId) -> Result<Option<Vec<u8>>, FsError> {
         let mut names = Vec::new();
         while file != ROOT {
             let Some(home) = self.get::<Inode>(&inode_key(file))?.and_then(|inode| inode.home) else {

@@ -8,6 +8,7 @@
 mod activity;
 mod adopt;
 mod copy;
+mod duplicate;
 mod errand;
 mod grant;
 mod holes;
@@ -27,6 +28,7 @@ mod writing;
 
 pub use activity::Activities;
 pub use copy::Transfer;
+pub use duplicate::pin_key;
 pub use grant::{Access, Grant, Route};
 pub use ledger::{Cached, Expiry, object_key};
 pub use object::{Answer, Home, Object, Phase, Replica, Standing};

@@ -16,6 +16,8 @@ use crate::mds::namespace::Inode;
 impl Core {
     /// The segment's object, if it may be changed. That can take a copy, and so a wait.
     pub(super) fn own(&mut self, inode: &Inode, segment: Segment) -> Result<Object, FsError> {
+        self.tables.check_not_paused(inode)?;
+        let segment = self.keep_for_snapshot(inode, segment)?;
         if segment.object.is_frozen() {
             return self.begin_private_copy(inode, segment).and(Err(FsError::Wait));
         }
@@ -41,6 +43,7 @@ impl Core {
 
     /// Makes a segment a hole. The caller stores the inode.
     pub(super) fn let_go(&mut self, inode: &mut Inode, segment: &Segment) -> Result<Vec<Fence>, FsError> {
+        self.keep_for_snapshot(inode, segment.clone())?;
         // Afresh, since another segment of this file may just have let go of it.
         let mut object = self.tables.referenced_object(segment.object.id)?;
         self.detach(inode, segment)?;

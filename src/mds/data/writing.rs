@@ -23,6 +23,7 @@ impl Core {
         client: Option<IpAddr>,
         is_reserved: bool,
     ) -> Result<Object, FsError> {
+        self.tables.check_not_paused(inode)?;
         if index != SegmentIndex::FIRST {
             self.outgrow(inode)?;
         }

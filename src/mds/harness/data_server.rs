@@ -138,6 +138,20 @@ impl Drive {
     }
 }
 
+impl Drive {
+    fn pull(&mut self, target: &Position, source: &Position, length: u64) -> Result<Outcome, Status> {
+        let (from, _, start) = self.admit(&source.handle, source.offset, 0)?;
+        let (to, _, at) = self.admit(&target.handle, target.offset, 0)?;
+        let original = &self.objects[&from.object.unwrap()].bytes;
+        let bytes: Vec<_> =
+            original.range(start..start + length).map(|(it, &byte)| (it - start + at, byte)).collect();
+        let object = self.objects.entry(to.object.unwrap()).or_default();
+        object.bytes.extend(bytes);
+        object.length = object.length.max(at + length);
+        Ok(Outcome::Stored(Contents::default()))
+    }
+}
+
 pub struct DataServer(Mutex<Drive>);
 
 impl DataServer {
@@ -257,6 +271,9 @@ impl Handler for DataServer {
             Procedure::Probe => {
                 drive.probes += 1;
                 arguments.get::<Probe>()?.objects.iter().map(|&target| drive.state(target)).collect()
+            }
+            Procedure::Errand if let Errand::Pull { target, source, length, .. } = arguments.get()? => {
+                return Ok(Encoder::of(&drive.pull(&target, &source, length).unwrap_or(Outcome::Again)));
             }
             _ => return Err(Rejection::ProcedureUnavailable),
         };

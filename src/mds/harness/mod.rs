@@ -7,6 +7,7 @@
 mod calls;
 mod client;
 mod data_server;
+mod folders;
 mod request;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -22,6 +23,7 @@ use tokio_util::sync::CancellationToken;
 pub use self::calls::*;
 pub use self::client::{Callback, Client, Delegated, limits};
 pub use self::data_server::DataServer;
+pub use self::folders::*;
 pub use self::request::{Request, Results};
 use super::MetadataServer;
 use super::tables::Table;

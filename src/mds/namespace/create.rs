@@ -14,7 +14,7 @@ const SYMLINK_BYTES_MAX: usize = 4095;
 /// For a creator who names no mode.
 const DEFAULT_UMASK: u32 = 0o022;
 
-fn new_inode(id: FileId, owner: &Caller, mode: u32, mut body: Body, now: Timestamp) -> Inode {
+pub(super) fn new_inode(id: FileId, owner: &Caller, mode: u32, mut body: Body, now: Timestamp) -> Inode {
     if let Body::File(file) = &mut body {
         file.used = now;
     }
@@ -34,6 +34,8 @@ fn new_inode(id: FileId, owner: &Caller, mode: u32, mut body: Body, now: Timesta
         acl: None,
         has_xattrs: false,
         home: None,
+        last_folder: None,
+        is_frozen: false,
         body,
     }
 }
@@ -69,6 +71,7 @@ pub fn create(
     now: Timestamp,
 ) -> Result<(Inode, FolderChange), FsError> {
     check_new_name(tables, caller, &folder, name, &body)?;
+    tables.check_name_fits(folder.id)?;
     let (asked, umask) = match &body {
         Body::Block(_) | Body::Character(_) if !caller.is_root() => return Err(FsError::NotPermitted),
         Body::Symlink(target) if target.is_empty() => return Err(FsError::Invalid),
@@ -103,7 +106,7 @@ pub fn create(
         inode.mode &= !SET_GID;
     }
     tables.attach(&mut folder, name, &mut inode, None)?;
-    tables.put_inode(&inode);
+    tables.put_new_inode(&inode);
     Ok((inode, tables.put_folder(&mut folder, now)))
 }
 
@@ -119,6 +122,8 @@ pub fn link(
         return Err(FsError::IsFolder);
     }
     check_new_name(tables, caller, &folder, name, &inode.body)?;
+    tables.check_not_paused(&folder)?;
+    tables.check_arrival(&inode, None, folder.id, None)?;
     match inode.links {
         0 => return Err(FsError::NotFound),
         LINKS_MAX.. => return Err(FsError::TooManyLinks),

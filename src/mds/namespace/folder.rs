@@ -58,11 +58,11 @@ impl FolderChange {
     }
 }
 
-fn name_key(folder: FileId, name: &[u8]) -> Key {
+pub(super) fn name_key(folder: FileId, name: &[u8]) -> Key {
     Table::Name.key().number(folder.0).bytes(name)
 }
 
-fn listing_key(folder: FileId, cookie: Cookie) -> Key {
+pub fn listing_key(folder: FileId, cookie: Cookie) -> Key {
     Table::Listing.key().number(folder.0).number(cookie.0)
 }
 
@@ -108,7 +108,7 @@ impl Tables {
 
     /// Gives `child` a name. `cookie` is the place in the listing of an entry just detached, to keep.
     /// The caller stores both inodes.
-    pub(super) fn attach(
+    pub fn attach(
         &mut self,
         folder: &mut Inode,
         name: &Name,
@@ -125,25 +125,21 @@ impl Tables {
         self.put(&name_key(folder.id, &entry.name), &entry);
         self.put(&listing_key(folder.id, entry.cookie), &entry);
         self.add_home(child, Home { folder: folder.id, name: entry.name });
-        Ok(())
+        self.count_attached(folder.id, child)
     }
 
-    pub(super) fn detach(
-        &mut self,
-        folder: &mut Inode,
-        entry: &Entry,
-        child: &mut Inode,
-    ) -> Result<(), FsError> {
+    pub fn detach(&mut self, folder: &mut Inode, entry: &Entry, child: &mut Inode) -> Result<(), FsError> {
         let body = folder.folder()?;
         folder.body = Body::Folder(FolderBody { entries: body.entries - 1, ..body });
         folder.links -= u32::from(child.is_folder());
         self.delete(&name_key(folder.id, &entry.name));
         self.delete(&listing_key(folder.id, entry.cookie));
+        self.count_detached(folder.id, child)?;
         self.remove_home(child, &Home { folder: folder.id, name: entry.name.clone() })
     }
 
     /// Stores a folder whose entries have changed.
-    pub(super) fn put_folder(&mut self, folder: &mut Inode, now: Timestamp) -> FolderChange {
+    pub fn put_folder(&mut self, folder: &mut Inode, now: Timestamp) -> FolderChange {
         let before = folder.version;
         folder.note_modification(now);
         self.put_inode(folder);

@@ -27,6 +27,7 @@ fn link_key(file: FileId, home: &Home) -> Key {
 
 impl Tables {
     pub(super) fn add_home(&mut self, inode: &mut Inode, home: Home) {
+        inode.last_folder = None;
         if let Some(earlier) = inode.home.replace(home) {
             self.put(&link_key(inode.id, &earlier), &earlier);
         }
@@ -38,7 +39,7 @@ impl Tables {
             self.delete(&link_key(inode.id, home));
             return Ok(());
         }
-        inode.home = None;
+        (inode.home, inode.last_folder) = (None, inode.file().is_ok().then_some(home.folder));
         if inode.links > 1 && !inode.is_folder() {
             inode.home = self.scan(&links_key(inode.id), &links_key(inode.id), 1)?.pop();
             inode.home.iter().for_each(|other| self.delete(&link_key(inode.id, other)));

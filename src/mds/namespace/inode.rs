@@ -9,6 +9,9 @@ use crate::mds::error::FsError;
 use crate::mds::tables::{Key, Table, Tables};
 use crate::xdr::{xdr_struct, xdr_union};
 
+/// RFC 8881 section 18.23.3.
+const LAST_RESERVED_COOKIE: u64 = 2;
+
 xdr_struct! {
     pub struct Inode {
         pub id: FileId,
@@ -28,6 +31,10 @@ xdr_struct! {
         pub has_xattrs: bool,
         /// Its newest name. The root has none, nor has what is only kept because it is open.
         pub home: Option<Home>,
+        /// Where a file that is only kept because it is open had its last name. It still counts there.
+        pub last_folder: Option<FileId>,
+        /// It is part of a snapshot, or the folder that holds some.
+        pub is_frozen: bool,
         pub body: Body,
     }
 
@@ -58,6 +65,8 @@ xdr_struct! {
         pub parent: FileId,
         pub entries: u64,
         pub last_cookie: u64,
+        /// Its `.snapshot`, which is not among its `entries`.
+        pub shelf: Option<FileId>,
     }
 
     #[derive(Copy)]
@@ -97,8 +106,7 @@ impl Body {
     }
 
     pub fn empty_folder(parent: FileId) -> Self {
-        // Cookies 0, 1 and 2 are reserved (RFC 8881 section 18.23.3).
-        Self::Folder(FolderBody { parent, entries: 0, last_cookie: 2 })
+        Self::Folder(FolderBody { parent, entries: 0, last_cookie: LAST_RESERVED_COOKIE, shelf: None })
     }
 
     fn not_a_file(&self) -> FsError {
@@ -107,6 +115,12 @@ impl Body {
             Self::Symlink(_) => FsError::IsSymlink,
             _ => FsError::IsSpecial,
         }
+    }
+}
+
+impl FolderBody {
+    pub fn has_had_entries(&self) -> bool {
+        self.last_cookie > LAST_RESERVED_COOKIE
     }
 }
 
@@ -166,10 +180,23 @@ impl Tables {
     }
 
     pub fn put_inode(&mut self, inode: &Inode) {
+        let old = if inode.file().is_ok() { self.get(&inode_key(inode.id)) } else { Ok(None) };
+        if let Ok(old) = old {
+            self.recount(old.as_ref(), Some(inode));
+        }
+        self.put(&inode_key(inode.id), inode);
+    }
+
+    /// Spares the search for an earlier record.
+    pub fn put_new_inode(&mut self, inode: &Inode) {
+        self.recount(None, Some(inode));
         self.put(&inode_key(inode.id), inode);
     }
 
     pub fn delete_inode(&mut self, inode: &Inode) -> Result<(), FsError> {
+        let stored = self.get(&inode_key(inode.id))?;
+        self.recount(stored.as_ref(), None);
+        self.close_account(inode);
         self.delete_xattrs(inode)?;
         self.unschedule(inode);
         self.delete(&inode_key(inode.id));

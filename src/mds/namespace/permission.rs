@@ -113,6 +113,9 @@ impl Caller {
     }
 
     pub fn check_add_to(&self, folder: &Inode, adds_folder: bool) -> Result<(), FsError> {
+        if folder.is_frozen {
+            return Err(FsError::ReadOnly);
+        }
         self.check(
             folder,
             Permission::EXECUTE | if adds_folder { Permission::APPEND } else { Permission::WRITE },
@@ -129,6 +132,9 @@ impl Caller {
     /// RFC 8881 section 6.2.1.3.2: the leave of either the folder or the victim is enough.
     pub fn check_remove_from(&self, folder: &Inode, victim: &Inode) -> Result<(), FsError> {
         self.check(folder, Permission::EXECUTE)?;
+        if victim.is_frozen {
+            return Err(FsError::ReadOnly);
+        }
         let Verdict { allowed, denied } = self.verdict(victim);
         if allowed.contains(Permission::DELETE) {
             return Ok(());

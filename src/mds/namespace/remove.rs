@@ -16,7 +16,7 @@ pub(super) fn unlink(
     mut victim: Inode,
     now: Timestamp,
 ) -> Result<Unlinked, FsError> {
-    if victim.folder().is_ok_and(|body| body.entries > 0) {
+    if victim.folder().is_ok_and(|body| body.entries > 0 || body.shelf.is_some()) {
         return Err(FsError::NotEmpty);
     }
     tables.detach(folder, entry, &mut victim)?;

@@ -46,10 +46,15 @@ pub fn rename(
         moved.body = Body::Folder(FolderBody { parent: target.id, ..body });
     }
 
+    if !same_folder {
+        tables.check_not_paused(&target)?;
+    }
+    let victim = existing.as_ref().map(|existing| tables.inode(existing.file)).transpose()?;
+    victim.iter().try_for_each(|victim| caller.check_remove_from(&target, victim))?;
+    tables.check_arrival(&moved, Some(source.id), target.id, victim.as_ref())?;
+
     let mut replaced = None;
-    if let Some(existing) = &existing {
-        let victim = tables.inode(existing.file)?;
-        caller.check_remove_from(&target, &victim)?;
+    if let Some((existing, victim)) = existing.as_ref().zip(victim) {
         match (moved.is_folder(), victim.is_folder()) {
             (true, false) => return Err(FsError::NotFolder),
             (false, true) => return Err(FsError::IsFolder),

@@ -46,6 +46,7 @@ impl Compound<'_> {
         if !(ends_well && is_aligned(range.source_offset) && is_aligned(range.target_offset)) {
             return Err(Status::Inval);
         }
+        let _room = self.server.pledge_transfer(transfer).await?;
         Box::pin(self.server.transfer(transfer, u64::MAX)).await?;
         Ok(())
     }
@@ -57,6 +58,7 @@ impl Compound<'_> {
             return Err(Status::NotSupp);
         }
         let (transfer, _) = self.plan_transfer(&arguments.range).await?;
+        let _room = self.server.pledge_transfer(transfer).await?;
         Ok(CopyOk {
             callback: None,
             count: Box::pin(self.server.transfer(transfer, COPY_BYTES_MAX)).await?,

@@ -4,11 +4,11 @@ use super::acl;
 use super::compound::Compound;
 use crate::clock;
 use crate::layout::{FILE_SIZE_MAX, FileId};
-use crate::mds::cluster::Capacity;
 use crate::mds::core::Core;
 use crate::mds::error::FsError;
 use crate::mds::exports::Place;
 use crate::mds::namespace::{Body, Inode, LINKS_MAX, NAME_BYTES_MAX};
+use crate::mds::quota::Allowance;
 use crate::mds::state::Use;
 use crate::mds::{IO_BYTES_MAX, MetadataServer};
 use crate::xdr::nfs4::Attribute::{self, *};
@@ -50,17 +50,26 @@ pub fn readable(asked: Bitmap, minor_version: u32) -> Result<Bitmap, Status> {
 
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
-    capacity: Capacity,
-    files: u64,
+    bytes: Allowance,
+    files: Allowance,
 }
 
 impl Core {
-    /// Only worked out if `mask` needs it.
-    pub fn usage(&mut self, mask: Bitmap) -> Result<Usage, FsError> {
+    /// Of the volume, or of the quotas over `file`. Only worked out if `mask` needs it.
+    pub fn usage(&mut self, file: FileId, mask: Bitmap) -> Result<Usage, FsError> {
         if mask.intersection(OF_THE_VOLUME).is_empty() {
             return Ok(Usage::default());
         }
-        Ok(Usage { capacity: self.cluster.capacity(self.now), files: self.tables.counters()?.files })
+        let (capacity, [bytes, files]) = (self.cluster.capacity(self.now), self.tables.allowances(file)?);
+        let files_free = self.tables.store().commits().space().free_bytes / STORE_BYTES_PER_FILE;
+        let within = |quota: Option<Allowance>, limit, free: u64| match quota {
+            Some(quota) => Allowance { available: quota.available.min(free), ..quota },
+            None => Allowance { limit, unused: free, available: free },
+        };
+        Ok(Usage {
+            bytes: within(bytes, capacity.total_bytes, capacity.free_bytes),
+            files: within(files, self.tables.counters()?.files + files_free, files_free),
+        })
     }
 }
 
@@ -109,7 +118,6 @@ impl MetadataServer {
 
     fn put_values(&self, out: &mut Encoder, subject: &Subject, mask: Bitmap, minor_version: u32) {
         let Subject { place, inode, usage } = subject;
-        let files_free = || self.commits.space().free_bytes / STORE_BYTES_PER_FILE;
         for attribute in mask.attributes() {
             match attribute {
                 SupportedAttrs => out.put(&supported(minor_version)),
@@ -127,8 +135,9 @@ impl MetadataServer {
                 ReadDirError => out.put(&Status::Ok),
                 FileHandle => out.opaque(&self.exports.signed(*place)),
                 Attribute::FileId | MountedOnFileId => out.put(&inode.id),
-                FilesAvail | FilesFree => out.put(&files_free()),
-                FilesTotal => out.put(&(usage.files + files_free())),
+                FilesAvail => out.put(&usage.files.available),
+                FilesFree => out.put(&usage.files.unused),
+                FilesTotal => out.put(&usage.files.limit),
                 MaxFileSize => out.put(&FILE_SIZE_MAX),
                 CloneBlockSize => out.put(&super::copy::CLONE_BLOCK_BYTES),
                 MaxLink => out.put(&LINKS_MAX),
@@ -144,8 +153,9 @@ impl MetadataServer {
                     Body::Block(device) | Body::Character(device) => out.put(device),
                     _ => out.put(&nfs4::DeviceNumbers::default()),
                 },
-                SpaceAvail | SpaceFree => out.put(&usage.capacity.free_bytes),
-                SpaceTotal => out.put(&usage.capacity.total_bytes),
+                SpaceAvail => out.put(&usage.bytes.available),
+                SpaceFree => out.put(&usage.bytes.unused),
+                SpaceTotal => out.put(&usage.bytes.limit),
                 SpaceUsed => out.put(&inode.file().map_or(0, |file| file.allocated_bytes)),
                 TimeAccess => out.put(&inode.accessed),
                 TimeCreate => out.put(&inode.created),
@@ -202,7 +212,7 @@ impl<'a> Compound<'a> {
                 let inode = core.tables.inode(place.file)?;
                 let (delegated, current) =
                     (core.state.is_write_delegated_to_another(client, inode.id), core.is_current(&inode));
-                Ok((inode, core.usage(mask)?, delegated, current))
+                Ok((inode, core.usage(place.file, mask)?, delegated, current))
             })
             .await?;
         if !mask.intersection(FROM_DATA_SERVERS).is_empty() {

@@ -24,12 +24,12 @@ impl<'a> Compound<'a> {
         // A handle was only given out once its file was durable, so success depends on no commit.
         let (found, depends_on) = self.server.transact(|core| {
             let inode = core.tables.inode(place.file)?;
-            exports.check_inside(&mut core.tables, peer, place, &inode)
+            exports.check_inside(&mut core.tables, peer, place, &inode).map(|()| place.holding(&inode))
         });
         if found.is_err() {
             Box::pin(self.server.commits.durable(depends_on)).await;
         }
-        self.move_to(found.map(|()| place)?);
+        self.move_to(found?);
         Ok(())
     }
 
@@ -68,7 +68,8 @@ impl<'a> Compound<'a> {
                 .tables
                 .look_up(&caller, &folder, name.as_ref().map_err(|&error| error)?)?
                 .ok_or(Status::NoEnt)?;
-            exports.child(&mut core.tables, peer, place, &entry.name, entry.file)?.ok_or(Status::NoEnt)
+            let child = exports.child(&mut core.tables, peer, place, &entry.name, entry.file)?;
+            Ok(child.ok_or(Status::NoEnt)?.holding(&core.tables.inode(entry.file)?))
         })
         .await
     }
@@ -83,7 +84,9 @@ impl<'a> Compound<'a> {
             if place.file == ROOT {
                 Err(Status::NoEnt)
             } else {
-                exports.parent(&mut core.tables, peer, place, parent)
+                Ok(exports
+                    .parent(&mut core.tables, peer, place, parent)?
+                    .holding(&core.tables.inode(parent)?))
             }
         })
         .await

@@ -62,6 +62,11 @@ impl Compound<'_> {
         if offset.saturating_add(count.into()) > FILE_SIZE_MAX {
             return Err(Status::FBig);
         }
+        self.run(|core| {
+            let inode = core.tables.inode(place.file)?;
+            Ok(core.admit_write(&inode, offset..offset + u64::from(count))?)
+        })
+        .await?;
         let is_cut_off = |core: &Core| core.state.is_cut_off(client, place.file, stateid);
         Box::pin(self.server.write(place.file, offset, data, self.caller(place).is_root(), is_cut_off))
             .await?;

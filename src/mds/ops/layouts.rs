@@ -13,6 +13,7 @@ use crate::mds::IO_BYTES_MAX;
 use crate::mds::cluster::{Address, NodeId};
 use crate::mds::data::{Access, Grant, Route};
 use crate::mds::error::FsError;
+use crate::mds::quota::Admission;
 use crate::xdr::nfs4::*;
 use crate::xdr::{List, Opaque, Xdr};
 
@@ -102,6 +103,12 @@ impl Compound<'_> {
                 let inode = core.tables.inode(place.file)?;
                 inode.file().map_err(|_| Status::WrongType)?;
                 core.state.check_layout_get(client, place.file, stateid, writes)?;
+                // Linux takes this status to send just the request at hand to this server.
+                if writes
+                    && core.admit_write(&inode, offset..offset.saturating_add(1))? == Admission::ThroughServer
+                {
+                    return Err(Status::BadLayout);
+                }
                 let grant = core.grant(inode, offset, access).map_err(|error| match error {
                     // Linux drops an error here when it resends an O_DIRECT read, which then ends short or
                     // with bytes unread. This sends the read to this server, whose error does arrive.

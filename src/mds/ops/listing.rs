@@ -63,7 +63,7 @@ impl<'a> Compound<'a> {
             caller.check(&inode, Permission::READ)?;
             let entries = core.tables.list(folder.file, after, limit)?;
             let next = entries.get(limit - 1).map(|last| last.cookie);
-            let (mut rows, usage) = (Vec::with_capacity(entries.len()), core.usage(mask)?);
+            let (mut rows, usage) = (Vec::with_capacity(entries.len()), core.usage(folder.file, mask)?);
             for entry in entries {
                 // Also hidden: an export that this client may not enter from its port.
                 if let Ok(Some(place)) =

@@ -81,7 +81,7 @@ impl Compound<'_> {
         if !source.shares_export_with(place) {
             return Err(Status::XDev);
         }
-        let (caller, name) = (self.caller(place), Name::new(name)?);
+        let (caller, name) = (self.caller(source.writable()?), Name::new(name)?);
         self.run(|core| {
             let (folder, inode) = (core.tables.inode(place.file)?, core.tables.inode(source.file)?);
             let change = namespace::link(&mut core.tables, &caller, folder, &name, inode, clock::now())?;

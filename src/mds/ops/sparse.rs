@@ -41,6 +41,7 @@ impl Compound<'_> {
         AllocateArgs { stateid, offset, length }: AllocateArgs,
     ) -> Result<(), Status> {
         let (file, range, as_root) = self.range_to_change(stateid, offset, length).await?;
+        let _room = self.server.pledge_allocation(file, range.clone()).await?;
         Ok(Box::pin(self.server.allocate(file, range, as_root)).await?)
     }
 

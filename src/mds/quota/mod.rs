@@ -1,17 +1,124 @@
-//! Quotas.
+//! Quotas on folders, and `fanfs du`.
+//!
+//! [`totals`] are kept for every folder, so a quota is no more than its [`limits`], and setting one is immediate.
+//! Names are refused exactly. [`writers`] go straight to the data servers, and are held to within a bound.
 
+mod limits;
+#[cfg(test)]
+mod tests;
+mod totals;
+mod writers;
+
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
 use bytes::Bytes;
 
+pub use self::limits::{Allowance, Quotas};
+use self::limits::{Quota, quota_key};
+pub use self::totals::{Totals, Unsettled, account_key};
+pub use self::writers::{Admission, QuotaState};
 use super::MetadataServer;
+use super::core::Core;
+use super::error::FsError;
+use super::queries::json;
+use super::tables::{Table, Tables};
 use super::tasks::Meter;
-use crate::control::quota::QuotaQuery;
+use crate::control::quota::{FolderReport, Limits, QuotaList, QuotaQuery};
+use crate::layout::FileId;
 
-/// Its state in memory, as a part of the core.
-#[derive(Default)]
-pub struct QuotaState;
+/// So many fit one reply.
+const QUOTAS_MAX: usize = 50_000;
+const QUOTAS_PER_TURN: usize = 64;
+const SETTLE_INTERVAL: Duration = Duration::from_millis(250);
+
+impl Tables {
+    fn folder_report(&mut self, folder: FileId) -> Result<FolderReport, FsError> {
+        let (path, Totals { bytes, files }) = (self.shown_path(folder)?, self.totals(folder)?);
+        let Limits { bytes: bytes_limit, files: files_limit } = self.limits(folder);
+        Ok(FolderReport { path, bytes, files, bytes_limit, files_limit })
+    }
+
+    /// Says whether there was room for one more.
+    fn set_quota(&mut self, folder: FileId, new: Limits) -> Result<bool, FsError> {
+        if self.inode(folder)?.is_frozen {
+            return Err(FsError::ReadOnly);
+        } else if self.quota_count() >= QUOTAS_MAX {
+            self.prune_quotas()?;
+        }
+        let old = self.limits(folder);
+        let has_room = old != Limits::default() || self.quota_count() < QUOTAS_MAX;
+        if has_room {
+            self.set_limits(
+                folder,
+                Limits { bytes: new.bytes.or(old.bytes), files: new.files.or(old.files) },
+            );
+        }
+        Ok(has_room)
+    }
+}
 
 impl MetadataServer {
-    pub(super) async fn answer_quota(&self, _: QuotaQuery, _: &Meter) -> anyhow::Result<Bytes> {
-        anyhow::bail!("not supported")
+    /// Runs for as long as the server does.
+    pub(super) async fn keep_accounts(&self) {
+        let settle = async {
+            loop {
+                // If this fails it has logged why.
+                while self.transact(|core| core.tables.settle_some()).0 == Ok(true) {
+                    self.commits.room().await;
+                    tokio::task::yield_now().await;
+                }
+                tokio::time::sleep(SETTLE_INTERVAL).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            () = settle => {}
+            () = self.watch_writers() => {}
+        }
+    }
+
+    async fn list_quotas(&self) -> Result<QuotaList, FsError> {
+        let (mut quotas, mut from) = (Vec::new(), Some(Table::Quota.key()));
+        while let Some(first) = from {
+            let page = |core: &mut Core| {
+                // Otherwise each quota would cost a look at every unsettled folder.
+                core.tables.settle_some()?;
+                let rows: Vec<Quota> = core.tables.scan(&Table::Quota.key(), &first, QUOTAS_PER_TURN)?;
+                for row in &rows {
+                    quotas.push(core.tables.folder_report(row.folder)?);
+                }
+                Ok(rows.last().map(|last| quota_key(last.folder).bytes(&[0])))
+            };
+            from = self.in_turn(page).await?;
+        }
+        quotas.sort_by(|one, other| one.path.cmp(&other.path));
+        Ok(QuotaList { quotas })
+    }
+
+    pub(super) async fn answer_quota(&self, query: QuotaQuery, _: &Meter) -> anyhow::Result<Bytes> {
+        let (QuotaQuery::Set { path, .. } | QuotaQuery::Remove(path) | QuotaQuery::Usage(path)) = &query
+        else {
+            return json(&self.list_quotas().await?);
+        };
+        let (folder, named) =
+            (self.folder_at(path).await?, || format!("{:?}", String::from_utf8_lossy(path)));
+        match query {
+            QuotaQuery::Set { limits, .. } => {
+                let is_set =
+                    self.durably(|core| core.tables.set_quota(folder, limits)).await.with_context(named)?;
+                ensure!(is_set, "there are {QUOTAS_MAX} quotas, which is the most");
+            }
+            QuotaQuery::Remove(_) => {
+                let remove = |core: &mut Core| {
+                    let old = core.tables.limits(folder);
+                    core.tables.set_limits(folder, Limits::default());
+                    Ok(old != Limits::default())
+                };
+                ensure!(self.durably(remove).await?, "{} has no quota", named());
+            }
+            QuotaQuery::Usage(_) | QuotaQuery::List => {}
+        }
+        json(&self.durably(|core| core.tables.folder_report(folder)).await.with_context(named)?)
     }
 }

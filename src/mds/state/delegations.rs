@@ -103,6 +103,10 @@ impl State {
         self.write_delegation(file).is_some_and(|(holder, ..)| holder != client)
     }
 
+    pub fn write_delegated_files(&self) -> Vec<FileId> {
+        self.files.keys().copied().filter(|&file| self.write_delegation(file).is_some()).collect()
+    }
+
     pub fn has_delegated_times(&self, file: FileId) -> bool {
         self.write_delegation(file).is_some_and(|(.., delegation)| delegation.kind.times)
     }

@@ -191,6 +191,10 @@ impl State {
         })
     }
 
+    pub fn has_write_layout(&self, file: FileId) -> bool {
+        self.layouts_on(file).any(|(_, layout)| layout.writes)
+    }
+
     /// A part of the file is about to be fenced. Readers may find that out by themselves.
     pub fn recall_write_layouts(&mut self, file: FileId, now: Instant) {
         let writers = self.layouts_on(file).filter(|(_, layout)| layout.writes && layout.recall.is_none());

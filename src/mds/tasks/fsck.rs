@@ -1,7 +1,8 @@
-//! `fsck`: the namespace, the counts of references and the drives, checked while clients work.
+//! `fsck`: the namespace, the counts of references, the folders' totals and the drives, checked while
+//! clients work.
 //!
 //! What one transaction can see is checked there. Counts are added up over many, so they are compared only
-//! for the inodes and objects that have not changed since the start.
+//! for the inodes, objects and folders that have not changed since the start.
 
 use anyhow::ensure;
 
@@ -11,10 +12,11 @@ use crate::control::reports::TaskReport;
 use crate::layout::{FileId, ObjectId};
 use crate::mds::MetadataServer;
 use crate::mds::core::Core;
-use crate::mds::data::{Object, SegmentRow, object_key, segment_key};
+use crate::mds::data::{Object, SegmentRow, object_key, pin_key, segment_key};
 use crate::mds::error::FsError;
 use crate::mds::mover::OBJECTS_PER_TURN;
 use crate::mds::namespace::{Cookie, Inode, inode_key};
+use crate::mds::quota::{Totals, account_key};
 use crate::mds::tables::{Key, Table};
 use crate::mds::volume::ROOT;
 use crate::xdr::Xdr;
@@ -26,10 +28,13 @@ struct Audit {
     /// The entries that name each inode.
     names: HashMap<FileId, u32>,
     references: HashMap<ObjectId, u64>,
+    /// What each folder's own files and subfolders add up to.
+    gathered: HashMap<FileId, Totals>,
     inodes: u64,
     faults: Vec<String>,
     fault_count: usize,
     repair_count: usize,
+    recount_count: usize,
 }
 
 /// Stops the recording of changes, also if the command goes away.
@@ -95,16 +100,49 @@ impl Core {
         Ok(())
     }
 
+    fn audit_share(&mut self, audit: &mut Audit, inode: &Inode) -> Result<(), FsError> {
+        let share = match inode.charge() {
+            Some((folder, bytes)) => Some((folder, Totals::of_bytes(bytes))),
+            // A missing parent is reported with its entries.
+            None if inode.is_folder() => self
+                .tables
+                .counting_parent(inode)
+                .unwrap_or(None)
+                .zip(Some(self.tables.account(inode.id)?.passed)),
+            None => None,
+        };
+        if let Some((folder, share)) = share {
+            let sum = audit.gathered.entry(folder).or_default();
+            *sum = sum.plus(share);
+        }
+        Ok(())
+    }
+
+    /// A correction reaches the folders above as any other change does.
+    fn audit_account(&mut self, audit: &mut Audit, folder: &Inode) -> Result<(), FsError> {
+        let account = self.tables.account(folder.id)?;
+        let gathered = match self.has_changed(&account_key(folder.id)) {
+            true => account.gathered,
+            false => audit.gathered.get(&folder.id).copied().unwrap_or_default(),
+        };
+        let is_passed_on = account.totals(folder) == account.passed || self.tables.is_unsettled(folder.id);
+        if gathered != account.gathered || !is_passed_on {
+            audit.recount_count += 1;
+            self.tables.correct_account(folder.id, gathered)?;
+        }
+        Ok(())
+    }
+
     fn audit_links(&mut self, audit: &mut Audit, inode: &Inode) -> Result<(), FsError> {
         let (file, names) = (inode.id, audit.names.get(&inode.id).copied().unwrap_or(0));
-        let expected = if inode.is_folder() { u32::from(file != ROOT) } else { inode.links };
-        let is_kept = names > 0
-            || file == ROOT
-            || self.tables.get::<FileId>(&Table::Orphan.key().number(file.0))?.is_some();
+        let is_top = file == ROOT || inode.is_folder() && names == 0 && self.tables.is_in_trash(file)?;
+        let expected = if inode.is_folder() { u32::from(!is_top) } else { inode.links };
+        let is_kept =
+            names > 0 || is_top || self.tables.get::<FileId>(&Table::Orphan.key().number(file.0))?.is_some();
         if (names != expected || !is_kept) && !self.has_changed(&inode_key(file)) {
             audit.fault(format!("Inode {} has {names} names, and a link count of {}.", file.0, inode.links));
         }
-        Ok(())
+        if inode.is_folder() { self.audit_account(audit, inode) } else { Ok(()) }
     }
 
     fn audit_segment(&mut self, audit: &mut Audit, row: &SegmentRow) -> Result<(), FsError> {
@@ -180,6 +218,13 @@ impl MetadataServer {
         let first_look = |core: &mut Core, inode: Inode| {
             audit.inodes += 1;
             meter.set("checking inodes", audit.inodes.min(total), total);
+            core.audit_share(&mut audit, &inode)?;
+            if let Some(shelf) = inode.shelf() {
+                *audit.names.entry(shelf).or_default() += 1;
+                if core.surviving(shelf)?.is_none() {
+                    audit.fault(format!("Folder {} lacks its snapshots.", inode.id.0));
+                }
+            }
             if inode.is_folder() {
                 folders.push(inode)
             } else {
@@ -196,6 +241,11 @@ impl MetadataServer {
         self.for_each_row(Table::Inode, key, |core, inode| core.audit_links(&mut audit, &inode)).await?;
         let key = |row: &SegmentRow| segment_key(row.file, row.index);
         self.for_each_row(Table::Segment, key, |core, row| core.audit_segment(&mut audit, &row)).await?;
+        let count_pin = |_: &mut Core, object: ObjectId| {
+            *audit.references.entry(object).or_default() += 1;
+            Ok(())
+        };
+        self.for_each_row(Table::Pin, |&object| pin_key(object), count_pin).await?;
         let key = |object: &Object| object_key(object.id);
         self.for_each_row(Table::Object, key, |core, object| core.audit_object(&mut audit, object)).await?;
         Ok(audit)
@@ -208,12 +258,16 @@ impl MetadataServer {
         };
         ensure!(is_first, "another fsck is running");
         let recording = Recording(self);
-        let Audit { inodes, faults, fault_count, repair_count, .. } = self.audit_store(meter).await?;
+        let Audit { inodes, faults, fault_count, repair_count, recount_count, .. } =
+            self.audit_store(meter).await?;
         drop(recording);
         let mut findings = vec![format!("Checked {inodes} inodes, and found {fault_count} faults.")];
         findings.extend(faults);
         if repair_count > 0 {
             findings.push(format!("Corrected the count of references of {repair_count} objects."));
+        }
+        if recount_count > 0 {
+            findings.push(format!("Corrected the totals of {recount_count} folders."));
         }
         // With a store that is at fault, an orphan may be all that is left of a file.
         let drives = self.check_drives(fault_count == 0, discard_newer, meter).await?;

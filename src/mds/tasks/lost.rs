@@ -60,7 +60,7 @@ impl MetadataServer {
     }
 
     async fn find_lost_files(&self) -> Result<Vec<String>, FsError> {
-        let (mut walk, mut names) = (Walk::below(ROOT), Vec::new());
+        let (mut walk, mut names) = (Walk::below(ROOT).with_snapshots(), Vec::new());
         let mut look = |core: &mut Core| {
             let Some(page) = walk.next_page(&mut core.tables)? else { return Ok(false) };
             for (path, inode) in page {

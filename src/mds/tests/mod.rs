@@ -1,4 +1,5 @@
 //! The whole server under seeded random requests. The rules one by one are in `ops/tests`.
 
+mod folders;
 mod fuzz;
 mod model;

@@ -18,7 +18,9 @@ use self::layouts::Layouts;
 use self::session::Link;
 use super::cluster::Host;
 use crate::chance::HashMap;
-use crate::mds::harness::{BOTH, Request, attribute, bytes, creating, making, owner, unlocking};
+use crate::mds::harness::{
+    BOTH, READ, Request, attribute, bytes, creating, making, opening, owner, unlocking,
+};
 use crate::rpc::Connection;
 use crate::xdr::Decoder;
 use crate::xdr::nfs4::*;
@@ -42,6 +44,7 @@ pub struct Machine {
 pub struct File {
     machine: Arc<Machine>,
     handle: FileHandle,
+    access: ShareAccess,
     stateid: Mutex<StateId>,
     /// Of its lock on the whole file.
     lock: Mutex<Option<StateId>>,
@@ -81,8 +84,16 @@ impl Machine {
 
     /// Makes the file if need be.
     pub async fn open(self: &Arc<Self>, path: &str) -> Arc<File> {
+        self.open_with(path, |name| creating(name, BOTH)).await
+    }
+
+    pub async fn open_to_read(self: &Arc<Self>, path: &str) -> Arc<File> {
+        self.open_with(path, |name| opening(name, READ)).await
+    }
+
+    async fn open_with(self: &Arc<Self>, path: &str, arguments: fn(&str) -> OpenArgs) -> Arc<File> {
         let (folder, name) = in_folder_of(path);
-        let mut results = self.call(|| folder.clone().then(creating(name, BOTH)).then(GetFhArgs)).await;
+        let mut results = self.call(|| folder.clone().then(arguments(name)).then(GetFhArgs)).await;
         results.take::<PutRootFhArgs>().unwrap();
         (1..folder.count).for_each(|_| results.take::<LookupArgs>().unwrap());
         let stateid = results.take::<OpenArgs>().unwrap().stateid.into();
@@ -90,6 +101,7 @@ impl Machine {
         let file = Arc::new(File {
             machine: self.clone(),
             handle: handle.clone(),
+            access: arguments(name).access,
             stateid,
             lock: Default::default(),
             layouts: Default::default(),

@@ -9,7 +9,7 @@ use tokio::time::{sleep, timeout};
 use tracing::{debug, info};
 
 use super::{Machine, locking};
-use crate::mds::harness::{BOTH, Client, NFS_ADDRESS, Request, Results, SECOND, bytes, claiming, limits};
+use crate::mds::harness::{Client, NFS_ADDRESS, Request, Results, SECOND, bytes, claiming, limits};
 use crate::rpc::{Connection, Credential, Target};
 use crate::simulation::cluster::LEASE;
 use crate::simulation::network;
@@ -155,7 +155,7 @@ impl Machine {
         let files: Vec<_> = self.open_files.lock().values().cloned().collect();
         for file in files {
             file.layouts.lock().forget();
-            let open = claiming(Claim::Previous(DelegationType::None), BOTH);
+            let open = claiming(Claim::Previous(DelegationType::None), file.access);
             let results = reclaim(Request::at(&file.handle).then(open)).await?;
             let stateid = match results.after_handle().and_then(|mut results| results.take::<OpenArgs>()) {
                 Ok(opened) => opened.stateid,

@@ -1,0 +1,70 @@
+//! What snapshots need of objects: further references to them.
+//!
+//! While a tree is being copied, a file there may be about to change or drop an object that the copy has yet to
+//! reach. A *pin* is a reference that keeps the object as it is until the copy is complete.
+
+use super::{Segment, SegmentRow, segment_key};
+use crate::layout::{FileId, ObjectId};
+use crate::mds::core::Core;
+use crate::mds::error::FsError;
+use crate::mds::namespace::Inode;
+use crate::mds::tables::{Key, Table};
+
+pub fn pin_key(object: ObjectId) -> Key {
+    Table::Pin.key().number(object.0)
+}
+
+impl Core {
+    /// Gives a new file a segment that another has or had. The caller stores the inode.
+    pub fn duplicate_segment(&mut self, inode: &mut Inode, row: &SegmentRow) -> Result<(), FsError> {
+        let mut object = self.tables.referenced_object(row.object)?;
+        if !object.is_sealed() {
+            tracing::error!(inode = row.file.0, object = %object.id, "cannot share an object that is not sealed");
+            return Err(FsError::Io);
+        }
+        self.attach(inode, row.index, &mut object)
+    }
+
+    /// Before a segment changes its object or lets go of it. Gives the segment as it is then.
+    pub(super) fn keep_for_snapshot(&mut self, inode: &Inode, segment: Segment) -> Result<Segment, FsError> {
+        let (id, index) = (segment.object.id, segment.index);
+        if !self.tables.is_being_copied(inode.id)?
+            || self
+                .tables
+                .get_then::<SegmentRow>(&segment_key(inode.id, index))?
+                .is_none_or(|it| it.object != id)
+        {
+            return Ok(segment);
+        }
+        let mut object = self.tables.referenced_object(id)?;
+        // One that is not sealed belongs to a file that has come into the tree since.
+        if object.is_sealed() && self.tables.get::<ObjectId>(&pin_key(id))?.is_none() {
+            self.tables.put(&pin_key(id), &id);
+            (object.references, object.was_shared) = (object.references + 1, true);
+            self.put_object(&mut object)?;
+        }
+        Ok(Segment { index, object })
+    }
+
+    /// No handle stems from a pin, so there is none to fence.
+    pub fn unpin(&mut self, id: ObjectId) -> Result<(), FsError> {
+        self.tables.delete(&pin_key(id));
+        match self.tables.object(id)? {
+            Some(mut object) if object.is_shared() => {
+                object.references -= 1;
+                self.put_object(&mut object).map(drop)
+            }
+            Some(object) => self.discard(object).map(drop),
+            None => Ok(()),
+        }
+    }
+
+    /// Seals a file once its writers have been told, so that none of them meets the fence.
+    pub fn recall_and_seal(&mut self, file: FileId) -> Result<(), FsError> {
+        self.state.recall_write_layouts(file, self.now);
+        if self.state.has_unanswered_recall(file, self.now) {
+            return Err(FsError::Wait);
+        }
+        self.seal(file).map(drop)
+    }
+}

@@ -1,0 +1,162 @@
+//! The rules of quotas, one to a test. `mds::tests::folders` checks totals and names under random changes.
+
+use tokio::time::{Instant, sleep};
+
+use super::*;
+use crate::mds::harness::*;
+use crate::xdr::Decoder;
+use crate::xdr::nfs4::*;
+
+async fn start(bytes: Option<u64>, files: Option<u64>) -> (Cluster, Client, FileHandle) {
+    let (cluster, client) = (Cluster::start().await, Client::mount("client").await);
+    let folder = client.mkdir(&client.root().await, "q").await.unwrap();
+    cluster.set_quota("/q", bytes, files).await;
+    (cluster, client, folder)
+}
+
+/// Files: available, free and in all. Then the same of bytes.
+async fn df(client: &Client, handle: &FileHandle) -> [u64; 6] {
+    use Attribute::*;
+    let mask = Bitmap::of(&[FilesAvail, FilesFree, FilesTotal, SpaceAvail, SpaceFree, SpaceTotal]);
+    let mut values = Decoder::new(client.at(handle, GetAttrArgs(mask)).await.unwrap().0.values);
+    std::array::from_fn(|_| values.get().unwrap())
+}
+
+#[tokio::test(start_paused = true)]
+async fn at_the_limit_files_are_overwritten_and_removed_but_do_not_grow() {
+    let (cluster, client, folder) = start(Some(10), None).await;
+    client.put("/q/small", b"four").await.unwrap();
+    client.put("/q/rest", b"sixsix").await.unwrap();
+    assert_eq!(client.put("/q/more", b"x").await, Err(Status::DQuot));
+    assert_eq!(client.put("/q/small", b"longer").await, Err(Status::DQuot));
+    client.put("/q/small", b"FOUR").await.unwrap();
+    let file = client.open(&folder, opening("small", BOTH)).await.unwrap();
+    assert_eq!(client.layout(&file, 0).await, Err(Status::BadLayout));
+    assert_eq!(client.layout(&file, 4).await, Err(Status::DQuot));
+    client.put("/elsewhere", b"x").await.unwrap();
+    client.remove(&folder, "rest").await.unwrap();
+    client.layout(&file, 4).await.unwrap();
+    assert_eq!(cluster.du("/q").await, (4, 2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_is_known_to_be_too_large_is_refused_whole() {
+    let (_cluster, client, folder) = start(Some(10), None).await;
+    let (root, stateid) = (client.root().await, StateId::ANONYMOUS);
+    let outer = client.mkdir(&root, "outer").await.unwrap();
+    let (large, target) =
+        (client.put("/outer/large", &[1; 11]).await.unwrap(), client.put("/q/f", b"").await.unwrap());
+    let whole = CloneArgs {
+        source_stateid: stateid,
+        target_stateid: stateid,
+        source_offset: 0,
+        target_offset: 0,
+        count: 0,
+    };
+    let clone = Request::at(&large).then(SaveFhArgs).then(PutFhArgs(target.clone())).then(whole);
+    let outcomes = [
+        client.at(&target, AllocateArgs { stateid, offset: 0, length: 11 }).await.err(),
+        Some(client.send(&clone).await.status),
+        client.link(&large, &folder, "link").await.err(),
+        client.rename((&outer, "large"), (&folder, "large")).await.err(),
+        client.rename((&root, "outer"), (&folder, "outer")).await.err(),
+    ];
+    assert_eq!(outcomes, [Some(Status::DQuot); 5]);
+    client.truncate(&File { handle: target, stateid, delegation: None }, 1 << 30).await.unwrap();
+    client.truncate(&File { handle: large, stateid, delegation: None }, 10).await.unwrap();
+    sleep(SECOND).await;
+    client.rename((&root, "outer"), (&folder, "outer")).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_tightest_of_nested_quotas_decides_and_df_shows_the_nearest() {
+    let (cluster, client, folder) = start(Some(100), Some(4)).await;
+    let inner = client.mkdir(&folder, "inner").await.unwrap();
+    let deep = client.mkdir(&inner, "deep").await.unwrap();
+    cluster.set_quota("/q/inner", Some(1000), None).await;
+    client.put("/q/f", &[1; 30]).await.unwrap();
+    client.put("/q/inner/deep/f", &[1; 20]).await.unwrap();
+    assert_eq!(client.mkdir(&deep, "fifth").await, Err(Status::DQuot));
+    assert_eq!(df(&client, &deep).await, [0, 0, 4, 50, 980, 1000]);
+    let list: QuotaList = cluster.ask_quota(QuotaQuery::List).await.unwrap();
+    let listed: Vec<_> = list.quotas.iter().map(|it| (&it.path[..], it.bytes, it.files_limit)).collect();
+    assert_eq!(listed, [("/q", 50, Some(4)), ("/q/inner", 20, None)]);
+
+    client.rename((&folder, "inner"), (&client.root().await, "inner")).await.unwrap();
+    client.mkdir(&deep, "fifth").await.unwrap();
+    cluster.ask_quota::<FolderReport>(QuotaQuery::Remove(bytes("/q"))).await.unwrap();
+    assert_eq!(df(&client, &folder).await[5], df(&client, &client.root().await).await[5]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_writer_gets_no_layouts_far_ahead_of_the_room() {
+    let (cluster, client, folder) = start(Some(10), None).await;
+    let file = client.open(&folder, creating("f", BOTH)).await.unwrap();
+    let first = client.layout(&file, 0).await.unwrap();
+    let fill = async {
+        sleep(SECOND / 5).await;
+        first.write(0, &[1; 10]).await.unwrap();
+    };
+    let ((), second) = tokio::join!(fill, client.layout(&file, SEGMENT_BYTES));
+    assert!(matches!(second, Err(Status::DQuot | Status::RecallConflict)), "{second:?}");
+    assert_eq!(cluster.du("/q").await.0, 10);
+}
+
+#[tokio::test(start_paused = true)]
+async fn files_that_grow_unseen_are_stopped_within_a_second() {
+    let (cluster, client, folder) = start(None, Some(100)).await;
+    let mut layouts = Vec::new();
+    for number in 0..20 {
+        // The first were open before there was a limit, and one has no name.
+        if number == 10 {
+            client.remove(&folder, "0").await.unwrap();
+            cluster.set_quota("/q", Some(1000), None).await;
+        }
+        let file = client.open(&folder, creating(&number.to_string(), BOTH)).await.unwrap();
+        layouts.push(client.layout(&file, 0).await.unwrap());
+    }
+    let (began, mut offset) = (Instant::now(), 0);
+    while !layouts.is_empty() {
+        for layout in std::mem::take(&mut layouts) {
+            layouts.extend(layout.write(offset, b"x").await.is_ok().then_some(layout));
+        }
+        offset += 1;
+        sleep(SECOND / 10).await;
+        assert!(began.elapsed() < 6 * SECOND);
+    }
+    assert!((1000..1200).contains(&cluster.du("/q").await.0));
+    assert_eq!(client.memory().callbacks.len(), 20);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_create_writes_no_row_for_the_totals_whatever_the_depth() {
+    let (cluster, client, mut folder) = start(Some(1 << 30), Some(1000)).await;
+    for _ in 0..20 {
+        folder = client.mkdir(&folder, "deeper").await.unwrap();
+    }
+    sleep(SECOND).await;
+    let server = cluster.server();
+    server.lock().tables.changed = Some(Default::default());
+    for name in ["first", "second"] {
+        client.open(&folder, creating(name, BOTH)).await.unwrap();
+    }
+    // The two files' inodes, and their folder's.
+    assert_eq!(server.lock().tables.changed.take().unwrap().len(), 3);
+    assert_eq!(server.lock().tables.row_count(Table::Unsettled), 1);
+    assert_eq!(cluster.du("/q").await, (0, 22));
+}
+
+#[tokio::test(start_paused = true)]
+async fn fsck_corrects_totals() {
+    let (cluster, client, folder) = start(None, Some(10)).await;
+    client.mkdir(&folder, "sub").await.unwrap();
+    client.put("/q/sub/f", b"data").await.unwrap();
+    sleep(SECOND).await;
+    let server = cluster.server();
+    let sub = server.folder_at(b"/q/sub").await.unwrap();
+    server.transact(|core| core.tables.correct_account(sub, Totals { bytes: 99, files: 7 })).0.unwrap();
+    sleep(SECOND).await;
+    assert_eq!(cluster.du("/").await, (99, 10));
+    assert_eq!(cluster.fsck().await, ["Corrected the totals of 1 folders."]);
+    assert_eq!(cluster.du("/").await, (4, 3));
+}
