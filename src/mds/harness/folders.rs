@@ -63,7 +63,7 @@ impl Cluster {
 }
 
 impl Client {
-    pub async fn find(&self, path: &str) -> Result<FileHandle, Status> {
+    pub async fn handle_at(&self, path: &str) -> Result<FileHandle, Status> {
         let mut handle = self.root().await;
         for name in path.split('/').filter(|name| !name.is_empty()) {
             handle = self.lookup(&handle, name).await?;
@@ -74,7 +74,7 @@ impl Client {
     /// Writes the start of a file by proxy, and makes the file if need be.
     pub async fn put(&self, path: &str, data: &[u8]) -> Result<FileHandle, Status> {
         let (folder, name) = path.rsplit_once('/').unwrap();
-        let file = self.open(&self.find(folder).await?, creating(name, BOTH)).await?;
+        let file = self.open(&self.handle_at(folder).await?, creating(name, BOTH)).await?;
         let written = if data.is_empty() { Ok(()) } else { self.write(&file, 0, data).await };
         self.close(&file).await?;
         self.stat(&file.handle).await?;
@@ -88,7 +88,7 @@ impl Client {
     }
 
     pub async fn get(&self, path: &str) -> Result<Vec<u8>, Status> {
-        self.contents(&self.find(path).await?).await
+        self.contents(&self.handle_at(path).await?).await
     }
 
     pub async fn names(&self, folder: &FileHandle) -> Vec<String> {

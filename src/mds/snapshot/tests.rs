@@ -24,21 +24,23 @@ async fn refusal(cluster: &Cluster, query: SnapshotQuery) -> String {
 #[tokio::test(start_paused = true)]
 async fn the_shelf_is_found_by_name_alone_and_leads_back_out() {
     let (mut cluster, client) = start().await;
-    let (set, shelf) = (client.find("/set").await.unwrap(), client.find("/set/.snapshot").await.unwrap());
+    let (set, shelf) =
+        (client.handle_at("/set").await.unwrap(), client.handle_at("/set/.snapshot").await.unwrap());
     assert_eq!(
         (client.names(&set).await, client.names(&shelf).await),
         (vec!["sub".into(), "f".into()], vec!["v1".into()])
     );
     let (live, kept) =
-        (client.find("/set/f").await.unwrap(), client.find("/set/.snapshot/v1/f").await.unwrap());
+        (client.handle_at("/set/f").await.unwrap(), client.handle_at("/set/.snapshot/v1/f").await.unwrap());
     assert_ne!(live, kept);
     assert_eq!(client.stat(&live).await, client.stat(&kept).await);
 
-    let up_and_make = Request::at(&client.find("/set/.snapshot/v1").await.unwrap()).then(LookupParentArgs);
+    let up_and_make =
+        Request::at(&client.handle_at("/set/.snapshot/v1").await.unwrap()).then(LookupParentArgs);
     let make = || making("new", CreateType::Directory);
     assert_eq!(client.send(&up_and_make.clone().then(make())).await.status, Status::RoFs);
     assert_eq!(client.send(&up_and_make.then(LookupParentArgs).then(make())).await.status, Status::Ok);
-    client.find("/set/new").await.unwrap();
+    client.handle_at("/set/new").await.unwrap();
 
     client.put("/set/f", b"new").await.unwrap();
     cluster.restart().await;
@@ -50,8 +52,10 @@ async fn the_shelf_is_found_by_name_alone_and_leads_back_out() {
 #[tokio::test(start_paused = true)]
 async fn nothing_in_a_snapshot_can_be_changed() {
     let (_cluster, client) = start().await;
-    let (set, shelf) = (client.find("/set").await.unwrap(), client.find("/set/.snapshot").await.unwrap());
-    let (top, live) = (client.find("/set/.snapshot/v1").await.unwrap(), client.find("/set/f").await.unwrap());
+    let (set, shelf) =
+        (client.handle_at("/set").await.unwrap(), client.handle_at("/set/.snapshot").await.unwrap());
+    let (top, live) =
+        (client.handle_at("/set/.snapshot/v1").await.unwrap(), client.handle_at("/set/f").await.unwrap());
     let file = client.open(&top, opening("f", READ)).await.unwrap();
     let (stateid, offset, length) = (StateId::ANONYMOUS, 0, 1);
     let whole = CloneArgs {
@@ -96,7 +100,7 @@ async fn nothing_in_a_snapshot_can_be_changed() {
 #[tokio::test(start_paused = true)]
 async fn snapshots_move_with_their_folder_and_keep_it_from_being_removed() {
     let (mut cluster, client) = start().await;
-    let (root, set) = (client.root().await, client.find("/set").await.unwrap());
+    let (root, set) = (client.root().await, client.handle_at("/set").await.unwrap());
     client.rename((&root, "set"), (&root, "moved")).await.unwrap();
     let list: SnapshotList = cluster.ask_snapshot(SnapshotQuery::List(None)).await.unwrap();
     let listed: Vec<_> =
@@ -121,7 +125,7 @@ async fn a_snapshot_leaves_out_the_snapshots_of_subfolders_but_no_real_entry() {
     let (cluster, client) = start().await;
     client.put("/set/sub/.snapshot", b"mine").await.unwrap();
     cluster.snapshot(taking("/", "all")).await.unwrap();
-    assert_eq!(client.find("/.snapshot/all/set/.snapshot").await, Err(Status::NoEnt));
+    assert_eq!(client.handle_at("/.snapshot/all/set/.snapshot").await, Err(Status::NoEnt));
     assert_eq!(client.get("/.snapshot/all/set/sub/.snapshot").await.unwrap(), b"mine");
     for (query, reason) in [
         (taking("/set/sub", "v1"), "it has an entry named .snapshot"),
@@ -154,7 +158,7 @@ async fn a_clone_is_written_without_touching_its_snapshot_and_must_fit_its_quota
 #[tokio::test(start_paused = true)]
 async fn writers_inside_are_recalled_before_they_are_fenced_and_others_notice_nothing() {
     let (cluster, inside) = start().await;
-    let (outside, set) = (Client::mount("outside").await, inside.find("/set").await.unwrap());
+    let (outside, set) = (Client::mount("outside").await, inside.handle_at("/set").await.unwrap());
     let (file, other) =
         (inside.open(&set, creating("open", BOTH)).await.unwrap(), outside.create("other").await);
     let (layout, other_layout) =
@@ -175,7 +179,7 @@ async fn writers_inside_are_recalled_before_they_are_fenced_and_others_notice_no
 #[tokio::test(start_paused = true)]
 async fn a_tree_that_cannot_be_sealed_gets_no_snapshot_and_goes_on() {
     let (cluster, client) = start().await;
-    let file = client.open(&client.find("/set").await.unwrap(), creating("open", BOTH)).await.unwrap();
+    let file = client.open(&client.handle_at("/set").await.unwrap(), creating("open", BOTH)).await.unwrap();
     client.write(&file, 0, b"data").await.unwrap();
     cluster.data.hold_intents(true);
     let began = Instant::now();
@@ -184,7 +188,7 @@ async fn a_tree_that_cannot_be_sealed_gets_no_snapshot_and_goes_on() {
     cluster.data.hold_intents(false);
     sleep(2 * SECOND).await;
     client.write(&file, 0, b"more").await.unwrap();
-    assert_eq!(client.find("/set/.snapshot/v2").await, Err(Status::NoEnt));
+    assert_eq!(client.handle_at("/set/.snapshot/v2").await, Err(Status::NoEnt));
 }
 
 #[tokio::test(start_paused = true)]
@@ -198,7 +202,7 @@ async fn a_command_that_goes_away_at_any_point_leaves_nothing() {
     for tries in 1.. {
         let _ = timeout(tries * SECOND / 25, cluster.snapshot(taking("/set", "v1"))).await;
         assert_eq!(cluster.fsck().await, Vec::<String>::new());
-        if let Ok(top) = client.find("/set/.snapshot/v1").await {
+        if let Ok(top) = client.handle_at("/set/.snapshot/v1").await {
             assert!(client.names(&top).await.len() == 12 && tries > 2);
             break;
         }
@@ -219,7 +223,7 @@ async fn a_snapshot_hides_a_deeper_export_that_has_other_terms() {
         cluster.config.exports = vec![export("/"), Export { squash, ..export("/set/sub") }];
         cluster.restart().await;
         client.remount().await;
-        assert_eq!(client.find("/set/.snapshot/v1/sub").await.map(drop), wanted);
-        client.find("/set/.snapshot/v1/f").await.unwrap();
+        assert_eq!(client.handle_at("/set/.snapshot/v1/sub").await.map(drop), wanted);
+        client.handle_at("/set/.snapshot/v1/f").await.unwrap();
     }
 }

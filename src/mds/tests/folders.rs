@@ -67,7 +67,7 @@ impl World {
 
     async fn observe(&self, path: &str) -> Picture {
         let (mut found, mut ahead) =
-            (BTreeMap::new(), vec![(String::new(), self.client.find(path).await.unwrap())]);
+            (BTreeMap::new(), vec![(String::new(), self.client.handle_at(path).await.unwrap())]);
         while let Some((path, handle)) = ahead.pop() {
             let stat = self.client.stat(&handle).await.unwrap();
             let xattr = self.client.at(&handle, GetXattrArgs(bytes("x"))).await.ok().map(|it| it.0.to_vec());
@@ -234,7 +234,7 @@ impl World {
     async fn remove_tree(&self, top: &str) {
         for path in self.observe(top).await.keys().rev().map(|path| format!("{top}{path}")) {
             let (folder, name) = path.rsplit_once('/').unwrap();
-            self.client.remove(&self.client.find(folder).await.unwrap(), name).await.unwrap();
+            self.client.remove(&self.client.handle_at(folder).await.unwrap(), name).await.unwrap();
         }
     }
 }
