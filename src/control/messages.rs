@@ -44,6 +44,8 @@ macro_rules! procedures {
             const PROCEDURE: Procedure = Procedure::$request;
             type Reply = $reply;
         })+
+        #[cfg(test)]
+        pub const FUZZ_TESTS: &[fn()] = &[$(crate::fuzz::xdr::<$request>, crate::fuzz::xdr::<$reply>),+];
     };
 }
 

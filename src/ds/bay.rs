@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, anyhow, bail};
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 use tokio::sync::Notify;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::disk::{Disk, LocalDisk};
 use super::drive::{self, Drive, Loaded, Setting};
@@ -31,11 +32,14 @@ pub struct Bay<D: Disk> {
     drive: Option<Arc<Drive<D>>>,
     /// Of a drive that hung. It takes over at the next join.
     successor: Arc<Mutex<Option<Arc<Drive<D>>>>>,
+    /// Ends the drive's own tasks with the bay, which frees the folder.
+    running: DropGuard,
 }
 
-/// Locks and reads the folders, and changes nothing in them.
+/// Locks and reads the folders, and changes nothing in them. The node will have `drive_count` in all.
 pub async fn open_all(
     paths: &[PathBuf],
+    drive_count: usize,
     changed: &Arc<Notify>,
     metrics: &Metrics,
 ) -> anyhow::Result<Vec<Bay<LocalDisk>>> {
@@ -49,7 +53,7 @@ pub async fn open_all(
     }
     // Over half is left for connections, and for a metadata server in the same process. A large object
     // has two files, and packs of checksums take a few more.
-    let descriptors_max = (descriptor_limit() / 5 / paths.len().max(1))
+    let descriptors_max = (descriptor_limit() / 5 / drive_count.max(1))
         .clamp(DESCRIPTORS_PER_DRIVE_MIN, DESCRIPTORS_PER_DRIVE_MAX);
     try_join_all(paths.iter().zip(disks).map(|(path, disk)| async move {
         let path = path.to_string_lossy().into_owned();
@@ -81,7 +85,16 @@ impl<D: Disk> Bay<D> {
         setting: Setting,
     ) -> anyhow::Result<Self> {
         let loaded = Loaded::read(disk.clone()).await.with_context(|| format!("drive {:?}", setting.path))?;
-        Ok(Self { disk, filesystem, journal_bytes, setting, loaded, drive: None, successor: Arc::default() })
+        Ok(Self {
+            disk,
+            filesystem,
+            journal_bytes,
+            setting,
+            loaded,
+            drive: None,
+            successor: Arc::default(),
+            running: CancellationToken::new().drop_guard(),
+        })
     }
 
     pub fn path(&self) -> &str {
@@ -112,7 +125,7 @@ impl<D: Disk> Bay<D> {
             let mut drive = Arc::new(loaded.recover(self.setting.clone()).await);
             self.drive = Some(drive.clone());
             let (successor, changed) = (self.successor.clone(), self.setting.changed.clone());
-            workers.spawn(async move {
+            let run = async move {
                 drive.run().await;
                 while let Some(revived) = drive.revive().await {
                     drive = Arc::new(revived);
@@ -122,12 +135,21 @@ impl<D: Disk> Bay<D> {
                     }
                     drive.run().await;
                 }
-            });
+            };
+            let ended = self.running.token().clone();
+            workers.spawn(async move { _ = ended.run_until_cancelled(run).await });
         }
         if let Some(successor) = self.successor.lock().take() {
             tracing::info!("drive {:?} answers again", self.setting.path);
             self.drive = Some(successor);
         }
+    }
+
+    pub async fn stop(&self) -> anyhow::Result<()> {
+        // A drive that failed earlier has said so then.
+        let Some(drive) = self.drive().filter(|drive| drive.failure().is_none()) else { return Ok(()) };
+        let stopped = drive.stop().await;
+        stopped.map_err(|_| anyhow!("drive {:?}: {}", self.path(), drive.failure().unwrap_or_default()))
     }
 
     /// Whether a drive that hung could serve again, if the node joined anew.

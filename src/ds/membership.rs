@@ -10,7 +10,7 @@ use anyhow::anyhow;
 use futures_util::future::{join_all, try_join_all};
 use ipnet::IpNet;
 use tokio::net::lookup_host;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::bay::Bay;
@@ -18,6 +18,7 @@ use super::chain::Hops;
 use super::disk::Disk;
 use super::engine::Workers;
 use super::orders::Orders;
+use super::refit::Refit;
 use super::remote::Gateway;
 use super::session::{Floor, LeaseKeeper, Session};
 use crate::control::{
@@ -48,6 +49,10 @@ pub struct Membership<D: Disk> {
     pub lease: Arc<LeaseKeeper<D>>,
     /// The handler of the latest link.
     pub orders: Arc<Orders<D>>,
+    pub has_joined: bool,
+    pub refits: mpsc::Receiver<Refit<D>>,
+    /// Set until a join has settled whether a refit stays.
+    pub trial: Option<Refit<D>>,
 }
 
 /// How an attempt to join ended.
@@ -60,10 +65,15 @@ enum Ending {
     Refused(String),
 }
 
+/// Why a link that had joined is of no more use.
+enum Parting<D: Disk> {
+    Lost(String),
+    Refit(Refit<D>),
+}
+
 impl<D: Disk> Membership<D> {
     /// Returns only if the first join is refused, or a drive cannot be formatted.
     pub async fn run(&mut self, workers: &Workers) -> anyhow::Result<Infallible> {
-        let mut has_joined = false;
         let mut pause = REDIAL_PAUSE_MIN;
         let mut last_complaints = HashMap::new();
         loop {
@@ -71,11 +81,11 @@ impl<D: Disk> Membership<D> {
                 let complaint = match self.attempt(&target, workers).await? {
                     Ending::Left(reason) => {
                         tracing::warn!("lost the metadata server at {target:?}: {reason}; holding requests");
-                        (has_joined, pause) = (true, REDIAL_PAUSE_MIN);
+                        pause = REDIAL_PAUSE_MIN;
                         last_complaints.clear();
                         continue;
                     }
-                    Ending::Refused(reason) if !has_joined => {
+                    Ending::Refused(reason) if !self.has_joined => {
                         return Err(anyhow!("cannot join {target:?}: {reason}"));
                     }
                     Ending::Refused(reason) | Ending::Unreachable(reason) => reason,
@@ -84,6 +94,11 @@ impl<D: Disk> Membership<D> {
                     tracing::warn!("cannot join {target:?} yet: {complaint}; trying on");
                     last_complaints.insert(target, complaint);
                 }
+            }
+            if let Ok(refit) = self.refits.try_recv() {
+                refit.refuse(anyhow!(
+                    "the data server's settings can change only while it has joined a metadata server"
+                ));
             }
             sleep(pause).await;
             pause = (pause * 2).min(REDIAL_PAUSE_MAX);
@@ -101,7 +116,16 @@ impl<D: Disk> Membership<D> {
             ending = loop {
                 let joined = self.join(address, workers).await;
                 self.leave().await;
-                if let Some(ending) = joined? {
+                let objection = match &joined {
+                    Ok(None) => continue,
+                    Ok(Some(
+                        Ending::Left(reason) | Ending::Unreachable(reason) | Ending::Refused(reason),
+                    )) => reason.clone(),
+                    Err(error) => format!("{error:#}"),
+                };
+                if !self.end_trial(Some(&objection), workers)
+                    && let Some(ending) = joined?
+                {
                     break ending;
                 }
             };
@@ -118,7 +142,7 @@ impl<D: Disk> Membership<D> {
         self.orders.finish().await;
     }
 
-    /// The whole life of one link. `None` if drives were formatted, and the next link will be accepted.
+    /// The whole life of one link. `None` if the node has changed, and the next link is to follow at once.
     async fn join(&mut self, address: SocketAddr, workers: &Workers) -> anyhow::Result<Option<Ending>> {
         self.orders = Arc::default();
         let link = match Link::connect(address, &self.secret, self.orders.clone()).await {
@@ -165,10 +189,20 @@ impl<D: Disk> Membership<D> {
                 self.orders.begin(session.clone());
                 self.hops.note_joined(session.link.clone());
                 tracing::info!("joined the metadata server at {address}");
-                tokio::select! {
+                self.has_joined = true;
+                self.end_trial(None, workers);
+                let parting = tokio::select! {
                     biased;
-                    reason = self.keep_lease(session.clone(), &ids) => Ending::Left(reason),
+                    parting = self.keep_lease(session.clone(), &ids) => parting,
                     never = session.reads.report(&session.link) => match never {},
+                };
+                match parting {
+                    Parting::Lost(reason) => Ending::Left(reason),
+                    Parting::Refit(refit) => {
+                        self.lease.revoke();
+                        self.begin_trial(refit).await;
+                        return Ok(None);
+                    }
                 }
             }
             Ok(_) => Ending::Refused("the answer does not fit this node's drives".into()),
@@ -185,11 +219,10 @@ impl<D: Disk> Membership<D> {
         ids.len() == self.bays.len() && self.bays.iter().all(belongs)
     }
 
-    /// Returns why the link is of no more use.
-    async fn keep_lease(&self, session: Arc<Session<D>>, ids: &[DriveId]) -> String {
+    async fn keep_lease(&mut self, session: Arc<Session<D>>, ids: &[DriveId]) -> Parting<D> {
         loop {
             if self.bays.iter().any(Bay::has_revived) {
-                return "this node joins anew, with a drive that answers again".into();
+                return Parting::Lost("this node joins anew, with a drive that answers again".into());
             }
             let drives = self.bays.iter().zip(ids).filter_map(|(bay, &id)| bay.report(id)).collect();
             // The metadata server counts from later than this, so the lease ends here first.
@@ -203,13 +236,14 @@ impl<D: Disk> Membership<D> {
                     self.lease.revoke();
                     WITHHELD_PAUSE
                 }
-                Err(reason) => return reason,
+                Err(reason) => return Parting::Lost(reason),
             };
             tokio::select! {
                 biased;
                 () = sleep_until(sent_at + pause) => {}
                 () = self.changed.notified() => {}
-                () = session.link.connection().closed() => return "the link was closed".into(),
+                () = session.link.connection().closed() => return Parting::Lost("the link was closed".into()),
+                Some(refit) = self.refits.recv() => return Parting::Refit(refit),
             }
         }
     }

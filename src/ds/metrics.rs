@@ -8,6 +8,13 @@ use crate::control::DriveCondition;
 use crate::control::metrics::{IoBytes, io_bytes};
 use crate::xdr::nfs3::Status;
 
+const CONDITIONS: [(DriveCondition, &str); 3] = [
+    (DriveCondition::Healthy, "healthy"),
+    (DriveCondition::Full, "full"),
+    (DriveCondition::Failed, "failed"),
+];
+
+#[derive(Clone)]
 pub struct Metrics {
     pub io_bytes: IoBytes,
     pub reads: Calls,
@@ -24,6 +31,7 @@ pub struct Metrics {
 }
 
 /// One procedure's calls. The counter of successes is looked up once.
+#[derive(Clone)]
 pub struct Calls {
     procedure: &'static str,
     all: IntCounterVec,
@@ -122,14 +130,19 @@ impl Metrics {
         self.engine.with_label_values(&[name]).set(1);
     }
 
+    /// So that a drive that the node no longer has sets off no alert.
+    pub fn forget_drive(&self, path: &str) {
+        for kind in ["total", "free"] {
+            let _ = self.drive_bytes.remove_label_values(&[path, kind]);
+        }
+        for (_, condition) in CONDITIONS {
+            let _ = self.drive_condition.remove_label_values(&[path, condition]);
+        }
+    }
+
     pub fn for_drive(&self, path: &str) -> DriveMetrics {
         let syncs = |kind| self.syncs.with_label_values(&[path, kind]);
         let bytes = |kind| self.drive_bytes.with_label_values(&[path, kind]);
-        let conditions = [
-            (DriveCondition::Healthy, "healthy"),
-            (DriveCondition::Full, "full"),
-            (DriveCondition::Failed, "failed"),
-        ];
         DriveMetrics {
             journal_syncs: syncs("journal"),
             object_syncs: syncs("object"),
@@ -138,7 +151,7 @@ impl Metrics {
             checksum_failures: self.checksum_failures.with_label_values(&[path]),
             total_bytes: bytes("total"),
             free_bytes: bytes("free"),
-            conditions: conditions
+            conditions: CONDITIONS
                 .map(|(condition, name)| (condition, self.drive_condition.with_label_values(&[path, name]))),
         }
     }

@@ -16,6 +16,7 @@ mod membership;
 mod metrics;
 mod orders;
 mod reads;
+mod refit;
 mod remote;
 mod server;
 mod service;

@@ -1,13 +1,17 @@
 //! Starts and stops the parts of a data server.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use prometheus::Registry;
-use tokio::sync::Notify;
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::bay::{self, Bay};
@@ -16,18 +20,26 @@ use super::disk::{Disk, LocalDisk};
 use super::engine::Workers;
 use super::membership::Membership;
 use super::metrics::Metrics;
+use super::refit::Refit;
 use super::remote::Gateway;
 use super::service::{Nfs3Service, TRANSFER_BYTES_MAX};
 use super::session::LeaseKeeper;
 use crate::config::{Config, DsConfig};
-use crate::control::Advertised;
+use crate::control::{Advertised, Leave};
 use crate::remote::Buckets;
 use crate::rpc::net::Listener;
+use crate::task;
 
 /// A transfer with its RPC header and arguments.
 const RECORD_BYTES_MAX: usize = TRANSFER_BYTES_MAX + 4096;
+const LEAVE_PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct DataServer<D: Disk = LocalDisk> {
+    name: String,
+    runtimes: Vec<Handle>,
+    metrics: Metrics,
+    changed: Arc<Notify>,
+    refits: mpsc::Sender<Refit<D>>,
     lease: Arc<LeaseKeeper<D>>,
     /// Taken by `run`, so that the port and the drives are free once that returns.
     parts: Mutex<Option<Parts<D>>>,
@@ -50,7 +62,7 @@ impl DataServer {
     ) -> anyhow::Result<Arc<Self>> {
         let metrics = Metrics::new(registry)?;
         let changed = Arc::new(Notify::new());
-        let bays = bay::open_all(&ds.drives, &changed, &metrics).await?;
+        let bays = bay::open_all(&ds.drives, ds.drives.len(), &changed, &metrics).await?;
         let gateway = Gateway::new(Buckets::from_environment(), registry)?;
         Ok(Self::assemble(
             config,
@@ -61,6 +73,34 @@ impl DataServer {
             Workers::start(ds.engine)?,
             metrics,
         ))
+    }
+
+    /// Goes from `old` to the drives, tier, failure domain and local clients of `new`, or changes nothing.
+    pub async fn refit(&self, old: &DsConfig, new: &DsConfig) -> anyhow::Result<()> {
+        let only_in = |a: &DsConfig, b: &DsConfig| -> Vec<_> {
+            a.drives.iter().filter(|path| !b.drives.contains(path)).cloned().collect()
+        };
+        let (added, dropped) = (only_in(new, old), only_in(old, new));
+        let terms =
+            |ds: &DsConfig| (failure_domain(&self.name, ds), ds.tier.clone(), ds.local_clients.clone());
+        if added.is_empty() && dropped.is_empty() && terms(old) == terms(new) {
+            return Ok(());
+        }
+        let shown = |path: &PathBuf| path.to_string_lossy().into_owned();
+        let attempt = async {
+            let bays = bay::open_all(&added, new.drives.len(), &self.changed, &self.metrics).await?;
+            let ((failure_domain, tier, local_clients), (verdict, answer)) = (terms(new), oneshot::channel());
+            let paths = new.drives.iter().map(shown).collect();
+            // If it is not taken, it is dropped with its verdict.
+            let _ =
+                self.refits.send(Refit { failure_domain, tier, local_clients, paths, bays, verdict }).await;
+            answer.await.context("the data server has stopped")?
+        };
+        let outcome = attempt.await;
+        for path in if outcome.is_ok() { &dropped } else { &added } {
+            self.metrics.forget_drive(&shown(path));
+        }
+        outcome
     }
 }
 
@@ -78,9 +118,10 @@ impl<D: Disk> DataServer<D> {
         metrics.show_engine(workers.engine_name());
         let lease = Arc::new(LeaseKeeper::default());
         let hops = Arc::new(Hops::new(&config.name, config.secret.clone(), RECORD_BYTES_MAX));
+        let (refits, refit_queue) = mpsc::channel(1);
         let membership = Membership {
             name: config.name.clone(),
-            failure_domain: ds.failure_domain.clone().unwrap_or_else(|| config.name.clone()),
+            failure_domain: failure_domain(&config.name, ds),
             tier: ds.tier.clone(),
             local_clients: ds.local_clients.clone(),
             hops: hops.clone(),
@@ -93,12 +134,23 @@ impl<D: Disk> DataServer<D> {
             ),
             targets: ds.join.clone(),
             bays,
-            changed,
+            changed: changed.clone(),
             lease: lease.clone(),
             orders: Arc::default(),
+            refits: refit_queue,
+            trial: None,
+            has_joined: false,
         };
-        let service = Arc::new(Nfs3Service::new(lease.clone(), hops, metrics));
-        Arc::new(Self { lease, parts: Mutex::new(Some(Parts { listener, workers, service, membership })) })
+        let service = Arc::new(Nfs3Service::new(lease.clone(), hops, metrics.clone()));
+        Arc::new(Self {
+            name: config.name.clone(),
+            runtimes: workers.runtimes(),
+            metrics,
+            changed,
+            refits,
+            lease,
+            parts: Mutex::new(Some(Parts { listener, workers, service, membership })),
+        })
     }
 
     /// Whether the server has joined and holds a lease.
@@ -106,23 +158,44 @@ impl<D: Disk> DataServer<D> {
         self.lease.current().is_some()
     }
 
+    /// Returns once each worker has got to a new task, and so past those that were ready before.
+    pub async fn roll_call(&self) {
+        join_all(self.runtimes.iter().map(|runtime| task::spawn_on(runtime, async {}))).await;
+    }
+
+    /// Once the clients' connections have been told to close.
+    async fn give_up_lease(&self) {
+        let Some(session) = self.lease.current() else { return };
+        self.lease.revoke();
+        self.roll_call().await;
+        // Without this the lease runs out by itself.
+        let _ = session.link.call(&Leave(())).await;
+    }
+
     /// Serves until `stop`, then syncs the drives. Fails if the first join is refused.
     pub async fn run(self: Arc<Self>, stop: CancellationToken) -> anyhow::Result<()> {
         let parts = self.parts.lock().take().context("the data server has run before")?;
         let Parts { listener, workers, service, mut membership } = parts;
         tracing::info!("data server on {}, with the {} engine", listener.local_addr(), workers.engine_name());
+        let serve = async {
+            stop.run_until_cancelled(accept(listener, &workers, service)).await;
+            let _ = timeout(LEAVE_PATIENCE, self.give_up_lease()).await;
+        };
         let served = tokio::select! {
-        biased;
-                   () = stop.cancelled() => Ok(()),
-                   () = accept(listener, &workers, service) => Ok(()),
-                   Err(error) = membership.run(&workers) => Err(error),
-               };
+            biased;
+            () = serve => Ok(()),
+            Err(error) = membership.run(&workers) => Err(error),
+        };
         membership.leave().await;
         membership.hops.close();
-        let stopped = join_all(membership.bays.iter().map(stop_drive)).await;
+        let stopped = join_all(membership.bays.iter().map(Bay::stop)).await;
         workers.stop().await?;
         served.and(stopped.into_iter().collect())
     }
+}
+
+fn failure_domain(name: &str, ds: &DsConfig) -> String {
+    ds.failure_domain.as_deref().unwrap_or(name).to_owned()
 }
 
 fn advertised(configured: Option<SocketAddr>, listening: SocketAddr, has_metadata: bool) -> Advertised {
@@ -156,13 +229,6 @@ async fn accept<D: Disk>(listener: Listener, workers: &Workers, service: Arc<Nfs
             }
         });
     }
-}
-
-async fn stop_drive<D: Disk>(bay: &Bay<D>) -> anyhow::Result<()> {
-    // A drive that failed earlier has said so then.
-    let Some(drive) = bay.drive().filter(|drive| drive.failure().is_none()) else { return Ok(()) };
-    let stopped = drive.stop().await;
-    stopped.map_err(|_| anyhow!("drive {:?}: {}", bay.path(), drive.failure().unwrap_or_default()))
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use tokio::io::{AsyncWriteExt, duplex};
 use super::{damaged, rounds, xdr};
 use crate::chance::{pick, random};
 use crate::config::Config;
-use crate::control::handshake;
+use crate::control::{FUZZ_TESTS, handshake};
 use crate::layout::{ClusterId, DataHandle, HandleKey, Secret};
 use crate::xdr::nfs3::{CommitArgs, CommitOk, ReadArgs, ReadOk, Reply, WriteArgs, WriteOk};
 use crate::xdr::rpc::{AuthSys, Credential, Envelope, ReplyHeader, Target};
@@ -15,6 +15,11 @@ use crate::xdr::{Decoder, Encoder, List, Opaque};
 
 fn secret() -> Secret {
     Secret::from_text(&[b's'; Secret::BYTES_MIN]).unwrap()
+}
+
+#[test]
+fn control_messages() {
+    rounds(10, |_| FUZZ_TESTS.iter().for_each(|test| test()));
 }
 
 #[test]

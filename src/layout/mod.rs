@@ -17,5 +17,5 @@ pub use placement::{Candidate, place, scatter};
 pub use policy::{
     CHOICES_MAX, FileFacts, Filter, Patterns, RULES_MAX, Rule, Ruling, Settings, Subject, split_tags,
 };
-pub use secret::Secret;
+pub use secret::{Secret, SecretChange};
 pub use tier::{COPIES_MAX, Destination, Placement, Tier};

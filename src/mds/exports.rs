@@ -93,6 +93,7 @@ impl<'a> Place<'a> {
     }
 }
 
+#[derive(PartialEq, Eq)]
 pub struct Exports {
     exports: Vec<(ExportId, Export)>,
     key: [u8; 32],

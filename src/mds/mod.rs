@@ -24,6 +24,7 @@ mod ops;
 mod policy;
 mod queries;
 mod quota;
+mod reload;
 #[cfg(test)]
 pub mod simulated;
 mod snapshot;
@@ -39,7 +40,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Context;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use prometheus::Registry;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
@@ -79,7 +80,8 @@ pub struct MetadataServer {
     progress: watch::Sender<()>,
     callbacks: Mutex<Option<mpsc::UnboundedReceiver<Callback>>>,
     volume: Volume,
-    exports: Exports,
+    /// A call keeps those that it began with.
+    exports: RwLock<Arc<Exports>>,
     groups: Groups,
     healing: Healing,
     lease_seconds: u32,
@@ -87,6 +89,7 @@ pub struct MetadataServer {
     proxy: Proxy,
     metrics: Metrics,
     ready: AtomicBool,
+    is_closing: AtomicBool,
 }
 
 impl MetadataServer {
@@ -145,7 +148,7 @@ impl MetadataServer {
             commits,
             progress,
             callbacks: Mutex::new(Some(callbacks)),
-            exports: Exports::new(&config.exports, volume.handle_key),
+            exports: RwLock::new(Exports::new(&config.exports, volume.handle_key).into()),
             groups: Groups::of_this_machine(),
             healing: config.healing,
             lease_seconds,
@@ -153,6 +156,7 @@ impl MetadataServer {
             proxy: Proxy::new(registry),
             metrics: Metrics::new(registry)?,
             ready: AtomicBool::new(false),
+            is_closing: AtomicBool::new(false),
             volume,
         }))
     }
@@ -167,9 +171,17 @@ impl MetadataServer {
         let callbacks = self.callbacks.lock().take().context("the metadata server has run before")?;
         let limits = Limits::new(RECORD_BYTES_MAX as usize, BUFFER_BUDGET_BYTES);
         self.ready.store(true, Ordering::Relaxed);
+        let closed = CancellationToken::new();
+        let close = async {
+            stop.cancelled().await;
+            self.wind_down().await;
+            closed.cancel();
+        };
+        let serve =
+            async { tokio::join!(biased; close, rpc::serve(listener, self.clone(), limits, closed.clone())) };
         let failure = tokio::select! {
         biased;
-                    () = rpc::serve(listener, self.clone(), limits, stop) => None,
+                    _ = serve => None,
                     () = self.keep_up() => None,
                     () = self.make_private_copies() => None,
         () = self.run_mover() => None,

@@ -101,8 +101,12 @@ impl Process {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
+    pub fn log(&self) -> String {
+        self.output("stderr")
+    }
+
     pub fn has_logged(&self, words: &str) -> bool {
-        self.output("stderr").contains(words)
+        self.log().contains(words)
     }
 
     pub fn stop_with(self, signal: Signal) {

@@ -7,4 +7,7 @@ mod commands;
 mod database;
 mod harness;
 mod malformed;
+mod names;
+mod reload;
+mod setup;
 mod startup;

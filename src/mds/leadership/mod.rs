@@ -12,11 +12,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::{BoxFuture, FutureExt};
 use parking_lot::Mutex;
 use prometheus::core::{Collector, Desc};
 use prometheus::proto::MetricFamily;
 use prometheus::{IntGauge, Registry};
-use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
@@ -31,14 +31,17 @@ const STOP_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Leadership {
     name: String,
-    config: MdsConfig,
+    listen: SocketAddr,
+    cache_bytes: u64,
+    /// Locked while a term begins, so that a reload either comes before it or finds it.
+    config: tokio::sync::Mutex<MdsConfig>,
     secret: Secret,
     shared: Option<SharedStore>,
     term: Mutex<Option<Active>>,
 }
 
 impl Leadership {
-    /// Adds the role to `tasks`. An embedded store is open when this returns, and is served on `listener`.
+    /// The role, and what runs it. An embedded store is open when this returns, and is served on `listener`.
     /// With a shared one there is no listener: the port is opened with each term.
     pub async fn start(
         node: &Config,
@@ -46,25 +49,65 @@ impl Leadership {
         listener: Option<Listener>,
         registry: &Registry,
         stop: CancellationToken,
-        tasks: &mut JoinSet<anyhow::Result<()>>,
-    ) -> anyhow::Result<Arc<Self>> {
+    ) -> anyhow::Result<(Arc<Self>, BoxFuture<'static, anyhow::Result<()>>)> {
         let shared = match &config.store {
             StoreLocation::Postgres(url) => Some(SharedStore::new(url, member(node, config))?),
             StoreLocation::Folder(_) => None,
         };
-        let (name, secret) = (node.name.clone(), node.secret.clone());
-        let role = Arc::new(Self { name, config: config.clone(), secret, shared, term: Mutex::default() });
+        let role = Arc::new(Self {
+            name: node.name.clone(),
+            listen: config.listen,
+            cache_bytes: config.cache_bytes,
+            config: config.clone().into(),
+            secret: node.secret.clone(),
+            shared,
+            term: Mutex::default(),
+        });
         let is_active =
             IntGauge::new("fanfs_mds_active", "1 while this metadata server is the one that serves")?;
         registry.register(Box::new(TermMetrics { role: role.clone(), is_active }))?;
 
-        if let (StoreLocation::Folder(folder), Some(listener)) = (&config.store, listener) {
+        let running = if let (StoreLocation::Folder(folder), Some(listener)) = (&config.store, listener) {
             let first = role.begin_alone(folder, &stop).await?;
-            tasks.spawn(role.clone().rule(folder.clone(), first, listener, stop));
+            role.clone().rule(folder.clone(), first, listener, stop).boxed()
         } else {
-            tasks.spawn(role.clone().share(stop));
+            role.clone().share(stop).boxed()
+        };
+        Ok((role, running))
+    }
+
+    /// Takes the exports, policies and buckets of `new`, for this term if there is one and for all later ones.
+    pub async fn reconfigure(&self, new: Option<&MdsConfig>, has_new_secret: bool) {
+        let mut config = self.config.lock().await;
+        if let Some(MdsConfig { exports, policies, buckets, .. }) = new.cloned() {
+            *config = MdsConfig { exports, policies, buckets, ..config.clone() };
         }
-        Ok(role)
+        if let Some(shared) = &self.shared {
+            shared.announce(digest(&config.policies), digest(&config.exports));
+        }
+        let Some(Active { server, threads, .. }) = self.term.lock().clone() else { return };
+        let config = config.clone();
+        let apply = threads.spawn(async move {
+            if has_new_secret {
+                server.renew_layouts();
+            }
+            server.reconfigure(&config).await
+        });
+        // If the term has ended instead, the next begins with them.
+        if let Ok(Err(error)) = apply.await {
+            warn!("the metadata store did not take all of the new settings: {error}");
+        }
+    }
+
+    /// Returns once the term's threads have run a transaction, or there is no term to serve.
+    pub async fn roll_call(&self) {
+        let Some(Active { server, threads, .. }) = self.active() else { return };
+        let tenure = server.commits.tenure().clone();
+        tokio::select! {
+            _ = threads.spawn(async move { drop(server.lock()) }) => {}
+            // They wait for the database then.
+            () = tenure.lapsed() => {}
+        }
     }
 
     pub fn is_ready(&self) -> bool {
@@ -86,8 +129,9 @@ impl Leadership {
         open: impl FnOnce(&Registry) -> Result<Store, StoreError> + Send + 'static,
         stop: &CancellationToken,
     ) -> anyhow::Result<Active> {
+        let config = self.config.lock().await;
         let active =
-            threads.begin_term(open, self.config.clone(), self.secret.clone(), stop.child_token()).await?;
+            threads.begin_term(open, config.clone(), self.secret.clone(), stop.child_token()).await?;
         Ok(self.term.lock().insert(active).clone())
     }
 
@@ -101,7 +145,7 @@ impl Leadership {
         folder: &Path,
         stop: &CancellationToken,
     ) -> anyhow::Result<(Threads, Active)> {
-        let (threads, folder, cache_bytes) = (Threads::start()?, folder.to_owned(), self.config.cache_bytes);
+        let (threads, folder, cache_bytes) = (Threads::start()?, folder.to_owned(), self.cache_bytes);
         let active =
             self.begin(&threads, move |registry| Store::open(&folder, cache_bytes, registry), stop).await?;
         Ok((threads, active))
@@ -120,7 +164,7 @@ impl Leadership {
             if outcome.is_err() || stop.is_cancelled() {
                 return outcome;
             }
-            listener = Listener::bind(self.config.listen).await?;
+            listener = Listener::bind(self.listen).await?;
             (threads, active) = self.begin_alone(&folder, &stop).await?;
         }
     }
@@ -148,8 +192,8 @@ impl Leadership {
     async fn lead(&self, lease: Lease, stop: &CancellationToken) -> anyhow::Result<()> {
         let threads = Threads::start()?;
         let term = async {
-            let listener = Listener::bind_floating(self.config.listen).await?;
-            let active = self.begin(&threads, lease.opener(self.config.cache_bytes), stop).await?;
+            let listener = Listener::bind_floating(self.listen).await?;
+            let active = self.begin(&threads, lease.opener(self.cache_bytes), stop).await?;
             serve(active, listener).await
         };
         let outcome = tokio::select! {
@@ -171,13 +215,16 @@ async fn serve(active: Active, listener: Listener) -> anyhow::Result<()> {
     active.threads.spawn(active.server.run(listener, active.end)).await?
 }
 
+fn digest(settings: &impl std::fmt::Debug) -> String {
+    blake3::hash(format!("{settings:?}").as_bytes()).to_hex()[..16].to_owned()
+}
+
 fn member(node: &Config, config: &MdsConfig) -> Member {
-    let digest = |settings: String| blake3::hash(settings.as_bytes()).to_hex()[..16].to_owned();
     Member {
         name: node.name.clone(),
         admin: reachable(node.admin),
-        policies: digest(format!("{:?}", config.policies)),
-        exports: digest(format!("{:?}", config.exports)),
+        policies: digest(&config.policies),
+        exports: digest(&config.exports),
     }
 }
 

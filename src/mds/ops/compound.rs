@@ -5,7 +5,7 @@ use bytes::Bytes;
 use crate::layout::FileId;
 use crate::mds::MetadataServer;
 use crate::mds::core::{Core, Patience};
-use crate::mds::exports::Place;
+use crate::mds::exports::{Exports, Place};
 use crate::mds::groups::Membership;
 use crate::mds::namespace::Caller;
 use crate::mds::state::Turn;
@@ -42,6 +42,7 @@ pub enum Standing {
 
 pub struct Compound<'a> {
     pub server: &'a MetadataServer,
+    pub exports: &'a Exports,
     pub call: &'a Call,
     pub header: CompoundArgs,
     pub input: Decoder,
@@ -65,7 +66,11 @@ pub struct Compound<'a> {
 }
 
 impl<'a> Compound<'a> {
-    pub async fn serve(server: &'a MetadataServer, call: &'a Call) -> Result<Encoder, Rejection> {
+    pub async fn serve(
+        server: &'a MetadataServer,
+        exports: &'a Exports,
+        call: &'a Call,
+    ) -> Result<Encoder, Rejection> {
         let mut input = call.arguments.clone();
         let (header, mut reply): (CompoundArgs, _) =
             (input.get()?, Encoder::with_capacity(USUAL_REPLY_BYTES));
@@ -73,6 +78,7 @@ impl<'a> Compound<'a> {
         let count_word = reply.put(&header.tag).blank_word();
         let mut compound = Self {
             server,
+            exports,
             call,
             header,
             input,
@@ -175,7 +181,7 @@ impl<'a> Compound<'a> {
             (ExchangeId | CreateSession | DestroySession | BindConnToSession | DestroyClientId, _) => {
                 match self.header.count {
                     // Linux would report NFS4ERR_PERM at this stage as an I/O error.
-                    1 => self.server.exports.admit(self.call.connection.peer()).map_err(|_| Status::Access),
+                    1 => self.exports.admit(self.call.connection.peer()).map_err(|_| Status::Access),
                     _ => Err(Status::NotOnlyOp),
                 }
             }

@@ -133,7 +133,7 @@ impl MetadataServer {
                 Fsid => out.put(&self.volume.cluster.0),
                 LeaseTime => out.put(&self.lease_seconds),
                 ReadDirError => out.put(&Status::Ok),
-                FileHandle => out.opaque(&self.exports.signed(*place)),
+                FileHandle => out.opaque(&self.exports.read().signed(*place)),
                 Attribute::FileId | MountedOnFileId => out.put(&inode.id),
                 FilesAvail => out.put(&usage.files.available),
                 FilesFree => out.put(&usage.files.unused),

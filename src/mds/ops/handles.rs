@@ -19,7 +19,7 @@ pub fn searchable(inode: &Inode) -> Result<FolderBody, Status> {
 
 impl<'a> Compound<'a> {
     pub async fn put_fh(&mut self, PutFhArgs(handle): PutFhArgs) -> Result<(), Status> {
-        let (exports, peer) = (&self.server.exports, self.call.connection.peer());
+        let (exports, peer) = (self.exports, self.call.connection.peer());
         let place = exports.follow(peer, &handle)?;
         // A handle was only given out once its file was durable, so success depends on no commit.
         let (found, depends_on) = self.server.transact(|core| {
@@ -34,7 +34,7 @@ impl<'a> Compound<'a> {
     }
 
     pub async fn put_root_fh(&mut self, _: PutRootFhArgs) -> Result<(), Status> {
-        self.move_to(self.server.exports.root(self.call.connection.peer())?);
+        self.move_to(self.exports.root(self.call.connection.peer())?);
         Ok(())
     }
 
@@ -43,7 +43,7 @@ impl<'a> Compound<'a> {
     }
 
     pub fn get_fh(&mut self) -> Result<(), Status> {
-        let handle = self.server.exports.signed(self.place()?);
+        let handle = self.exports.signed(self.place()?);
         self.reply.opaque(&handle);
         Ok(())
     }
@@ -60,7 +60,7 @@ impl<'a> Compound<'a> {
 
     async fn child(&mut self, name: Bytes) -> Result<Place<'a>, Status> {
         let (place, name) = (self.place()?, Name::new(name));
-        let (caller, exports, peer) = (self.caller(place), &self.server.exports, self.call.connection.peer());
+        let (caller, exports, peer) = (self.caller(place), self.exports, self.call.connection.peer());
         self.run(|core| {
             let folder = core.tables.inode(place.file)?;
             searchable(&folder)?;
@@ -76,7 +76,7 @@ impl<'a> Compound<'a> {
 
     async fn parent(&mut self) -> Result<Place<'a>, Status> {
         let place = self.place()?;
-        let (caller, exports, peer) = (self.caller(place), &self.server.exports, self.call.connection.peer());
+        let (caller, exports, peer) = (self.caller(place), self.exports, self.call.connection.peer());
         self.run(|core| {
             let folder = core.tables.inode(place.file)?;
             let parent = searchable(&folder)?.parent;

@@ -97,7 +97,7 @@ impl Compound<'_> {
         if arguments.reply_bytes_max < REPLY_BYTES {
             return Err(Status::TooSmall);
         }
-        let (handle, writes) = (self.server.exports.handle(place), access.writes());
+        let (handle, writes) = (self.exports.handle(place), access.writes());
         let (grant, stateid) = self
             .run(|core| {
                 let inode = core.tables.inode(place.file)?;

@@ -51,8 +51,7 @@ struct Page<'a> {
 impl<'a> Compound<'a> {
     async fn page(&mut self, after: Cookie, limit: usize, mask: Bitmap) -> Result<Page<'a>, Status> {
         let folder = self.place()?;
-        let (caller, exports, peer) =
-            (self.caller(folder), &self.server.exports, self.call.connection.peer());
+        let (caller, exports, peer) = (self.caller(folder), self.exports, self.call.connection.peer());
         let client = self.client()?;
         let needs_current = !mask.intersection(FROM_DATA_SERVERS).is_empty();
         self.run(|core| {

@@ -22,8 +22,8 @@ impl Compound<'_> {
         let (place, client, span) = (self.place()?, self.client()?, span(kind, offset, length)?);
         let (Locker::New { open_stateid: stateid, .. } | Locker::Existing { stateid, .. }) = &mut locker;
         *stateid = self.resolve(*stateid)?;
-        let waits_on = matches!(kind, LockType::ReadWait | LockType::WriteWait)
-            .then(|| self.server.exports.handle(place));
+        let waits_on =
+            matches!(kind, LockType::ReadWait | LockType::WriteWait).then(|| self.exports.handle(place));
         let outcome = self
             .run(|core| {
                 core.tables.inode(place.file)?.file()?;

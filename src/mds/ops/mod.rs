@@ -41,7 +41,9 @@ impl Service for MetadataServer {
             Procedure::Compound => {
                 let began = Instant::now();
                 self.commits.room().await;
-                let reply = Compound::serve(&self, &call).await;
+                self.hold_if_closing().await;
+                let exports = self.exports.read().clone();
+                let reply = Compound::serve(&self, &exports, &call).await;
                 self.metrics.time_compound(began.elapsed());
                 reply
             }

@@ -95,7 +95,7 @@ impl Compound<'_> {
     pub async fn remove(&mut self, RemoveArgs(name): RemoveArgs) -> Result<RemoveOk, Status> {
         let (place, client) = (self.place()?.writable()?, self.client()?);
         let (caller, name) = (self.caller(place), Name::new(name)?);
-        let (exports, peer) = (&self.server.exports, self.call.connection.peer());
+        let (exports, peer) = (self.exports, self.call.connection.peer());
         self.run(|core| {
             exports.check_movable(&mut core.tables, peer, place.file, name.bytes())?;
             let folder = core.tables.inode(place.file)?;
@@ -115,7 +115,7 @@ impl Compound<'_> {
         }
         let (caller, old_name, new_name) =
             (self.caller(to), Name::new(arguments.old_name)?, Name::new(arguments.new_name)?);
-        let (exports, peer) = (&self.server.exports, self.call.connection.peer());
+        let (exports, peer) = (self.exports, self.call.connection.peer());
         self.run(|core| {
             exports.check_movable(&mut core.tables, peer, from.file, old_name.bytes())?;
             exports.check_movable(&mut core.tables, peer, to.file, new_name.bytes())?;

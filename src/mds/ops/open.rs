@@ -211,7 +211,7 @@ impl Opening<'_> {
         };
         let (stateid, kind) = match choice {
             Ok(kind) if core.state.can_delegate(client, file, kind.write) => {
-                let handle = self.server.exports.handle(self.place.with(file));
+                let handle = self.server.exports.read().handle(self.place.with(file));
                 (core.state.add_delegation((client, file), handle, kind, (inode.version, inode.size())), kind)
             }
             Ok(_) => match core.state.reclaimed_delegation(client, file) {

@@ -5,11 +5,12 @@
 //! into a fence. Linux (6.1 and 6.12) marks the pages of a refused WRITE dirty again, and of its flushes only
 //! fsync then tries once more. `close` would report success with the data unwritten.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::holdings::{Holding, Kind, Serial};
+use super::holdings::{Entry, Holding, Kind, Serial};
 use super::{Callback, State};
 use crate::layout::FileId;
 use crate::mds::cluster::NodeId;
@@ -181,6 +182,30 @@ impl State {
         {
             self.recall_layout(serial, now);
         }
+    }
+
+    /// `is_void` gets a layout's client, its file handle and whether it writes. Returns the files of those that do.
+    pub fn recall_layouts_if(
+        &mut self,
+        is_void: impl Fn(IpAddr, &[u8], bool) -> bool,
+        now: Instant,
+    ) -> Vec<FileId> {
+        let void = self.layouts_where(|client, _, layout| {
+            self.clients
+                .get(&client)
+                .is_some_and(|client| is_void(client.address, &layout.handle.0, layout.writes))
+        });
+        let mut written = Vec::new();
+        for serial in void {
+            let Some(Entry { file, holding: Holding::Layout(layout), .. }) = self.entries.get(&serial) else {
+                continue;
+            };
+            written.extend(layout.writes.then_some(*file));
+            if layout.recall.is_none() {
+                self.recall_layout(serial, now);
+            }
+        }
+        written
     }
 
     fn layouts_on(&self, file: FileId) -> impl Iterator<Item = (Serial, &Layout)> {

@@ -5,6 +5,7 @@
 
 mod callbacks;
 mod clients;
+mod closing;
 mod delegations;
 mod expiry;
 mod grace;

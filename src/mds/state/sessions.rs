@@ -173,6 +173,10 @@ impl State {
         })
     }
 
+    pub(super) fn has_running_calls(&self) -> bool {
+        self.sessions.values().flat_map(|session| &session.slots).any(Slot::is_running)
+    }
+
     pub fn finish_turn(&mut self, turn: &Turn, reply: Option<Bytes>, now: Instant) {
         if let Some(session) = self.sessions.get_mut(&turn.arguments.session) {
             session.slots[turn.arguments.slot as usize].finish(reply);

@@ -43,6 +43,10 @@ impl Slot {
         }
     }
 
+    pub fn is_running(&self) -> bool {
+        matches!(self.progress, Progress::Running)
+    }
+
     pub fn finish(&mut self, reply: Option<Bytes>) {
         self.progress = Progress::Done(reply);
     }

@@ -5,7 +5,7 @@ use bytes::Bytes;
 
 use super::*;
 use crate::fuzz::{rounds, xdr};
-use crate::xdr::{Decoder, List, Xdr, XdrError};
+use crate::xdr::{List, Xdr, XdrError};
 
 const ROUNDS: u64 = 20;
 

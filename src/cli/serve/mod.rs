@@ -4,13 +4,16 @@
 //! drives, and only then the store. So a start that fails leaves things as they were. The exception is the
 //! NFS port of a metadata server on a shared store, which is open only while that server is active.
 
+mod manager;
+mod reload;
+
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use futures_util::future::OptionFuture;
+use futures_util::future::{FutureExt, OptionFuture};
 use ipnet::IpNet;
 use prometheus::Registry;
 
@@ -18,6 +21,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
+use self::reload::Reloader;
 use super::output::{plain, print};
 use crate::admin::{self, Node, NotMetadataServer};
 use crate::config::{self, Config, MdsConfig};
@@ -58,7 +62,8 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
 
 async fn serve(arguments: Arguments) -> anyhow::Result<()> {
     let mut signals = Signals::listen()?;
-    let (config, ports, greeting) = match (&arguments.folder, &arguments.config) {
+    let hangups = signal(SignalKind::hangup())?;
+    let (file, config, ports, greeting) = match (&arguments.folder, &arguments.config) {
         (Some(folder), _) => {
             let quickstart = config::quickstart(folder, &arguments.allow, arguments.listen)?;
             let ports = Ports::bind(&quickstart.config).await?;
@@ -70,17 +75,20 @@ async fn serve(arguments: Arguments) -> anyhow::Result<()> {
                     mount_command(mds)
                 )
             });
-            (quickstart.config, ports, greeting)
+            (quickstart.file, quickstart.config, ports, greeting)
         }
         (None, file) => {
-            let config = Config::load_to_serve(file.as_ref().context("name a folder or --config FILE")?)?;
+            let file = file.clone().context("name a folder or --config FILE")?;
+            let config = Config::load_to_serve(&file)?;
             let ports = Ports::bind(&config).await?;
-            (config, ports, None)
+            (file, config, ports, None)
         }
     };
 
     let stop = CancellationToken::new();
     let (roles, mut tasks) = start(&config, ports, &stop).await?;
+    tokio::spawn(Reloader::new(file, config, roles.clone())?.run(hangups));
+    tokio::spawn(manager::keep_informed(roles.clone()));
     tokio::spawn(announce(roles, greeting));
 
     let mut outcome = Ok(());
@@ -92,6 +100,7 @@ async fn serve(arguments: Arguments) -> anyhow::Result<()> {
                     bail!("stopped by a second signal, without waiting");
                 }
                 tracing::info!("stopping");
+                manager::tell_stopping();
             }
             ended = tasks.join_next() => match ended {
                 Some(ended) => outcome = outcome.and(ended.unwrap_or_else(|panic| Err(panic.into()))),
@@ -126,6 +135,7 @@ impl Ports {
 struct Roles {
     mds: Option<Arc<Leadership>>,
     ds: Option<Arc<DataServer>>,
+    registry: Registry,
 }
 
 impl Roles {
@@ -147,16 +157,21 @@ async fn start(
     ports: Ports,
     stop: &CancellationToken,
 ) -> anyhow::Result<(Roles, JoinSet<anyhow::Result<()>>)> {
-    let (registry, mut roles, mut tasks) = (Registry::new(), Roles::default(), JoinSet::new());
+    let (mut roles, mut tasks) = (Roles::default(), JoinSet::new());
+    let registry = roles.registry.clone();
     if let Some((ds, listener)) = config.ds.as_ref().zip(ports.ds) {
         roles.ds = Some(DataServer::open(config, ds, listener, &registry).await?);
     }
+    let mut stop_ds = stop.clone();
     if let Some(mds) = &config.mds {
-        roles.mds =
-            Some(Leadership::start(config, mds, ports.mds, &registry, stop.clone(), &mut tasks).await?);
+        let (role, running) = Leadership::start(config, mds, ports.mds, &registry, stop.clone()).await?;
+        // The metadata server's last calls may need the data server, so that stops second.
+        (roles.mds, stop_ds) = (Some(role), CancellationToken::new());
+        let then_stop_ds = stop_ds.clone().drop_guard();
+        tasks.spawn(running.inspect(|_| drop(then_stop_ds)));
     }
     if let Some(server) = roles.ds.clone() {
-        tasks.spawn(server.run(stop.clone()));
+        tasks.spawn(server.run(stop_ds));
     }
 
     tracing::info!(

@@ -1,0 +1,59 @@
+//! New exports, policies and buckets for a server that is active.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
+
+use super::MetadataServer;
+use super::error::FsError;
+use super::exports::Exports;
+use crate::config::{Export, MdsConfig};
+
+const OLD_CALLS_PATIENCE: Duration = Duration::from_secs(5);
+const OLD_CALLS_PAUSE: Duration = Duration::from_millis(10);
+const FILES_PER_TURN: usize = 64;
+
+impl MetadataServer {
+    pub(super) async fn reconfigure(&self, config: &MdsConfig) -> Result<(), FsError> {
+        let exports = self.set_exports(&config.exports).await;
+        let rules = self.durably(|core| {
+            core.set_policies(&config.policies)?;
+            core.set_buckets(config.buckets.clone());
+            Ok(())
+        });
+        rules.await.and(exports)
+    }
+
+    /// File handles name their export by its path, so they stay good for as long as that is exported to their
+    /// client. Layouts are not checked against exports, so those that the new ones would not grant are taken back.
+    async fn set_exports(&self, exports: &[Export]) -> Result<(), FsError> {
+        let new = Arc::new(Exports::new(exports, self.volume.handle_key));
+        let old = std::mem::replace(&mut *self.exports.write(), new.clone());
+        if old == new {
+            return Ok(());
+        }
+        // A call that began under the old ones may still be granted a layout.
+        let old_calls = async {
+            while Arc::strong_count(&old) > 1 {
+                sleep(OLD_CALLS_PAUSE).await;
+            }
+        };
+        let _ = timeout(OLD_CALLS_PATIENCE, old_calls).await;
+        let is_void = |client, handle: &[u8], writes: bool| {
+            !new.follow(SocketAddr::new(client, 0), handle).is_ok_and(|place| !writes || place.is_writable())
+        };
+        let written = self.in_turn(|core| Ok(core.state.recall_layouts_if(is_void, core.now))).await?;
+        for files in written.chunks(FILES_PER_TURN) {
+            self.in_turn(|core| files.iter().try_for_each(|&file| core.seal(file).map(drop))).await?;
+        }
+        Ok(())
+    }
+
+    /// After the secret has changed: a writer must not still hold handles of the old one when that is dropped.
+    pub(super) fn renew_layouts(&self) {
+        let core = &mut *self.lock();
+        core.state.recall_layouts_if(|_, _, _| true, core.now);
+    }
+}
