@@ -16,8 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from cases import availability, buckets, data, delegations, exports, faults, folders, locks, mounts, namespace
-from cases import permissions, policies, restarts, servers, space, sparse, suites, tiers
+from cases import availability, buckets, data, delegations, exports, faults, folders, live, locks, mounts
+from cases import namespace, package, permissions, policies, restarts, servers, space, sparse, suites, tiers
 from harness.lab import SCRIPTS, Lab
 
 KERNELS = ["6.1", "6.12"]
@@ -25,7 +25,7 @@ CASE_SECONDS_MAX = 600
 LOG_LINES = 15
 # The long ones come first, so that no core is left waiting at the end.
 SUBJECTS = (
-    *(suites, availability, faults, folders, locks, restarts, sparse, buckets, tiers, data),
+    *(suites, availability, package, live, faults, folders, locks, restarts, sparse, buckets, tiers, data),
     *(namespace, permissions, policies, delegations, space, exports, servers, mounts),
 )
 CASES = {
@@ -44,6 +44,7 @@ ROUTINE = {
     "faults/a_data_server_fails": ["6.12"],
     "faults/copies_heal_and_move": ["6.1"],
     "folders/snapshot_and_quota": ["6.12"],
+    "live/reload": ["6.12"],
     "locks/locks_exclude_other_clients": ["6.12"],
     "mounts/client_without_layouts": ["6.1"],
     "mounts/quickstart": ["6.1"],
