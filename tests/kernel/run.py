@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from cases import availability, buckets, data, delegations, exports, faults, folders, live, locks, mounts
-from cases import namespace, package, permissions, policies, restarts, servers, space, sparse, suites, tiers
+from cases import namespace, package, permissions, policies, restarts, servers, space, sparse, suites, tiers, transfer
 from harness.lab import SCRIPTS, Lab
 
 KERNELS = ["6.1", "6.12"]
@@ -25,7 +25,7 @@ CASE_SECONDS_MAX = 600
 LOG_LINES = 15
 # The long ones come first, so that no core is left waiting at the end.
 SUBJECTS = (
-    *(suites, availability, package, live, faults, folders, locks, restarts, sparse, buckets, tiers, data),
+    *(suites, availability, package, live, faults, folders, locks, restarts, sparse, buckets, tiers, transfer, data),
     *(namespace, permissions, policies, delegations, space, exports, servers, mounts),
 )
 CASES = {
@@ -56,6 +56,7 @@ ROUTINE = {
     "suites/fsx": ["6.12"],
     "suites/pjdfstest": ["6.12"],
     "tiers/local_writes_and_staged_reads": ["6.1"],
+    "transfer/import_in_place": ["6.12"],
 }
 assert ROUTINE.keys() <= CASES.keys()
 

@@ -11,3 +11,4 @@ mod names;
 mod reload;
 mod setup;
 mod startup;
+mod transfer;

@@ -1,0 +1,159 @@
+//! Importing a real folder, and exporting it again.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::fs::{self, File, Permissions};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{CWD, FileType, Mode, XattrFlags, lgetxattr, mknodat, setxattr};
+use serde_json::{Value, json};
+
+use crate::harness::{Home, Node, Process};
+
+struct Cluster {
+    _servers: [Process; 3],
+    mds: Node,
+    home: Home,
+}
+
+impl Cluster {
+    /// With an empty folder `nas`.
+    fn start() -> Self {
+        let home = Home::new();
+        let mut mds = home.metadata_server("mds");
+        mds.config["mds"]["policies"] = json!([{"path": "/", "copies": 1, "stripe": "2MiB"}]);
+        let servers = [mds.start(), home.data_server("ds1", &mds).start(), home.data_server("ds2", &mds).start()];
+        fs::create_dir(home.path("nas")).unwrap();
+        Self { _servers: servers, mds, home }
+    }
+
+    /// `@` stands for the scratch folder.
+    fn command(&self, line: &str) -> Process {
+        let line = line.replace('@', self.home.path("").to_str().unwrap());
+        self.mds.command(&Vec::from_iter(line.split(' ')))
+    }
+
+    fn report(&self, line: &str) -> Value {
+        serde_json::from_str(&self.command(&format!("{line} --json")).succeeds()).unwrap()
+    }
+}
+
+/// All that a copy should keep of a tree.
+fn describe(top: &Path) -> BTreeMap<PathBuf, String> {
+    let (mut found, mut ahead) = (BTreeMap::new(), vec![top.to_owned()]);
+    while let Some(path) = ahead.pop() {
+        let (status, mut xattr) = (path.symlink_metadata().unwrap(), [0; 16]);
+        let xattr = lgetxattr(&path, "user.colour", &mut xattr[..]).map(|length| xattr[..length].to_vec()).ok();
+        let contents = status.is_file().then(|| blake3::hash(&fs::read(&path).unwrap()));
+        if status.is_dir() {
+            ahead.extend(fs::read_dir(&path).unwrap().map(|entry| entry.unwrap().path()));
+        }
+        let attributes = (status.mode(), status.uid(), status.gid(), status.nlink(), status.modified().unwrap());
+        let text = format!("{attributes:?} {xattr:?} {contents:?} {:?}", path.read_link().ok());
+        found.insert(path.strip_prefix(top).unwrap().to_owned(), text);
+    }
+    found
+}
+
+fn noise(length: usize) -> Vec<u8> {
+    let mut data = vec![0; length];
+    blake3::Hasher::new().finalize_xof().fill(&mut data);
+    data
+}
+
+#[test]
+fn a_tree_comes_out_as_it_went_in_and_again_after_changes() {
+    let cluster = Cluster::start();
+    let (nas, out) = (cluster.home.path("nas"), cluster.home.path("out"));
+    fs::create_dir_all(nas.join("a/b/empty")).unwrap();
+    fs::write(nas.join("a/large"), noise((9 << 20) + 1)).unwrap();
+    fs::write(nas.join(OsStr::from_bytes(b"\xff\n\x1b[2J")), "odd").unwrap();
+    fs::write(nas.join("nothing"), "").unwrap();
+    File::create(nas.join("sparse")).unwrap().write_all_at(b"end", 5 << 20).unwrap();
+    fs::hard_link(nas.join("a/large"), nas.join("a/b/twin")).unwrap();
+    symlink("../../..", nas.join("a/up")).unwrap();
+    mknodat(CWD, nas.join("pipe"), FileType::Fifo, Mode::from_raw_mode(0o620), 0).unwrap();
+    for (name, mode) in [("a/large", 0o4750), ("a", 0o2751), ("", 0o750)] {
+        setxattr(nas.join(name), "user.colour", b"\0red", XattrFlags::empty()).unwrap();
+        fs::set_permissions(nas.join(name), Permissions::from_mode(mode)).unwrap();
+    }
+    let before = describe(&nas);
+
+    assert_eq!(cluster.report("import @nas /sets/old")["added"], 10);
+    assert_eq!(cluster.report("export /sets/old @out")["added"], 10);
+    assert_eq!((describe(&out), describe(&nas)), (before.clone(), before));
+    assert!(out.join("sparse").metadata().unwrap().blocks() < 100);
+    assert_eq!(cluster.report("export /sets/old @out")["unchanged"], 10);
+
+    fs::write(nas.join("a/large"), "short").unwrap();
+    fs::remove_file(nas.join("sparse")).unwrap();
+    fs::create_dir(nas.join("sparse")).unwrap();
+    fs::remove_dir(nas.join("a/b/empty")).unwrap();
+    let report = cluster.report("import @nas /sets/old");
+    assert_eq!([&report["added"], &report["updated"], &report["removed"]], [1, 2, 2]);
+    cluster.report("export /sets/old @again");
+    assert_eq!(describe(&cluster.home.path("again")), describe(&nas));
+    cluster.command("fsck").succeeds();
+}
+
+#[test]
+fn a_folder_of_several_pages_is_followed() {
+    let cluster = Cluster::start();
+    let file = |number| cluster.home.path(&format!("nas/{number}"));
+    (0..2500).for_each(|number| drop(File::create(file(number)).unwrap()));
+    assert_eq!(cluster.report("import @nas /old")["added"], 2500);
+    (0..2500).step_by(100).for_each(|number| fs::remove_file(file(number)).unwrap());
+    let report = cluster.report("import @nas /old");
+    assert_eq!([&report["unchanged"], &report["removed"]], [2475, 25]);
+}
+
+#[test]
+fn an_acl_that_is_left_behind_lets_nobody_in() {
+    let cluster = Cluster::start();
+    let file = cluster.home.path("nas/f");
+    fs::write(&file, "for all but one").unwrap();
+    let entries = [(0x01u16, 6u16), (0x02, 0), (0x04, 4), (0x10, 4), (0x20, 4)];
+    let entries = entries.map(|(tag, bits)| [tag.to_le_bytes(), bits.to_le_bytes(), [0; 2], [0; 2]].concat());
+    let acl = [&2u32.to_le_bytes()[..], &entries.concat()].concat();
+    setxattr(&file, "system.posix_acl_access", &acl, XattrFlags::empty()).unwrap();
+    assert!(cluster.command("import @nas /old").succeeds().contains("warning: f: its ACL is not imported"));
+    cluster.report("export /old/f @out");
+    assert_eq!([file, cluster.home.path("out/f")].map(|file| file.metadata().unwrap().mode() & 0o777), [0o644, 0o600]);
+}
+
+#[test]
+fn what_would_lose_data_is_refused() {
+    let cluster = Cluster::start();
+    let path = |name| cluster.home.path(name);
+    cluster.command("import @missing /old").fails_with(&["missing", "No such file"]);
+    cluster.command("import @ /old").fails_with(&["in or around the drive"]);
+    cluster.command("import @ds2 /old").fails_with(&["in or around the drive", "ds2"]);
+    cluster.command("import @nas /old --mode 600").fails_with(&["for a bucket"]);
+    cluster.command("export /old @out").fails_with(&["no such file"]);
+
+    fs::create_dir_all(path("nas/nas")).unwrap();
+    fs::write(path("nas/nas/f"), "inner").unwrap();
+    fs::write(path("nas/f"), "imported").unwrap();
+    cluster.report("import @nas /old");
+    symlink("nas", path("alias")).unwrap();
+    for target in ["@nas", "@nas/new", "@alias/new", "@"] {
+        cluster.command(&format!("export /old {target} --overwrite")).fails_with(&["still read from"]);
+    }
+
+    fs::create_dir_all(path("outside")).unwrap();
+    fs::create_dir_all(path("out")).unwrap();
+    fs::write(path("outside/f"), "not to be touched").unwrap();
+    symlink("../outside", path("out/nas")).unwrap();
+    symlink("../outside/f", path("out/f")).unwrap();
+    let outside = describe(&path("outside"));
+    cluster.command("export /old @out").fails_with(&["not everything"]);
+    assert!(path("out/f").is_symlink());
+    cluster.command("export /old @out --overwrite").fails_with(&["not everything"]);
+    assert_eq!((fs::read(path("out/f")).unwrap(), describe(&path("outside"))), (b"imported".into(), outside));
+
+    fs::write(path("nas/f"), "changed!").unwrap();
+    cluster.command("export /old/f @torn").fails_with(&["not everything"]);
+    assert!(crate::harness::is_empty(&path("torn")));
+}
