@@ -36,6 +36,11 @@ pub fn size(bytes: u64) -> String {
     format!("{:.1} {unit}", bytes as f64 / unit_bytes as f64)
 }
 
+/// The name of an enum's variant.
+pub fn word(variant: impl std::fmt::Debug) -> String {
+    format!("{variant:?}").to_lowercase()
+}
+
 /// Lines up the columns of `rows`, and makes each cell [`plain`].
 pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
     let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| plain(&cell))).collect();
