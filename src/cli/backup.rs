@@ -14,6 +14,7 @@ use crate::mds::OfflineStore;
 use crate::store::ArchiveWriter;
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:\n  fanfs backup /backups/monday.fanfs")]
 pub struct Arguments {
     /// The file to write. It must not exist
     file: PathBuf,

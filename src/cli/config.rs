@@ -8,6 +8,7 @@ use crate::config::Config;
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Check a file and the paths that it names, without starting or changing anything
+    #[command(after_help = "Examples:\n  fanfs config check /etc/fanfs/fanfs.yaml")]
     Check { file: PathBuf },
 }
 

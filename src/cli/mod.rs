@@ -4,6 +4,7 @@ mod backup;
 mod cluster;
 mod config;
 mod info;
+mod logging;
 mod mounts;
 mod output;
 mod path;
@@ -22,15 +23,12 @@ mod tests;
 mod transfer;
 mod watch;
 
-use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tracing_subscriber::EnvFilter;
 
-/// `RUST_LOG` is applied on top. The storage engine narrates its routine work at the level `info`.
-const LOG_FILTER: &str = "info,fjall=warn,lsm_tree=warn,tokio_postgres=warn";
+use self::logging::LogFormat;
 
 #[derive(Parser)]
 #[command(name = "fanfs", version, about)]
@@ -71,7 +69,8 @@ enum Command {
 /// Runs the command that the process's arguments name.
 pub fn run() -> ExitCode {
     let command = Command::parse();
-    start_logging();
+    let log = if let Command::Serve(arguments) = &command { arguments.log_format } else { LogFormat::Text };
+    log.start();
     raise_file_limit();
     let outcome = match command {
         Command::Serve(arguments) => serve::run(arguments),
@@ -93,7 +92,7 @@ pub fn run() -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            let _ = writeln!(io::stderr(), "fanfs: {error:#}");
+            log.report(&error);
             ExitCode::FAILURE
         }
     }
@@ -107,13 +106,14 @@ fn raise_file_limit() {
     }
 }
 
-fn start_logging() {
-    let asked = std::env::var(EnvFilter::DEFAULT_ENV).unwrap_or_default();
-    tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::builder().parse_lossy(format!("{LOG_FILTER},{asked}")))
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
-        // It would report a closed standard error on standard error, and panic.
-        .log_internal_errors(false)
-        .init();
+#[test]
+fn every_command_has_an_example() {
+    let mut commands = vec![<Command as clap::CommandFactory>::command()];
+    while let Some(mut command) = commands.pop() {
+        let has_example = command.render_long_help().to_string().contains("Example");
+        let inner: Vec<_> =
+            command.get_subcommands().filter(|inner| inner.get_name() != "help").cloned().collect();
+        assert!(has_example || !inner.is_empty(), "{}", command.get_name());
+        commands.extend(inner);
+    }
 }

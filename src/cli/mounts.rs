@@ -15,6 +15,8 @@ pub struct Mount {
     pub kind: String,
     /// For NFS, `server:/path`. That of a bind mount has the whole path.
     pub source: OsString,
+    /// Those of the file system, not of this one mount of it.
+    pub options: String,
     /// The id that an NFS server gave its file system, as two hexadecimal numbers.
     pub volume: Option<String>,
 }
@@ -45,12 +47,19 @@ impl Mount {
         let text = |field: &[u8]| String::from_utf8_lossy(field).into_owned();
         let (device, point) = (text(fields.get(2)?), unescape(fields.get(4)?).into());
         let mut tail = fields.iter().skip(6).skip_while(|&&field| field != b"-").skip(1);
-        let (kind, source) = (text(tail.next()?), unescape(tail.next()?));
+        let (kind, source, options) = (text(tail.next()?), unescape(tail.next()?), text(tail.next()?));
         let volume = volumes.lines().find_map(|line| {
             let mut columns = line.split_whitespace().skip(3);
             (columns.next()? == device).then_some(columns.next()?.to_owned())
         });
-        Some(Self { point, device, kind, source, volume })
+        Some(Self { point, device, kind, source, options, volume })
+    }
+
+    /// Its value, which is empty for a flag.
+    pub fn option(&self, name: &str) -> Option<&str> {
+        let mut options =
+            self.options.split(',').map(|option| option.split_once('=').unwrap_or((option, "")));
+        options.find_map(|(key, value)| (key == name).then_some(value))
     }
 
     pub fn is_nfs(&self) -> bool {
@@ -113,6 +122,7 @@ v4 c0000209  801 0:32         1:2 no
         );
         let mount = mounts.holding(Path::new("/my sets/f")).unwrap();
         assert_eq!(mount.volume.as_deref(), Some("a4:5c"));
+        assert_eq!(["vers", "rw", "soft"].map(|name| mount.option(name)), [Some("4.2"), Some(""), None]);
         assert_eq!(mount.remote_path(Path::new("/my sets/f")), Some(r"/sets/a\b/f".into()));
     }
 }

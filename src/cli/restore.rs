@@ -13,6 +13,9 @@ use crate::mds::{OfflineStore, Restoration};
 use crate::store::ArchiveReader;
 
 #[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  fanfs restore --check /backups/monday.fanfs\n  fanfs restore /backups/monday.fanfs"
+)]
 pub struct Arguments {
     /// A file that `fanfs backup` wrote
     file: PathBuf,

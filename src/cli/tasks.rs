@@ -24,6 +24,7 @@ pub struct NodeArguments {
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Wait until files that nobody is writing are sealed and have the copies that policy asks for
+    #[command(after_help = "Examples:\n  fanfs wait /checkpoints/step-900 --timeout 10m")]
     Wait {
         /// From the root of the namespace, or under a mount of it
         #[arg(default_value = "/")]
@@ -35,10 +36,13 @@ pub enum Command {
         options: Options,
     },
     /// Move all data off a node, and keep it empty
+    #[command(after_help = "Examples:\n  fanfs drain gpu-07\n  fanfs drain gpu-07 --drive /nvme1")]
     Drain(NodeArguments),
     /// Let a drained node take data again
+    #[command(after_help = "Examples:\n  fanfs undrain gpu-07")]
     Undrain(NodeArguments),
     /// Forget a node that is gone for good, and make its copies anew
+    #[command(after_help = "Examples:\n  fanfs remove gpu-07\n  fanfs remove gpu-07 --drive /nvme1")]
     Remove {
         #[command(flatten)]
         node: NodeArguments,
@@ -47,8 +51,10 @@ pub enum Command {
         lose_data: bool,
     },
     /// Read every copy back from its drive, and repair the damaged ones
+    #[command(after_help = "Examples:\n  fanfs scrub")]
     Scrub(Options),
     /// Check the namespace, the counts of references and the drives, and delete orphans
+    #[command(after_help = "Examples:\n  fanfs fsck\n  fanfs fsck --json")]
     Fsck {
         /// After a restore, also delete the orphans, which may hold data from after the backup
         #[arg(long)]

@@ -1,14 +1,52 @@
-//! Messages and reports about clients and what they do.
+//! Messages and reports about clients and what they do. The reports' field names are `--json` output.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::xdr::xdr_union;
+use crate::xdr::{List, xdr_struct, xdr_union};
+
+/// An RPC program on the NFS port, from the range that RFC 5531 leaves to sites. Its one procedure gives a
+/// [`Briefing`] to any process on a machine that an export names.
+pub const BRIEFING_PROGRAM: u32 = 0x2fa2_f500;
+pub const BRIEFING_VERSION: u32 = 1;
+pub const BRIEFING_PROCEDURE: u32 = 1;
+pub const BRIEFED_SERVERS_MAX: usize = 16_384;
+
+pub const SAMPLE_SECONDS_MAX: u32 = 20;
+pub const FOLDER_DEPTH_MAX: u32 = 8;
 
 xdr_union! {
+    /// A client is named by its id, its address or its host name.
     pub enum ActivityQuery {
         /// How much of this path exists?
         Path(Bytes) = 0,
+        Clients = 1,
+        HeldBy(String) = 2,
+        HoldersOf(Bytes) = 3,
+        Evict(String) = 4,
+        /// Watches for `seconds`, and adds files up by the first `depth` folders of their paths.
+        Sample { seconds: u32, depth: u32 } = 5,
+    }
+}
+
+xdr_struct! {
+    /// What a client needs to check its own mount. It tells nothing of other clients or of files.
+    pub struct Briefing {
+        /// As in [`PathReport`].
+        pub volume: String,
+        pub in_grace: bool,
+        /// File data that the caller's machine has sent through the metadata server.
+        pub proxied_bytes: u64,
+        pub data_servers: List<BriefedServer, BRIEFED_SERVERS_MAX>,
+    }
+
+    pub struct BriefedServer {
+        pub name: String,
+        /// As in a layout. `None` while it is down.
+        pub address: Option<SocketAddr>,
     }
 }
 
@@ -18,4 +56,109 @@ pub struct PathReport {
     pub volume: String,
     pub found_names: usize,
     pub missing_names: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ClientState {
+    Active,
+    /// Its lease has run out. It keeps what it holds until another client needs that.
+    Silent,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ClientReport {
+    pub id: String,
+    /// The host name that it gave.
+    pub name: String,
+    pub address: IpAddr,
+    pub state: ClientState,
+    pub idle_seconds: u64,
+    pub opens: usize,
+    pub locks: usize,
+    pub delegations: usize,
+    pub layouts: usize,
+    pub proxied_bytes: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ClientsReport {
+    pub clients: Vec<ClientReport>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum HoldingKind {
+    Lock,
+    Open,
+    Delegation,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HoldingReport {
+    pub kind: HoldingKind,
+    pub write: bool,
+    /// A lock's first and last byte.
+    pub range: Option<(u64, u64)>,
+    pub inode: u64,
+    /// `None` once the file has been deleted.
+    pub path: Option<String>,
+    pub client: String,
+    pub address: IpAddr,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HoldingsReport {
+    /// Locks first.
+    pub holdings: Vec<HoldingReport>,
+    /// How many more there are.
+    pub omitted: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Load {
+    pub read_bytes_per_second: f64,
+    pub write_bytes_per_second: f64,
+    pub data_calls_per_second: f64,
+    pub data_latency_ms: Option<f64>,
+    pub metadata_calls_per_second: f64,
+    pub metadata_latency_ms: Option<f64>,
+    /// How many calls the servers were working on, on average.
+    pub busy: f64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NamedLoad {
+    pub name: String,
+    #[serde(flatten)]
+    pub load: Load,
+}
+
+/// One user on one client in one folder, named as in the other lists.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct JobLoad {
+    pub client: String,
+    pub user: String,
+    pub folder: String,
+    #[serde(flatten)]
+    pub load: Load,
+}
+
+/// Each list has the busiest first.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct TopReport {
+    pub volume: String,
+    pub seconds: f64,
+    pub total: Load,
+    pub jobs: Vec<JobLoad>,
+    /// By address.
+    pub clients: Vec<NamedLoad>,
+    /// By uid.
+    pub users: Vec<NamedLoad>,
+    pub folders: Vec<NamedLoad>,
+    pub servers: Vec<NamedLoad>,
+    /// The host names of those clients.
+    pub hosts: BTreeMap<String, String>,
+    /// Data servers whose figures are missing, wholly or in part.
+    pub silent_servers: Vec<String>,
 }

@@ -1,6 +1,6 @@
 //! What data servers, the metadata server and commands say to each other over a control link.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -11,6 +11,7 @@ use super::import::{Export, ExportReply, ImportQuery, Scan, ScanReply};
 use super::policy::{PolicyQuery, Reads};
 use super::quota::QuotaQuery;
 use super::snapshot::SnapshotQuery;
+use super::usage::{Charges, CollectUsage};
 use super::{
     AskRole, Backup, BackupReply, Describe, RemoteCopy, RemoteErrand, RemoteOutcome, RemoteTrouble, Role,
 };
@@ -69,6 +70,7 @@ procedures! {
     ListObjects = 15 -> ListReply;
     RemoteErrand = 16 -> RemoteOutcome;
     Scan = 17 -> ScanReply;
+    CollectUsage = 19 -> Charges;
     // From a command to the metadata server.
     Query = 20 -> QueryReply;
     Backup = 40 -> BackupReply;
@@ -406,4 +408,4 @@ macro_rules! as_text {
     )+};
 }
 
-as_text!(SocketAddr, IpNet);
+as_text!(SocketAddr, IpAddr, IpNet);

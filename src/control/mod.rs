@@ -16,6 +16,7 @@ pub mod reports;
 pub mod snapshot;
 #[cfg(test)]
 mod tests;
+pub mod usage;
 
 pub use backup::{Backup, BackupPage, BackupReply, RowChange};
 pub use handshake::FIRST_BYTE;

@@ -182,6 +182,7 @@ impl<D: Disk> Membership<D> {
                     link,
                     key: HandleKey::new(&self.secret, cluster),
                     floor: Floor::new(floor),
+                    recorder: Arc::default(),
                     gateway: self.gateway.clone(),
                     reads: Default::default(),
                     drives,

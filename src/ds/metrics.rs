@@ -1,13 +1,20 @@
 //! What a data server reports on `/metrics`.
 
+use std::cell::Cell;
+
 use prometheus::core::Collector;
-use prometheus::{IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry};
+use prometheus::{
+    Histogram, HistogramOpts, HistogramTimer, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec,
+    Opts, Registry,
+};
 
 use super::drive::Health;
 use crate::control::DriveCondition;
 use crate::control::metrics::{IoBytes, io_bytes};
 use crate::xdr::nfs3::Status;
 
+/// Timing every call would cost small reads two looks at the clock. A prime, so as to follow no job's rhythm.
+const CALLS_PER_TIMING: u32 = 17;
 const CONDITIONS: [(DriveCondition, &str); 3] = [
     (DriveCondition::Healthy, "healthy"),
     (DriveCondition::Full, "full"),
@@ -36,11 +43,20 @@ pub struct Calls {
     procedure: &'static str,
     all: IntCounterVec,
     succeeded: IntCounter,
+    seconds: Histogram,
 }
 
 impl Calls {
-    fn new(all: &IntCounterVec, procedure: &'static str) -> Self {
-        Self { procedure, all: all.clone(), succeeded: all.with_label_values(&[procedure, "ok"]) }
+    fn new(all: &IntCounterVec, seconds: &HistogramVec, procedure: &'static str) -> Self {
+        let succeeded = all.with_label_values(&[procedure, "ok"]);
+        Self { procedure, all: all.clone(), succeeded, seconds: seconds.with_label_values(&[procedure]) }
+    }
+
+    /// Times the call until this is dropped, if it is its turn.
+    pub fn time(&self) -> Option<Box<HistogramTimer>> {
+        thread_local!(static TURN: Cell<u32> = const { Cell::new(0) });
+        let turn = TURN.replace((TURN.get() + 1) % CALLS_PER_TIMING);
+        (turn == 0).then(|| Box::new(self.seconds.start_timer()))
     }
 
     pub fn count(&self, failure: Option<Status>) {
@@ -86,6 +102,10 @@ impl Metrics {
         let gauges =
             |name, help, labels| register(registry, IntGaugeVec::new(Opts::new(name, help), labels)?);
         let calls = counters("fanfs_ds_calls_total", "NFSv3 calls answered.", &["procedure", "status"])?;
+        let seconds =
+            HistogramOpts::new("fanfs_ds_call_seconds", "Time to answer a sample of the NFSv3 calls.")
+                .buckets(prometheus::exponential_buckets(25e-6, 4.0, 10)?);
+        let seconds = register(registry, HistogramVec::new(seconds, &["procedure"])?)?;
         let end_questions = IntCounter::new(
             "fanfs_ds_end_questions_total",
             "Times that a READ asked the metadata server where its file ends.",
@@ -97,9 +117,9 @@ impl Metrics {
         Ok(Self {
             piped_bytes: register(registry, piped_bytes)?,
             io_bytes: io_bytes(registry, "direct"),
-            reads: Calls::new(&calls, "read"),
-            writes: Calls::new(&calls, "write"),
-            commits: Calls::new(&calls, "commit"),
+            reads: Calls::new(&calls, &seconds, "read"),
+            writes: Calls::new(&calls, &seconds, "write"),
+            commits: Calls::new(&calls, &seconds, "commit"),
             end_questions: register(registry, end_questions)?,
             engine: gauges("fanfs_ds_engine", "1 for the I/O engine in use.", &["engine"])?,
             syncs: counters(

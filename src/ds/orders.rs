@@ -109,6 +109,10 @@ impl<D: Disk> Handler for Orders<D> {
                     &page.map_or_else(|reason| ListReply::Failed { reason }, ListReply::Page),
                 ));
             }
+            Procedure::CollectUsage => {
+                let session = self.joined(&link).await.ok_or(Rejection::SystemError)?;
+                return Ok(Encoder::of(&session.recorder.collect(arguments.get()?)));
+            }
             Procedure::RaiseFloor => {
                 let RaiseFloor(floor) = arguments.get()?;
                 self.joined(&link).await.ok_or(Rejection::SystemError)?.floor.raise(floor);

@@ -16,6 +16,7 @@ use super::drive::{Drive, DriveError, Found, Persistence, Ticket};
 use super::metrics::{Calls, Metrics};
 use super::remote::{Miss, Reading};
 use super::session::{LeaseKeeper, Session};
+use crate::control::usage::Tab;
 use crate::control::{FileEnd, FindEnd};
 use crate::layout::{DataHandle, Rights};
 use crate::rpc::{Call, LogLimit, Piped, Rejection, Service};
@@ -69,6 +70,14 @@ impl<D: Disk> Access<D> {
 
     fn is_direct(&self) -> bool {
         !self.handle.rights.intersects(Rights::PROXY | Rights::FORWARDED)
+    }
+
+    /// Only a client's own calls are charged to it.
+    fn tab(&self, call: &Call) -> Tab {
+        match self.is_direct() {
+            true => self.session.recorder.open(call.connection.peer(), Some(self.handle.file)),
+            false => Tab::default(),
+        }
     }
 
     /// Whether the handle can no longer write here.
@@ -136,7 +145,7 @@ impl<D: Disk> Service for Nfs3Service<D> {
         Ok(match Procedure::from_number(call.procedure).ok_or(Rejection::ProcedureUnavailable)? {
             Procedure::Null => Encoder::new(),
             Procedure::Read => {
-                let arguments = call.arguments.get()?;
+                let (arguments, _timer) = (call.arguments.get()?, self.metrics.reads.time());
                 match self.read(&call, arguments).await {
                     Ok((read, Some(piped))) => {
                         let count = read.count;
@@ -151,11 +160,11 @@ impl<D: Disk> Service for Nfs3Service<D> {
             }
             // Boxed, so that their state does not enlarge the future of every READ.
             Procedure::Write => {
-                let arguments = call.arguments.get()?;
+                let (arguments, _timer) = (call.arguments.get()?, self.metrics.writes.time());
                 reply(&self.metrics.writes, Box::pin(self.write(&call, arguments)).await)
             }
             Procedure::Commit => {
-                let arguments = call.arguments.get()?;
+                let (arguments, _timer) = (call.arguments.get()?, self.metrics.commits.time());
                 reply(&self.metrics.commits, Box::pin(self.commit(&call, arguments)).await)
             }
         })
@@ -226,9 +235,12 @@ impl<D: Disk> Nfs3Service<D> {
     async fn read(&self, call: &Call, arguments: ReadArgs) -> Result<(ReadOk, Option<Piped>), Status> {
         let ReadArgs { handle: signed, offset, count } = arguments;
         let mut access = self.authorise(call, &signed).await?;
+        let mut tab = access.tab(call);
         let span = Span::new(&access.handle, offset, count).ok_or(Status::Access)?;
         if access.handle.rights.contains(Rights::REMOTE) {
-            return Ok((Box::pin(self.read_remote(call, &signed, access, span)).await?, None));
+            let read = Box::pin(self.read_remote(call, &signed, access, span)).await?;
+            tab.read(read.count.into());
+            return Ok((read, None));
         }
         let start = span.segment.start;
         let object_end =
@@ -254,6 +266,7 @@ impl<D: Disk> Nfs3Service<D> {
                 Payload::Piped(piped) => (Bytes::new(), Some(piped)),
             };
         let attributes = attributes(&access.handle, size.unwrap_or(object_end(&found)), found.as_ref());
+        tab.read(length as u64);
         Ok((self.answer(&access, &span, size, attributes, data), piped))
     }
 
@@ -343,6 +356,7 @@ impl<D: Disk> Nfs3Service<D> {
     async fn write(&self, call: &Call, arguments: WriteArgs) -> Result<WriteOk, Status> {
         let WriteArgs { handle, offset, count, stable, data } = arguments;
         let access = self.authorise(call, &handle).await?;
+        let mut tab = access.tab(call);
         let range = access.handle.range();
         if data.len() != count as usize || data.len() > TRANSFER_BYTES_MAX {
             return Err(Status::Inval);
@@ -381,6 +395,7 @@ impl<D: Disk> Nfs3Service<D> {
             drive.metrics().copied_bytes.inc_by(count.into());
         } else if access.is_direct() {
             self.metrics.io_bytes.write.inc_by(count.into());
+            tab.wrote(count.into());
         }
         Ok(WriteOk { wcc: Wcc::default(), count, committed, verifier })
     }
@@ -388,6 +403,7 @@ impl<D: Disk> Nfs3Service<D> {
     /// Commits the whole object, whatever range is named: Linux always names all of it.
     async fn commit(&self, call: &Call, arguments: CommitArgs) -> Result<CommitOk, Status> {
         let access = self.authorise(call, &arguments.handle).await?;
+        let _tab = access.tab(call);
         let (drive, ticket) = access.object()?.ok_or(Status::Access)?;
         let arguments = |handle| Encoder::of(&CommitArgs { handle, offset: 0, count: 0 });
         let (forwarded, committed) = tokio::join!(

@@ -10,6 +10,7 @@ use super::drive::{Drive, DriveError};
 use super::reads::ReadLog;
 use super::remote::Gateway;
 use crate::chance::{HashMap, watch};
+use crate::control::usage::Recorder;
 use crate::control::{Complaint, Link};
 use crate::layout::{DriveId, Epoch, HandleKey, ObjectId};
 
@@ -18,6 +19,7 @@ pub struct Session<D: Disk> {
     pub link: Link,
     pub key: HandleKey,
     pub floor: Floor,
+    pub recorder: Arc<Recorder>,
     pub gateway: Arc<Gateway>,
     pub reads: ReadLog,
     pub drives: HashMap<DriveId, Arc<Drive<D>>>,

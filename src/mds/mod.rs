@@ -53,6 +53,7 @@ use self::data::{Activities, Proxy};
 use self::error::FsError;
 use self::exports::Exports;
 use self::groups::Groups;
+pub use self::groups::user_name;
 pub use self::leadership::Leadership;
 use self::metrics::Metrics;
 use self::mover::Mover;
@@ -88,6 +89,7 @@ pub struct MetadataServer {
     data_key: HandleKey,
     proxy: Proxy,
     metrics: Metrics,
+    sampler: activity::Sampler,
     ready: AtomicBool,
     is_closing: AtomicBool,
 }
@@ -155,6 +157,7 @@ impl MetadataServer {
             data_key: HandleKey::new(secret, volume.cluster),
             proxy: Proxy::new(registry),
             metrics: Metrics::new(registry)?,
+            sampler: Default::default(),
             ready: AtomicBool::new(false),
             is_closing: AtomicBool::new(false),
             volume,

@@ -22,6 +22,7 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use self::reload::Reloader;
+use super::logging::LogFormat;
 use super::output::{plain, print};
 use crate::admin::{self, Node, NotMetadataServer};
 use crate::config::{self, Config, MdsConfig};
@@ -36,7 +37,10 @@ const EXIT_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 #[command(
-    override_usage = "fanfs serve DIR [--allow CIDR]... [--listen ADDRESS]\n       fanfs serve --config FILE"
+    override_usage = "fanfs serve DIR [--allow CIDR]... [--listen ADDRESS]\n       fanfs serve --config FILE",
+    after_help = "Examples:
+  fanfs serve /srv/fanfs --allow 10.0.0.0/16
+  fanfs serve --config /etc/fanfs/fanfs.yaml --log-format json"
 )]
 pub struct Arguments {
     /// A folder for both roles' data. The first start writes DIR/fanfs.yaml
@@ -51,6 +55,9 @@ pub struct Arguments {
     /// Run the roles that this file has
     #[arg(long, value_name = "FILE", conflicts_with_all = ["folder", "allow", "listen"])]
     config: Option<PathBuf>,
+    /// How to write the log
+    #[arg(long, value_name = "FORMAT", env = "FANFS_LOG_FORMAT", value_enum, default_value_t)]
+    pub log_format: LogFormat,
 }
 
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {

@@ -18,6 +18,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 use tracing::warn;
 
+pub use self::nss::user_name;
 use super::error::FsError;
 use crate::rpc::LogLimit;
 

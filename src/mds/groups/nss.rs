@@ -29,6 +29,10 @@ fn user(uid: u32) -> io::Result<Option<(CString, u32)>> {
     }
 }
 
+pub fn user_name(uid: u32) -> Option<String> {
+    Some(user(uid).ok()??.0.to_string_lossy().into_owned())
+}
+
 /// Every group of a user, or `None` if there is no such user.
 pub fn groups_of(uid: u32) -> io::Result<Option<Vec<u32>>> {
     let Some((name, primary)) = user(uid)? else { return Ok(None) };

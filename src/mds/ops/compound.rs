@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 
+use crate::control::usage::Tab;
 use crate::layout::FileId;
 use crate::mds::MetadataServer;
 use crate::mds::core::{Core, Patience};
@@ -63,6 +64,7 @@ pub struct Compound<'a> {
     /// Where the result that is being written begins.
     result_start: usize,
     depends_on: Sequence,
+    pub tab: Tab,
 }
 
 impl<'a> Compound<'a> {
@@ -93,6 +95,7 @@ impl<'a> Compound<'a> {
             result_start: reply.len(),
             reply,
             depends_on: Sequence::default(),
+            tab: server.sampler.recorder.open(call.connection.peer(), None),
         };
         let mut status = if matches!(compound.header.minor_version, 1 | 2) {
             Status::Ok
@@ -111,6 +114,7 @@ impl<'a> Compound<'a> {
         compound.reply.fill(count_word, compound.position);
         server.commits.durable(compound.depends_on).await;
         compound.end_turn();
+        compound.tab.attribute(compound.uid(), compound.current.map(|cursor| cursor.place.file));
         Ok(compound.reply)
     }
 
@@ -326,6 +330,14 @@ impl<'a> Compound<'a> {
 
     pub fn saved_place(&self) -> Result<Place<'a>, Status> {
         self.saved.map(|cursor| cursor.place).ok_or(Status::NoFileHandle)
+    }
+
+    /// As the client sent it, before any squashing.
+    pub fn uid(&self) -> Option<u32> {
+        match &self.call.credential {
+            Credential::Sys(user) => Some(user.uid),
+            Credential::None => None,
+        }
     }
 
     pub fn caller(&self, place: Place) -> Caller {

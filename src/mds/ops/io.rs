@@ -48,6 +48,8 @@ impl Compound<'_> {
         let count = count.min(IO_BYTES_MAX);
         self.call.reserve_reply(READ_HEADER_BYTES + count as usize).await;
         let (data, eof) = Box::pin(self.server.read(place.file, offset, count)).await?;
+        self.tab.read(data.len() as u64);
+        self.server.lock().state.note_proxied(self.client()?, data.len() as u64);
         Ok(ReadOk { eof, data })
     }
 
@@ -70,6 +72,8 @@ impl Compound<'_> {
         let is_cut_off = |core: &Core| core.state.is_cut_off(client, place.file, stateid);
         Box::pin(self.server.write(place.file, offset, data, self.caller(place).is_root(), is_cut_off))
             .await?;
+        self.tab.wrote(count.into());
+        self.server.lock().state.note_proxied(client, count.into());
         Ok(WriteOk { count, committed: Stability::FileSync, verifier: self.write_verifier() })
     }
 

@@ -97,7 +97,7 @@ impl Compound<'_> {
         if arguments.reply_bytes_max < REPLY_BYTES {
             return Err(Status::TooSmall);
         }
-        let (handle, writes) = (self.exports.handle(place), access.writes());
+        let (handle, writes, user) = (self.exports.handle(place), access.writes(), self.uid());
         let (grant, stateid) = self
             .run(|core| {
                 let inode = core.tables.inode(place.file)?;
@@ -116,7 +116,8 @@ impl Compound<'_> {
                     other => other.into(),
                 })?;
                 let nodes = grant.routes().iter().map(|route| route.node);
-                let stateid = core.state.add_layout((client, place.file), &handle, writes, nodes, core.now);
+                let stateid =
+                    core.state.add_layout((client, place.file), &handle, writes, user, nodes, core.now);
                 Ok((grant, stateid))
             })
             .await?;
@@ -226,6 +227,7 @@ impl Compound<'_> {
         if core.state.has_unanswered_recall(file, core.now) {
             core.note_progress();
         }
+        self.server.before_layout_return(&mut core, (client, self.call.connection.peer().ip()), file);
         let rest = core.state.return_layout((client, file), stateid, arguments.io_mode, whole)?;
         Ok(LayoutReturnOk(rest.map(|stateid| self.adopt(stateid))))
     }

@@ -31,7 +31,7 @@ use crate::xdr::nfs4::{PROGRAM, Procedure, VERSION};
 impl Service for MetadataServer {
     async fn call(self: Arc<Self>, call: Call) -> Result<Encoder, Rejection> {
         if call.program != PROGRAM {
-            return Err(Rejection::ProgramUnavailable);
+            return self.brief(&call);
         }
         if call.version != VERSION {
             return Err(Rejection::VersionMismatch { low: VERSION, high: VERSION });

@@ -45,6 +45,8 @@ pub struct Client {
     pub recorded_at: Option<Instant>,
     pub entries: HashSet<Serial>,
     pub tally: Tally,
+    /// File data that it has sent through this server.
+    pub proxied_bytes: u64,
     /// How many of its entries are revoked delegations, and when SEQUENCE first told it of the latest.
     pub revoked: usize,
     pub told_of_loss_at: Option<Instant>,
@@ -100,6 +102,7 @@ impl State {
             recorded_at: None,
             entries: HashSet::default(),
             tally: Tally::default(),
+            proxied_bytes: 0,
             revoked: 0,
             told_of_loss_at: None,
             recently_opened: LruCache::new(RECENT_OPENS_MAX),

@@ -85,6 +85,10 @@ impl Tally {
         &mut self.0[kind as usize]
     }
 
+    pub fn count(&self, kind: Kind) -> usize {
+        self.0[kind as usize]
+    }
+
     pub fn named(&self) -> impl Iterator<Item = (&'static str, usize)> {
         ["opens", "lock_owners", "locks", "delegations", "layouts"].into_iter().zip(self.0)
     }

@@ -33,6 +33,8 @@ pub struct Layout {
     handle: FileHandle,
     reads: bool,
     pub writes: bool,
+    /// Who last asked for it.
+    pub user: Option<u32>,
     nodes: Vec<NodeId>,
     granted_at: Instant,
     recall: Option<Recall>,
@@ -100,6 +102,7 @@ impl State {
         (client, file): (ClientId, FileId),
         handle: &FileHandle,
         writes: bool,
+        user: Option<u32>,
         nodes: impl Iterator<Item = NodeId>,
         now: Instant,
     ) -> StateId {
@@ -108,6 +111,7 @@ impl State {
                 handle: handle.clone(),
                 reads: false,
                 writes: false,
+                user,
                 nodes: Vec::new(),
                 granted_at: now,
                 recall: None,
@@ -117,8 +121,8 @@ impl State {
             serial
         });
         if let Some(Holding::Layout(layout)) = self.holding_mut(serial) {
-            (layout.reads, layout.writes, layout.granted_at) =
-                (layout.reads || !writes, layout.writes || writes, now);
+            (layout.reads, layout.writes, layout.user, layout.granted_at) =
+                (layout.reads || !writes, layout.writes || writes, user, now);
             for node in nodes {
                 if !layout.nodes.contains(&node) {
                     layout.nodes.push(node);

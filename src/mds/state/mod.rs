@@ -4,6 +4,7 @@
 //! ([`grace`]). A client that falls silent keeps everything until another needs it ([`expiry`]).
 
 mod callbacks;
+mod census;
 mod clients;
 mod closing;
 mod delegations;
@@ -25,6 +26,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::Instant;
 
 pub use self::callbacks::Callback;
+pub use self::census::Listing;
 use self::clients::{Client, Incarnations};
 pub use self::clients::{Principal, SERVER_NAME};
 pub use self::delegations::{DelegationKind, Offer, Use};

@@ -45,6 +45,10 @@ impl Ranges {
         self.0.is_empty()
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = Span> {
+        self.0.values().copied()
+    }
+
     fn overlapping(&self, first: u64, last: u64) -> impl Iterator<Item = Span> {
         self.0.range(..=last).rev().map(|(_, &span)| span).take_while(move |span| span.last >= first)
     }
