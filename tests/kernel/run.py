@@ -16,8 +16,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from cases import availability, buckets, data, delegations, exports, faults, folders, live, locks, mounts
-from cases import namespace, package, permissions, policies, restarts, servers, space, sparse, suites, tiers, transfer
+from cases import availability, buckets, data, delegations, exports, faults, folders, live, locks, monitoring, mounts
+from cases import namespace, package, permissions, policies, restarts, servers, space, sparse, suites, tiers
+from cases import transfer, watch
 from harness.lab import SCRIPTS, Lab
 
 KERNELS = ["6.1", "6.12"]
@@ -26,7 +27,7 @@ LOG_LINES = 15
 # The long ones come first, so that no core is left waiting at the end.
 SUBJECTS = (
     *(suites, availability, package, live, faults, folders, locks, restarts, sparse, buckets, tiers, transfer, data),
-    *(namespace, permissions, policies, delegations, space, exports, servers, mounts),
+    *(watch, namespace, permissions, policies, delegations, space, exports, servers, mounts, monitoring),
 )
 CASES = {
     f"{module.__name__.removeprefix('cases.')}/{name.removeprefix('case_')}": function
@@ -46,6 +47,7 @@ ROUTINE = {
     "folders/snapshot_and_quota": ["6.12"],
     "live/reload": ["6.12"],
     "locks/locks_exclude_other_clients": ["6.12"],
+    "monitoring/dashboard_and_alerts": ["6.12"],
     "mounts/client_without_layouts": ["6.1"],
     "mounts/quickstart": ["6.1"],
     "permissions/xattrs_and_acls": ["6.12"],
@@ -57,6 +59,7 @@ ROUTINE = {
     "suites/pjdfstest": ["6.12"],
     "tiers/local_writes_and_staged_reads": ["6.1"],
     "transfer/import_in_place": ["6.12"],
+    "watch/who_keeps_a_job_waiting": ["6.12"],
 }
 assert ROUTINE.keys() <= CASES.keys()
 
