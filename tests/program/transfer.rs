@@ -24,7 +24,8 @@ impl Cluster {
         let home = Home::new();
         let mut mds = home.metadata_server("mds");
         mds.config["mds"]["policies"] = json!([{"path": "/", "copies": 1, "stripe": "2MiB"}]);
-        let servers = [mds.start(), home.data_server("ds1", &mds).start(), home.data_server("ds2", &mds).start()];
+        let servers =
+            [mds.start(), home.data_server("ds1", &mds).start(), home.data_server("ds2", &mds).start()];
         fs::create_dir(home.path("nas")).unwrap();
         Self { _servers: servers, mds, home }
     }
@@ -45,12 +46,14 @@ fn describe(top: &Path) -> BTreeMap<PathBuf, String> {
     let (mut found, mut ahead) = (BTreeMap::new(), vec![top.to_owned()]);
     while let Some(path) = ahead.pop() {
         let (status, mut xattr) = (path.symlink_metadata().unwrap(), [0; 16]);
-        let xattr = lgetxattr(&path, "user.colour", &mut xattr[..]).map(|length| xattr[..length].to_vec()).ok();
+        let xattr =
+            lgetxattr(&path, "user.colour", &mut xattr[..]).map(|length| xattr[..length].to_vec()).ok();
         let contents = status.is_file().then(|| blake3::hash(&fs::read(&path).unwrap()));
         if status.is_dir() {
             ahead.extend(fs::read_dir(&path).unwrap().map(|entry| entry.unwrap().path()));
         }
-        let attributes = (status.mode(), status.uid(), status.gid(), status.nlink(), status.modified().unwrap());
+        let attributes =
+            (status.mode(), status.uid(), status.gid(), status.nlink(), status.modified().unwrap());
         let text = format!("{attributes:?} {xattr:?} {contents:?} {:?}", path.read_link().ok());
         found.insert(path.strip_prefix(top).unwrap().to_owned(), text);
     }
@@ -120,7 +123,10 @@ fn an_acl_that_is_left_behind_lets_nobody_in() {
     setxattr(&file, "system.posix_acl_access", &acl, XattrFlags::empty()).unwrap();
     assert!(cluster.command("import @nas /old").succeeds().contains("warning: f: its ACL is not imported"));
     cluster.report("export /old/f @out");
-    assert_eq!([file, cluster.home.path("out/f")].map(|file| file.metadata().unwrap().mode() & 0o777), [0o644, 0o600]);
+    assert_eq!(
+        [file, cluster.home.path("out/f")].map(|file| file.metadata().unwrap().mode() & 0o777),
+        [0o644, 0o600]
+    );
 }
 
 #[test]

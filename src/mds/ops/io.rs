@@ -66,7 +66,7 @@ impl Compound<'_> {
         }
         self.run(|core| {
             let inode = core.tables.inode(place.file)?;
-            Ok(core.admit_write(&inode, offset..offset + u64::from(count))?)
+            Ok(core.check_write_fits(&inode, offset..offset + u64::from(count))?)
         })
         .await?;
         let is_cut_off = |core: &Core| core.state.is_cut_off(client, place.file, stateid);

@@ -32,7 +32,8 @@ async fn at_the_limit_files_are_overwritten_and_removed_but_do_not_grow() {
     client.put("/q/small", b"FOUR").await.unwrap();
     let file = client.open(&folder, opening("small", BOTH)).await.unwrap();
     assert_eq!(client.layout(&file, 0).await, Err(Status::BadLayout));
-    assert_eq!(client.layout(&file, 4).await, Err(Status::DQuot));
+    let empty = client.open(&folder, opening("more", BOTH)).await.unwrap();
+    assert_eq!(client.layout(&empty, 0).await, Err(Status::DQuot));
     client.put("/elsewhere", b"x").await.unwrap();
     client.remove(&folder, "rest").await.unwrap();
     client.layout(&file, 4).await.unwrap();
@@ -98,7 +99,7 @@ async fn a_writer_gets_no_layouts_far_ahead_of_the_room() {
         first.write(0, &[1; 10]).await.unwrap();
     };
     let ((), second) = tokio::join!(fill, client.layout(&file, SEGMENT_BYTES));
-    assert!(matches!(second, Err(Status::DQuot | Status::RecallConflict)), "{second:?}");
+    assert!(matches!(second, Err(Status::BadLayout | Status::RecallConflict)), "{second:?}");
     assert_eq!(cluster.du("/q").await.0, 10);
 }
 

@@ -5,8 +5,8 @@
 //!
 //! - A file whose latest layouts could fill the room gets the next only once those have been measured.
 //! - While open segments could fill the room, their files are measured twice a second.
-//! - At the limit, a file that still grows loses its layouts. Overwrites then go through this server, which
-//!   sees each one.
+//! - At the limit, a file that still grows loses its layouts. Its writes then go through this server, which
+//!   lets only overwrites pass.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -109,8 +109,18 @@ impl Core {
         Ok(self.quota.writers.entry(inode.id).or_insert(writer))
     }
 
-    /// Before `range` is written by proxy, or a write layout is given for its segment.
+    /// Before a write layout is given for the segment of `range`.
     pub fn admit_write(&mut self, inode: &Inode, range: Range<u64>) -> Result<Admission, FsError> {
+        match self.check_write_fits(inode, range) {
+            // Linux 6.12 drops this error when it resends an O_DIRECT write after a recall, and `write` returns 0.
+            // That of a WRITE does arrive.
+            Err(FsError::OverQuota) if inode.file()?.allocated_bytes > 0 => Ok(Admission::ThroughServer),
+            outcome => outcome,
+        }
+    }
+
+    /// Also notes that the file is being written.
+    pub fn check_write_fits(&mut self, inode: &Inode, range: Range<u64>) -> Result<Admission, FsError> {
         let quotas = self.tables.byte_quotas_over(inode)?;
         if quotas.is_empty() {
             return Ok(Admission::Direct);
