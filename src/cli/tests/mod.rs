@@ -1,5 +1,7 @@
 //! `backup` and `restore` with real servers and file data, all in this process so that the client can be used.
 
+mod stored;
+
 use std::collections::BTreeSet;
 use std::fs;
 use std::net::{SocketAddr, TcpListener};
