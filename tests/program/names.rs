@@ -80,6 +80,8 @@ fn add_keys(names: &mut Names, home: &Home) {
 fn add_fields(names: &mut Names, place: &str, value: &Value) {
     match value {
         Value::Array(items) => items.iter().for_each(|item| add_fields(names, &format!("{place}[]"), item)),
+        // Its keys are addresses.
+        Value::Object(_) if place.ends_with(".hosts") => {}
         Value::Object(fields) => fields.iter().for_each(|(name, field)| {
             names.insert(format!("{place}.{name}"));
             add_fields(names, &format!("{place}.{name}"), field);
