@@ -207,8 +207,9 @@ impl<Socket: Duplex, S: Service> Driver<Socket, S> {
             if !self.link.may_send(context, &self.socket, bulk_bytes) {
                 return Ok(());
             }
-            let record_count = self.writer.record_count();
+            let (record_count, unsent_bytes) = (self.writer.record_count(), self.writer.unsent_bytes());
             let _ = self.writer.poll_send(context, &mut self.socket)?;
+            self.link.note_sent(unsent_bytes - self.writer.unsent_bytes());
             if self.writer.record_count() == record_count || !self.link.pass_turn() {
                 return Ok(());
             }

@@ -4,13 +4,13 @@
 //! sockets is beyond its control. A full link shows as a queue, which lengthens round trips. While a connection
 //! sees one, and so does another client, it is *narrowed*:
 //! - To send, it waits until the client's other connections have each sent a record, and its socket takes little
-//!   more than is on the wire.
+//!   more than is on the wire. TCP favours some connections, so a client that has fallen behind need not wait.
 //! - To receive, it offers only its part of a window that is the same for all clients.
 //!
 //! That leaves no link idle: once the queue is gone, nothing is narrowed.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Context;
 use std::time::Duration;
 
@@ -24,6 +24,10 @@ const QUEUEING_ROUND_TRIP: Duration = Duration::from_millis(1);
 /// Less than this is sent out of turn.
 const BULK_BYTES_MIN: usize = 32 << 10;
 const UNSENT_BYTES_MAX: u32 = 128 << 10;
+/// A client that has been sent this much less than another is behind.
+const LAG_BYTES_MIN: u64 = 1 << 20;
+/// One that was idle may make up for no more than this.
+const LAG_BYTES_MAX: u64 = 2 * LAG_BYTES_MIN;
 const CLIENT_WINDOW_BYTES: usize = 512 << 10;
 /// Three jumbo frames. With fewer, a sender waits for delayed acknowledgements.
 const WINDOW_BYTES_MIN: usize = 32 << 10;
@@ -34,6 +38,7 @@ pub struct LinkShare {
     client: Arc<Client>,
     ticket: Ticket,
     is_contended: bool,
+    sends_narrowly: bool,
     limits_unsent: bool,
     limits_window: bool,
     /// Since the last tick.
@@ -42,11 +47,12 @@ pub struct LinkShare {
 
 impl LinkShare {
     pub fn new(client: Arc<Client>) -> Self {
-        client.connection_count.fetch_add(1, Ordering::Relaxed);
+        client.connection_count.fetch_add(1, Relaxed);
         Self {
             client,
             ticket: Ticket::None,
             is_contended: false,
+            sends_narrowly: false,
             limits_unsent: false,
             limits_window: false,
             was_narrowed: false,
@@ -65,7 +71,9 @@ impl LinkShare {
 
     /// If not, the task is woken when it may.
     pub fn may_send(&mut self, context: &mut Context, socket: &impl Duplex, bytes: usize) -> bool {
-        if bytes < BULK_BYTES_MIN || !self.is_narrow(socket, &self.client.clients.crowd.delayed_readers) {
+        let crowd = &self.client.clients.crowd;
+        self.sends_narrowly = bytes >= BULK_BYTES_MIN && self.is_narrow(socket, &crowd.delayed_readers);
+        if !self.sends_narrowly {
             self.ticket.give_up();
             return true;
         }
@@ -73,15 +81,26 @@ impl LinkShare {
         if !std::mem::replace(&mut self.limits_unsent, true) {
             socket.tcp().inspect(|socket| tuning::limit_unsent(socket, Some(UNSENT_BYTES_MAX)));
         }
-        self.ticket.poll_turn(context, &self.client.sender)
+        let is_behind =
+            self.client.sent_bytes.load(Relaxed) + LAG_BYTES_MIN < crowd.leading_bytes.load(Relaxed);
+        self.ticket.poll_turn(context, &self.client.sender) || is_behind
+    }
+
+    pub fn note_sent(&self, bytes: usize) {
+        if self.sends_narrowly {
+            let (own, leading) = (&self.client.sent_bytes, &self.client.clients.crowd.leading_bytes);
+            own.fetch_max(leading.load(Relaxed).saturating_sub(LAG_BYTES_MAX), Relaxed);
+            leading.fetch_max(own.fetch_add(bytes as u64, Relaxed) + bytes as u64, Relaxed);
+        }
     }
 
     /// Says whether it was this connection's turn.
     pub fn pass_turn(&mut self) -> bool {
-        self.ticket.is_served() && {
+        let had_turn = self.ticket.is_served();
+        if had_turn {
             self.ticket.give_up();
-            true
         }
+        had_turn
     }
 
     pub fn awaits_turn(&self) -> bool {
@@ -118,6 +137,6 @@ impl LinkShare {
 
 impl Drop for LinkShare {
     fn drop(&mut self) {
-        self.client.connection_count.fetch_sub(1, Ordering::Relaxed);
+        self.client.connection_count.fetch_sub(1, Relaxed);
     }
 }

@@ -3,7 +3,7 @@
 //! A client that has the server to itself is not held back in any way. Beside others:
 //! - its connections take turns to start a few calls, and then the thread looks for other input (`turns`);
 //! - its large calls and replies are rationed, so that it cannot fill the drives' queues (`budget`);
-//! - if the link is full, it gets about as much of it as one connection would (`link`).
+//! - if the link is full, it gets about as much of it as each of the others (`link`).
 
 mod link;
 mod recent;
@@ -11,7 +11,7 @@ mod ticket;
 mod turns;
 
 use std::net::IpAddr;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -38,6 +38,8 @@ pub struct Crowd {
     busy: Recent,
     delayed_readers: Recent,
     delayed_writers: Recent,
+    /// The highest of the clients' `sent_bytes`.
+    leading_bytes: AtomicU64,
 }
 
 impl Default for Crowd {
@@ -46,6 +48,7 @@ impl Default for Crowd {
             busy: Recent::new(BUSY_FOR),
             delayed_readers: Recent::new(DELAYED_FOR),
             delayed_writers: Recent::new(DELAYED_FOR),
+            leading_bytes: AtomicU64::new(0),
         }
     }
 }
@@ -74,6 +77,7 @@ impl Clients {
                 replies: Arc::new(Ration::new(RATION_BYTES)),
                 turns: Mutex::default(),
                 sender: Arc::new(Semaphore::new(1)),
+                sent_bytes: AtomicU64::new(0),
                 connection_count: AtomicUsize::new(0),
             });
             *known = Arc::downgrade(&client);
@@ -94,6 +98,8 @@ pub struct Client {
     turns: Mutex<HashMap<runtime::Id, Arc<Turns>>>,
     /// The right to use a full link.
     sender: Arc<Semaphore>,
+    /// Over a full link. It means something only beside the others'.
+    sent_bytes: AtomicU64,
     connection_count: AtomicUsize,
 }
 

@@ -9,6 +9,8 @@ use super::*;
 
 const GREEDY: u8 = 1;
 const MODEST: u8 = 2;
+/// TCP gives its connections a third of what it gives others.
+const LATE: u8 = 3;
 const CONNECTIONS: usize = 16;
 
 /// The far end of a link with a long queue.
@@ -91,7 +93,7 @@ async fn large_replies_are_rationed_only_beside_another_client() {
     }
 }
 
-/// Carries the same amount for each connection that has something to send, as TCP does: 16 KiB a millisecond in all.
+/// Carries a packet for each connection that has something to send in turn, as TCP does.
 /// Returns the bytes that each got in `seconds`. The first `deaf_count` take none.
 async fn read_over_a_full_link<Socket: Duplex + Send + 'static>(
     hosts: &[u8],
@@ -109,8 +111,9 @@ async fn read_over_a_full_link<Socket: Duplex + Send + 'static>(
     let link = async {
         loop {
             pass(0.001).await;
-            for (peer, received) in peers.iter_mut().zip(&mut received).skip(deaf_count) {
-                if let Some(bytes) = peer.pipe.read(&mut packet).now_or_never() {
+            for ((peer, received), &host) in peers.iter_mut().zip(&mut received).zip(hosts).skip(deaf_count) {
+                let length = if host == LATE { packet.len() / 3 } else { packet.len() };
+                if let Some(bytes) = peer.pipe.read(&mut packet[..length]).now_or_never() {
                     *received += bytes.unwrap();
                     pass(0.001).await;
                 }
@@ -130,6 +133,13 @@ async fn a_full_link_is_shared_by_client_and_any_other_is_left_to_tcp() {
     assert!((40..=55).contains(&percent(&received)), "{received:?}");
     assert!(received.iter().all(|&bytes| bytes > MIB), "{received:?}");
     assert_eq!(percent(&read_over_a_full_link(&hosts, |it| it, 0, 1).await), 100 / hosts.len());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_with_slow_connections_may_use_more_of_them() {
+    let received = read_over_a_full_link(&[[LATE; 4], [GREEDY; 4]].concat(), Box::new, 0, 10).await;
+    let percent = 100 * received[..4].iter().sum::<usize>() / received.iter().sum::<usize>();
+    assert!((42..=55).contains(&percent), "{received:?}");
 }
 
 #[tokio::test(start_paused = true)]
