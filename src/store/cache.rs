@@ -19,6 +19,8 @@ const CHUNK_BYTES: usize = if cfg!(test) { 256 } else { 32 << 10 };
 const INDEX_BYTES: usize = 32;
 /// For one insertion, which must not walk a cache in which everything has been read.
 const REPRIEVED_CHUNKS_MAX: usize = 2;
+/// Other rows lie between the inodes of two files that were made one after the other.
+const LOOK_AHEAD_ENTRIES: usize = 4;
 
 /// Its state, the lengths of its key and value, and its sequence. The key and the value follow.
 const HEAD_BYTES: usize = 1 + 2 + 4 + 8;
@@ -70,6 +72,7 @@ pub struct Cache {
     index: HashMap<u64, Place>,
     chunks: VecDeque<Vec<u8>>,
     first_chunk: u32,
+    last_hit: Option<Place>,
     chunks_bytes: usize,
     /// Of the entries that are not removed.
     live_bytes: usize,
@@ -86,8 +89,26 @@ impl Cache {
         &mut self.chunks[chunk.wrapping_sub(self.first_chunk) as usize][offset as usize..]
     }
 
+    /// Spares a walk over neighbouring keys the index, which is seldom in the processor's cache.
+    fn look_ahead(&self, key: &[u8]) -> Option<Place> {
+        let (mut place, (_, group)) = (self.last_hit?, key.split_last()?);
+        let chunk = &self.chunks[place.chunk.wrapping_sub(self.first_chunk) as usize];
+        let mut entry =
+            Some(Entry::at(&chunk[place.offset as usize..])).filter(|last| last.key.starts_with(group))?;
+        for _ in 0..LOOK_AHEAD_ENTRIES {
+            if entry.state != REMOVED && entry.key == key {
+                return Some(place);
+            }
+            place.offset += entry.bytes() as u32;
+            entry = Entry::at(Some(&chunk[place.offset as usize..]).filter(|rest| !rest.is_empty())?);
+        }
+        None
+    }
+
     pub fn get(&mut self, key: &[u8]) -> Option<Version> {
-        let bytes = self.bytes_at(*self.index.get(&self.hasher.hash_one(key))?);
+        let place = self.look_ahead(key).or_else(|| self.index.get(&self.hasher.hash_one(key)).copied())?;
+        self.last_hit = Some(place);
+        let bytes = self.bytes_at(place);
         bytes[0] = READ;
         let entry = Some(Entry::at(bytes)).filter(|entry| entry.key == key)?;
         Some(Version { value: entry.value.map(Bytes::copy_from_slice), sequence: entry.sequence })
@@ -153,6 +174,7 @@ impl Cache {
     }
 
     fn clear_oldest_chunk(&mut self, stays: impl Fn(&Entry) -> bool) {
+        self.last_hit = None;
         let chunk = self.chunks.pop_front().unwrap_or_default();
         self.first_chunk = self.first_chunk.wrapping_add(1);
         self.chunks_bytes -= chunk.capacity();
