@@ -11,7 +11,7 @@ use super::{Sequence, StoreError, Tenure};
 
 pub const KEY_BYTES_MAX: usize = 2_000;
 pub const VALUE_BYTES_MAX: usize = 100_000;
-/// The keys and values that one operation may change.
+/// The keys and values that one operation should change at most. Today's engines take more.
 pub const UNIT_BYTES_MAX: usize = 4_000_000;
 /// A commit takes whole units up to this size, or one larger unit.
 pub const GROUP_BYTES_MAX: usize = 1_000_000;
@@ -51,7 +51,10 @@ impl Unit {
             check("key", change.key.len(), KEY_BYTES_MAX)?;
             check("value", change.value.as_ref().map_or(0, Bytes::len), VALUE_BYTES_MAX)?;
         }
-        check("unit of changes", self.bytes, UNIT_BYTES_MAX)
+        if self.bytes > UNIT_BYTES_MAX {
+            tracing::warn!(self.bytes, "one operation changed unusually much of the metadata store");
+        }
+        Ok(())
     }
 }
 

@@ -205,7 +205,7 @@ impl Store {
     /// Queues the staged changes as one atomic unit. Returns what the reads and writes since the
     /// last `finish` or `abort` depend on.
     ///
-    /// A unit beyond the limits in [`engine`] is a bug in the caller, and fails the store.
+    /// A key or value beyond the limits in [`engine`] is a bug in the caller, and fails the store.
     pub fn finish(&mut self) -> Sequence {
         if self.staged.is_empty() {
             return self.abort();

@@ -68,15 +68,25 @@ async fn nothing_is_acknowledged_after_a_failure() {
 }
 
 #[tokio::test]
-async fn a_unit_beyond_the_limits_is_never_committed_nor_anything_after_it() {
-    let too_many = UNIT_BYTES_MAX / VALUE_BYTES_MAX;
-    for (key_bytes, value_bytes, count) in
-        [(KEY_BYTES_MAX + 1, 1, 1), (1, VALUE_BYTES_MAX + 1, 1), (1, VALUE_BYTES_MAX, too_many)]
-    {
+async fn the_largest_units_commit_whole_and_on_their_own() {
+    let (disk, count) = (MemoryDisk::default(), 3 * UNIT_BYTES_MAX / VALUE_BYTES_MAX);
+    let mut store = disk.open_manual();
+    (0..count).for_each(|index| store.put(&[index as u8], vec![0; VALUE_BYTES_MAX].into()));
+    store.finish();
+    put(&mut store, b"later", 1);
+    store.commit_queued();
+    assert_eq!(store.metrics.commit_changes.get_sample_sum(), count as f64);
+    store.commit_queued();
+    store.commits().flush().await.unwrap();
+    assert_eq!(disk.open().scan(b"", b"", usize::MAX).unwrap().len(), count + 1);
+}
+
+#[tokio::test]
+async fn a_row_beyond_the_limits_is_never_committed_nor_anything_after_it() {
+    for (key_bytes, value_bytes) in [(KEY_BYTES_MAX + 1, 1), (1, VALUE_BYTES_MAX + 1)] {
         let disk = MemoryDisk::default();
         let mut store = disk.open();
-        (0..count).for_each(|index| store.put(&vec![index as u8; key_bytes], vec![0; value_bytes].into()));
-        store.finish();
+        put(&mut store, &vec![0; key_bytes], value_bytes);
         put(&mut store, b"later", 1);
         assert!(matches!(store.commits().failed().await, StoreError::TooLarge { .. }));
         assert_eq!(disk.open().scan(b"", b"", 1).unwrap(), []);
