@@ -36,6 +36,8 @@ def files(lab: Lab, arguments: argparse.Namespace) -> None:
             seconds = time.monotonic() - began
             rate = load(cluster, "--keep old -w create")["create"].rate
             yield [f"A folder from before a crash; the start took {seconds:.1f} s", rate, "", "", ""]
+            for title, folder in [("A new folder, after that", "new"), ("The old one again", "old")]:
+                yield [title, load(cluster, f"--keep {folder} -w create")["create"].rate, "", "", ""]
 
     print_table(["Files", "Creates/s", "Stats/s", "Entries listed/s", "Peak memory, MiB"], rows())
 

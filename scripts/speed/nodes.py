@@ -41,7 +41,7 @@ def scaling(lab: Lab, arguments: argparse.Namespace) -> None:
     def rows() -> Iterator[list[object]]:
         alone: list[float] = []
         for count, copies in [(1, 1), (2, 1), (4, 1), (8, 1), (8, 2)]:
-            size = int(link_mebibytes * SECONDS / 32) * 32 * count // copies
+            size = int(link_mebibytes * SECONDS / 32) * 32 * count
             with running(cluster_on(lab, machines[:count], copies)) as cluster:
                 options = f"--keep run --size {size}MiB --duration {SECONDS}s"
                 checkpoint = load(cluster, f"{options} -w checkpoint --depth {32 * count}")
@@ -61,18 +61,18 @@ def interference(lab: Lab, arguments: argparse.Namespace) -> None:
     machines = capped_machines(lab, NODES_MAX + 1, 4, arguments.mbit)
     cluster = cluster_on(lab, machines, copies=2)
     cluster.mds.config["mds"]["rebuild_after"] = "1h"
-    options = "--keep run --size 256MiB --files 10000"
-    reader, modest = f"{options} -w read --depth 32 --duration 6s", f"{options} -w stat --depth 1 --duration 2s"
-    writer = "--keep modest -w write --size 128MiB --depth 32"
-    # Servers tell clients apart by their addresses.
-    elsewhere = Machine(lab, NODES_MAX + 5).wrapper
+    options = "--keep run --size 512MiB --files 10000"
+    reader, modest = f"{options} -w read --depth 32 --duration 12s", f"{options} -w stat --depth 1 --duration 2s"
+    writer = "-w write --size 256MiB --depth 32"
+    # Servers tell clients apart by their addresses. On the bridge's own stack, TCP would see the caps as its own.
+    here, elsewhere = (Machine(lab, NODES_MAX + number).wrapper for number in (5, 6))
     rows: list[list[object]] = []
 
     def beside(title: str, victim: str, rival: str) -> None:
-        (alone,) = load(cluster, victim).values()
+        (alone,) = finish_bench(start_bench(lab.program, MDS_HOST, victim, here)).values()
         process = start_bench(lab.program, MDS_HOST, rival, elsewhere)
         time.sleep(1)
-        (shared,) = load(cluster, victim).values()
+        (shared,) = finish_bench(start_bench(lab.program, MDS_HOST, victim, here)).values()
         assert process.poll() is None, f"{title}: the rival ended first"
         (other,) = finish_bench(process).values()
         rows.append([title, alone.rate, shared.rate, f"{shared.rate / alone.rate:.0%}", other.rate])
@@ -80,16 +80,17 @@ def interference(lab: Lab, arguments: argparse.Namespace) -> None:
     with running(cluster):
         load(cluster, f"{options} -w write,create")
         cluster.settle()
-        beside("A reader beside a checkpoint, MiB/s", reader, "--keep burst -w checkpoint --size 384MiB")
+        beside("A reader beside a checkpoint, MiB/s", reader, "-w checkpoint --size 640MiB")
         greedy = "--depth 256 --connections 16"
-        beside("A reader beside one with 16 connections, MiB/s", reader, f"{reader} --duration 10s {greedy}")
-        beside("A writer beside one with 16 connections, MiB/s", writer, f"--keep greedy -w write --size 512MiB {greedy}")
+        beside("A reader beside one with 16 connections, MiB/s", reader, f"{reader} --duration 16s {greedy}")
+        beside("A writer beside one with 16 connections, MiB/s", writer, f"-w write --size 768MiB {greedy}")
         beside("One stat in flight beside 256, calls/s", modest, f"{modest} --duration 5s {greedy}")
 
         cluster.settle()
         cluster.crash(cluster.data_servers[0])
         cluster.await_health("degraded")
         time.sleep(4)
+        reader += " --duration 4s"
         alone = load(cluster, reader)["read"].rate
         began, removal = time.monotonic(), cluster.begin("remove", cluster.data_servers[0].name)
         shared = load(cluster, reader)["read"].rate
