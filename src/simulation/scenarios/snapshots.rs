@@ -40,6 +40,25 @@ fn a_snapshot_is_of_one_moment_and_a_crash_leaves_all_of_it_or_nothing() {
 }
 
 #[test]
+fn what_only_a_snapshot_holds_follows_changed_policies() {
+    scenario(async || {
+        let site = Site::start(3, rule("/", 1, 1)).await;
+        site.machine.make_folder("/set").await;
+        site.write("/set/file").await;
+        admin::ask::<SnapshotReport>(Query::Snapshot(taking("/", "v1"))).await.unwrap();
+        site.machine.remove("/set/file").await;
+        for copies in [3, 2] {
+            site.config.borrow_mut().policies.push(rule("/set", copies, 1));
+            site.restart(Host::METADATA);
+            sleep(SECOND).await;
+            site.until_healthy().await;
+            admin::run(admin::wait("/.snapshot/v1")).await;
+            assert_eq!(holders("/.snapshot/v1/set/file").await.len(), copies as usize);
+        }
+    });
+}
+
+#[test]
 fn what_only_a_snapshot_holds_is_healed_and_named_when_lost() {
     scenario(async || {
         let site = Site::start(3, rule("/", 2, 1)).await;
