@@ -15,6 +15,8 @@ pub type Buckets = BTreeMap<Tier, Bucket>;
 
 const BUCKETS_MAX: usize = 64;
 const WORD_BYTES_MAX: usize = 255;
+/// YAML takes them for a part of the text, which would then match no file.
+const CURLY_QUOTES: [char; 4] = ['“', '”', '‘', '’'];
 const IDLE_SECONDS: RangeInclusive<u64> = 1..=3650 * 24 * 3600;
 
 pub const POLICY: Keys = Keys {
@@ -154,7 +156,8 @@ fn read_rule(node: Node, buckets: &Buckets) -> Result<Rule, Fault> {
             return Err(node.fault(cause, "give it a rule of its own"));
         }
     }
-    if !(rule.filter.is_empty() || rule.sets_placement() || rule.stripe.is_some()) {
+    // Most likely its settings have slipped into a rule of their own, where they would hold for every file.
+    if !(rule.holds_for_all() || rule.sets_placement() || rule.stripe.is_some()) {
         return Err(node.fault("the rule sets nothing", "add `tier`, `cache`, `copies` or another setting"));
     }
     Ok(rule)
@@ -205,6 +208,15 @@ fn pattern(text: &str) -> Result<String, Fault> {
             "`name` matches the last part of a path; name the folder in `path`",
         ));
     }
+    if text.contains(CURLY_QUOTES) {
+        return Err(fault("has curly quotes", "type straight ones"));
+    }
+    if text.contains(',') && !text.contains(['{', '[']) {
+        return Err(fault(
+            "has a comma",
+            "write a list, as in [\"*.tmp\", \"*.log\"], or [,] for a comma itself",
+        ));
+    }
     if text.len() > WORD_BYTES_MAX || Patterns::new(List(vec![text.to_owned()])).is_err() {
         return Err(fault(
             "is not a pattern",
@@ -222,7 +234,7 @@ fn id(text: &str) -> Result<u32, Fault> {
 
 fn tag(text: &str) -> Result<String, Fault> {
     let is_odd = |letter: char| letter == ',' || letter.is_whitespace() || letter.is_control();
-    if text.len() > WORD_BYTES_MAX || text.contains(is_odd) {
+    if text.len() > WORD_BYTES_MAX || text.contains(is_odd) || text.contains(CURLY_QUOTES) {
         let suggestion = "write one word, or a list such as [hot, warm] to match any of them";
         return Err(Fault::new(format!("{} is not a tag", quoted(text)), suggestion));
     }
