@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use super::sweep::Bookmark;
+use super::sweep::{Bookmark, Page};
 use super::{RuleSet, WORK_PER_TURN};
 use crate::control::policy::{Amount, Change, ChangeKind, CheckReport};
 use crate::layout::{Destination, Placement, Rule, Tier};
 use crate::mds::MetadataServer;
 use crate::mds::cluster::Zone;
 use crate::mds::core::Core;
-use crate::mds::data::Site;
+use crate::mds::data::{Segment, Site};
 use crate::mds::error::FsError;
 use crate::mds::namespace::Inode;
 use crate::mds::tasks::Meter;
@@ -59,7 +59,18 @@ impl Core {
     fn survey_file(&mut self, rules: &RuleSet, mut inode: Inode, survey: &mut Survey) -> Result<(), FsError> {
         let Some(ruling) = self.rule_on(rules, &mut inode)? else { return Ok(()) };
         let (file, wanted) = (inode.file()?, ruling.settings.placement);
-        let bytes = if file.unsealed_segments > 0 { file.size } else { file.size.min(file.allocated_bytes) };
+        let mut bytes =
+            if file.unsealed_segments > 0 { file.size } else { file.size.min(file.allocated_bytes) };
+        if inode.is_frozen {
+            for Segment { object, .. } in self.tables.segments(&inode)? {
+                if self.is_with_its_maker(&object)? {
+                    bytes = bytes.saturating_sub(object.allocated_bytes);
+                }
+            }
+            if bytes == 0 {
+                return Ok(());
+            }
+        }
         count(&mut survey.report.examined, bytes);
         if wanted == file.placement || file.segment_limit == 0 {
             return Ok(());
@@ -85,25 +96,13 @@ impl Core {
     fn survey_turn(&mut self, rules: &RuleSet, survey: &mut Survey) -> Result<(), FsError> {
         let mut work = 0;
         while work < WORK_PER_TURN
-            && let Some(Bookmark { folder, after }) = survey.ahead.pop()
+            && let Some(bookmark) = survey.ahead.pop()
         {
-            work += 1;
-            let mut below = Vec::new();
-            for entry in self.tables.list(folder, after, WORK_PER_TURN)? {
-                let inode = self.tables.inode(entry.file)?;
-                (work, survey.entries) = (work + 1 + inode.segment_limit(), survey.entries + 1);
-                if inode.is_folder() {
-                    below.push(Bookmark::start_of(inode.id));
-                } else if inode.is_file_at_home(folder, &entry) {
-                    self.survey_file(rules, inode, survey)?;
-                }
-                if work >= WORK_PER_TURN {
-                    survey.ahead.push(Bookmark { folder, after: entry.cookie });
-                    break;
-                }
-            }
+            let Page { folders, files, rest } = self.tables.page_from(bookmark, &mut work)?;
+            survey.entries += (folders.len() + files.len()) as u64;
             // Depth first, so that few folders wait at a time.
-            survey.ahead.append(&mut below);
+            survey.ahead.extend(rest.into_iter().chain(folders.into_iter().map(Bookmark::start_of)));
+            files.into_iter().try_for_each(|inode| self.survey_file(rules, inode, survey))?;
         }
         Ok(())
     }

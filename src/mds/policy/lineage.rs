@@ -42,9 +42,13 @@ impl Tables {
 
     /// By its newest name. `None` if that does not lead to the root.
     pub(super) fn lineage(&mut self, inode: &Inode, with_tags: bool) -> Result<Option<Lineage>, FsError> {
-        let (mut lineage, mut above) = (Lineage::default(), None);
+        let (mut lineage, mut above, mut below_is_frozen) = (Lineage::default(), None, false);
         loop {
             let inode = above.as_ref().unwrap_or(inode);
+            // A file in a snapshot goes by the path of its original, without `.snapshot/NAME`.
+            if std::mem::replace(&mut below_is_frozen, inode.is_frozen) && !inode.is_frozen {
+                lineage.path.truncate(lineage.path.len().saturating_sub(2));
+            }
             if with_tags {
                 // Only an import can have brought a longer one.
                 let value = Some(self.tags_attribute(inode)?).filter(|value| value.len() <= TAGS_BYTES_MAX);

@@ -8,7 +8,7 @@ use super::lineage::{Lineage, TAGS_BYTES_MAX, TAGS_NAME};
 use crate::clock;
 use crate::layout::{FileFacts, FileId, Ruling, Timestamp};
 use crate::mds::core::Core;
-use crate::mds::data::Segment;
+use crate::mds::data::{Object, Segment, SegmentRow, segment_key};
 use crate::mds::error::FsError;
 use crate::mds::namespace::{Inode, Unlinked};
 
@@ -53,8 +53,10 @@ impl Core {
         }
         if file.placement != wanted {
             for Segment { mut object, .. } in self.tables.segments(inode)? {
-                self.want(&mut object, &wanted)?;
-                self.mover.wake();
+                if !(inode.is_frozen && self.is_with_its_maker(&object)?) {
+                    self.want(&mut object, &wanted)?;
+                    self.mover.wake();
+                }
             }
             inode.file_mut()?.placement = wanted;
         }
@@ -62,6 +64,12 @@ impl Core {
             self.schedule(inode, seconds)?;
         }
         Ok(*inode.file()? != before)
+    }
+
+    /// Then that file decides where the object goes, and its snapshots do not.
+    pub(super) fn is_with_its_maker(&mut self, object: &Object) -> Result<bool, FsError> {
+        let row: Option<SegmentRow> = self.tables.get(&segment_key(object.home.file, object.home.segment))?;
+        Ok(object.is_shared() && row.is_some_and(|row| row.object == object.id))
     }
 
     /// For a file that has just got its first name. Says whether the caller must store the inode.

@@ -4,7 +4,7 @@ use super::WORK_PER_TURN;
 use crate::layout::FileId;
 use crate::mds::core::Core;
 use crate::mds::error::FsError;
-use crate::mds::namespace::{Cookie, Entry, Inode};
+use crate::mds::namespace::{Cookie, Inode, inode_key};
 use crate::mds::tables::{Key, Table, Tables};
 use crate::xdr::xdr_struct;
 
@@ -14,6 +14,15 @@ xdr_struct! {
         pub folder: FileId,
         pub after: Cookie,
     }
+}
+
+/// A part of a folder.
+pub struct Page {
+    /// With its `.snapshot`.
+    pub folders: Vec<FileId>,
+    /// One with hard links comes up under only one of its names.
+    pub files: Vec<Inode>,
+    pub rest: Option<Bookmark>,
 }
 
 fn review_key(folder: FileId) -> Key {
@@ -27,18 +36,45 @@ impl Bookmark {
 }
 
 impl Inode {
-    /// A file with hard links is dealt with under one of its names.
-    pub(super) fn is_file_at_home(&self, folder: FileId, entry: &Entry) -> bool {
-        self.file().is_ok()
-            && self.home.as_ref().is_some_and(|home| home.folder == folder && home.name == entry.name)
-    }
-
     pub(super) fn segment_limit(&self) -> usize {
         self.file().map_or(0, |file| file.segment_limit as usize)
     }
 }
 
 impl Tables {
+    /// As much as is left of this turn's `work`. It passes over damaged records, which `fsck` reports.
+    pub(super) fn page_from(
+        &mut self,
+        Bookmark { folder, after }: Bookmark,
+        work: &mut usize,
+    ) -> Result<Page, FsError> {
+        let mut page = Page { folders: Vec::new(), files: Vec::new(), rest: None };
+        *work += 1;
+        if after == Cookie::default()
+            && let Ok(Some(inode)) = self.get::<Inode>(&inode_key(folder))
+        {
+            page.folders.extend(inode.shelf());
+        }
+        for entry in self.list(folder, after, WORK_PER_TURN)? {
+            *work += 1;
+            if let Ok(inode) = self.inode(entry.file) {
+                let is_at_home =
+                    inode.home.as_ref().is_some_and(|home| home.folder == folder && home.name == entry.name);
+                if inode.is_folder() {
+                    page.folders.push(inode.id);
+                } else if is_at_home && inode.file().is_ok() {
+                    *work += inode.segment_limit();
+                    page.files.push(inode);
+                }
+            }
+            if *work >= WORK_PER_TURN {
+                page.rest = Some(Bookmark { folder, after: entry.cookie });
+                break;
+            }
+        }
+        Ok(page)
+    }
+
     fn next_review(&mut self, from: FileId) -> Result<Option<Bookmark>, FsError> {
         Ok(self.scan(&Table::Review.key(), &review_key(from), 1)?.pop())
     }
@@ -72,25 +108,15 @@ impl Core {
         Ok(self.policy.sweep_from.is_some())
     }
 
-    fn sweep_page(&mut self, Bookmark { folder, after }: Bookmark, work: &mut usize) -> Result<(), FsError> {
-        *work += 1;
-        for entry in self.tables.list(folder, after, WORK_PER_TURN)? {
-            self.keep_or_skip(|core| {
-                let inode = core.tables.inode(entry.file)?;
-                *work += inode.segment_limit();
-                if inode.is_folder() {
-                    core.queue_review(inode.id);
-                }
-                if inode.is_file_at_home(folder, &entry) { core.review_inode(inode) } else { Ok(()) }
-            });
-            *work += 1;
-            if *work >= WORK_PER_TURN {
-                self.tables.put(&review_key(folder), &Bookmark { folder, after: entry.cookie });
-                self.tables.keep();
-                return Ok(());
-            }
+    fn sweep_page(&mut self, bookmark: Bookmark, work: &mut usize) -> Result<(), FsError> {
+        let key = review_key(bookmark.folder);
+        let Page { folders, files, rest } = self.tables.page_from(bookmark, work)?;
+        folders.into_iter().for_each(|folder| self.queue_review(folder));
+        files.into_iter().for_each(|inode| self.keep_or_skip(|core| core.review_inode(inode)));
+        match rest {
+            Some(rest) => self.tables.put(&key, &rest),
+            None => self.tables.delete(&key),
         }
-        self.tables.delete(&review_key(folder));
         self.tables.keep();
         Ok(())
     }

@@ -5,6 +5,7 @@ mod caches;
 mod copies;
 mod integrity;
 mod mover;
+mod policies;
 mod snapshots;
 mod tasks;
 mod tiers;

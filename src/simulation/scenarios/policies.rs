@@ -6,6 +6,7 @@ use super::*;
 use crate::control::Query;
 use crate::control::policy::{Amount, Change, ChangeKind, CheckReport, PolicyQuery, PolicyReport};
 use crate::control::reports::InfoReport;
+use crate::control::snapshot::{SnapshotQuery, SnapshotReport};
 use crate::layout::{Destination, Filter, Tier};
 use crate::mds::harness::bytes;
 use crate::xdr::List;
@@ -18,6 +19,10 @@ fn when_idle(rule: Rule) -> Rule {
 
 async fn policy(path: &str) -> PolicyReport {
     admin::ask::<InfoReport>(Query::Info { path: bytes(path) }).await.unwrap().policy.unwrap()
+}
+
+async fn check(rules: Vec<Rule>) -> CheckReport {
+    admin::ask(Query::Policy(PolicyQuery::Check(List(rules)))).await.unwrap()
 }
 
 async fn copies<const N: usize>(paths: [&str; N]) -> [usize; N] {
@@ -122,6 +127,25 @@ fn a_file_and_its_clone_idle_together() {
 }
 
 #[test]
+fn a_file_in_a_snapshot_follows_the_rules_of_its_original_path() {
+    scenario(async || {
+        let site = Site::slow(3, &[]).await;
+        site.machine.make_folder("/deep").await;
+        site.fill("/deep", 1).await;
+        let take = SnapshotQuery::Create { path: bytes("/"), name: bytes("v1") };
+        admin::ask::<SnapshotReport>(Query::Snapshot(take)).await.unwrap();
+        let rules = vec![rule("/", 2, 1), rule("/deep", 3, 1)];
+        assert_eq!(check(rules.clone()).await.changed.files, 1);
+        site.machine.remove("/deep/0").await;
+        assert_eq!(check(rules.clone()).await.changed.files, 1);
+        site.config.borrow_mut().policies = rules;
+        site.restart(Host::METADATA);
+        sleep(SECOND).await;
+        assert_eq!(copies(["/.snapshot/v1/deep/0"]).await, [3]);
+    });
+}
+
+#[test]
 fn a_check_counts_what_new_rules_would_move_and_moves_nothing() {
     scenario(async || {
         let site = Site::slow(3, &[]).await;
@@ -129,12 +153,15 @@ fn a_check_counts_what_new_rules_would_move_and_moves_nothing() {
         site.fill("/deep", 2).await;
         site.fill("", 1).await;
         let destination = Some(Destination::Drives(Tier("bulk".into())));
-        let rules = List(vec![Rule { destination, ..rule("/deep", 3, 1) }]);
-        let report: CheckReport = admin::ask(Query::Policy(PolicyQuery::Check(rules))).await.unwrap();
+        let report = check(vec![Rule { destination, ..rule("/deep", 3, 1) }]).await;
         let files = |files| Amount { files, bytes: files * FILE_BYTES as u64 };
-        let change = |kind, from: &str, to: &str| Change { kind, from: from.into(), to: to.into(), amount: files(2) };
+        let change =
+            |kind, from: &str, to: &str| Change { kind, from: from.into(), to: to.into(), amount: files(2) };
         assert_eq!((report.examined, report.changed), (files(3), files(2)));
-        assert_eq!(report.changes, [change(ChangeKind::Tier, "default", "bulk"), change(ChangeKind::Copies, "2", "3")]);
+        assert_eq!(
+            report.changes,
+            [change(ChangeKind::Tier, "default", "bulk"), change(ChangeKind::Copies, "2", "3")]
+        );
         assert!(report.warnings.concat().contains("\"bulk\""), "{report:?}");
         assert_eq!(copies(["/deep/0"]).await, [2]);
     });
