@@ -102,6 +102,26 @@ fn a_tree_comes_out_as_it_went_in_and_again_after_changes() {
 }
 
 #[test]
+fn an_import_is_counted_and_can_be_exported_from_a_snapshot() {
+    let cluster = Cluster::start();
+    let (nas, file) = (cluster.home.path("nas"), cluster.home.path("nas/f"));
+    fs::write(&file, noise(3 << 20)).unwrap();
+    cluster.report("import @nas /old");
+    let (before, usage) = (describe(&nas), cluster.report("du /old"));
+    assert_eq!([&usage["bytes"], &usage["files"]], [3 << 20, 1]);
+    cluster.command("snapshot create /old v1").succeeds();
+    cluster.command("import @nas /old/.snapshot/v1").fails_with(&["read-only"]);
+
+    cluster.command("quota set /old --files 2").succeeds();
+    ["g", "h"].iter().for_each(|name| fs::write(nas.join(name), "new").unwrap());
+    cluster.command("import @nas /old").fails_with(&["not everything"]);
+    assert_eq!(cluster.report("du /old")["files"], 2);
+    cluster.report("export /old/.snapshot/v1 @out");
+    assert_eq!(describe(&cluster.home.path("out")), before);
+    cluster.command("fsck").succeeds();
+}
+
+#[test]
 fn a_folder_of_several_pages_is_followed() {
     let cluster = Cluster::start();
     let file = |number| cluster.home.path(&format!("nas/{number}"));

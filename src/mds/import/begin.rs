@@ -97,7 +97,7 @@ impl Core {
                 }
             };
         }
-        folder.folder().map(|_| folder.id)
+        if folder.is_frozen { Err(FsError::ReadOnly) } else { folder.folder().map(|_| folder.id) }
     }
 
     /// Waits for another run on the same folder to end.

@@ -67,11 +67,24 @@ struct Visit {
     device: Option<u64>,
     /// How many of its names so far have a record.
     recorded: u64,
+    pages: u64,
+    /// The cursor after the last page whose number was a power of two.
+    landmark: Cursor,
 }
 
 impl Visit {
     fn of(place: Place) -> Self {
-        Self { place, cursor: Cursor::Start, device: None, recorded: 0 }
+        Self { place, cursor: Cursor::Start, device: None, recorded: 0, pages: 0, landmark: Cursor::Start }
+    }
+
+    /// False once the listing has come back to where it has been, as it does on a server that ignores cookies.
+    fn advance(&mut self, cursor: &Cursor) -> bool {
+        let is_new = *cursor != self.landmark;
+        (self.cursor, self.pages) = (cursor.clone(), self.pages + 1);
+        if self.pages.is_power_of_two() {
+            self.landmark = cursor.clone();
+        }
+        is_new
     }
 }
 
@@ -195,8 +208,9 @@ impl<'a, S: Scanner> Run<'a, S> {
             }
             visit.device = Some(page.footing.device);
             let has_folders = page.entries.iter().any(|entry| entry.item.is_folder());
-            if let Some(cursor) = &page.next {
-                visit.cursor = cursor.clone();
+            if page.next.as_ref().is_some_and(|cursor| !visit.advance(cursor)) {
+                self.fail(&path, "the source lists it in circles, so some of its names may be missing");
+                break;
             }
             let next = page.next.take_if(|_| !has_folders);
             let next = OptionFuture::from(next.map(|cursor| self.list(path.clone(), cursor)));

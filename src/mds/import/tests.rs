@@ -35,6 +35,7 @@ struct Nas {
     mount_points: Mutex<BTreeSet<String>>,
     /// It is there, but listings miss it.
     hidden: Mutex<Option<String>>,
+    lists_in_circles: bool,
     /// Counts down to the data server's failure, unless it is zero.
     calls_left: AtomicU64,
 }
@@ -98,6 +99,7 @@ impl Scanner for Nas {
             Question::List { path, cursor } => {
                 let (folder, hidden) = (text(&path), self.hidden.lock().clone());
                 let is_listed = |path: &String| split(path).0 == folder && Some(path) != hidden.as_ref();
+                let cursor = if self.lists_in_circles { Cursor::Start } else { cursor };
                 let skipped = if let Cursor::Offset(offset) = cursor { offset as usize } else { 0 };
                 let page = tree.iter().filter(|(path, _)| is_listed(path)).skip(skipped).take(NAMES_PER_PAGE);
                 let scanned = |(path, &size): (&String, _)| {
@@ -294,6 +296,14 @@ async fn a_name_that_a_listing_misses_is_not_removed() {
     cluster.import(&nas).await;
     *nas.hidden.lock() = Some("g".into());
     assert_eq!((cluster.import(&nas).await, cluster.tree().len()), ([0; 5], 2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_listing_that_never_ends_is_given_up() {
+    let files = ["a", "b", "c", "d"].map(|name| (name, Some(0)));
+    let (cluster, nas) = (Cluster::start().await, Nas { lists_in_circles: true, ..Nas::with(&files) });
+    let report = cluster.try_import(&nas, query()).await.unwrap();
+    assert!(report.failed == 1 && report.problems[0].reason.contains("in circles"), "{report:?}");
 }
 
 #[tokio::test(start_paused = true)]
