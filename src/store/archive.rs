@@ -99,7 +99,7 @@ mod tests {
     }
 
     #[test]
-    fn no_change_to_a_file_goes_unnoticed() {
+    fn no_flipped_cut_or_fuzzed_file_goes_unnoticed() {
         let pages = [false, false, true].map(|is_last| BackupPage {
             format: FORMAT_VERSION,
             taken_at: Default::default(),
@@ -119,5 +119,9 @@ mod tests {
         let (header, frames) = file.split_at(MAGIC.len() + 4);
         assert!(read_all(&[header, &frames[frames.len() / 3..]].concat()).is_err());
         assert!(read_all(&[&file[..], &[0]].concat()).is_err());
+        crate::fuzz::rounds(100, |_| {
+            let changed = crate::fuzz::damaged(&file);
+            assert!(changed == file || read_all(&changed).is_err());
+        });
     }
 }

@@ -1,11 +1,11 @@
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 use super::load::LoadError;
 use super::record::PLAIN_RECORD_BYTES_MAX;
 use super::*;
 use crate::ds::disk::IfMissing;
 use crate::ds::disk::memory::MemoryDisk;
+use crate::fuzz::{cases, rounds};
 use crate::layout::{Epoch, ObjectId};
 
 const NAME: &str = "journal";
@@ -140,46 +140,46 @@ fn block_on<T>(work: impl Future<Output = T>) -> T {
     tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(work)
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig {
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+#[test]
+fn a_fuzzed_journal_is_refused_or_gives_a_prefix() {
+    rounds(1, |seed| {
+        proptest!(cases(seed), |(
+            scribbles in prop::collection::vec((0..16usize, 0..64usize, any::<u8>()), 1..8)
+        )| {
+            let records = [Record::Floor(Epoch(1)), data(BLOCK), Record::Floor(Epoch(2)), data(9)];
+            let loaded = block_on(async {
+                let journal = new_journal().await;
+                journal.commit(&records).await;
+                for (block, at, value) in scribbles {
+                    journal.disk.tamper(NAME, |bytes| bytes[block * BLOCK + at] = value);
+                }
+                journal.reload().await
+            });
+            prop_assert!(loaded.is_err() || records.starts_with(&loaded.unwrap()));
+        });
+    });
+}
 
-    #[test]
-    fn a_scribbled_journal_is_refused_or_gives_a_prefix(
-        scribbles in prop::collection::vec((0..16usize, 0..64usize, any::<u8>()), 1..8),
-    ) {
-        let records = [Record::Floor(Epoch(1)), data(BLOCK), Record::Floor(Epoch(2)), data(9)];
-        let loaded = block_on(async {
-            let journal = new_journal().await;
-            journal.commit(&records).await;
-            for (block, at, value) in scribbles {
-                journal.disk.tamper(NAME, |bytes| bytes[block * BLOCK + at] = value);
+#[test]
+fn a_fuzzed_body_under_a_good_checksum_is_refused_or_read_exactly() {
+    rounds(1, |seed| {
+        proptest!(cases(seed), |(
+            words in prop::collection::vec(prop_oneof![9 => 0..2u32, 2 => 0..6u32, 1 => any::<u32>()], 0..40),
+            sequence in prop_oneof![Just(0), any::<u64>()]
+        )| {
+            let mut body = Encoder::new();
+            for word in &words {
+                body.put(word);
             }
-            journal.reload().await
+            let loaded = block_on(async {
+                let journal = new_journal().await;
+                journal.write_frame(Mark { position: 0, sequence }, body.clone()).await.unwrap();
+                journal.reload().await
+            });
+            if let Ok(records) = loaded {
+                let bytes: usize = records.iter().map(|record| Encoder::of(record).len()).sum();
+                prop_assert_eq!((sequence, bytes), (0, body.len()));
+            }
         });
-        prop_assert!(loaded.is_err() || records.starts_with(&loaded.unwrap()));
-    }
-
-    #[test]
-    fn any_body_under_a_good_checksum_is_refused_or_read_exactly(
-        words in prop::collection::vec(prop_oneof![9 => 0..2u32, 2 => 0..6u32, 1 => any::<u32>()], 0..40),
-        sequence in prop_oneof![Just(0), any::<u64>()],
-    ) {
-        let mut body = Encoder::new();
-        for word in &words {
-            body.put(word);
-        }
-        let loaded = block_on(async {
-            let journal = new_journal().await;
-            journal.write_frame(Mark { position: 0, sequence }, body.clone()).await.unwrap();
-            journal.reload().await
-        });
-        if let Ok(records) = loaded {
-            let bytes: usize = records.iter().map(|record| Encoder::of(record).len()).sum();
-            prop_assert_eq!((sequence, bytes), (0, body.len()));
-        }
-    }
+    });
 }

@@ -3,11 +3,11 @@
 use bytes::BufMut;
 use proptest::collection::vec;
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 use super::limits::SMALL_RECORD_BYTES_MAX;
 use super::reader::{Next, Reader};
 use super::*;
+use crate::fuzz::{cases, rounds};
 
 const LIMIT: usize = 150_000;
 
@@ -72,20 +72,16 @@ fn piece() -> impl Strategy<Value = Vec<u8>> {
     ]
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig {
-        rng_seed: RngSeed::Fixed(11),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
-
-    #[test]
-    fn the_reader_agrees_with_the_model(
-        pieces in vec(piece(), 0..20),
-        mut read_sizes in vec(prop_oneof![1..9usize, 1..100_000usize], 0..6),
-    ) {
-        read_sizes.push(777);
-        let stream = pieces.concat();
-        prop_assert!(read(&stream, &read_sizes) == model(&stream));
-    }
+#[test]
+fn the_reader_agrees_with_the_model_on_fuzzed_streams() {
+    rounds(1, |seed| {
+        proptest!(cases(seed), |(
+            pieces in vec(piece(), 0..20),
+            mut read_sizes in vec(prop_oneof![1..9usize, 1..100_000usize], 0..6)
+        )| {
+            read_sizes.push(777);
+            let stream = pieces.concat();
+            prop_assert!(read(&stream, &read_sizes) == model(&stream));
+        });
+    });
 }

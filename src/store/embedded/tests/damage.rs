@@ -67,6 +67,20 @@ fn assert_refused(folder: &Path, message: &str) {
     assert_eq!(fingerprints(folder), before);
 }
 
+#[tokio::test]
+async fn a_fuzzed_journal_gives_only_commits_that_it_had() {
+    let contents = fs::read(journal_path(&stopped_store().await, 0)).unwrap();
+    let commits = |contents: &[u8]| -> Vec<u64> {
+        let batches =
+            std::iter::successors(journal::read_batch(contents), |&(_, rest)| journal::read_batch(rest));
+        batches.map(|(commit, _)| commit).collect()
+    };
+    let (whole, used) = (commits(&contents), &contents[..batch_ends(&contents).pop().unwrap()]);
+    crate::fuzz::rounds(200, |_| {
+        assert!(commits(&crate::fuzz::damaged(used)).iter().all(|commit| whole.contains(commit)));
+    });
+}
+
 #[test]
 fn a_missing_folder_is_created_private() {
     let parent = TempDir::new().unwrap();
