@@ -1,5 +1,7 @@
 //! Copies outside the drives, in buckets and imported sources, and what data servers are asked to do with them.
 
+use std::fmt;
+
 use bytes::Bytes;
 
 use super::Position;
@@ -78,6 +80,8 @@ xdr_union! {
         Check(RemoteCopy) = 2,
         /// Deletes a key that fanfs wrote, if it exists.
         Erase { bucket: Bucket, key: String } = 3,
+        /// As `Check`, but reads all of a key that fanfs wrote against its checksums.
+        Verify(RemoteCopy) = 4,
     }
 
     pub enum RemoteOutcome {
@@ -85,5 +89,24 @@ xdr_union! {
         Remote(RemoteFault) = 1,
         /// The fault is this node's: a fence, or a full, failed or damaged drive.
         Local(super::Outcome) = 2,
+    }
+}
+
+/// A URL or a path. It may hold control characters.
+impl fmt::Display for Location {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let (top, below) = match self {
+            Self::Archived { bucket, key } => (bucket.url.as_bytes(), key.as_bytes()),
+            Self::Imported(Original { source: Source::Folder(root), path, .. }) => (&root[..], &path[..]),
+            Self::Imported(Original { source: Source::Prefix(bucket), path, .. }) => {
+                (bucket.url.as_bytes(), &path[..])
+            }
+        };
+        write!(
+            out,
+            "{}/{}",
+            String::from_utf8_lossy(top).trim_end_matches('/'),
+            String::from_utf8_lossy(below)
+        )
     }
 }

@@ -42,7 +42,8 @@ impl<D: Disk> Session<D> {
         let remote = gateway.open(match errand.clone() {
             RemoteErrand::Upload { to: copy, .. }
             | RemoteErrand::Fetch { from: copy, .. }
-            | RemoteErrand::Check(copy) => copy,
+            | RemoteErrand::Check(copy)
+            | RemoteErrand::Verify(copy) => copy,
             RemoteErrand::Erase { bucket, key } => {
                 RemoteCopy { location: Location::Archived { bucket, key }, length: 0 }
             }
@@ -55,7 +56,12 @@ impl<D: Disk> Session<D> {
         let done = match errand {
             RemoteErrand::Upload { source, .. } => self.upload(&source, &remote).await,
             RemoteErrand::Fetch { target, length, .. } => self.fetch(&target, &remote, length).await,
-            RemoteErrand::Check(copy) => self.while_joined(gateway.check(&copy)).await,
+            RemoteErrand::Verify(RemoteCopy { location: Location::Archived { .. }, .. }) => {
+                self.verify(&remote).await
+            }
+            RemoteErrand::Check(copy) | RemoteErrand::Verify(copy) => {
+                self.while_joined(gateway.check(&copy)).await
+            }
             RemoteErrand::Erase { .. } => self.while_joined(gateway.erase(&remote.copy)).await,
         };
         done.err().unwrap_or(RemoteOutcome::Done)

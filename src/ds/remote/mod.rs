@@ -11,9 +11,7 @@ mod places;
 mod through;
 mod upload;
 
-use std::ffi::OsStr;
 use std::ops::Range;
-use std::os::unix::ffi::OsStrExt;
 use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
@@ -153,12 +151,5 @@ impl Gateway {
 }
 
 fn name(location: &Location) -> String {
-    let (root, path) = match location {
-        Location::Archived { bucket, key } => (bucket.url.as_bytes(), key.as_bytes()),
-        Location::Imported(Original { source: Source::Prefix(bucket), path, .. }) => {
-            (bucket.url.as_bytes(), &path[..])
-        }
-        Location::Imported(Original { source: Source::Folder(root), path, .. }) => (&root[..], &path[..]),
-    };
-    format!("{:?}", OsStr::from_bytes(&[root.strip_suffix(b"/").unwrap_or(root), b"/", path].concat()))
+    format!("{:?}", location.to_string())
 }

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use futures_util::stream::{self, FuturesUnordered};
 use futures_util::{TryFutureExt, TryStreamExt};
 use object_store::{MultipartUpload, ObjectStoreExt};
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::metrics::Request;
 use super::{Remote, take};
@@ -53,16 +54,29 @@ impl<D: Disk> Session<D> {
             return Err(failed("an upload takes a whole object from a drive").into());
         }
         let upload = Upload { session: self, source, copy, archive: self.gateway.archive(copy)? };
-        let bytes = length.min(part_bytes(length) * PARTS_IN_FLIGHT_MAX as u64);
-        let room = async { Ok::<_, RemoteOutcome>(take(&remote.lane.upload_bytes, bytes).await) };
-        let _room = self.while_joined(room).await?;
+        let _room = self.room_for_parts(remote).await?;
         if length <= PART_BYTES_MIN {
             let (Archive { prefix, key, .. }, frames) = (&upload.archive, upload.frames(0..length).await?);
             self.while_joined(upload.send(length, length, prefix.store.put(key, frames.into()))).await?;
         } else {
             upload.in_parts().await?;
         }
-        let verified = stream::iter(parts(length).map(Ok))
+        self.read_back(copy).await
+    }
+
+    pub(super) async fn verify(&self, remote: &Remote) -> Result<(), RemoteOutcome> {
+        let _room = self.room_for_parts(remote).await?;
+        self.read_back(&remote.copy).await
+    }
+
+    async fn room_for_parts(&self, remote: &Remote) -> Result<OwnedSemaphorePermit, RemoteOutcome> {
+        let length = remote.copy.length;
+        let bytes = length.min(part_bytes(length).saturating_mul(PARTS_IN_FLIGHT_MAX as u64));
+        self.while_joined(async { Ok(take(&remote.lane.upload_bytes, bytes).await) }).await
+    }
+
+    async fn read_back(&self, copy: &RemoteCopy) -> Result<(), RemoteOutcome> {
+        let verified = stream::iter(parts(copy.length).map(Ok))
             .try_for_each_concurrent(PARTS_IN_FLIGHT_MAX, |part| {
                 self.gateway.load(copy, part).map_ok(drop).err_into()
             });

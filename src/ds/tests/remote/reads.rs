@@ -87,9 +87,11 @@ async fn damage_is_reported_and_is_an_error() {
     for object in 1..=3 {
         assert_eq!(rig.read_through(object, 599 << 10, 4096).await, Err(Status::Io));
         assert!(matches!(&rig.take_troubles()[..], [trouble] if is_bad(trouble)));
+        assert!(is_bad(&rig.order(RemoteErrand::Verify(rig.archived(object, MIB))).await));
         assert!(is_bad(&rig.fetch(object + 10, &rig.archived(object, MIB)).await));
     }
 
+    assert_eq!(rig.order(RemoteErrand::Verify(rig.archived(4, MIB))).await, RemoteOutcome::Done);
     rig.read_through(4, 0, 1).await.unwrap();
     rig.mds.script().remotes.clear();
     rig.erase(4).await;
