@@ -13,6 +13,7 @@ use super::cluster::{Cluster, Host, rule};
 use super::faults::{Faults, PAUSE_MAX, damage};
 use super::job::Job;
 use super::tiering::Tiering;
+use super::versions::Versions;
 use super::{admin, network, simulate, sleep_up_to};
 use crate::chance::{one_in, pick, within};
 use crate::control::Task;
@@ -21,6 +22,7 @@ use crate::xdr::nfs4::Status;
 
 const QUICK_SEEDS: u64 = 16;
 const JOBS: usize = 3;
+const SNAPSHOTS_MAX: usize = 4;
 
 #[derive(Debug, Default, PartialEq, Eq)]
 struct Tally {
@@ -86,6 +88,16 @@ async fn run() -> Tally {
     let faults =
         Faults { cluster: &cluster, clients, copies, delay_ms_max, tiering, one_loss_since: Cell::new(None) };
     let is_over = Cell::new(false);
+    let versions = if one_in(3) { Some(Versions::new(pick(&machines)).await) } else { None };
+    let snapshots = async {
+        let mut taken = Vec::new();
+        for number in 0..SNAPSHOTS_MAX {
+            let Some(versions) = versions.as_ref().filter(|_| !is_over.get()) else { break };
+            sleep_up_to(8 * SECOND).await;
+            taken.extend(versions.take(&format!("v{number}")).await);
+        }
+        taken
+    };
     let trouble = async {
         sleep_up_to(3 * SECOND).await;
         for _ in 0..within(1..=3) {
@@ -94,7 +106,10 @@ async fn run() -> Tally {
         is_over.set(true);
     };
     let working = join_all(jobs.iter_mut().map(|job| work(job, &faults, &is_over)));
-    let ((), tallies) = tokio::join!(biased; trouble, working);
+    let ((), tallies, taken) = tokio::join!(biased; trouble, working, snapshots);
+    if let Some(versions) = versions {
+        versions.check_and_remove(taken).await;
+    }
 
     for job in &mut jobs {
         assert_eq!(job.read_back().await, []);
