@@ -64,8 +64,9 @@ pub async fn restore(
         tables.keep();
         tables.store().commits().flush().await?;
     }
-    // Among them are the keys of uploads that were under way, and may since have become the only copy.
-    rewrite(tables, Table::Erasure, |_| Ok(None)).await?;
+    while tables.call_off_erasures()? {
+        tables.store().commits().flush().await?;
+    }
     let mut dropped_cuts = 0;
     rewrite(tables, Table::Intent, |row| disarm(row, &mut dropped_cuts)).await?;
     tables.leap(taken_at, now).context("cannot choose new ids")?;

@@ -58,17 +58,16 @@ impl Cluster {
     pub fn set_duty(&mut self, tables: &mut Tables, id: DriveId, duty: Duty) {
         let Some(drive) = self.drives.get_mut(&id) else { return };
         drive.record.duty = duty;
+        drive.record.needs_survey |= matches!(duty, Duty::Draining | Duty::Removed);
         tables.put(&Table::Drive.key().number(id.0), &drive.record);
-        if matches!(duty, Duty::Draining | Duty::Removed) {
-            self.unsurveyed.insert(id);
-        }
+        self.unsurveyed.extend(matches!(duty, Duty::Draining | Duty::Removed).then_some(id));
         if duty == Duty::Removed {
             let node = &mut self.nodes[drive.node.0 as usize];
             node.drives.retain(|&drive| drive != id);
             // No fence reaches the drive any more. By joining again, the node learns not to use it.
             node.link.as_ref().inspect(|link| link.connection().close());
             if self.note_tiers() {
-                self.survey_other_tiers();
+                self.survey_other_tiers(tables);
             }
         }
     }
@@ -98,7 +97,7 @@ impl Cluster {
             } else {
                 info!("{} serves again", self.describe(id));
             }
-            self.unsurveyed.insert(id);
+            self.ask_for_survey(tables, id);
             let duty = self.duty(id);
             self.set_duty(tables, id, if duty == Duty::Active { Duty::Filling } else { duty });
         }
@@ -110,6 +109,19 @@ impl Cluster {
         self.drives
             .iter()
             .any(|(&id, drive)| drive.record.is_given_up && self.reach(id, now) == Reach::Serving)
+    }
+
+    pub(super) fn ask_for_survey(&mut self, tables: &mut Tables, id: DriveId) {
+        self.unsurveyed.insert(id);
+        self.store_survey(tables, id);
+    }
+
+    /// Stores whether one is queued, so that a restart forgets none.
+    pub fn store_survey(&mut self, tables: &mut Tables, id: DriveId) {
+        if let Some(drive) = self.drives.get_mut(&id) {
+            drive.record.needs_survey = self.unsurveyed.contains(&id);
+            tables.put(&Table::Drive.key().number(id.0), &drive.record);
+        }
     }
 
     pub fn next_unsurveyed(&mut self) -> Option<DriveId> {

@@ -53,16 +53,7 @@ impl Cluster {
             });
             NodeId(self.nodes.len() as u32 - 1)
         });
-        let needs_survey = |old: Option<&Drive>| match old {
-            Some(old) => {
-                (&old.record.failure_domain, &old.record.tier, &old.record.node)
-                    != (&record.failure_domain, &record.tier, &record.node)
-            }
-            None => record.is_given_up || matches!(record.duty, Duty::Draining | Duty::Removed),
-        };
-        if needs_survey(self.drives.get(&id)) {
-            self.unsurveyed.insert(id);
-        }
+        self.unsurveyed.extend(record.needs_survey.then_some(id));
         let is_in_use = record.duty != Duty::Removed;
         let drive = match self.drives.remove(&id) {
             Some(old) => {
@@ -191,16 +182,12 @@ impl Cluster {
             }
             let (node, failure_domain, tier) =
                 (join.name.clone(), join.failure_domain.clone(), join.tier.clone());
-            let record = DriveRecord {
-                id,
-                uuid,
-                node,
-                path: drive.path.clone(),
-                failure_domain,
-                tier,
-                duty,
-                is_given_up,
-            };
+            let needs_survey = known.is_some_and(|it| {
+                it.needs_survey || (&it.node, &it.failure_domain, &it.tier) != (&node, &failure_domain, &tier)
+            });
+            let path = drive.path.clone();
+            let record =
+                DriveRecord { id, uuid, node, path, failure_domain, tier, duty, is_given_up, needs_survey };
             tables.put(&Table::Drive.key().number(id.0), &record);
             self.add_drive(record, now);
             drives.push(id);
@@ -211,7 +198,7 @@ impl Cluster {
             return JoinReply::Refused { reason };
         }
         if self.note_tiers() {
-            self.survey_other_tiers();
+            self.survey_other_tiers(tables);
         }
         let address = Address::new(join.address, peer.ip());
         info!(node = ?join.name, address = %address.direct, drives = drives.len(), "a data server joined");

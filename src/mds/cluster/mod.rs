@@ -55,6 +55,8 @@ xdr_struct! {
         duty: Duty,
         /// Its copies no longer count, and are made anew.
         is_given_up: bool,
+        /// The ranks of its objects may be out of date.
+        needs_survey: bool,
     }
 }
 

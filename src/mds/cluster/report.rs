@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use super::{Drive, Duty, Node, Zone};
+use super::{Drive, Duty, Node};
 use crate::control::DriveCondition;
 use crate::control::reports::{
     BucketReport, DriveState, DriveStatus, Health, NodeReport, NodeState, StatusReport,
 };
-use crate::layout::{Destination, FileId, ObjectId};
+use crate::layout::{FileId, ObjectId};
 use crate::mds::MetadataServer;
 use crate::mds::core::Core;
 use crate::mds::error::FsError;
@@ -169,18 +169,7 @@ impl Core {
 
     /// The rules that cannot be met, and why.
     fn tier_warnings(&self, buckets: &[BucketReport]) -> Vec<String> {
-        let mut warnings = Vec::new();
-        for (number, rule) in (1..).zip(self.policy.rules()) {
-            let durable =
-                if let Some(Destination::Drives(tier)) = &rule.destination { Some(tier) } else { None };
-            let missing =
-                durable.into_iter().chain(rule.cache.iter().flatten()).filter(|tier| !tier.is_default());
-            for tier in missing.filter(|tier| !self.cluster.has_drives_in(Zone::Tier(tier))) {
-                warnings.push(format!(
-                    "Rule {number} cannot be met: no node has the tier {tier}. Set `ds.tier` on one."
-                ));
-            }
-        }
+        let mut warnings = self.missing_tiers(self.policy.rules());
         let remotes = &self.mover.remotes;
         for BucketReport { name, .. } in
             buckets.iter().filter(|it| remotes.buckets.keys().all(|name| name.0 != it.name))

@@ -10,6 +10,7 @@ use tokio::time::Instant;
 use super::placing::Spot;
 use super::{Cluster, Drive, Duty};
 use crate::layout::{Candidate, Destination, DriveId, Tier, place};
+use crate::mds::tables::Tables;
 
 const HEADROOM_SHARE: u64 = 50;
 const HEADROOM_BYTES_MIN: u64 = 16 << 20;
@@ -113,9 +114,12 @@ impl Cluster {
         std::mem::replace(&mut self.has_default_tier, has_default_tier) != has_default_tier
     }
 
-    pub(super) fn survey_other_tiers(&mut self) {
-        let others = self.drives.values().filter(|drive| !drive.record.tier.is_default());
-        self.unsurveyed.extend(others.map(|drive| drive.record.id));
+    pub(super) fn survey_other_tiers(&mut self, tables: &mut Tables) {
+        for drive in self.drives_with(|duty| duty != Duty::Removed) {
+            if self.tier_of(drive).is_some_and(|tier| !tier.is_default()) {
+                self.ask_for_survey(tables, drive);
+            }
+        }
     }
 
     /// The drives of `zone` that take data, with their room.

@@ -36,4 +36,4 @@ pub use proxy::Proxy;
 pub use remote::{Remote, Site};
 pub use segment::{Segment, SegmentRow, segment_key};
 pub use unshare::PrivateCopies;
-pub use wishes::{Cause, Place, Wish};
+pub use wishes::{Cause, Coverage, Place, Wish};

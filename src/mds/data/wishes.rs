@@ -3,6 +3,7 @@
 //! A wish stays for as long as its reason does, and any current copy in its place meets it. A cached copy that meets
 //! no wish is dropped. So a write only has to drop the copies, and eviction takes the wishes with them.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::{Object, Replica, Site, Standing};
@@ -18,6 +19,7 @@ use crate::xdr::{xdr_struct, xdr_union};
 const READS_NOTED_PER_SECOND: u64 = 1000;
 
 xdr_union! {
+    #[derive(PartialOrd, Ord)]
     pub enum Place {
         Tier(Tier) = 0,
         Node(String) = 1,
@@ -60,20 +62,62 @@ impl Wish {
     }
 }
 
-impl Object {
-    pub fn meets(&self, wish: &Wish, cluster: &Cluster) -> bool {
-        self.replicas.iter().any(|replica| wish.is_met_by(replica, cluster))
+/// The places that some copies are in. With hundreds of wishes, it spares comparing each with each.
+pub struct Coverage<'a> {
+    nodes: BTreeSet<&'a str>,
+    /// One of the drives for each tier.
+    tiers: BTreeMap<Option<&'a Tier>, DriveId>,
+    cluster: &'a Cluster,
+}
+
+impl<'a> Coverage<'a> {
+    pub fn of(object: &Object, cluster: &'a Cluster) -> Self {
+        Self::of_drives(object.drives(Standing::Current), cluster)
     }
 
+    pub fn of_drives(mut drives: Vec<DriveId>, cluster: &'a Cluster) -> Self {
+        drives.retain(|&drive| cluster.keeps(drive));
+        let nodes = drives.iter().filter_map(|&drive| cluster.node_name_of(drive)).collect();
+        Self { nodes, tiers: drives.iter().map(|&drive| (cluster.tier_of(drive), drive)).collect(), cluster }
+    }
+
+    pub fn meets(&self, wish: &Wish) -> bool {
+        match &wish.place {
+            Place::Node(name) => self.nodes.contains(&name[..]),
+            Place::Tier(_) => {
+                self.tiers.values().any(|&drive| self.cluster.lies_in(drive, wish.place.zone()))
+            }
+        }
+    }
+}
+
+impl Object {
     /// None while it may still change.
-    pub fn unmet_wishes(&self, cluster: &Cluster) -> impl Iterator<Item = &Wish> {
-        self.wishes.iter().filter(|wish| self.is_sealed() && !self.meets(wish, cluster))
+    pub fn unmet_wishes(&self, cluster: &Cluster) -> Vec<&Wish> {
+        if self.wishes.is_empty() || !self.is_sealed() {
+            return Vec::new();
+        }
+        let coverage = Coverage::of(self, cluster);
+        self.wishes.iter().filter(|wish| !coverage.meets(wish)).collect()
     }
 
     pub fn unwished_copies(&self, cluster: &Cluster) -> Vec<DriveId> {
-        self.drives_where(|it| {
-            !it.is_durable() && !self.wishes.iter().any(|wish| wish.is_met_by(it, cluster))
+        let (mut nodes, mut tiers) = (BTreeMap::new(), Vec::new());
+        for wish in self.wishes.iter() {
+            match &wish.place {
+                Place::Node(name) => _ = nodes.insert(&name[..], wish),
+                Place::Tier(_) => tiers.push(wish),
+            }
+        }
+        self.drives_where(|replica| {
+            let own = || cluster.node_name_of(replica.drive).and_then(|name| nodes.get(name));
+            !replica.is_durable()
+                && !own().into_iter().chain(&tiers).any(|wish| wish.is_met_by(replica, cluster))
         })
+    }
+
+    pub fn is_staged_in(&self, place: &Place) -> bool {
+        self.wishes.iter().any(|wish| wish.expiry().is_some() && wish.place == *place)
     }
 
     pub fn first_expiry(&self) -> Option<Timestamp> {
@@ -98,15 +142,25 @@ impl Object {
         }
     }
 
-    /// Of two expiries the later holds, since two jobs may need the same data. False if it is staged in too many places.
-    pub fn stage(&mut self, place: &Place, until: Timestamp) -> bool {
-        let count = self.wishes.iter().filter(|wish| wish.expiry().is_some()).count();
-        match self.wishes.0.iter_mut().find(|wish| wish.place == *place && wish.expiry().is_some()) {
-            Some(wish) => {
-                wish.cause = Cause::Staged { until: wish.expiry().map_or(until, |old| old.max(until)) }
-            }
-            None if count >= STAGE_NODES_MAX => return false,
-            None => self.wishes.0.push(Wish { place: place.clone(), cause: Cause::Staged { until } }),
+    /// Of two expiries the later holds, since two jobs may need the same data. False if that is too many places.
+    pub fn stage(&mut self, wishes: &[Wish], cluster: &Cluster) -> bool {
+        let mut staged: BTreeMap<&Place, &Wish> = BTreeMap::new();
+        for wish in self.wishes.iter().chain(wishes).filter(|wish| wish.expiry().is_some()) {
+            let latest = staged.entry(&wish.place).or_insert(wish);
+            *latest = if wish.expiry() > latest.expiry() { wish } else { latest };
+        }
+        if staged.len() > STAGE_NODES_MAX {
+            return false;
+        }
+        let others = self.wishes.iter().filter(|wish| wish.expiry().is_none());
+        self.wishes = others.chain(staged.into_values()).cloned().collect();
+        // Or the rest of a data set would evict the part that is there already.
+        let asked = Object { wishes: wishes.iter().cloned().collect(), ..self.clone() };
+        let unasked = asked.unwished_copies(cluster);
+        for replica in
+            self.replicas.0.iter_mut().filter(|it| !it.is_durable() && !unasked.contains(&it.drive))
+        {
+            replica.cached = Some(clock::paced_now());
         }
         true
     }

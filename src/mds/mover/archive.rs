@@ -31,6 +31,8 @@ xdr_struct! {
         bucket: Tier,
         object: ObjectId,
         epoch: Epoch,
+        /// For an upload: the epoch that it gave the object.
+        successor: Option<Epoch>,
     }
 }
 
@@ -53,7 +55,23 @@ impl Upload {
 
 impl Tables {
     pub fn queue_erasure(&mut self, bucket: Tier, object: ObjectId, epoch: Epoch) {
-        self.put(&erasure_key(object, epoch), &Erasure { bucket, object, epoch });
+        self.put(&erasure_key(object, epoch), &Erasure { bucket, object, epoch, successor: None });
+    }
+
+    /// For a restored store, whose keys may since have become the only copies. An object whose upload was under way
+    /// gets the epoch of its key back, by which `fsck` finds that. Says whether there may be more.
+    pub fn call_off_erasures(&mut self) -> Result<bool, FsError> {
+        let page: Vec<Erasure> = self.scan(&Table::Erasure.key(), &Table::Erasure.key(), OBJECTS_PER_TURN)?;
+        for Erasure { object, epoch, successor, .. } in &page {
+            if let Some(old) =
+                self.object(*object)?.filter(|it| it.is_sealed() && Some(it.epoch) == *successor)
+            {
+                self.replace_object(*object, Some(&old), Some(&Object { epoch: *epoch, ..old.clone() }))?;
+            }
+            self.delete(&erasure_key(*object, *epoch));
+            self.keep();
+        }
+        Ok(!page.is_empty())
     }
 }
 
@@ -63,7 +81,9 @@ impl Core {
         let drive = self.least_busy(self.serving_copies(&object), None).ok_or(FsError::Wait)?;
         let epoch = std::mem::replace(&mut object.epoch, self.cluster.next_epoch());
         self.put_object(&mut object)?;
-        self.tables.queue_erasure(bucket.clone(), object.id, epoch);
+        let erasure =
+            Erasure { bucket: bucket.clone(), object: object.id, epoch, successor: Some(object.epoch) };
+        self.tables.put(&erasure_key(object.id, epoch), &erasure);
         self.mover.remotes.uploading.insert(object.id, epoch);
         let source = object.handle(drive, self.cluster.epoch(), Rights::empty());
         Ok(Upload { object, bucket, epoch, source })
@@ -131,7 +151,7 @@ impl MetadataServer {
         Ok(self.durably(|core| core.adopt_key(&object, bucket, object.epoch)).await.is_ok())
     }
 
-    async fn erase(&self, Erasure { bucket, object, epoch }: Erasure) -> Result<(), FsError> {
+    async fn erase(&self, Erasure { bucket, object, epoch, .. }: Erasure) -> Result<(), FsError> {
         let site = Site::Bucket { name: bucket, epoch };
         let location = self.lock().mover.remotes.locate(&site, object);
         let Some(Location::Archived { bucket, key }) = location else { return Err(FsError::Wait) };

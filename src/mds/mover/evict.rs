@@ -44,32 +44,36 @@ impl Core {
             let Some(mut object) = self.tables.object(due.object)? else { continue };
             object.wishes.0.retain(|wish| wish.expiry().is_none_or(|until| until > now));
             self.put_object(&mut object)?;
+            self.tables.keep();
         }
         self.mover.wake();
         Ok(true)
     }
 
-    /// Takes what it frees off `bytes`, and gives the last copy that it looked at.
+    /// Adds what it frees to `freed`, and gives the last copy that it looked at.
     fn evict_page(
         &mut self,
         drive: DriveId,
         after: Option<Cached>,
-        bytes: &mut u64,
+        (wanted, freed): (u64, &mut u64),
     ) -> Result<Option<Cached>, FsError> {
         let prefix = Table::Cached.key().number(drive.0);
         let from = after.map_or(prefix.clone(), |last| last.key().bytes(&[0]));
         let page: Vec<Cached> = self.tables.scan(&prefix, &from, OBJECTS_PER_TURN)?;
         for cached in &page {
-            let Some(mut object) = self.tables.object(cached.object)?.filter(|_| *bytes > 0) else {
+            let Some(mut object) = self.tables.object(cached.object)?.filter(|_| *freed < wanted) else {
                 continue;
             };
             let replica =
                 object.replica(drive).filter(|it| !it.is_durable() && it.standing == Standing::Current);
-            if let Some(replica) = replica.filter(|_| self.needs_no_cache(&object)) {
+            if let Some(replica) = replica.filter(|_| self.needs_no_cache(&object))
+                && !self.is_unchecked(&object)?
+            {
                 object.wishes.0.retain(|wish| !wish.is_met_by(&replica, &self.cluster));
                 self.drop_copies(&mut object, &[drive]);
                 self.put_object(&mut object)?;
-                *bytes = bytes.saturating_sub(object.allocated_bytes.max(1));
+                self.tables.keep();
+                *freed += object.allocated_bytes.max(1);
             }
         }
         Ok(page.last().copied())
@@ -103,18 +107,19 @@ impl Core {
 
 impl MetadataServer {
     async fn evict(&self, drive: DriveId, wanted_bytes: u64) -> Result<Pause, FsError> {
-        let (mut left, mut after) = (wanted_bytes, None);
-        while left > 0
-            && let Some(last) = self.in_turn(|core| core.evict_page(drive, after, &mut left)).await?
+        let (mut freed, mut after) = (0, None);
+        while freed < wanted_bytes
+            && let Some(last) =
+                self.in_turn(|core| core.evict_page(drive, after, (wanted_bytes, &mut freed))).await?
         {
             after = Some(last);
         }
         let core = &mut *self.lock();
-        if left == wanted_bytes {
+        if freed == 0 {
             core.cluster.note_evictable(drive, 0);
             return Ok(Pause::Until(core.now + STUCK_REST));
         }
-        self.metrics.evicted_bytes.inc_by(wanted_bytes - left);
+        self.metrics.evicted_bytes.inc_by(freed);
         Ok(Pause::Deleting(core.cluster.barrier(drive)))
     }
 

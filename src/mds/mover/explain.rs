@@ -23,7 +23,10 @@ impl Core {
             Some(Rank::Misplaced) => Some(format!("settle in {target}")),
             Some(Rank::Uncached | Rank::Unstaged | Rank::Lost) | None => None,
         };
-        let cached = object.unmet_wishes(&self.cluster).map(|wish| format!("cache on {}", wish.place.zone()));
+        let cached = object
+            .unmet_wishes(&self.cluster)
+            .into_iter()
+            .map(|wish| format!("cache on {}", wish.place.zone()));
         let obstacle = self.placing_obstacle(object).map(|obstacle| format!("blocked: {obstacle}"));
         durable.into_iter().chain(cached).chain(obstacle).collect()
     }
@@ -81,6 +84,6 @@ impl Core {
         if is_moving && !is_uploading && self.room_for_durable(object, zone, &settled).is_none() {
             return Some(self.lack_in(zone));
         }
-        object.unmet_wishes(&self.cluster).find_map(|wish| self.obstacle_to(object, wish))
+        object.unmet_wishes(&self.cluster).into_iter().find_map(|wish| self.obstacle_to(object, wish))
     }
 }

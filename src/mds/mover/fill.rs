@@ -13,6 +13,7 @@ use crate::mds::error::FsError;
 const ATTEMPTS_MAX: usize = 4;
 
 enum Origin {
+    /// Marked as a server's, so that the copying does not count as a use of the file.
     Drive(DataHandle),
     Remote(Box<Object>),
 }
@@ -51,7 +52,7 @@ impl Core {
         let mut drives = self.serving_copies(&source);
         drives.retain(|&drive| self.cluster.are_connected(drive, target, self.now));
         match self.least_busy(drives, Some(target)) {
-            Some(drive) => Ok(Origin::Drive(source.handle(drive, self.cluster.epoch(), Rights::empty()))),
+            Some(drive) => Ok(Origin::Drive(source.handle(drive, self.cluster.epoch(), Rights::FORWARDED))),
             None if self.may_read_remote(&source) => Ok(Origin::Remote(source.into())),
             None => Err(FsError::Wait),
         }

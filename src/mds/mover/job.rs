@@ -1,8 +1,10 @@
 //! One object's job: taking the steps that are planned for it until none is left.
 
+use xxhash_rust::xxh3::xxh3_64;
+
 use super::archive::Upload;
 use super::plan::{Role, Step};
-use super::{Effect, Lane, Rank};
+use super::{Effect, Lane, Rank, Verdict};
 use crate::clock;
 use crate::layout::{DriveId, ObjectId};
 use crate::mds::MetadataServer;
@@ -22,6 +24,8 @@ enum Rest {
         source: DriveId,
         damaged: DriveId,
     },
+    /// Its record is from a backup, and the bytes may have been overwritten since.
+    Confirm(Box<Object>, DriveId),
     Upload(Box<Upload>),
 }
 
@@ -33,10 +37,11 @@ impl Role {
 
 impl Core {
     pub(super) fn lane_of(&self, object: &Object, step: &Step) -> Lane {
-        match step {
-            Step::Upload(_) => Lane::Remote,
-            Step::CopyTo(..) if object.remote.is_some() && self.serving_copies(object).is_empty() => {
-                Lane::Remote
+        let lane = |name: String| Lane::Remote(xxh3_64(name.as_bytes()));
+        match (step, &object.remote) {
+            (Step::Upload(bucket), _) => lane(bucket.to_string()),
+            (Step::CopyTo(..), Some(remote)) if self.serving_copies(object).is_empty() => {
+                lane(remote.site.to_string())
             }
             _ => Lane::Drives,
         }
@@ -51,8 +56,9 @@ impl Core {
     ) -> Result<Option<Rest>, FsError> {
         let Some(mut object) = self.tables.object(id)? else { return Ok(None) };
         let Some(step) = self.plan(&object, extra)? else { return Ok(None) };
-        if (lane, self.lane_of(&object, &step)) == (Lane::Drives, Lane::Remote) {
-            self.mover.remote_woken.notify_one();
+        let needed = self.lane_of(&object, &step);
+        if needed != Lane::Drives && needed != lane {
+            self.mover.open_lane(needed);
             return Ok(None);
         }
         let mut rest = Rest::Nothing;
@@ -70,6 +76,10 @@ impl Core {
             Step::Drop(drives) => self.drop_copies(&mut object, &drives),
             Step::Recast(drive, role) => {
                 object.replica_mut(drive).into_iter().for_each(|it| role.give_to(it))
+            }
+            Step::Upload(_) if self.tables.restored()?.is_some_and(|it| object.epoch.term() < it.term) => {
+                let source = *self.serving_copies(&object).first().ok_or(FsError::Wait)?;
+                return Ok(Some(Rest::Confirm(object.into(), source)));
             }
             Step::Upload(bucket) => {
                 return self.begin_upload(object, bucket).map(|upload| Some(Rest::Upload(upload.into())));
@@ -101,6 +111,13 @@ impl Core {
             }
         }
         self.put_object(&mut object).map(|_| Some(rest))
+    }
+
+    /// Unless it has had a new one already.
+    fn renew_epoch(&mut self, earlier: &Object) -> Result<(), FsError> {
+        let Ok(object) = self.unchanged(earlier) else { return Ok(()) };
+        let epoch = self.cluster.next_epoch();
+        self.put_object(&mut Object { epoch, ..object }).map(drop)
     }
 
     fn drop_where(
@@ -179,6 +196,11 @@ impl MetadataServer {
                             && core.serving_copies(object).contains(&source)
                     };
                     self.durably(|core| core.drop_where(id, is_replaceable)).await?;
+                }
+                Ok(Some(Rest::Confirm(object, source))) => {
+                    if self.verify(id, source, Some(id)).await? == Verdict::Good {
+                        self.durably(|core| core.renew_epoch(&object)).await?;
+                    }
                 }
                 Ok(Some(Rest::Upload(upload))) => return Ok(Some(upload)),
                 Err(FsError::Wait) if waits < WAITS_MAX => waits += 1,

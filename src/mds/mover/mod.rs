@@ -19,7 +19,7 @@ mod rebalance;
 mod remotes;
 mod scrub;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -45,6 +45,8 @@ use crate::layout::{ClusterId, DriveId, ObjectId};
 const JOBS_MAX: usize = 64;
 /// Bounds how long the mover holds the lock.
 pub const OBJECTS_PER_TURN: usize = 256;
+/// The same, for objects that are staged on many nodes.
+const COPIES_PER_TURN: usize = 8 * OBJECTS_PER_TURN;
 const REST_MIN: Duration = Duration::from_millis(500);
 const REST_MAX: Duration = Duration::from_secs(60);
 /// Work that cannot be done now takes at most one part in this many of the time.
@@ -59,14 +61,16 @@ enum Haste {
     Urgent,
 }
 
+/// Remote lanes at a time. Others wait until one has run out of work.
+const LANES_MAX: usize = 16;
 /// The most reasons that `status` gives for work that cannot be done.
 const OBSTACLES_MAX: usize = 32;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Lane {
     Drives,
-    /// Its jobs may also take the steps that follow on drives.
-    Remote,
+    /// One for reading each bucket or source, and one for uploads to each. Its jobs may also take later steps.
+    Remote(u64),
 }
 
 /// How a job or a pass went, from the worst.
@@ -83,7 +87,10 @@ pub struct Mover {
     urgent: Vec<ObjectId>,
     urgent_queued: Arc<Notify>,
     woken: Arc<Notify>,
-    remote_woken: Arc<Notify>,
+    /// The remote lanes that run or are queued.
+    lanes: BTreeSet<Lane>,
+    new_lanes: Vec<Lane>,
+    lane_queued: Arc<Notify>,
     pub remotes: Remotes,
     /// Why segments could not be placed in the last pass, and how many.
     pub obstacles: BTreeMap<String, u64>,
@@ -102,7 +109,9 @@ impl Mover {
             urgent: Vec::new(),
             urgent_queued: Arc::default(),
             woken: Arc::default(),
-            remote_woken: Arc::default(),
+            lanes: BTreeSet::new(),
+            new_lanes: Vec::new(),
+            lane_queued: Arc::default(),
             remotes: Remotes::new(cluster, config.buckets.clone()),
             obstacles: BTreeMap::new(),
             obstacles_so_far: BTreeMap::new(),
@@ -118,13 +127,21 @@ impl Mover {
         self.woken.notify_one();
     }
 
+    fn open_lane(&mut self, lane: Lane) {
+        if lane != Lane::Drives && self.lanes.len() < LANES_MAX && self.lanes.insert(lane) {
+            self.new_lanes.push(lane);
+            self.lane_queued.notify_one();
+        }
+    }
+
     pub fn hurry_if_busy(&mut self, object: ObjectId) -> bool {
         self.busy.get_mut(&object).map(|haste| *haste = Haste::Urgent).is_some()
     }
 
     /// A writer needs the object repaired, and asks again until it is.
     pub fn hurry(&mut self, object: ObjectId) {
-        if !self.hurry_if_busy(object) && self.busy.len() < 2 * JOBS_MAX {
+        let urgent = self.busy.values().filter(|&&haste| haste == Haste::Urgent).count();
+        if !self.hurry_if_busy(object) && urgent < 2 * JOBS_MAX {
             self.claim_urgently(object);
             self.urgent.push(object);
             self.urgent_queued.notify_one();
@@ -161,7 +178,15 @@ impl Core {
     /// Gives the last object that was ranked.
     fn survey_page(&mut self, drive: DriveId, after: ObjectId) -> Result<Option<ObjectId>, FsError> {
         let (mut held, last) = self.tables.holdings(drive, after, OBJECTS_PER_TURN)?;
-        held.iter_mut().try_for_each(|object| self.put_object(object).map(drop))?;
+        let mut copies = 0;
+        for object in &mut held {
+            self.put_object(object)?;
+            self.tables.keep();
+            copies += object.replicas.len();
+            if copies > COPIES_PER_TURN {
+                return Ok(Some(object.id));
+            }
+        }
         Ok(last)
     }
 
@@ -172,14 +197,16 @@ impl Core {
         after: Option<Chore>,
     ) -> Result<Option<(Vec<ObjectId>, Chore)>, FsError> {
         let (chores, mut workable) = (self.tables.chores(after, OBJECTS_PER_TURN)?, Vec::new());
+        let mut copies = 0;
         for chore in &chores {
             let Some(mut object) = self.tables.object(chore.object)? else { continue };
             self.put_object(&mut object)?;
+            self.tables.keep();
             let step = if self.mover.is_busy(object.id) { None } else { self.plan(&object, None)? };
             match step.map(|step| self.lane_of(&object, &step)) {
                 Some(needed) if needed == lane => workable.push(object.id),
-                Some(Lane::Remote) => self.mover.remote_woken.notify_one(),
-                Some(Lane::Drives) | None => {}
+                Some(other) => self.mover.open_lane(other),
+                None => {}
             }
             let obstacle = (lane == Lane::Drives && object.rank != Some(Rank::Lost))
                 .then(|| self.placing_obstacle(&object));
@@ -188,6 +215,10 @@ impl Core {
                 if known.len() < OBSTACLES_MAX || known.contains_key(&obstacle) {
                     *known.entry(obstacle).or_default() += 1;
                 }
+            }
+            copies += object.replicas.len().max(object.wishes.len());
+            if copies > COPIES_PER_TURN {
+                return Ok(Some((workable, *chore)));
             }
         }
         Ok(chores.last().map(|&last| (workable, last)))
@@ -202,7 +233,7 @@ impl MetadataServer {
         let for_writers = urgent
             .for_each_concurrent(None, |id| self.tend_claimed(id, Lane::Drives, None).map(drop))
             .boxed();
-        tokio::join!(biased; for_writers, self.make_passes(), self.make_remote_passes(), self.erase_keys(), self.evict_copies(), self.review_policies(), self.scrub_in_background());
+        tokio::join!(biased; for_writers, self.make_passes(), self.run_remote_lanes(), self.erase_keys(), self.evict_copies(), self.review_policies(), self.scrub_in_background());
     }
 
     async fn make_passes(&self) {
@@ -235,16 +266,20 @@ impl MetadataServer {
         }
     }
 
-    /// The other lane finds its work.
-    async fn make_remote_passes(&self) {
-        let woken = self.lock().mover.remote_woken.clone();
-        loop {
-            woken.notified().await;
-            while self.do_chores(Lane::Remote).await == Effect::Progress {
+    /// The passes of the lane for drives find their work.
+    async fn run_remote_lanes(&self) {
+        let queued = self.lock().mover.lane_queued.clone();
+        let run = |lane| async move {
+            while self.do_chores(lane).await == Effect::Progress {
                 self.lock().note_progress();
             }
             tokio::time::sleep(REST_MIN).await;
-        }
+            self.lock().mover.lanes.remove(&lane);
+        };
+        self.queue_of(&queued, |core| core.mover.new_lanes.pop())
+            .for_each_concurrent(None, run)
+            .boxed()
+            .await;
     }
 
     async fn survey(&self) -> Result<(), FsError> {
@@ -265,6 +300,11 @@ impl MetadataServer {
                     && core.cluster.drop_intents(&mut core.tables, drive)?)
             };
             while self.in_turn(drop_intents).await? {}
+            self.transact(|core| {
+                core.cluster.store_survey(&mut core.tables, drive);
+                Ok::<_, FsError>(())
+            })
+            .0?;
         }
     }
 

@@ -65,11 +65,15 @@ impl Core {
         Some(object.drives_where(is_useless)).filter(|drives| !drives.is_empty())
     }
 
+    /// Whether its record is from a restored backup, which `fsck` has yet to compare with what is stored.
+    pub(super) fn is_unchecked(&mut self, object: &Object) -> Result<bool, FsError> {
+        Ok(self.tables.restored()?.is_some_and(|it| !it.is_checked && object.epoch.term() < it.term))
+    }
+
     /// `extra` is a drive that is to get a copy although there are enough.
     pub(super) fn plan(&mut self, object: &Object, extra: Option<DriveId>) -> Result<Option<Step>, FsError> {
         let is_urgent = self.mover.is_urgent(object.id);
-        let unchecked = self.tables.restored()?.filter(|restored| !restored.is_checked);
-        if unchecked.is_some_and(|restored| object.epoch.term() < restored.term) && !is_urgent {
+        if self.is_unchecked(object)? && !is_urgent {
             return Ok(self.useless_copies(object).map(Step::Drop));
         }
         let (cluster, now, serving) = (&self.cluster, self.now, self.serving_copies(object));
@@ -112,10 +116,12 @@ impl Core {
             && let Some(step) = self.another_copy(object, &goal, &keepers)
         {
             return Ok(Some(step));
-        } else if let Some(name) = bucket.filter(|_| is_idle && !serving.is_empty()) {
-            return Ok((!self.mover.remotes.is_uploading(object.id)).then(|| Step::Upload(name.clone())));
-        } else if is_short {
-            return Ok(None);
+        }
+        let can_upload = is_idle && !serving.is_empty() && !self.mover.remotes.is_uploading(object.id);
+        let upload = bucket.filter(|_| can_upload).map(|name| Step::Upload(name.clone()));
+        // For a writer whose own drive is full, one copy elsewhere is as good as that one.
+        if is_short && !(is_urgent && object.is_undrained && !keepers.is_empty()) {
+            return Ok(upload);
         }
         let mut settled = keepers.clone();
         settled.retain(|&drive| self.cluster.lies_in(drive, goal.zone));
@@ -133,7 +139,7 @@ impl Core {
             Phase::Sealing | Phase::Sealed => serving.contains(drive),
         });
         let leave = goal.leaves_remote.then_some(Step::LeaveRemote);
-        Ok(self.shed_surplus(object, &keepers).or(leave).filter(|_| are_known_good))
+        Ok(self.shed_surplus(object, &keepers).or(leave).filter(|_| are_known_good).or(upload))
     }
 
     fn shed_surplus(&self, object: &Object, keepers: &[DriveId]) -> Option<Step> {
@@ -143,7 +149,11 @@ impl Core {
             wish.is_met_by(surplus, &self.cluster) && meeting.all(is_surplus)
         };
         let surplus = object.drives_where(is_surplus);
-        match object.replicas.iter().find(|it| object.wishes.iter().any(|wish| needs(wish, it))) {
+        match object
+            .replicas
+            .iter()
+            .find(|it| is_surplus(it) && object.wishes.iter().any(|wish| needs(wish, it)))
+        {
             Some(wished) => Some(Step::Recast(wished.drive, Role::Cached)),
             None => (!surplus.is_empty()).then_some(Step::Drop(surplus)),
         }
@@ -215,7 +225,7 @@ impl Core {
         if !unwished.is_empty() && object.is_sealed() && self.needs_no_cache(object) {
             return Some(Step::Drop(unwished));
         }
-        let mut unmet: Vec<_> = object.unmet_wishes(&self.cluster).collect();
+        let mut unmet = object.unmet_wishes(&self.cluster);
         // So that the segments of a file that is staged on many nodes do not all go to the same one first.
         let first = object.id.0 as usize % unmet.len().max(1);
         unmet.rotate_left(first);

@@ -80,7 +80,7 @@ impl Rank {
     }
 
     fn of_caches(object: &Object, cluster: &Cluster) -> Option<Self> {
-        let lacking = object.unmet_wishes(cluster);
+        let lacking = object.unmet_wishes(cluster).into_iter();
         let rank = lacking
             .map(|wish| if wish.cause == Cause::Policy { Self::Uncached } else { Self::Unstaged })
             .min();

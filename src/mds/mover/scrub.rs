@@ -6,8 +6,8 @@ use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use tokio::time::sleep;
 
-use super::Rank;
 use super::remotes::Runner;
+use super::{OBJECTS_PER_TURN, Rank};
 use crate::control::{Contents, DriveReply, ObjectState, RemoteErrand, Verify};
 use crate::layout::{DriveId, ObjectId};
 use crate::mds::MetadataServer;
@@ -162,9 +162,27 @@ impl MetadataServer {
         Ok(Some(Scrubbed { last, bytes, verdicts }))
     }
 
-    /// Reads no data: a bucket charges for that, and keeps checksums of its own.
+    /// A restored store does not know which remote copies have gone since its backup.
+    pub(in crate::mds) async fn check_remotes(&self) -> Result<(), FsError> {
+        let mut after = ObjectId::default();
+        while let objects = self.in_turn(|core| core.tables.objects_after(after, OBJECTS_PER_TURN)).await?
+            && let Some(last) = objects.last()
+        {
+            let remote = objects.iter().filter(|object| object.sound_site().is_some());
+            join_all(remote.map(|object| self.check_remote(object)))
+                .await
+                .into_iter()
+                .try_for_each(|it| it.map(drop))?;
+            after = last.id;
+        }
+        Ok(())
+    }
+
+    /// A bucket charges for reading and keeps checksums of its own, so only a copy that was found bad is read.
     async fn check_remote(&self, object: &Object) -> Result<Verdict, FsError> {
-        match self.consult_remote(object, Runner::Any(object.id), RemoteErrand::Check).await {
+        let errand = if object.sound_site().is_some() { RemoteErrand::Check } else { RemoteErrand::Verify };
+        match self.consult_remote(object, Runner::Any(object.id), errand).await {
+            Ok(()) if object.sound_site().is_some() => Ok(Verdict::Good),
             Ok(()) => self.durably(|core| core.note_remote_sound(object)).await.map(|()| Verdict::Good),
             Err(FsError::Io) => Ok(Verdict::Bad),
             Err(FsError::Stale) => Ok(Verdict::Moot),

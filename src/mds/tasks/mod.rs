@@ -5,6 +5,7 @@ mod fsck;
 mod lost;
 mod orphans;
 mod stage;
+mod visit;
 mod wait;
 
 use std::convert::Infallible;

@@ -137,11 +137,18 @@ impl MetadataServer {
         discard_newer: bool,
         meter: &Meter,
     ) -> Result<TaskReport, FsError> {
-        let mut succeeded = true;
-        let is_held_back = !discard_newer && self.durably(|core| core.tables.is_restored()).await?;
-        let (drives, delete) =
-            (self.lock().cluster.drives_with(|duty| duty != Duty::Removed), may_delete && !is_held_back);
+        let (mut succeeded, is_restored) = (true, self.durably(|core| core.tables.is_restored()).await?);
+        let is_held_back = is_restored && !discard_newer;
         let (mut tally, mut findings, mut is_complete) = (Tally::default(), Vec::new(), true);
+        // An orphan may be what an object has had instead since the backup.
+        meter.set("checking buckets and sources", 0, 0);
+        if is_restored && let Err(error) = self.check_remotes().await {
+            error.unless_wait()?;
+            (succeeded, is_complete) = (false, false);
+            findings.push("A bucket or an imported source does not answer, and was not checked.".into());
+        }
+        let drives = self.lock().cluster.drives_with(|duty| duty != Duty::Removed);
+        let delete = may_delete && !is_held_back && is_complete;
         // For all drives first, since an orphan on one may stand in for what another lacks.
         for (&drive, done) in drives.iter().zip(0..) {
             meter.set("looking for missing copies", done, drives.len() as u64);
@@ -159,11 +166,12 @@ impl MetadataServer {
                 ));
             }
         }
-        match if is_held_back { self.find_archived().await } else { Ok(0) } {
+        match if is_restored { self.find_archived().await } else { Ok(0) } {
             Ok(0) => {}
             Ok(count) => findings.push(format!("{count} lost segments were found in buckets.")),
             Err(error) => {
                 error.unless_wait()?;
+                is_complete = false;
                 findings.push("A bucket does not answer, and was not searched for lost segments.".into());
             }
         }

@@ -158,22 +158,89 @@ fn a_checkpoint_goes_from_its_node_straight_to_the_bucket() {
 }
 
 #[test]
+fn a_corrupt_key_stays_lost_after_a_scrub() {
+    scenario(async || {
+        let (site, _) = Site::archived(1).await;
+        site.bucket.edit(&site.bucket.keys().await[0], |stored| stored[1000] ^= 1).await;
+        assert_eq!(site.read("/0").await, Err(Status::Io));
+        assert!(!admin::attempt(Task::Scrub).await.unwrap().succeeded);
+    });
+}
+
+#[test]
+fn a_slow_bucket_does_not_fail_a_drain() {
+    scenario(async || {
+        let (site, _) = Site::with_gpu(&[]).await;
+        site.fill("", 4).await;
+        let leaving = holders("/0").await[0];
+        site.add_node(1, |_| {});
+        site.bucket.set(Condition::Slow(20 * SECOND));
+        site.follow(&[archive_after(None)]);
+        admin::run(Task::Drain(admin::drives_of(leaving))).await;
+    });
+}
+
+impl Site {
+    /// Takes a backup of the store, lets `change` happen, and restores that. The client mounts anew.
+    async fn restored_after(self, change: impl AsyncFnOnce(&Self)) -> Self {
+        self.status();
+        let restore = self.store.snapshot();
+        change(&self).await;
+        self.crash(Host::METADATA);
+        restore();
+        self.cluster.start(Host::METADATA);
+        self.metadata().pretend_restored();
+        self.restart(Host::METADATA);
+        sleep(SECOND * 100).await;
+        Self { machine: Machine::mount(Host::client(1), Route::Layouts), ..self }
+    }
+}
+
+#[test]
 fn after_a_restore_fsck_finds_what_was_archived_since_the_backup() {
     scenario(async || {
         let (site, _) = Site::with_gpu(&[]).await;
         let paths = site.fill("", 2).await;
-        site.status();
-        let restore = site.store.snapshot();
-        site.follow(&[archive_after(None)]);
-        until(|| Some(site.objects().len()).filter(|&left| left > 0).map_or(Ok(()), Err)).await;
-        site.crash(Host::METADATA);
-        restore();
-        site.start(Host::METADATA);
-        site.metadata().pretend_restored();
-        site.restart(Host::METADATA);
-        let site = Site { machine: Machine::mount(Host::client(1), Route::Layouts), ..site };
-        sleep(SECOND * 100).await;
+        let archive = async |site: &Site| {
+            site.follow(&[archive_after(None)]);
+            until(|| Some(site.objects().len()).filter(|&left| left > 0).map_or(Ok(()), Err)).await;
+        };
+        let site = site.restored_after(archive).await;
         assert!(admin::run(admin::FSCK).await.contains("2 lost segments were found in buckets."));
         site.assert_intact(&paths).await;
+    });
+}
+
+#[test]
+fn after_a_restore_fsck_discards_nothing_that_came_back_from_the_bucket() {
+    scenario(async || {
+        let (site, paths) = Site::archived(2).await;
+        let recall = async |site: &Site| {
+            site.follow(&[]);
+            site.until_keys(0).await;
+        };
+        let site = site.restored_after(recall).await;
+        admin::run(Task::Check { discard_newer: true }).await;
+        site.assert_intact(&paths).await;
+    });
+}
+
+#[test]
+fn after_a_restore_an_overwritten_file_is_archived_as_it_is() {
+    scenario(async || {
+        let (site, _) = Site::with_gpu(&[]).await;
+        site.fill("", 1).await;
+        let overwrite = async |site: &Site| {
+            let file = site.machine.open("/0").await;
+            file.write(0, b"new", Stability::FileSync).await;
+            file.close().await;
+        };
+        let site = site.restored_after(overwrite).await;
+        admin::run(admin::FSCK).await;
+        site.follow(&[archive_after(None)]);
+        until_in("/0", "archive").await;
+        site.follow(&[]);
+        until_in("/0", "default default").await;
+        assert_eq!(site.machine.open("/0").await.read(0, 3).await.unwrap(), b"new");
     });
 }

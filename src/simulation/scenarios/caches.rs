@@ -98,7 +98,7 @@ fn what_does_not_fit_is_refused_before_anything_is_evicted() {
         admin::run(to_gpus("/0", HOUR)).await;
         sleep(2 * SECOND).await;
         let refusal = admin::attempt(to_gpus("/", HOUR)).await.unwrap_err();
-        assert!(refusal.starts_with("it needs 128.00 KiB on tier \"gpu\""), "{refusal}");
+        assert!(refusal.starts_with("it needs 160.00 KiB on tier \"gpu\""), "{refusal}");
         let refusal =
             admin::attempt(admin::stage("/", StageTarget::Tier(tier("nvme")), HOUR)).await.unwrap_err();
         assert!(refusal.starts_with("there is no tier \"nvme\""), "{refusal}");
@@ -132,5 +132,20 @@ fn a_rule_that_goes_takes_its_cached_copies_along() {
         assert_eq!(site.object_count(gpu), 3);
         site.follow(&[]);
         site.assert_sound(2).await;
+    });
+}
+
+#[test]
+fn staging_a_set_again_evicts_none_of_it() {
+    scenario(async || {
+        let (site, gpu) = Site::with_gpu(&[]).await;
+        site.limit_room(gpu, 3);
+        site.machine.make_folder("/set").await;
+        for path in ["/set/a", "/set/b", "/other", "/set/c"] {
+            site.write(path).await;
+            sleep(3 * SECOND).await;
+            admin::run(to_gpus(if path == "/other" { path } else { "/set" }, HOUR)).await;
+        }
+        assert_eq!([tiers("/set/a").await, tiers("/other").await], [CACHED, PLAIN]);
     });
 }

@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::control::reports::Health;
+use crate::layout::Filter;
 
 #[test]
 fn data_without_a_tier_stays_off_other_tiers_and_follows_a_new_rule() {
@@ -104,5 +105,32 @@ fn a_drained_checkpoint_leaves_its_local_copy_as_the_cached_one() {
         let (site, _) = Site::with_gpu(&[write_locally(), cache_on_gpus()]).await;
         site.fill("", 1).await;
         assert_eq!((tiers("/0").await, site.files_sent()), ("default default gpu+".into(), 2));
+    });
+}
+
+#[test]
+fn a_spill_to_a_tier_with_too_few_nodes_does_not_stop_the_writer() {
+    scenario(async || {
+        let (site, gpu) = Site::with_gpu(&[write_locally()]).await;
+        site.lose(site.nodes()[1]).await;
+        let (file, data) = (site.machine.open("/f").await, contents("/f"));
+        file.write(0, &data[..100], Stability::FileSync).await;
+        site.disks(gpu)[0].state().available_bytes = 0;
+        sleep(3 * SECOND).await;
+        file.write(100, &data[100..], Stability::FileSync).await;
+        assert_eq!(file.read(0, FILE_BYTES).await, Ok(data));
+        assert_eq!(tiers("/f").await, "default");
+    });
+}
+
+#[test]
+fn moving_an_idle_file_is_no_use_of_it() {
+    scenario(async || {
+        let filter = Filter { idle_seconds: Some(20), ..Filter::default() };
+        let (site, _) = Site::with_gpu(&[Rule { filter, ..keep_in(GPU) }]).await;
+        site.add_gpu_node(Host::client(1));
+        site.fill("", 1).await;
+        sleep(200 * SECOND).await;
+        assert_eq!((tiers("/0").await, site.files_sent()), ("gpu gpu".into(), 3));
     });
 }

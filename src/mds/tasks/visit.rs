@@ -1,0 +1,65 @@
+//! Going through many files for a command, in short transactions.
+
+use anyhow::Context;
+
+use crate::layout::{FileId, NamespacePath};
+use crate::mds::MetadataServer;
+use crate::mds::core::Core;
+use crate::mds::error::FsError;
+use crate::mds::mover::OBJECTS_PER_TURN;
+use crate::mds::namespace::{Inode, Walk};
+
+/// It is asked about a file again for as long as it gives `Wait`, and the later files wait their turn.
+pub(super) trait Visitor: FnMut(&mut Core, &Inode) -> Result<(), FsError> {}
+
+impl<F: FnMut(&mut Core, &Inode) -> Result<(), FsError>> Visitor for F {}
+
+impl MetadataServer {
+    /// What an admin's path names.
+    pub async fn named(&self, path: &[u8]) -> anyhow::Result<Inode> {
+        let find = |core: &mut Core| {
+            let path = NamespacePath::parse(path).ok_or(FsError::BadName)?;
+            let file = core.tables.resolve(path.names())?.ok_or(FsError::NotFound)?;
+            core.tables.inode(file)
+        };
+        self.durably(find).await.with_context(|| format!("{:?}", String::from_utf8_lossy(path)))
+    }
+
+    /// Leaves out those that have been deleted.
+    pub(super) async fn visit_files(
+        &self,
+        mut files: &[FileId],
+        visit: &mut impl Visitor,
+    ) -> Result<(), FsError> {
+        while !files.is_empty() {
+            let turn = |core: &mut Core| {
+                let mut work = 0;
+                while let [file, rest @ ..] = files
+                    && work < OBJECTS_PER_TURN
+                {
+                    if let Some(inode) = core.surviving(*file)? {
+                        visit(core, &inode)?;
+                        core.tables.keep();
+                        work += inode.file()?.segment_limit as usize;
+                    }
+                    (files, work) = (rest, work + 1);
+                }
+                Ok(())
+            };
+            self.in_turn(turn).await.or_else(FsError::unless_wait)?;
+        }
+        Ok(())
+    }
+
+    /// The regular files at or below `top`.
+    pub(super) async fn visit_tree(&self, top: &Inode, mut visit: impl Visitor) -> Result<(), FsError> {
+        if top.file().is_ok() {
+            return self.visit_files(&[top.id], &mut visit).await;
+        }
+        let mut walk = Walk::below(top.id);
+        while let Some(page) = self.in_turn(|core| walk.next_page(&mut core.tables)).await? {
+            self.visit_files(&Vec::from_iter(page.iter().map(|(_, inode)| inode.id)), &mut visit).await?;
+        }
+        Ok(())
+    }
+}
