@@ -2,7 +2,6 @@
 
 use super::Drive;
 use crate::control::reports::{CopyReport, InfoReport, SegmentReport};
-use crate::control::{Location, Source};
 use crate::layout::{FileId, NamespacePath};
 use crate::mds::MetadataServer;
 use crate::mds::core::Core;
@@ -33,7 +32,7 @@ impl Core {
         });
         let remote = object.sound_site().map(|site| {
             let tier = if let Site::Bucket { name, .. } = site { &name.0 } else { "source" }.to_owned();
-            let drive = self.remote_copy(object).map(|copy| address(&copy.location)).unwrap_or_default();
+            let drive = self.remote_copy(object).map(|copy| copy.location.to_string()).unwrap_or_default();
             CopyReport { node: None, tier, drive, cached: false }
         });
         on_drives.chain(remote).collect()
@@ -70,15 +69,4 @@ impl Core {
         }
         Ok(report)
     }
-}
-
-fn address(location: &Location) -> String {
-    let (top, below) = match location {
-        Location::Archived { bucket, key } => (bucket.url.as_bytes(), key.as_bytes()),
-        Location::Imported(original) => match &original.source {
-            Source::Folder(path) => (&path[..], &original.path[..]),
-            Source::Prefix(bucket) => (bucket.url.as_bytes(), &original.path[..]),
-        },
-    };
-    format!("{}/{}", String::from_utf8_lossy(top).trim_end_matches('/'), String::from_utf8_lossy(below))
 }
