@@ -137,6 +137,6 @@ impl Reading<'_> {
         if self.gateway.complaints.allows() {
             tracing::warn!("cannot read object {object} from {fault}");
         }
-        async move { drop(link.call(&RemoteTrouble { object, fault }).await) }
+        async move { _ = link.call(&RemoteTrouble { object, fault }).await }
     }
 }

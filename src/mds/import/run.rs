@@ -117,7 +117,12 @@ impl<'a, S: Scanner> Run<'a, S> {
         let (mut report, job) = (self.report.into_inner(), self.job);
         // Commits are in order, so this one is behind all the others.
         let job = Job { names: report.done(), ..job };
-        self.server.durably(|core| Ok::<_, FsError>(core.tables.put_job(&job))).await?;
+        self.server
+            .durably(|core| {
+                core.tables.put_job(&job);
+                Ok(())
+            })
+            .await?;
         if is_first && report.done() == 0 {
             report.note(ProblemKind::Warning, b"", "the source is empty; is it mounted?");
         }

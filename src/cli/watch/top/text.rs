@@ -74,7 +74,7 @@ pub fn silence(TopReport { silent_servers: silent, .. }: &TopReport) -> Option<S
     let names = plain(&silent.get(..NAMED_SERVERS_MAX).unwrap_or(silent).join(", "));
     match silent.len() {
         0 => None,
-        ..=NAMED_SERVERS_MAX => Some(format!("No figures from {names}; see `fanfs status`.")),
+        1..=NAMED_SERVERS_MAX => Some(format!("No figures from {names}; see `fanfs status`.")),
         all => {
             Some(format!("No figures from {names} and {} more; see `fanfs status`.", all - NAMED_SERVERS_MAX))
         }
