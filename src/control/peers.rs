@@ -1,10 +1,12 @@
 //! NFSv3 calls from one server to a data server, on connections that carry nothing else.
 
 use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::LEASE;
 use crate::chance::HashMap;
@@ -17,35 +19,46 @@ use crate::xdr::{Decoder, Encoder};
 const RECORD_BYTES_MAX: usize = (1 << 20) + 4096;
 const BUDGET_BYTES: usize = 128 << 20;
 
+#[derive(Clone)]
+struct Peer {
+    connection: Connection,
+    answered_at: Arc<Mutex<Instant>>,
+}
+
 pub struct Peers {
-    connections: Mutex<HashMap<SocketAddr, Connection>>,
+    connections: Mutex<HashMap<SocketAddr, Peer>>,
     limits: Limits,
-    call_timeout: Duration,
+    /// A peer that answers other calls is not silent: on a slow link a call can queue for much longer.
+    silence_max: Duration,
 }
 
 impl Drop for Peers {
     fn drop(&mut self) {
-        self.connections.get_mut().values().for_each(Connection::close);
+        self.connections.get_mut().values().for_each(|peer| peer.connection.close());
     }
 }
 
 impl Peers {
-    pub fn new(call_timeout: Duration) -> Self {
+    pub fn new(silence_max: Duration) -> Self {
         Self {
             connections: Mutex::default(),
             limits: Limits::new(RECORD_BYTES_MAX, BUDGET_BYTES),
-            call_timeout,
+            silence_max,
         }
     }
 
-    async fn connection(&self, address: SocketAddr) -> Option<Connection> {
-        if let Some(open) = self.connections.lock().get(&address).filter(|open| !open.is_closed()) {
+    async fn peer(&self, address: SocketAddr) -> Option<Peer> {
+        if let Some(open) = self.connections.lock().get(&address).filter(|open| !open.connection.is_closed())
+        {
             return Some(open.clone());
         }
         let stream = timeout(LEASE, net::connect(address, SourcePort::Any)).await.ok()?.ok()?;
         let mut connections = self.connections.lock();
-        connections.retain(|_, connection| !connection.is_closed());
-        let start = || Connection::start(stream, NoService.into(), self.limits.clone());
+        connections.retain(|_, peer| !peer.connection.is_closed());
+        let start = || Peer {
+            connection: Connection::start(stream, NoService.into(), self.limits.clone()),
+            answered_at: Arc::new(Instant::now().into()),
+        };
         Some(connections.entry(address).or_insert_with(start).clone())
     }
 
@@ -56,9 +69,20 @@ impl Peers {
         procedure: Procedure,
         arguments: Encoder,
     ) -> Option<Reply<T>> {
-        let connection = self.connection(address).await?;
-        let answer = timeout(self.call_timeout, call_nfs3(&connection, procedure, arguments)).await;
-        answer.inspect_err(|_| connection.close()).ok()??.get().ok()
+        let Peer { connection, answered_at } = self.peer(address).await?;
+        let (mut call, mut since) = (pin!(call_nfs3(&connection, procedure, arguments)), Instant::now());
+        loop {
+            if let Ok(answer) = timeout_at(since + self.silence_max, &mut call).await {
+                *answered_at.lock() = Instant::now();
+                return answer?.get().ok();
+            }
+            let latest = *answered_at.lock();
+            if latest <= since {
+                connection.close();
+                return None;
+            }
+            since = latest;
+        }
     }
 }
 
@@ -69,4 +93,37 @@ pub async fn call_nfs3(connection: &Connection, procedure: Procedure, arguments:
         .call(&Target { program, version, procedure, credential: Credential::None }, arguments)
         .await
         .ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::future::join_all;
+    use tokio::time::sleep;
+
+    use super::*;
+    use crate::rpc::net::Listener;
+    use crate::rpc::net::memory::Network;
+    use crate::rpc::{self, Call, Rejection, Service};
+    use crate::xdr::nfs3::{ReadOk, Status};
+
+    /// Answers after as many seconds as it is told.
+    struct Slow;
+
+    impl Service for Slow {
+        async fn call(self: Arc<Self>, mut call: Call) -> Result<Encoder, Rejection> {
+            sleep(Duration::from_secs(call.arguments.get()?)).await;
+            Ok(Encoder::of(&Reply::<ReadOk>(Err(Status::Stale))))
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_call_is_given_up_only_once_its_peer_has_fallen_silent() {
+        let (_network, address) = (Network::install(), "10.0.0.1:2050".parse().unwrap());
+        let limits = Limits::new(RECORD_BYTES_MAX, BUDGET_BYTES);
+        tokio::spawn(rpc::serve(Listener::bind(address).unwrap(), Slow.into(), limits, Default::default()));
+        let peers = Peers::new(Duration::from_secs(10));
+        let call = |seconds: u64| peers.call::<ReadOk>(address, Procedure::Read, Encoder::of(&seconds));
+        let answers = join_all([8, 16, 24, 40].map(call)).await;
+        assert_eq!(Vec::from_iter(answers.iter().map(Option::is_some)), [true, true, true, false]);
+    }
 }

@@ -213,6 +213,7 @@ mod tests {
     }
 
     #[tokio::test]
+    #[expect(clippy::await_holding_lock, reason = "the held lock is what makes the threads hang")]
     async fn a_folder_that_hangs_takes_only_its_share_of_threads() {
         let homes = [(); 2].map(|()| tempfile::tempdir().unwrap());
         let [hung, healthy] = homes.each_ref().map(|home| name(&home.path().canonicalize().unwrap()));
