@@ -120,7 +120,12 @@ mod tests {
     async fn a_call_is_given_up_only_once_its_peer_has_fallen_silent() {
         let (_network, address) = (Network::install(), "10.0.0.1:2050".parse().unwrap());
         let limits = Limits::new(RECORD_BYTES_MAX, BUDGET_BYTES);
-        tokio::spawn(rpc::serve(Listener::bind(address).unwrap(), Slow.into(), limits, Default::default()));
+        tokio::spawn(rpc::serve(
+            Listener::bind(address).await.unwrap(),
+            Slow.into(),
+            limits,
+            Default::default(),
+        ));
         let peers = Peers::new(Duration::from_secs(10));
         let call = |seconds: u64| peers.call::<ReadOk>(address, Procedure::Read, Encoder::of(&seconds));
         let answers = join_all([8, 16, 24, 40].map(call)).await;
