@@ -24,7 +24,7 @@ fn config_check_and_serve_name_the_file_the_line_the_cause_and_a_remedy() {
         ("  laese: 90s", "unknown key \"laese\"", "did you mean `lease`?"),
         ("  store: again", "duplicate key \"store\"", "keep one"),
         ("  policies: [{path: /, stripe: big}]", "\"big\" is not a size", "64MiB"),
-        ("  policies: [{path: /, write: local}]", "not supported yet", "remove"),
+        ("  volume: second", "not supported yet", "remove"),
         ("ds: {drives: [absent]}", "does not exist", "mount the drive"),
     ] {
         fs::write(&file, format!("secret_file: secret\nmds:\n  store: store\n{last_line}\n")).unwrap();

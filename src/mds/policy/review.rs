@@ -76,7 +76,10 @@ impl Core {
     pub fn review_new_file(&mut self, inode: &mut Inode) -> Result<bool, FsError> {
         // A copy of another file's record has no row of its own yet.
         let was_due = inode.file_mut()?.due.take().is_some();
-        Ok(self.apply_rules(inode, true)? || was_due)
+        let (rules, file) = (&self.policy.in_force, inode.file()?);
+        let has_defaults =
+            (file.stripe, &file.placement) == (rules.defaults.stripe, &rules.defaults.placement);
+        Ok(!(rules.is_uniform && has_defaults) && self.apply_rules(inode, true)? || was_due)
     }
 
     /// Before a file gets a segment that takes writes. `inode` must hold no unsaved change, and the caller
