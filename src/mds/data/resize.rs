@@ -71,7 +71,7 @@ impl Core {
         match inode.links {
             0 if inode.file().is_ok() && self.state.may_be_open(inode.id) => {
                 self.tables.put(&Table::Orphan.key().number(inode.id.0), &inode.id);
-                Ok(())
+                self.tables.count_at_quota(inode)
             }
             0 => self.destroy(inode),
             _ => Ok(()),

@@ -124,6 +124,7 @@ impl MetadataServer {
             Export::Begin { path, target } => self.begin_export(&path, target).await?,
             Export::List { folder, after } => {
                 let page = |core: &mut Core| {
+                    core.tables.inode(folder)?;
                     let entries = core.tables.list(folder, Cookie(after), ENTRIES_PER_PAGE)?;
                     let next = entries.get(ENTRIES_PER_PAGE - 1).map(|last| last.cookie.0);
                     let entries = entries.into_iter().map(|entry| core.listed(entry.name, entry.file));

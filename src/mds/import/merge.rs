@@ -94,7 +94,11 @@ impl Merge<'_> {
             }
             Some(record) if here.is_some() || !self.restores => match record.shape {
                 Shape::Folder { .. } => self.update_folder(record, scanned)?,
-                _ if record.print == print => (Outcome::Unchanged, record),
+                _ if record.print == print
+                    && !(here == Some(record.file) && self.is_stranded(place, &record)?) =>
+                {
+                    (Outcome::Unchanged, record)
+                }
                 _ if here != Some(record.file) => (
                     Outcome::Conflict("it has changed in the source, and was deleted or renamed here"),
                     record,
@@ -102,6 +106,12 @@ impl Merge<'_> {
                 _ if self.is_edited(record.file, record.baseline)? => {
                     (Outcome::Conflict("it has changed both in the source and here"), record)
                 }
+                _ if self.outlasts(place, record.file, scanned)? => (
+                    Outcome::Conflict(
+                        "it was moved in, and only the source's ctime or inode number has changed",
+                    ),
+                    record,
+                ),
                 _ => {
                     let twin = self.twin(scanned, print)?;
                     let unlinked = self.unlink(place, &record)?;
@@ -160,6 +170,8 @@ impl Merge<'_> {
                     return Ok(Outcome::Kept("it is gone from the source, but policy has moved it in"));
                 }
                 let unlinked = self.unlink(place, record)?;
+                // Its other names may be read through this one's path.
+                self.forget_twin(record)?;
                 self.core.dispose_and_review(unlinked)?;
                 Outcome::Removed
             }
@@ -174,7 +186,8 @@ impl Merge<'_> {
         let Core { tables, policy, .. } = &mut *self.core;
         if inode.file().is_ok_and(|body| body.size > 0) {
             let is_in_source = |Segment { object, .. }: &Segment| {
-                object.remote.as_ref().is_some_and(|remote| matches!(remote.site, Site::Source(_)))
+                object.replicas.is_empty()
+                    && object.remote.as_ref().is_some_and(|remote| matches!(remote.site, Site::Source(_)))
             };
             return Ok(!tables.segments(inode)?.iter().all(is_in_source));
         }
@@ -186,6 +199,36 @@ impl Merge<'_> {
             }
         }
         Ok(false)
+    }
+
+    /// A `chmod -R` on the NAS must not send what is safe here back to a source that may be about to go.
+    fn outlasts(&mut self, place: &Place, file: FileId, scanned: &Scanned) -> Result<bool, FsError> {
+        let (inode, item) = (self.core.tables.inode(file)?, &scanned.item);
+        let looks_alike = (inode.size(), inode.modified) == (item.size(), item.modified);
+        Ok(inode.file().is_ok_and(|body| body.size > 0) && looks_alike && self.is_moved_in(place, &inode)?)
+    }
+
+    fn is_twin(&mut self, record: &Record) -> Result<bool, FsError> {
+        let twin: Option<Twin> = self.core.tables.get(&self.ledger().twin_key(record.print))?;
+        Ok(twin.is_some_and(|twin| twin.file == record.file))
+    }
+
+    fn forget_twin(&mut self, record: &Record) -> Result<(), FsError> {
+        if record.shape == Shape::Linked && self.is_twin(record)? {
+            self.core.tables.delete(&self.ledger().twin_key(record.print));
+        }
+        Ok(())
+    }
+
+    /// Whether it has lost a hard link to a rename of a folder in the source, which changes no stamp.
+    fn is_stranded(&mut self, place: &Place, record: &Record) -> Result<bool, FsError> {
+        if record.shape != Shape::Linked || self.is_twin(record)? {
+            return Ok(false);
+        }
+        let inode = self.core.tables.inode(record.file)?;
+        let reads_source =
+            inode.file().is_ok_and(|body| body.size > 0) && !self.is_moved_in(place, &inode)?;
+        Ok(reads_source && !self.is_edited(record.file, record.baseline)?)
     }
 
     /// Not for folders. If not, no client holds a delegation of it either.
@@ -242,7 +285,7 @@ impl Merge<'_> {
             Shape::Linked if inode.links > 0 => tables.put(&ledger.excuse_key(inode.id), &inode.version),
             Shape::Linked => {
                 tables.delete(&ledger.excuse_key(inode.id));
-                tables.delete(&ledger.twin_key(record.print));
+                self.forget_twin(record)?;
             }
             Shape::Folder { origin, .. } => tables.delete(&ledger.mount_key(origin)),
             Shape::Single => {}

@@ -12,8 +12,8 @@ use rand::{RngExt, SeedableRng};
 use super::run::Scanner;
 use crate::control::import::*;
 use crate::control::{Source, Stamp};
-use crate::layout::{Destination, FileId, NamespacePath, Rule, Tier, Timestamp};
-use crate::mds::data::Site;
+use crate::layout::{Destination, DriveId, FileId, NamespacePath, Rule, Tier, Timestamp};
+use crate::mds::data::{Replica, Site, Standing};
 use crate::mds::error::FsError;
 use crate::mds::harness::*;
 use crate::mds::namespace::{Cookie, Inode};
@@ -330,6 +330,42 @@ async fn what_has_been_moved_in_outlives_its_source() {
     ["d", "e"].iter().for_each(|folder| nas.remove(folder));
     assert_eq!(cluster.import(&nas).await, [0, 0, 1, 2, 0]);
     assert_eq!(Vec::from_iter(cluster.tree().into_keys()), ["d", "d/moved", "e", "e/empty", "other"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_copy_on_a_drive_outlives_a_new_stamp_and_the_source() {
+    let (cluster, nas) = (Cluster::start().await, Nas::with(&[("f", Some(1)), ("other", Some(2))]));
+    cluster.import(&nas).await;
+    let file = cluster.imported()["f"].clone();
+    let begin_move = |core: &mut crate::mds::core::Core| {
+        let mut object = core.tables.segments(&file)?.remove(0).object;
+        object.replicas.0.push(Replica::new(DriveId(1), Standing::Current));
+        (object.wanted.destination, object.wanted.copies) = (Destination::Drives(Tier("absent".into())), 4);
+        core.put_object(&mut object).map(drop)
+    };
+    cluster.server().durably(begin_move).await.unwrap();
+    nas.put("link", Some(1));
+    cluster.import(&nas).await;
+    nas.remove("f");
+    cluster.import(&nas).await;
+    assert_eq!(cluster.imported()["f"].id, file.id);
+}
+
+#[tokio::test(start_paused = true)]
+async fn hard_links_follow_a_folder_that_is_renamed_in_the_source() {
+    let (cluster, nas) = (Cluster::start().await, Nas::with(&[("a/f", Some(1)), ("z/f", Some(1))]));
+    cluster.import(&nas).await;
+    for (old, new) in [("a", "b"), ("z", "y")] {
+        nas.remove(old);
+        nas.put(&format!("{new}/f"), Some(1));
+        cluster.import(&nas).await;
+        cluster.import(&nas).await;
+        for inode in cluster.imported().values().filter(|inode| !inode.is_folder()) {
+            let object = cluster.server().lock().tables.segments(inode).unwrap().remove(0).object;
+            let Some(Site::Source(original)) = object.sound_site() else { panic!("it has left its source") };
+            assert!(nas.tree.lock().contains_key(str::from_utf8(&original.path).unwrap()), "{original:?}");
+        }
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -160,6 +160,14 @@ impl Tables {
         Ok(quotas)
     }
 
+    /// For a file that is kept only because it is open, and whose folder may be removed meanwhile.
+    pub fn count_at_quota(&mut self, orphan: Inode) -> Result<(), FsError> {
+        if let Some(quota) = self.byte_quotas_over(&orphan)?.first() {
+            self.put_inode(&Inode { last_folder: Some(quota.folder), ..orphan });
+        }
+        Ok(())
+    }
+
     /// Exactly what is left, or else an amount that is left and that covers `enough`.
     pub(super) fn room(&mut self, quota: &Quota, enough: Totals) -> Result<Totals, FsError> {
         let at_least = quota.limit().combine(self.totals_at_most(quota.folder)?, u64::saturating_sub);
@@ -212,7 +220,9 @@ impl Tables {
                     }
                 });
             }
-            self.check_fits(&[quota], wanted)?;
+            if !had_name.contains(&quota) {
+                self.check_fits(&[quota], wanted)?;
+            }
         }
         Ok(())
     }

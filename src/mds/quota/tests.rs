@@ -161,3 +161,24 @@ async fn fsck_corrects_totals() {
     assert_eq!(cluster.fsck().await, ["Corrected the totals of 1 folders."]);
     assert_eq!(cluster.du("/").await, (4, 3));
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_open_file_still_counts_once_its_folder_is_removed() {
+    let (cluster, client, top) = start(Some(10), None).await;
+    let folder = client.mkdir(&top, "d").await.unwrap();
+    client.put("/q/d/f", &[1; 10]).await.unwrap();
+    let _open = client.open(&folder, opening("f", BOTH)).await.unwrap();
+    client.remove(&folder, "f").await.unwrap();
+    client.remove(&top, "d").await.unwrap();
+    assert_eq!(cluster.du("/q").await, (10, 0));
+    assert_eq!(client.put("/q/more", b"x").await, Err(Status::DQuot));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rename_within_a_full_quota_works_for_a_file_that_counts_elsewhere() {
+    let (_cluster, client, folder) = start(Some(10), None).await;
+    let file = client.put("/q/a", &[1; 10]).await.unwrap();
+    client.link(&file, &client.root().await, "elsewhere").await.unwrap();
+    client.put("/q/filler", &[1; 10]).await.unwrap();
+    client.rename((&folder, "a"), (&folder, "b")).await.unwrap();
+}

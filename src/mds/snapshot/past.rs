@@ -81,7 +81,7 @@ impl Tables {
     /// The inode as it was, if it was in the tree. Now and then also one that has only come into it since.
     fn member_then(&mut self, file: FileId) -> Result<Option<Inode>, FsError> {
         let Some(past) = &self.past else { return Ok(None) };
-        if file > past.last_file || past.outside.contains(&file) {
+        if past.is_spoilt || file > past.last_file || past.outside.contains(&file) {
             return Ok(None);
         }
         let top = past.top;
@@ -116,11 +116,12 @@ impl Tables {
 
     fn folder_lies_within(&mut self, folder: FileId, top: FileId) -> Result<bool, FsError> {
         let mut step = Some(folder);
-        while let Some(at) =
-            step.filter(|at| self.past.as_ref().is_none_or(|past| !past.outside.contains(at)))
-        {
-            if at == top {
-                return Ok(true);
+        // A newer folder has no kept parent, and its present one could lead round in a circle.
+        while let Some(at) = step.filter(|at| {
+            self.past.as_ref().is_none_or(|past| *at <= past.last_file && !past.outside.contains(at))
+        }) {
+            if at == top || self.past.as_ref().is_some_and(|past| past.is_spoilt) {
+                return Ok(at == top);
             }
             step = self.get_then::<Inode>(&inode_key(at))?.and_then(|inode| Some(inode.home?.folder));
         }

@@ -15,9 +15,10 @@ use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 use rustix::fs::{
-    AtFlags, CWD, FileType, Gid, Mode, OFlags, RenameFlags, ResolveFlags, Stat, Timespec, Timestamps, Uid,
-    XattrFlags, chownat, fchmod, fchown, fsetxattr, fstat, fsync, futimens, linkat, makedev, mkdirat,
-    mknodat, openat, openat2, readlinkat, renameat, renameat_with, statat, symlinkat, unlinkat, utimensat,
+    AtFlags, CWD, FileType, FlockOperation, Gid, Mode, OFlags, RenameFlags, ResolveFlags, Stat, Timespec,
+    Timestamps, Uid, XattrFlags, chownat, fchmod, fchown, flock, fsetxattr, fstat, fsync, futimens, linkat,
+    makedev, mkdirat, mknodat, openat, openat2, readlinkat, renameat, renameat_with, statat, symlinkat,
+    unlinkat, utimensat,
 };
 use rustix::io::Errno;
 
@@ -81,6 +82,12 @@ impl Disk {
         // A special file gets its mode as it is made: chmod would follow a link put in its place.
         rustix::process::umask(Mode::empty());
         let (mut folder, _) = open_folder(CWD, path.as_os_str().as_bytes())?;
+        // Two would write the same drafts. Not every file system can lock a folder.
+        if is_for_folder
+            && flock(&folder.handle, FlockOperation::NonBlockingLockExclusive) == Err(Errno::WOULDBLOCK)
+        {
+            bail!("another export is writing there");
+        }
         folder.is_own |= std::fs::read_dir(path)?.next().is_none();
         Ok((Self { top: folder.handle.clone(), overwrites }, folder))
     }

@@ -18,7 +18,7 @@ use futures_util::stream::{self, Stream, StreamExt};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-use self::read::{Changed, Gone, Piece, Reader};
+use self::read::{Changed, Piece, Reader};
 use crate::chance::HashMap;
 use crate::cli::cluster::{Options, connect};
 use crate::cli::mounts::Mounts;
@@ -206,7 +206,6 @@ impl<T: Target> Exporter<T> {
         match outcome {
             Ok(warnings) if warnings.is_empty() => {}
             Ok(warnings) => report.note(ProblemKind::Warning, path, warnings.join("; ")),
-            Err(error) if error.is::<Gone>() => report.note(ProblemKind::Warning, path, error),
             Err(error) => report.note(ProblemKind::Failed, path, format!("{error:#}")),
         }
     }

@@ -39,10 +39,6 @@ const IO_ERRORS_MAX: usize = 8;
 #[error("it has changed while it was read")]
 pub struct Changed;
 
-#[derive(Debug, thiserror::Error)]
-#[error("it was deleted during the export")]
-pub struct Gone;
-
 pub struct Piece {
     pub offset: u64,
     pub data: Vec<u8>,
@@ -104,7 +100,9 @@ impl Reader {
             let reply = timeout(PATIENCE, self.link.call(&request)).await;
             match reply.inspect_err(|_| self.link.connection().close())?? {
                 ExportReply::Again => backoff.wait().await?,
-                ExportReply::Gone => bail!(Gone),
+                ExportReply::Gone => {
+                    bail!("it was deleted or replaced during the export; run the command again")
+                }
                 ExportReply::Failed { reason } => bail!(reason),
                 reply => return Ok(reply),
             }
@@ -144,7 +142,14 @@ impl Reader {
             ensure!(size == 0 || self.look(file).await?.version == version, Changed);
             Ok(None)
         });
-        let pieces = ranges.map_ok(move |range| self.piece(file, range)).try_buffered(PIECES_AT_A_TIME);
+        // In order, or later pieces could hold the memory that the first one waits for.
+        let ranges = ranges.and_then(move |range| async move {
+            let bytes = (range.end - range.start).min(MEMORY_BYTES) as u32;
+            anyhow::Ok((range, self.memory.clone().acquire_many_owned(bytes).await?))
+        });
+        let pieces = ranges
+            .map_ok(move |(range, memory)| self.piece(file, range, memory))
+            .try_buffered(PIECES_AT_A_TIME);
         pieces.map_ok(Some).chain(check).try_filter_map(|piece| ready(Ok(piece)))
     }
 
@@ -157,9 +162,13 @@ impl Reader {
         }
     }
 
-    async fn piece(&self, file: FileId, range: Range<u64>) -> anyhow::Result<Piece> {
+    async fn piece(
+        &self,
+        file: FileId,
+        range: Range<u64>,
+        memory: OwnedSemaphorePermit,
+    ) -> anyhow::Result<Piece> {
         let length = range.end - range.start;
-        let memory = self.memory.clone().acquire_many_owned(length.min(MEMORY_BYTES) as u32).await?;
         let mut data = vec![0; length as usize];
         let (mut offset, mut rest) = (range.start, &mut data[..]);
         while !rest.is_empty() {
