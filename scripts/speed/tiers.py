@@ -15,7 +15,7 @@ MEBIBYTES = 256
 
 def checkpoint(lab: Lab, arguments: argparse.Namespace) -> None:
     """The writer runs on the first machine, and reaches its own data server without crossing its link."""
-    machines = capped_machines(lab, NODES_MAX + 6, 5, arguments.mbit)
+    machines = capped_machines(lab, NODES_MAX + 7, 5, arguments.mbit)
     rows: list[list[object]] = []
     for write in ("durable", "local"):
         cluster = cluster_on(lab, machines, copies=2)

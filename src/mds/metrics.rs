@@ -101,6 +101,10 @@ impl Metrics {
         self.callbacks.with_label_values(&[format!("{opcode:?}"), status]).inc();
     }
 
+    pub fn compound_count(&self) -> u64 {
+        self.compound_seconds.get_sample_count()
+    }
+
     pub fn time_compound(&self, took: Duration) {
         self.compound_seconds.observe(took.as_secs_f64());
     }

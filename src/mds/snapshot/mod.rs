@@ -17,6 +17,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use anyhow::{Context, anyhow, ensure};
 use bytes::Bytes;
 use tokio::sync::{Mutex, MutexGuard, Notify};
+use tokio::time::{Instant, sleep};
 
 use self::copier::Copier;
 pub use self::past::Past;
@@ -36,6 +37,9 @@ use crate::store::Sequence;
 use crate::xdr::xdr_struct;
 
 const SNAPSHOTS_PER_FOLDER_MAX: u64 = 10_000;
+/// The copy rests for the calls that clients have made during a turn, and so leaves them up to two thirds of the time.
+const REST_PER_CALL: Duration = Duration::from_micros(100);
+const REST_PER_WORK: u32 = 2;
 /// What one reply holds.
 const LISTED_MAX: usize = 40_000;
 
@@ -97,13 +101,15 @@ impl<'a> Job<'a> {
             Ok::<_, FsError>((Copier::begin(core, top, is_frozen)?, core.tables.totals(top)?.files))
         };
         let ((mut copier, copy), total) = self.server.transact(begin).0?;
-        let mut previous = Sequence::default();
+        let (mut previous, mut calls) = (Sequence::default(), self.server.metrics.compound_count());
         loop {
             let turn = |core: &mut Core| match core.tables.past.as_ref().is_none_or(|past| past.is_spoilt) {
                 true => Ok(None),
                 false => copier.turn(core).map(Some),
             };
+            let began = Instant::now();
             let (has_more, sequence) = self.server.transact(turn);
+            let rest_max = began.elapsed() * REST_PER_WORK;
             if !has_more?.context("too much in the folder has changed while it was copied; try again")? {
                 return Ok(copy);
             }
@@ -111,6 +117,11 @@ impl<'a> Job<'a> {
             // One commit overlaps the next turn. With more, other clients' commits would queue behind them.
             self.server.commits.durable(std::mem::replace(&mut previous, sequence)).await;
             tokio::task::yield_now().await;
+            let earlier = std::mem::replace(&mut calls, self.server.metrics.compound_count());
+            let rest = REST_PER_CALL.saturating_mul((calls - earlier) as u32).min(rest_max);
+            if rest >= Duration::from_millis(1) {
+                sleep(rest).await;
+            }
         }
     }
 }
