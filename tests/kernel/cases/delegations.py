@@ -37,21 +37,24 @@ def case_calls_per_file(lab: Lab) -> None:
     client = Client(lab).mount()
     client.run(MAKE_ARCHIVE)
 
-    def step(name: str, command: str, calls_max: dict[str, int]) -> None:
+    def step(name: str, command: str, calls_max: int) -> None:
         before = tally(cluster)
         client.run(command)
         counts = {what: count / FILES for what, count in (tally(cluster) - before).items()}
         lab.report(f"{name}: " + ", ".join(f"{what} {count:.1f}" for what, count in counts.items() if count > 0.05))
-        assert counts.get("MDS", 0) <= calls_max[lab.kernel] + OVERHEAD_MAX, f"calls per file for {name}: {counts}"
+        assert counts.get("MDS", 0) <= calls_max + OVERHEAD_MAX, f"calls per file for {name}: {counts}"
 
-    step("untar", "tar xf /run/set.tar", {"6.1": 7, "6.12": 7})
+    is_old = lab.kernel in ("5.10", "6.1")
+    # Later kernels need no call of its own to return a layout as they close a file.
+    for_layout = 1 if lab.kernel == "5.10" else 0
+    step("untar", "tar xf /run/set.tar", 7 + for_layout)
     client.unmount()
     for options, for_times in ("vers=4.2", 1), ("vers=4.2,noatime", 0):
         client.mount(options)
-        step(f"{options}, first epoch", READ_ALL, {"6.1": 2, "6.12": 1})
-        step(f"{options}, second epoch", f"{DROP_PAGES} && {READ_ALL}", {"6.1": 2, "6.12": for_times})
-        step(f"{options}, third epoch", f"{DROP_PAGES} && {READ_ALL}", {"6.1": for_times, "6.12": for_times})
-        step(f"{options}, unmount", "cd / && umount /mnt", {"6.1": 1, "6.12": 1})
+        step(f"{options}, first epoch", READ_ALL, 2 + for_layout if is_old else 1)
+        step(f"{options}, second epoch", f"{DROP_PAGES} && {READ_ALL}", 2 if is_old else for_times)
+        step(f"{options}, third epoch", f"{DROP_PAGES} && {READ_ALL}", for_times)
+        step(f"{options}, unmount", "cd / && umount /mnt", 1)
 
 
 def case_others_see_through_a_delegation(lab: Lab) -> None:
