@@ -2,7 +2,8 @@
 
 Each case runs in a private network that ends with it and takes its servers, guests and mounts along.
 A guest takes seconds to boot, so a case makes several checks with one. Every case is meant to pass on
-both kernels, but to save time most run on only one unless --kernel asks for more.
+every kernel, but to save time most run on only one unless --kernel asks for more. 5.10 and 7.3 are
+fetched only for a run that asks for them.
 """
 
 import argparse
@@ -16,18 +17,21 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from cases import availability, buckets, data, delegations, exports, faults, folders, live, locks, monitoring, mounts
-from cases import namespace, package, permissions, policies, restarts, servers, space, sparse, suites, tiers
+from cases import availability, buckets, closing, data, delegations, exports, faults, folders, live, locks, monitoring
+from cases import mounts, namespace, package, permissions, policies, restarts, servers, space, sparse, suites, tiers
 from cases import transfer, watch
 from harness.lab import SCRIPTS, Lab
 
-KERNELS = ["6.1", "6.12"]
+KERNELS = ["5.10", "6.1", "6.12", "7.3"]
+# Those of Debian 12, which are all that a routine run needs.
+BOTH = ["6.1", "6.12"]
+KERNEL_SETS = {"both": BOTH, "all": KERNELS}
 CASE_SECONDS_MAX = 600
 LOG_LINES = 15
 # The long ones come first, so that no core is left waiting at the end.
 SUBJECTS = (
-    *(suites, availability, package, live, faults, folders, locks, restarts, sparse, buckets, tiers, transfer, data),
-    *(watch, namespace, permissions, policies, delegations, space, exports, servers, mounts, monitoring),
+    *(suites, availability, package, live, faults, closing, folders, locks, restarts, sparse, buckets, tiers, transfer),
+    *(data, watch, namespace, permissions, policies, delegations, space, exports, servers, mounts, monitoring),
 )
 CASES = {
     f"{module.__name__.removeprefix('cases.')}/{name.removeprefix('case_')}": function
@@ -38,9 +42,12 @@ CASES = {
 # What runs unless cases are named or --kernel is given: as much as fits into CI's time beside the builds.
 ROUTINE = {
     "buckets/archived_files": ["6.12"],
+    "closing/cp_until_the_tier_is_full": ["6.12"],
+    "closing/overwrite_after_a_snapshot": ["6.12"],
+    "closing/two_ranks_truncate_one_file": ["6.12"],
     "data/holes_and_truncation": ["6.12"],
     "data/lost_object_is_an_error": ["6.1"],
-    "data/striping": KERNELS,
+    "data/striping": BOTH,
     "exports/export_options": ["6.1"],
     "faults/a_data_server_fails": ["6.12"],
     "faults/copies_heal_and_move": ["6.1"],
@@ -68,7 +75,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="SUBJECT|CASE", help="default: all but those on request")
     parser.add_argument("--list", action="store_true", help="name the cases and their kernels")
-    parser.add_argument("--kernel", choices=[*KERNELS, "both"], help="default: one or both, by case")
+    parser.add_argument("--kernel", choices=[*KERNELS, *KERNEL_SETS], help="default: 6.1, 6.12 or both, by case")
     parser.add_argument("--program", type=Path, default=Path("target/release/fanfs"))
     parser.add_argument("--jobs", type=int, default=min(len(os.sched_getaffinity(0)), 4), help="cases at a time")
     parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
@@ -85,8 +92,8 @@ def select(words: list[str]) -> list[str]:
 
 def kernels_for(name: str, asked: str | None) -> list[str]:
     if asked:
-        return KERNELS if asked == "both" else [asked]
-    return ROUTINE.get(name, KERNELS[-1:])
+        return KERNEL_SETS.get(asked, [asked])
+    return ROUTINE.get(name, BOTH[-1:])
 
 
 def processor_seconds() -> float:
@@ -144,9 +151,9 @@ def main() -> None:
     if not arguments.names and not arguments.kernel:
         names = [name for name in names if name in ROUTINE]
         print(f"leaving out {len(CASES) - len(names)} cases, which --kernel both includes", flush=True)
-    subprocess.run([SCRIPTS / "setup"], check=True, stdout=subprocess.DEVNULL)
+    runs = [(name, kernel) for name in names for kernel in kernels_for(name, arguments.kernel)]
+    subprocess.run([SCRIPTS / "setup", *sorted({kernel for _, kernel in runs})], check=True, stdout=subprocess.DEVNULL)
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        runs = [(name, kernel) for name in names for kernel in kernels_for(name, arguments.kernel)]
         results = list(pool.map(lambda run: run_case(run[0], run[1], program), runs))
     print(f"kernel: {results.count(True)} passed, {results.count(False)} failed")
     sys.exit(0 if all(results) else 1)
