@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use crate::layout::{ClusterId, DriveId, Epoch, FileId, ObjectId, SegmentIndex, Tier};
+use crate::layout::{ClusterId, DriveId, Epoch, FileId, ObjectId, SegmentIndex, Tier, WriterId};
 use crate::xdr::{List, xdr_enum, xdr_struct, xdr_union};
 
 /// A data server serves for this long after it *sent* a heartbeat that was answered with a grant.
@@ -34,6 +34,8 @@ xdr_struct! {
         pub epoch: Epoch,
         /// The highest id that was written lately. A store that has not issued it would do so again.
         pub newest_object: ObjectId,
+        /// This process has not served it yet, so it may have lost unstable data.
+        pub has_restarted: bool,
     }
 
     /// The first call on a data server's link.
@@ -56,6 +58,8 @@ xdr_struct! {
         pub total_bytes: u64,
         /// What clients may still write: the file system's free space less the reserve.
         pub free_bytes: u64,
+        /// It is at its limit of open objects, and holds writes to others until some are sealed.
+        pub is_saturated: bool,
     }
 
     /// Sent every [`HEARTBEAT_INTERVAL`], and at once when a drive's condition changes.
@@ -107,8 +111,9 @@ xdr_union! {
     }
 
     pub enum JoinReply {
-        /// `drives` are in the order of the request. Handles below `floor` are refused.
-        Accepted { cluster: ClusterId, floor: Epoch, drives: List<DriveId, DRIVES_PER_NODE_MAX> } = 0,
+        /// `drives` are in the order of the request. Handles below `floor` are refused. `epoch` is above that of every
+        /// handle so far, and a drive that has restarted takes no writes below it.
+        Accepted { cluster: ClusterId, floor: Epoch, epoch: Epoch, drives: List<DriveId, DRIVES_PER_NODE_MAX> } = 0,
         /// Every drive without an identity is new: format those, then join again.
         Format { cluster: ClusterId } = 1,
         Refused { reason: String } = 2,
@@ -130,7 +135,13 @@ xdr_union! {
     #[derive(Copy)]
     pub enum Complaint {
         Damaged { object: ObjectId, drive: DriveId } = 0,
-        /// Writes cannot be passed on between these two.
-        Unreachable { object: ObjectId, from: DriveId, to: DriveId } = 1,
+        /// Calls cannot be passed on between these two.
+        Unreachable { object: Option<ObjectId>, from: DriveId, to: DriveId } = 1,
+        /// A call along this object's chain has no answer yet.
+        Stalled { object: ObjectId } = 2,
+        /// A COMMIT is about to show this writer another verifier. `granted_at` is the epoch of its handle.
+        NewVerifier { file: FileId, writer: WriterId, granted_at: Epoch } = 3,
+        /// A connection from there has fallen silent, so calls that it carried may be given up.
+        ClientLost(SocketAddr) = 4,
     }
 }

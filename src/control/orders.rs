@@ -18,6 +18,9 @@ xdr_struct! {
     /// From now on handles below this epoch are refused.
     pub struct RaiseFloor(pub Epoch);
 
+    /// The answer shows that the process at the other end of the link still runs.
+    pub struct Ping(pub ());
+
     #[derive(Copy)]
     pub struct ObjectRef {
         pub object: ObjectId,

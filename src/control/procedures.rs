@@ -37,6 +37,7 @@ procedures! {
     RemoteTrouble = 7 -> ();
     Reads = 8 -> ();
     Leave = 9 -> ();
+    Redirect = 21 -> Directions;
     // From the metadata server to a data server.
     Apply = 10 -> DriveReply;
     Probe = 11 -> DriveReply;
@@ -46,6 +47,7 @@ procedures! {
     ListObjects = 15 -> ListReply;
     RemoteErrand = 16 -> RemoteOutcome;
     Scan = 17 -> ScanReply;
+    Ping = 18 -> ();
     CollectUsage = 19 -> Charges;
     // From a command to the metadata server.
     Query = 20 -> QueryReply;

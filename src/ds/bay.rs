@@ -15,10 +15,11 @@ use super::drive::{self, Drive, Loaded, Setting};
 use super::engine::Workers;
 use super::metrics::Metrics;
 use crate::control::{DriveReport, JoiningDrive};
-use crate::layout::{ClusterId, DriveId};
+use crate::layout::{ClusterId, DriveId, Epoch};
 
 const DESCRIPTORS_PER_DRIVE_MIN: usize = 8;
 const DESCRIPTORS_PER_DRIVE_MAX: usize = 16 * 1024;
+const OPEN_ENTRIES_MAX: usize = 1 << 20;
 const CLOSED_ENTRIES_MAX: usize = 128 * 1024;
 
 pub struct Bay<D: Disk> {
@@ -32,6 +33,8 @@ pub struct Bay<D: Disk> {
     drive: Option<Arc<Drive<D>>>,
     /// Of a drive that hung. It takes over at the next join.
     successor: Arc<Mutex<Option<Arc<Drive<D>>>>>,
+    /// The epoch of the first join with it. Older handles may have written bytes that are lost.
+    joined_at: Option<Epoch>,
     /// Ends the drive's own tasks with the bay, which frees the folder.
     running: DropGuard,
 }
@@ -63,6 +66,7 @@ pub async fn open_all(
             metrics: metrics.for_drive(&path),
             path,
             descriptors_max,
+            open_entries_max: OPEN_ENTRIES_MAX,
             closed_entries_max: CLOSED_ENTRIES_MAX,
             changed: changed.clone(),
         };
@@ -93,6 +97,7 @@ impl<D: Disk> Bay<D> {
             loaded,
             drive: None,
             successor: Arc::default(),
+            joined_at: None,
             running: CancellationToken::new().drop_guard(),
         })
     }
@@ -163,7 +168,13 @@ impl<D: Disk> Bay<D> {
             identity: self.drive().map(|drive| drive.identity()),
             epoch: self.drive().map(|drive| drive.newest_epoch()).unwrap_or_default(),
             newest_object: self.drive().and_then(|drive| drive.newest_object()).unwrap_or_default(),
+            has_restarted: self.joined_at.is_none(),
         }
+    }
+
+    /// Gives the epoch below which the drive takes no writes.
+    pub fn note_joined(&mut self, epoch: Epoch) -> Epoch {
+        *self.joined_at.get_or_insert(epoch)
     }
 
     pub fn report(&self, id: DriveId) -> Option<DriveReport> {
@@ -175,6 +186,7 @@ impl<D: Disk> Bay<D> {
             filesystem: self.filesystem,
             total_bytes: health.total_bytes,
             free_bytes: health.free_bytes,
+            is_saturated: health.is_saturated,
         })
     }
 }

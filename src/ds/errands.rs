@@ -25,6 +25,8 @@ impl From<DriveError> for Outcome {
         match error {
             // The next heartbeat reports the failure, and another copy takes over.
             DriveError::Fenced | DriveError::Failed => Self::Again,
+            // It also has the metadata server seal some objects.
+            DriveError::Saturated => Self::Again,
             DriveError::Full => Self::Full,
             other if other.is_damage() => Self::Damaged,
             other => failed(other),

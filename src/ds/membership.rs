@@ -20,7 +20,7 @@ use super::engine::Workers;
 use super::orders::Orders;
 use super::refit::Refit;
 use super::remote::Gateway;
-use super::session::{Floor, LeaseKeeper, Session};
+use super::session::{Floor, LeaseKeeper, Questions, Session};
 use crate::control::{
     Advertised, HEARTBEAT_INTERVAL, Heartbeat, Join, JoinReply, LEASE, Lease, Link, LinkError, Request,
     locate,
@@ -175,11 +175,15 @@ impl<D: Disk> Membership<D> {
                 self.start_drives(workers).await;
                 return Ok(None);
             }
-            Ok(JoinReply::Accepted { cluster, floor, drives: ids }) if self.fits(cluster, &ids) => {
+            Ok(JoinReply::Accepted { cluster, floor, epoch, drives: ids }) if self.fits(cluster, &ids) => {
                 let drives =
                     ids.iter().copied().zip(self.bays.iter().filter_map(Bay::drive).cloned()).collect();
+                let write_floors =
+                    ids.iter().copied().zip(self.bays.iter_mut().map(|bay| bay.note_joined(epoch))).collect();
                 let session = Arc::new(Session {
                     link,
+                    questions: Questions::default(),
+                    write_floors,
                     key: HandleKey::new(&self.secret, cluster),
                     floor: Floor::new(floor),
                     recorder: Arc::default(),

@@ -28,6 +28,7 @@ pub struct Metrics {
     pub writes: Calls,
     pub commits: Calls,
     pub end_questions: IntCounter,
+    pub redirects: IntCounter,
     pub piped_bytes: IntCounter,
     engine: IntGaugeVec,
     syncs: IntCounterVec,
@@ -110,6 +111,10 @@ impl Metrics {
             "fanfs_ds_end_questions_total",
             "Times that a READ asked the metadata server where its file ends.",
         )?;
+        let redirects = IntCounter::new(
+            "fanfs_ds_redirects_total",
+            "Times that a writer's call asked the metadata server where its segment is now.",
+        )?;
         let piped_bytes = IntCounter::new(
             "fanfs_ds_zero_copy_bytes_total",
             "Bytes sent straight from the page cache, where they were verified before.",
@@ -120,6 +125,7 @@ impl Metrics {
             reads: Calls::new(&calls, &seconds, "read"),
             writes: Calls::new(&calls, &seconds, "write"),
             commits: Calls::new(&calls, &seconds, "commit"),
+            redirects: register(registry, redirects)?,
             end_questions: register(registry, end_questions)?,
             engine: gauges("fanfs_ds_engine", "1 for the I/O engine in use.", &["engine"])?,
             syncs: counters(

@@ -113,6 +113,7 @@ impl<D: Disk> Handler for Orders<D> {
                 let session = self.joined(&link).await.ok_or(Rejection::SystemError)?;
                 return Ok(Encoder::of(&session.recorder.collect(arguments.get()?)));
             }
+            Procedure::Ping => return Ok(Encoder::default()),
             Procedure::RaiseFloor => {
                 let RaiseFloor(floor) = arguments.get()?;
                 self.joined(&link).await.ok_or(Rejection::SystemError)?.floor.raise(floor);

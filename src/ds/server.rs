@@ -185,7 +185,12 @@ impl<D: Disk> DataServer<D> {
         let Parts { listener, workers, service, mut membership } = parts;
         tracing::info!("data server on {}, with the {} engine", listener.local_addr(), workers.engine_name());
         let serve = async {
-            stop.run_until_cancelled(accept(listener, &workers, service)).await;
+            tokio::select! {
+                biased;
+                () = stop.cancelled() => {}
+                never = service.holds.keep_pulse() => match never {},
+                () = accept(listener, &workers, service.clone()) => {}
+            }
             let _ = timeout(LEAVE_PATIENCE, self.give_up_lease()).await;
         };
         let served = tokio::select! {
@@ -223,16 +228,9 @@ async fn accept<D: Disk>(listener: Listener, workers: &Workers, service: Arc<Nfs
         let stream = listener.accept().await.detach();
         let (service, ended) = (service.clone(), ended.clone());
         workers.spawn(async move {
-            match stream.and_then(|stream| stream.attach()) {
-                Ok(stream) => {
-                    let serve = async {
-                        let connection = service.hops.admit(stream, service.clone()).await?.close_on_drop();
-                        connection.closed().await;
-                        Some(())
-                    };
-                    ended.run_until_cancelled(serve).await;
-                }
-                Err(error) => tracing::debug!("cannot hand a connection to a worker: {error}"),
+            let served = async { service.serve_connection(stream?.attach()?).await };
+            if let Some(Err(error)) = ended.run_until_cancelled(served).await {
+                tracing::debug!("cannot hand a connection to a worker: {error}");
             }
         });
     }

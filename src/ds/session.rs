@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use super::disk::Disk;
@@ -11,14 +12,29 @@ use super::reads::ReadLog;
 use super::remote::Gateway;
 use crate::chance::{HashMap, watch};
 use crate::control::usage::Recorder;
-use crate::control::{Complaint, Link};
+use crate::control::{Complaint, Link, Request};
 use crate::layout::{DriveId, Epoch, HandleKey, ObjectId};
+
+/// Half of the calls that a link carries at a time, so that heartbeats always get through.
+const QUESTIONS_MAX: usize = 256;
+
+/// The calls to the metadata server that clients' calls give rise to.
+pub struct Questions(Semaphore);
+
+impl Default for Questions {
+    fn default() -> Self {
+        Self(Semaphore::new(QUESTIONS_MAX))
+    }
+}
 
 /// Lasts as long as one link to the metadata server.
 pub struct Session<D: Disk> {
     pub link: Link,
+    pub questions: Questions,
     pub key: HandleKey,
     pub floor: Floor,
+    /// For each drive, the epoch of its last restart. A writer with an older handle is redirected, and so hears of it.
+    pub write_floors: HashMap<DriveId, Epoch>,
     pub recorder: Arc<Recorder>,
     pub gateway: Arc<Gateway>,
     pub reads: ReadLog,
@@ -26,9 +42,15 @@ pub struct Session<D: Disk> {
 }
 
 impl<D: Disk> Session<D> {
+    /// `None` if the link is lost.
+    pub async fn ask<R: Request>(&self, request: &R) -> Option<R::Reply> {
+        let _permit = self.questions.0.acquire().await;
+        self.link.call(request).await.ok()
+    }
+
     /// If the link is lost, the client's retry brings the matter up again.
     pub async fn complain(&self, complaint: Complaint) {
-        let _ = self.link.call(&complaint).await;
+        self.ask(&complaint).await;
     }
 
     /// Tells the metadata server if `error` shows that this copy is bad.

@@ -27,7 +27,19 @@ use crate::task;
 /// All small, so that short runs reach checkpoints and evictions.
 const JOURNAL_BYTES: u64 = 512 << 10;
 const DESCRIPTORS_MAX: usize = 16;
-const CLOSED_ENTRIES_MAX: usize = 64;
+
+/// How many objects each drive keeps entries for.
+#[derive(Clone, Copy, Debug)]
+pub struct Tables {
+    pub open_max: usize,
+    pub closed_max: usize,
+}
+
+impl Default for Tables {
+    fn default() -> Self {
+        Self { open_max: usize::MAX, closed_max: 64 }
+    }
+}
 
 /// Dropping this kills the server: its connections close, and its disks keep their caches.
 pub struct SimulatedServer {
@@ -45,14 +57,14 @@ impl SimulatedServer {
         disks: &[MemoryDisk],
         registry: &Registry,
     ) -> anyhow::Result<Self> {
-        Self::start_with(config, ds, disks, registry, &MemoryBucket::default()).await
+        Self::start_with(config, ds, (disks, Tables::default()), registry, &MemoryBucket::default()).await
     }
 
     /// With buckets that outlast the server, or that it shares with others.
     pub async fn start_with(
         config: &Config,
         ds: &DsConfig,
-        disks: &[MemoryDisk],
+        (disks, tables): (&[MemoryDisk], Tables),
         registry: &Registry,
         buckets: impl Into<Buckets>,
     ) -> anyhow::Result<Self> {
@@ -68,7 +80,8 @@ impl SimulatedServer {
                 metrics: metrics.for_drive(&path),
                 path,
                 descriptors_max: DESCRIPTORS_MAX,
-                closed_entries_max: CLOSED_ENTRIES_MAX,
+                open_entries_max: tables.open_max,
+                closed_entries_max: tables.closed_max,
                 changed: changed.clone(),
             };
             bays.push(Bay::open(filesystem, disk.attach(), JOURNAL_BYTES, setting).await?);

@@ -29,7 +29,7 @@ impl SegmentIndex {
 }
 
 /// The length of a file's first segments, which fixes its whole grid.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Stripe {
     units: u16,
 }

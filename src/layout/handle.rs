@@ -6,23 +6,27 @@ use std::ops::Range;
 
 use bytes::{Buf, BufMut, Bytes};
 
-use super::{COPIES_MAX, ClusterId, DriveId, Epoch, FileId, ObjectId, Secret, SegmentIndex, Stripe};
+use super::{
+    COPIES_MAX, ClusterId, DriveId, Epoch, FileId, ObjectId, Secret, SegmentIndex, Stripe, WriterId,
+};
 
-const FORMAT: u8 = 1;
+const FORMAT: u8 = 2;
 const STORED_LENGTH_BYTES: usize = 6;
 const DRIVE_BYTES: usize = 3;
-const BODY_BYTES: usize = 30 + COPIES_MAX * DRIVE_BYTES + STORED_LENGTH_BYTES;
-const SIGNATURE_BYTES: usize = 16;
+const BODY_BYTES: usize = 34 + COPIES_MAX * DRIVE_BYTES + STORED_LENGTH_BYTES;
+const SIGNATURE_BYTES: usize = Secret::SIGNATURE_BYTES;
+/// As much of the cluster's id as fits one block of the hash, beside the body.
+const CLUSTER_BYTES: usize = 64 - BODY_BYTES;
 const _: () = assert!(BODY_BYTES + SIGNATURE_BYTES <= 64, "NFS3_FHSIZE");
 
 bitflags::bitflags! {
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
     pub struct Rights: u8 {
         /// May write as well as read.
         const WRITE = 1;
         /// When the handle was made, the file ended where this object does.
         const ENDS_FILE = 2;
-        /// The metadata server's own handle, for a client without layouts.
+        /// A server's handle, for a client without layouts or one whose own handle is out of date.
         const PROXY = 4;
         /// The stored length has its blocks set aside, so it may be written on a full drive.
         const RESERVED = 8;
@@ -34,7 +38,7 @@ bitflags::bitflags! {
 }
 
 /// The drives to which a write is passed on, in order. Drive ids begin at 1 and fit 24 bits.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Followers([u32; COPIES_MAX - 1]);
 
 impl Followers {
@@ -48,7 +52,7 @@ impl Followers {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct DataHandle {
     pub file: FileId,
     pub segment: SegmentIndex,
@@ -61,6 +65,8 @@ pub struct DataHandle {
     pub rights: Rights,
     /// The object is known to hold this many bytes durably. If it is shorter or absent, it is lost.
     pub stored_length: u64,
+    /// Set in a client's write layout. Such a handle is good for as long as that is held, wherever its segment goes.
+    pub writer: Option<WriterId>,
 }
 
 #[derive(Clone)]
@@ -78,16 +84,19 @@ impl HandleKey {
     /// A handle whose body has these bytes, by their place.
     #[cfg(test)]
     pub fn sign_anything(&self, byte_at: impl FnMut(usize) -> u8) -> Vec<u8> {
-        let mut out: Vec<u8> = (0..BODY_BYTES).map(byte_at).collect();
-        out.put_u128(self.secret.sign(&self.message(&out)));
-        out
+        self.with_signature((0..BODY_BYTES).map(byte_at).collect())
     }
 
-    /// What is signed. It fits one block of the hash.
-    fn message(&self, body: &[u8]) -> [u8; BODY_BYTES + size_of::<ClusterId>()] {
+    fn with_signature(&self, mut body: Vec<u8>) -> Vec<u8> {
+        body.put_slice(&self.secret.sign(&self.message(&body)).to_le_bytes()[..SIGNATURE_BYTES]);
+        body
+    }
+
+    /// What is signed.
+    fn message(&self, body: &[u8]) -> [u8; BODY_BYTES + CLUSTER_BYTES] {
         let mut message = [0; _];
         message[..BODY_BYTES].copy_from_slice(body);
-        message[BODY_BYTES..].copy_from_slice(&self.cluster.0);
+        message[BODY_BYTES..].copy_from_slice(&self.cluster.0[..CLUSTER_BYTES]);
         message
     }
 }
@@ -106,6 +115,7 @@ impl DataHandle {
             drive,
             followers: Followers::new(rest),
             rights: self.rights | Rights::FORWARDED,
+            writer: None,
             ..*self
         })
     }
@@ -123,15 +133,16 @@ impl DataHandle {
         out.put_u64(self.object.map_or(0, |object| object.0));
         out.put_u64(self.epoch.0);
         out.put_uint(self.stored_length, STORED_LENGTH_BYTES);
-        out.put_u128(key.secret.sign(&key.message(&out)));
-        out.into()
+        out.put_u32(self.writer.map_or(0, |writer| writer.0));
+        key.with_signature(out).into()
     }
 
     /// `None` unless `key` signed exactly these bytes.
     pub fn verify(signed: &[u8], key: &HandleKey) -> Option<Self> {
         let (mut body, signature) = signed.split_at_checked(BODY_BYTES)?;
-        let signature = u128::from_be_bytes(signature.try_into().ok()?);
-        if !key.secret.verify(&key.message(body), signature) || body.get_u8() != FORMAT {
+        let mut word = [0; size_of::<u128>()];
+        word[..SIGNATURE_BYTES].copy_from_slice(<&[u8; SIGNATURE_BYTES]>::try_from(signature).ok()?);
+        if !key.secret.verify(&key.message(body), u128::from_le_bytes(word)) || body.get_u8() != FORMAT {
             return None;
         }
         Some(Self {
@@ -144,6 +155,7 @@ impl DataHandle {
             object: Some(ObjectId(body.get_u64())).filter(|object| object.0 != 0),
             epoch: Epoch(body.get_u64()),
             stored_length: body.get_uint(STORED_LENGTH_BYTES),
+            writer: Some(WriterId(body.get_u32())).filter(|writer| writer.0 != 0),
         })
     }
 }
@@ -167,6 +179,7 @@ mod tests {
             epoch: Epoch(1 << 40),
             rights: Rights::WRITE,
             stored_length: 1 << 40,
+            writer: Some(WriterId(u32::MAX)),
         };
         let chain = std::iter::successors(Some(handle), DataHandle::forwarded).map(|handle| handle.drive.0);
         assert_eq!(chain.collect::<Vec<_>>(), [3, 1 << 23, 5]);

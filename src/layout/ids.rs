@@ -24,6 +24,10 @@ xdr_struct! {
     #[derive(Copy, Hash, PartialOrd, Ord)]
     pub struct DriveId(pub u32);
 
+    /// Names one client's write layout of one file, within a term. It is never 0.
+    #[derive(Copy, Hash, PartialOrd, Ord)]
+    pub struct WriterId(pub u32);
+
     /// Counts the starts of a volume's metadata server.
     #[derive(Copy, PartialOrd, Ord)]
     pub struct Term(pub u32);

@@ -11,7 +11,7 @@ mod tier;
 
 pub use grid::{FILE_SIZE_MAX, SegmentIndex, Stripe};
 pub use handle::{DataHandle, Followers, HandleKey, Rights};
-pub use ids::{ClusterId, DriveId, Epoch, FileId, ObjectId, Term, Timestamp, VolumeId};
+pub use ids::{ClusterId, DriveId, Epoch, FileId, ObjectId, Term, Timestamp, VolumeId, WriterId};
 pub use path::NamespacePath;
 pub use placement::{Candidate, place, scatter};
 pub use policy::{

@@ -36,7 +36,10 @@ pub enum SecretChange {
 
 impl Digest {
     fn signature(&self, message: &[u8]) -> u128 {
-        u128::from_be_bytes(blake3::keyed_hash(&self.for_signatures, message).as_bytes().as_chunks().0[0])
+        let word = u128::from_be_bytes(
+            blake3::keyed_hash(&self.for_signatures, message).as_bytes().as_chunks().0[0],
+        );
+        word >> (u128::BITS as usize - 8 * Secret::SIGNATURE_BYTES)
     }
 }
 
@@ -52,6 +55,8 @@ impl Digests {
 
 impl Secret {
     pub const BYTES_MIN: usize = 32;
+    /// The low bytes of a signature that count. A guess can be tested only by a call to a data server.
+    pub(super) const SIGNATURE_BYTES: usize = 12;
 
     fn new(own: Digest, second: Option<Digest>) -> Self {
         Self(Arc::new(RwLock::new(Digests { own, second })))

@@ -8,6 +8,7 @@
 
 mod activity;
 mod backup;
+mod certainty;
 mod cluster;
 mod core;
 mod data;

@@ -4,16 +4,21 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::MetadataServer;
 use super::error::FsError;
 use super::exports::Exports;
+use crate::chance::HashMap;
 use crate::config::{Export, MdsConfig};
 
 const OLD_CALLS_PATIENCE: Duration = Duration::from_secs(5);
 const OLD_CALLS_PAUSE: Duration = Duration::from_millis(10);
 const FILES_PER_TURN: usize = 64;
+/// After a change of the secret, a writer's layout is recalled once its file has not changed for this long.
+const IDLE_TIME: Duration = Duration::from_secs(1);
+/// Well within the minute that admins are told to leave before they drop the old secret.
+const IDLE_PATIENCE: Duration = Duration::from_secs(30);
 
 impl MetadataServer {
     pub(super) async fn reconfigure(&self, config: &MdsConfig) -> Result<(), FsError> {
@@ -44,16 +49,39 @@ impl MetadataServer {
         let is_void = |client, handle: &[u8], writes: bool| {
             !new.follow(SocketAddr::new(client, 0), handle).is_ok_and(|place| !writes || place.is_writable())
         };
-        let written = self.in_turn(|core| Ok(core.state.recall_layouts_if(is_void, core.now))).await?;
+        let written = self.in_turn(|core| Ok(core.state.revoke_layouts_if(is_void, core.now))).await?;
         for files in written.chunks(FILES_PER_TURN) {
             self.in_turn(|core| files.iter().try_for_each(|&file| core.seal(file).map(drop))).await?;
         }
         Ok(())
     }
 
-    /// After the secret has changed: a writer must not still hold handles of the old one when that is dropped.
-    pub(super) fn renew_layouts(&self) {
-        let core = &mut *self.lock();
-        core.state.recall_layouts_if(|_, _, _| true, core.now);
+    /// After the secret has changed: a writer must not still hold handles of the old one when that is dropped. A recall
+    /// cancels its WRITEs, so it is made while there are none if possible.
+    pub(super) async fn renew_layouts(self: Arc<Self>) {
+        let (began, mut versions) = (Instant::now(), HashMap::default());
+        let mut writers = {
+            let core = &mut *self.lock();
+            core.state.recall_read_layouts(core.now)
+        };
+        while !writers.is_empty() {
+            for (client, file) in std::mem::take(&mut writers) {
+                let is_overdue = began.elapsed() > IDLE_PATIENCE;
+                let is_known = !is_overdue && self.refresh(file).await.is_ok();
+                let version = self
+                    .transact(|core| core.tables.view_inode(file))
+                    .0
+                    .ok()
+                    .filter(|_| is_known)
+                    .map(|it| it.version);
+                if is_overdue || versions.insert((client, file), version) == Some(version) {
+                    let core = &mut *self.lock();
+                    core.state.recall_layout_of(client, file, core.now);
+                } else {
+                    writers.push((client, file));
+                }
+            }
+            sleep(IDLE_TIME).await;
+        }
     }
 }

@@ -12,7 +12,7 @@ const TICKS_PER_SWEEP: u64 = 4;
 
 impl Core {
     fn tick(&mut self) -> Result<(), FsError> {
-        for node in self.cluster.take_troubled(self.now) {
+        for node in self.cluster.take_lost_nodes(self.now) {
             self.state.recall_layouts_on(node, self.now);
         }
         self.end_grace_if_due()
@@ -24,7 +24,7 @@ impl Core {
         }
         self.tables.keep();
         self.state.wake_all_lock_waiters(self.now);
-        self.state.forget_stale_layouts(self.now);
+        self.forget_stale_layouts()?;
         self.sweep_recalls()?;
         self.sweep_clients()
     }

@@ -71,6 +71,7 @@ pub(super) struct Shared {
     /// Set under the mailbox's lock, so that nothing is left in it afterwards.
     is_closed: AtomicBool,
     closed: CancellationToken,
+    pub has_fallen_silent: AtomicBool,
 }
 
 /// Dropping it changes nothing: a connection lasts until either end closes it.
@@ -114,6 +115,7 @@ impl Connection {
             next_xid: AtomicU32::new(crate::chance::random()),
             is_closed: AtomicBool::new(false),
             closed: CancellationToken::new(),
+            has_fallen_silent: AtomicBool::new(false),
         }));
         match limits.admit() {
             Some(place) => {
@@ -142,6 +144,11 @@ impl Connection {
 
     pub fn is_closed(&self) -> bool {
         self.0.is_closed.load(Ordering::Acquire)
+    }
+
+    /// Whether it has ended because nothing more was heard of the peer, which may not know that it has.
+    pub fn has_fallen_silent(&self) -> bool {
+        self.0.has_fallen_silent.load(Ordering::Acquire)
     }
 
     /// Fails our calls and drops the replies that are not sent yet.

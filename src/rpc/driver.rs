@@ -13,6 +13,7 @@ use std::future::poll_fn;
 use std::io;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
@@ -63,6 +64,16 @@ enum Ending {
     WriteStalled,
     #[error("a reply is stuck behind calls that there is no room for")]
     ReplyStuck,
+}
+
+impl Ending {
+    fn is_silence(&self) -> bool {
+        use io::ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
+        match self {
+            Self::Io(error) => matches!(error.kind(), TimedOut | HostUnreachable | NetworkUnreachable),
+            other => matches!(other, Self::ReadStalled | Self::WriteStalled),
+        }
+    }
 }
 
 /// A call that has been read, less its envelope.
@@ -149,6 +160,7 @@ impl<Socket: Duplex, S: Service> Driver<Socket, S> {
 
     pub async fn run(mut self) {
         let ending = poll_fn(|context| self.work(context).err().map_or(Poll::Pending, Poll::Ready)).await;
+        self.connection.0.has_fallen_silent.store(ending.is_silence(), Ordering::Release);
         tracing::debug!(peer = %self.connection.peer(), "connection ended: {ending}");
     }
 

@@ -23,7 +23,7 @@ mod tests;
 mod watchdog;
 mod writer;
 
-pub use connection::{CallError, CloseOnDrop, Connection};
+pub use connection::{CallError, CloseOnDrop, Connection, ConnectionId};
 pub use limits::Limits;
 pub use log_limit::LogLimit;
 pub use mac::RecordKeys;

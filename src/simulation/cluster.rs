@@ -15,7 +15,7 @@ use super::network;
 use crate::chance;
 use crate::config::{Config, DsConfig, Engine, Healing, MdsConfig, StoreLocation};
 use crate::control::Bucket;
-use crate::ds::simulated::{MemoryBucket, MemoryDisk, SimulatedServer};
+use crate::ds::simulated::{MemoryBucket, MemoryDisk, SimulatedServer, Tables};
 use crate::layout::{NamespacePath, Rule, Stripe, Tier};
 use crate::mds::MetadataServer;
 use crate::mds::harness::{CONTROL_ADDRESS, NFS_ADDRESS, SECOND, SEGMENT_BYTES, address, export, secret};
@@ -83,6 +83,7 @@ pub struct Cluster {
     /// Takes effect when the metadata server next starts.
     pub config: RefCell<MdsConfig>,
     pub commit_ms_max: u64,
+    pub tables: Tables,
     pub store: store::MemoryDisk,
     pub bucket: MemoryBucket,
     metadata: RefCell<Option<Arc<MetadataServer>>>,
@@ -107,6 +108,7 @@ impl Cluster {
         Self {
             config: config.into(),
             commit_ms_max: 2,
+            tables: Tables::default(),
             store: Default::default(),
             bucket: Default::default(),
             metadata: Default::default(),
@@ -204,11 +206,13 @@ impl Cluster {
             let (ds, disks) = (self.nodes.borrow()[&host].config.clone(), self.disks(host));
             let (bucket, (reloads, mut reloaded)) = (self.bucket.clone(), unbounded_channel());
             self.nodes.borrow_mut().get_mut(&host).unwrap().reloads = Some(reloads);
+            let tables = self.tables;
             process.spawn(async move {
                 loading.await;
-                let server = SimulatedServer::start_with(&config, &ds, &disks, &Registry::new(), &bucket)
-                    .await
-                    .unwrap();
+                let server =
+                    SimulatedServer::start_with(&config, &ds, (&disks, tables), &Registry::new(), &bucket)
+                        .await
+                        .unwrap();
                 while let Some(ds) = reloaded.recv().await {
                     server.refit(&ds).await.unwrap();
                 }

@@ -1,14 +1,17 @@
 //! What goes wrong, in episodes. A storm overlaps faults that destroy nothing that was synced. The other episodes
-//! begin in a healthy cluster and leave one good copy of everything, so none excuses an error.
+//! leave one good copy of everything. None excuses an error, unless it fills every drive.
 
 use std::cell::Cell;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use tokio::sync::RwLock;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::info;
 
 use super::admin::{self, FSCK, drives_of};
+use super::client::Machine;
 use super::cluster::{Cluster, GPU, Host, tier};
 use super::tiering::Tiering;
 use super::{network, sleep_up_to};
@@ -19,6 +22,8 @@ use crate::mds::harness::SECOND;
 
 /// For the loss of one node or drive.
 pub const PAUSE_MAX: Duration = Duration::from_secs(15);
+/// Linux gives up a call to a data server after 60 s.
+const LONG_OUTAGE_SECONDS: std::ops::Range<u32> = 61..130;
 const STORM_FAULTS_MAX: usize = 6;
 const NODES_MAX: usize = 6;
 
@@ -48,12 +53,17 @@ enum Fault {
 
 pub struct Faults<'a> {
     pub cluster: &'a Cluster,
-    pub clients: Vec<Host>,
+    pub machines: &'a [Arc<Machine>],
     pub copies: usize,
     pub delay_ms_max: u64,
     pub tiering: Tiering,
     /// Set while nothing is wrong but the loss of one node or drive.
     pub one_loss_since: Cell<Option<Instant>>,
+    /// Read for each step of the jobs that cannot bear an error, and of the one that can.
+    pub strict_jobs: RwLock<()>,
+    pub closing_job: RwLock<()>,
+    /// How often the drives have all been filled or freed. It is odd while they are full.
+    pub fillings: Cell<u32>,
 }
 
 /// Damages one copy of an object behind its drive's back.
@@ -73,6 +83,12 @@ pub fn damage(disk: &MemoryDisk, name: &str) {
 
 impl Faults<'_> {
     pub async fn episode(&self) {
+        match within(0..12) {
+            0 | 1 => return self.long_outage().await,
+            2 => return self.fill_one_node().await,
+            3 => return self.fill_every_drive().await,
+            _ => {}
+        }
         match if self.copies > 1 && self.tiering != Tiering::Local { within(0..10) } else { 0 } {
             0..5 => self.storm().await,
             5..8 => self.lose_one().await,
@@ -167,7 +183,7 @@ impl Faults<'_> {
     async fn storm(&self) {
         let nodes = self.cluster.nodes();
         let any_fault = || {
-            let (node, client) = (pick(&nodes), pick(&self.clients));
+            let (node, client) = (pick(&nodes), pick(self.machines).host);
             let server = if one_in(4) { Host::METADATA } else { node };
             let conditions = [
                 Condition::Hung,
@@ -217,6 +233,51 @@ impl Faults<'_> {
         }
     }
 
+    async fn long_outage(&self) {
+        let node = pick(&self.cluster.nodes());
+        let fault = pick(&[
+            Fault::Crash(Host::METADATA),
+            Fault::PowerCut(Host::METADATA),
+            Fault::Hang(node),
+            Fault::Cut(node, Host::METADATA),
+            Fault::Cut(node, pick(self.machines).host),
+        ]);
+        self.suffer(fault, within(LONG_OUTAGE_SECONDS) * SECOND).await;
+    }
+
+    /// Another program takes all the space of these nodes' disks.
+    async fn fill(&self, nodes: &[Host]) {
+        info!("FAULT {nodes:?} are full");
+        let disks: Vec<_> = nodes.iter().flat_map(|&node| self.cluster.disks(node)).collect();
+        disks.iter().for_each(|disk| disk.state().available_bytes = 0);
+        sleep(within(1..15) * SECOND).await;
+        disks.iter().for_each(|disk| disk.state().available_bytes = 1 << 30);
+        sleep(2 * SECOND).await;
+        info!("{nodes:?} have room again");
+    }
+
+    async fn fill_one_node(&self) {
+        self.cluster.until_healthy().await;
+        let mut nodes = self.cluster.nodes();
+        nodes.retain(|&node| !self.cluster.is_gpu_node(node));
+        let min_copies = self.cluster.config.borrow().policies[0].min_copies.unwrap() as usize;
+        if nodes.len() > min_copies {
+            self.fill(&[pick(&self.cluster.nodes())]).await;
+        }
+    }
+
+    /// Pages that an earlier fault has left dirty are written first: nobody would hear that they find no room.
+    async fn fill_every_drive(&self) {
+        let (_strict, closing) = (self.strict_jobs.write().await, self.closing_job.write().await);
+        join_all(self.machines.iter().map(|machine| machine.sync_all())).await;
+        self.cluster.until_healthy().await;
+        drop(closing);
+        sleep_up_to(2 * SECOND).await;
+        self.fillings.set(self.fillings.get() + 1);
+        self.fill(&self.cluster.nodes()).await;
+        self.fillings.set(self.fillings.get() + 1);
+    }
+
     /// For longer than a job may pause.
     async fn lose_one(&self) {
         self.cluster.until_healthy().await;
@@ -262,7 +323,7 @@ impl Faults<'_> {
         }
         sleep(4 * SECOND).await;
         lost.iter().for_each(|_| _ = self.cluster.add_node(1, |_| {}));
-        has_lost_gpus.then(|| self.cluster.add_gpu_node(self.clients[0]));
+        has_lost_gpus.then(|| self.cluster.add_gpu_node(self.machines[0].host));
         for node in lost {
             admin::attempt(Task::Remove { drives: drives_of(node), lose_data: false }).await.unwrap();
         }

@@ -1,11 +1,13 @@
 //! An application that works on a few files from several machines, and checks every answer against the model.
 //!
-//! It does one thing at a time, and flushes on one machine before another touches the same bytes. So each answer
-//! has one right value. Files stay open on the other machines meanwhile, with layouts that go stale.
+//! It does one thing at a time. Before another machine touches the same bytes it either syncs, or closes and opens
+//! anew. So each answer has one right value. Files stay open on the other machines meanwhile, with layouts that go stale.
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
+use tokio::time::Instant;
 use tracing::info;
 
 use super::client::{File, Machine};
@@ -18,7 +20,8 @@ const FILES: usize = 2;
 
 #[derive(Clone, Debug)]
 enum Operation {
-    Write(Range<u64>, u8, Stability),
+    /// Without a stability it stays in the page cache.
+    Write(Range<u64>, u8, Option<Stability>),
     Read(Range<u64>),
     Sync,
     SyncData,
@@ -38,8 +41,9 @@ enum Operation {
 impl Operation {
     fn any() -> Self {
         match within(0..40) {
-            0..10 => Self::Write(any_range(), within(1..=255), Stability::Unstable),
-            10..13 => Self::Write(any_range(), within(1..=255), Stability::FileSync),
+            0..4 => Self::Write(any_range(), within(1..=255), None),
+            4..10 => Self::Write(any_range(), within(1..=255), Some(Stability::Unstable)),
+            10..13 => Self::Write(any_range(), within(1..=255), Some(Stability::FileSync)),
             13..21 => Self::Read(any_range()),
             21 => Self::Sync,
             22..24 => Self::SyncData,
@@ -63,6 +67,8 @@ struct Subject {
     contents: Contents,
     /// By machine.
     opens: Vec<Option<Arc<File>>>,
+    /// By machine: whether another has closed the file since that one last opened it.
+    is_outdated: Vec<bool>,
     /// Its last `change` attribute, if it has been written since.
     outdated_change: Option<u64>,
     last_change: Option<u64>,
@@ -72,7 +78,10 @@ impl Subject {
     async fn open(&mut self, machines: &[Arc<Machine>], machine: usize) -> Arc<File> {
         if self.opens[machine].is_none() {
             self.opens[machine] = Some(machines[machine].open(&self.path).await);
+        } else if self.is_outdated[machine] {
+            machines[machine].open_to_read(&self.path).await.close().await;
         }
+        self.is_outdated[machine] = false;
         self.opens[machine].clone().unwrap()
     }
 
@@ -82,9 +91,16 @@ impl Subject {
         }
     }
 
-    async fn close(&mut self) {
-        for file in self.opens.iter_mut().filter_map(Option::take) {
+    async fn close_on(&mut self, machine: usize) {
+        if let Some(file) = self.opens[machine].take() {
             file.close().await;
+            self.is_outdated.fill(true);
+        }
+    }
+
+    async fn close(&mut self) {
+        for machine in 0..self.opens.len() {
+            self.close_on(machine).await;
         }
     }
 
@@ -115,13 +131,15 @@ impl Job {
             path: format!("/{number}.{index}"),
             contents: Contents::empty(),
             opens: vec![None; machines.len()],
+            is_outdated: vec![false; machines.len()],
             outdated_change: None,
             last_change: None,
         };
         Self { machines: machines.to_vec(), subjects: std::array::from_fn(subject) }
     }
 
-    pub async fn step(&mut self) {
+    /// Says how long it took, apart from the calls that a file in doubt holds up.
+    pub async fn step(&mut self) -> Duration {
         if one_in(4) {
             self.subjects.reverse();
         }
@@ -129,6 +147,11 @@ impl Job {
         let (machines, [subject, other]) = (&self.machines, &mut self.subjects);
         info!("{:?} {}: {operation:x?}", machines[machine].host, subject.path);
         let file = subject.open(machines, machine).await;
+        if matches!(operation, Operation::Clone | Operation::Copy(..)) {
+            other.open(machines, machine).await;
+        }
+        let (began, may_be_held) =
+            (Instant::now(), matches!(operation, Operation::Truncate(_) | Operation::Lock));
         if !matches!(operation, Operation::Write(..) | Operation::Sync | Operation::Close | Operation::Remove)
         {
             subject.flush().await;
@@ -141,7 +164,10 @@ impl Job {
                         rival.sync_data().await;
                     }
                 }
-                file.write(range.start, &data, stable).await;
+                match stable {
+                    Some(stable) => file.write(range.start, &data, stable).await,
+                    None => file.buffer(range.start, &data).await,
+                }
                 subject.contents.write(range.start, &data);
                 subject.outdated_change = subject.last_change;
             }
@@ -150,7 +176,7 @@ impl Job {
             Operation::SyncData => {}
             Operation::Stat => subject.check_attributes(&file).await,
             Operation::Close if one_in(2) => subject.close().await,
-            Operation::Close => subject.opens[machine].take().unwrap().close().await,
+            Operation::Close => subject.close_on(machine).await,
             Operation::Truncate(size) => {
                 file.truncate(size).await;
                 subject.contents.truncate(size);
@@ -194,6 +220,7 @@ impl Job {
                     (Contents::empty(), None, None);
             }
         }
+        if may_be_held { Duration::ZERO } else { began.elapsed() }
     }
 
     /// Closes everything, then opens each file anew and reads all of it. Gives the errors of those reads.
@@ -202,6 +229,7 @@ impl Job {
         for subject in &mut self.subjects {
             subject.close().await;
             let file = subject.open(&self.machines, within(0..self.machines.len())).await;
+            subject.flush().await;
             subject.check_attributes(&file).await;
             for window in windows() {
                 errors.extend(subject.check_read(&file, window).await.err());

@@ -5,6 +5,7 @@
 
 mod admin;
 mod client;
+mod closing;
 mod cluster;
 mod faults;
 mod job;

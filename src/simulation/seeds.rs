@@ -9,6 +9,7 @@ use tokio::time::Instant;
 use tracing::info;
 
 use super::client::{Machine, Route};
+use super::closing::Closer;
 use super::cluster::{Cluster, Host, rule};
 use super::faults::{Faults, PAUSE_MAX, damage};
 use super::job::Job;
@@ -17,10 +18,13 @@ use super::versions::Versions;
 use super::{admin, network, simulate, sleep_up_to};
 use crate::chance::{one_in, pick, within};
 use crate::control::Task;
+use crate::ds::simulated::Tables;
 use crate::mds::harness::{SECOND, bytes};
 use crate::xdr::nfs4::Status;
 
 const QUICK_SEEDS: u64 = 16;
+/// A step may meet two files in doubt, one after the other.
+const HOLD_MAX: Duration = Duration::from_secs(120);
 const JOBS: usize = 3;
 const SNAPSHOTS_MAX: usize = 4;
 
@@ -37,12 +41,14 @@ fn any_cluster(copies: u32) -> Cluster {
     let node_count = copies + within(0..=2);
     let mut cluster = Cluster::new(rule("/", copies, within(1..=copies.min(node_count - 1).max(1))));
     cluster.commit_ms_max = pick(&[1, 5, 50]);
+    cluster.tables = Tables { closed_max: pick(&[2, 8, 64]), open_max: pick(&[8, 64, 64]) };
     let healing = &mut cluster.config.get_mut().healing;
     healing.rebuild_after = pick(&[1, 8, 300]) * SECOND;
     healing.move_rate = pick(&[256 << 10, 256 << 20]);
     healing.scrub_every = one_in(4).then_some(20 * SECOND);
     info!(
-        "{node_count} nodes, {:?}, {:?}",
+        "{node_count} nodes, {:?}, {:?}, {:?}",
+        cluster.tables,
         cluster.config.borrow().policies,
         cluster.config.borrow().healing
     );
@@ -55,16 +61,32 @@ fn any_cluster(copies: u32) -> Cluster {
 async fn work(job: &mut Job, faults: &Faults<'_>, is_over: &Cell<bool>) -> Tally {
     let mut tally = Tally::default();
     while !is_over.get() {
-        let (began, loss) = (Instant::now(), faults.one_loss_since.get());
-        job.step().await;
+        let turn = faults.strict_jobs.read().await;
+        let connecting = || faults.machines.iter().map(|it| it.first_connect_time()).sum::<Duration>();
+        let (began, loss, connected) = (Instant::now(), faults.one_loss_since.get(), connecting());
+        let pause = job.step().await;
+        drop(turn);
         tally.steps += 1;
-        if loss.is_some() && faults.one_loss_since.get() == loss {
-            tally.longest_pause = tally.longest_pause.max(began.elapsed());
-            assert!(began.elapsed() < PAUSE_MAX, "a job paused for {:?}", began.elapsed());
+        if loss.is_some() && faults.one_loss_since.get() == loss && connecting() == connected {
+            tally.longest_pause = tally.longest_pause.max(pause);
+            assert!(pause < PAUSE_MAX, "a job paused for {pause:?}");
+            assert!(began.elapsed() < HOLD_MAX, "a job was held for {:?}", began.elapsed());
         }
         sleep_up_to(if one_in(40) { 8 * SECOND } else { pick(&[0, 10, 600]) * SECOND / 1000 }).await;
     }
     tally
+}
+
+async fn write_and_close(closer: &mut Closer, faults: &Faults<'_>, is_over: &Cell<bool>) {
+    while !is_over.get() {
+        let (turn, fillings) = (faults.closing_job.read().await, faults.fillings.get());
+        if let Err(error) = closer.round().await {
+            let met_full_drives = fillings % 2 == 1 || faults.fillings.get() != fillings;
+            assert!(met_full_drives && matches!(error, Status::NoSpc | Status::Io), "close gave {error:?}");
+        }
+        drop(turn);
+        sleep_up_to(pick(&[0, 1, 6]) * SECOND).await;
+    }
 }
 
 async fn run() -> Tally {
@@ -84,9 +106,18 @@ async fn run() -> Tally {
         (0..).zip(routes).map(|(it, route)| Machine::mount(Host::client(it), route)).collect();
     let mut jobs: Vec<_> = (0..JOBS).map(|number| Job::new(number, &machines)).collect();
 
-    let (clients, copies) = (machines.iter().map(|machine| machine.host).collect(), copies as usize);
-    let faults =
-        Faults { cluster: &cluster, clients, copies, delay_ms_max, tiering, one_loss_since: Cell::new(None) };
+    let (mut closer, copies) = (Closer::new(&machines).await, copies as usize);
+    let faults = Faults {
+        cluster: &cluster,
+        machines: &machines,
+        copies,
+        delay_ms_max,
+        tiering,
+        one_loss_since: Default::default(),
+        strict_jobs: Default::default(),
+        closing_job: Default::default(),
+        fillings: Default::default(),
+    };
     let is_over = Cell::new(false);
     let versions = if one_in(3) { Some(Versions::new(pick(&machines)).await) } else { None };
     let snapshots = async {
@@ -94,6 +125,7 @@ async fn run() -> Tally {
         for number in 0..SNAPSHOTS_MAX {
             let Some(versions) = versions.as_ref().filter(|_| !is_over.get()) else { break };
             sleep_up_to(8 * SECOND).await;
+            let _turn = faults.strict_jobs.read().await;
             taken.extend(versions.take(&format!("v{number}")).await);
         }
         taken
@@ -106,7 +138,9 @@ async fn run() -> Tally {
         is_over.set(true);
     };
     let working = join_all(jobs.iter_mut().map(|job| work(job, &faults, &is_over)));
-    let ((), tallies, taken) = tokio::join!(biased; trouble, working, snapshots);
+    let closing = write_and_close(&mut closer, &faults, &is_over);
+    let ((), tallies, taken, ()) = tokio::join!(biased; trouble, working, snapshots, closing);
+    closer.remove_files().await;
     if let Some(versions) = versions {
         versions.check_and_remove(taken).await;
     }
@@ -114,6 +148,7 @@ async fn run() -> Tally {
     for job in &mut jobs {
         assert_eq!(job.read_back().await, []);
     }
+    join_all(machines.iter().map(|machine| machine.sync_all())).await;
     // Either everything comes back to the drives, or it is removed wherever it is.
     let comes_back = tiering == Tiering::None || one_in(2);
     if comes_back {

@@ -28,12 +28,26 @@ pub struct Versions {
 /// A snapshot, and the last number in it.
 pub struct Version(String, u64);
 
-async fn exists(name: &str) -> bool {
+async fn exists(folder: &str, name: &str) -> bool {
     loop {
-        match ask::<SnapshotList>(Query::Snapshot(SnapshotQuery::List(Some(bytes(FOLDER))))).await {
+        match ask::<SnapshotList>(Query::Snapshot(SnapshotQuery::List(Some(bytes(folder))))).await {
             Ok(list) => return list.snapshots.iter().any(|snapshot| snapshot.name == name),
             Err(_) => sleep(SECOND).await,
         }
+    }
+}
+
+/// Says whether the snapshot exists. Under faults the command may fail, and then there is a whole snapshot or none.
+pub async fn take_snapshot(folder: &str, name: &str) -> bool {
+    let outcome = ask::<SnapshotReport>(Query::Snapshot(taking(folder, name))).await;
+    let exists = exists(folder, name).await;
+    assert!(exists || outcome.is_err(), "{name} was acknowledged, and is gone");
+    exists
+}
+
+pub async fn delete_snapshot(folder: &str, name: &str) {
+    while exists(folder, name).await {
+        let _ = ask::<SnapshotReport>(Query::Snapshot(deleting(folder, name))).await;
     }
 }
 
@@ -78,19 +92,17 @@ impl Versions {
         numbers[FILES as usize - 1]
     }
 
-    /// Under faults the command may fail, and then there is a whole snapshot or none.
     pub async fn take(&self, name: &str) -> Option<Version> {
         let is_over = Cell::new(false);
         let command = async {
             sleep_up_to(SECOND / 4).await;
             let before = self.written.get();
-            let outcome = ask::<SnapshotReport>(Query::Snapshot(taking(FOLDER, name))).await;
+            let exists = take_snapshot(FOLDER, name).await;
             is_over.set(true);
-            (before, outcome)
+            (before, exists)
         };
-        let ((before, outcome), ()) = tokio::join!(biased; command, self.write_until(|| is_over.get()));
-        if !exists(name).await {
-            assert!(outcome.is_err(), "{name} was acknowledged, and is gone");
+        let ((before, exists), ()) = tokio::join!(biased; command, self.write_until(|| is_over.get()));
+        if !exists {
             return None;
         }
         let last = self.last_number_in(name).await;
@@ -105,9 +117,7 @@ impl Versions {
         }
         for Version(name, last) in versions {
             assert_eq!(self.last_number_in(&name).await, last, "{name} has changed");
-            while exists(&name).await {
-                let _ = ask::<SnapshotReport>(Query::Snapshot(deleting(FOLDER, &name))).await;
-            }
+            delete_snapshot(FOLDER, &name).await;
         }
         self.machine.remove(FOLDER).await;
     }

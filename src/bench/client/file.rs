@@ -118,7 +118,9 @@ impl File<'_> {
             let reply =
                 self.route(offset, async |segment| self.write_some(segment, offset, &data, stable).await);
             let WriteOk { count, committed, .. } = reply.await?;
-            if count == 0 || count as usize > data.len() || committed < stable {
+            if count == 0 {
+                return Err(Error::Protocol("a WRITE could not be stored; the tier or a quota may be full"));
+            } else if count as usize > data.len() || committed < stable {
                 return Err(Error::Protocol("a WRITE's reply has an impossible count or stability"));
             }
             offset += u64::from(count);
@@ -259,7 +261,8 @@ impl File<'_> {
                 let mut held = self.layout.lock();
                 match error.status() {
                     Some(Status::LayoutTryLater | Status::RecallConflict | Status::ReturnConflict) => {}
-                    Some(Status::LayoutUnavailable) => held.unavailable = true,
+                    // The second is the answer near a full tier or quota.
+                    Some(Status::LayoutUnavailable | Status::BadLayout) => held.unavailable = true,
                     _ if is_layout_gone(&error) && held.stateid.is_some() => held.withdrawn = true,
                     _ => return Err(error),
                 }

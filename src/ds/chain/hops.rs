@@ -1,4 +1,4 @@
-//! The connections between data servers over which writes are passed on.
+//! The connections between data servers over which calls are passed on.
 //!
 //! They go to the NFS port, and begin with the control link's handshake and a greeting. A call waits only
 //! for calls with fewer drives behind them, so each such count has its own connections and buffers, and
@@ -50,8 +50,8 @@ pub struct Hops {
     outbound: Mutex<HashMap<(SocketAddr, usize), Shared<Route>>>,
     inbound: Mutex<HashMap<(u128, usize), Connection>>,
     pulses: Mutex<HashMap<SocketAddr, Shared<Pulse>>>,
-    /// By the number of drives behind the receiver.
-    receiving: [Limits; COPIES_MAX - 1],
+    /// By the number of drives behind the receiver, which for a redirected call can be the head of a whole chain.
+    receiving: [Limits; COPIES_MAX],
     for_clients: Limits,
     sending: Limits,
 }

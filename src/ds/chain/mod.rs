@@ -1,10 +1,8 @@
 //! Chain replication: each drive of a handle stores a WRITE or COMMIT and passes it on to the next.
 //!
-//! A call is answered only once every drive has answered it, so any one copy holds all that was
-//! acknowledged. The verifier combines those of all, so a restart of any has the client write again.
-//!
-//! A call that cannot be passed on is held, not failed: Linux does not retry a refused WRITE within
-//! `close`. The metadata server ends the wait, by recalling the layout and fencing the chain.
+//! A call is answered only once every drive has answered it, so any one copy holds all that was acknowledged. A call
+//! that cannot be passed on is held. The metadata server ends the wait by fencing the chain, and the node that the
+//! client called then takes the call to the new one.
 
 mod hops;
 mod ranges;
@@ -16,78 +14,97 @@ use tokio::time::{Instant, sleep};
 pub use self::hops::Hops;
 pub use self::ranges::RangeLocks;
 use super::disk::Disk;
-use super::service::Access;
+use super::service::{Access, Caller};
+use super::session::Session;
 use crate::control::{Complaint, call_nfs3};
-use crate::layout::DataHandle;
-use crate::rpc::Connection;
+use crate::layout::{DataHandle, DriveId};
 use crate::xdr::nfs3::{Procedure, Reply, Results, Status};
 use crate::xdr::{Encoder, Opaque};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// After this long without an answer it is worth asking whether one can still come.
 const SUSPICION_AFTER: Duration = Duration::from_secs(2);
-const CHECK_INTERVAL: Duration = Duration::from_millis(250);
-/// Ends a connection that is stuck although its peer takes new ones.
+/// How often a call without an answer asks whether its chain has been replaced.
+const CHECK_INTERVAL: Duration = Duration::from_millis(400);
+/// Ends a connection that is stuck although its peer takes new ones. A peer answers within 20 s.
 const ANSWER_TIME_MAX: Duration = Duration::from_secs(30);
-
-pub fn combined(ours: [u8; 8], theirs: [u8; 8]) -> [u8; 8] {
-    std::array::from_fn(|at| ours[at] ^ theirs[at])
-}
 
 impl Hops {
     /// The next drive's answer, or `None` at the end of the chain. `arguments` gets that drive's handle.
-    ///
-    /// When this returns, the call can no longer overtake a later one: it is answered, its connection is
-    /// closed, or its handle is fenced.
     pub async fn forward<D: Disk, T: Results>(
         &self,
-        (caller, access): (&Connection, &Access<D>),
+        (caller, access): (&Caller, &Access<D>),
         procedure: Procedure,
         arguments: impl Fn(Opaque<64>) -> Encoder,
     ) -> Result<Option<T>, Status> {
         let (Some(next), Some(object)) = (access.handle.forwarded(), access.handle.object) else {
             return Ok(None);
         };
-        let signed = Opaque(next.sign(&access.session.key));
-        let mut suspect_at = Instant::now() + SUSPICION_AFTER;
-        loop {
-            if let Some(Reply(results)) =
-                self.attempt(access, &next, procedure, arguments(signed.clone())).await
-            {
-                if results.as_ref().is_err_and(|&status| status == Status::Stale) {
+        let is_fenced = || async {
+            if !access.is_fenced() {
+                access.session.complain(Complaint::Stalled { object }).await;
+            }
+            access.is_fenced()
+        };
+        let hop = (access.handle.drive, &next);
+        self.pass_on((caller, &access.session), hop, (procedure, arguments), is_fenced).await.map(Some)
+    }
+
+    /// Has the node of `next` run a call, which is given up as stale once `is_fenced`.
+    ///
+    /// When this returns, the call can no longer overtake a later one: it is answered, its connection is
+    /// closed, or its handle is fenced.
+    pub async fn pass_on<D: Disk, T: Results, F: Future<Output = bool>>(
+        &self,
+        (caller, session): (&Caller, &Session<D>),
+        (from, next): (DriveId, &DataHandle),
+        (procedure, arguments): (Procedure, impl Fn(Opaque<64>) -> Encoder),
+        is_fenced: impl Fn() -> F,
+    ) -> Result<T, Status> {
+        let signed = Opaque(next.sign(&session.key));
+        let attempts = async {
+            let mut suspect_at = Instant::now() + SUSPICION_AFTER;
+            loop {
+                let answer = self.attempt(next, procedure, arguments(signed.clone())).await;
+                if answer.as_ref().is_none_or(|Reply(results)| matches!(results, Err(Status::Stale))) {
                     // Perhaps the drive has moved to another node.
                     self.forget(next.drive);
                 }
-                return results.map(Some);
+                if let Some(Reply(results)) = answer {
+                    return results;
+                }
+                if Instant::now() >= suspect_at {
+                    session
+                        .complain(Complaint::Unreachable { object: next.object, from, to: next.drive })
+                        .await;
+                    suspect_at = Instant::now() + SUSPICION_AFTER;
+                }
+                caller.hold(sleep(RETRY_PAUSE)).await?;
             }
-            self.forget(next.drive);
-            if Instant::now() >= suspect_at {
-                let complaint = Complaint::Unreachable { object, from: access.handle.drive, to: next.drive };
-                access.session.complain(complaint).await;
-                suspect_at = Instant::now() + SUSPICION_AFTER;
+        };
+        let fenced = async {
+            loop {
+                sleep(CHECK_INTERVAL).await;
+                if Box::pin(is_fenced()).await {
+                    return Err(Status::Stale);
+                }
             }
-            if access.is_fenced() || caller.is_closed() {
-                return Err(Status::Stale);
-            }
-            sleep(RETRY_PAUSE).await;
+        };
+        tokio::select! {
+            biased;
+            results = attempts => results,
+            results = fenced => results,
         }
     }
 
-    async fn attempt<D: Disk, T: Results>(
+    async fn attempt<T: Results>(
         &self,
-        access: &Access<D>,
         next: &DataHandle,
         procedure: Procedure,
         arguments: Encoder,
     ) -> Option<Reply<T>> {
         let began = Instant::now();
         let connection = self.connection(next.drive, next.followers.iter().count()).await?;
-        let fenced = async {
-            sleep(SUSPICION_AFTER).await;
-            while !access.is_fenced() {
-                sleep(CHECK_INTERVAL).await;
-            }
-        };
         let silent = async {
             sleep(SUSPICION_AFTER).await;
             while began.elapsed() < ANSWER_TIME_MAX && self.is_alive(connection.peer()).await {
@@ -97,7 +114,6 @@ impl Hops {
         tokio::select! {
             biased;
             results = call_nfs3(&connection, procedure, arguments) => results?.get().ok(),
-            () = fenced => Some(Reply(Err(Status::Stale))),
             () = silent => {
                 connection.close();
                 None

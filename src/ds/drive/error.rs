@@ -17,6 +17,10 @@ pub enum DriveError {
     Damaged,
     #[error("the drive is full")]
     Full,
+    #[error("the drive is at its limit of open objects")]
+    Saturated,
+    #[error("the call has waited for too long")]
+    Late,
     #[error("the drive has failed")]
     Failed,
     #[error(transparent)]
@@ -36,7 +40,7 @@ impl DriveError {
         match self {
             Self::Lost | Self::Damaged => true,
             Self::Io(error) => !is_shortage(error),
-            Self::Fenced | Self::Full | Self::Failed => false,
+            Self::Fenced | Self::Full | Self::Saturated | Self::Late | Self::Failed => false,
         }
     }
 }

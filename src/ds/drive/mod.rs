@@ -58,7 +58,9 @@ pub struct Setting {
     /// For messages.
     pub path: String,
     pub descriptors_max: usize,
-    /// More of them cost memory, and fewer send clients for new layouts more often.
+    /// A small journal lowers both of these.
+    pub open_entries_max: usize,
+    /// More of them cost memory, and fewer put handles out of date more often.
     pub closed_entries_max: usize,
     /// Told when the drive's condition changes.
     pub changed: Arc<Notify>,
@@ -72,11 +74,11 @@ struct TableLimits {
 }
 
 impl TableLimits {
-    fn new(shape: Shape, closed_entries_max: usize) -> Self {
+    fn new(shape: Shape, setting: &Setting) -> Self {
         // The floor and the unfinished cuts have records too.
         let entries_max = shape.snapshot_records_max() - 1 - PARALLEL_OBJECTS_MAX;
-        let closed_max = closed_entries_max.min(entries_max / 4);
-        Self { open_max: entries_max - closed_max, closed_max }
+        let closed_max = setting.closed_entries_max.min(entries_max / 4);
+        Self { open_max: setting.open_entries_max.min(entries_max - closed_max), closed_max }
     }
 }
 
@@ -90,6 +92,7 @@ pub struct Health {
     pub condition: DriveCondition,
     pub total_bytes: u64,
     pub free_bytes: u64,
+    pub is_saturated: bool,
 }
 
 pub struct Drive<D: Disk> {
@@ -138,14 +141,14 @@ impl<D: Disk> Drive<D> {
     }
 
     pub fn health(&self) -> Health {
-        let has_room_to_open = self.table.lock().open_count() < self.limits.open_max;
+        let is_saturated = self.table.lock().open_count() >= self.limits.open_max;
         let space = self.space.lock();
         let (condition, free_bytes) = match self.failure() {
             Some(_) => (DriveCondition::Failed, 0),
-            None if space.is_full() || !has_room_to_open => (DriveCondition::Full, 0),
+            None if space.is_full() => (DriveCondition::Full, 0),
             None => (DriveCondition::Healthy, space.free_bytes),
         };
-        Health { condition, total_bytes: space.total_bytes, free_bytes }
+        Health { condition, total_bytes: space.total_bytes, free_bytes, is_saturated }
     }
 
     fn fail(&self, what: &str, cause: impl Display) -> DriveError {

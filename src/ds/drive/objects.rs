@@ -3,6 +3,9 @@
 use std::io;
 use std::sync::Arc;
 
+use tokio::sync::MutexGuard;
+use tokio::time::{Instant, timeout_at};
+
 use super::descriptors::{Checksums, Slot};
 use super::identity::object_name;
 use super::integrity::Guarded;
@@ -21,13 +24,23 @@ pub struct Ticket {
     pub stored_length: u64,
     /// The stored length has its blocks set aside.
     pub is_reserved: bool,
+    /// A write or commit that has not got the object's turn by then is not run.
+    pub deadline: Option<Instant>,
 }
 
 impl Ticket {
     /// `None` for a hole.
     #[inline]
     pub fn of(&DataHandle { object, epoch, stored_length, rights, .. }: &DataHandle) -> Option<Self> {
-        Some(Self { object: object?, epoch, stored_length, is_reserved: rights.contains(Rights::RESERVED) })
+        let is_reserved = rights.contains(Rights::RESERVED);
+        Some(Self { object: object?, epoch, stored_length, is_reserved, deadline: None })
+    }
+
+    pub(super) async fn await_turn<F>(self, slot: &Slot<F>) -> Result<MutexGuard<'_, ()>, DriveError> {
+        match self.deadline {
+            Some(deadline) => timeout_at(deadline, slot.turn.lock()).await.map_err(|_| DriveError::Late),
+            None => Ok(slot.turn.lock().await),
+        }
     }
 
     pub(super) fn target(self) -> ObjectRef {

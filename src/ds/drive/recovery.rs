@@ -74,7 +74,7 @@ impl<D: Disk> Loaded<D> {
     }
 
     pub(super) fn into_drive(mut self, setting: Setting) -> Drive<D> {
-        let limits = TableLimits::new(self.shape, setting.closed_entries_max);
+        let limits = TableLimits::new(self.shape, &setting);
         self.table.shrink(limits.closed_max);
         self.table.unsure_objects().into_iter().for_each(|object| self.table.suspect(object));
         let (disk, syncs) = (Watched::new(self.disk), setting.metrics.journal_syncs.clone());

@@ -1,7 +1,7 @@
 //! Whether a drive has room.
 //!
-//! A drive is full or it is not, whatever the size of a write. A client that was refused asks the metadata
-//! server for a new layout, and only a drive that is reported full ends that loop with ENOSPC.
+//! A drive is full or it is not, whatever the size of a write. A write that was refused is redirected, and the
+//! metadata server moves its segment only off a drive that is reported full.
 
 use crate::control::TRANSFER_BYTES_MAX;
 use crate::ds::disk::DiskSpace;

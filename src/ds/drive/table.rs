@@ -2,7 +2,8 @@
 //!
 //! An entry matters only to handles older than its last intent: newer ones carry the stored length and
 //! know whether the object ends its file. So the entries of objects that are not open can be dropped, if
-//! the drive's floor rises to refuse those older handles. Their holders then fetch new ones.
+//! the drive's floor rises to refuse those older handles. Readers then fetch new ones, and writers are
+//! redirected.
 
 use bytes::Bytes;
 

@@ -50,7 +50,7 @@ impl<D: Disk> Drive<D> {
         let slot = self.slot(ticket.object);
         // Before the turn, so that another core can sum while this object is being written.
         let data = Summed::new(offset, data);
-        let turn = slot.turn.lock().await;
+        let turn = ticket.await_turn(&slot).await?;
         let may_stay_unstable = self.descriptors.lock().has_room_for_unstable(ticket.object);
         let persistence = if may_stay_unstable { asked } else { Persistence::Stable };
         let is_journalled = match self.write_in_turn(ticket, &slot, offset, data, persistence).await {
@@ -154,7 +154,7 @@ impl<D: Disk> Drive<D> {
         }
         if entry.writer.is_none() && table.open_count() >= self.limits.open_max {
             self.setting.changed.notify_one();
-            return Err(DriveError::Full);
+            return Err(DriveError::Saturated);
         }
         if is_full && !ticket.has_room_at(offset) {
             return Err(DriveError::Full);
@@ -165,7 +165,7 @@ impl<D: Disk> Drive<D> {
     /// Makes every write to the object that has been answered stable.
     pub async fn commit(&self, ticket: Ticket) -> Result<(), DriveError> {
         let slot = self.slot(ticket.object);
-        let turn = slot.turn.lock().await;
+        let turn = ticket.await_turn(&slot).await?;
         self.check_readable(ticket)?;
         self.examine(ticket.target(), &slot, IfMissing::Fail).await?.check(ticket.stored_length)?;
         self.stabilise(ticket.object, &slot).await?;

@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
+use super::Caller;
 use crate::control::usage::Tab;
 use crate::ds::disk::Disk;
 use crate::ds::drive::{Drive, DriveError, Ticket};
 use crate::ds::session::Session;
 use crate::layout::{DataHandle, Rights};
-use crate::rpc::Call;
 use crate::xdr::nfs3::Status;
 
-/// A handle that is good under the present lease.
+/// A handle with a good signature, under the present lease.
 pub struct Access<D: Disk> {
     pub session: Arc<Session<D>>,
     pub handle: DataHandle,
@@ -19,9 +19,21 @@ pub struct Access<D: Disk> {
 impl<D: Disk> Access<D> {
     /// `None` for a hole.
     pub(super) fn object(&self) -> Result<Option<(&Drive<D>, Ticket)>, Status> {
+        if self.session.floor.refuses(self.handle.epoch) {
+            return Err(Status::Stale);
+        }
         let Some(ticket) = Ticket::of(&self.handle) else { return Ok(None) };
         let drive = self.session.drives.get(&self.handle.drive).ok_or(Status::Stale)?;
         Ok(Some((drive, ticket)))
+    }
+
+    /// The object, for a WRITE or COMMIT.
+    pub(super) fn writable(&self) -> Result<(&Drive<D>, Ticket), Status> {
+        let object =
+            self.object()?.filter(|_| self.handle.rights.contains(Rights::WRITE)).ok_or(Status::Access)?;
+        let is_from_before_restart =
+            self.session.write_floors.get(&self.handle.drive) > Some(&self.handle.epoch);
+        if is_from_before_restart { Err(Status::Stale) } else { Ok(object) }
     }
 
     /// The handle's ticket, unless its drive refuses that.
@@ -39,16 +51,15 @@ impl<D: Disk> Access<D> {
     }
 
     /// Only a client's own calls are charged to it.
-    pub(super) fn tab(&self, call: &Call) -> Tab {
+    pub(super) fn tab(&self, caller: &Caller) -> Tab {
         match self.is_direct() {
-            true => self.session.recorder.open(call.connection.peer(), Some(self.handle.file)),
+            true => self.session.recorder.open(caller.connection.peer(), Some(self.handle.file)),
             false => Tab::default(),
         }
     }
 
     /// Whether the handle can no longer write here.
     pub fn is_fenced(&self) -> bool {
-        let is_refused = |(drive, ticket): (&Drive<D>, Ticket)| drive.refuses_writes(ticket);
-        self.session.floor.refuses(self.handle.epoch) || self.object().ok().flatten().is_none_or(is_refused)
+        self.writable().ok().is_none_or(|(drive, ticket)| drive.refuses_writes(ticket))
     }
 }

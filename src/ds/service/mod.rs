@@ -1,32 +1,50 @@
 //! NFSv3 for clients: checks the lease and the handle, and hands each call to `read` or `write`.
 //!
-//! The Linux client answers most errors by fetching a new layout, which is what they are chosen for. It
-//! retries NFS3ERR_PERM at the same server for ever and NFS3ERR_JUKEBOX after 5 s, so a request that cannot
-//! be served yet is held. Only one that has waited long for a remote copy gets JUKEBOX, to free its slot.
+//! A reader answers an error by trying another copy or fetching a new layout. A writer must never meet one, so its
+//! calls [`redirect`]. Linux retries NFS3ERR_JUKEBOX only after 5 s, so a call that cannot be served yet is held, within
+//! the limits of [`holds`].
 
 mod access;
+mod detours;
+mod holds;
 mod read;
+mod redirect;
 mod write;
 
+use std::io;
 use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{timeout, timeout_at};
 
 pub use self::access::Access;
+use self::detours::Detours;
+pub use self::holds::Caller;
+use self::holds::Holds;
+use self::read::Read;
 use super::chain::{Hops, RangeLocks};
 use super::disk::Disk;
 use super::drive::{DriveError, Ticket};
 use super::metrics::{Calls, Metrics};
-use super::session::LeaseKeeper;
+use super::session::{LeaseKeeper, Session};
+use crate::control::{Complaint, LEASE};
 use crate::layout::DataHandle;
+use crate::rpc::net::Stream;
 use crate::rpc::{Call, LogLimit, Rejection, Service};
+use crate::task;
 use crate::xdr::Encoder;
 use crate::xdr::nfs3::{self, Procedure, Reply, Results, Status};
 
+/// A client that cannot be heard for this long is reported, well before it gives up a call without telling anyone.
+const CLIENT_SILENCE_MAX: Duration = Duration::from_secs(20);
+
 pub struct Nfs3Service<D: Disk> {
     lease: Arc<LeaseKeeper<D>>,
-    /// Unstable bytes are lost only with the process, or with a drive that then serves nothing until the
-    /// next start. So one verifier for each start is an honest one.
-    verifier: [u8; 8],
-    pub hops: Arc<Hops>,
+    /// Drawn at each start.
+    verifier: u64,
+    hops: Arc<Hops>,
+    pub holds: Arc<Holds>,
+    detours: Detours,
     writing: RangeLocks,
     metrics: Metrics,
     complaints: LogLimit,
@@ -40,12 +58,13 @@ impl<D: Disk> Service for Nfs3Service<D> {
         if call.version != nfs3::VERSION {
             return Err(Rejection::VersionMismatch { low: nfs3::VERSION, high: nfs3::VERSION });
         }
+        let caller = Caller::new(&call.connection, &self.holds);
         Ok(match Procedure::from_number(call.procedure).ok_or(Rejection::ProcedureUnavailable)? {
             Procedure::Null => Encoder::new(),
             Procedure::Read => {
                 let (arguments, _timer) = (call.arguments.get()?, self.metrics.reads.time());
-                match self.read(&call, arguments).await {
-                    Ok((read, Some(piped))) => {
+                match self.read(&call, &caller, arguments).await {
+                    Ok(Read { results: read, piped: Some(piped) }) => {
                         let count = read.count;
                         let mut reply = reply(&self.metrics.reads, Ok(read));
                         reply.fill(reply.last_word(), count);
@@ -53,17 +72,22 @@ impl<D: Disk> Service for Nfs3Service<D> {
                         self.metrics.piped_bytes.inc_by(count.into());
                         reply
                     }
-                    read => reply(&self.metrics.reads, read.map(|(read, _)| read)),
+                    read => reply(&self.metrics.reads, read.map(|read| read.results)),
                 }
             }
-            // Boxed, so that their state does not enlarge the future of every READ.
             Procedure::Write => {
                 let (arguments, _timer) = (call.arguments.get()?, self.metrics.writes.time());
-                reply(&self.metrics.writes, Box::pin(self.write(&call, arguments)).await)
+                reply(
+                    &self.metrics.writes,
+                    in_time(&caller, self.clone().write(caller.clone(), arguments)).await,
+                )
             }
             Procedure::Commit => {
                 let (arguments, _timer) = (call.arguments.get()?, self.metrics.commits.time());
-                reply(&self.metrics.commits, Box::pin(self.commit(&call, arguments)).await)
+                reply(
+                    &self.metrics.commits,
+                    in_time(&caller, self.clone().commit(caller.clone(), arguments)).await,
+                )
             }
         })
     }
@@ -74,12 +98,18 @@ fn reply<T: Results>(calls: &Calls, results: Result<T, Status>) -> Encoder {
     Encoder::of(&Reply(results))
 }
 
-/// Waits while the client's connection lives. After that nobody sees the error.
-async fn hold<T>(call: &Call, until: impl Future<Output = T>) -> Result<T, Status> {
-    tokio::select! {
-        biased;
-        () = call.connection.closed() => Err(Status::Io),
-        outcome = until => Ok(outcome),
+/// Answers by the caller's deadline. Work that has begun by then runs on, and the client's retry queues behind it.
+fn in_time<T: Send + 'static>(
+    caller: &Caller,
+    work: impl Future<Output = Result<T, Status>> + Send + 'static,
+) -> impl Future<Output = Result<T, Status>> {
+    // Boxed also so that its state does not enlarge the future of every READ.
+    let mut work = Box::pin(work);
+    async move {
+        timeout_at(caller.deadline, &mut work).await.unwrap_or_else(|_| {
+            task::spawn(work);
+            Err(caller.turn_away())
+        })
     }
 }
 
@@ -89,21 +119,40 @@ impl<D: Disk> Nfs3Service<D> {
             lease,
             verifier: rand::random(),
             hops,
+            holds: Arc::default(),
+            detours: Detours::default(),
             writing: RangeLocks::default(),
             metrics,
             complaints: LogLimit::default(),
         }
     }
 
-    async fn authorise(&self, call: &Call, signed: &[u8]) -> Result<Access<D>, Status> {
-        let session = match self.lease.current() {
-            Some(session) => session,
-            None => Box::pin(hold(call, self.lease.wait())).await?,
-        };
-        let handle = DataHandle::verify(signed, &session.key).ok_or(Status::BadHandle)?;
-        if session.floor.refuses(handle.epoch) {
-            return Err(Status::Stale);
+    /// Returns when the connection has ended. Dropping the future ends it.
+    pub async fn serve_connection(self: Arc<Self>, mut stream: Stream) -> io::Result<()> {
+        stream.limit_silence(CLIENT_SILENCE_MAX)?;
+        let Some(connection) = self.hops.admit(stream, self.clone()).await else { return Ok(()) };
+        let connection = connection.close_on_drop();
+        connection.closed().await;
+        // If no lease comes, the metadata server takes this node for lost, which does more than the complaint.
+        if connection.has_fallen_silent()
+            && let Ok(session) = timeout(2 * LEASE, self.lease.wait()).await
+        {
+            session.complain(Complaint::ClientLost(connection.peer())).await;
         }
+        Ok(())
+    }
+
+    /// The session, once there is a lease.
+    async fn session(&self, caller: &Caller) -> Result<Arc<Session<D>>, Status> {
+        match self.lease.current() {
+            Some(session) => Ok(session),
+            None => Box::pin(caller.hold(self.lease.wait())).await,
+        }
+    }
+
+    async fn authorise(&self, caller: &Caller, signed: &[u8]) -> Result<Access<D>, Status> {
+        let session = self.session(caller).await?;
+        let handle = DataHandle::verify(signed, &session.key).ok_or(Status::BadHandle)?;
         Ok(Access { session, handle })
     }
 
@@ -112,6 +161,7 @@ impl<D: Disk> Nfs3Service<D> {
         match error {
             DriveError::Fenced => Status::Stale,
             DriveError::Full => Status::NoSpc,
+            DriveError::Saturated | DriveError::Late => Status::Jukebox,
             DriveError::Failed => Status::Io,
             DriveError::Lost | DriveError::Damaged | DriveError::Io(_) => {
                 if self.complaints.allows() {

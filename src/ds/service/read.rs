@@ -5,15 +5,17 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::{Access, Nfs3Service, hold};
-use crate::control::{FileEnd, FindEnd, TRANSFER_BYTES_MAX};
+use super::redirect::{Redirectable, Served};
+use super::{Access, Caller, Nfs3Service};
+use crate::control::{FileEnd, FindEnd, Purpose, TRANSFER_BYTES_MAX};
 use crate::ds::disk::{Disk, Payload};
 use crate::ds::drive::Found;
 use crate::ds::remote::{Miss, Reading};
 use crate::ds::session::Session;
 use crate::layout::{DataHandle, Rights};
 use crate::rpc::{Call, Piped};
-use crate::xdr::nfs3::{Attributes, ReadArgs, ReadOk, Status, Time};
+use crate::xdr::nfs3::{Attributes, Procedure, ReadArgs, ReadOk, Status, Time};
+use crate::xdr::{Encoder, Opaque};
 
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(200);
 const REGULAR_FILE: u32 = 1;
@@ -65,6 +67,55 @@ impl From<Miss> for Status {
     }
 }
 
+/// A READ's results. Their bytes may lie in a pipe instead.
+pub(super) struct Read {
+    pub results: ReadOk,
+    pub piped: Option<Piped>,
+}
+
+impl From<ReadOk> for Read {
+    fn from(results: ReadOk) -> Self {
+        Self { results, piped: None }
+    }
+}
+
+struct ReadCall<'a> {
+    call: &'a Call,
+    offset: u64,
+    count: u32,
+}
+
+impl<D: Disk> Redirectable<D> for ReadCall<'_> {
+    const PROCEDURE: Procedure = Procedure::Read;
+    type Results = ReadOk;
+    type Outcome = Read;
+
+    fn purpose(&self) -> Purpose {
+        Purpose::Read
+    }
+
+    fn arguments(&self, handle: Opaque<64>) -> Encoder {
+        Encoder::of(&ReadArgs { handle, offset: self.offset, count: self.count })
+    }
+
+    async fn run(
+        &self,
+        service: &Nfs3Service<D>,
+        caller: &Caller,
+        access: Access<D>,
+    ) -> Result<Read, Status> {
+        let span = Span::new(&access.handle, self.offset, self.count).ok_or(Status::Access)?;
+        if access.handle.rights.contains(Rights::REMOTE) {
+            return Box::pin(service.read_remote(self.call, caller, access, span)).await.map(Read::from);
+        }
+        service.read_drive(self.call, caller, access, span).await
+    }
+
+    async fn make_room_for(&self, results: &ReadOk) {
+        self.call.reserve_reply(results.data.len()).await;
+    }
+}
+
 impl<D: Disk> Nfs3Service<D> {
     async fn find(&self, access: &Access<D>) -> Result<Option<Found<D::File>>, Status> {
         let Some((drive, ticket)) = access.object()? else { return Ok(None) };
@@ -77,17 +128,30 @@ impl<D: Disk> Nfs3Service<D> {
     pub(super) async fn read(
         &self,
         call: &Call,
+        caller: &Caller,
         arguments: ReadArgs,
-    ) -> Result<(ReadOk, Option<Piped>), Status> {
+    ) -> Result<Read, Status> {
         let ReadArgs { handle: signed, offset, count } = arguments;
-        let mut access = self.authorise(call, &signed).await?;
-        let mut tab = access.tab(call);
-        let span = Span::new(&access.handle, offset, count).ok_or(Status::Access)?;
-        if access.handle.rights.contains(Rights::REMOTE) {
-            let read = Box::pin(self.read_remote(call, &signed, access, span)).await?;
-            tab.read(read.count.into());
-            return Ok((read, None));
+        let access = self.authorise(caller, &signed).await?;
+        let (mut tab, is_direct) = (access.tab(caller), access.is_direct());
+        let Served::Run(read, _) = self.serve(&ReadCall { call, offset, count }, caller, access).await?
+        else {
+            return Err(Status::Io);
+        };
+        if is_direct {
+            self.metrics.io_bytes.read.inc_by(read.results.count.into());
+            tab.read(read.results.count.into());
         }
+        Ok(read)
+    }
+
+    async fn read_drive(
+        &self,
+        call: &Call,
+        caller: &Caller,
+        mut access: Access<D>,
+        span: Span,
+    ) -> Result<Read, Status> {
         let start = span.segment.start;
         let object_end =
             |found: &Option<Found<D::File>>| start + found.as_ref().map_or(0, |found| found.length);
@@ -97,9 +161,9 @@ impl<D: Disk> Nfs3Service<D> {
             && found.as_ref().is_some_and(|found| !found.is_outgrown());
         let mut size = ends_file.then(|| object_end(&found));
         if size.is_none() && (found.is_none() || span.end > object_end(&found)) {
-            let answer = Box::pin(self.ask_for_end(call, &signed, span.end)).await?;
+            let answer = Box::pin(self.ask_for_end(caller, access.handle, span.end)).await?;
             // Only now: a write below the answer's size may have landed since the first look.
-            access = self.authorise(call, &signed).await?;
+            access.session = self.session(caller).await?;
             found = self.find(&access).await?;
             size = Some(span.size(answer, object_end(&found)));
         }
@@ -107,57 +171,39 @@ impl<D: Disk> Nfs3Service<D> {
         let length = span.length(size);
         call.reserve_reply(length).await;
         let (data, piped) =
-            match self.payload(call, &access, found.as_ref(), (offset - start, length)).await? {
+            match self.payload(call, &access, found.as_ref(), (span.offset - start, length)).await? {
                 Payload::Copied(data) => (data.into(), None),
                 Payload::Piped(piped) => (Bytes::new(), Some(piped)),
             };
         let attributes = attributes(&access.handle, size.unwrap_or(object_end(&found)), found.as_ref());
-        tab.read(length as u64);
-        Ok((self.answer(&access, &span, size, attributes, data), piped))
+        Ok(Read { results: answer(&access, &span, size, attributes, data), piped })
     }
 
     async fn read_remote(
         &self,
         call: &Call,
-        signed: &[u8],
+        caller: &Caller,
         access: Access<D>,
         span: Span,
     ) -> Result<ReadOk, Status> {
         let (Session { gateway, link, .. }, start) = (&*access.session, span.segment.start);
         let reading = Reading { gateway, link, caller: call.connection.peer(), ticket: access.readable()? };
-        let object_end = start.saturating_add(hold(call, reading.object_length()).await??);
+        let object_end = start.saturating_add(caller.hold(reading.object_length()).await??);
         let mut size = None;
         if span.end > object_end {
-            size = Some(span.size(self.ask_for_end(call, signed, span.end).await?, object_end));
+            size = Some(span.size(self.ask_for_end(caller, access.handle, span.end).await?, object_end));
         }
         let (offset, length) = (span.offset - start, span.length(size));
-        let piece = hold(call, reading.read(offset..offset + length as u64)).await?;
+        let piece = caller.hold(reading.read(offset..offset + length as u64)).await?;
         if piece.is_ok() {
             call.reserve_reply(length).await;
         }
         // The object may have changed meanwhile, or have been free to because the lease ran out.
-        self.authorise(call, signed).await?.readable()?;
+        Access { session: self.session(caller).await?, handle: access.handle }.readable()?;
         let mut data = Vec::from(piece?.data);
         data.resize(length, 0);
         let attributes = attributes::<D::File>(&access.handle, size.unwrap_or(object_end), None);
-        Ok(self.answer(&access, &span, size, attributes, data.into()))
-    }
-
-    /// `size` is the file's, if that matters.
-    fn answer(
-        &self,
-        access: &Access<D>,
-        span: &Span,
-        size: Option<u64>,
-        attributes: Attributes,
-        data: Bytes,
-    ) -> ReadOk {
-        let length = span.length(size);
-        access.session.reads.note(&access.handle);
-        if access.is_direct() {
-            self.metrics.io_bytes.read.inc_by(length as u64);
-        }
-        ReadOk { attributes: Some(attributes), count: length as u32, eof: span.ends_file(size), data }
+        Ok(answer(&access, &span, size, attributes, data.into()))
     }
 
     async fn payload(
@@ -185,19 +231,31 @@ impl<D: Disk> Nfs3Service<D> {
     }
 
     /// The file's size, or a value between `read_end` and that.
-    async fn ask_for_end(&self, call: &Call, signed: &[u8], read_end: u64) -> Result<u64, Status> {
+    async fn ask_for_end(&self, caller: &Caller, handle: DataHandle, read_end: u64) -> Result<u64, Status> {
+        let question =
+            FindEnd { file: handle.file, segment: handle.segment, object: handle.object, read_end };
         loop {
-            let Access { session, handle } = self.authorise(call, signed).await?;
-            let question =
-                FindEnd { file: handle.file, segment: handle.segment, object: handle.object, read_end };
+            let session = self.session(caller).await?;
             self.metrics.end_questions.inc();
-            match hold(call, session.link.call(&question)).await? {
-                Ok(FileEnd::Size(size)) => return Ok(size),
-                Ok(FileEnd::Stale) => return Err(Status::Stale),
-                Ok(FileEnd::Unknown) | Err(_) => hold(call, tokio::time::sleep(ASK_AGAIN_AFTER)).await?,
+            match caller.hold(session.ask(&question)).await? {
+                Some(FileEnd::Size(size)) => return Ok(size),
+                Some(FileEnd::Stale) => return Err(Status::Stale),
+                Some(FileEnd::Unknown) | None => caller.hold(tokio::time::sleep(ASK_AGAIN_AFTER)).await?,
             }
         }
     }
+}
+
+/// `size` is the file's, if that matters.
+fn answer<D: Disk>(
+    access: &Access<D>,
+    span: &Span,
+    size: Option<u64>,
+    attributes: Attributes,
+    data: Bytes,
+) -> ReadOk {
+    access.session.reads.note(&access.handle);
+    ReadOk { attributes: Some(attributes), count: span.length(size) as u32, eof: span.ends_file(size), data }
 }
 
 /// Linux ignores these, but lays out its receive buffer for them, and has to move the data if they are missing.

@@ -214,13 +214,12 @@ async fn fences_hold_across_a_restart() {
     let mut client = node.client().await;
     assert_eq!(mds.script().joins[1].drives[0].epoch, Epoch(FLOOR.0 + 4));
     assert_eq!(client.read(sealed, START, 8).await, Ok((b"abcd".to_vec(), true)));
-    client.commit(sealed).await.unwrap();
     for handle in [sealed, cut, deleted, absent] {
+        assert_eq!(client.commit(handle).await, Err(NFS3ERR_STALE));
         assert_eq!(client.write(handle, START, b"x", UNSTABLE).await.err(), Some(NFS3ERR_STALE));
     }
     for handle in [cut, deleted, absent] {
         assert_eq!(client.read(handle, START, 1).await, Err(NFS3ERR_STALE));
-        assert_eq!(client.commit(handle).await, Err(NFS3ERR_STALE));
     }
 
     std::fs::remove_file(drive.path().join("objects/00/0000000000000001")).unwrap();

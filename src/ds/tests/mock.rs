@@ -103,7 +103,7 @@ impl Script {
                     JoinReply::Format { cluster: CLUSTER }
                 } else {
                     let drives = (0..join.drives.len() as u32).map(DriveId).collect();
-                    JoinReply::Accepted { cluster: CLUSTER, floor: FLOOR, drives }
+                    JoinReply::Accepted { cluster: CLUSTER, floor: FLOOR, epoch: FLOOR, drives }
                 };
                 self.link = Some(link);
                 self.joins.push(join);

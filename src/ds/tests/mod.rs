@@ -129,6 +129,7 @@ fn handle(object: u64, rights: Rights) -> DataHandle {
         epoch: FLOOR,
         rights,
         stored_length: 0,
+        writer: None,
     }
 }
 

@@ -23,7 +23,7 @@ impl Cluster {
         self.nodes.iter().position(|node| node.name == name).map(|index| NodeId(index as u32))
     }
 
-    fn node_on(&self, link: &Link) -> Option<NodeId> {
+    pub(super) fn node_on(&self, link: &Link) -> Option<NodeId> {
         let is_it = |node: &Node| {
             node.link.as_ref().is_some_and(|own| own.connection().id() == link.connection().id())
         };
@@ -49,7 +49,9 @@ impl Cluster {
                 leased_at: now,
                 serving_since: None,
                 local_clients: Vec::new(),
-                is_troubled: false,
+                is_lost: false,
+                asked: Default::default(),
+                answered: Default::default(),
             });
             NodeId(self.nodes.len() as u32 - 1)
         });
@@ -208,13 +210,16 @@ impl Cluster {
             let former =
                 node.link.replace(link.clone()).filter(|old| old.connection().id() != link.connection().id());
             former.inspect(|former| former.connection().close());
-            (node.address, node.heard_at, node.serving_since) = (Some(address), now, None);
+            node.note_heard(now);
+            (node.address, node.serving_since) = (Some(address), None);
             node.local_clients = match &join.local_clients[..] {
                 [] => vec![address.direct.ip().into(), peer.ip().into()],
                 listed => listed.to_vec(),
             };
         }
-        JoinReply::Accepted { cluster, floor: *self.floor.borrow(), drives: drives.into_iter().collect() }
+        let epoch = self.next_epoch();
+        let floor = *self.floor.borrow();
+        JoinReply::Accepted { cluster, floor, epoch, drives: drives.into_iter().collect() }
     }
 
     /// Also says whether operations that wait for a drive may now get on.
@@ -223,7 +228,7 @@ impl Cluster {
             link.connection().close();
             return (Lease::Withheld, false);
         };
-        let (mut caught_up, mut changed, mut has_lost_a_drive) = (true, false, false);
+        let (mut caught_up, mut changed) = (true, false);
         for report in heartbeat.drives.iter() {
             let Some(drive) = self
                 .drives
@@ -232,10 +237,8 @@ impl Cluster {
             else {
                 continue;
             };
-            drive.outlook.promised_bytes = 0;
-            if drive.report.replace(*report).map(|old| old.condition) != Some(report.condition) {
+            if drive.note_report(*report).map(|old| old.condition) != Some(report.condition) {
                 changed = true;
-                has_lost_a_drive |= report.condition == DriveCondition::Failed;
                 if report.condition != DriveCondition::Healthy {
                     warn!(node = ?drive.record.node, drive = ?drive.record.path, "a drive is {:?}", report.condition);
                 }
@@ -244,8 +247,7 @@ impl Cluster {
         }
         let floor = *self.floor.borrow();
         let node = self.node_mut(id);
-        node.heard_at = now;
-        node.is_troubled |= has_lost_a_drive;
+        node.note_heard(now);
         // One whose lease has lapsed may have been counted as fenced.
         if !caught_up || node.floor < floor && node.lease_has_lapsed(now) {
             return (Lease::Withheld, changed);
@@ -268,7 +270,7 @@ impl Cluster {
             let node = self.node_mut(id);
             info!(node = ?node.name, "a data server has stopped");
             node.leased_at = now.checked_sub(2 * LEASE).unwrap_or(node.leased_at);
-            (node.link, node.address, node.serving_since, node.is_troubled) = (None, None, None, true);
+            (node.link, node.address, node.serving_since, node.is_lost) = (None, None, None, true);
         }
     }
 

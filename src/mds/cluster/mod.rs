@@ -11,7 +11,9 @@ mod intents;
 mod join;
 mod placing;
 mod report;
+mod roll_call;
 mod service;
+mod space;
 mod tiers;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -25,6 +27,7 @@ use tokio::time::Instant;
 
 pub use self::duty::Duty;
 pub use self::intents::Fence;
+pub use self::roll_call::RollCall;
 use self::tiers::Outlook;
 pub use self::tiers::{Room, Zone};
 use super::error::FsError;
@@ -111,8 +114,10 @@ struct Node {
     /// When it was first granted a lease over its present link.
     serving_since: Option<Instant>,
     local_clients: Vec<IpNet>,
-    /// One of its drives has failed, and its layouts have yet to be recalled.
-    is_troubled: bool,
+    /// It has been out of service, and the layouts that name it have yet to be recalled.
+    is_lost: bool,
+    asked: watch::Sender<RollCall>,
+    answered: RollCall,
 }
 
 /// Where a node's NFS port is.
@@ -144,6 +149,17 @@ impl Node {
         self.serving_since.is_some() && now < self.leased_at + SILENCE_MAX
     }
 
+    /// Whether it has served for a while, so that a failure to reach it is not its own.
+    fn is_steady(&self, now: Instant) -> bool {
+        self.is_up(now) && self.serving_since.is_some_and(|since| now > since + LEASE)
+    }
+
+    /// After a silence that nobody noticed, because this server was stopped as well, it counts as lost all the same.
+    fn note_heard(&mut self, now: Instant) {
+        self.is_lost |= self.address.is_some() && now > self.heard_at + LEASE;
+        self.heard_at = now;
+    }
+
     fn lease_has_lapsed(&self, now: Instant) -> bool {
         now > self.leased_at + LEASE + LEASE_MARGIN
     }
@@ -162,10 +178,11 @@ pub struct Cluster {
     first_new_drive: DriveId,
     term_start: Epoch,
     /// Handles below it are refused. It reaches `term_start` only as grace ends, so that a client which has
-    /// not noticed the restart can still flush: see [`super::state`]'s layouts on why that matters.
+    /// not noticed the restart can still flush.
     floor: watch::Sender<Epoch>,
     /// The last one given to an intent. New handles carry it.
     epoch: Epoch,
+    last_roll_call: RollCall,
     /// Drives whose objects the mover has to rank afresh.
     unsurveyed: BTreeSet<DriveId>,
     has_default_tier: bool,
@@ -183,6 +200,7 @@ impl Cluster {
             term_start,
             floor: watch::Sender::new(floor),
             epoch: term_start,
+            last_roll_call: RollCall::default(),
             unsurveyed: BTreeSet::new(),
             has_default_tier: false,
             broken_pairs: BTreeMap::new(),
@@ -198,6 +216,10 @@ impl Cluster {
         self.epoch
     }
 
+    pub fn is_of_this_term(&self, epoch: Epoch) -> bool {
+        epoch >= self.term_start
+    }
+
     fn node(&self, id: NodeId) -> &Node {
         &self.nodes[id.0 as usize]
     }
@@ -208,6 +230,10 @@ impl Cluster {
 
     fn drive(&self, id: DriveId) -> Result<&Drive, FsError> {
         self.drives.get(&id).ok_or(FsError::Io)
+    }
+
+    pub fn is_steady(&self, node: NodeId, now: Instant) -> bool {
+        self.nodes.get(node.0 as usize).is_some_and(|node| node.is_steady(now))
     }
 
     pub fn address(&self, node: NodeId) -> Option<Address> {
@@ -295,17 +321,19 @@ impl Cluster {
         self.nodes.iter().all(|node| node.floor == self.term_start || node.lease_has_lapsed(now))
     }
 
-    /// The nodes that have been silent for a whole lease or have lost a drive, each once since the last call.
-    pub fn take_troubled(&mut self, now: Instant) -> Vec<NodeId> {
-        let mut troubled = Vec::new();
+    /// The nodes that have stopped or been silent for a whole lease, each once since the last call.
+    pub fn take_lost_nodes(&mut self, now: Instant) -> Vec<NodeId> {
+        let mut lost = Vec::new();
         for (id, node) in (0..).zip(&mut self.nodes) {
             if now > node.heard_at + LEASE && node.address.take().is_some() {
                 tracing::warn!(node = ?node.name, "a data server is down: its lease ran out");
-                (node.serving_since, node.is_troubled) = (None, true);
+                (node.serving_since, node.is_lost) = (None, true);
                 node.link.take().inspect(|link| link.connection().close());
             }
-            troubled.extend(std::mem::take(&mut node.is_troubled).then_some(NodeId(id)));
+            if std::mem::take(&mut node.is_lost) {
+                lost.push(NodeId(id));
+            }
         }
-        troubled
+        lost
     }
 }

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use tracing::warn;
 
 use super::{Cluster, NodeId, Reach, Zone};
-use crate::control::{DriveCondition, DriveReport, LEASE};
+use crate::control::{DriveCondition, DriveReport};
 use crate::layout::{Candidate, DriveId, FileId, Placement, SegmentIndex, place, scatter};
 use crate::mds::data::Object;
 use crate::mds::error::FsError;
@@ -27,10 +27,7 @@ impl Cluster {
 
     /// Says whether the fault is between the two. It is not if either has just been away itself.
     pub fn note_unreachable(&mut self, from: DriveId, to: DriveId, now: Instant) -> bool {
-        let is_steady = |id| {
-            let node = self.node(id);
-            node.is_up(now) && node.serving_since.is_some_and(|since| now > since + LEASE)
-        };
+        let is_steady = |node| self.is_steady(node, now);
         let Some(pair) = self.pair(from, to).filter(|&(one, other)| is_steady(one) && is_steady(other))
         else {
             return false;

@@ -121,6 +121,11 @@ impl Core {
         if self.tables.restored()?.is_some_and(|restored| !restored.is_checked) {
             warnings.push("The store was restored. Older data is neither healed nor moved until `fanfs fsck` has seen every drive.".into());
         }
+        if let count @ 1.. = self.state.doubt_count() {
+            warnings.push(format!(
+                "{count} files are in doubt after a fault. Other clients' opens wait until their writers have written them."
+            ));
+        }
         if self.tables.check_room().is_err() {
             warnings
                 .push("The metadata disk is full: nothing new can be created. Free space on it.".to_owned());

@@ -8,10 +8,10 @@ use crate::control::{
     Complaint, Describe, Handler, Heartbeat, Join, JoinReply, Lease, Link, Locate, Procedure, RaiseFloor,
     RemoteTrouble,
 };
-use crate::layout::Epoch;
+use crate::layout::{Epoch, ObjectId};
 use crate::mds::MetadataServer;
 use crate::mds::core::Core;
-use crate::mds::data::Phase;
+use crate::mds::data::{Object, Phase};
 use crate::mds::error::FsError;
 use crate::rpc::Rejection;
 use crate::task;
@@ -34,10 +34,11 @@ impl Handler for MetadataServer {
                 Encoder::default()
             }
             Procedure::FindEnd => Encoder::of(&self.find_end(&arguments.get()?).await),
+            Procedure::Redirect => Encoder::of(&self.redirect(arguments.get()?).await),
             Procedure::Locate => Encoder::of(&self.locate(arguments.get()?, &link)),
             Procedure::Complaint => {
                 let complaint = arguments.get()?;
-                self.durably(|core| core.hear(complaint)).await.map_err(|_| Rejection::SystemError)?;
+                self.durably(|core| core.hear(complaint, &link)).await.map_err(|_| Rejection::SystemError)?;
                 Encoder::default()
             }
             Procedure::Reads => Encoder::of(&self.hear_reads(arguments.get()?).await),
@@ -63,22 +64,38 @@ impl Handler for MetadataServer {
 }
 
 impl Core {
-    fn hear(&mut self, complaint: Complaint) -> Result<(), FsError> {
+    fn open_object(&mut self, id: Option<ObjectId>) -> Result<Option<Object>, FsError> {
+        let object = id.map(|id| self.tables.object(id)).transpose()?.flatten();
+        Ok(object.filter(|object| object.phase == Phase::Open))
+    }
+
+    /// `link` is that of the node that complains.
+    fn hear(&mut self, complaint: Complaint, link: &Link) -> Result<(), FsError> {
         match complaint {
-            Complaint::Damaged { object, drive } => self.condemn(object, drive),
+            Complaint::Damaged { object, drive } => self.condemn(object, drive)?,
             Complaint::Unreachable { object, from, to } => {
-                let is_broken = self.cluster.note_unreachable(from, to, self.now);
-                let object = self.tables.object(object)?.filter(|object| object.phase == Phase::Open);
-                match object.filter(|object| object.replica(from).and(object.replica(to)).is_some()) {
-                    Some(object) if is_broken => self.seal_object(object).map(drop),
-                    // A writer that the recall has not reached is freed by the fence.
-                    Some(object) if self.cluster.reach(to, self.now).is_gone() => {
-                        self.recover(object).or_else(FsError::unless_wait)
-                    }
-                    _ => Ok(()),
+                if self.cluster.note_unreachable(from, to, self.now)
+                    && let Some(object) = self.open_object(object)?
+                    && object.replica(from).and(object.replica(to)).is_some()
+                {
+                    self.seal_object(object)?;
+                }
+            }
+            Complaint::Stalled { object } => {
+                if let Some(object) = self.open_object(Some(object))? {
+                    self.seal_if_broken(object)?;
+                }
+            }
+            Complaint::NewVerifier { file, writer, granted_at } => {
+                self.doubt_writer(file, writer, granted_at)
+            }
+            Complaint::ClientLost(client) => {
+                if let Some(node) = self.cluster.node_on(link) {
+                    self.state.note_cut_off(client.ip(), node, self.now);
                 }
             }
         }
+        Ok(())
     }
 }
 
@@ -91,12 +108,21 @@ impl MetadataServer {
 
     async fn join(self: Arc<Self>, join: Join, link: Link) -> Result<JoinReply, Rejection> {
         let cluster = self.volume.cluster;
-        let reply = self
-            .durably(|core| {
-                Ok::<_, FsError>(core.cluster.join(&mut core.tables, cluster, &join, &link, core.now))
-            })
-            .await
-            .map_err(|_| Rejection::SystemError)?;
+        let admit = |core: &mut Core| {
+            let reply = core.cluster.join(&mut core.tables, cluster, &join, &link, core.now);
+            if let (JoinReply::Accepted { drives, epoch, .. }, Some(node)) =
+                (&reply, core.cluster.node_on(&link))
+            {
+                let restarted =
+                    drives.iter().zip(join.drives.iter()).filter(|(_, drive)| drive.has_restarted);
+                let restarted: Vec<_> = restarted.map(|(&id, _)| id).collect();
+                if !restarted.is_empty() {
+                    core.state.note_restart(node, &restarted, *epoch, core.now);
+                }
+            }
+            Ok(reply)
+        };
+        let reply = self.durably(admit).await.map_err(|_| Rejection::SystemError)?;
         if let JoinReply::Accepted { drives, floor, .. } = &reply {
             for &drive in drives.iter() {
                 task::spawn(self.clone().carry_intents(drive, link.clone()));
@@ -107,6 +133,7 @@ impl MetadataServer {
                     biased;
                     () = link.connection().closed() => {}
                     _ = self.raise_floor(&link, floor) => link.connection().close(),
+                    _ = self.call_roll(&link) => link.connection().close(),
                 }
                 self.lock().cluster.disconnect(&link);
             });

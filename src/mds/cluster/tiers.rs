@@ -63,13 +63,15 @@ pub enum Room {
 pub(super) struct Outlook {
     /// Given out since that report.
     pub promised_bytes: u64,
+    /// What the write layouts of the last seconds have yet to bring.
+    pub expected_bytes: u64,
     /// What the mover's present pass would put there.
     demand_bytes: u64,
     pub evictable_bytes: u64,
 }
 
 impl Drive {
-    fn headroom_bytes(&self) -> u64 {
+    pub(super) fn headroom_bytes(&self) -> u64 {
         self.report.map_or(0, |report| report.total_bytes / HEADROOM_SHARE).max(HEADROOM_BYTES_MIN)
     }
 
@@ -159,7 +161,7 @@ impl Cluster {
         Some(drive)
     }
 
-    fn change_outlook(&mut self, drive: DriveId, change: impl FnOnce(&mut Outlook)) {
+    pub(super) fn change_outlook(&mut self, drive: DriveId, change: impl FnOnce(&mut Outlook)) {
         self.drives.get_mut(&drive).map(|drive| &mut drive.outlook).map(change);
     }
 

@@ -10,9 +10,6 @@ use tokio::time::Instant;
 
 use crate::layout::FileId;
 
-/// Long enough that a file which is written again soon is not sealed in between.
-const IDLE_BEFORE_SEAL: Duration = Duration::from_secs(5);
-
 /// A point in the order of all events that may have ended a write.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Moment(u64);
@@ -84,9 +81,9 @@ impl Activities {
         self.files.get(&file).is_some_and(|activity| activity.asked >= activity.written)
     }
 
-    /// The file that has been idle longest, if long enough. It comes up again unless `end` is called.
-    pub(super) fn next_idle(&mut self, now: Instant) -> Option<FileId> {
-        let (&file, _) = self.files.front().filter(|(_, activity)| now >= activity.at + IDLE_BEFORE_SEAL)?;
+    /// The file that has been idle longest, if for `idle_time`. It comes up again unless `end` is called.
+    pub(super) fn next_idle(&mut self, idle_time: Duration, now: Instant) -> Option<FileId> {
+        let (&file, _) = self.files.front().filter(|(_, activity)| now >= activity.at + idle_time)?;
         self.files.to_back(&file)?.at = now;
         Some(file)
     }

@@ -215,7 +215,10 @@ impl MetadataServer {
             let local = from.routes().iter().find(|route| route.handle.drive == target.drive);
             self.pull((target, target_offset), (local.unwrap_or(&from.first()).handle, source_offset), length)
         };
-        self.on_every_copy(&to, pull).await?;
+        // The next grant knows whether there is room elsewhere.
+        self.on_every_copy(&to, pull)
+            .await
+            .map_err(|error| if error == FsError::NoSpace { FsError::Wait } else { error })?;
         Ok(Step { length, pulled_bytes: length })
     }
 }

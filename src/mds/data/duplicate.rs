@@ -4,7 +4,7 @@
 //! reach. A *pin* is a reference that keeps the object as it is until the copy is complete.
 
 use super::{Segment, SegmentRow, segment_key};
-use crate::layout::{FileId, ObjectId};
+use crate::layout::ObjectId;
 use crate::mds::core::Core;
 use crate::mds::error::FsError;
 use crate::mds::namespace::Inode;
@@ -57,14 +57,5 @@ impl Core {
             Some(object) => self.discard(object).map(drop),
             None => Ok(()),
         }
-    }
-
-    /// Seals a file once its writers have been told, so that none of them meets the fence.
-    pub fn recall_and_seal(&mut self, file: FileId) -> Result<(), FsError> {
-        self.state.recall_write_layouts(file, self.now);
-        if self.state.has_unanswered_recall(file, self.now) {
-            return Err(FsError::Wait);
-        }
-        self.seal(file).map(drop)
     }
 }

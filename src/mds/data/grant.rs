@@ -95,9 +95,21 @@ impl Core {
                 (None, vec![self.cluster.any_drive(Zone::Default, (inode.id, index), self.now)?])
             }
         };
-        let body = inode.file()?;
+        self.routes(&inode, index, object.as_ref(), &drives, rights)
+    }
+
+    /// With the right to write, `drives` form a chain.
+    pub(super) fn routes(
+        &self,
+        inode: &Inode,
+        index: SegmentIndex,
+        object: Option<&Object>,
+        drives: &[DriveId],
+        mut rights: Rights,
+    ) -> Result<Grant, FsError> {
+        let (body, is_chain) = (inode.file()?, rights.contains(Rights::WRITE));
         // A window is not told when the file outgrows the object, and stores nothing.
-        let stored = object.as_ref().filter(|_| !rights.contains(Rights::REMOTE));
+        let stored = object.filter(|_| !rights.contains(Rights::REMOTE));
         let reaches_end = stored.is_some_and(|object| object.length >= body.size);
         rights.set(Rights::ENDS_FILE, index == SegmentIndex::FIRST && !body.outgrown && reaches_end);
         let routes = drives.iter().enumerate().map(|(position, &drive)| {
@@ -105,17 +117,35 @@ impl Core {
             let handle = DataHandle {
                 file: inode.id,
                 segment: index,
-                stripe,
-                object: object.as_ref().map(|object| object.id),
+                stripe: body.stripe,
+                object: object.map(|object| object.id),
                 drive,
-                followers: Followers::new(drives[position + 1..].iter().copied().filter(|_| access.writes())),
+                followers: Followers::new(drives[position + 1..].iter().copied().filter(|_| is_chain)),
                 epoch: self.cluster.epoch(),
                 rights,
                 stored_length: stored.map_or(0, |object| object.target(drive).stored_length),
+                writer: None,
             };
             Ok(Route { handle, node, address })
         });
         routes.collect::<Result<_, _>>().map(Grant)
+    }
+
+    /// Whether a layout for this chain is unlikely to meet a full tier, which only this server can report as such.
+    pub fn reserve_room_for_layout(&mut self, grant: &Grant) -> Result<bool, FsError> {
+        let (handle, chain) = (grant.first().handle, Vec::from_iter(grant.drives()));
+        let object = handle.object.map(|id| self.tables.referenced_object(id)).ok_or(FsError::Io)??;
+        let bytes = handle.range().end - handle.range().start;
+        if handle.rights.contains(Rights::RESERVED) {
+            return Ok(true);
+        } else if !self.cluster.has_room_for_layout(&chain, &object.wanted, bytes, self.now) {
+            return Ok(false);
+        }
+        // Most files end early in their first segment.
+        if handle.segment != SegmentIndex::FIRST {
+            self.cluster.expect(&chain, bytes.saturating_sub(object.allocated_bytes));
+        }
+        Ok(true)
     }
 
     fn copies_to_read(&self, object: &Object, client: Option<IpAddr>) -> Vec<DriveId> {

@@ -3,7 +3,8 @@
 //!
 //! A segment's object is open from the commit that first grants writing until it is sealed. While it is, the
 //! head of its chain is the authority on its length and on when it was last written, and [`refresh`] asks.
-//! Every other change is an intent; no handle is given out for a copy that has yet to answer one.
+//! Every other change is an intent; no handle is given out for a copy that has yet to answer one. A writer that meets
+//! the intent's fence is not disturbed: its data server asks for a [`redirect`].
 
 mod activity;
 mod adopt;
@@ -15,6 +16,7 @@ mod holes;
 mod ledger;
 mod object;
 mod proxy;
+mod redirect;
 mod refresh;
 mod remote;
 mod replicas;

@@ -4,7 +4,7 @@
 //! object does not change until that fence is in force. So no handle ever reads stale bytes.
 
 use super::{Remote, Wish};
-use crate::control::{Contents, Digest, ObjectRef};
+use crate::control::{Contents, Digest, ObjectRef, TRANSFER_BYTES_MAX};
 use crate::layout::{
     DataHandle, DriveId, Epoch, FileId, Followers, ObjectId, Placement, Rights, SegmentIndex, Stripe,
     Timestamp,
@@ -158,6 +158,12 @@ impl Object {
         if !self.is_frozen() && self.allocated_bytes >= self.length { self.reserved_length } else { 0 }
     }
 
+    /// The most space that a copy of it takes. Between nodes, only a whole transfer of zeros stays a hole.
+    pub fn copy_bytes_max(&self) -> u64 {
+        const BLOCKS_PER_TRANSFER: u64 = TRANSFER_BYTES_MAX as u64 / 4096;
+        self.allocated_bytes.max(self.length.min(self.allocated_bytes.saturating_mul(BLOCKS_PER_TRANSFER)))
+    }
+
     pub fn equals(&self, contents: &Contents) -> bool {
         self.length == contents.length && (self.length == 0 || self.digest == contents.digest)
     }
@@ -193,6 +199,17 @@ impl Object {
     pub fn handle(&self, drive: DriveId, epoch: Epoch, rights: Rights) -> DataHandle {
         let (Home { file, segment, stripe }, stored_length) = (self.home, self.target(drive).stored_length);
         let (object, followers) = (Some(self.id), Followers::default());
-        DataHandle { file, segment, stripe, object, drive, followers, epoch, rights, stored_length }
+        DataHandle {
+            file,
+            segment,
+            stripe,
+            object,
+            drive,
+            followers,
+            epoch,
+            rights,
+            stored_length,
+            writer: None,
+        }
     }
 }

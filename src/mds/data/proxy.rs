@@ -77,12 +77,10 @@ impl MetadataServer {
             }
             match reply {
                 Some(Reply(Ok(results))) => return Ok(results),
-                // The next grant knows whether eviction will make room.
-                Some(Reply(Err(nfs3::Status::NoSpc)))
-                    if granted.drives().any(|it| self.lock().cluster.has_evictable(it)) => {}
-                Some(Reply(Err(nfs3::Status::NoSpc))) => return Err(FsError::NoSpace),
                 Some(Reply(Err(nfs3::Status::Io))) => self.investigate(file, offset, 1).await,
-                Some(Reply(Err(nfs3::Status::Stale | nfs3::Status::Jukebox))) | None => {}
+                // The next grant knows whether there is room elsewhere.
+                Some(Reply(Err(nfs3::Status::Stale | nfs3::Status::Jukebox | nfs3::Status::NoSpc)))
+                | None => {}
                 Some(Reply(Err(_))) => return Err(FsError::Io),
             }
             if !patience.wait().await {

@@ -63,14 +63,20 @@ impl Core {
     /// Also gives the moment up to which the answers will be complete, unless a segment is lost.
     fn questions_for_heads(&mut self, inode: &Inode) -> Result<(Vec<Question>, Option<Moment>), FsError> {
         let (mut heads, mut moment) = (Vec::new(), Some(self.activities.moment()));
+        let mut unusable = Vec::new();
         for Segment { object, .. } in self.tables.segments(inode)? {
             match self.serving_copies(&object).first() {
                 _ if object.is_sealed() => {}
                 Some(&head) => heads.push((head, object)),
                 // If nobody will ever know more, the file must still be listed and removed. Reading it fails.
                 None if self.is_lost(&object) => moment = None,
-                None => return self.recover(object),
+                None => unusable.push(object),
             }
+        }
+        if !unusable.is_empty() {
+            // All at once, so that their round trips overlap.
+            unusable.into_iter().try_for_each(|object| self.recover(object).or_else(FsError::unless_wait))?;
+            return Err(FsError::Wait);
         }
         Ok((self.questions(heads)?, moment))
     }

@@ -136,13 +136,9 @@ impl Core {
         if is_unknown { Err(FsError::Io) } else { Ok(()) }
     }
 
-    fn reaches(&self, object: &Object) -> Vec<Reach> {
-        let holders = object.replicas.iter().filter(|replica| replica.has_acknowledged_bytes());
-        holders.map(|replica| self.cluster.reach(replica.drive, self.now)).collect()
-    }
-
     pub(super) fn is_lost(&self, object: &Object) -> bool {
-        self.reaches(object).iter().all(|&reach| reach == Reach::Failed)
+        let mut holders = object.replicas.iter().filter(|replica| replica.has_acknowledged_bytes());
+        holders.all(|replica| self.cluster.reach(replica.drive, self.now) == Reach::Failed)
     }
 
     /// Lets a spare take over if no current copy is within reach.
@@ -183,17 +179,11 @@ impl Core {
     /// For an object that cannot be used as it is: sets going whatever helps, and says if waiting is of use.
     /// The caller's copies of the object and its inode are out of date afterwards.
     pub fn recover<T>(&mut self, object: Object) -> Result<T, FsError> {
-        let reaches = self.reaches(&object);
-        if reaches.iter().all(|&reach| reach == Reach::Failed) {
+        if self.is_lost(&object) {
             return Err(FsError::Io);
         }
         match object.phase {
-            Phase::Open
-                if reaches.contains(&Reach::Serving) && reaches.iter().any(|reach| reach.is_gone()) =>
-            {
-                self.seal_broken_chains(object.home.file)?;
-            }
-            Phase::Open => {}
+            Phase::Open => self.seal_if_broken(object)?,
             Phase::Sealing
                 if object.replicas.iter().any(|replica| matches!(replica.answer, Answer::Heard(_))) =>
             {

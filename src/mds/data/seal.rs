@@ -3,10 +3,12 @@
 //! A write is acknowledged only once every copy has it. So the fence on any one copy ends the writing, any
 //! one copy's contents will do, and those that are out of reach need not be waited for.
 
+use std::time::Duration;
+
 use super::{Answer, Object, Phase, Segment, Standing};
 use crate::control::{Action, Contents, Intent, ObjectState};
 use crate::layout::{DriveId, FileId};
-use crate::mds::cluster::Fence;
+use crate::mds::cluster::{Fence, Reach};
 use crate::mds::core::Core;
 use crate::mds::error::FsError;
 use crate::mds::namespace::Inode;
@@ -14,6 +16,10 @@ use crate::mds::state::Use;
 
 /// Bounds how long the sealer holds the lock.
 const FILES_PER_TURN: usize = 256;
+/// Long enough that a file which is written again soon is not sealed in between.
+const IDLE_BEFORE_SEAL: Duration = Duration::from_secs(5);
+/// Long enough for a writer that was redirected to get some writes in.
+const IDLE_BEFORE_PRESSED_SEAL: Duration = Duration::from_millis(500);
 
 impl Core {
     /// The inode, unless the file has been deleted meanwhile.
@@ -43,7 +49,6 @@ impl Core {
             current.into_iter().map(|drive| self.ask_copy(object, drive, action)).collect();
         fences.extend(object.fences.iter());
         (object.phase, object.epoch) = (Phase::Sealing, self.cluster.next_epoch());
-        self.state.recall_write_layouts(object.home.file, self.now);
         fences
     }
 
@@ -53,7 +58,7 @@ impl Core {
         self.put_object(&mut object).map(|_| fences)
     }
 
-    /// Fences every handle with which `file` can be written.
+    /// Fences every handle with which `file` can be written. Writers that are still entitled to are redirected.
     pub fn seal(&mut self, file: FileId) -> Result<Vec<Fence>, FsError> {
         let unsealed = |inode: &Inode| inode.file().is_ok_and(|body| body.unsealed_segments > 0);
         let Some(inode) = self.surviving(file)?.filter(unsealed) else {
@@ -77,23 +82,23 @@ impl Core {
         Ok(fences)
     }
 
-    /// All of a file's at once, since each takes the file's layouts away.
-    pub(super) fn seal_broken_chains(&mut self, file: FileId) -> Result<(), FsError> {
-        let inode = self.tables.inode(file)?;
-        for Segment { object, .. } in self.tables.segments(&inode)? {
-            let gone = object.drives_where(|replica| self.cluster.reach(replica.drive, self.now).is_gone());
-            if object.phase == Phase::Open && (1..object.replicas.len()).contains(&gone.len()) {
-                self.seal_object(object)?;
-            }
+    /// Seals an open object whose chain has lost some of its members, so that the others can go on.
+    pub fn seal_if_broken(&mut self, object: Object) -> Result<(), FsError> {
+        let reaches = Vec::from_iter(object.replicas.iter().map(|it| self.cluster.reach(it.drive, self.now)));
+        if reaches.contains(&Reach::Serving) && reaches.iter().any(|reach| reach.is_gone()) {
+            self.seal_object(object)?;
         }
         Ok(())
     }
 
-    /// Seals some files that have been idle for a while, and says whether more may be due.
+    /// Seals some files that have been idle for a while, and says whether more may be due. While a drive is at its
+    /// limit of open objects, that includes files which are still open.
     pub fn seal_idle(&mut self) -> Result<bool, FsError> {
+        let is_pressed = self.cluster.has_saturated_drive(self.now);
+        let idle_time = if is_pressed { IDLE_BEFORE_PRESSED_SEAL } else { IDLE_BEFORE_SEAL };
         for _ in 0..FILES_PER_TURN {
-            let Some(file) = self.activities.next_idle(self.now) else { return Ok(false) };
-            if !self.state.may_be_written(file) {
+            let Some(file) = self.activities.next_idle(idle_time, self.now) else { return Ok(false) };
+            if is_pressed || !self.state.may_be_written(file) {
                 self.seal(file)?;
             } else if self
                 .surviving(file)?

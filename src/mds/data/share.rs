@@ -4,7 +4,7 @@
 //! still be on its way, straight from the object's pages. A segment that lets go of it fences all its handles.
 //!
 //! Fences and `outgrown` are the object's, not a file's. What one user sets off makes the clients of the
-//! others fetch a new layout, or ask where their file ends, and both are always safe.
+//! others get a new handle, or ask where their file ends, and both are always safe.
 
 use super::{Object, Segment, Standing};
 use crate::control::Action;
@@ -47,7 +47,6 @@ impl Core {
         // Afresh, since another segment of this file may just have let go of it.
         let mut object = self.tables.referenced_object(segment.object.id)?;
         self.detach(inode, segment)?;
-        self.state.recall_write_layouts(inode.id, self.now);
         if !object.is_shared() {
             return self.discard(object);
         }

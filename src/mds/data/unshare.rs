@@ -61,13 +61,19 @@ impl Core {
         if drives.is_empty() && !self.may_read_remote(&original) {
             return self.recover(original);
         }
-        let wanted = &inode.file()?.placement;
+        let (wanted, bytes) = (&inode.file()?.placement, original.copy_bytes_max());
         drives.retain(|&drive| {
             self.cluster.takes_data(drive, now)
+                && self.cluster.has_room_for(drive, bytes)
                 && self.cluster.lies_in(drive, Zone::for_writing(&wanted.destination))
         });
         let drives = self.cluster.chain_among(drives, wanted.copies, now);
-        let drives = self.cluster.place_chain(drives, wanted, place, original.allocated_bytes, now)?;
+        let mut drives = self.cluster.place_chain(drives, wanted, place, bytes, now)?;
+        drives.retain(|&drive| self.cluster.has_room_for(drive, bytes));
+        if drives.len() < wanted.min_copies as usize {
+            return Err(FsError::NoSpace);
+        }
+        drives.iter().for_each(|&drive| self.cluster.promise(drive, original.allocated_bytes));
         let mut copy = Object {
             phase: Phase::Sealed,
             length: original.length,
@@ -107,7 +113,8 @@ impl Core {
         self.note_progress();
         let Err(error) = copied.and_then(|()| self.adopt_copy(job)) else { return Ok(()) };
         self.tables.undo();
-        if error != FsError::Wait {
+        // A drive that has filled meanwhile says nothing about the others, and the next try chooses anew.
+        if !matches!(error, FsError::Wait | FsError::NoSpace) {
             self.private_copies.by_segment.insert(place, Progress::Failed(error, self.now));
         }
         let copy = self.tables.referenced_object(job.copy.id)?;

@@ -46,27 +46,44 @@ impl Core {
         if serving.iter().any(|drive| durable.contains(drive)) {
             serving.retain(|drive| durable.contains(drive));
         }
-        let full = serving.iter().copied().find(|&drive| self.cluster.is_full(drive));
-        match (object.phase, full) {
-            // Perhaps it was only placed. If so, sealing drops it and the retry finds drives with room.
-            (Phase::Open, Some(_)) if object.length == 0 => self.seal_object(object).and(Err(FsError::Wait)),
-            (_, Some(drive)) if !is_reserved => Err(self.make_room(&object, drive)),
-            (Phase::Open, _) => Ok(object),
-            (Phase::Sealing | Phase::Sealed, _) => self.reopen(inode, object, serving),
+        let is_full = |drive: &DriveId| !is_reserved && self.cluster.is_full(*drive);
+        let (full, roomy): (Vec<_>, Vec<_>) = serving.into_iter().partition(is_full);
+        match object.phase {
+            Phase::Open if full.is_empty() => Ok(object),
+            Phase::Open if self.will_evict(&full) => Err(FsError::Wait),
+            // If it was only placed, sealing drops it and the retry finds drives with room.
+            Phase::Open => self.seal_object(object).and(Err(FsError::Wait)),
+            Phase::Sealing | Phase::Sealed => {
+                if !full.is_empty() {
+                    self.make_room(&object, &full, &roomy)?;
+                }
+                self.reopen(inode, object, roomy)
+            }
         }
     }
 
-    /// A client retries a data server's NOSPC for ever; only `NoSpace` from here ends that.
-    fn make_room(&mut self, object: &Object, full: DriveId) -> FsError {
-        let spill =
-            || self.cluster.place((&object.wanted, &[]), object.spot(), object.allocated_bytes, self.now);
-        if self.cluster.has_evictable(full) {
-            FsError::Wait
-        } else if object.is_undrained && spill().is_ok() {
-            self.mover.hurry(object.id);
-            FsError::Wait
-        } else {
-            FsError::NoSpace
+    fn will_evict(&self, drives: &[DriveId]) -> bool {
+        drives.iter().all(|&drive| self.cluster.has_evictable(drive))
+    }
+
+    /// For a sealed object with copies on `full` drives. It succeeds if the writer is to go on with the `roomy` ones.
+    fn make_room(&mut self, object: &Object, full: &[DriveId], roomy: &[DriveId]) -> Result<(), FsError> {
+        let copies_wanted = if object.is_undrained { 1 } else { object.wanted.copies as usize };
+        if roomy.len() >= copies_wanted {
+            return Ok(());
+        } else if self.will_evict(full) {
+            return Err(FsError::Wait);
+        }
+        let bytes = object.copy_bytes_max();
+        match self.cluster.place((&object.wanted, roomy), object.spot(), bytes, self.now) {
+            Ok(drive) if self.cluster.has_room_for(drive, bytes) => {
+                self.mover.hurry(object.id);
+                Err(FsError::Wait)
+            }
+            _ if self.cluster.is_unsure(self.now) => Err(FsError::Wait),
+            _ if roomy.len() >= object.wanted.min_copies as usize => Ok(()),
+            Err(FsError::Wait) if self.cluster.has_any_evictable(self.now) => Err(FsError::Wait),
+            _ => Err(FsError::NoSpace),
         }
     }
 
@@ -83,6 +100,7 @@ impl Core {
                 && replica.is_durable()
                 && !serving.contains(&replica.drive)
                 && !reach(replica).is_gone()
+                && !self.cluster.is_full(replica.drive)
         };
         if object.replicas.iter().any(may_yet_count) {
             return Err(FsError::Wait);

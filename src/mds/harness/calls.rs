@@ -39,7 +39,7 @@ pub struct Segment {
     pub stateid: StateId,
     pub range: std::ops::Range<u64>,
     server: std::net::SocketAddr,
-    handle: Opaque<64>,
+    pub(super) handle: Opaque<64>,
 }
 
 pub fn bytes(text: &str) -> Bytes {

@@ -38,11 +38,13 @@ pub struct Delegated {
 pub struct Memory {
     connection: Option<Connection>,
     id: Option<ClientId>,
-    /// The next SEQUENCE of each idle slot.
+    /// The next SEQUENCE of each idle slot. The lowest is taken first, as by Linux.
     slots: Vec<SequenceArgs>,
     boots: u8,
     /// Those that the test has not taken yet.
     pub callbacks: VecDeque<Callback>,
+    /// The session, slot and sequence id of each call that a callback has named.
+    pub referring: Vec<(SessionId, u32, u32)>,
     pub delegations: HashMap<FileHandle, Delegated>,
     /// It agrees to a recall, but does not act on it.
     pub keeps_delegations: bool,
@@ -169,7 +171,7 @@ impl Client {
         let first =
             |slot| SequenceArgs { session, sequence: 1, slot, highest_slot: SLOTS - 1, cache_this: false };
         let memory = &mut *self.memory();
-        (memory.id, memory.slots) = (Some(client), (0..SLOTS).map(first).collect());
+        (memory.id, memory.slots) = (Some(client), (0..SLOTS).rev().map(first).collect());
         Ok(())
     }
 
@@ -202,6 +204,15 @@ impl Client {
     /// One operation, outside any session.
     pub async fn alone<O: Operation>(&self, arguments: O) -> Result<O::Ok, Status> {
         self.transmit(&Request::of(arguments)).await.expect("a reply").take::<O>()
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.machine.source
+    }
+
+    /// The SEQUENCE of its next call.
+    pub fn next_slot(&self) -> SequenceArgs {
+        *self.memory().slots.last().unwrap()
     }
 
     /// A slot for a test that sends its own SEQUENCE.
@@ -284,7 +295,13 @@ impl Service for Machine {
         let mut input = call.arguments;
         let CbCompoundArgs { tag, count, .. } = input.get()?;
         assert_eq!(input.get::<CbOpcode>()?, CbOpcode::Sequence);
-        let CbSequenceArgs { session, sequence, slot, highest_slot, .. } = input.get()?;
+        let CbSequenceArgs { session, sequence, slot, highest_slot, referring, .. } = input.get()?;
+        for ReferringCalls { session, calls } in referring.iter() {
+            self.memory
+                .lock()
+                .referring
+                .extend(calls.iter().map(|call| (*session, call.slot, call.sequence)));
+        }
         let sequenced = CbSequenceOk { session, sequence, slot, highest_slot, target_highest_slot: 0 };
         let reply = |status| {
             let mut reply = Encoder::of(&CompoundReply { status, tag, count });

@@ -1,4 +1,4 @@
-//! A data server with one drive in memory: the least that keeps the rules of `control::messages`.
+//! A data server with one drive in memory: the least that keeps the rules of the control link. It redirects nobody.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -183,6 +183,7 @@ impl DataServer {
                 identity,
                 epoch: self.0.lock().applied,
                 newest_object: ObjectId::default(),
+                has_restarted: false,
             }]);
             let reply = link
                 .call(&Join {
@@ -211,8 +212,14 @@ impl DataServer {
 
     async fn stay_joined(&self, link: &Link) -> Option<()> {
         let (drive, condition) = (self.join(link).await?, DriveCondition::Healthy);
-        let report =
-            DriveReport { drive, condition, filesystem: 1, total_bytes: 1 << 60, free_bytes: 1 << 60 };
+        let report = DriveReport {
+            drive,
+            condition,
+            filesystem: 1,
+            total_bytes: 1 << 60,
+            free_bytes: 1 << 60,
+            is_saturated: false,
+        };
         loop {
             let sent_at = Instant::now();
             if !self.0.lock().silent
@@ -275,6 +282,7 @@ impl Handler for DataServer {
             Procedure::Errand if let Errand::Pull { target, source, length, .. } = arguments.get()? => {
                 return Ok(Encoder::of(&drive.pull(&target, &source, length).unwrap_or(Outcome::Again)));
             }
+            Procedure::Ping => return Ok(Encoder::default()),
             _ => return Err(Rejection::ProcedureUnavailable),
         };
         Ok(Encoder::of(&DriveReply::Objects(states)))

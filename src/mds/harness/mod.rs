@@ -26,9 +26,10 @@ pub use self::data_server::DataServer;
 pub use self::folders::*;
 pub use self::request::{Request, Results};
 use super::MetadataServer;
+use super::cluster::NodeId;
 use super::tables::Table;
 use crate::config::{Access, Export, Healing, MdsConfig, Squash, StoreLocation};
-use crate::control::Link;
+use crate::control::{Directions, Link, Purpose, Redirect};
 use crate::layout::{NamespacePath, Rule, Secret, Stripe};
 use crate::rpc::net::Listener;
 use crate::rpc::net::memory::{Installation, Network};
@@ -167,6 +168,17 @@ impl Cluster {
     pub fn hold_commits(&self, held: bool) {
         assert!(self.commits == Commits::Periodic);
         self.process.commits_held.store(held, Ordering::Relaxed);
+    }
+
+    /// What a data server would be told that asked about a call under this layout.
+    pub async fn redirect(&self, layout: &Segment, purpose: Purpose) -> Directions {
+        self.server().redirect(Redirect { handle: layout.handle.0.clone(), purpose }).await
+    }
+
+    /// As if the data server had lost touch with the client's machine.
+    pub fn cut_off(&self, client: &Client) {
+        let core = &mut *self.server().lock();
+        core.state.note_cut_off(client.address().ip(), NodeId(0), core.now);
     }
 
     pub fn in_grace(&self) -> bool {

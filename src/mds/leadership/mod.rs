@@ -86,7 +86,7 @@ impl Leadership {
         let config = config.clone();
         let apply = threads.spawn(async move {
             if has_new_secret {
-                server.renew_layouts();
+                crate::task::spawn(server.clone().renew_layouts());
             }
             server.reconfigure(&config).await
         });

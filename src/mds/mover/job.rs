@@ -66,9 +66,8 @@ impl Core {
             Step::Discard => return self.discard(object).map(|_| Some(rest)),
             Step::Recover => return self.recover(object),
             _ if object.phase == Phase::Open => {
-                // In grace, clients may hold layouts that nobody can recall. They must not run into a fence.
-                self.state.recall_write_layouts(object.home.file, self.now);
-                if self.state.in_grace() || self.state.has_unanswered_recall(object.home.file, self.now) {
+                // A writer that has not noticed the restart is not known here, and could not be redirected.
+                if self.state.in_grace() && !self.mover.is_urgent(id) {
                     return Err(FsError::Wait);
                 }
                 return self.seal_object(object).map(|_| Some(rest));
@@ -172,7 +171,7 @@ impl MetadataServer {
         mut extra: Option<DriveId>,
         effect: &mut Effect,
     ) -> Result<Option<Box<Upload>>, FsError> {
-        /// Outlasts a client that does not answer its recall.
+        /// Outlasts the lease of a node that has fallen silent.
         const WAITS_MAX: usize = 4;
         let rank = |core: &mut Core| Ok::<_, FsError>(core.tables.object(id)?.and_then(|it| it.rank));
         let (mut waits, first_rank) = (0, self.transact(rank).0?);

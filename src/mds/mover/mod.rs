@@ -16,6 +16,7 @@ mod pace;
 mod plan;
 mod rank;
 mod rebalance;
+mod relieve;
 mod remotes;
 mod scrub;
 mod survey;
@@ -103,6 +104,7 @@ pub struct Mover {
     obstacles_so_far: BTreeMap<String, u64>,
     pace: Pace,
     search: rebalance::Search,
+    relief: relieve::Relief,
     surveying: bool,
     /// The passes since one got anything done.
     pub fruitless_passes: u64,
@@ -124,6 +126,7 @@ impl Mover {
             obstacles_so_far: BTreeMap::new(),
             pace: Pace::new(config.healing.move_rate),
             search: rebalance::Search::default(),
+            relief: relieve::Relief::default(),
             surveying: false,
             fruitless_passes: 0,
         }
@@ -255,8 +258,10 @@ impl MetadataServer {
                 Ok(()) => self.do_chores(Lane::Drives).await,
                 Err(_) => Effect::Failed,
             };
-            if outcome != Effect::Progress {
-                outcome = outcome.max(self.rebalance().await.unwrap_or(Effect::Failed));
+            for next_moves in [Core::next_relief, Core::next_moves] {
+                if outcome != Effect::Progress {
+                    outcome = outcome.max(self.rebalance(next_moves).await.unwrap_or(Effect::Failed));
+                }
             }
             {
                 let core = &mut *self.lock();

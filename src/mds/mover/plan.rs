@@ -48,11 +48,12 @@ impl Core {
         let (is_urgent, mut ordered) = (self.mover.is_urgent(object.id), Vec::new());
         for drive in object.durable_drives() {
             let is_away = self.cluster.reach(drive, self.now).is_gone();
-            let stops_writer = is_away || object.is_undrained && self.cluster.is_full(drive);
+            let stops_writer = is_away || self.cluster.is_full(drive);
             if self.cluster.keeps(drive) && !(is_urgent && stops_writer) {
                 ordered.push((
                     !self.cluster.lies_in(drive, goal.zone),
                     is_away,
+                    self.cluster.is_crowded(drive, self.now),
                     self.fullness(drive)?,
                     drive,
                 ));
@@ -185,7 +186,7 @@ impl Core {
         let mut spares = object.drives(Standing::Spare).into_iter();
         let spare = spares.find(|&drive| cluster.takes_data(drive, now) && cluster.fits(drive, keepers, now));
         let placed =
-            || cluster.place((&object.wanted, keepers), object.spot(), object.allocated_bytes, now).ok();
+            || cluster.place((&object.wanted, keepers), object.spot(), object.copy_bytes_max(), now).ok();
         let copy = || spare.or_else(placed).map(|drive| Step::copy_to(object, drive, Role::Durable));
         let recast = |zone| self.recast_cached(object, zone, keepers);
         // A copy in another tier is better than none.

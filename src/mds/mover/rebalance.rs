@@ -18,6 +18,9 @@ const OBJECTS_PER_DONOR: usize = 16;
 /// Long enough for a file that was being written to be sealed.
 const SECOND_SEARCH_AFTER: Duration = Duration::from_secs(10);
 
+/// Some objects with the drive that is to get each, and whether the search goes on.
+pub(super) type Moves = (Vec<(ObjectId, DriveId)>, bool);
+
 /// Where the search for objects to move stands. Donors are taken in turn, so that all of them send at once.
 #[derive(Default)]
 pub struct Search {
@@ -59,10 +62,12 @@ impl Core {
     }
 
     /// Some objects to move to a drive that is filling, and whether any were looked at.
-    fn next_moves(&mut self) -> Result<(Vec<(ObjectId, DriveId)>, bool), FsError> {
+    pub(super) fn next_moves(&mut self) -> Result<Moves, FsError> {
         let is_due = |&drive: &DriveId| {
             let rests = matches!(self.mover.search.second_chances.get(&drive), Some(&Chance::From(at)) if self.now < at);
-            !rests && self.cluster.takes_data(drive, self.now) && !self.cluster.is_unsure(self.now)
+            let has_room =
+                self.cluster.takes_data(drive, self.now) && !self.cluster.is_crowded(drive, self.now);
+            !rests && has_room && !self.cluster.is_unsure(self.now)
         };
         let Some(target) = self.cluster.drives_with(|duty| duty == Duty::Filling).into_iter().find(is_due)
         else {
@@ -115,14 +120,17 @@ impl Core {
 
 impl MetadataServer {
     /// One round. The copy that a move makes surplus is dropped from whichever drive is fullest.
-    pub(super) async fn rebalance(&self) -> Result<Effect, FsError> {
+    pub(super) async fn rebalance(
+        &self,
+        next_moves: fn(&mut Core) -> Result<Moves, FsError>,
+    ) -> Result<Effect, FsError> {
         let began = Instant::now();
         loop {
             // The search goes on from here once more urgent work has had its turn.
             if self.lock().cluster.has_unsurveyed() || began.elapsed() > PASS_TIME_MAX {
                 return Ok(Effect::Progress);
             }
-            let (moves, may_be_more) = self.in_turn(Core::next_moves).await?;
+            let (moves, may_be_more) = self.in_turn(next_moves).await?;
             if !moves.is_empty() || !may_be_more {
                 let jobs = stream::iter(moves).map(|(id, target)| (id, Some(target))).boxed();
                 return Ok(self.tend_all(Lane::Drives, jobs, &Default::default()).await);

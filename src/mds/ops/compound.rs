@@ -1,11 +1,15 @@
 //! Runs one COMPOUND (RFC 8881 section 16.2): its operations in order, until one fails.
 
+use std::time::Duration;
+
 use bytes::Bytes;
+use tokio::time::Instant;
 
 use crate::control::usage::Tab;
 use crate::layout::FileId;
 use crate::mds::MetadataServer;
-use crate::mds::core::{Core, Patience};
+use crate::mds::certainty::Inquiry;
+use crate::mds::core::Core;
 use crate::mds::exports::{Exports, Place};
 use crate::mds::groups::Membership;
 use crate::mds::namespace::Caller;
@@ -23,6 +27,10 @@ const RESULT_HEADER_BYTES: usize = 8;
 const ALWAYS_CACHED_BYTES_MAX: usize = 256;
 /// Enough for an OPEN with its attributes and a layout.
 const USUAL_REPLY_BYTES: usize = 768;
+/// How long a call waits for a file in doubt before its client is told to try again.
+const DOUBT_HOLD_TIME_MAX: Duration = Duration::from_secs(50);
+/// Such calls take at most one part in this many of a session's slots, which the client's own write-back needs too.
+const DOUBT_SLOT_SHARE: u32 = 4;
 
 /// The current or the saved file handle, with its stateid (RFC 8881 section 16.2.3.1).
 #[derive(Clone, Copy)]
@@ -133,17 +141,6 @@ impl<'a> Compound<'a> {
             }
             Err(status) => Err(status),
         };
-        if matches!(
-            opcode,
-            Opcode::SetAttr
-                | Opcode::Open
-                | Opcode::Allocate
-                | Opcode::Deallocate
-                | Opcode::Clone
-                | Opcode::Copy
-        ) {
-            self.await_recalls().await;
-        }
         let (status, failure_body) = (outcome.err().unwrap_or(Status::Ok), self.failure_body.take());
         if status != Status::Ok {
             self.reply.cut_at(status_word);
@@ -159,18 +156,6 @@ impl<'a> Compound<'a> {
         self.position += 1;
         self.server.metrics.count(opcode, status);
         status
-    }
-
-    /// After an operation that may have fenced a file: the next write must not use a layout from before.
-    async fn await_recalls(&self) {
-        let files = [self.current, self.saved].map(|cursor| cursor.map(|cursor| cursor.place.file));
-        let is_pending = |core: &Core| {
-            files.iter().flatten().any(|&file| core.state.has_unanswered_recall(file, core.now))
-        };
-        let mut patience = Patience::new(self.server);
-        while is_pending(&self.server.lock()) {
-            Box::pin(patience.wait()).await;
-        }
     }
 
     /// RFC 8881 section 18.46.3.
@@ -377,6 +362,28 @@ impl<'a> Compound<'a> {
         let (outcome, depends_on) = self.server.persist(body).await;
         self.depends_on = self.depends_on.max(depends_on);
         outcome
+    }
+
+    /// As `run`, for a body that checks whether a file is in doubt. Such a wait is long, and after NFS4ERR_DELAY Linux
+    /// would rest for up to 15 s beyond its end, so the call is held.
+    pub async fn run_past_doubt<T>(
+        &mut self,
+        mut body: impl FnMut(&mut Core, &mut Inquiry) -> Result<T, Status>,
+    ) -> Result<T, Status> {
+        let (mut inquiry, mut held_since) = (Inquiry::default(), None);
+        loop {
+            let outcome = self.run(|core| body(core, &mut inquiry)).await;
+            if !matches!(outcome, Err(Status::Delay)) || !inquiry.take_held() {
+                return outcome;
+            }
+            let turn = self.turn()?;
+            let may_stay = turn.arguments.slot < turn.limits.requests_max / DOUBT_SLOT_SHARE
+                && held_since.get_or_insert_with(Instant::now).elapsed() < DOUBT_HOLD_TIME_MAX
+                && std::ptr::eq(self.exports, &**self.server.exports.read());
+            if !may_stay {
+                return outcome;
+            }
+        }
     }
 }
 

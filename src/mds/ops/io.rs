@@ -4,6 +4,7 @@ use super::compound::Compound;
 use crate::layout::{Epoch, FILE_SIZE_MAX};
 use crate::mds::IO_BYTES_MAX;
 use crate::mds::core::Core;
+use crate::mds::error::FsError;
 use crate::mds::exports::Place;
 use crate::mds::namespace::Permission;
 use crate::mds::state::Share;
@@ -70,10 +71,14 @@ impl Compound<'_> {
         })
         .await?;
         let is_cut_off = |core: &Core| core.state.is_cut_off(client, place.file, stateid);
-        Box::pin(self.server.write(place.file, offset, data, self.caller(place).is_root(), is_cut_off))
-            .await?;
+        let written =
+            Box::pin(self.server.write(place.file, offset, data, self.caller(place).is_root(), is_cut_off))
+                .await;
+        let core = &mut *self.server.lock();
+        core.state.note_write_attempt(client, place.file, written == Err(FsError::Wait), core.now);
+        written?;
         self.tab.wrote(count.into());
-        self.server.lock().state.note_proxied(client, count.into());
+        core.state.note_proxied(client, count.into());
         Ok(WriteOk { count, committed: Stability::FileSync, verifier: self.write_verifier() })
     }
 

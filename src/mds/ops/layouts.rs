@@ -9,11 +9,14 @@ use bytes::{Buf, BufMut};
 use tracing::debug;
 
 use super::compound::Compound;
+use crate::layout::{DataHandle, FileId, WriterId};
 use crate::mds::IO_BYTES_MAX;
 use crate::mds::cluster::{Address, NodeId};
+use crate::mds::core::Core;
 use crate::mds::data::{Access, Grant, Route};
 use crate::mds::error::FsError;
 use crate::mds::quota::Admission;
+use crate::mds::state::Granting;
 use crate::xdr::nfs4::*;
 use crate::xdr::{List, Opaque, Xdr};
 
@@ -39,6 +42,10 @@ fn device_id(node: NodeId, address: Address, reached: IpAddr) -> DeviceId {
     DeviceId(id)
 }
 
+fn node_of(device: DeviceId) -> NodeId {
+    NodeId((&device.0[..]).get_u32())
+}
+
 fn flex_body(body: &impl Xdr) -> LayoutBody {
     LayoutBody { layout_type: LayoutType::FLEX_FILES, body: body.to_bytes() }
 }
@@ -51,14 +58,70 @@ fn overflows(offset: u64, length: u64) -> bool {
     length != LENGTH_ALL && offset.checked_add(length).is_none()
 }
 
+impl Core {
+    /// The segment's routes, or BADLAYOUT, which Linux takes to send just the request at hand to this server.
+    fn grant_for_layout(
+        &mut self,
+        (client, file): (ClientId, FileId),
+        offset: u64,
+        access: Access,
+    ) -> Result<Grant, Status> {
+        let inode = self.tables.inode(file)?;
+        if !access.writes() {
+            return self.grant(inode, offset, access).map_err(|error| match error {
+                // Linux drops an error here when it resends an O_DIRECT read, which then ends short or
+                // with bytes unread. The error of a READ does arrive.
+                FsError::Io => Status::BadLayout,
+                other => other.into(),
+            });
+        }
+        if self.admit_write(&inode, offset..offset.saturating_add(1))? == Admission::ThroughServer {
+            return Err(Status::BadLayout);
+        }
+        let grant = self.grant(inode, offset, access)?;
+        if self.state.cannot_reach(client, grant.first().node, self.now)
+            || !self.reserve_room_for_layout(&grant)?
+        {
+            // The write that follows needs the segment as it is now.
+            self.tables.keep();
+            return Err(Status::BadLayout);
+        }
+        Ok(grant)
+    }
+
+    /// A client has reported what data servers did to its calls. `ends_writes` if it returns a write layout for that.
+    fn note_layout_errors(
+        &mut self,
+        (client, file): (ClientId, FileId),
+        reports: &[LayoutErrorArgs],
+        ends_writes: bool,
+    ) {
+        for error in reports.iter().flat_map(|report| report.errors.iter()) {
+            let node = node_of(error.device);
+            if error.status == Status::NxIo as u32 && self.cluster.is_steady(node, self.now) {
+                self.state.note_unreachable(client, node, self.now);
+            }
+            if ends_writes || error.opcode != Opcode::Read as u32 {
+                self.state.note_interrupted(client, file, self.now);
+            }
+        }
+    }
+}
+
 impl Compound<'_> {
-    fn layout(&self, grant: &Grant, io_mode: IoMode, mirrors_max: u32) -> Layout {
+    /// `writer` goes into the handle of a layout for writing.
+    fn layout(
+        &self,
+        grant: &Grant,
+        (io_mode, writer): (IoMode, Option<WriterId>),
+        mirrors_max: u32,
+    ) -> Layout {
         let mirror = |(&Route { handle, node, address }, efficiency)| {
             FlexMirror(List(vec![FlexDataServer {
                 device: device_id(node, address, self.call.connection.local().ip()),
                 efficiency,
                 stateid: StateId::ANONYMOUS,
-                handles: List(vec![Opaque(handle.sign(&self.server.data_key))]),
+                handles: List(vec![Opaque(DataHandle { writer, ..handle }.sign(&self.server.data_key))]),
                 user: if io_mode == IoMode::Read { READER_UID } else { WRITER_UID }.to_owned(),
                 group: GID.to_owned(),
             }]))
@@ -97,43 +160,56 @@ impl Compound<'_> {
         if arguments.reply_bytes_max < REPLY_BYTES {
             return Err(Status::TooSmall);
         }
-        let (handle, writes, user) = (self.exports.handle(place), access.writes(), self.uid());
-        let (grant, stateid) = self
+        let (handle, holder) = (self.exports.handle(place), (client, place.file));
+        let granting = Granting {
+            handle: &handle,
+            writes: access.writes(),
+            user: self.uid(),
+            call: self.turn()?.call_id(),
+        };
+        let (grant, stateid, writer) = self
             .run(|core| {
-                let inode = core.tables.inode(place.file)?;
-                inode.file().map_err(|_| Status::WrongType)?;
-                core.state.check_layout_get(client, place.file, stateid, writes)?;
-                // Linux takes this status to send just the request at hand to this server.
-                if writes
-                    && core.admit_write(&inode, offset..offset.saturating_add(1))? == Admission::ThroughServer
-                {
-                    return Err(Status::BadLayout);
-                }
-                let grant = core.grant(inode, offset, access).map_err(|error| match error {
-                    // Linux drops an error here when it resends an O_DIRECT read, which then ends short or
-                    // with bytes unread. This sends the read to this server, whose error does arrive.
-                    FsError::Io if !writes => Status::BadLayout,
-                    other => other.into(),
-                })?;
-                let nodes = grant.routes().iter().map(|route| route.node);
+                core.tables.view_inode(place.file)?.file().map_err(|_| Status::WrongType)?;
+                core.state.check_layout_get(client, place.file, stateid, granting.writes)?;
+                let grant = core.grant_for_layout(holder, offset, access);
+                let Access::Write { as_root, .. } = access else {
+                    let grant = grant?;
+                    let stateid = core.state.add_layout(
+                        holder,
+                        &granting,
+                        grant.routes().iter().map(|it| it.node),
+                        core.now,
+                    );
+                    return Ok((grant, stateid, None));
+                };
+                core.state.note_write_attempt(
+                    client,
+                    place.file,
+                    matches!(grant, Err(Status::Delay)),
+                    core.now,
+                );
+                let grant = grant?;
                 let stateid =
-                    core.state.add_layout((client, place.file), &handle, writes, user, nodes, core.now);
-                Ok((grant, stateid))
+                    core.state.add_layout(holder, &granting, [grant.first().node].into_iter(), core.now);
+                let writer = core.state.admit_writer(holder, as_root, grant.drives());
+                Ok((grant, stateid, writer))
             })
             .await?;
-        // Returning on close rides along with CLOSE. Otherwise Linux would keep layouts without limit,
-        // and run into the fence of a sealed segment at its next write.
+        // Returning on close rides along with CLOSE. Otherwise Linux would keep layouts without limit.
         Ok(LayoutGetOk {
             return_on_close: true,
             stateid: self.adopt(stateid),
-            layouts: List(vec![self.layout(&grant, io_mode, arguments.reply_bytes_max / REPLY_BYTES)]),
+            layouts: List(vec![self.layout(
+                &grant,
+                (io_mode, writer),
+                arguments.reply_bytes_max / REPLY_BYTES,
+            )]),
         })
     }
 
     pub async fn get_device_info(&mut self, arguments: GetDeviceInfoArgs) -> Result<GetDeviceInfoOk, Status> {
         check_type(arguments.layout_type)?;
-        let (node, reached) =
-            (NodeId((&arguments.device.0[..]).get_u32()), self.call.connection.local().ip());
+        let (node, reached) = (node_of(arguments.device), self.call.connection.local().ip());
         let address = self.server.lock().cluster.address(node);
         let address = address
             .filter(|&address| device_id(node, address, reached) == arguments.device)
@@ -187,8 +263,11 @@ impl Compound<'_> {
         Ok(LayoutCommitOk { new_size: (after != before).then_some(after) })
     }
 
-    async fn investigate(&mut self, reports: &[LayoutErrorArgs]) -> Result<(), Status> {
-        let file = self.place()?.file;
+    async fn investigate(&mut self, reports: &[LayoutErrorArgs], ends_writes: bool) -> Result<(), Status> {
+        let (client, file) = (self.client()?, self.place()?.file);
+        if !reports.is_empty() {
+            self.server.lock().note_layout_errors((client, file), reports, ends_writes);
+        }
         for LayoutErrorArgs { offset, length, errors, .. } in reports.iter().take(ERRORS_INVESTIGATED_MAX) {
             debug!(client = %self.call.connection.peer(), inode = file.0, offset, ?errors, "a data server failed a client");
             // A fence at work is no fault.
@@ -204,7 +283,7 @@ impl Compound<'_> {
         let client = self.client()?;
         check_type(arguments.layout_type)?;
         let LayoutReturn::File { offset, length, stateid, body } = arguments.what else {
-            self.server.lock().state.return_all_layouts(client, arguments.io_mode);
+            self.run(|core| core.return_all_layouts(client, arguments.io_mode)).await?;
             return Ok(LayoutReturnOk(None));
         };
         let (file, stateid) = (self.place()?.file, self.resolve(stateid)?);
@@ -212,7 +291,7 @@ impl Compound<'_> {
             return Err(Status::Inval);
         }
         if let Ok(FlexReturn { errors }) = FlexReturn::from_bytes(body) {
-            self.investigate(&errors).await?;
+            self.investigate(&errors, arguments.io_mode != IoMode::Read).await?;
         }
         // After a restart a client only has errors to report (RFC 9737).
         if arguments.reclaim || stateid == StateId::ANONYMOUS {
@@ -223,12 +302,13 @@ impl Compound<'_> {
             };
         }
         let whole = offset == 0 && length == LENGTH_ALL;
-        let mut core = self.server.lock();
-        if core.state.has_unanswered_recall(file, core.now) {
-            core.note_progress();
-        }
-        self.server.before_layout_return(&mut core, (client, self.call.connection.peer().ip()), file);
-        let rest = core.state.return_layout((client, file), stateid, arguments.io_mode, whole)?;
+        let (server, peer) = (self.server, self.call.connection.peer().ip());
+        let rest = self
+            .run(|core| {
+                server.before_layout_return(core, (client, peer), file);
+                core.return_layout((client, file), stateid, arguments.io_mode, whole)
+            })
+            .await?;
         Ok(LayoutReturnOk(rest.map(|stateid| self.adopt(stateid))))
     }
 
@@ -242,7 +322,7 @@ impl Compound<'_> {
 
     pub async fn layout_error(&mut self, arguments: LayoutErrorArgs) -> Result<(), Status> {
         self.check_layout_held(arguments.stateid)?;
-        self.investigate(&[arguments]).await
+        self.investigate(&[arguments], false).await
     }
 
     /// The figures are not used: the data servers count the same bytes themselves.

@@ -1,6 +1,7 @@
 //! LOCK, LOCKT and LOCKU. A denial is an answer, so these are never held back to wait.
 
 use super::compound::Compound;
+use crate::mds::core::Core;
 use crate::mds::state::Span;
 use crate::xdr::Xdr;
 use crate::xdr::nfs4::*;
@@ -25,10 +26,14 @@ impl Compound<'_> {
         let waits_on =
             matches!(kind, LockType::ReadWait | LockType::WriteWait).then(|| self.exports.handle(place));
         let outcome = self
-            .run(|core| {
+            .run_past_doubt(|core, inquiry| {
                 core.tables.inode(place.file)?.file()?;
                 core.state.check_claim(client, reclaim, core.now)?;
-                core.lock((client, place.file), &locker, span, waits_on.as_ref())
+                // The flush before an unlock is no surer than that of `close`.
+                let check_free = |core: &mut Core| {
+                    if reclaim { Ok(()) } else { core.check_certain(place.file, Some(client), inquiry) }
+                };
+                core.lock((client, place.file), &locker, span, waits_on.as_ref(), check_free)
             })
             .await?;
         match outcome {

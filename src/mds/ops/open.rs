@@ -5,11 +5,12 @@ use super::handles::searchable;
 use super::set_attributes::Wanted;
 use crate::clock;
 use crate::mds::MetadataServer;
+use crate::mds::certainty::Inquiry;
 use crate::mds::cluster::Fence;
 use crate::mds::core::Core;
 use crate::mds::exports::Place;
 use crate::mds::namespace::{self, Body, Caller, FolderChange, Inode, Name, Permission};
-use crate::mds::state::{DelegationKind, Offer, Share};
+use crate::mds::state::{CallId, DelegationKind, Offer, Share};
 use crate::xdr::nfs4::*;
 
 /// What to do if the name exists.
@@ -45,6 +46,7 @@ struct Opening<'a> {
     server: &'a MetadataServer,
     arguments: &'a OpenArgs,
     client: ClientId,
+    call: CallId,
     place: Place<'a>,
     caller: Caller,
     share: Share,
@@ -66,7 +68,13 @@ impl Found {
 }
 
 impl Opening<'_> {
-    fn admit(&self, core: &mut Core, inode: &Inode, check_permission: bool) -> Result<(), Status> {
+    fn admit(
+        &self,
+        core: &mut Core,
+        inquiry: &mut Inquiry,
+        inode: &Inode,
+        check_permission: bool,
+    ) -> Result<(), Status> {
         inode.file()?;
         if self.share.writes() {
             self.place.writable()?;
@@ -80,7 +88,12 @@ impl Opening<'_> {
         if check_permission && !self.share.writes() {
             core.check_end_is_known(inode)?;
         }
-        core.check_open(self.client, &self.arguments.owner.owner, Some(inode.id), self.share)
+        core.check_open(self.client, &self.arguments.owner.owner, Some(inode.id), self.share)?;
+        // The other claims are for opens that the client has already.
+        if matches!(self.arguments.claim, Claim::Null(_) | Claim::Fh) {
+            core.check_certain(inode.id, Some(self.client), inquiry)?;
+        }
+        Ok(())
     }
 
     /// Two nodes that booted together can well pick the same verifier, from their clock ticks and a pid.
@@ -121,7 +134,7 @@ impl Opening<'_> {
         Ok(Found { attributes_set: creation.mask, ..Found::as_it_is(inode, change.into()) })
     }
 
-    fn by_name(&self, core: &mut Core, name: &bytes::Bytes) -> Result<Found, Status> {
+    fn by_name(&self, core: &mut Core, inquiry: &mut Inquiry, name: &bytes::Bytes) -> Result<Found, Status> {
         let folder = core.tables.inode(self.place.file)?;
         searchable(&folder)?;
         let name = Name::new(name.clone())?;
@@ -139,7 +152,7 @@ impl Opening<'_> {
                 if !inode.file().is_ok_and(|file| file.create_verifier == own) {
                     return Err(Status::Exist);
                 }
-                self.admit(core, inode, !self.caller.controls(inode))?;
+                self.admit(core, inquiry, inode, !self.caller.controls(inode))?;
                 found.attributes_set = *mask;
             }
             Some(Creation { if_present: IfPresent::Fail, .. }) => return Err(Status::Exist),
@@ -148,26 +161,26 @@ impl Opening<'_> {
                 inode.file()?;
                 self.place.writable()?;
                 self.caller.check(inode, Permission::WRITE)?;
-                self.admit(core, inode, true)?;
+                self.admit(core, inquiry, inode, true)?;
                 // Truncating is writing, whatever access was asked for.
                 core.check_open(self.client, &self.arguments.owner.owner, Some(inode.id), Share::WRITE)?;
                 found.fences = core.truncate(&self.caller, inode, 0)?;
                 core.tables.put_inode(inode);
                 found.attributes_set.insert(Attribute::Size);
             }
-            _ => self.admit(core, inode, true)?,
+            _ => self.admit(core, inquiry, inode, true)?,
         }
         Ok(found)
     }
 
-    fn find(&self, core: &mut Core) -> Result<Found, Status> {
+    fn find(&self, core: &mut Core, inquiry: &mut Inquiry) -> Result<Found, Status> {
         let reclaim = matches!(self.arguments.claim, Claim::Previous(_));
         // Turning a delegation into an open takes nothing new, and a recall in grace needs it.
         if !matches!(self.arguments.claim, Claim::DelegateCurrent { .. } | Claim::DelegateCurrentFh(_)) {
             core.state.check_claim(self.client, reclaim, core.now)?;
         }
         let (file, delegation) = match &self.arguments.claim {
-            Claim::Null(name) => return self.by_name(core, name),
+            Claim::Null(name) => return self.by_name(core, inquiry, name),
             Claim::Fh | Claim::Previous(_) => (self.place.file, None),
             Claim::DelegateCurrentFh(stateid) => (self.place.file, Some(*stateid)),
             Claim::DelegateCurrent { stateid, name } => {
@@ -184,7 +197,7 @@ impl Opening<'_> {
         // The open exists already, and the mode may have changed since: a file made read-only is still written.
         let was_allowed = reclaim && self.caller.controls(&inode)
             || delegated.is_some_and(|kind| kind.write || !self.share.writes());
-        match self.admit(core, &inode, !was_allowed) {
+        match self.admit(core, inquiry, &inode, !was_allowed) {
             Err(Status::ShareDenied) if reclaim => Err(Status::ReclaimConflict),
             admitted => admitted.map(|()| Found::as_it_is(inode, ChangeInfo::default())),
         }
@@ -212,7 +225,15 @@ impl Opening<'_> {
         let (stateid, kind) = match choice {
             Ok(kind) if core.state.can_delegate(client, file, kind.write) => {
                 let handle = self.server.exports.read().handle(self.place.with(file));
-                (core.state.add_delegation((client, file), handle, kind, (inode.version, inode.size())), kind)
+                (
+                    core.state.add_delegation(
+                        (client, file),
+                        (handle, self.call),
+                        kind,
+                        (inode.version, inode.size()),
+                    ),
+                    kind,
+                )
             }
             Ok(_) => match core.state.reclaimed_delegation(client, file) {
                 Some(held) => held,
@@ -239,8 +260,8 @@ impl Opening<'_> {
         }
     }
 
-    fn run(&self, core: &mut Core) -> Result<(Found, OpenOk), Status> {
-        let found = self.find(core)?;
+    fn run(&self, core: &mut Core, inquiry: &mut Inquiry) -> Result<(Found, OpenOk), Status> {
+        let found = self.find(core, inquiry)?;
         let (file, owner) = (found.inode.id, &self.arguments.owner.owner);
         let mut flags = OpenFlags::LOCKTYPE_POSIX | OpenFlags::PRESERVE_UNLINKED | OpenFlags::MAY_NOTIFY_LOCK;
         let delegation = self.delegate(core, &found.inode);
@@ -255,6 +276,10 @@ impl Opening<'_> {
         } else {
             core.add_open(self.client, owner, file, self.share)
         };
+        // Linux drops its layouts when it notices a restart, and with them whatever it has not committed.
+        if matches!(self.arguments.claim, Claim::Previous(_)) && self.share.writes() {
+            core.fence_strays(self.client, file)?;
+        }
         let reply =
             OpenOk { stateid, change: found.change, flags, attributes_set: found.attributes_set, delegation };
         Ok((found, reply))
@@ -281,6 +306,7 @@ impl Compound<'_> {
             server: self.server,
             arguments: &arguments,
             client: self.client()?,
+            call: self.turn()?.call_id(),
             place,
             caller: self.caller(place),
             share: Share::new(arguments.access, arguments.deny)?,
@@ -290,7 +316,7 @@ impl Compound<'_> {
                 .map(|how| Creation::new(how, self.header.minor_version))
                 .transpose()?,
         };
-        let (found, reply) = self.run(|core| opening.run(core)).await?;
+        let (found, reply) = self.run_past_doubt(|core, inquiry| opening.run(core, inquiry)).await?;
         self.server.wait_for(&found.fences).await;
         self.move_to(place.with(found.inode.id));
         // The LAYOUTGET that follows needs something to stand on, also when there is no open.

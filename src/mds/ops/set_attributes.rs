@@ -133,7 +133,15 @@ impl Compound<'_> {
             Ok(inode)
         };
         // A holder flushes before it gives a delegation back, so that comes first.
-        self.run(allowed).await?;
+        self.run_past_doubt(|core, inquiry| {
+            allowed(core)?;
+            // Pages that are written again must not land behind a later truncate.
+            if wanted.size.is_some() {
+                core.check_certain(file, Some(client), inquiry)?;
+            }
+            Ok(())
+        })
+        .await?;
         // Writes that came to light later would pass for changes after this one, and undo a `cp -p`.
         if wanted.size != Some(0) {
             self.server.refresh(file).await?;

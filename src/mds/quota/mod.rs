@@ -42,7 +42,6 @@ const SETTLE_INTERVAL: Duration = Duration::from_millis(250);
 pub struct QuotaState {
     writers: BTreeMap<FileId, Writer>,
     to_measure: BTreeSet<FileId>,
-    to_stop: BTreeSet<FileId>,
     /// By quota: what the allocations and copies that are under way may add.
     pledged: BTreeMap<FileId, u64>,
 }

@@ -3,6 +3,7 @@
 use tokio::time::{Instant, sleep};
 
 use super::*;
+use crate::control::{Directions, Purpose};
 use crate::mds::harness::*;
 use crate::xdr::Decoder;
 use crate::xdr::nfs4::*;
@@ -36,8 +37,9 @@ async fn at_the_limit_files_are_overwritten_and_removed_but_do_not_grow() {
     assert_eq!(client.layout(&empty, 0).await, Err(Status::DQuot));
     client.put("/elsewhere", b"x").await.unwrap();
     client.remove(&folder, "rest").await.unwrap();
-    client.layout(&file, 4).await.unwrap();
-    assert_eq!(cluster.du("/q").await, (4, 2));
+    client.write(&file, 4, b"+").await.unwrap();
+    assert_eq!(client.stat(&file.handle).await.unwrap().size, 5);
+    assert_eq!(cluster.du("/q").await, (5, 2));
 }
 
 #[tokio::test(start_paused = true)]
@@ -90,43 +92,41 @@ async fn the_tightest_of_nested_quotas_decides_and_df_shows_the_nearest() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_writer_gets_no_layouts_far_ahead_of_the_room() {
-    let (cluster, client, folder) = start(Some(10), None).await;
+async fn a_writer_gets_no_layout_that_could_take_more_than_the_room() {
+    let (_cluster, client, folder) = start(Some(SEGMENT_BYTES * 3 / 2), None).await;
     let file = client.open(&folder, creating("f", BOTH)).await.unwrap();
-    let first = client.layout(&file, 0).await.unwrap();
-    let fill = async {
-        sleep(SECOND / 5).await;
-        first.write(0, &[1; 10]).await.unwrap();
-    };
-    let ((), second) = tokio::join!(fill, client.layout(&file, SEGMENT_BYTES));
-    assert!(matches!(second, Err(Status::BadLayout | Status::RecallConflict)), "{second:?}");
-    assert_eq!(cluster.du("/q").await.0, 10);
+    client.layout(&file, 0).await.unwrap();
+    assert_eq!(client.layout(&file, SEGMENT_BYTES).await, Err(Status::BadLayout));
+    client.write(&file, SEGMENT_BYTES, b"through the server").await.unwrap();
 }
 
 #[tokio::test(start_paused = true)]
-async fn files_that_grow_unseen_are_stopped_within_a_second() {
+async fn files_that_grow_unseen_are_stopped_within_a_second_and_their_writes_fail_aloud() {
     let (cluster, client, folder) = start(None, Some(100)).await;
     let mut layouts = Vec::new();
     for number in 0..20 {
-        // The first were open before there was a limit, and one has no name.
-        if number == 10 {
-            client.remove(&folder, "0").await.unwrap();
-            cluster.set_quota("/q", Some(1000), None).await;
-        }
         let file = client.open(&folder, creating(&number.to_string(), BOTH)).await.unwrap();
         layouts.push(client.layout(&file, 0).await.unwrap());
     }
-    let (began, mut offset) = (Instant::now(), 0);
-    while !layouts.is_empty() {
-        for layout in std::mem::take(&mut layouts) {
-            layouts.extend(layout.write(offset, b"x").await.is_ok().then_some(layout));
+    // All were open before there was a limit, and one has no name.
+    client.remove(&folder, "0").await.unwrap();
+    cluster.set_quota("/q", Some(1000), None).await;
+    let (began, mut offset, mut going) = (Instant::now(), 0, layouts.clone());
+    while !going.is_empty() {
+        for layout in std::mem::take(&mut going) {
+            going.extend(layout.write(offset, b"x").await.is_ok().then_some(layout));
         }
         offset += 1;
         sleep(SECOND / 10).await;
         assert!(began.elapsed() < 6 * SECOND);
     }
     assert!((1000..1200).contains(&cluster.du("/q").await.0));
-    assert_eq!(client.memory().callbacks.len(), 20);
+    for layout in layouts {
+        assert_eq!(cluster.redirect(&layout, Purpose::Write { offset, count: 1 }).await, Directions::Failed);
+        let overwrite = cluster.redirect(&layout, Purpose::Write { offset: 0, count: 1 }).await;
+        assert!(matches!(&overwrite, Directions::Follow(route) if !route.is_reusable), "{overwrite:?}");
+    }
+    assert_eq!(client.memory().callbacks, []);
 }
 
 #[tokio::test(start_paused = true)]

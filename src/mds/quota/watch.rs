@@ -15,7 +15,7 @@ use crate::mds::error::FsError;
 use crate::mds::mover::OBJECTS_PER_TURN;
 use crate::mds::namespace::Inode;
 
-/// For a file that waits for a layout, or whose layouts are being recalled.
+/// For a file that waits for a layout.
 const URGENT_INTERVAL: Duration = Duration::from_millis(20);
 
 /// The open files under a quota, and at most how much they can add.
@@ -68,28 +68,22 @@ impl Core {
         for &file in files {
             let Some((inode, quotas)) = self.look_at(file)? else { continue };
             let allocated_bytes = inode.file()?.allocated_bytes;
-            let before = std::mem::replace(&mut self.watch(&inode)?.allocated_bytes, allocated_bytes);
-            for quota in quotas.into_iter().filter(|_| allocated_bytes > before) {
+            let now = self.now;
+            let has_grown = self.watch(&inode)?.note_measured(allocated_bytes, now);
+            for quota in quotas.into_iter().filter(|_| has_grown) {
                 let full = match is_full.get(&quota.folder) {
                     Some(&full) => full,
                     None => self.tables.byte_room(&[quota], 1)? == 0,
                 };
                 is_full.insert(quota.folder, full);
-                self.quota.to_stop.extend(full.then_some(file));
+                if full {
+                    // Its writers are redirected, and so have each write checked.
+                    self.seal(file)?;
+                    self.tables.keep();
+                }
             }
         }
         self.note_progress();
-        Ok(())
-    }
-
-    fn stop_writers(&mut self, files: &[FileId]) -> Result<(), FsError> {
-        for &file in files {
-            match self.recall_and_seal(file) {
-                Err(FsError::Wait) => _ = self.quota.to_stop.insert(file),
-                outcome => outcome?,
-            }
-            self.tables.keep();
-        }
         Ok(())
     }
 }
@@ -154,10 +148,6 @@ impl MetadataServer {
             )
             .await;
             self.watch_step(|core| core.judge_writers(files)).await?;
-        }
-        let files = Vec::from_iter(std::mem::take(&mut self.lock().quota.to_stop));
-        for files in files.chunks(OBJECTS_PER_TURN) {
-            self.watch_step(|core| core.stop_writers(files)).await?;
         }
         Ok(())
     }

@@ -1,12 +1,11 @@
 //! Holding writers to a limit on bytes, though they write straight to the data servers.
 //!
 //! A layout lets its client fill a segment unseen. To set that much aside would refuse small files long before a quota
-//! is full. So a layout is given while there is any room, and three rules bound what can go beyond:
+//! is full. So each file gets layouts while its own could not fill the room, and otherwise writes through this server,
+//! which lets only overwrites pass at the limit. Two rules bound what many files together can take beyond it:
 //!
-//! - A file whose latest layouts could fill the room gets the next only once those have been measured.
 //! - While open segments could fill the room, the [`watch`](super::watch) measures their files twice a second.
-//! - At the limit, a file that still grows loses its layouts. Its writes then go through this server, which
-//!   lets only overwrites pass.
+//! - At the limit, a file that still grows is sealed. Each of its writes is then redirected, and checked.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -30,11 +29,24 @@ pub enum Admission {
 }
 
 pub struct Writer {
-    /// Segments that may be filling. They are forgotten a round after the last, as a sparse file never fills them.
+    /// Segments that may be filling. They are forgotten once the file has rested for a round, as a sparse file never
+    /// fills them.
     recent: BTreeSet<SegmentIndex>,
-    granted_at: Instant,
+    /// When it last got a new segment, or was seen to grow.
+    active_at: Instant,
     /// At the last look.
-    pub allocated_bytes: u64,
+    allocated_bytes: u64,
+}
+
+impl Writer {
+    /// Says whether the file has grown.
+    pub(super) fn note_measured(&mut self, allocated_bytes: u64, now: Instant) -> bool {
+        let has_grown = allocated_bytes > std::mem::replace(&mut self.allocated_bytes, allocated_bytes);
+        if has_grown {
+            self.active_at = now;
+        }
+        has_grown
+    }
 }
 
 impl Tables {
@@ -63,7 +75,7 @@ impl Tables {
 impl Core {
     pub(super) fn watch(&mut self, inode: &Inode) -> Result<&mut Writer, FsError> {
         let allocated_bytes = inode.file()?.allocated_bytes;
-        let writer = Writer { recent: BTreeSet::new(), granted_at: self.now, allocated_bytes };
+        let writer = Writer { recent: BTreeSet::new(), active_at: self.now, allocated_bytes };
         Ok(self.quota.writers.entry(inode.id).or_insert(writer))
     }
 
@@ -73,8 +85,23 @@ impl Core {
             // Linux 6.12 drops this error when it resends an O_DIRECT write after a recall, and `write` returns 0.
             // That of a WRITE does arrive.
             Err(FsError::OverQuota) if inode.file()?.allocated_bytes > 0 => Ok(Admission::ThroughServer),
+            // A data server could only answer EIO at the limit, where this server answers EDQUOT.
+            Ok(Admission::Direct) if self.could_overshoot(inode)? => Ok(Admission::ThroughServer),
             outcome => outcome,
         }
+    }
+
+    /// Whether the file's latest segments could take more than its quotas leave.
+    fn could_overshoot(&mut self, inode: &Inode) -> Result<bool, FsError> {
+        let Some(recent) = self.quota.writers.get(&inode.id).map(|writer| writer.recent.clone()) else {
+            return Ok(false);
+        };
+        let mut unfilled = 0;
+        for index in recent {
+            unfilled += self.tables.growth(inode, inode.file()?.stripe.range(index))?;
+        }
+        let quotas = self.tables.byte_quotas_over(inode)?;
+        Ok(self.tables.byte_room(&quotas, unfilled)? < unfilled)
     }
 
     /// Also notes that the file is being written.
@@ -87,7 +114,7 @@ impl Core {
         let index = stripe.segment_at(range.start);
         let writer = self.watch(inode)?;
         let mut recent = std::mem::take(&mut writer.recent);
-        if now >= writer.granted_at + ROUND_INTERVAL {
+        if now >= writer.active_at + ROUND_INTERVAL {
             recent.clear();
         }
         let mut unfilled = 0;
@@ -102,7 +129,7 @@ impl Core {
         if room > unfilled || room > 0 && !is_new {
             let writer = self.watch(inode)?;
             if writer.recent.insert(index) {
-                writer.granted_at = now;
+                writer.active_at = now;
             }
             Ok(Admission::Direct)
         } else if self.tables.growth(inode, stripe.range(index))? == 0 && range.end <= stripe.range(index).end

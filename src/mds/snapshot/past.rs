@@ -96,7 +96,7 @@ impl Tables {
     }
 
     /// By any of its names: at the moment that is kept or, if there is none, now.
-    pub(super) fn lies_within(&mut self, inode: &Inode, top: FileId) -> Result<bool, FsError> {
+    pub fn lies_within(&mut self, inode: &Inode, top: FileId) -> Result<bool, FsError> {
         let Some(home) = &inode.home else { return Ok(inode.id == top) };
         if top == ROOT || inode.id == top || self.folder_lies_within(home.folder, top)? {
             return Ok(true);

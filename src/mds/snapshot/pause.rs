@@ -1,8 +1,8 @@
 //! Bringing a tree to a moment at which all its data is sealed.
 //!
-//! First, while everybody works on, write delegations are recalled and closed files are sealed. Then the tree is
-//! *paused*: whoever needs a write layout there, or moves something in, waits, and the remaining files are sealed. A
-//! program cannot get past a write that waits, so the tree then is what a power cut could have left.
+//! First, while everybody works on, files in doubt are waited for, write delegations are recalled and closed files are
+//! sealed. Then the tree is *paused*: whoever needs a write layout or a redirect there, or moves something in, waits,
+//! and the remaining files are sealed. A program cannot get past a write that waits, so the tree then is what a power cut could have left.
 
 use std::time::Duration;
 
@@ -19,8 +19,10 @@ use crate::mds::state::Use;
 use crate::mds::tables::Tables;
 use crate::mds::tasks::Meter;
 
-/// Without a file getting sealed. It is enough for a silent client and a silent data server together.
+/// Without a file getting sealed. It is enough for a silent data server and a hung drive together.
 const STALL_TIME_MAX: Duration = Duration::from_secs(15);
+/// Longer than a file stays in doubt, unless its writer cannot write.
+const DOUBT_PATIENCE: Duration = Duration::from_secs(150);
 
 impl Tables {
     /// For a file that is about to be written, or a folder that is about to get an existing file.
@@ -55,7 +57,7 @@ impl Core {
             let is_due = self.tables.paused.is_some() || !self.state.may_be_written(file);
             let is_unsealed = |inode: Inode| inode.file().is_ok_and(|body| body.unsealed_segments > 0);
             if is_due && self.member(file, top)?.is_some_and(is_unsealed) {
-                self.recall_and_seal(file).or_else(FsError::unless_wait)?;
+                self.seal(file)?;
                 self.tables.keep();
                 files.push(file);
             }
@@ -107,8 +109,8 @@ impl MetadataServer {
 
     /// Leaves the tree paused, also if it fails.
     pub(super) async fn pause(&self, top: FileId, meter: &Meter) -> anyhow::Result<()> {
-        meter.set("waiting for clients to return after a restart", 0, 0);
-        self.eventually(|core| if core.state.in_grace() { Err(FsError::Wait) } else { Ok(()) }).await?;
+        meter.set("waiting for clients to write again after a fault", 0, 0);
+        self.await_certainty(top, DOUBT_PATIENCE).await?;
         meter.set("recalling write delegations", 0, 0);
         let delegated = self.lock().state.write_delegated_files();
         for files in delegated.chunks(OBJECTS_PER_TURN) {

@@ -5,6 +5,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::copier::Copier;
 use super::*;
 use crate::config::{Export, Squash};
+use crate::control::{Directions, Purpose};
 use crate::layout::Rule;
 use crate::mds::harness::*;
 use crate::xdr::List;
@@ -159,7 +160,7 @@ async fn a_clone_is_written_without_touching_its_snapshot_and_must_fit_its_quota
 }
 
 #[tokio::test(start_paused = true)]
-async fn writers_inside_are_recalled_before_they_are_fenced_and_others_notice_nothing() {
+async fn writers_inside_are_redirected_and_others_notice_nothing() {
     let (cluster, inside) = start().await;
     let (outside, set) = (Client::mount("outside").await, inside.handle_at("/set").await.unwrap());
     let (file, other) =
@@ -173,8 +174,10 @@ async fn writers_inside_are_recalled_before_they_are_fenced_and_others_notice_no
 
     cluster.snapshot(taking("/set", "v2")).await.unwrap();
     assert_eq!(inside.get("/set/.snapshot/v2/open").await.unwrap(), b"synced");
-    assert_eq!((inside.memory().callbacks.len(), cluster.count("delegations")), (2, 0));
+    assert_eq!((inside.memory().callbacks.len(), cluster.count("delegations")), (1, 0));
     assert!(layout.write(0, b"fenced").await.is_err());
+    let directions = cluster.redirect(&layout, Purpose::Write { offset: 0, count: 6 }).await;
+    assert!(matches!(directions, Directions::Follow(_)), "{directions:?}");
     other_layout.write(0, b"on").await.unwrap();
     assert!(outside.memory().callbacks.is_empty());
 }

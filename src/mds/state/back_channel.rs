@@ -6,10 +6,11 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
+use super::CallId;
 use crate::rpc::{Connection, Credential, Target};
 use crate::xdr::nfs4::{
     CALLBACK_VERSION, CallbackSecurity, CbCompoundArgs, CbOpcode, CbSequenceArgs, CbSequenceOk,
-    ChannelAttributes, CompoundReply, Procedure, SessionId, Status,
+    ChannelAttributes, CompoundReply, Procedure, ReferringCall, ReferringCalls, SessionId, Status,
 };
 use crate::xdr::{Decoder, Encoder, List, Opaque, Xdr};
 
@@ -85,21 +86,32 @@ impl BackChannel {
         route.was_bound && route.connections.iter().all(Connection::is_closed)
     }
 
-    /// The operation's status and its results; `None` if the client did not get that far.
-    pub async fn call(&self, opcode: CbOpcode, arguments: &Bytes) -> Option<(Status, Decoder)> {
+    /// The operation's status and its results; `None` if the client did not get that far. The client first waits
+    /// for its reply to the `referring` call, which this one may have overtaken.
+    pub async fn call(
+        &self,
+        opcode: CbOpcode,
+        arguments: &Bytes,
+        referring: Option<CallId>,
+    ) -> Option<(Status, Decoder)> {
         // Without a limit here, calls to a client that never answers would pile up.
         let mut slot = timeout(CALL_TIMEOUT, self.slot.lock()).await.ok()?;
         if slot.in_doubt {
             // The client may have seen the id, and would answer from its cache. This uses it up either way.
-            self.exchange(&mut slot, None).await?;
+            self.exchange(&mut slot, None, None).await?;
         }
-        let mut reply = self.exchange(&mut slot, Some((opcode, arguments))).await?;
+        let mut reply = self.exchange(&mut slot, Some((opcode, arguments)), referring).await?;
         reply.get::<CbSequenceOk>().ok()?;
         Some((next_status(&mut reply)?, reply))
     }
 
     /// Sends CB_SEQUENCE and `operation`, and gives what follows the status of the first.
-    async fn exchange(&self, slot: &mut Slot, operation: Option<(CbOpcode, &Bytes)>) -> Option<Decoder> {
+    async fn exchange(
+        &self,
+        slot: &mut Slot,
+        operation: Option<(CbOpcode, &Bytes)>,
+        referring: Option<CallId>,
+    ) -> Option<Decoder> {
         let (connection, target) = self.way()?;
         let sequence = slot.last_sequence.wrapping_add(1);
         let mut call = Encoder::of(&CbCompoundArgs {
@@ -114,7 +126,7 @@ impl BackChannel {
             slot: 0,
             highest_slot: 0,
             cache_this: false,
-            referring: List::default(),
+            referring: referring.into_iter().map(referring_calls).collect(),
         });
         if let Some((opcode, arguments)) = operation {
             call.put(&opcode).raw(arguments);
@@ -129,6 +141,10 @@ impl BackChannel {
             reply
         })
     }
+}
+
+fn referring_calls(CallId { session, slot, sequence }: CallId) -> ReferringCalls {
+    ReferringCalls { session, calls: List(vec![ReferringCall { sequence, slot }]) }
 }
 
 fn next_status(reply: &mut Decoder) -> Option<Status> {

@@ -7,9 +7,9 @@ use bytes::Bytes;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::sleep;
 
-use super::State;
 use super::back_channel::BackChannel;
 use super::holdings::{Holding, Serial};
+use super::{CallId, State};
 use crate::mds::MetadataServer;
 use crate::xdr::nfs4::{CbNotifyLockArgs, CbOpcode, ClientId, Status};
 use crate::xdr::{Decoder, Xdr};
@@ -37,17 +37,21 @@ impl State {
     }
 
     /// `None` once there is nothing left to recall.
-    fn recall_call(&self, serial: Serial) -> Option<(ClientId, CbOpcode, Bytes)> {
+    fn recall_call(&self, serial: Serial) -> Option<(ClientId, CbOpcode, Bytes, CallId)> {
         let entry = self.entries.get(&serial)?;
         match &entry.holding {
             Holding::Delegation(delegation) => Some((
                 entry.client,
                 CbOpcode::Recall,
                 delegation.recall_arguments(self.stateid(serial)).to_bytes(),
+                delegation.granted_by,
             )),
-            Holding::Layout(layout) => {
-                Some((entry.client, CbOpcode::LayoutRecall, layout.recall_arguments()?.to_bytes()))
-            }
+            Holding::Layout(layout) => Some((
+                entry.client,
+                CbOpcode::LayoutRecall,
+                layout.recall_arguments()?.to_bytes(),
+                layout.granted_by,
+            )),
             _ => None,
         }
     }
@@ -59,9 +63,10 @@ impl MetadataServer {
         client: ClientId,
         opcode: CbOpcode,
         arguments: &Bytes,
+        referring: Option<CallId>,
     ) -> Option<(Status, Decoder)> {
         let channel = self.lock().state.back_channel(client)?;
-        let answer = channel.call(opcode, arguments).await;
+        let answer = channel.call(opcode, arguments, referring).await;
         self.metrics.count_callback(opcode, answer.as_ref().map(|(status, _)| *status));
         answer
     }
@@ -80,9 +85,9 @@ impl MetadataServer {
 
     async fn deliver(self: Arc<Self>, callback: Callback) {
         match callback {
-            Callback::NotifyLock(notice) => {
-                drop(self.call_back(notice.owner.client, CbOpcode::NotifyLock, &notice.to_bytes()).await)
-            }
+            Callback::NotifyLock(notice) => drop(
+                self.call_back(notice.owner.client, CbOpcode::NotifyLock, &notice.to_bytes(), None).await,
+            ),
             Callback::Recall(serial) => self.recall(serial).await,
         }
     }
@@ -90,18 +95,16 @@ impl MetadataServer {
     async fn recall(&self, serial: Serial) {
         let mut pause = RETRY_PAUSE_MIN;
         loop {
-            let Some((client, opcode, arguments)) = self.lock().state.recall_call(serial) else { return };
-            match self.call_back(client, opcode, &arguments).await {
-                Some((Status::Ok, _)) => {
-                    let mut core = self.lock();
-                    core.state.note_recall_accepted(serial);
-                    return core.note_progress();
-                }
+            let Some((client, opcode, arguments, granted_by)) = self.lock().state.recall_call(serial) else {
+                return;
+            };
+            match self.call_back(client, opcode, &arguments, Some(granted_by)).await {
+                Some((Status::Ok, _)) => return,
                 Some((Status::NoMatchingLayout, _)) => {
                     let _ = self.transact(|core| core.release(serial));
                     return;
                 }
-                // Also BADHANDLE and BAD_STATEID: the recall may have overtaken the grant.
+                // Also BADHANDLE and BAD_STATEID: a client need not wait for the referring call.
                 _ => sleep(pause).await,
             }
             pause = RETRY_PAUSE_MAX.min(pause * 2);

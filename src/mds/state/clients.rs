@@ -1,5 +1,6 @@
 //! Client ids (RFC 8881 section 18.35). An owner, which is one machine, has a new client id each time it boots.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use bytes::Bytes;
@@ -11,7 +12,7 @@ use super::holdings::{Kind, Serial, Tally};
 use super::{CLIENTS_MAX, State};
 use crate::chance::HashSet;
 use crate::layout::FileId;
-use crate::mds::cluster::Fence;
+use crate::mds::cluster::{Fence, NodeId};
 use crate::mds::core::Core;
 use crate::xdr::nfs4::{ClientId, CreateSessionOk, SessionId, Status, Verifier};
 
@@ -51,6 +52,8 @@ pub struct Client {
     pub revoked: usize,
     pub told_of_loss_at: Option<Instant>,
     pub recently_opened: LruCache<FileId, ()>,
+    /// The nodes that it could not reach, and until when it is given no write layouts on them.
+    pub unreachable: BTreeMap<NodeId, Instant>,
     /// It has lost its sessions, and loses its state once these are in force.
     pub expulsion: Option<Vec<Fence>>,
 }
@@ -106,6 +109,7 @@ impl State {
             revoked: 0,
             told_of_loss_at: None,
             recently_opened: LruCache::new(RECENT_OPENS_MAX),
+            unreachable: BTreeMap::new(),
             expulsion: None,
         };
         self.clients.insert(id, client);

@@ -48,6 +48,7 @@ impl MetadataServer {
             clients.iter().filter(|(_, client)| client.recorded_at.is_some()).map(|(&id, _)| id).collect()
         };
         let arguments = TARGET_HIGHEST_SLOT.to_bytes();
-        join_all(awaited.into_iter().map(|id| self.call_back(id, CbOpcode::RecallSlot, &arguments))).await;
+        join_all(awaited.into_iter().map(|id| self.call_back(id, CbOpcode::RecallSlot, &arguments, None)))
+            .await;
     }
 }

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use tracing::warn;
 
 use super::holdings::{Holding, Kind, Serial};
-use super::{Callback, Share, State};
+use super::{CallId, Callback, Share, State};
 use crate::layout::{FileId, Timestamp};
 use crate::mds::MetadataServer;
 use crate::mds::cluster::Fence;
@@ -58,6 +58,7 @@ enum Tenure {
 
 pub struct Delegation {
     pub kind: DelegationKind,
+    pub granted_by: CallId,
     handle: FileHandle,
     tenure: Tenure,
     last_view: HolderView,
@@ -188,7 +189,7 @@ impl State {
     pub fn add_delegation(
         &mut self,
         (client, file): (ClientId, FileId),
-        handle: FileHandle,
+        (handle, granted_by): (FileHandle, CallId),
         kind: DelegationKind,
         (change, size): (u64, u64),
     ) -> StateId {
@@ -196,7 +197,7 @@ impl State {
         let serial = self.insert(
             client,
             file,
-            Holding::Delegation(Delegation { kind, handle, tenure: Tenure::Held, last_view }),
+            Holding::Delegation(Delegation { kind, granted_by, handle, tenure: Tenure::Held, last_view }),
         );
         self.files.entry(file).or_default().delegations.insert(client, serial);
         self.advance(serial)
@@ -274,9 +275,11 @@ impl Core {
                 Tenure::Recalled(self.now)
             }
             Tenure::Recalled(at) if self.now < *at + self.state.lease => return Err(FsError::Wait),
-            Tenure::Recalled(_) => {
-                Tenure::Revoking(if delegation.kind.write { self.seal(file)? } else { Vec::new() })
+            Tenure::Recalled(_) if delegation.kind.write => {
+                self.state.layout_of(holder, file).map(|layout| self.state.take_writer(layout));
+                Tenure::Revoking(self.seal(file)?)
             }
+            Tenure::Recalled(_) => Tenure::Revoking(Vec::new()),
             Tenure::Revoking(fences) => {
                 self.await_fences(&fences.clone())?;
                 return self.revoke(serial).and(Err(FsError::Wait));
@@ -294,6 +297,7 @@ impl Core {
             (entry.client, entry.file, std::mem::replace(&mut entry.holding, Holding::Revoked));
         self.state.files.entry(file).or_default().delegations.remove(&holder);
         self.state.drop_if_unused(file);
+        self.state.review_doubt(holder, file);
         if let Some(client) = self.state.clients.get_mut(&holder) {
             warn!(client = %client.address, inode = file.0, "revoked a delegation that was not returned in time");
             (client.revoked, client.told_of_loss_at) = (client.revoked + 1, None);
@@ -329,7 +333,7 @@ impl MetadataServer {
                 let attributes = Bitmap::of(if delegation.kind.times { &all } else { &all[..2] });
                 (holder, CbGetAttrArgs { handle: delegation.handle.clone(), attributes }.to_bytes())
             })?;
-        let call = self.call_back(holder, CbOpcode::GetAttr, &arguments);
+        let call = self.call_back(holder, CbOpcode::GetAttr, &arguments, None);
         let (Status::Ok, mut results) = tokio::time::timeout(GETATTR_TIMEOUT, call).await.ok()?? else {
             return None;
         };

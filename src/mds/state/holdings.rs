@@ -9,7 +9,7 @@ use super::layouts::Layout;
 use super::locks::{Lock, Waiter};
 use super::opens::{Open, Shares};
 use super::{ENTRIES_MAX, ENTRIES_PER_CLIENT_MAX, State};
-use crate::layout::FileId;
+use crate::layout::{FileId, WriterId};
 use crate::mds::core::Core;
 use crate::mds::error::FsError;
 use crate::xdr::nfs4::{ClientId, StateId, Status};
@@ -55,6 +55,8 @@ pub struct FileState {
     pub waiters: Vec<Waiter>,
     pub delegations: BTreeMap<ClientId, Serial>,
     pub layouts: BTreeMap<ClientId, Serial>,
+    /// Those of the layouts that have a writer.
+    pub writers: BTreeMap<WriterId, Serial>,
 }
 
 impl FileState {
@@ -206,6 +208,7 @@ impl State {
 
     /// Takes an entry out of every index. An open's locks go with it.
     pub(super) fn remove(&mut self, serial: Serial) -> Option<Entry> {
+        self.take_writer(serial);
         let entry = self.entries.remove(&serial)?;
         self.recount(entry.client, entry.holding.kind(), 1, 0);
         if let Some(client) = self.clients.get_mut(&entry.client) {
@@ -231,6 +234,9 @@ impl State {
             Holding::Revoked => {}
         }
         self.drop_if_unused(entry.file);
+        if entry.holding.writes() {
+            self.review_doubt(entry.client, entry.file);
+        }
         Some(entry)
     }
 
@@ -283,6 +289,7 @@ impl Core {
 
     /// Ends an entry, and does what follows from that for its file.
     pub(super) fn release(&mut self, serial: Serial) -> Result<(), FsError> {
+        self.end_writer(serial)?;
         let Some(entry) = self.state.remove(serial) else { return Ok(()) };
         self.after_release(entry.file, &entry.holding)
     }

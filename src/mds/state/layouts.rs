@@ -1,9 +1,7 @@
 //! Who holds layouts (RFC 8881 section 12.5).
 //!
-//! Safety never rests on this table, but on the data servers' fences, so it keeps no ranges and may forget.
-//! It exists to recall layouts: to free a client from a silent data server, and to keep writers from running
-//! into a fence. Linux (6.1 and 6.12) marks the pages of a refused WRITE dirty again, and of its flushes only
-//! fsync then tries once more. `close` would report success with the data unwritten.
+//! The table keeps no ranges. A layout is recalled only when its client must turn to another server or has lost its
+//! right, since Linux then cancels the file's WRITEs and lets `close` succeed without them: see [`super::writers`].
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -11,36 +9,53 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::holdings::{Entry, Holding, Kind, Serial};
-use super::{Callback, State};
+use super::writers::Writer;
+use super::{CallId, Callback, State};
 use crate::layout::FileId;
 use crate::mds::cluster::NodeId;
+use crate::mds::core::Core;
+use crate::mds::error::FsError;
 use crate::xdr::nfs4::{
     CbLayoutRecallArgs, ClientId, FileHandle, IoMode, LENGTH_ALL, LayoutRecall, LayoutType, StateId, Status,
 };
 
-/// How long an operation waits for a client that does not answer its recall.
-const RECALL_ANSWER_TIME: Duration = Duration::from_secs(5);
+/// Before Linux 6.1 a recall cancels nothing, so the layout comes back once its calls have timed out after 60 s.
+const WRITER_RETURN_TIME: Duration = Duration::from_secs(75);
 
 #[derive(Clone, Copy)]
 struct Recall {
     stateid: StateId,
     at: Instant,
-    /// The client starts no more I/O with the layout, though it may have yet to return it.
-    is_accepted: bool,
 }
 
 pub struct Layout {
     handle: FileHandle,
     reads: bool,
     pub writes: bool,
+    /// `None` also if it writes, but its handles are no longer honoured.
+    pub writer: Option<Writer>,
     /// Who last asked for it.
     pub user: Option<u32>,
-    nodes: Vec<NodeId>,
+    /// Those that the client calls.
+    pub nodes: Vec<NodeId>,
+    pub granted_by: CallId,
     granted_at: Instant,
     recall: Option<Recall>,
 }
 
+/// A LAYOUTGET that is about to succeed.
+pub struct Granting<'a> {
+    pub handle: &'a FileHandle,
+    pub writes: bool,
+    pub user: Option<u32>,
+    pub call: CallId,
+}
+
 impl Layout {
+    pub fn is_recalled(&self) -> bool {
+        self.recall.is_some()
+    }
+
     pub fn recall_arguments(&self) -> Option<CbLayoutRecallArgs> {
         let what = LayoutRecall::File {
             handle: self.handle.clone(),
@@ -100,9 +115,7 @@ impl State {
     pub fn add_layout(
         &mut self,
         (client, file): (ClientId, FileId),
-        handle: &FileHandle,
-        writes: bool,
-        user: Option<u32>,
+        &Granting { handle, writes, user, call }: &Granting,
         nodes: impl Iterator<Item = NodeId>,
         now: Instant,
     ) -> StateId {
@@ -111,8 +124,10 @@ impl State {
                 handle: handle.clone(),
                 reads: false,
                 writes: false,
+                writer: None,
                 user,
                 nodes: Vec::new(),
+                granted_by: call,
                 granted_at: now,
                 recall: None,
             };
@@ -121,8 +136,9 @@ impl State {
             serial
         });
         if let Some(Holding::Layout(layout)) = self.holding_mut(serial) {
-            (layout.reads, layout.writes, layout.user, layout.granted_at) =
-                (layout.reads || !writes, layout.writes || writes, user, now);
+            layout.reads |= !writes;
+            layout.writes |= writes;
+            (layout.user, layout.granted_by, layout.granted_at) = (user, call, now);
             for node in nodes {
                 if !layout.nodes.contains(&node) {
                     layout.nodes.push(node);
@@ -130,27 +146,6 @@ impl State {
             }
         }
         self.advance(serial)
-    }
-
-    /// The stateid of what remains. Only the return of a `whole` file is known to leave nothing.
-    pub fn return_layout(
-        &mut self,
-        (client, file): (ClientId, FileId),
-        stateid: StateId,
-        mode: IoMode,
-        whole: bool,
-    ) -> Result<Option<StateId>, Status> {
-        let (serial, _) = self.find(client, file, stateid)?;
-        let Some(Holding::Layout(layout)) = self.holding_mut(serial) else { return Err(Status::BadStateId) };
-        if whole {
-            layout.reads &= mode == IoMode::ReadWrite;
-            layout.writes &= mode == IoMode::Read;
-        }
-        if layout.reads || layout.writes {
-            return Ok(Some(self.advance(serial)));
-        }
-        self.remove(serial);
-        Ok(None)
     }
 
     fn layouts_where(&self, wanted: impl Fn(ClientId, FileId, &Layout) -> bool) -> Vec<Serial> {
@@ -161,33 +156,56 @@ impl State {
         chosen.map(|(&serial, _)| serial).collect()
     }
 
-    pub fn return_all_layouts(&mut self, client: ClientId, mode: IoMode) {
-        for serial in Vec::from_iter(self.entries_of(client)) {
-            if let Some(file) = self.entries.get(&serial).map(|entry| entry.file) {
-                // It refuses the entries that are not layouts.
-                let _ = self.return_layout((client, file), self.stateid(serial), mode, true);
-            }
-        }
-    }
-
+    /// Does nothing to one that has been recalled already.
     fn recall_layout(&mut self, serial: Serial, now: Instant) {
+        let Some(Entry { client, file, holding: Holding::Layout(Layout { recall: None, .. }), .. }) =
+            self.entries.get(&serial)
+        else {
+            return;
+        };
+        self.note_interrupted(*client, *file, now);
         let stateid = self.advance(serial);
         if let Some(Holding::Layout(layout)) = self.holding_mut(serial) {
-            layout.recall = Some(Recall { stateid, at: now, is_accepted: false });
+            layout.recall = Some(Recall { stateid, at: now });
         }
         self.queue(Callback::Recall(serial));
     }
 
-    pub fn recall_layouts_on(&mut self, node: NodeId, now: Instant) {
-        for serial in
-            self.layouts_where(|_, _, layout| layout.recall.is_none() && layout.nodes.contains(&node))
-        {
+    pub(super) fn recall_layouts_where(
+        &mut self,
+        wanted: impl Fn(ClientId, FileId, &Layout) -> bool,
+        now: Instant,
+    ) {
+        for serial in self.layouts_where(wanted) {
             self.recall_layout(serial, now);
         }
     }
 
-    /// `is_void` gets a layout's client, its file handle and whether it writes. Returns the files of those that do.
-    pub fn recall_layouts_if(
+    pub fn recall_layout_of(&mut self, client: ClientId, file: FileId, now: Instant) {
+        if let Some(serial) = self.layout_of(client, file) {
+            self.recall_layout(serial, now);
+        }
+    }
+
+    /// Frees the clients that may be waiting for a node that is lost.
+    pub fn recall_layouts_on(&mut self, node: NodeId, now: Instant) {
+        self.recall_layouts_where(|_, _, layout| layout.nodes.contains(&node), now);
+    }
+
+    /// Recalls all that do not write, and gives the client and file of each of the others.
+    pub fn recall_read_layouts(&mut self, now: Instant) -> Vec<(ClientId, FileId)> {
+        self.recall_layouts_where(|_, _, layout| !layout.writes, now);
+        let writing = self.layouts_where(|_, _, layout| layout.writes);
+        writing
+            .iter()
+            .filter_map(|serial| self.entries.get(serial))
+            .map(|entry| (entry.client, entry.file))
+            .collect()
+    }
+
+    /// Recalls the layouts that `is_void` picks by their client, their file handle and whether they write. Those that
+    /// do are redirected no more, and their files are returned for the caller to seal.
+    pub fn revoke_layouts_if(
         &mut self,
         is_void: impl Fn(IpAddr, &[u8], bool) -> bool,
         now: Instant,
@@ -199,59 +217,73 @@ impl State {
         });
         let mut written = Vec::new();
         for serial in void {
-            let Some(Entry { file, holding: Holding::Layout(layout), .. }) = self.entries.get(&serial) else {
-                continue;
-            };
-            written.extend(layout.writes.then_some(*file));
-            if layout.recall.is_none() {
-                self.recall_layout(serial, now);
+            if self.take_writer(serial).is_some() {
+                written.extend(self.entries.get(&serial).map(|entry| entry.file));
             }
+            self.recall_layout(serial, now);
         }
         written
     }
 
-    fn layouts_on(&self, file: FileId) -> impl Iterator<Item = (Serial, &Layout)> {
-        let serials = self.files.get(&file).into_iter().flat_map(|state| state.layouts.values());
-        serials.filter_map(|&serial| match self.holding(serial)? {
-            Holding::Layout(layout) => Some((serial, layout)),
-            _ => None,
-        })
-    }
-
     pub fn has_write_layout(&self, file: FileId) -> bool {
-        self.layouts_on(file).any(|(_, layout)| layout.writes)
+        self.files.get(&file).is_some_and(|state| !state.writers.is_empty())
     }
+}
 
-    /// A part of the file is about to be fenced. Readers may find that out by themselves.
-    pub fn recall_write_layouts(&mut self, file: FileId, now: Instant) {
-        let writers = self.layouts_on(file).filter(|(_, layout)| layout.writes && layout.recall.is_none());
-        for serial in writers.map(|(serial, _)| serial).collect::<Vec<_>>() {
-            self.recall_layout(serial, now);
+impl Core {
+    /// Gives the stateid of what remains. Only the return of a `whole` file is known to leave nothing.
+    pub fn return_layout(
+        &mut self,
+        (client, file): (ClientId, FileId),
+        stateid: StateId,
+        mode: IoMode,
+        whole: bool,
+    ) -> Result<Option<StateId>, Status> {
+        let (serial, _) = self.state.find(client, file, stateid)?;
+        let Some(Holding::Layout(layout)) = self.state.holding_mut(serial) else {
+            return Err(Status::BadStateId);
+        };
+        if whole {
+            layout.reads &= mode == IoMode::ReadWrite;
+            layout.writes &= mode == IoMode::Read;
         }
-    }
-
-    pub(super) fn note_recall_accepted(&mut self, serial: Serial) {
-        if let Some(Holding::Layout(Layout { recall: Some(recall), .. })) = self.holding_mut(serial) {
-            recall.is_accepted = true;
+        let (reads, writes) = (layout.reads, layout.writes);
+        if !writes {
+            self.end_writer(serial)?;
         }
+        if reads || writes {
+            return Ok(Some(self.state.advance(serial)));
+        }
+        self.state.remove(serial);
+        Ok(None)
     }
 
-    pub fn has_unanswered_recall(&self, file: FileId, now: Instant) -> bool {
-        let mut recalls =
-            self.layouts_on(file).filter_map(|(_, layout)| layout.recall.filter(|_| layout.writes));
-        recalls.any(|recall| !recall.is_accepted && now < recall.at + RECALL_ANSWER_TIME)
+    pub fn return_all_layouts(&mut self, client: ClientId, mode: IoMode) -> Result<(), Status> {
+        for serial in Vec::from_iter(self.state.entries_of(client)) {
+            if let Some(&Entry { file, holding: Holding::Layout(_), .. }) = self.state.entries.get(&serial) {
+                self.return_layout((client, file), self.state.stateid(serial), mode, true)?;
+            }
+        }
+        Ok(())
     }
 
     /// Linux drops unused layouts without a word, and a client may ignore a recall.
-    pub fn forget_stale_layouts(&mut self, now: Instant) {
-        if now < self.layouts_swept_at + self.lease / 4 {
-            return;
+    pub fn forget_stale_layouts(&mut self) -> Result<(), FsError> {
+        let (state, now) = (&mut self.state, self.now);
+        state.doubts.forget_ended(now);
+        if now < state.layouts_swept_at + state.lease / 4 {
+            return Ok(());
         }
-        self.layouts_swept_at = now;
-        let stale = self.layouts_where(|client, file, layout| match layout.recall {
-            Some(recall) => now > recall.at + self.lease,
-            None => now > layout.granted_at + self.lease && self.client_writes(client, file).is_none(),
+        state.layouts_swept_at = now;
+        let stale = state.layouts_where(|client, file, layout| match layout.recall {
+            Some(recall) if layout.writer.is_some() => now > recall.at + state.lease.max(WRITER_RETURN_TIME),
+            Some(recall) => now > recall.at + state.lease,
+            None => now > layout.granted_at + state.lease && state.client_writes(client, file).is_none(),
         });
-        stale.into_iter().for_each(|serial| drop(self.remove(serial)));
+        for serial in stale {
+            self.end_writer(serial)?;
+            self.state.remove(serial);
+        }
+        Ok(())
     }
 }

@@ -11,6 +11,7 @@ use super::ranges::{Ranges, Span};
 use super::{Callback, State, Use};
 use crate::layout::FileId;
 use crate::mds::core::Core;
+use crate::mds::error::FsError;
 use crate::xdr::Opaque;
 use crate::xdr::nfs4::{
     CbNotifyLockArgs, ClientId, FileHandle, LockDenied, LockType, Locker, StateId, StateOwner, Status,
@@ -190,13 +191,15 @@ impl Core {
         self.obstacle(file, &Owner::new(client, owner), span)
     }
 
-    /// `waits_on` is the handle by which a client that will wait knows the file.
+    /// `waits_on` is the handle by which a client that will wait knows the file. `check_free` runs once nothing
+    /// stands in the way of the lock, and may still hold it up.
     pub fn lock(
         &mut self,
         (client, file): (ClientId, FileId),
         locker: &Locker,
         span: Span,
         waits_on: Option<&FileHandle>,
+        check_free: impl FnOnce(&mut Self) -> Result<(), FsError>,
     ) -> Result<Result<StateId, LockDenied>, Status> {
         let (owner, open) = self.state.locker(client, file, locker)?;
         if span.exclusive && !self.state.holding(open).is_some_and(Holding::writes) {
@@ -209,6 +212,7 @@ impl Core {
             }
             return Ok(Err(denied));
         }
+        check_free(self)?;
         self.record(client)?;
         let state = &mut self.state;
         let known = state.files.get(&file).and_then(|file| file.locks.get(&owner)).copied();

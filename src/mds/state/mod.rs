@@ -9,6 +9,7 @@ mod census;
 mod clients;
 mod closing;
 mod delegations;
+mod doubts;
 mod expiry;
 mod grace;
 mod holdings;
@@ -18,6 +19,7 @@ mod opens;
 mod ranges;
 mod sessions;
 mod slots;
+mod writers;
 
 use std::time::Duration;
 
@@ -31,17 +33,20 @@ pub use self::census::Listing;
 use self::clients::{Client, Incarnations};
 pub use self::clients::{Principal, SERVER_NAME};
 pub use self::delegations::{DelegationKind, Offer, Use};
+use self::doubts::Doubts;
 use self::grace::Grace;
 use self::holdings::{Entry, FileState, Serial, Tally};
+pub use self::layouts::Granting;
 pub use self::opens::Share;
 pub use self::ranges::Span;
 use self::sessions::Session;
-pub use self::sessions::{Request, Sequenced, Turn};
+pub use self::sessions::{CallId, Request, Sequenced, Turn};
+pub use self::writers::WriterRights;
 use super::error::FsError;
 use super::tables::Tables;
 use super::volume::Volume;
 use crate::chance::{HashMap, HashSet};
-use crate::layout::{FileId, Term};
+use crate::layout::{FileId, Term, WriterId};
 use crate::rpc::LogLimit;
 use crate::store::Sequence;
 use crate::xdr::nfs4::{ClientId, SessionId};
@@ -69,6 +74,8 @@ pub struct State {
     entries: HashMap<Serial, Entry>,
     files: HashMap<FileId, FileState>,
     tally: Tally,
+    last_writer: WriterId,
+    doubts: Doubts,
     /// The files that someone waits to lock.
     awaited: HashSet<FileId>,
     /// At least as many as there are; each sweep makes it exact.
@@ -106,6 +113,8 @@ impl State {
             entries: HashMap::default(),
             files: HashMap::default(),
             tally: Tally::default(),
+            last_writer: WriterId(0),
+            doubts: Doubts::default(),
             awaited: Default::default(),
             waiter_count: 0,
             recalled: Default::default(),
@@ -130,7 +139,7 @@ impl State {
 
     /// The size of every table, by name.
     pub fn census(&self) -> impl Iterator<Item = (&'static str, usize)> {
-        [("clients", self.clients.len()), ("sessions", self.sessions.len())]
+        [("clients", self.clients.len()), ("sessions", self.sessions.len()), ("doubts", self.doubt_count())]
             .into_iter()
             .chain(self.tally.named())
     }

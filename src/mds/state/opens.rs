@@ -215,7 +215,9 @@ impl Core {
         if held.writes() {
             self.activities.note_written(file, self.now);
         }
-        Ok(self.state.set_share(file, serial, share))
+        let stateid = self.state.set_share(file, serial, share);
+        self.state.review_doubt(client, file);
+        Ok(stateid)
     }
 
     pub fn close(&mut self, client: ClientId, file: FileId, stateid: StateId) -> Result<(), Status> {

@@ -67,7 +67,20 @@ pub struct Request {
     pub reply_bytes: usize,
 }
 
+/// Names a call, for a recall of what it granted (RFC 8881 section 2.10.6.3).
+#[derive(Clone, Copy)]
+pub struct CallId {
+    pub session: SessionId,
+    pub slot: u32,
+    pub sequence: u32,
+}
+
 impl Turn {
+    pub fn call_id(&self) -> CallId {
+        let SequenceArgs { session, slot, sequence, .. } = self.arguments;
+        CallId { session, slot, sequence }
+    }
+
     pub fn check_fits(&self, reply_bytes: usize) -> Result<(), Status> {
         if reply_bytes > self.limits.response_bytes_max as usize {
             Err(Status::RepTooBig)

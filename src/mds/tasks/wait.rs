@@ -3,6 +3,8 @@
 //! The mover goes on counting a copy for `rebuild_after` once its node is away. This does not, since the node may
 //! never come back.
 
+use std::time::Duration;
+
 use tokio::time::sleep;
 
 use super::{Meter, POLL_INTERVAL};
@@ -94,6 +96,8 @@ impl Core {
 impl MetadataServer {
     pub(super) async fn wait(&self, path: &[u8], meter: &Meter) -> anyhow::Result<TaskReport> {
         let top = self.tree_named(path).await?;
+        meter.set("waiting for clients to write again after a fault", 0, 0);
+        self.await_certainty(top.id, Duration::MAX).await?;
         self.lock().mover.wake();
         meter.set("applying policies", 0, 0);
         self.eventually(Core::await_index).await?;

@@ -225,6 +225,22 @@ impl Stream {
         self.ends.peer
     }
 
+    /// Has reads fail once the peer's machine has not answered for this long, whether or not anything is being sent.
+    pub fn limit_silence(&mut self, silence_max: Duration) -> io::Result<()> {
+        match &mut self.socket {
+            Socket::Tcp(socket) => {
+                let probes = TcpKeepalive::new().with_time(silence_max / 2).with_interval(silence_max / 10);
+                SockRef::from(&*socket).set_tcp_keepalive(&probes)?;
+                SockRef::from(&*socket).set_tcp_user_timeout(Some(silence_max))
+            }
+            #[cfg(test)]
+            Socket::Memory(pipe) => {
+                pipe.limit_silence(silence_max);
+                Ok(())
+            }
+        }
+    }
+
     /// Waits for the next byte and leaves it in the stream. `None` at the end.
     pub async fn peek(&self) -> io::Result<Option<u8>> {
         let mut byte = [0];

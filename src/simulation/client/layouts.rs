@@ -2,64 +2,138 @@
 
 use std::net::SocketAddr;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
-use tracing::debug;
 
 use super::{File, Machine, Route};
 use crate::mds::harness::{Request, committing_layout, getting_layout, returning_layout};
-use crate::rpc::{Call, Rejection, Service};
+use crate::xdr::nfs3::Procedure;
 use crate::xdr::nfs4::*;
-use crate::xdr::{Encoder, List, Opaque, Xdr};
+use crate::xdr::{List, Opaque, Xdr};
 
 const CONFLICT_PAUSE: Duration = Duration::from_millis(100);
+const DRAIN_PAUSE: Duration = Duration::from_millis(20);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Validity {
+    Held,
+    Returning,
+    /// The metadata server no longer knows it.
+    Forgotten,
+}
 
 pub struct Segment {
     pub range: Range<u64>,
-    writes: bool,
+    io_mode: IoMode,
     /// Best first.
-    pub mirrors: Vec<(SocketAddr, Opaque<64>)>,
-    /// Ends the calls in flight.
-    pub recalled: CancellationToken,
+    pub mirrors: Vec<(DeviceId, Opaque<64>)>,
+    validity: Mutex<Validity>,
+    in_flight: Mutex<CancellationToken>,
+}
+
+impl Segment {
+    pub fn is_valid(&self) -> bool {
+        *self.validity.lock() == Validity::Held
+    }
+
+    pub fn is_forgotten(&self) -> bool {
+        *self.validity.lock() == Validity::Forgotten
+    }
+
+    /// Ends a call that begins now, if the layout is recalled or fails meanwhile.
+    pub fn cancellation(&self) -> CancellationToken {
+        self.in_flight.lock().clone()
+    }
 }
 
 #[derive(Default)]
 pub struct Layouts {
     stateid: Option<StateId>,
     segments: Vec<Arc<Segment>>,
-    is_recalled: bool,
-    is_being_fetched: bool,
+    /// What is to be returned, once nothing uses those in `draining`.
+    returning: Option<IoMode>,
+    draining: Vec<Weak<Segment>>,
+    errors: Vec<(u64, DeviceError)>,
 }
 
 impl Layouts {
     /// Calls in flight go on.
     pub fn forget(&mut self) {
-        *self = Self { is_being_fetched: self.is_being_fetched, ..Self::default() };
+        for segment in std::mem::take(self).segments {
+            *segment.validity.lock() = Validity::Forgotten;
+        }
     }
 
-    pub fn holds(&self, segment: &Arc<Segment>) -> bool {
-        self.segments.iter().any(|held| Arc::ptr_eq(held, segment))
+    fn mark_for_return(&mut self, io_mode: IoMode) {
+        let io_mode =
+            if self.returning.is_none_or(|earlier| earlier == io_mode) { io_mode } else { IoMode::Any };
+        self.returning = Some(io_mode);
+        for segment in self.segments.extract_if(.., |it| io_mode == IoMode::Any || it.io_mode == io_mode) {
+            *segment.validity.lock() = Validity::Returning;
+            std::mem::take(&mut *segment.in_flight.lock()).cancel();
+            self.draining.push(Arc::downgrade(&segment));
+        }
     }
 
-    fn recall(&mut self, stateid: StateId) -> Status {
+    /// As Linux's `pnfs_check_callback_stateid`. A layout that is still on its way is not known here.
+    pub fn recall(&mut self, stateid: StateId, has_referring_calls: bool) -> Status {
         match self.stateid {
-            // The recall may have overtaken the grant.
-            _ if self.is_being_fetched => Status::Delay,
-            Some(held) if held.other == stateid.other => {
-                (self.stateid, self.is_recalled) = (Some(stateid), true);
-                self.segments.drain(..).for_each(|segment| segment.recalled.cancel());
+            None => Status::NoMatchingLayout,
+            Some(held) if held.other != stateid.other => Status::BadStateId,
+            Some(held) if stateid.seqid > held.seqid + 1 && !has_referring_calls => Status::Delay,
+            Some(_) => {
+                self.stateid = Some(stateid);
+                self.mark_for_return(IoMode::Any);
                 Status::Ok
             }
-            _ => Status::NoMatchingLayout,
         }
+    }
+
+    fn install(&mut self, LayoutGetOk { stateid, layouts, .. }: LayoutGetOk) {
+        match self.stateid {
+            Some(held) if held.other != stateid.other => self.forget(),
+            // A recall has overtaken it.
+            Some(held) if held.seqid > stateid.seqid => return,
+            _ => {}
+        }
+        self.stateid = Some(stateid);
+        let Layout { offset, length, io_mode, content } = layouts[0].clone();
+        let mirrors = FlexLayout::from_bytes(content.body).unwrap().mirrors.0.into_iter();
+        let mirrors: Vec<_> =
+            mirrors.map(|FlexMirror(it)| (it[0].device, Opaque(it[0].handles[0].0.clone()))).collect();
+        assert!(mirrors.len() == 1 || io_mode == IoMode::Read);
+        let (range, validity) = (offset..offset + length, Validity::Held.into());
+        self.segments.push(Arc::new(Segment {
+            range,
+            io_mode,
+            mirrors,
+            validity,
+            in_flight: Mutex::default(),
+        }));
+        if let Some(io_mode) = self.returning {
+            self.mark_for_return(io_mode);
+        }
+    }
+
+    fn request_to_return(&self, stateid: StateId, io_mode: IoMode) -> LayoutReturnArgs {
+        let report = |(offset, error): &(u64, DeviceError)| LayoutErrorArgs {
+            offset: *offset,
+            length: 1,
+            stateid,
+            errors: List(vec![error.clone()]),
+        };
+        let body = FlexReturn { errors: self.errors.iter().map(report).collect() }.to_bytes();
+        let what = LayoutReturn::File { offset: 0, length: LENGTH_ALL, stateid, body };
+        LayoutReturnArgs { what, io_mode, ..returning_layout(stateid) }
     }
 }
 
 impl Machine {
-    async fn device(self: &Arc<Self>, device: DeviceId) -> Option<SocketAddr> {
+    pub(super) async fn device(self: &Arc<Self>, device: DeviceId) -> Option<SocketAddr> {
         if let Some(&known) = self.devices.lock().get(&device) {
             return Some(known);
         }
@@ -79,78 +153,91 @@ impl File {
         if self.machine.route != Route::Layouts {
             return Ok(None);
         }
+        let io_mode = if writes { IoMode::ReadWrite } else { IoMode::Read };
+        let suits = |it: &&Arc<Segment>| {
+            it.range.contains(&offset) && [io_mode, IoMode::ReadWrite].contains(&it.io_mode)
+        };
+        let held = || self.layouts.lock().segments.iter().find(suits).cloned();
+        let mut pause = super::session::Backoff::default();
         loop {
-            let suits = |held: &&Arc<Segment>| held.range.contains(&offset) && (held.writes || !writes);
-            if let Some(held) = self.layouts.lock().segments.iter().find(suits) {
-                return Ok(Some(held.clone()));
+            if let Some(held) = held() {
+                return Ok(Some(held));
             }
-            match Box::pin(self.fetch(offset, writes)).await {
-                Ok(()) => {}
-                Err(Status::BadLayout) => break,
+            Box::pin(self.return_marked()).await;
+            let turn = self.negotiating.lock().await;
+            if held().is_some() || self.layouts.lock().returning.is_some() {
+                continue;
+            }
+            let asking = |open| getting_layout(self.layouts.lock().stateid.unwrap_or(open), io_mode, offset);
+            match Box::pin(self.call_once(asking)).await {
+                Ok(granted) => self.layouts.lock().install(granted),
+                Err(Status::BadLayout) => return Ok(None),
                 Err(Status::BadStateId) if self.layouts.lock().stateid.is_some() => {
                     self.layouts.lock().forget()
                 }
-                Err(Status::RecallConflict | Status::NoEnt) => sleep(CONFLICT_PAUSE).await,
+                Err(status @ (Status::RecallConflict | Status::Delay)) => {
+                    drop(turn);
+                    if status == Status::Delay { pause.wait().await } else { sleep(CONFLICT_PAUSE).await }
+                }
                 Err(status) => return Err(status),
             }
         }
-        Ok(None)
     }
 
-    async fn fetch(&self, offset: u64, writes: bool) -> Result<(), Status> {
-        if self.layouts.lock().is_recalled {
-            self.return_layouts(None).await;
-        }
-        let _turn = self.negotiating.lock().await;
-        if self.layouts.lock().is_recalled {
-            return Ok(());
-        }
-        let io_mode = if writes { IoMode::ReadWrite } else { IoMode::Read };
-        let got = self.call(|open| {
-            let layouts = &mut *self.layouts.lock();
-            layouts.is_being_fetched = layouts.stateid.is_none();
-            getting_layout(layouts.stateid.unwrap_or(open), io_mode, offset)
-        });
-        let got = got.await;
-        self.layouts.lock().is_being_fetched = false;
-        let LayoutGetOk { stateid, layouts, .. } = got?;
-        if self.layouts.lock().is_recalled {
-            return Ok(());
-        }
-        self.layouts.lock().stateid = Some(stateid);
-        let Layout { offset: start, length, content, .. } = layouts[0].clone();
-        let mut mirrors = Vec::new();
-        for FlexMirror(servers) in FlexLayout::from_bytes(content.body).unwrap().mirrors.0 {
-            let address = self.machine.device(servers[0].device).await.ok_or(Status::NoEnt)?;
-            mirrors.push((address, Opaque(servers[0].handles[0].0.clone())));
-        }
-        let range = start..start + length;
-        assert!(range.contains(&offset) && (mirrors.len() == 1 || !writes));
-        let layouts = &mut *self.layouts.lock();
-        if layouts.stateid == Some(stateid) {
-            layouts.segments.push(Arc::new(Segment { range, writes, mirrors, recalled: Default::default() }));
-        }
-        Ok(())
-    }
-
-    /// All of them, with the report of a data server's error at some offset if there was one.
-    pub(super) async fn return_layouts(&self, error: Option<(u64, u32)>) {
-        let _turn = self.negotiating.lock().await;
-        self.layouts.lock().segments.clear();
-        let report = |stateid, (offset, status)| {
-            let errors = List(vec![DeviceError { device: DeviceId([0; 16]), status, opcode: 0 }]);
-            LayoutErrorArgs { offset, length: 1, stateid, errors }
+    /// A data server has failed a call. The report goes along with the return, after the caller has gone on.
+    pub(super) fn note_failure(&self, segment: &Segment, procedure: Procedure, status: u32) {
+        let opcode = match procedure {
+            Procedure::Write => Opcode::Write,
+            Procedure::Commit => Opcode::Commit,
+            Procedure::Read | Procedure::Null => Opcode::Read,
         };
-        loop {
-            let Some(stateid) = self.layouts.lock().stateid else { return };
-            let body = FlexReturn { errors: error.map(|error| report(stateid, error)).into_iter().collect() };
-            let what = LayoutReturn::File { offset: 0, length: LENGTH_ALL, stateid, body: body.to_bytes() };
-            let returned =
-                self.call(|_| LayoutReturnArgs { what: what.clone(), ..returning_layout(stateid) }).await;
-            if returned != Err(Status::OldStateId) {
-                return self.layouts.lock().forget();
+        if segment.is_valid() {
+            let layouts = &mut *self.layouts.lock();
+            let error = DeviceError { device: segment.mirrors[0].0, status, opcode: opcode as u32 };
+            layouts.errors.push((segment.range.start, error));
+            layouts.mark_for_return(segment.io_mode);
+            self.return_in_background();
+        }
+    }
+
+    pub(super) fn return_in_background(&self) {
+        let file = self.machine.open_files.lock().get(&self.handle).cloned();
+        file.map(|file| crate::task::spawn(async move { file.return_marked().await }));
+    }
+
+    /// As at the last close.
+    pub(super) async fn return_layouts(&self) {
+        self.layouts.lock().mark_for_return(IoMode::Any);
+        self.return_marked().await;
+    }
+
+    async fn return_marked(&self) {
+        let _turn = self.negotiating.lock().await;
+        let mut is_seqid_old = false;
+        while self.layouts.lock().returning.is_some() {
+            if self.layouts.lock().draining.iter().any(|segment| segment.strong_count() > 0) {
+                self.commit().await;
+                sleep(DRAIN_PAUSE).await;
+                continue;
             }
-            self.layouts.lock().stateid.iter_mut().for_each(|stateid| stateid.seqid = 0);
+            let (Some(stateid), Some(io_mode)) =
+                ({ self.layouts.lock().stateid }, { self.layouts.lock().returning })
+            else {
+                return self.layouts.lock().forget();
+            };
+            let stateid = StateId { seqid: if is_seqid_old { 0 } else { stateid.seqid }, ..stateid };
+            let request = self.layouts.lock().request_to_return(stateid, io_mode);
+            let returned = self.call(|_| request.clone()).await;
+            let layouts = &mut *self.layouts.lock();
+            match returned {
+                Err(Status::OldStateId) => is_seqid_old = true,
+                Ok(LayoutReturnOk(Some(rest))) if layouts.stateid.is_some() => {
+                    layouts.stateid = layouts.stateid.filter(|held| held.seqid > rest.seqid).or(Some(rest));
+                    layouts.returning = layouts.returning.filter(|&wanted| wanted != io_mode);
+                    layouts.errors.clear();
+                }
+                Ok(_) | Err(_) => layouts.forget(),
+            }
         }
     }
 
@@ -158,33 +245,5 @@ impl File {
     pub(super) async fn commit_layouts(&self) {
         let Some(stateid) = self.layouts.lock().stateid else { return };
         _ = self.call(|_| committing_layout(stateid, 1)).await;
-    }
-}
-
-/// The back channel. Delegations are declined and locks are polled for, so only recalls of layouts matter.
-impl Service for Machine {
-    async fn call(self: Arc<Self>, call: Call) -> Result<Encoder, Rejection> {
-        let mut input = call.arguments;
-        let CbCompoundArgs { tag, count, .. } = input.get()?;
-        assert_eq!(input.get::<CbOpcode>()?, CbOpcode::Sequence);
-        let CbSequenceArgs { session, sequence, slot, highest_slot, .. } = input.get()?;
-        let (opcode, mut status) = ((count > 1).then(|| input.get::<CbOpcode>()).transpose()?, Status::Ok);
-        if opcode == Some(CbOpcode::LayoutRecall) {
-            let LayoutRecall::File { handle, stateid, .. } = input.get::<CbLayoutRecallArgs>()?.what else {
-                panic!("a recall names no file")
-            };
-            let file = self.open_files.lock().get(&handle).cloned();
-            status =
-                file.as_ref().map_or(Status::NoMatchingLayout, |file| file.layouts.lock().recall(stateid));
-            debug!("{:?} answers a recall with {status:?}", self.host);
-            if let Some(file) = file.filter(|_| status == Status::Ok) {
-                crate::task::spawn(async move { file.return_layouts(None).await });
-            }
-        }
-        let mut reply = Encoder::of(&CompoundReply { status, tag, count });
-        let sequenced = CbSequenceOk { session, sequence, slot, highest_slot, target_highest_slot: 0 };
-        reply.put(&CbOpcode::Sequence).put(&Status::Ok).put(&sequenced);
-        opcode.inspect(|opcode| _ = reply.put(opcode).put(&status));
-        Ok(reply)
     }
 }

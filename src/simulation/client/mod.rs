@@ -1,26 +1,30 @@
-//! A client machine with a hard mount, which acts on faults as Linux does.
+//! A client machine with a hard mount, which acts on faults as Linux does, and is never kinder.
 //!
 //! [`session`] carries calls to the metadata server, and reclaims after its restart. [`layouts`] are cached for as
-//! long as a file is open, and [`io`] keeps written pages until a COMMIT has vouched for them.
+//! long as a file is open, and lead to the [`data_servers`]. Written [`pages`] are kept until a COMMIT has vouched for
+//! them, and keep their file's [`opens`] alive meanwhile.
 
-mod io;
+mod callbacks;
+mod data_servers;
 mod layouts;
+mod opens;
+mod pages;
 mod session;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
+use hashlink::LinkedHashMap;
 use parking_lot::Mutex;
 
-use self::io::Page;
 use self::layouts::Layouts;
+use self::opens::Open;
+use self::pages::Pages;
 use self::session::Link;
 use super::cluster::Host;
-use crate::chance::HashMap;
-use crate::mds::harness::{
-    BOTH, READ, Request, attribute, bytes, creating, making, opening, owner, unlocking,
-};
+use crate::chance::{HashMap, HashSet};
+use crate::mds::harness::{Request, attribute, bytes, making, owner, unlocking};
 use crate::rpc::Connection;
 use crate::xdr::Decoder;
 use crate::xdr::nfs4::*;
@@ -35,25 +39,29 @@ pub struct Machine {
     pub host: Host,
     route: Route,
     link: tokio::sync::Mutex<Link>,
-    open_files: Mutex<HashMap<FileHandle, Arc<File>>>,
+    /// In the order of their opening, since handles differ from one run to the next.
+    open_files: Mutex<LinkedHashMap<FileHandle, Arc<File>>>,
     devices: Mutex<HashMap<DeviceId, SocketAddr>>,
     data_servers: Mutex<HashMap<SocketAddr, Connection>>,
+    /// The session, slot and sequence id of each call to the metadata server that has no reply yet.
+    awaited_calls: Mutex<HashSet<(SessionId, u32, u32)>>,
+    last_number: Mutex<u64>,
+    recall_count: Mutex<u64>,
+    first_connect_time: Mutex<Duration>,
 }
 
-/// A machine opens a file once at a time, and for one caller.
+/// What a machine has of one file, however often it has opened that.
 pub struct File {
     machine: Arc<Machine>,
     handle: FileHandle,
-    access: ShareAccess,
-    stateid: Mutex<StateId>,
+    path: Mutex<String>,
+    opens: Mutex<Vec<Open>>,
     /// Of its lock on the whole file.
     lock: Mutex<Option<StateId>>,
     layouts: Mutex<Layouts>,
     /// Taken to get or return layouts.
     negotiating: tokio::sync::Mutex<()>,
-    pages: Mutex<Vec<Page>>,
-    /// Its CLOSE has been sent, and may have been carried out.
-    is_closing: AtomicBool,
+    pages: Pages,
 }
 
 /// Makes the folder of `path` current, and gives the last name.
@@ -77,40 +85,29 @@ impl Machine {
             open_files: Default::default(),
             devices: Default::default(),
             data_servers: Default::default(),
+            awaited_calls: Default::default(),
+            last_number: Default::default(),
+            recall_count: Default::default(),
+            first_connect_time: Default::default(),
         });
         crate::task::spawn(machine.clone().keep_lease());
+        crate::task::spawn(machine.clone().write_back_regularly());
         machine
     }
 
-    /// Makes the file if need be.
-    pub async fn open(self: &Arc<Self>, path: &str) -> Arc<File> {
-        self.open_with(path, |name| creating(name, BOTH)).await
+    fn next_number(&self) -> u64 {
+        let last = &mut *self.last_number.lock();
+        *last += 1;
+        *last
     }
 
-    pub async fn open_to_read(self: &Arc<Self>, path: &str) -> Arc<File> {
-        self.open_with(path, |name| opening(name, READ)).await
+    pub fn recall_count(&self) -> u64 {
+        *self.recall_count.lock()
     }
 
-    async fn open_with(self: &Arc<Self>, path: &str, arguments: fn(&str) -> OpenArgs) -> Arc<File> {
-        let (folder, name) = in_folder_of(path);
-        let mut results = self.call(|| folder.clone().then(arguments(name)).then(GetFhArgs)).await;
-        results.take::<PutRootFhArgs>().unwrap();
-        (1..folder.count).for_each(|_| results.take::<LookupArgs>().unwrap());
-        let stateid = results.take::<OpenArgs>().unwrap().stateid.into();
-        let handle = results.take::<GetFhArgs>().unwrap().0;
-        let file = Arc::new(File {
-            machine: self.clone(),
-            handle: handle.clone(),
-            access: arguments(name).access,
-            stateid,
-            lock: Default::default(),
-            layouts: Default::default(),
-            negotiating: Default::default(),
-            pages: Default::default(),
-            is_closing: false.into(),
-        });
-        assert!(self.open_files.lock().insert(handle, file.clone()).is_none(), "{path} is open already");
-        file
+    /// How long it has waited for first connections to data servers, which no server can shorten.
+    pub fn first_connect_time(&self) -> Duration {
+        *self.first_connect_time.lock()
     }
 
     /// A restart of the server can have a change carried out twice, and the second time it gives `repeated`.
@@ -146,10 +143,29 @@ impl Machine {
 }
 
 impl File {
-    /// `arguments` gets the open's stateid, which a restart of the server changes.
+    fn new(machine: Arc<Machine>, handle: FileHandle) -> Self {
+        Self {
+            machine,
+            handle,
+            path: Default::default(),
+            opens: Default::default(),
+            lock: Default::default(),
+            layouts: Default::default(),
+            negotiating: Default::default(),
+            pages: Default::default(),
+        }
+    }
+
+    /// `arguments` gets an open's stateid, which a restart of the server changes.
     async fn call<O: Operation>(&self, arguments: impl Fn(StateId) -> O) -> Result<O::Ok, Status> {
-        let request = || Request::at(&self.handle).then(arguments(*self.stateid.lock()));
+        let request = || Request::at(&self.handle).then(arguments(self.stateid()));
         self.machine.call(request).await.after_handle()?.take::<O>()
+    }
+
+    /// As `call`, but leaves DELAY to the caller.
+    async fn call_once<O: Operation>(&self, arguments: impl Fn(StateId) -> O) -> Result<O::Ok, Status> {
+        let request = || Request::at(&self.handle).then(arguments(self.stateid()));
+        self.machine.call_once(request).await.after_handle()?.take::<O>()
     }
 
     /// The `change` attribute and the size.
@@ -174,7 +190,7 @@ impl File {
 
     async fn transfer<O: Operation>(&self, source: &Self, arguments: impl Fn(CloneArgs) -> O) {
         let request = || {
-            let (source_stateid, target_stateid) = (*source.stateid.lock(), *self.stateid.lock());
+            let (source_stateid, target_stateid) = (source.stateid(), self.stateid());
             let whole =
                 CloneArgs { source_stateid, target_stateid, source_offset: 0, target_offset: 0, count: 0 };
             Request::at(&source.handle)
@@ -208,22 +224,16 @@ impl File {
         Ok(())
     }
 
-    /// Flushes first.
+    /// Flushes once first.
     pub async fn unlock(&self) {
-        self.sync().await;
+        self.flush().await.expect("the flush succeeds");
+        self.release_lock().await;
+    }
+
+    async fn release_lock(&self) {
         if self.is_locked() {
             self.call(|_| unlocking(self.lock.lock().unwrap(), 0, LENGTH_ALL)).await.unwrap();
             self.lock.lock().take();
         }
-    }
-
-    pub async fn close(&self) {
-        self.unlock().await;
-        self.return_layouts(None).await;
-        self.is_closing.store(true, Ordering::Relaxed);
-        let closed = self.call(|stateid| CloseArgs { seqid: 0, stateid }).await;
-        // Stale if a restart lost the reply to the last close of a file without a name.
-        assert!(matches!(closed, Ok(_) | Err(Status::Stale)), "{closed:?}");
-        self.machine.open_files.lock().remove(&self.handle);
     }
 }

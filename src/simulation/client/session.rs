@@ -1,13 +1,13 @@
 //! Calls to the metadata server. They outlast lost connections and restarts, and never give up.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 use tracing::{debug, info};
 
+use super::opens::Phase;
 use super::{Machine, locking};
 use crate::mds::harness::{Client, NFS_ADDRESS, Request, Results, SECOND, bytes, claiming, limits};
 use crate::rpc::{Connection, Credential, Target};
@@ -22,7 +22,23 @@ const PAUSE_MIN: Duration = Duration::from_millis(100);
 const PAUSE_MAX: Duration = Duration::from_secs(15);
 const PRIVILEGED_PORT: u16 = 700;
 
-/// The next SEQUENCE of each idle slot.
+/// The pauses of one call that is told to try again.
+pub struct Backoff(Duration);
+
+impl Default for Backoff {
+    fn default() -> Self {
+        Self(PAUSE_MIN)
+    }
+}
+
+impl Backoff {
+    pub async fn wait(&mut self) {
+        sleep(self.0).await;
+        self.0 = PAUSE_MAX.min(self.0 * 2);
+    }
+}
+
+/// The next SEQUENCE of each idle slot. The last is used first, so that low slots are, as by Linux.
 struct Session {
     id: SessionId,
     slots: Mutex<Vec<SequenceArgs>>,
@@ -51,15 +67,22 @@ async fn alone<O: Operation>(connection: &Connection, arguments: O) -> Option<O:
 impl Machine {
     /// The results that follow SEQUENCE's. `request` is asked again for each try.
     pub(super) async fn call(self: &Arc<Self>, request: impl Fn() -> Request) -> Results {
-        let mut pause = PAUSE_MIN;
+        let mut pause = Backoff::default();
+        loop {
+            let results = self.call_once(&request).await;
+            if !matches!(results.status, Status::Delay | Status::Grace) {
+                return results;
+            }
+            debug!("{:?} is told {:?}", self.host, results.status);
+            pause.wait().await;
+        }
+    }
+
+    /// Until it has been run and answered.
+    pub(super) async fn call_once(self: &Arc<Self>, request: impl Fn() -> Request) -> Results {
         loop {
             let session = self.connect().await.1;
             match self.send(&session, &request()).await {
-                Some(Results { status: status @ (Status::Delay | Status::Grace), .. }) => {
-                    debug!("{:?} is told {status:?}, and waits {pause:?}", self.host);
-                    sleep(pause).await;
-                    pause = PAUSE_MAX.min(pause * 2);
-                }
                 Some(results) if results.status != Status::RetryUncachedRep => return results,
                 _ => {}
             }
@@ -77,11 +100,14 @@ impl Machine {
             }
         };
         let request = Request::of(slot).then_all(request);
+        let call = (session.id, slot.slot, slot.sequence);
+        self.awaited_calls.lock().insert(call);
         loop {
             let (connection, _) = Some(self.connect().await).filter(|(_, now)| now.id == session.id)?;
             let Some(mut results) = transmit(&connection, &request).await else { continue };
             match results.take::<SequenceArgs>() {
                 Ok(_) | Err(Status::RetryUncachedRep) => {
+                    self.awaited_calls.lock().remove(&call);
                     session.slots.lock().push(SequenceArgs { sequence: slot.sequence + 1, ..slot });
                     return Some(results);
                 }
@@ -123,6 +149,7 @@ impl Machine {
             }
         }
         link.session = None;
+        self.awaited_calls.lock().clear();
         link.session_count += 1;
         link.session = self.establish(&connection).await.map(Arc::new);
         if link.session.is_none() {
@@ -155,23 +182,29 @@ impl Machine {
         let files: Vec<_> = self.open_files.lock().values().cloned().collect();
         for file in files {
             file.layouts.lock().forget();
-            let open = claiming(Claim::Previous(DelegationType::None), file.access);
-            let results = reclaim(Request::at(&file.handle).then(open)).await?;
-            let stateid = match results.after_handle().and_then(|mut results| results.take::<OpenArgs>()) {
-                Ok(opened) => opened.stateid,
-                // An earlier try got to its end, but lost the last reply.
-                Err(Status::NoGrace) if flags.contains(ExchangeIdFlags::CONFIRMED_R) => continue,
-                Err(Status::Stale) if file.is_closing.load(Ordering::Relaxed) => continue,
-                Err(status) => panic!("{:?} cannot reclaim an open: {status:?}", self.host),
-            };
-            *file.stateid.lock() = stateid;
-            if file.is_locked() {
-                let results = reclaim(Request::at(&file.handle).then(locking(stateid, true))).await?;
+            file.pages.forget_verifiers();
+            let opens = file.opens.lock().clone();
+            let mut is_reclaimed = false;
+            for open in opens {
+                let claim = claiming(Claim::Previous(DelegationType::None), open.access);
+                let claim = OpenArgs { owner: open.owner.clone(), ..claim };
+                let results = reclaim(Request::at(&file.handle).then(claim)).await?;
+                match results.after_handle().and_then(|mut results| results.take::<OpenArgs>()) {
+                    Ok(opened) => file.change_open(&open.owner, |open| open.stateid = opened.stateid),
+                    // An earlier try got to its end, but lost the last reply.
+                    Err(Status::NoGrace) if flags.contains(ExchangeIdFlags::CONFIRMED_R) => continue,
+                    Err(Status::Stale) if open.phase == Phase::Closing => continue,
+                    Err(status) => panic!("{:?} cannot reclaim an open: {status:?}", self.host),
+                }
+                is_reclaimed = true;
+            }
+            if is_reclaimed && file.is_locked() {
+                let results = reclaim(Request::at(&file.handle).then(locking(file.stateid(), true))).await?;
                 *file.lock.lock() = Some(results.after_handle().unwrap().take::<LockArgs>().unwrap().0);
             }
         }
         reclaim(Request::of(ReclaimCompleteArgs { one_fs: false })).await?;
-        Some(Session { id: session, slots: slots.into() })
+        Some(Session { id: session, slots: Vec::from_iter(slots.into_iter().rev()).into() })
     }
 
     /// Also connects again as soon as the connection is lost, for the sake of the back channel.

@@ -2,6 +2,7 @@
 
 mod buckets;
 mod caches;
+mod closing;
 mod copies;
 mod integrity;
 mod mover;

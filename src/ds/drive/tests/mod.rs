@@ -35,6 +35,7 @@ async fn serve<D: Disk, T>(disk: &D, work: impl AsyncFnOnce(&Drive<D>) -> T) -> 
     let setting = Setting {
         path: "test".into(),
         descriptors_max: DESCRIPTORS_MAX,
+        open_entries_max: usize::MAX,
         closed_entries_max: CLOSED_ENTRIES_MAX,
         changed: Arc::default(),
         metrics: Metrics::new(&Registry::new()).unwrap().for_drive("test"),
@@ -60,7 +61,13 @@ fn digest_in(state: ObjectState) -> Option<Digest> {
 }
 
 fn ticket(object: u64, epoch: u64) -> Ticket {
-    Ticket { object: ObjectId(object), epoch: Epoch(epoch), stored_length: 0, is_reserved: false }
+    Ticket {
+        object: ObjectId(object),
+        epoch: Epoch(epoch),
+        stored_length: 0,
+        is_reserved: false,
+        deadline: None,
+    }
 }
 
 impl TestDrive {

@@ -171,8 +171,9 @@ async fn the_table_forgets_closed_objects_and_never_open_ones() {
         for object in 1..=open_max {
             drive.put(ticket(object, 1), 0, b"x", Stable).await.unwrap();
         }
-        assert!(matches!(drive.put(ticket(1000, 1), 0, b"x", Stable).await, Err(DriveError::Full)));
-        assert_eq!(drive.health().condition, DriveCondition::Full);
+        assert!(matches!(drive.put(ticket(1000, 1), 0, b"x", Stable).await, Err(DriveError::Saturated)));
+        let health = drive.health();
+        assert!(health.is_saturated && health.condition == DriveCondition::Healthy && health.free_bytes > 0);
         for absent in 1000..2000 {
             drive.order(ticket(absent, absent), Action::Delete).await;
             assert!(drive.table.lock().closed_count() <= CLOSED_ENTRIES_MAX);
@@ -185,7 +186,7 @@ async fn the_table_forgets_closed_objects_and_never_open_ones() {
         assert_eq!(drive.table.lock().open_count() as u64, open_max);
         assert!(matches!(drive.put(ticket(1000, 999), 0, b"x", Stable).await, Err(DriveError::Fenced)));
         drive.order(ticket(1, 2000), Action::Seal).await;
-        assert_eq!(drive.health().condition, DriveCondition::Healthy);
+        assert!(!drive.health().is_saturated);
     })
     .await;
 }

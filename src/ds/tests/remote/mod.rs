@@ -69,7 +69,10 @@ impl Rig {
         };
         let config = Config { name: "node".into(), secret: secret(), admin: listen, mds: None, ds: None };
         let disks = std::slice::from_ref(&disk);
-        let server = SimulatedServer::start_with(&config, &ds, disks, &registry, buckets).await.unwrap();
+        let server =
+            SimulatedServer::start_with(&config, &ds, (disks, Default::default()), &registry, buckets)
+                .await
+                .unwrap();
         until(|| server.is_ready()).await;
         let crate::control::Advertised::At(address) = mds.script().joins[0].address else { unreachable!() };
         let bucket = Bucket { url: "s3://cold/fanfs".into(), endpoint: None };

@@ -29,8 +29,9 @@ async fn grace_keeps_others_out_and_ends_when_the_last_holder_has_reclaimed() {
     assert_eq!(a.write(&old, 0, b"x").await, Err(Status::BadStateId));
     a.write(&file, 0, b"x").await.unwrap();
     a.complete_reclaim().await;
-    assert_eq!(b.lock(&b.create("file").await, LockType::Read).await, Err(Status::Denied));
+    b.create("other").await;
     assert!(began.elapsed() < LEASE / 2);
+    assert_eq!(b.lock(&b.create("file").await, LockType::Read).await, Err(Status::Denied));
     assert_eq!(a.reclaim(&old).await, Err(Status::NoGrace));
 }
 

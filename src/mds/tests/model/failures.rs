@@ -4,7 +4,7 @@ use rand::RngExt;
 use tokio::time::sleep;
 
 use super::World;
-use crate::mds::harness::{LEASE, SECOND, claiming, locking, owner};
+use crate::mds::harness::{LEASE, SECOND, claiming, locking, owner, until};
 use crate::xdr::nfs4::{Claim, DelegationType, FreeStateIdArgs, LockArgs, OpenArgs, Status};
 
 impl World {
@@ -64,6 +64,7 @@ impl World {
             self.reclaim(machine).await;
         }
         self.cluster.grace_ends().await;
+        until("no file is in doubt", || self.cluster.count("doubts") == 0).await;
     }
 
     /// A delegation without an open is given up.

@@ -47,6 +47,9 @@ pub struct Pipe {
     path: Path,
     incoming: Arc<Mutex<Flow>>,
     outgoing: Arc<Mutex<Flow>>,
+    silence_max: Option<Duration>,
+    /// Runs while packets are dropped.
+    silence: Option<Pin<Box<Sleep>>>,
 }
 
 impl fmt::Debug for Pipe {
@@ -61,8 +64,28 @@ impl Pipe {
         let flows = &mut network.0.lock().flows;
         flows.retain(|(_, flow)| flow.strong_count() > 0);
         flows.extend([((from, to), Arc::downgrade(&there)), ((to, from), Arc::downgrade(&back))]);
-        let end = |path, incoming, outgoing| Self { network: network.clone(), path, incoming, outgoing };
+        let end = |path, incoming, outgoing| Self {
+            network: network.clone(),
+            path,
+            incoming,
+            outgoing,
+            silence_max: None,
+            silence: None,
+        };
         (end((from, to), back.clone(), there.clone()), end((to, from), there, back))
+    }
+
+    pub fn limit_silence(&mut self, silence_max: Duration) {
+        self.silence_max = Some(silence_max);
+    }
+
+    /// As TCP's keep-alive probes.
+    fn has_timed_out(&mut self, context: &mut Context) -> bool {
+        let Some(silence_max) = self.silence_max.filter(|_| self.network.0.lock().drops(self.path)) else {
+            self.silence = None;
+            return false;
+        };
+        self.silence.get_or_insert_with(|| Box::pin(sleep(silence_max))).as_mut().poll(context).is_ready()
     }
 
     /// Ready once there are bytes to read, or the end.
@@ -99,7 +122,14 @@ impl Drop for Pipe {
 }
 
 impl AsyncRead for Pipe {
-    fn poll_read(self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        if self.has_timed_out(context) {
+            return Poll::Ready(Err(ErrorKind::TimedOut.into()));
+        }
         ready!(self.poll_arrival(context));
         let (network, flow) = (&mut *self.network.0.lock(), &mut *self.incoming.lock());
         let count = flow.bytes.len().min(buffer.remaining());

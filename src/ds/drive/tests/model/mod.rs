@@ -58,6 +58,7 @@ impl<'a> User<'a> {
             random: StdRng::seed_from_u64(seed),
             counter,
             handle: Ticket {
+                deadline: None,
                 object: ObjectId(next(counter)),
                 epoch: Epoch(counter.get()),
                 stored_length: 0,

@@ -1,0 +1,81 @@
+//! The routes that the metadata server has given for writers' handles that are out of date.
+
+use std::sync::Arc;
+
+use hashlink::LruCache;
+use parking_lot::Mutex;
+
+use crate::control::Purpose;
+use crate::ds::chain::RangeLocks;
+use crate::layout::{DataHandle, Epoch};
+
+/// A few hundred bytes each. One that is forgotten costs one more question.
+const DETOURS_MAX: usize = 65_536;
+
+/// Where a call goes in place of its own handle.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Target {
+    pub handle: DataHandle,
+    /// As in [`crate::control::Route`].
+    pub lost_at: Epoch,
+}
+
+#[derive(Default)]
+struct Known {
+    for_reads: Option<Target>,
+    for_writes: Option<Target>,
+    /// The `lost_at` that the metadata server knows the client to have seen in a COMMIT's verifier.
+    announced: Epoch,
+}
+
+/// What is known about one handle.
+#[derive(Default)]
+pub struct Detour {
+    known: Mutex<Known>,
+    /// Held while a question is out, so that one serves all the calls that wait.
+    pub asking: tokio::sync::Mutex<()>,
+    /// Keeps a write that is tried again and again from landing on a later one.
+    pub writing: RangeLocks,
+}
+
+impl Detour {
+    pub fn target(&self, purpose: Purpose) -> Option<Target> {
+        let known = self.known.lock();
+        if purpose == Purpose::Read { known.for_reads } else { known.for_writes }
+    }
+
+    pub fn remember(&self, purpose: Purpose, target: Target) {
+        let known = &mut *self.known.lock();
+        *if purpose == Purpose::Read { &mut known.for_reads } else { &mut known.for_writes } = Some(target);
+    }
+
+    pub fn is_announced(&self, lost_at: Epoch) -> bool {
+        self.known.lock().announced == lost_at
+    }
+
+    pub fn note_announced(&self, lost_at: Epoch) {
+        self.known.lock().announced = lost_at;
+    }
+}
+
+pub struct Detours(Mutex<LruCache<DataHandle, Arc<Detour>>>);
+
+impl Default for Detours {
+    fn default() -> Self {
+        Self(LruCache::new(DETOURS_MAX).into())
+    }
+}
+
+impl Detours {
+    pub fn has(&self, handle: &DataHandle) -> bool {
+        let detours = self.0.lock();
+        !detours.is_empty() && detours.contains_key(handle)
+    }
+
+    pub fn of(&self, handle: &DataHandle) -> Arc<Detour> {
+        let detours = &mut *self.0.lock();
+        let detour = detours.get(handle).cloned().unwrap_or_default();
+        detours.insert(*handle, detour.clone());
+        detour
+    }
+}
