@@ -15,6 +15,7 @@ mod journal;
 mod membership;
 mod metrics;
 mod orders;
+mod pacing;
 mod reads;
 mod refit;
 mod remote;

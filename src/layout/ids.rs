@@ -29,7 +29,7 @@ xdr_struct! {
     pub struct WriterId(pub u32);
 
     /// Counts the starts of a volume's metadata server.
-    #[derive(Copy, PartialOrd, Ord)]
+    #[derive(Copy, PartialOrd, Ord, Hash)]
     pub struct Term(pub u32);
 
     /// Orders the handles and fences of a volume: a term in the top 24 bits, then a counter.

@@ -40,7 +40,9 @@ impl Core {
         inquiry: &mut Inquiry,
     ) -> Result<(), FsError> {
         if self.state.is_in_doubt(file, asker, self.now) {
-            inquiry.is_held = true;
+            // Linux writes no page of a file while it awaits the reply to an OPEN that asks for its first layout. So
+            // an asker that has pages to write again itself is sent away for a while, not held.
+            inquiry.is_held = !asker.is_some_and(|client| self.state.is_doubted(client, file, self.now));
             // The holder of a write delegation sends no CLOSE.
             self.clear_delegations(asker, file, Use::Read)?;
             return Err(FsError::Wait);

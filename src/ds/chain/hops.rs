@@ -14,9 +14,11 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, timeout};
 use xxhash_rust::xxh3::xxh3_128;
 
+use super::CHECK_INTERVAL;
 use crate::chance::HashMap;
 use crate::control::{FIRST_BYTE, LEASE, Link, Locate, NFS3_RECORD_BYTES_MAX, call_nfs3, handshake};
-use crate::layout::{COPIES_MAX, DriveId, Secret};
+use crate::ds::pacing::Pacing;
+use crate::layout::{COPIES_MAX, DriveId, ObjectId, Secret};
 use crate::rpc::net::{self, SourcePort, Stream};
 use crate::rpc::{CloseOnDrop, Connection, Limits, NoService, Service};
 use crate::xdr::Encoder;
@@ -54,6 +56,8 @@ pub struct Hops {
     receiving: [Limits; COPIES_MAX],
     for_clients: Limits,
     sending: Limits,
+    /// The objects whose chains have been reported as stalled.
+    pub(super) stalls: Pacing<ObjectId>,
 }
 
 impl Hops {
@@ -70,6 +74,7 @@ impl Hops {
             receiving: std::array::from_fn(|_| for_clients.beside(BUDGET_BYTES)),
             for_clients,
             sending: Limits::new(NFS3_RECORD_BYTES_MAX, BUDGET_BYTES),
+            stalls: Pacing::new(CHECK_INTERVAL),
         }
     }
 

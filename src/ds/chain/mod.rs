@@ -25,7 +25,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// After this long without an answer it is worth asking whether one can still come.
 const SUSPICION_AFTER: Duration = Duration::from_secs(2);
 /// How often a call without an answer asks whether its chain has been replaced.
-const CHECK_INTERVAL: Duration = Duration::from_millis(400);
+pub const CHECK_INTERVAL: Duration = Duration::from_millis(400);
 /// Ends a connection that is stuck although its peer takes new ones. A peer answers within 20 s.
 const ANSWER_TIME_MAX: Duration = Duration::from_secs(30);
 
@@ -41,7 +41,7 @@ impl Hops {
             return Ok(None);
         };
         let is_fenced = || async {
-            if !access.is_fenced() {
+            if !access.is_fenced() && self.stalls.is_due(object) {
                 access.session.complain(Complaint::Stalled { object }).await;
             }
             access.is_fenced()

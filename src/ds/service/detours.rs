@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use hashlink::LruCache;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use crate::control::Purpose;
 use crate::ds::chain::RangeLocks;
@@ -36,6 +37,8 @@ pub struct Detour {
     pub asking: tokio::sync::Mutex<()>,
     /// Keeps a write that is tried again and again from landing on a later one.
     pub writing: RangeLocks,
+    /// Whether a target that gives no answer has been replaced, and when that was asked. One question serves all calls.
+    pub last_check: tokio::sync::Mutex<Option<(DataHandle, Instant, bool)>>,
 }
 
 impl Detour {

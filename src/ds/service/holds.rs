@@ -19,7 +19,7 @@ const HOLD_TIME_MAX: Duration = Duration::from_secs(20);
 /// The calls behind one that was held for too long are as old as that, and wait only this much more.
 const BEHIND_HOLD_TIME_MAX: Duration = Duration::from_millis(100);
 /// Long enough to empty the sockets at both ends, and over before the calls that got JUKEBOX come back.
-const DRAIN_TIME: Duration = Duration::from_secs(2);
+const DRAIN_TIME: Duration = Duration::from_secs(3);
 const PULSE_INTERVAL: Duration = Duration::from_secs(1);
 const BACKED_UP_CONNECTIONS_MAX: usize = 32 * 1024;
 
@@ -107,14 +107,19 @@ impl Caller {
             let (now, turned_away_at) =
                 (Instant::now(), self.holds.backed_up.lock().peek(&self.connection.id()).copied());
             let is_behind = turned_away_at.is_some_and(|at| now < at + DRAIN_TIME);
-            sleep_until(if is_behind { self.deadline.min(now + BEHIND_HOLD_TIME_MAX) } else { self.deadline })
-                .await
+            if is_behind && now + BEHIND_HOLD_TIME_MAX < self.deadline {
+                // This starts no further drain, or ordinary waits could keep one going for ever.
+                sleep(BEHIND_HOLD_TIME_MAX).await;
+                return Status::Jukebox;
+            }
+            sleep_until(self.deadline).await;
+            self.turn_away()
         };
         tokio::select! {
             biased;
             outcome = until => self.check_waiting().map(|()| outcome),
             () = self.connection.closed() => Err(Status::Jukebox),
-            () = overdue => Err(self.turn_away()),
+            status = overdue => Err(status),
         }
     }
 }

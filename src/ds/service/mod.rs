@@ -12,6 +12,7 @@ mod redirect;
 mod write;
 
 use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,9 +27,10 @@ use super::chain::{Hops, RangeLocks};
 use super::disk::Disk;
 use super::drive::{DriveError, Ticket};
 use super::metrics::{Calls, Metrics};
+use super::pacing::Pacing;
 use super::session::{LeaseKeeper, Session};
 use crate::control::{Complaint, LEASE};
-use crate::layout::DataHandle;
+use crate::layout::{DataHandle, Term};
 use crate::rpc::net::Stream;
 use crate::rpc::{Call, LogLimit, Rejection, Service};
 use crate::task;
@@ -37,6 +39,8 @@ use crate::xdr::nfs3::{self, Procedure, Reply, Results, Status};
 
 /// A client that cannot be heard for this long is reported, well before it gives up a call without telling anyone.
 const CLIENT_SILENCE_MAX: Duration = Duration::from_secs(20);
+/// A machine that mounts again is a new client to the metadata server.
+const INTRODUCTION_INTERVAL: Duration = Duration::from_secs(600);
 
 pub struct Nfs3Service<D: Disk> {
     lease: Arc<LeaseKeeper<D>>,
@@ -45,6 +49,7 @@ pub struct Nfs3Service<D: Disk> {
     hops: Arc<Hops>,
     pub holds: Arc<Holds>,
     detours: Detours,
+    introductions: Pacing<(IpAddr, Term)>,
     writing: RangeLocks,
     metrics: Metrics,
     complaints: LogLimit,
@@ -121,6 +126,7 @@ impl<D: Disk> Nfs3Service<D> {
             hops,
             holds: Arc::default(),
             detours: Detours::default(),
+            introductions: Pacing::new(INTRODUCTION_INTERVAL),
             writing: RangeLocks::default(),
             metrics,
             complaints: LogLimit::default(),
@@ -140,6 +146,19 @@ impl<D: Disk> Nfs3Service<D> {
             session.complain(Complaint::ClientLost(connection.peer())).await;
         }
         Ok(())
+    }
+
+    /// Tells the metadata server whose address this is, so that it knows whom [`Complaint::ClientLost`] would mean.
+    /// It does so before the write is answered, after which the writer may be gone.
+    async fn introduce(&self, caller: &Caller, Access { session, handle }: &Access<D>) -> Result<(), Status> {
+        let (from, granted_at) = (caller.connection.peer(), handle.epoch);
+        match handle.writer {
+            Some(writer) if self.introductions.is_due((from.ip(), granted_at.term())) => {
+                let introduction = Complaint::Introduction { file: handle.file, writer, granted_at, from };
+                Box::pin(caller.hold(session.complain(introduction))).await
+            }
+            _ => Ok(()),
+        }
     }
 
     /// The session, once there is a lease.

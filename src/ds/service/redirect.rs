@@ -6,11 +6,12 @@
 
 use std::time::Duration;
 
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::detours::{Detour, Target};
 use super::{Access, Caller, Nfs3Service};
 use crate::control::{Directions, Purpose, Redirect, Route};
+use crate::ds::chain::CHECK_INTERVAL;
 use crate::ds::disk::Disk;
 use crate::layout::{DataHandle, Epoch};
 use crate::xdr::nfs3::{Procedure, Results, Status};
@@ -98,7 +99,7 @@ impl<D: Disk> Nfs3Service<D> {
                 Ok(target) => target,
                 Err(ending) => return Ok(ending),
             };
-            match self.follow(call, caller, handle, target.handle).await {
+            match self.follow(call, caller, (handle, &detour), target.handle).await {
                 Err(status) if is_curable(status) => failed = Some(target),
                 outcome => return outcome.map(|outcome| Served::Run(outcome, target.lost_at)),
             }
@@ -153,26 +154,41 @@ impl<D: Disk> Nfs3Service<D> {
             .unwrap_or(Directions::Later)
     }
 
+    /// Another chain, or none, means that `target` is fenced. So a call to it that is given up cannot land later.
+    async fn is_superseded(
+        &self,
+        (own, detour): (DataHandle, &Detour),
+        target: DataHandle,
+        purpose: Purpose,
+    ) -> bool {
+        let mut last_check = detour.last_check.lock().await;
+        if let Some((.., answer)) =
+            last_check.filter(|&(checked, at, _)| checked == target && at.elapsed() < CHECK_INTERVAL)
+        {
+            return answer;
+        }
+        let answer = match self.ask_for_directions(own, purpose).await {
+            Directions::Follow(route) => DataHandle::verify(&route.handle, &self.lease.wait().await.key)
+                .is_some_and(|new| (new.object, new.drive) != (target.object, target.drive)),
+            Directions::Stable { .. } | Directions::Refused => true,
+            Directions::Later | Directions::Failed => false,
+        };
+        *last_check = Some((target, Instant::now(), answer));
+        answer
+    }
+
     async fn follow<C: Redirectable<D>>(
         &self,
         call: &C,
         caller: &Caller,
-        own: DataHandle,
+        (own, detour): (DataHandle, &Detour),
         target: DataHandle,
     ) -> Result<C::Outcome, Status> {
         let access = Access { session: self.session(caller).await?, handle: target };
         if access.session.drives.contains_key(&target.drive) {
             return call.run(self, caller, access).await;
         }
-        // Another chain, or none, means that this one is fenced. So the call that is given up cannot land later.
-        let is_superseded = || async {
-            match self.ask_for_directions(own, call.purpose()).await {
-                Directions::Follow(route) => DataHandle::verify(&route.handle, &access.session.key)
-                    .is_some_and(|new| (new.object, new.drive) != (target.object, target.drive)),
-                Directions::Stable { .. } | Directions::Refused => true,
-                Directions::Later | Directions::Failed => false,
-            }
-        };
+        let is_superseded = || self.is_superseded((own, detour), target, call.purpose());
         let arguments = |handle| call.arguments(handle);
         let hop = (own.drive, &target);
         let results: C::Results = self

@@ -155,6 +155,8 @@ impl<D: Disk> Nfs3Service<D> {
             return Err(caller.turn_away());
         }
         let access = self.authorise(&caller, &arguments.handle).await?;
+        self.introduce(&caller, &access).await?;
+        let access = Access { session: self.session(&caller).await?, ..access };
         let (mut tab, is_direct, range) = (access.tab(&caller), access.is_direct(), access.handle.range());
         let WriteArgs { offset, count, .. } = arguments;
         if arguments.data.len() != count as usize || arguments.data.len() > TRANSFER_BYTES_MAX {

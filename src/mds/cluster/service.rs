@@ -89,6 +89,11 @@ impl Core {
             Complaint::NewVerifier { file, writer, granted_at } => {
                 self.doubt_writer(file, writer, granted_at)
             }
+            Complaint::Introduction { file, writer, granted_at, from } => {
+                if let Some(writer) = self.writer_of(file, writer, granted_at) {
+                    self.state.note_alias(writer.client, from.ip());
+                }
+            }
             Complaint::ClientLost(client) => {
                 if let Some(node) = self.cluster.node_on(link) {
                     self.state.note_cut_off(client.ip(), node, self.now);

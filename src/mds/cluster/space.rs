@@ -90,6 +90,11 @@ impl Cluster {
         self.serving_drives(now).any(|(_, report)| self.has_evictable(report.drive))
     }
 
+    /// Whether it is at its limit of open objects.
+    pub fn is_saturated(&self, drive: DriveId) -> bool {
+        self.drives.get(&drive).and_then(|drive| drive.report).is_some_and(|report| report.is_saturated)
+    }
+
     /// Whether any drive is at its limit of open objects.
     pub fn has_saturated_drive(&self, now: Instant) -> bool {
         self.serving_drives(now).any(|(_, report)| report.is_saturated)

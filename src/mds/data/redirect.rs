@@ -107,30 +107,29 @@ impl Core {
         Ok(Verdict::Follow { handle: chain.first().handle, is_reusable: true, lost_at: self.cluster.epoch() })
     }
 
+    /// The writer that a handle of this epoch names, if it still is one.
+    pub fn writer_of(&self, file: FileId, id: WriterId, granted_at: Epoch) -> Option<WriterRights> {
+        self.state.writer_rights(file, id).filter(|_| self.cluster.is_of_this_term(granted_at))
+    }
+
     /// A call with a handle of this writer and epoch is about to leave pages dirty.
     pub fn doubt_writer(&mut self, file: FileId, writer: WriterId, granted_at: Epoch) {
         if !self.cluster.is_of_this_term(granted_at) {
             self.state.doubt_every_writer(file, self.now);
-        } else if let Some(writer) = self.state.writer_rights(file, writer) {
+        } else if let Some(writer) = self.writer_of(file, writer, granted_at) {
             self.state.raise_doubt(writer.client, file, self.now);
         }
     }
 
     fn redirect(&mut self, handle: &DataHandle, id: WriterId, purpose: Purpose) -> Result<Verdict, FsError> {
-        let writer =
-            self.state.writer_rights(handle.file, id).filter(|_| self.cluster.is_of_this_term(handle.epoch));
+        let writer = self.writer_of(handle.file, id, handle.epoch);
         let outcome = match writer {
             Some(writer) => self.redirect_writer(handle, writer, purpose),
             None if self.cluster.is_of_this_term(handle.epoch) => Ok(Verdict::Refused),
             None => self.redirect_survivor(handle),
         };
-        if let Some(writer) = writer {
-            self.state.note_write_attempt(
-                writer.client,
-                handle.file,
-                matches!(outcome, Err(FsError::Wait)),
-                self.now,
-            );
+        if let Some(writer) = writer.filter(|_| purpose != Purpose::Read) {
+            self.state.note_writing(writer.client, handle.file, self.now);
         }
         let verdict = match outcome {
             Err(FsError::Wait) => return outcome,
@@ -163,7 +162,15 @@ impl MetadataServer {
             Ok(Verdict::Stable { lost_at }) => Directions::Stable { lost_at },
             Ok(Verdict::Failed) => Directions::Failed,
             Ok(Verdict::Refused) => Directions::Refused,
-            Err(_) => Directions::Later,
+            Err(_) => {
+                let core = &mut *self.lock();
+                if let Some(writer) =
+                    core.writer_of(handle.file, writer, handle.epoch).filter(|_| purpose != Purpose::Read)
+                {
+                    core.state.note_delayed(writer.client, handle.file, core.now);
+                }
+                Directions::Later
+            }
         }
     }
 }

@@ -91,14 +91,21 @@ impl Core {
         Ok(())
     }
 
+    /// Whether the file has an open object on a drive that is at its limit of those.
+    fn saturates_a_drive(&mut self, file: FileId) -> Result<bool, FsError> {
+        let Some(inode) = self.surviving(file)? else { return Ok(false) };
+        let open = self.tables.segments(&inode)?.into_iter().filter(|it| it.object.phase == Phase::Open);
+        Ok(open.flat_map(|it| it.object.drives_where(|_| true)).any(|drive| self.cluster.is_saturated(drive)))
+    }
+
     /// Seals some files that have been idle for a while, and says whether more may be due. While a drive is at its
-    /// limit of open objects, that includes files which are still open.
+    /// limit of open objects, that includes its files which are still open.
     pub fn seal_idle(&mut self) -> Result<bool, FsError> {
         let is_pressed = self.cluster.has_saturated_drive(self.now);
         let idle_time = if is_pressed { IDLE_BEFORE_PRESSED_SEAL } else { IDLE_BEFORE_SEAL };
         for _ in 0..FILES_PER_TURN {
             let Some(file) = self.activities.next_idle(idle_time, self.now) else { return Ok(false) };
-            if is_pressed || !self.state.may_be_written(file) {
+            if !self.state.may_be_written(file) || is_pressed && self.saturates_a_drive(file)? {
                 self.seal(file)?;
             } else if self
                 .surviving(file)?

@@ -17,7 +17,7 @@ use crate::xdr::nfs4::*;
 use crate::xdr::rpc::AuthSys;
 use crate::xdr::{Encoder, List, Opaque};
 
-const SLOTS: u32 = 8;
+pub const SLOTS: u32 = 8;
 const CALLBACK_PROGRAM: u32 = 0x4000_0000;
 
 #[derive(Clone, Debug, PartialEq, Eq)]

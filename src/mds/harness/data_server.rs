@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use super::client::limits;
-use super::{CONTROL_ADDRESS, address, secret, until};
+use super::{CONTROL_ADDRESS, Segment, address, secret, until};
 use crate::clock;
 use crate::control::*;
 use crate::layout::{ClusterId, DataHandle, DriveId, Epoch, HandleKey, ObjectId, Rights, Timestamp};
@@ -48,6 +48,7 @@ struct Drive {
     silent: bool,
     holds_intents: bool,
     probes: usize,
+    link: Option<Link>,
 }
 
 impl Drive {
@@ -212,6 +213,7 @@ impl DataServer {
 
     async fn stay_joined(&self, link: &Link) -> Option<()> {
         let (drive, condition) = (self.join(link).await?, DriveCondition::Healthy);
+        self.0.lock().link = Some(link.clone());
         let report = DriveReport {
             drive,
             condition,
@@ -231,6 +233,19 @@ impl DataServer {
                 return None;
             }
         }
+    }
+
+    pub async fn complain(&self, complaint: Complaint) {
+        let link = self.0.lock().link.clone().unwrap();
+        link.call(&complaint).await.unwrap();
+    }
+
+    /// As at the first write under `layout` that comes `from` there.
+    pub async fn introduce(&self, layout: &Segment, from: SocketAddr) {
+        let key = HandleKey::new(&secret(), self.0.lock().cluster.unwrap());
+        let DataHandle { file, writer, epoch, .. } = DataHandle::verify(&layout.handle.0, &key).unwrap();
+        self.complain(Complaint::Introduction { file, writer: writer.unwrap(), granted_at: epoch, from })
+            .await;
     }
 
     pub fn has_lease(&self) -> bool {

@@ -21,12 +21,11 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 pub use self::calls::*;
-pub use self::client::{Callback, Client, Delegated, limits};
+pub use self::client::{Callback, Client, Delegated, SLOTS, limits};
 pub use self::data_server::DataServer;
 pub use self::folders::*;
 pub use self::request::{Request, Results};
 use super::MetadataServer;
-use super::cluster::NodeId;
 use super::tables::Table;
 use crate::config::{Access, Export, Healing, MdsConfig, Squash, StoreLocation};
 use crate::control::{Directions, Link, Purpose, Redirect};
@@ -173,12 +172,6 @@ impl Cluster {
     /// What a data server would be told that asked about a call under this layout.
     pub async fn redirect(&self, layout: &Segment, purpose: Purpose) -> Directions {
         self.server().redirect(Redirect { handle: layout.handle.0.clone(), purpose }).await
-    }
-
-    /// As if the data server had lost touch with the client's machine.
-    pub fn cut_off(&self, client: &Client) {
-        let core = &mut *self.server().lock();
-        core.state.note_cut_off(client.address().ip(), NodeId(0), core.now);
     }
 
     pub fn in_grace(&self) -> bool {

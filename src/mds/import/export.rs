@@ -12,6 +12,7 @@ use crate::control::import::{Export, ExportReply, Exported, Item, Kind, Listed, 
 use crate::control::{Link, Sought, Source};
 use crate::layout::{DataHandle, FileId, NamespacePath, ObjectId, Rights};
 use crate::mds::MetadataServer;
+use crate::mds::certainty::Inquiry;
 use crate::mds::core::Core;
 use crate::mds::data::{Access, Object, Site};
 use crate::mds::error::FsError;
@@ -119,10 +120,13 @@ impl MetadataServer {
                 self.durably(page).await?
             }
             Export::Look(file) => {
-                // The holder of a write delegation may have bytes that no server has seen.
+                // The holder of a write delegation may have bytes that no server has seen, and so may one in doubt.
+                let mut inquiry = Inquiry::default();
                 let recall = |core: &mut Core| match core.state.in_grace() {
                     true => Err(FsError::Wait),
-                    false => core.clear_delegations(None, file, Use::Read),
+                    false => core
+                        .clear_delegations(None, file, Use::Read)
+                        .and_then(|()| core.check_certain(file, None, &mut inquiry)),
                 };
                 self.persist(recall).await.0?;
                 self.refresh(file).await?;

@@ -18,8 +18,10 @@ const OBJECTS_PER_DONOR: usize = 16;
 /// Long enough for a file that was being written to be sealed.
 const SECOND_SEARCH_AFTER: Duration = Duration::from_secs(10);
 
-/// Some objects with the drive that is to get each, and whether the search goes on.
-pub(super) type Moves = (Vec<(ObjectId, DriveId)>, bool);
+/// An object, and the drive that is to get it.
+pub(super) type Move = (ObjectId, DriveId);
+/// Some moves, and whether the search goes on.
+pub(super) type Moves = (Vec<Move>, bool);
 
 /// Where the search for objects to move stands. Donors are taken in turn, so that all of them send at once.
 #[derive(Default)]

@@ -1,7 +1,7 @@
 //! Moving data off a drive that is full or nearly so, while others of its tier have room.
 
 use super::JOBS_MAX;
-use super::rebalance::Moves;
+use super::rebalance::{Move, Moves};
 use crate::layout::{DriveId, ObjectId};
 use crate::mds::cluster::{Duty, Room, Zone};
 use crate::mds::core::Core;
@@ -17,7 +17,7 @@ impl Core {
         &mut self,
         donor: DriveId,
         after: ObjectId,
-    ) -> Result<(Vec<(ObjectId, DriveId)>, Option<ObjectId>), FsError> {
+    ) -> Result<(Vec<Move>, Option<ObjectId>), FsError> {
         let Some(tier) = self.cluster.tier_of(donor).cloned() else { return Ok((Vec::new(), None)) };
         let (zone, mut moves) = (Zone::Tier(&tier), Vec::new());
         if self.cluster.room_bytes(zone, self.now) == 0 {

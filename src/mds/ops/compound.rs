@@ -379,10 +379,12 @@ impl<'a> Compound<'a> {
             let turn = self.turn()?;
             let may_stay = turn.arguments.slot < turn.limits.requests_max / DOUBT_SLOT_SHARE
                 && held_since.get_or_insert_with(Instant::now).elapsed() < DOUBT_HOLD_TIME_MAX
+                && !self.call.connection.is_closed()
                 && std::ptr::eq(self.exports, &**self.server.exports.read());
             if !may_stay {
                 return outcome;
             }
+            self.server.lock().state.renew(turn.client, Instant::now());
         }
     }
 }

@@ -75,7 +75,10 @@ impl Compound<'_> {
             Box::pin(self.server.write(place.file, offset, data, self.caller(place).is_root(), is_cut_off))
                 .await;
         let core = &mut *self.server.lock();
-        core.state.note_write_attempt(client, place.file, written == Err(FsError::Wait), core.now);
+        match written {
+            Err(FsError::Wait) => core.state.note_delayed(client, place.file, core.now),
+            _ => core.state.note_writing(client, place.file, core.now),
+        }
         written?;
         self.tab.wrote(count.into());
         core.state.note_proxied(client, count.into());

@@ -6,6 +6,7 @@
 use std::net::IpAddr;
 
 use bytes::{Buf, BufMut};
+use tokio::time::Instant;
 use tracing::debug;
 
 use super::compound::Compound;
@@ -182,19 +183,19 @@ impl Compound<'_> {
                     );
                     return Ok((grant, stateid, None));
                 };
-                core.state.note_write_attempt(
-                    client,
-                    place.file,
-                    matches!(grant, Err(Status::Delay)),
-                    core.now,
-                );
+                core.state.note_writing(client, place.file, core.now);
                 let grant = grant?;
                 let stateid =
                     core.state.add_layout(holder, &granting, [grant.first().node].into_iter(), core.now);
                 let writer = core.state.admit_writer(holder, as_root, grant.drives());
                 Ok((grant, stateid, writer))
             })
-            .await?;
+            .await
+            .inspect_err(|&status| {
+                if granting.writes && status == Status::Delay {
+                    self.server.lock().state.note_delayed(client, place.file, Instant::now());
+                }
+            })?;
         // Returning on close rides along with CLOSE. Otherwise Linux would keep layouts without limit.
         Ok(LayoutGetOk {
             return_on_close: true,

@@ -1,6 +1,5 @@
 //! Client ids (RFC 8881 section 18.35). An owner, which is one machine, has a new client id each time it boots.
 
-use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use bytes::Bytes;
@@ -9,10 +8,11 @@ use tokio::time::Instant;
 use tracing::warn;
 
 use super::holdings::{Kind, Serial, Tally};
+use super::reach::Ways;
 use super::{CLIENTS_MAX, State};
 use crate::chance::HashSet;
 use crate::layout::FileId;
-use crate::mds::cluster::{Fence, NodeId};
+use crate::mds::cluster::Fence;
 use crate::mds::core::Core;
 use crate::xdr::nfs4::{ClientId, CreateSessionOk, SessionId, Status, Verifier};
 
@@ -52,8 +52,7 @@ pub struct Client {
     pub revoked: usize,
     pub told_of_loss_at: Option<Instant>,
     pub recently_opened: LruCache<FileId, ()>,
-    /// The nodes that it could not reach, and until when it is given no write layouts on them.
-    pub unreachable: BTreeMap<NodeId, Instant>,
+    pub ways: Ways,
     /// It has lost its sessions, and loses its state once these are in force.
     pub expulsion: Option<Vec<Fence>>,
 }
@@ -71,6 +70,11 @@ impl State {
 
     pub fn owner_of(&mut self, id: ClientId) -> Result<&[u8], Status> {
         Ok(&self.client(id)?.owner)
+    }
+
+    /// A call that is held counts as a renewal (RFC 8881 section 8.3).
+    pub fn renew(&mut self, id: ClientId, now: Instant) {
+        self.clients.entry(id).and_modify(|client| client.renewed_at = now);
     }
 
     pub(super) fn is_silent(&self, id: ClientId, now: Instant) -> bool {
@@ -109,7 +113,7 @@ impl State {
             revoked: 0,
             told_of_loss_at: None,
             recently_opened: LruCache::new(RECENT_OPENS_MAX),
-            unreachable: BTreeMap::new(),
+            ways: Ways::default(),
             expulsion: None,
         };
         self.clients.insert(id, client);

@@ -276,6 +276,7 @@ impl Core {
             }
             Tenure::Recalled(at) if self.now < *at + self.state.lease => return Err(FsError::Wait),
             Tenure::Recalled(_) if delegation.kind.write => {
+                self.state.recall_layout_of(holder, file, self.now);
                 self.state.layout_of(holder, file).map(|layout| self.state.take_writer(layout));
                 Tenure::Revoking(self.seal(file)?)
             }

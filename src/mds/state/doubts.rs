@@ -59,6 +59,10 @@ impl Doubts {
         self.0.remove(&(file, writer));
     }
 
+    pub fn covers(&self, file: FileId, writer: ClientId, now: Instant) -> bool {
+        self.0.get(&(file, writer)).is_some_and(|doubt| now < doubt.ends_at)
+    }
+
     pub fn writers_of(&self, file: FileId, now: Instant) -> impl Iterator<Item = ClientId> {
         let doubts = self.0.range((file, ClientId(0))..=(file, ClientId(u64::MAX)));
         doubts.filter(move |(_, doubt)| now < doubt.ends_at).map(|(&(_, writer), _)| writer)

@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 
 use super::delegations::Delegation;
+use super::file_writers::FileWriters;
 use super::layouts::Layout;
 use super::locks::{Lock, Waiter};
 use super::opens::{Open, Shares};
 use super::{ENTRIES_MAX, ENTRIES_PER_CLIENT_MAX, State};
-use crate::layout::{FileId, WriterId};
+use crate::layout::FileId;
 use crate::mds::core::Core;
 use crate::mds::error::FsError;
 use crate::xdr::nfs4::{ClientId, StateId, Status};
@@ -55,8 +56,7 @@ pub struct FileState {
     pub waiters: Vec<Waiter>,
     pub delegations: BTreeMap<ClientId, Serial>,
     pub layouts: BTreeMap<ClientId, Serial>,
-    /// Those of the layouts that have a writer.
-    pub writers: BTreeMap<WriterId, Serial>,
+    pub writers: FileWriters,
 }
 
 impl FileState {

@@ -145,6 +145,7 @@ impl State {
                 }
             }
         }
+        self.count_nodes(serial);
         self.advance(serial)
     }
 
@@ -157,7 +158,7 @@ impl State {
     }
 
     /// Does nothing to one that has been recalled already.
-    fn recall_layout(&mut self, serial: Serial, now: Instant) {
+    pub(super) fn recall_layout(&mut self, serial: Serial, now: Instant) {
         let Some(Entry { client, file, holding: Holding::Layout(Layout { recall: None, .. }), .. }) =
             self.entries.get(&serial)
         else {
@@ -168,14 +169,11 @@ impl State {
         if let Some(Holding::Layout(layout)) = self.holding_mut(serial) {
             layout.recall = Some(Recall { stateid, at: now });
         }
+        self.count_nodes(serial);
         self.queue(Callback::Recall(serial));
     }
 
-    pub(super) fn recall_layouts_where(
-        &mut self,
-        wanted: impl Fn(ClientId, FileId, &Layout) -> bool,
-        now: Instant,
-    ) {
+    fn recall_layouts_where(&mut self, wanted: impl Fn(ClientId, FileId, &Layout) -> bool, now: Instant) {
         for serial in self.layouts_where(wanted) {
             self.recall_layout(serial, now);
         }

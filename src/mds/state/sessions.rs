@@ -193,7 +193,7 @@ impl State {
     pub fn finish_turn(&mut self, turn: &Turn, reply: Option<Bytes>, now: Instant) {
         if let Some(session) = self.sessions.get_mut(&turn.arguments.session) {
             session.slots[turn.arguments.slot as usize].finish(reply);
-            self.clients.entry(turn.client).and_modify(|client| client.renewed_at = now);
+            self.renew(turn.client, now);
         }
     }
 

@@ -6,21 +6,17 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
-use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::State;
-use super::holdings::{Holding, Serial};
+use super::holdings::{Entry, Holding, Serial};
 use super::layouts::Layout;
 use crate::layout::{DriveId, Epoch, FileId, WriterId};
 use crate::mds::cluster::NodeId;
 use crate::mds::core::Core;
 use crate::mds::error::FsError;
 use crate::xdr::nfs4::ClientId;
-
-/// How long a client that could not reach a node writes through this server instead. Linux shuns a device for as long.
-const UNREACHABLE_TIME: Duration = Duration::from_secs(120);
 
 pub struct Writer {
     pub id: WriterId,
@@ -45,6 +41,13 @@ pub struct WriterRights {
 }
 
 impl State {
+    fn layout(&self, client: ClientId, file: FileId) -> Option<&Layout> {
+        match self.holding(self.layout_of(client, file)?)? {
+            Holding::Layout(layout) => Some(layout),
+            _ => None,
+        }
+    }
+
     fn writer_mut(&mut self, client: ClientId, file: FileId) -> Option<&mut Writer> {
         match self.holding_mut(self.layout_of(client, file)?)? {
             Holding::Layout(layout) => layout.writer.as_mut(),
@@ -71,7 +74,7 @@ impl State {
                 lost_at: Epoch::default(),
                 has_strays: false,
             });
-            self.files.get_mut(&file)?.writers.insert(id, serial);
+            self.count_nodes(serial);
         }
         let writer = self.writer_mut(client, file)?;
         writer.as_root &= as_root;
@@ -79,9 +82,21 @@ impl State {
         Some(writer.id)
     }
 
+    /// Brings the file's writers up to date with a layout that has new nodes, or has been recalled.
+    pub(super) fn count_nodes(&mut self, serial: Serial) {
+        if let Some(Entry { file, holding: Holding::Layout(layout), .. }) = self.entries.get(&serial)
+            && let Some((writer, state)) = layout.writer.as_ref().zip(self.files.get_mut(file))
+        {
+            state.writers.note_calling(writer.id, serial, &layout.nodes);
+            if layout.is_recalled() {
+                state.writers.note_recalled(writer.id);
+            }
+        }
+    }
+
     /// `None` once its layout has been returned, or its client has lost the file.
     pub fn writer_rights(&self, file: FileId, id: WriterId) -> Option<WriterRights> {
-        let entry = self.entries.get(self.files.get(&file)?.writers.get(&id)?)?;
+        let entry = self.entries.get(&self.files.get(&file)?.writers.layout_of(id)?)?;
         let Holding::Layout(Layout { writer: Some(writer), .. }) = &entry.holding else { return None };
         let client = self.clients.get(&entry.client).filter(|client| client.expulsion.is_none())?;
         Some(WriterRights {
@@ -98,7 +113,7 @@ impl State {
         let entry = self.entries.get_mut(&serial)?;
         let Holding::Layout(layout) = &mut entry.holding else { return None };
         let writer = layout.writer.take()?;
-        self.files.get_mut(&entry.file)?.writers.remove(&writer.id);
+        self.files.get_mut(&entry.file)?.writers.remove(writer.id);
         Some(writer)
     }
 
@@ -122,6 +137,8 @@ impl State {
     pub fn note_interrupted(&mut self, client: ClientId, file: FileId, now: Instant) {
         if let Some(writer) = self.writer_mut(client, file) {
             writer.has_strays = true;
+        }
+        if self.layout(client, file).is_some_and(|layout| layout.writes) {
             self.raise_doubt(client, file, now);
         }
     }
@@ -154,29 +171,27 @@ impl State {
     /// Whether a writer other than `asker` may have closed the file with pages unwritten.
     pub fn is_in_doubt(&self, file: FileId, asker: Option<ClientId>, now: Instant) -> bool {
         // Until a recalled layout is back, its calls may be cancelled or time out at any moment.
-        let is_returning =
-            |(client, layout): (ClientId, &Layout)| layout.is_recalled() && !self.is_silent(client, now);
+        let is_returning = |serial| {
+            let client = self.entries.get(&serial).map(|entry| entry.client);
+            client != asker
+                && client
+                    .is_some_and(|it| !self.is_silent(it, now) && self.client_writes(it, file) == Some(true))
+        };
         self.doubts.writers_of(file, now).any(|writer| Some(writer) != asker)
-            || self.other_writers(file, asker).any(is_returning)
+            || self.files.get(&file).is_some_and(|state| state.writers.recalled().any(is_returning))
     }
 
-    fn other_writers(
-        &self,
-        file: FileId,
-        asker: Option<ClientId>,
-    ) -> impl Iterator<Item = (ClientId, &Layout)> {
-        let serials = self.files.get(&file).into_iter().flat_map(|state| state.writers.values());
-        serials.filter_map(move |serial| {
-            let entry = self.entries.get(serial).filter(|entry| Some(entry.client) != asker)?;
-            let Holding::Layout(layout) = &entry.holding else { return None };
-            (self.client_writes(entry.client, file) == Some(true)).then_some((entry.client, layout))
-        })
+    /// Whether the client itself may have pages of the file to write again.
+    pub fn is_doubted(&self, client: ClientId, file: FileId, now: Instant) -> bool {
+        self.doubts.covers(file, client, now)
     }
 
     /// The nodes to which writers other than `asker` send the file's writes.
-    pub fn nodes_written_to(&self, file: FileId, asker: Option<ClientId>) -> BTreeSet<NodeId> {
-        let layouts = self.other_writers(file, asker).filter(|(_, layout)| !layout.is_recalled());
-        layouts.flat_map(|(_, layout)| layout.nodes.iter().copied()).collect()
+    pub fn nodes_written_to(&self, file: FileId, asker: Option<ClientId>) -> Vec<NodeId> {
+        let Some(state) = self.files.get(&file).filter(|state| !state.writers.is_empty()) else {
+            return Vec::new();
+        };
+        state.writers.nodes(asker.and_then(|client| Some(self.layout(client, file)?.writer.as_ref()?.id)))
     }
 
     /// The files that have write layouts or are in doubt.
@@ -190,36 +205,13 @@ impl State {
     }
 
     /// Keeps a doubt alive while its writer tries to write back.
-    pub fn note_write_attempt(&mut self, client: ClientId, file: FileId, is_delayed: bool, now: Instant) {
-        if is_delayed {
-            self.doubts.note_delayed(file, client, now);
-        } else {
-            self.doubts.note_writing(file, client, now);
-        }
+    pub fn note_writing(&mut self, client: ClientId, file: FileId, now: Instant) {
+        self.doubts.note_writing(file, client, now);
     }
 
-    pub fn note_unreachable(&mut self, client: ClientId, node: NodeId, now: Instant) {
-        if let Some(client) = self.clients.get_mut(&client) {
-            client.unreachable.retain(|_, &mut until| now < until);
-            client.unreachable.insert(node, now + UNREACHABLE_TIME);
-        }
-    }
-
-    /// Whether writes that the client sent to `node` would probably fail, and be left dirty.
-    pub fn cannot_reach(&self, client: ClientId, node: NodeId, now: Instant) -> bool {
-        let until = self.clients.get(&client).and_then(|client| client.unreachable.get(&node));
-        until.is_some_and(|&until| now < until)
-    }
-
-    /// `node` has lost touch with a machine, whose calls to it would time out without a word to anyone.
-    pub fn note_cut_off(&mut self, address: IpAddr, node: NodeId, now: Instant) {
-        for client in self.clients_by_address().remove(&address).unwrap_or_default() {
-            self.note_unreachable(client, node, now);
-            self.recall_layouts_where(
-                |holder, _, layout| holder == client && layout.nodes.contains(&node),
-                now,
-            );
-        }
+    /// Keeps a doubt alive while its writer is told to wait.
+    pub fn note_delayed(&mut self, client: ClientId, file: FileId, now: Instant) {
+        self.doubts.note_delayed(file, client, now);
     }
 }
 

@@ -1,7 +1,7 @@
 //! What a writer's handle is good for once its segment has changed, and when its file is in doubt.
 
 use super::*;
-use crate::control::{Directions, Purpose};
+use crate::control::{Complaint, Directions, Purpose};
 
 const ONE_BYTE: Purpose = Purpose::Write { offset: 0, count: 1 };
 
@@ -54,7 +54,7 @@ async fn a_recall_names_the_call_that_granted_the_layout() {
     let file = a.create("file").await;
     let SequenceArgs { session, slot, sequence, .. } = a.next_slot();
     a.at(&file.handle, getting_layout(file.stateid, IoMode::ReadWrite, 0)).await.unwrap();
-    cluster.cut_off(&a);
+    cluster.data.complain(Complaint::ClientLost(a.address())).await;
     assert!(matches!(a.next_callback().await, Callback::LayoutRecall(_)));
     assert_eq!(a.memory().referring, [(session, slot, sequence)]);
 }
@@ -83,4 +83,53 @@ async fn after_a_restart_an_open_waits_for_a_writers_close_or_else_its_write_bac
         let ((), waited) = tokio::join!(close, open);
         assert!(expected.contains(&waited), "{waited} s");
     }
+}
+
+/// Has `client` write "file" and lose touch with the data server, which it calls from another address.
+async fn cut_off_while_writing(cluster: &Cluster, client: &Client, from: u8) -> File {
+    let file = client.create("file").await;
+    let layout = client.layout(&file, 0).await.unwrap();
+    cluster.data.introduce(&layout, address(from, 700)).await;
+    cluster.data.complain(Complaint::ClientLost(address(from, 700))).await;
+    file
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_that_is_cut_off_at_another_address_is_recalled_and_writes_through_the_server() {
+    let (cluster, a, b, _) = two_clients().await;
+    let bystander = b.create("other").await;
+    b.layout(&bystander, 0).await.unwrap();
+    cut_off_while_writing(&cluster, &a, 200).await;
+    assert!(matches!(a.next_callback().await, Callback::LayoutRecall(_)));
+    assert_eq!(a.layout(&a.create("next").await, 0).await, Err(Status::BadLayout));
+    assert_eq!(cluster.count("doubts"), 1);
+    assert_eq!(b.memory().callbacks, []);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_open_that_is_held_keeps_its_clients_lease() {
+    let (cluster, a, b, root) = two_clients().await;
+    let file = cut_off_while_writing(&cluster, &a, 200).await;
+    // With no slot left, it sends no renewal.
+    let slots = Vec::from_iter((0..SLOTS).map(|_| b.take_slot()));
+    let open = Request::of(slots[0]).then_all(&Request::at(&root).then(opening("file", READ)));
+    let close = async {
+        sleep(2 * LEASE).await;
+        a.close(&file).await.unwrap();
+    };
+    let began = Instant::now();
+    let ((), opened) = tokio::join!(close, b.transmit(&open));
+    assert_eq!(opened.unwrap().status, Status::Ok);
+    assert!(began.elapsed() >= 2 * LEASE);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_writer_in_doubt_is_not_held_at_its_own_open_which_would_stop_its_write_back() {
+    let (cluster, a, b, root) = two_clients().await;
+    let other = b.create("file").await;
+    cluster.data.introduce(&b.layout(&other, 0).await.unwrap(), address(200, 700)).await;
+    cut_off_while_writing(&cluster, &a, 200).await;
+    let began = Instant::now();
+    assert_eq!(a.open(&root, opening("file", BOTH)).await, Err(Status::Delay));
+    assert!(began.elapsed() < 3 * SECOND);
 }
