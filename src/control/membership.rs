@@ -143,7 +143,7 @@ xdr_union! {
         NewVerifier { file: FileId, writer: WriterId, granted_at: Epoch } = 3,
         /// A connection from there has fallen silent, so calls that it carried may be given up.
         ClientLost(SocketAddr) = 4,
-        /// This writer calls from there, which need not be the address that it mounted from.
+        /// A write of this writer has arrived from there, which need not be the address that it mounted from.
         Introduction { file: FileId, writer: WriterId, granted_at: Epoch, from: SocketAddr } = 5,
     }
 }

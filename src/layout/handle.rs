@@ -34,6 +34,8 @@ bitflags::bitflags! {
         const FORWARDED = 16;
         /// Reads go to the object's copy in a bucket or an imported source. The drive only keeps its fences.
         const REMOTE = 32;
+        /// The file is in doubt, and the metadata server is to be told of the first write that arrives.
+        const AWAITED = 64;
     }
 }
 

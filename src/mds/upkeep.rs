@@ -24,6 +24,7 @@ impl Core {
         }
         self.tables.keep();
         self.state.wake_all_lock_waiters(self.now);
+        self.review_doubts();
         self.forget_stale_layouts()?;
         self.sweep_recalls()?;
         self.sweep_clients()

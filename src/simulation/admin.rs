@@ -80,10 +80,19 @@ impl Cluster {
 
     /// Returns at a moment when every node serves and every segment is as its policy asks.
     pub async fn until_healthy(&self) {
+        self.until_serving_with(|backlog| *backlog == Backlog::default()).await;
+    }
+
+    /// Files that are open may still be waiting to go to their tier.
+    pub async fn until_serving(&self) {
+        self.until_serving_with(|_| true).await;
+    }
+
+    async fn until_serving_with(&self, is_settled: impl Fn(&Backlog) -> bool) {
         until(|| {
             let status = self.status();
             let serving = status.nodes.iter().filter(|node| node.state != NodeState::Down).count();
-            let is_whole = serving == self.nodes().len() && status.segments == Backlog::default();
+            let is_whole = serving == self.nodes().len() && is_settled(&status.segments);
             let is_healthy = is_whole && status.health == Health::Ok && !self.metadata().is_in_grace();
             if is_healthy { Ok(()) } else { Err((status.health, status.segments, status.warnings)) }
         })

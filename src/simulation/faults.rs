@@ -270,7 +270,7 @@ impl Faults<'_> {
     async fn fill_every_drive(&self) {
         let (_strict, closing) = (self.strict_jobs.write().await, self.closing_job.write().await);
         join_all(self.machines.iter().map(|machine| machine.sync_all())).await;
-        self.cluster.until_healthy().await;
+        self.cluster.until_serving().await;
         drop(closing);
         sleep_up_to(2 * SECOND).await;
         self.fillings.set(self.fillings.get() + 1);

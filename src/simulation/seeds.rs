@@ -62,12 +62,12 @@ async fn work(job: &mut Job, faults: &Faults<'_>, is_over: &Cell<bool>) -> Tally
     let mut tally = Tally::default();
     while !is_over.get() {
         let turn = faults.strict_jobs.read().await;
-        let connecting = || faults.machines.iter().map(|it| it.first_connect_time()).sum::<Duration>();
-        let (began, loss, connected) = (Instant::now(), faults.one_loss_since.get(), connecting());
+        let stuck = || faults.machines.iter().map(|it| it.stuck_time()).sum::<Duration>();
+        let (began, loss, was_stuck) = (Instant::now(), faults.one_loss_since.get(), stuck());
         let pause = job.step().await;
         drop(turn);
         tally.steps += 1;
-        if loss.is_some() && faults.one_loss_since.get() == loss && connecting() == connected {
+        if loss.is_some() && faults.one_loss_since.get() == loss && stuck() == was_stuck {
             tally.longest_pause = tally.longest_pause.max(pause);
             assert!(pause < PAUSE_MAX, "a job paused for {pause:?}");
             assert!(began.elapsed() < HOLD_MAX, "a job was held for {:?}", began.elapsed());
@@ -157,7 +157,9 @@ async fn run() -> Tally {
         cluster.assert_sound(copies).await;
     } else {
         admin::run(admin::wait("/")).await;
-        assert!(admin::run(admin::FSCK).await.ends_with("found 0 faults."));
+        cluster.until_serving().await;
+        let findings = admin::run(admin::FSCK).await;
+        assert!(findings.ends_with("found 0 faults."), "{findings}");
     }
     for job in jobs.iter_mut().filter(|_| tiering != Tiering::None) {
         assert_eq!(job.read_back().await, []);

@@ -7,6 +7,7 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use tokio::time::sleep;
+use tracing::{debug, info};
 
 use super::admin::ask;
 use super::client::Machine;
@@ -40,6 +41,7 @@ async fn exists(folder: &str, name: &str) -> bool {
 /// Says whether the snapshot exists. Under faults the command may fail, and then there is a whole snapshot or none.
 pub async fn take_snapshot(folder: &str, name: &str) -> bool {
     let outcome = ask::<SnapshotReport>(Query::Snapshot(taking(folder, name))).await;
+    info!("the snapshot {name} of {folder} ends with {:?}", outcome.as_ref().map(drop));
     let exists = exists(folder, name).await;
     assert!(exists || outcome.is_err(), "{name} was acknowledged, and is gone");
     exists
@@ -66,6 +68,7 @@ impl Versions {
         }
         while !is_over() {
             let number = self.written.get() + 1;
+            debug!("{FOLDER} gets {number}");
             let file = &files[(number % FILES) as usize];
             file.write(0, &number.to_be_bytes(), Stability::Unstable).await;
             file.sync_data().await;
@@ -84,6 +87,7 @@ impl Versions {
             numbers.push(u64::from_be_bytes(file.read(0, 16).await.unwrap().try_into().unwrap()));
             file.close().await;
         }
+        info!("{name} holds {numbers:?}");
         numbers.sort_unstable();
         assert!(
             numbers.windows(2).all(|pair| pair[0] + 1 == pair[1]),

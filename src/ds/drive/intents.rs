@@ -121,7 +121,12 @@ impl<D: Disk> Drive<D> {
                 Action::Delete | Action::Outgrow | Action::Release => Ok(found.state()),
             }
         };
-        state_of(object, state.await)
+        let mut state = state_of(object, state.await)?;
+        // The fence has closed the object's entry, which may have left the table since.
+        if let ObjectState::Present(contents) = &mut state {
+            contents.written_at = contents.written_at.max(entry.written_at);
+        }
+        Ok(state)
     }
 
     /// The caller has the object's turn.

@@ -30,7 +30,7 @@ use super::metrics::{Calls, Metrics};
 use super::pacing::Pacing;
 use super::session::{LeaseKeeper, Session};
 use crate::control::{Complaint, LEASE};
-use crate::layout::{DataHandle, Term};
+use crate::layout::{DataHandle, Rights, Term};
 use crate::rpc::net::Stream;
 use crate::rpc::{Call, LogLimit, Rejection, Service};
 use crate::task;
@@ -41,6 +41,8 @@ use crate::xdr::nfs3::{self, Procedure, Reply, Results, Status};
 const CLIENT_SILENCE_MAX: Duration = Duration::from_secs(20);
 /// A machine that mounts again is a new client to the metadata server.
 const INTRODUCTION_INTERVAL: Duration = Duration::from_secs(600);
+/// For the writes with one handle that is awaited. The metadata server may have given it out more than once.
+const ARRIVAL_INTERVAL: Duration = Duration::from_secs(20);
 
 pub struct Nfs3Service<D: Disk> {
     lease: Arc<LeaseKeeper<D>>,
@@ -50,6 +52,7 @@ pub struct Nfs3Service<D: Disk> {
     pub holds: Arc<Holds>,
     detours: Detours,
     introductions: Pacing<(IpAddr, Term)>,
+    arrivals: Pacing<DataHandle>,
     writing: RangeLocks,
     metrics: Metrics,
     complaints: LogLimit,
@@ -127,6 +130,7 @@ impl<D: Disk> Nfs3Service<D> {
             holds: Arc::default(),
             detours: Detours::default(),
             introductions: Pacing::new(INTRODUCTION_INTERVAL),
+            arrivals: Pacing::new(ARRIVAL_INTERVAL),
             writing: RangeLocks::default(),
             metrics,
             complaints: LogLimit::default(),
@@ -148,12 +152,13 @@ impl<D: Disk> Nfs3Service<D> {
         Ok(())
     }
 
-    /// Tells the metadata server whose address this is, so that it knows whom [`Complaint::ClientLost`] would mean.
-    /// It does so before the write is answered, after which the writer may be gone.
+    /// Tells the metadata server whose address this is, so that it knows whom [`Complaint::ClientLost`] would mean,
+    /// and that an awaited write has come. It does so before the write is answered, after which the writer may be gone.
     async fn introduce(&self, caller: &Caller, Access { session, handle }: &Access<D>) -> Result<(), Status> {
         let (from, granted_at) = (caller.connection.peer(), handle.epoch);
+        let is_awaited = || handle.rights.contains(Rights::AWAITED) && self.arrivals.is_due(*handle);
         match handle.writer {
-            Some(writer) if self.introductions.is_due((from.ip(), granted_at.term())) => {
+            Some(writer) if is_awaited() || self.introductions.is_due((from.ip(), granted_at.term())) => {
                 let introduction = Complaint::Introduction { file: handle.file, writer, granted_at, from };
                 Box::pin(caller.hold(session.complain(introduction))).await
             }

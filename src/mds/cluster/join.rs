@@ -50,6 +50,7 @@ impl Cluster {
                 serving_since: None,
                 local_clients: Vec::new(),
                 is_lost: false,
+                was_in_use: false,
                 asked: Default::default(),
                 answered: Default::default(),
             });
@@ -74,6 +75,7 @@ impl Cluster {
                 served_at: now,
             },
         };
+        self.node_mut(node).was_in_use |= is_in_use;
         self.node_mut(node).drives.extend(is_in_use.then_some(id));
         self.drives.insert(id, drive);
     }

@@ -116,6 +116,8 @@ struct Node {
     local_clients: Vec<IpNet>,
     /// It has been out of service, and the layouts that name it have yet to be recalled.
     is_lost: bool,
+    /// It has had a drive in use during this term.
+    was_in_use: bool,
     asked: watch::Sender<RollCall>,
     answered: RollCall,
 }
@@ -230,6 +232,11 @@ impl Cluster {
 
     fn drive(&self, id: DriveId) -> Result<&Drive, FsError> {
         self.drives.get(&id).ok_or(FsError::Io)
+    }
+
+    /// Whether a node that clients may still be calling does not serve. One that has been removed since counts too.
+    pub fn has_absent_node(&self, now: Instant) -> bool {
+        self.nodes.iter().any(|node| node.was_in_use && !node.is_up(now))
     }
 
     pub fn is_steady(&self, node: NodeId, now: Instant) -> bool {

@@ -92,6 +92,9 @@ impl Core {
             Complaint::Introduction { file, writer, granted_at, from } => {
                 if let Some(writer) = self.writer_of(file, writer, granted_at) {
                     self.state.note_alias(writer.client, from.ip());
+                    if let Some(node) = self.cluster.node_on(link) {
+                        self.state.note_arrival(writer.client, file, node, self.now);
+                    }
                 }
             }
             Complaint::ClientLost(client) => {

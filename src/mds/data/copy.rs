@@ -167,7 +167,7 @@ impl MetadataServer {
     pub async fn transfer(&self, transfer: Transfer, pulled_bytes_max: u64) -> Result<u64, FsError> {
         let (mut done, mut pulled_bytes) = (0, 0);
         while done < transfer.length && pulled_bytes < pulled_bytes_max {
-            let step = self.insist(|| self.step(transfer.after(done))).await?;
+            let step = self.insist_on_room(|| self.step(transfer.after(done))).await?;
             done += step.length;
             pulled_bytes += step.pulled_bytes;
         }

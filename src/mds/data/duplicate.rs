@@ -3,8 +3,9 @@
 //! While a tree is being copied, a file there may be about to change or drop an object that the copy has yet to
 //! reach. A *pin* is a reference that keeps the object as it is until the copy is complete.
 
-use super::{Segment, SegmentRow, segment_key};
+use super::{Segment, SegmentRow, Standing, segment_key};
 use crate::layout::ObjectId;
+use crate::mds::cluster::Reach;
 use crate::mds::core::Core;
 use crate::mds::error::FsError;
 use crate::mds::namespace::Inode;
@@ -15,14 +16,21 @@ pub fn pin_key(object: ObjectId) -> Key {
 }
 
 impl Core {
-    /// Gives a new file a segment that another has or had. The caller stores the inode.
-    pub fn duplicate_segment(&mut self, inode: &mut Inode, row: &SegmentRow) -> Result<(), FsError> {
+    /// Gives a new file a segment that another has or had. The caller stores the inode. Says whether it has a spare.
+    pub fn duplicate_segment(&mut self, inode: &mut Inode, row: &SegmentRow) -> Result<bool, FsError> {
         let mut object = self.tables.referenced_object(row.object)?;
         if !object.is_sealed() {
             tracing::error!(inode = row.file.0, object = %object.id, "cannot share an object that is not sealed");
             return Err(FsError::Io);
         }
-        self.attach(inode, row.index, &mut object)
+        self.attach(inode, row.index, &mut object)?;
+        Ok(!object.drives(Standing::Spare).is_empty())
+    }
+
+    /// Whether a copy within reach differs from the others, and would change the object if it had to stand in.
+    pub fn has_serving_spare(&mut self, id: ObjectId) -> Result<bool, FsError> {
+        let spares = self.tables.object(id)?.map(|object| object.drives(Standing::Spare)).unwrap_or_default();
+        Ok(spares.into_iter().any(|drive| self.cluster.reach(drive, self.now) == Reach::Serving))
     }
 
     /// Before a segment changes its object or lets go of it. Gives the segment as it is then.

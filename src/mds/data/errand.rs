@@ -1,10 +1,11 @@
 //! Having a data server seek, allocate or copy, under the same handles and fences as a client.
 
 use futures_util::future::join_all;
+use tokio::time::sleep;
 use tracing::error;
 
 use super::{Access, Grant};
-use crate::control::{Errand, Outcome, Position};
+use crate::control::{Errand, HEARTBEAT_INTERVAL, Outcome, Position};
 use crate::layout::{DataHandle, FileId, Rights};
 use crate::mds::MetadataServer;
 use crate::mds::core::{Core, Patience};
@@ -108,6 +109,19 @@ impl MetadataServer {
         let core = &mut *self.lock();
         core.activities.note_written(grant.first().handle.file, core.now);
         outcomes.into_iter().collect()
+    }
+
+    /// As [`Self::insist`], for errands that take space. A drive can be full before its report has come, and after that
+    /// its segments move.
+    pub(super) async fn insist_on_room<T, F>(&self, mut attempt: impl FnMut() -> F) -> Result<T, FsError>
+    where
+        F: Future<Output = Result<T, FsError>>,
+    {
+        match self.insist(&mut attempt).await {
+            Err(FsError::NoSpace) => sleep(HEARTBEAT_INTERVAL).await,
+            outcome => return outcome,
+        }
+        self.insist(attempt).await
     }
 
     /// Tries again, with new handles, while a fence or an absent server is in the way.

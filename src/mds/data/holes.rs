@@ -155,13 +155,19 @@ impl MetadataServer {
         let mut offset = range.start;
         while offset < range.end {
             let attempt = || async move {
-                let grant = self.durably(|core| core.grant_at(file, offset, Access::write(as_root))).await?;
+                // By the last byte, since the first may lie in what is set aside already, even on a full drive.
+                let grant = |core: &mut Core| {
+                    let stripe = core.tables.inode(file)?.file()?.stripe;
+                    let end = stripe.range(stripe.segment_at(offset)).end.min(range.end);
+                    core.grant_at(file, end - 1, Access::write(as_root))
+                };
+                let grant = self.durably(grant).await?;
                 let head = grant.first().handle;
                 let length = head.range().end.min(range.end) - offset;
                 self.on_every_copy(&grant, |handle| self.set_aside(handle, offset, length)).await?;
                 self.durably(|core| core.note_reserved(&head, offset + length)).await.map(|()| length)
             };
-            offset += self.insist(attempt).await?;
+            offset += self.insist_on_room(attempt).await?;
         }
         self.refresh(file).await
     }

@@ -26,11 +26,21 @@ impl Core {
         if unconfirmed.is_empty() {
             return Ok(());
         }
-        let confirmed = object.drives_where(|it| it.is_confirmed() && it.is_durable()).len();
-        if confirmed == 0 || !unconfirmed.iter().all(|&drive| self.cluster.reach(drive, self.now).is_gone()) {
+        let confirmed = object.drives_where(|it| it.is_confirmed() && it.is_durable());
+        if confirmed.is_empty()
+            || !unconfirmed.iter().all(|&drive| self.cluster.reach(drive, self.now).is_gone())
+        {
             return self.recover(object);
-        } else if confirmed < object.wanted.min_copies as usize {
-            self.mover.hurry(object.id);
+        } else if confirmed.len() < object.wanted.min_copies as usize {
+            let place = self.cluster.place(
+                (&object.wanted, &confirmed),
+                object.spot(),
+                object.copy_bytes_max(),
+                self.now,
+            );
+            if place.is_ok() {
+                self.mover.hurry(object.id);
+            }
             return Err(FsError::Wait);
         }
         self.drop_copies(&mut object, &unconfirmed);

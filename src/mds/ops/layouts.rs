@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use tracing::debug;
 
 use super::compound::Compound;
-use crate::layout::{DataHandle, FileId, WriterId};
+use crate::layout::{FileId, Rights, WriterId};
 use crate::mds::IO_BYTES_MAX;
 use crate::mds::cluster::{Address, NodeId};
 use crate::mds::core::Core;
@@ -110,19 +110,23 @@ impl Core {
 }
 
 impl Compound<'_> {
-    /// `writer` goes into the handle of a layout for writing.
+    /// `writer` goes into the handle of a layout for writing, with whether its first write is awaited.
     fn layout(
         &self,
         grant: &Grant,
-        (io_mode, writer): (IoMode, Option<WriterId>),
+        (io_mode, writer): (IoMode, Option<(WriterId, bool)>),
         mirrors_max: u32,
     ) -> Layout {
-        let mirror = |(&Route { handle, node, address }, efficiency)| {
+        let mirror = |(&Route { mut handle, node, address }, efficiency)| {
+            if let Some((id, is_awaited)) = writer {
+                handle.writer = Some(id);
+                handle.rights.set(Rights::AWAITED, is_awaited);
+            }
             FlexMirror(List(vec![FlexDataServer {
                 device: device_id(node, address, self.call.connection.local().ip()),
                 efficiency,
                 stateid: StateId::ANONYMOUS,
-                handles: List(vec![Opaque(DataHandle { writer, ..handle }.sign(&self.server.data_key))]),
+                handles: List(vec![Opaque(handle.sign(&self.server.data_key))]),
                 user: if io_mode == IoMode::Read { READER_UID } else { WRITER_UID }.to_owned(),
                 group: GID.to_owned(),
             }]))
@@ -185,10 +189,11 @@ impl Compound<'_> {
                 };
                 core.state.note_writing(client, place.file, core.now);
                 let grant = grant?;
+                let is_awaited = core.state.await_arrival(client, place.file, grant.first().node, core.now);
                 let stateid =
                     core.state.add_layout(holder, &granting, [grant.first().node].into_iter(), core.now);
                 let writer = core.state.admit_writer(holder, as_root, grant.drives());
-                Ok((grant, stateid, writer))
+                Ok((grant, stateid, writer.map(|id| (id, is_awaited))))
             })
             .await
             .inspect_err(|&status| {

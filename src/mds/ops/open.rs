@@ -276,9 +276,8 @@ impl Opening<'_> {
         } else {
             core.add_open(self.client, owner, file, self.share)
         };
-        // Linux drops its layouts when it notices a restart, and with them whatever it has not committed.
         if matches!(self.arguments.claim, Claim::Previous(_)) && self.share.writes() {
-            core.fence_strays(self.client, file)?;
+            core.note_write_reclaimed(self.client, file)?;
         }
         let reply =
             OpenOk { stateid, change: found.change, flags, attributes_set: found.attributes_set, delegation };

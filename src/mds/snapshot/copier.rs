@@ -5,7 +5,7 @@
 use bytes::Buf;
 
 use crate::chance::HashMap;
-use crate::layout::{FileId, SegmentIndex};
+use crate::layout::{FileId, ObjectId, SegmentIndex};
 use crate::mds::core::Core;
 use crate::mds::data::{SegmentRow, segment_key};
 use crate::mds::error::FsError;
@@ -37,13 +37,16 @@ pub struct Copier {
     linked: HashMap<FileId, FileId>,
     rows_in_turn: usize,
     pub entries_done: u64,
+    /// The objects whose copies differ, because a write was under way when they were sealed.
+    pub with_spares: Vec<ObjectId>,
 }
 
 impl Copier {
     /// Also gives the top of the copy.
     pub fn begin(core: &mut Core, top: FileId, is_frozen: bool) -> Result<(Self, FileId), FsError> {
         let (ahead, linked) = (Vec::new(), HashMap::default());
-        let mut copier = Self { is_frozen, ahead, linked, rows_in_turn: 0, entries_done: 0 };
+        let mut copier =
+            Self { is_frozen, ahead, linked, rows_in_turn: 0, entries_done: 0, with_spares: Vec::new() };
         // It may have been removed, or put in the trash, since it was looked up.
         if core.tables.inode(top)?.folder()?.parent == NOWHERE {
             return Err(FsError::Stale);
@@ -144,7 +147,9 @@ impl Copier {
                     body.placement = now.file()?.placement.clone();
                 }
                 self.rows_in_turn += rows.len();
-                rows.iter().try_for_each(|row| core.duplicate_segment(&mut copy, row))?;
+                for row in &rows {
+                    self.with_spares.extend(core.duplicate_segment(&mut copy, row)?.then_some(row.object));
+                }
             }
             _ => {}
         }

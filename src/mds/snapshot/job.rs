@@ -8,7 +8,7 @@ use tokio::sync::{Mutex, MutexGuard, Notify};
 use tokio::time::{Instant, sleep};
 
 use super::copier::Copier;
-use crate::layout::FileId;
+use crate::layout::{FileId, ObjectId};
 use crate::mds::MetadataServer;
 use crate::mds::core::Core;
 use crate::mds::error::FsError;
@@ -18,6 +18,8 @@ use crate::store::Sequence;
 /// The copy rests for the calls that clients have made during a turn, and so leaves them up to two thirds of the time.
 const REST_PER_CALL: Duration = Duration::from_micros(100);
 const REST_PER_WORK: u32 = 2;
+const REPAIR_PATIENCE: Duration = Duration::from_secs(60);
+const REPAIR_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 pub struct Workshop {
@@ -57,6 +59,21 @@ impl<'a> Job<'a> {
         Self { server, workshop, _bench: workshop.bench.lock().await }
     }
 
+    /// A spare that stood in later would change the snapshot's bytes. One that cannot be repaired is still better than
+    /// no second copy, so the wait has an end.
+    async fn await_repairs(&self, objects: &[ObjectId]) -> Result<(), FsError> {
+        let deadline = Instant::now() + REPAIR_PATIENCE;
+        for &object in objects {
+            while self.server.in_turn(|core| core.has_serving_spare(object)).await?
+                && Instant::now() < deadline
+            {
+                self.server.lock().mover.wake();
+                sleep(REPAIR_PAUSE).await;
+            }
+        }
+        Ok(())
+    }
+
     /// Ends the pause, and gives the top of a whole copy, which is still in the trash.
     pub async fn copy(&self, top: FileId, is_frozen: bool, meter: &Meter) -> anyhow::Result<FileId> {
         let begin = |core: &mut Core| {
@@ -75,6 +92,8 @@ impl<'a> Job<'a> {
             let (has_more, sequence) = self.server.transact(turn);
             let rest_max = began.elapsed() * REST_PER_WORK;
             if !has_more?.context("too much in the folder has changed while it was copied; try again")? {
+                meter.set("making copies equal", 0, 0);
+                self.await_repairs(&copier.with_spares).await?;
                 return Ok(copy);
             }
             meter.set("copying metadata", copier.entries_done.min(total), total);

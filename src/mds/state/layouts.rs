@@ -268,7 +268,6 @@ impl Core {
     /// Linux drops unused layouts without a word, and a client may ignore a recall.
     pub fn forget_stale_layouts(&mut self) -> Result<(), FsError> {
         let (state, now) = (&mut self.state, self.now);
-        state.doubts.forget_ended(now);
         if now < state.layouts_swept_at + state.lease / 4 {
             return Ok(());
         }

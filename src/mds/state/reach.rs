@@ -25,6 +25,12 @@ pub struct Ways {
     unreachable: BTreeMap<NodeId, Instant>,
 }
 
+impl Ways {
+    pub fn has_unreachable(&self, now: Instant) -> bool {
+        self.unreachable.values().any(|&until| now < until)
+    }
+}
+
 impl State {
     pub fn note_alias(&mut self, client: ClientId, address: IpAddr) {
         if let Some(client) = self.clients.get_mut(&client).filter(|client| client.address != address) {

@@ -204,6 +204,15 @@ impl State {
         self.doubts.files().len()
     }
 
+    /// The client gets a write layout on `node`. Says whether that is to report the first write, for a file in doubt.
+    pub fn await_arrival(&mut self, client: ClientId, file: FileId, node: NodeId, now: Instant) -> bool {
+        self.doubts.await_arrival(file, client, node, now)
+    }
+
+    pub fn note_arrival(&mut self, client: ClientId, file: FileId, node: NodeId, now: Instant) {
+        self.doubts.note_arrival(file, client, node, now);
+    }
+
     /// Keeps a doubt alive while its writer tries to write back.
     pub fn note_writing(&mut self, client: ClientId, file: FileId, now: Instant) {
         self.doubts.note_writing(file, client, now);
@@ -228,8 +237,25 @@ impl Core {
         Ok(())
     }
 
+    /// A client has reclaimed an open for writing. Linux has dropped its layouts, and whatever it had not committed.
+    pub fn note_write_reclaimed(&mut self, client: ClientId, file: FileId) -> Result<(), FsError> {
+        self.fence_strays(client, file)?;
+        self.state.doubts.note_reclaimed(file, client, self.now);
+        Ok(())
+    }
+
+    /// No recall can end a call under a layout from before the restart. So while a node is out of a writer's reach,
+    /// such a call may yet be given up.
+    pub fn review_doubts(&mut self) {
+        let (State { doubts, clients, .. }, now) = (&mut self.state, self.now);
+        let has_absent_node = self.cluster.has_absent_node(now);
+        let is_cut_off = |client| clients.get(&client).is_some_and(|client| client.ways.has_unreachable(now));
+        doubts.renew_for_unknown_calls(|client| has_absent_node || is_cut_off(client), now);
+        doubts.forget_ended(now);
+    }
+
     /// The client is about to write pages again, and earlier calls with the same pages may still be on their way.
-    pub fn fence_strays(&mut self, client: ClientId, file: FileId) -> Result<(), FsError> {
+    fn fence_strays(&mut self, client: ClientId, file: FileId) -> Result<(), FsError> {
         self.state.raise_doubt(client, file, self.now);
         self.seal(file)?;
         self.tables.keep();

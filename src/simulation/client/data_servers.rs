@@ -66,7 +66,7 @@ impl Machine {
         }
         let began = tokio::time::Instant::now();
         let connection = timeout(CALL_TIMEOUT, self.connect_to(address)).await;
-        *self.first_connect_time.lock() += began.elapsed();
+        *self.stuck_time.lock() += began.elapsed();
         connection.ok().flatten().map(drop).ok_or(Failure::NeverConnected)
     }
 
@@ -112,7 +112,12 @@ impl Machine {
             if procedure != Procedure::Commit && !segment.is_valid() {
                 return Err(Failure::Cancelled);
             }
-            match self.transmit((segment, address), procedure, &arguments).await {
+            let (began, is_past_recall) = (tokio::time::Instant::now(), !segment.is_valid());
+            let outcome = self.transmit((segment, address), procedure, &arguments).await;
+            if is_past_recall && began.elapsed() > JUKEBOX_PAUSE {
+                *self.stuck_time.lock() += began.elapsed();
+            }
+            match outcome {
                 Err(Failure::Status(nfs3::Status::Jukebox)) => {
                     let cancelled = segment.cancellation();
                     cancelled.run_until_cancelled(sleep(JUKEBOX_PAUSE)).await.ok_or(Failure::Cancelled)?

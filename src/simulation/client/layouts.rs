@@ -184,7 +184,7 @@ impl File {
         }
     }
 
-    /// A data server has failed a call. The report goes along with the return, after the caller has gone on.
+    /// A data server has failed a call. That is reported while the caller goes on, and again with the return.
     pub(super) fn note_failure(&self, segment: &Segment, procedure: Procedure, status: u32) {
         let opcode = match procedure {
             Procedure::Write => Opcode::Write,
@@ -194,7 +194,17 @@ impl File {
         if segment.is_valid() {
             let layouts = &mut *self.layouts.lock();
             let error = DeviceError { device: segment.mirrors[0].0, status, opcode: opcode as u32 };
-            layouts.errors.push((segment.range.start, error));
+            layouts.errors.push((segment.range.start, error.clone()));
+            if let Some(stateid) = layouts.stateid {
+                let report = LayoutErrorArgs {
+                    offset: segment.range.start,
+                    length: 1,
+                    stateid,
+                    errors: List(vec![error]),
+                };
+                let (machine, request) = (self.machine.clone(), Request::at(&self.handle).then(report));
+                crate::task::spawn(async move { machine.call_once(|| request.clone()).await });
+            }
             layouts.mark_for_return(segment.io_mode);
             self.return_in_background();
         }

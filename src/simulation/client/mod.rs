@@ -47,7 +47,7 @@ pub struct Machine {
     awaited_calls: Mutex<HashSet<(SessionId, u32, u32)>>,
     last_number: Mutex<u64>,
     recall_count: Mutex<u64>,
-    first_connect_time: Mutex<Duration>,
+    stuck_time: Mutex<Duration>,
 }
 
 /// What a machine has of one file, however often it has opened that.
@@ -88,7 +88,7 @@ impl Machine {
             awaited_calls: Default::default(),
             last_number: Default::default(),
             recall_count: Default::default(),
-            first_connect_time: Default::default(),
+            stuck_time: Default::default(),
         });
         crate::task::spawn(machine.clone().keep_lease());
         crate::task::spawn(machine.clone().write_back_regularly());
@@ -105,9 +105,9 @@ impl Machine {
         *self.recall_count.lock()
     }
 
-    /// How long it has waited for first connections to data servers, which no server can shorten.
-    pub fn first_connect_time(&self) -> Duration {
-        *self.first_connect_time.lock()
+    /// How long it has waited for what no recall ends: first connections, and COMMITs under a layout being returned.
+    pub fn stuck_time(&self) -> Duration {
+        *self.stuck_time.lock()
     }
 
     /// A restart of the server can have a change carried out twice, and the second time it gives `repeated`.

@@ -1,7 +1,6 @@
 //! A `close` that succeeds is true, whatever the cluster does meanwhile.
 
 use futures_util::future::join_all;
-use tokio::time::Instant;
 
 use super::*;
 use crate::control::Task;
@@ -13,11 +12,11 @@ use crate::simulation::versions::take_snapshot;
 /// Beyond a drive's reserve, but within the margin that is kept from layouts.
 const NEARLY_FULL_BYTES: u64 = 56 << 20;
 
-fn other_machine() -> Arc<Machine> {
+pub(super) fn other_machine() -> Arc<Machine> {
     Machine::mount(Host::client(1), Route::Layouts)
 }
 
-async fn read_all(machine: &Arc<Machine>, path: &str) -> Vec<u8> {
+pub(super) async fn read_all(machine: &Arc<Machine>, path: &str) -> Vec<u8> {
     let file = machine.open_to_read(path).await;
     let data = file.read(0, 2 * FILE_BYTES).await.unwrap();
     file.close().await;
@@ -26,7 +25,7 @@ async fn read_all(machine: &Arc<Machine>, path: &str) -> Vec<u8> {
 
 impl Site {
     /// Open, with a layout, and with some bytes that are written but not committed.
-    async fn begin_writing(&self, path: &str) -> Arc<File> {
+    pub(super) async fn begin_writing(&self, path: &str) -> Arc<File> {
         let file = self.machine.open_to_write(path).await;
         file.write(0, b"first ", Stability::Unstable).await;
         file
@@ -42,17 +41,6 @@ impl Site {
 
     fn set_room(&self, node: Host, available_bytes: u64) {
         self.disks(node)[0].state().available_bytes = available_bytes;
-    }
-
-    /// Closes `/f` while the head of its chain dies, which leaves a page dirty.
-    async fn close_as_the_head_dies(&self) -> Arc<File> {
-        let file = self.begin_writing("/f").await;
-        let head = holders("/f").await[0];
-        file.buffer(6, b"second").await;
-        self.crash(head);
-        file.close().await;
-        assert!(!file.is_clean());
-        file
     }
 }
 
@@ -207,54 +195,15 @@ fn a_drive_at_its_limit_of_open_objects_is_not_full_and_takes_every_write() {
 }
 
 #[test]
-fn an_open_waits_for_the_pages_that_a_dead_server_has_left_dirty() {
+fn space_is_set_aside_on_another_drive_than_one_that_has_just_filled() {
     scenario(async || {
-        let site = Site::start(3, rule("/", 2, 1)).await;
-        site.close_as_the_head_dies().await;
-        let began = Instant::now();
-        assert_eq!(read_all(&other_machine(), "/f").await, b"first second");
-        assert!(began.elapsed() < 37 * SECOND, "the writer's CLOSE ends the wait");
-    });
-}
-
-#[test]
-fn a_snapshot_and_wait_do_so_too() {
-    scenario(async || {
-        let site = Site::start(3, rule("/", 2, 1)).await;
-        let file = site.close_as_the_head_dies().await;
-        let wait = async {
-            admin::run(admin::wait("/f")).await;
-            assert!(file.is_clean());
-        };
-        assert!(tokio::join!(biased; take_snapshot("/", "s"), wait).0);
-        assert_eq!(read_all(&other_machine(), "/.snapshot/s/f").await, b"first second");
-    });
-}
-
-#[test]
-fn a_lock_waits_for_the_pages_of_the_last_holder() {
-    scenario(async || {
-        let (site, rival) = (Site::start(3, rule("/", 2, 1)).await, other_machine());
-        let (file, other) = (site.begin_writing("/f").await, rival.open("/f").await);
-        file.try_lock().await.unwrap();
-        file.buffer(6, b"second").await;
-        site.crash(holders("/f").await[0]);
-        file.unlock().await;
-        other.try_lock().await.unwrap();
-        assert_eq!(other.read(0, 99).await.unwrap(), b"first second");
-    });
-}
-
-#[test]
-fn a_writer_that_keeps_its_file_open_holds_others_only_until_its_write_back_has_run() {
-    scenario(async || {
-        let site = Site::start(2, rule("/", 2, 1)).await;
-        let _open = site.begin_writing("/f").await;
-        site.restart(Host::METADATA);
-        site.until_warned("1 files are in doubt").await;
-        let began = Instant::now();
-        assert_eq!(read_all(&other_machine(), "/f").await, b"first ");
-        assert!((35..43).contains(&began.elapsed().as_secs()), "{:?}", began.elapsed());
+        let site = Site::start(2, rule("/", 1, 1)).await;
+        let file = site.begin_writing("/f").await;
+        file.allocate(0, 4096).await;
+        site.set_room(holders("/f").await[0], 0);
+        file.allocate(0, 8192).await;
+        site.finish_undisturbed(&file).await;
+        assert_eq!(read_all(&other_machine(), "/f").await[..12], *b"first second");
     });
 }
 

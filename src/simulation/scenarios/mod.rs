@@ -4,6 +4,7 @@ mod buckets;
 mod caches;
 mod closing;
 mod copies;
+mod doubts;
 mod integrity;
 mod mover;
 mod policies;
