@@ -36,6 +36,8 @@ bitflags::bitflags! {
         const REMOTE = 32;
         /// The file is in doubt, and the metadata server is to be told of the first write that arrives.
         const AWAITED = 64;
+        /// Its quota is used up, so every write asks the metadata server first.
+        const CHECKED = 128;
     }
 }
 

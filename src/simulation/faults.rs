@@ -22,6 +22,7 @@ use crate::mds::harness::SECOND;
 
 /// For the loss of one node or drive.
 pub const PAUSE_MAX: Duration = Duration::from_secs(15);
+const RESTLESS_TIME_MAX: Duration = Duration::from_secs(170);
 /// Linux gives up a call to a data server after 60 s.
 const LONG_OUTAGE_SECONDS: std::ops::Range<u32> = 61..130;
 const STORM_FAULTS_MAX: usize = 6;
@@ -64,6 +65,8 @@ pub struct Faults<'a> {
     pub closing_job: RwLock<()>,
     /// How often the drives have all been filled or freed. It is odd while they are full.
     pub fillings: Cell<u32>,
+    /// Set while the jobs are to close their files and wait.
+    pub is_resting: Cell<bool>,
 }
 
 /// Damages one copy of an object behind its drive's back.
@@ -233,6 +236,21 @@ impl Faults<'_> {
         }
     }
 
+    /// Files that are written again and again may never all be in their tier at once, so in the end the jobs rest.
+    async fn until_healthy(&self) {
+        if timeout(RESTLESS_TIME_MAX, self.cluster.until_healthy()).await.is_err() {
+            self.is_resting.set(true);
+            self.cluster.until_healthy().await;
+            self.is_resting.set(false);
+        }
+    }
+
+    pub async fn let_rest(&self) {
+        while self.is_resting.get() {
+            sleep(SECOND).await;
+        }
+    }
+
     async fn long_outage(&self) {
         let node = pick(&self.cluster.nodes());
         let fault = pick(&[
@@ -257,7 +275,7 @@ impl Faults<'_> {
     }
 
     async fn fill_one_node(&self) {
-        self.cluster.until_healthy().await;
+        self.until_healthy().await;
         let mut nodes = self.cluster.nodes();
         nodes.retain(|&node| !self.cluster.is_gpu_node(node));
         let min_copies = self.cluster.config.borrow().policies[0].min_copies.unwrap() as usize;
@@ -280,7 +298,7 @@ impl Faults<'_> {
 
     /// For longer than a job may pause.
     async fn lose_one(&self) {
-        self.cluster.until_healthy().await;
+        self.until_healthy().await;
         let node = pick(&self.cluster.nodes());
         let kinds = [
             Fault::Crash,
@@ -292,14 +310,14 @@ impl Faults<'_> {
         ];
         self.one_loss_since.set(Some(Instant::now()));
         self.suffer(pick(&kinds)(node), PAUSE_MAX + 2 * SECOND).await;
-        self.cluster.until_healthy().await;
+        self.until_healthy().await;
         sleep(SECOND).await;
         self.one_loss_since.set(None);
-        self.cluster.until_healthy().await;
+        self.until_healthy().await;
     }
 
     async fn rot(&self) {
-        self.cluster.until_healthy().await;
+        self.until_healthy().await;
         let victim = pick(&self.cluster.nodes());
         for disk in self.cluster.disks(victim) {
             disk.objects().into_iter().filter(|_| one_in(2)).for_each(|name| damage(&disk, &name));
@@ -309,7 +327,7 @@ impl Faults<'_> {
     }
 
     async fn lose_all_but_one_copy(&self) {
-        self.cluster.until_healthy().await;
+        self.until_healthy().await;
         let (mut lost, mut has_lost_gpus) = (Vec::new(), false);
         for _ in 1..self.copies {
             let node = pick(&self.cluster.nodes());

@@ -223,6 +223,12 @@ impl Job {
         if may_be_held { Duration::ZERO } else { began.elapsed() }
     }
 
+    pub async fn close_files(&mut self) {
+        for subject in &mut self.subjects {
+            subject.close().await;
+        }
+    }
+
     /// Closes everything, then opens each file anew and reads all of it. Gives the errors of those reads.
     pub async fn read_back(&mut self) -> Vec<Status> {
         let mut errors = Vec::new();

@@ -19,6 +19,7 @@ use super::{admin, network, simulate, sleep_up_to};
 use crate::chance::{one_in, pick, within};
 use crate::control::Task;
 use crate::ds::simulated::Tables;
+use crate::layout::{Destination, Rule, Tier};
 use crate::mds::harness::{SECOND, bytes};
 use crate::xdr::nfs4::Status;
 
@@ -61,6 +62,10 @@ fn any_cluster(copies: u32) -> Cluster {
 async fn work(job: &mut Job, faults: &Faults<'_>, is_over: &Cell<bool>) -> Tally {
     let mut tally = Tally::default();
     while !is_over.get() {
+        if faults.is_resting.get() {
+            job.close_files().await;
+            faults.let_rest().await;
+        }
         let turn = faults.strict_jobs.read().await;
         let stuck = || faults.machines.iter().map(|it| it.stuck_time()).sum::<Duration>();
         let (began, loss, was_stuck) = (Instant::now(), faults.one_loss_since.get(), stuck());
@@ -79,6 +84,7 @@ async fn work(job: &mut Job, faults: &Faults<'_>, is_over: &Cell<bool>) -> Tally
 
 async fn write_and_close(closer: &mut Closer, faults: &Faults<'_>, is_over: &Cell<bool>) {
     while !is_over.get() {
+        faults.let_rest().await;
         let (turn, fillings) = (faults.closing_job.read().await, faults.fillings.get());
         if let Err(error) = closer.round().await {
             let met_full_drives = fillings % 2 == 1 || faults.fillings.get() != fillings;
@@ -117,6 +123,7 @@ async fn run() -> Tally {
         strict_jobs: Default::default(),
         closing_job: Default::default(),
         fillings: Default::default(),
+        is_resting: Default::default(),
     };
     let is_over = Cell::new(false);
     let versions = if one_in(3) { Some(Versions::new(pick(&machines)).await) } else { None };
@@ -152,7 +159,9 @@ async fn run() -> Tally {
     // Either everything comes back to the drives, or it is removed wherever it is.
     let comes_back = tiering == Tiering::None || one_in(2);
     if comes_back {
-        cluster.set_policies(plain);
+        // By name, since a shared segment moves only when the placement of one of its files changes.
+        let destination = (tiering != Tiering::None).then(|| Destination::Drives(Tier::default()));
+        cluster.set_policies(vec![Rule { destination, ..plain[0].clone() }]);
         admin::run(Task::Unstage { path: bytes("/") }).await;
         cluster.assert_sound(copies).await;
     } else {

@@ -13,7 +13,7 @@ use super::{Access, Caller, Nfs3Service};
 use crate::control::{Directions, Purpose, Redirect, Route};
 use crate::ds::chain::CHECK_INTERVAL;
 use crate::ds::disk::Disk;
-use crate::layout::{DataHandle, Epoch};
+use crate::layout::{DataHandle, Epoch, Rights};
 use crate::xdr::nfs3::{Procedure, Results, Status};
 use crate::xdr::{Encoder, Opaque};
 
@@ -70,7 +70,7 @@ impl<D: Disk> Nfs3Service<D> {
         access: Access<D>,
     ) -> Result<Served<C::Outcome>, Status> {
         let handle = access.handle;
-        if handle.writer.is_none() || !self.detours.has(&handle) {
+        if handle.writer.is_none() || !handle.rights.contains(Rights::CHECKED) && !self.detours.has(&handle) {
             match call.run(self, caller, access).await {
                 Err(status) if handle.writer.is_some() && is_curable(status) => {}
                 outcome => return outcome.map(|outcome| Served::Run(outcome, Epoch::default())),

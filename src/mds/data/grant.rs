@@ -44,6 +44,10 @@ pub struct Route {
 pub struct Grant(Vec<Route>);
 
 impl Grant {
+    pub fn add_rights(&mut self, rights: Rights) {
+        self.0.iter_mut().for_each(|route| route.handle.rights |= rights);
+    }
+
     pub fn first(&self) -> Route {
         self.0[0]
     }

@@ -10,14 +10,15 @@ use tokio::time::Instant;
 use tracing::debug;
 
 use super::compound::Compound;
-use crate::layout::{FileId, Rights, WriterId};
+use crate::layout::{DataHandle, FileId, Rights, WriterId};
 use crate::mds::IO_BYTES_MAX;
 use crate::mds::cluster::{Address, NodeId};
 use crate::mds::core::Core;
 use crate::mds::data::{Access, Grant, Route};
 use crate::mds::error::FsError;
+use crate::mds::namespace::Inode;
 use crate::mds::quota::Admission;
-use crate::mds::state::Granting;
+use crate::mds::state::{Fallback, Granting};
 use crate::xdr::nfs4::*;
 use crate::xdr::{List, Opaque, Xdr};
 
@@ -76,6 +77,9 @@ impl Core {
                 other => other.into(),
             });
         }
+        if self.state.fallback_of(client) == Fallback::LeavesPage {
+            return self.grant_without_fallback(client, inode, offset, access);
+        }
         if self.admit_write(&inode, offset..offset.saturating_add(1))? == Admission::ThroughServer {
             return Err(Status::BadLayout);
         }
@@ -86,6 +90,27 @@ impl Core {
             // The write that follows needs the segment as it is now.
             self.tables.keep();
             return Err(Status::BadLayout);
+        }
+        Ok(grant)
+    }
+
+    /// A write layout up to the very limit of a tier or quota, where a data server then fails the write.
+    fn grant_without_fallback(
+        &mut self,
+        client: ClientId,
+        inode: Inode,
+        offset: u64,
+        access: Access,
+    ) -> Result<Grant, Status> {
+        let (file, admission) = (inode.id, self.check_write_fits(&inode, offset..offset.saturating_add(1))?);
+        let mut grant = self.grant(inode, offset, access)?;
+        if self.state.cannot_reach(client, grant.first().node, self.now) {
+            self.state.raise_doubt(client, file, self.now);
+            self.tables.keep();
+            return Err(Status::BadLayout);
+        }
+        if admission == Admission::ThroughServer {
+            grant.add_rights(Rights::CHECKED);
         }
         Ok(grant)
     }
@@ -110,23 +135,19 @@ impl Core {
 }
 
 impl Compound<'_> {
-    /// `writer` goes into the handle of a layout for writing, with whether its first write is awaited.
+    /// `writer` goes into the handle of a layout for writing.
     fn layout(
         &self,
         grant: &Grant,
-        (io_mode, writer): (IoMode, Option<(WriterId, bool)>),
+        (io_mode, writer): (IoMode, Option<WriterId>),
         mirrors_max: u32,
     ) -> Layout {
-        let mirror = |(&Route { mut handle, node, address }, efficiency)| {
-            if let Some((id, is_awaited)) = writer {
-                handle.writer = Some(id);
-                handle.rights.set(Rights::AWAITED, is_awaited);
-            }
+        let mirror = |(&Route { handle, node, address }, efficiency)| {
             FlexMirror(List(vec![FlexDataServer {
                 device: device_id(node, address, self.call.connection.local().ip()),
                 efficiency,
                 stateid: StateId::ANONYMOUS,
-                handles: List(vec![Opaque(handle.sign(&self.server.data_key))]),
+                handles: List(vec![Opaque(DataHandle { writer, ..handle }.sign(&self.server.data_key))]),
                 user: if io_mode == IoMode::Read { READER_UID } else { WRITER_UID }.to_owned(),
                 group: GID.to_owned(),
             }]))
@@ -188,12 +209,14 @@ impl Compound<'_> {
                     return Ok((grant, stateid, None));
                 };
                 core.state.note_writing(client, place.file, core.now);
-                let grant = grant?;
-                let is_awaited = core.state.await_arrival(client, place.file, grant.first().node, core.now);
+                let mut grant = grant?;
+                if core.state.await_arrival(client, place.file, grant.first().node, core.now) {
+                    grant.add_rights(Rights::AWAITED);
+                }
                 let stateid =
                     core.state.add_layout(holder, &granting, [grant.first().node].into_iter(), core.now);
                 let writer = core.state.admit_writer(holder, as_root, grant.drives());
-                Ok((grant, stateid, writer.map(|id| (id, is_awaited))))
+                Ok((grant, stateid, writer))
             })
             .await
             .inspect_err(|&status| {

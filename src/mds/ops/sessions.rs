@@ -5,6 +5,7 @@ use std::hash::BuildHasher;
 use bytes::Bytes;
 
 use super::compound::{Compound, Standing};
+use crate::mds::state::Fallback;
 use crate::mds::state::{Principal, Request, SERVER_NAME, Sequenced};
 use crate::rpc::Credential;
 use crate::xdr::Opaque;
@@ -41,6 +42,12 @@ impl Compound<'_> {
         let exchanged = self
             .run(|core| core.exchange_id((&arguments.owner, arguments.verifier), principal, address, update))
             .await?;
+        if let Some(implementation) = &arguments.implementation {
+            self.server
+                .lock()
+                .state
+                .note_fallback(exchanged.client, Fallback::of_implementation(&implementation.name));
+        }
         let mut flags = ExchangeIdFlags::USE_PNFS_MDS;
         flags.set(ExchangeIdFlags::CONFIRMED_R, exchanged.confirmed);
         // Owner and scope stay the same over restarts, or clients would not reclaim.

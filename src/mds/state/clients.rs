@@ -8,6 +8,7 @@ use tokio::time::Instant;
 use tracing::warn;
 
 use super::holdings::{Kind, Serial, Tally};
+use super::implementation::Fallback;
 use super::reach::Ways;
 use super::{CLIENTS_MAX, State};
 use crate::chance::HashSet;
@@ -53,6 +54,7 @@ pub struct Client {
     pub told_of_loss_at: Option<Instant>,
     pub recently_opened: LruCache<FileId, ()>,
     pub ways: Ways,
+    pub fallback: Fallback,
     /// It has lost its sessions, and loses its state once these are in force.
     pub expulsion: Option<Vec<Fence>>,
 }
@@ -70,6 +72,14 @@ impl State {
 
     pub fn owner_of(&mut self, id: ClientId) -> Result<&[u8], Status> {
         Ok(&self.client(id)?.owner)
+    }
+
+    pub fn note_fallback(&mut self, id: ClientId, fallback: Fallback) {
+        self.clients.entry(id).and_modify(|client| client.fallback = fallback);
+    }
+
+    pub fn fallback_of(&self, id: ClientId) -> Fallback {
+        self.clients.get(&id).map(|client| client.fallback).unwrap_or_default()
     }
 
     /// A call that is held counts as a renewal (RFC 8881 section 8.3).
@@ -114,6 +124,7 @@ impl State {
             told_of_loss_at: None,
             recently_opened: LruCache::new(RECENT_OPENS_MAX),
             ways: Ways::default(),
+            fallback: Fallback::default(),
             expulsion: None,
         };
         self.clients.insert(id, client);

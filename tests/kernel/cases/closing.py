@@ -104,6 +104,22 @@ def case_cp_until_the_tier_is_full(lab: Lab) -> None:
     lab.report(f"{len(copied)} of 12 files fitted")
 
 
+def case_cp_until_the_quota_is_full(lab: Lab) -> None:
+    cluster = Cluster(lab, data_servers=1).start()
+    writer, reader = two_clients(lab)
+    writer.run(f"{version(0)} of=/run/model; mkdir q; echo first >q/small")
+    cluster.ask("quota", "set", "/q", "--bytes", "12MiB")
+
+    copied = [name for name in (f"q/f{n}" for n in range(5)) if writer.attempt(f"cp /run/model {name}")[0] == 0]
+    assert 2 <= len(copied) <= 3, f"these fitted: {copied}"
+    for name in copied:
+        expect_version(reader, name, 0)
+    writer.run("echo FIRST | dd of=q/small conv=notrunc status=none")
+    status, _ = writer.attempt("dd if=/run/model of=q/small bs=4k seek=1 count=1 conv=notrunc")
+    assert status != 0, "a file has grown beyond the quota"
+    promptly(reader, "echo FIRST | cmp - q/small")
+
+
 def case_cp_beside_one_full_drive(lab: Lab) -> None:
     cluster, files = Cluster(lab), range(9)
     for node in cluster.data_servers:
