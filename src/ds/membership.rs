@@ -183,6 +183,7 @@ impl<D: Disk> Membership<D> {
                 let session = Arc::new(Session {
                     link,
                     questions: Questions::default(),
+                    introductions: Default::default(),
                     write_floors,
                     key: HandleKey::new(&self.secret, cluster),
                     floor: Floor::new(floor),

@@ -1,22 +1,27 @@
 //! What a join grants, and the lease under which it may be used.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use super::disk::Disk;
 use super::drive::{Drive, DriveError};
+use super::pacing::Pacing;
 use super::reads::ReadLog;
 use super::remote::Gateway;
 use crate::chance::{HashMap, watch};
 use crate::control::usage::Recorder;
 use crate::control::{Complaint, Link, Request};
-use crate::layout::{DriveId, Epoch, HandleKey, ObjectId};
+use crate::layout::{DriveId, Epoch, HandleKey, ObjectId, Term};
 
 /// Half of the calls that a link carries at a time, so that heartbeats always get through.
 const QUESTIONS_MAX: usize = 256;
+/// An address may pass to another machine.
+const INTRODUCTION_INTERVAL: Duration = Duration::from_secs(600);
 
 /// The calls to the metadata server that clients' calls give rise to.
 pub struct Questions(Semaphore);
@@ -27,10 +32,27 @@ impl Default for Questions {
     }
 }
 
+/// The addresses whose writers the metadata server has lately been told of.
+pub struct Introductions(Pacing<(IpAddr, Term)>);
+
+impl Default for Introductions {
+    fn default() -> Self {
+        Self(Pacing::new(INTRODUCTION_INTERVAL))
+    }
+}
+
+impl Introductions {
+    /// A handle of an earlier term names no writer that the metadata server knows, so it does not count for this one.
+    pub fn is_due(&self, address: IpAddr, granted_at: Epoch) -> bool {
+        self.0.is_due((address, granted_at.term()))
+    }
+}
+
 /// Lasts as long as one link to the metadata server.
 pub struct Session<D: Disk> {
     pub link: Link,
     pub questions: Questions,
+    pub introductions: Introductions,
     pub key: HandleKey,
     pub floor: Floor,
     /// For each drive, the epoch of its last restart. A writer with an older handle is redirected, and so hears of it.

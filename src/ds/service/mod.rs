@@ -12,7 +12,6 @@ mod redirect;
 mod write;
 
 use std::io;
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -30,7 +29,7 @@ use super::metrics::{Calls, Metrics};
 use super::pacing::Pacing;
 use super::session::{LeaseKeeper, Session};
 use crate::control::{Complaint, LEASE};
-use crate::layout::{DataHandle, Rights, Term};
+use crate::layout::{DataHandle, Rights};
 use crate::rpc::net::Stream;
 use crate::rpc::{Call, LogLimit, Rejection, Service};
 use crate::task;
@@ -39,8 +38,6 @@ use crate::xdr::nfs3::{self, Procedure, Reply, Results, Status};
 
 /// A client that cannot be heard for this long is reported, well before it gives up a call without telling anyone.
 const CLIENT_SILENCE_MAX: Duration = Duration::from_secs(20);
-/// A machine that mounts again is a new client to the metadata server.
-const INTRODUCTION_INTERVAL: Duration = Duration::from_secs(600);
 /// For the writes with one handle that is awaited. The metadata server may have given it out more than once.
 const ARRIVAL_INTERVAL: Duration = Duration::from_secs(20);
 
@@ -51,7 +48,6 @@ pub struct Nfs3Service<D: Disk> {
     hops: Arc<Hops>,
     pub holds: Arc<Holds>,
     detours: Detours,
-    introductions: Pacing<(IpAddr, Term)>,
     arrivals: Pacing<DataHandle>,
     writing: RangeLocks,
     metrics: Metrics,
@@ -129,7 +125,6 @@ impl<D: Disk> Nfs3Service<D> {
             hops,
             holds: Arc::default(),
             detours: Detours::default(),
-            introductions: Pacing::new(INTRODUCTION_INTERVAL),
             arrivals: Pacing::new(ARRIVAL_INTERVAL),
             writing: RangeLocks::default(),
             metrics,
@@ -158,7 +153,7 @@ impl<D: Disk> Nfs3Service<D> {
         let (from, granted_at) = (caller.connection.peer(), handle.epoch);
         let is_awaited = || handle.rights.contains(Rights::AWAITED) && self.arrivals.is_due(*handle);
         match handle.writer {
-            Some(writer) if is_awaited() || self.introductions.is_due((from.ip(), granted_at.term())) => {
+            Some(writer) if is_awaited() || session.introductions.is_due(from.ip(), granted_at) => {
                 let introduction = Complaint::Introduction { file: handle.file, writer, granted_at, from };
                 Box::pin(caller.hold(session.complain(introduction))).await
             }

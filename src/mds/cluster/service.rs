@@ -91,7 +91,7 @@ impl Core {
             }
             Complaint::Introduction { file, writer, granted_at, from } => {
                 if let Some(writer) = self.writer_of(file, writer, granted_at) {
-                    self.state.note_alias(writer.client, from.ip());
+                    self.state.note_alias(from.ip(), writer.address);
                     if let Some(node) = self.cluster.node_on(link) {
                         self.state.note_arrival(writer.client, file, node, self.now);
                     }

@@ -102,10 +102,9 @@ impl Core {
         offset: u64,
         access: Access,
     ) -> Result<Grant, Status> {
-        let (file, admission) = (inode.id, self.check_write_fits(&inode, offset..offset.saturating_add(1))?);
+        let admission = self.check_write_fits(&inode, offset..offset.saturating_add(1))?;
         let mut grant = self.grant(inode, offset, access)?;
         if self.state.cannot_reach(client, grant.first().node, self.now) {
-            self.state.raise_doubt(client, file, self.now);
             self.tables.keep();
             return Err(Status::BadLayout);
         }
@@ -113,6 +112,18 @@ impl Core {
             grant.add_rights(Rights::CHECKED);
         }
         Ok(grant)
+    }
+
+    /// A LAYOUTGET for writing has failed with `status`.
+    fn note_layout_refused(&mut self, (client, file): (ClientId, FileId), status: Status) {
+        let (leaves_page, now) = (self.state.fallback_of(client) == Fallback::LeavesPage, Instant::now());
+        match status {
+            Status::Delay => self.state.note_delayed(client, file, now),
+            Status::BadLayout | Status::LayoutUnavailable if leaves_page => {
+                self.state.raise_doubt(client, file, now)
+            }
+            _ => {}
+        }
     }
 
     /// A client has reported what data servers did to its calls. `ends_writes` if it returns a write layout for that.
@@ -220,8 +231,8 @@ impl Compound<'_> {
             })
             .await
             .inspect_err(|&status| {
-                if granting.writes && status == Status::Delay {
-                    self.server.lock().state.note_delayed(client, place.file, Instant::now());
+                if granting.writes {
+                    self.server.lock().note_layout_refused(holder, status);
                 }
             })?;
         // Returning on close rides along with CLOSE. Otherwise Linux would keep layouts without limit.

@@ -2,7 +2,8 @@
 //!
 //! A layout lets its client fill a segment unseen. To set that much aside would refuse small files long before a quota
 //! is full. So each file gets layouts while its own could not fill the room, and otherwise writes through this server,
-//! which lets only overwrites pass at the limit. Two rules bound what many files together can take beyond it:
+//! which lets only overwrites pass at the limit. An older Linux keeps its layouts, and has those writes redirected.
+//! Two rules bound what many files together can take beyond it:
 //!
 //! - While open segments could fill the room, the [`watch`](super::watch) measures their files twice a second.
 //! - At the limit, a file that still grows is sealed. Each of its writes is then redirected, and checked.

@@ -22,7 +22,7 @@ use crate::mds::tasks::Meter;
 /// Without a file getting sealed. It is enough for a silent data server and a hung drive together.
 const STALL_TIME_MAX: Duration = Duration::from_secs(15);
 /// Longer than a file stays in doubt, unless its writer cannot write.
-const DOUBT_PATIENCE: Duration = Duration::from_secs(150);
+const DOUBT_PATIENCE: Duration = Duration::from_secs(180);
 
 impl Tables {
     /// For a file that is about to be written, or a folder that is about to get an existing file.

@@ -9,7 +9,7 @@ use tracing::warn;
 
 use super::holdings::{Kind, Serial, Tally};
 use super::implementation::Fallback;
-use super::reach::Ways;
+use super::reach::Unreachable;
 use super::{CLIENTS_MAX, State};
 use crate::chance::HashSet;
 use crate::layout::FileId;
@@ -53,7 +53,7 @@ pub struct Client {
     pub revoked: usize,
     pub told_of_loss_at: Option<Instant>,
     pub recently_opened: LruCache<FileId, ()>,
-    pub ways: Ways,
+    pub unreachable: Unreachable,
     pub fallback: Fallback,
     /// It has lost its sessions, and loses its state once these are in force.
     pub expulsion: Option<Vec<Fence>>,
@@ -123,7 +123,7 @@ impl State {
             revoked: 0,
             told_of_loss_at: None,
             recently_opened: LruCache::new(RECENT_OPENS_MAX),
-            ways: Ways::default(),
+            unreachable: Unreachable::default(),
             fallback: Fallback::default(),
             expulsion: None,
         };

@@ -43,6 +43,7 @@ pub use self::implementation::Fallback;
 pub use self::layouts::Granting;
 pub use self::opens::Share;
 pub use self::ranges::Span;
+use self::reach::Aliases;
 use self::sessions::Session;
 pub use self::sessions::{CallId, Request, Sequenced, Turn};
 pub use self::writers::WriterRights;
@@ -80,6 +81,7 @@ pub struct State {
     tally: Tally,
     last_writer: WriterId,
     doubts: Doubts,
+    aliases: Aliases,
     /// The files that someone waits to lock.
     awaited: HashSet<FileId>,
     /// At least as many as there are; each sweep makes it exact.
@@ -119,6 +121,7 @@ impl State {
             tally: Tally::default(),
             last_writer: WriterId(0),
             doubts: Doubts::default(),
+            aliases: Aliases::default(),
             awaited: Default::default(),
             waiter_count: 0,
             recalled: Default::default(),

@@ -249,7 +249,7 @@ impl Core {
     pub fn review_doubts(&mut self) {
         let (State { doubts, clients, .. }, now) = (&mut self.state, self.now);
         let has_absent_node = self.cluster.has_absent_node(now);
-        let is_cut_off = |client| clients.get(&client).is_some_and(|client| client.ways.has_unreachable(now));
+        let is_cut_off = |client| clients.get(&client).is_some_and(|client| client.unreachable.has_any(now));
         doubts.renew_for_unknown_calls(|client| has_absent_node || is_cut_off(client), now);
         doubts.forget_ended(now);
     }
