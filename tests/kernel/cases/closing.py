@@ -265,7 +265,9 @@ def close_during_silence(lab: Lab, is_killed: bool) -> None:
     reading = timed(reader, f"{version(0)} | cmp - /dev/fd/3")
     closing = float(writer.run("cat /run/background"))
     lab.report(f"close took {closing} s, the other client's open {opening:.1f} s and its read {reading:.1f} s")
-    assert closing < CALL_SECONDS + READ_SECONDS_MAX, f"close took {closing} s"
+    # Linux 5.10 cancels no call, and has been seen to wait out more than one timeout.
+    timeouts = 2 if lab.kernel == "5.10" else 1
+    assert closing < timeouts * CALL_SECONDS + READ_SECONDS_MAX, f"close took {closing} s"
     assert opening + reading < HELD_SECONDS_MAX, f"the other client waited for {opening + reading:.1f} s"
 
 
