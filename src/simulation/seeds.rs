@@ -139,6 +139,8 @@ async fn run() -> Tally {
     };
     let trouble = async {
         sleep_up_to(3 * SECOND).await;
+        // The hold on files in doubt would hide this, at the price of long waits.
+        assert!(machines.iter().all(|it| it.refusal_count() == 0), "a healthy cluster has refused a writer");
         for _ in 0..within(1..=3) {
             faults.episode().await;
         }

@@ -151,6 +151,9 @@ impl File {
                 Err(cause) => failure = cause,
             }
         }
+        if procedure != Procedure::Read && matches!(failure, Failure::Status(_)) {
+            *self.machine.refusal_count.lock() += 1;
+        }
         if let Some(status) = failure.report() {
             self.note_failure(segment, procedure, status);
         }

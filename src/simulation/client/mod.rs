@@ -47,6 +47,7 @@ pub struct Machine {
     awaited_calls: Mutex<HashSet<(SessionId, u32, u32)>>,
     last_number: Mutex<u64>,
     recall_count: Mutex<u64>,
+    refusal_count: Mutex<u64>,
     stuck_time: Mutex<Duration>,
 }
 
@@ -88,6 +89,7 @@ impl Machine {
             awaited_calls: Default::default(),
             last_number: Default::default(),
             recall_count: Default::default(),
+            refusal_count: Default::default(),
             stuck_time: Default::default(),
         });
         crate::task::spawn(machine.clone().keep_lease());
@@ -103,6 +105,11 @@ impl Machine {
 
     pub fn recall_count(&self) -> u64 {
         *self.recall_count.lock()
+    }
+
+    /// How many of its WRITEs and COMMITs a data server has answered with an error.
+    pub fn refusal_count(&self) -> u64 {
+        *self.refusal_count.lock()
     }
 
     /// How long it has waited for what no recall ends: first connections, and COMMITs under a layout being returned.

@@ -44,7 +44,9 @@ def case_a_data_server_fails(lab: Lab) -> None:
     client.run("put a f && same f /run/a")
     with job(lab, client, "a data server is cut off"):
         machine.cut_off()
-        client.run("same f /run/a && put b f")
+        # Linux 5.10 waits out its own timeouts, which take nearly four minutes.
+        status, output = client.attempt("same f /run/a && put b f", seconds=300)
+        assert status == 0, output
     machine.reconnect()
     client.run("same f /run/b")
     heal()

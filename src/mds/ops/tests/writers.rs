@@ -96,7 +96,9 @@ async fn cut_off_while_writing(cluster: &Cluster, client: &Client, from: u8) -> 
 
 #[tokio::test(start_paused = true)]
 async fn a_client_that_is_cut_off_at_another_address_is_recalled_and_writes_through_the_server() {
-    let (cluster, a, b, _) = two_clients().await;
+    let (cluster, a) = (Cluster::start().await, Client::mount("a").await);
+    let b = Client::new("b", address(101, 700));
+    b.remount().await;
     let bystander = b.create("other").await;
     b.layout(&bystander, 0).await.unwrap();
     cut_off_while_writing(&cluster, &a, 200).await;
