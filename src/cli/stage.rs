@@ -8,6 +8,7 @@ use anyhow::ensure;
 use super::cluster::Options;
 use super::path::ClusterPath;
 use super::tasks::perform;
+use crate::config::{parse_duration, parse_tier};
 use crate::control::{STAGE_NODES_MAX, StageTarget, Task};
 use crate::layout::Tier;
 
@@ -22,15 +23,16 @@ pub enum Command {
         path: ClusterPath,
         /// Spread one cached copy over this tier
         #[arg(long, value_name = "TIER", required_unless_present = "nodes", conflicts_with = "nodes")]
-        to: Option<String>,
+        #[arg(value_parser = parse_tier)]
+        to: Option<Tier>,
         /// Put a whole cached copy on each of these nodes
         #[arg(long, value_name = "NODE,...", value_delimiter = ',')]
         nodes: Vec<String>,
         /// Drop the copies after this long
-        #[arg(long = "for", value_name = "DURATION", default_value = "24h", value_parser = humantime::parse_duration)]
+        #[arg(long = "for", value_name = "DURATION", default_value = "24h", value_parser = parse_duration)]
         period: Duration,
         /// Fail after this long; the copying goes on
-        #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+        #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
         timeout: Option<Duration>,
         #[command(flatten)]
         options: Options,
@@ -51,10 +53,8 @@ pub fn run(command: Command) -> anyhow::Result<()> {
             let nodes = BTreeSet::from_iter(nodes);
             ensure!(nodes.len() <= STAGE_NODES_MAX, "name at most {STAGE_NODES_MAX} nodes");
             ensure!(period.as_secs() > 0, "--for must be a second or more");
-            let target = to.map_or_else(
-                || StageTarget::Nodes(nodes.into_iter().collect()),
-                |tier| StageTarget::Tier(Tier(tier)),
-            );
+            let target =
+                to.map_or_else(|| StageTarget::Nodes(nodes.into_iter().collect()), StageTarget::Tier);
             perform(
                 Task::Stage { path: path.resolve(&options)?, target, seconds: period.as_secs() },
                 &options,

@@ -7,6 +7,7 @@ use anyhow::ensure;
 use super::cluster::{Options, decode};
 use super::output::plain;
 use super::path::ClusterPath;
+use crate::config::parse_duration;
 use crate::control::reports::TaskReport;
 use crate::control::{Drives, Query, Task};
 
@@ -30,7 +31,7 @@ pub enum Command {
         #[arg(default_value = "/")]
         path: ClusterPath,
         /// Fail after this long, as in `60s`
-        #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+        #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
         timeout: Option<Duration>,
         #[command(flatten)]
         options: Options,

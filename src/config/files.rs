@@ -36,25 +36,15 @@ pub fn read_text(file: &Path) -> Result<String, Fault> {
         };
         Fault::new(format!("cannot read the configuration: {error}"), suggestion)
     })?;
-    decode(&bytes)
-}
-
-/// YAML allows UTF-16 after a byte order mark, and Windows PowerShell writes it.
-fn decode(bytes: &[u8]) -> Result<String, Fault> {
-    let fault = |encoding| Fault::new(format!("the text is not valid {encoding}"), "save the file as UTF-8");
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = rest.as_chunks();
-        let text = char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>();
-        text.ok().filter(|_| odd.is_empty()).ok_or_else(|| fault("UTF-16"))
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => str::from_utf8(bytes).map(str::to_owned).map_err(|error| {
-            let newlines = bytes[..error.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count();
-            fault("UTF-8").at(newlines as u64 + 1)
-        }),
+    // It follows a byte order mark: YAML allows UTF-16 after one, and Windows PowerShell writes it.
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if is_malformed {
+        let line = text.lines().take_while(|line| !line.contains(char::REPLACEMENT_CHARACTER)).count() + 1;
+        let fault =
+            Fault::new(format!("the text is not valid {}", encoding.name()), "save the file as UTF-8");
+        return Err(fault.at(line as u64));
     }
+    Ok(text.into_owned())
 }
 
 pub fn read_secret(path: &Path) -> Result<Secret, Fault> {

@@ -1,8 +1,8 @@
 //! A node's configuration: the checked settings that the rest of the program uses.
 //!
 //! `document` turns YAML into a tree that remembers its lines, `schema` and `policies` read the keys,
-//! `values` parses what they hold, and `files` checks what they name on disk. Every fault carries its
-//! line and a way to mend it. `docs/configuration.md` is the reference for users.
+//! `values`, `units` and `tiers` parse what they hold, and `files` checks what they name on disk. Every fault
+//! carries its line and a way to mend it. `docs/configuration.md` is the reference for users.
 
 mod document;
 mod error;
@@ -13,6 +13,8 @@ mod quickstart;
 mod schema;
 #[cfg(test)]
 mod tests;
+mod tiers;
+mod units;
 mod values;
 
 use std::collections::BTreeMap;
@@ -27,7 +29,8 @@ use self::error::Fault;
 use self::files::Folders;
 pub use self::postgres::{PostgresUrl, TlsMode};
 pub use self::quickstart::{parse_allow, parse_listen, quickstart, random_secret};
-pub use self::values::size as parse_size;
+pub use self::tiers::parse_tier;
+pub use self::units::{parse_duration, size as parse_size};
 use crate::control::Bucket;
 use crate::layout::{NamespacePath, Rule, Secret, Tier};
 

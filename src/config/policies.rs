@@ -6,9 +6,9 @@ use std::ops::RangeInclusive;
 use super::document::{Keys, Node, Section};
 use super::error::{Fault, quoted};
 use super::schema::SECTIONS;
-use super::values;
+use super::{tiers, units, values};
 use crate::control::Bucket;
-use crate::layout::{CHOICES_MAX, COPIES_MAX, Destination, Filter, Patterns, RULES_MAX, Rule, Stripe, Tier};
+use crate::layout::{CHOICES_MAX, COPIES_MAX, Filter, Patterns, RULES_MAX, Rule, Stripe, Tier};
 use crate::xdr::List;
 
 pub type Buckets = BTreeMap<Tier, Bucket>;
@@ -57,7 +57,7 @@ pub fn read_buckets(mds: &Section) -> Result<Buckets, Fault> {
     let mut buckets = Buckets::new();
     let example = "archive: {url: \"s3://bucket/prefix\"}";
     for node in mds.get("buckets").map(|node| node.named_items(example)).transpose()?.unwrap_or_default() {
-        let name = values::tier(node.key()).map_err(|fault| fault.under("buckets").at(node.line))?;
+        let name = tiers::name(node.key()).map_err(|fault| fault.under("buckets").at(node.line))?;
         if name.is_default() {
             return Err(
                 node.fault("this is the name of the drives that have no tier", "call it `archive`, say")
@@ -131,19 +131,14 @@ fn read_rule(node: Node, buckets: &Buckets) -> Result<Rule, Fault> {
         let fault = Fault::new("`min_copies` is above `copies`", "lower the one, or raise the other");
         return Err(fault.at(section.line_of("min_copies")));
     }
-    let destination = |tier| match buckets.contains_key(&tier) {
-        true => Destination::Bucket(tier),
-        false => Destination::Drives(tier),
-    };
-    let cache = |text: &str| if text == "none" { Ok(None) } else { tier_of_drives(text, buckets).map(Some) };
     let rule = Rule {
         stripe: section.optional("stripe", stripe)?,
         path: section.optional("path", values::namespace_path)?.unwrap_or_default(),
         filter: read_filter(&section)?,
         copies,
         min_copies,
-        destination: section.optional("tier", values::tier)?.map(destination),
-        cache: section.optional("cache", cache)?,
+        destination: section.optional("tier", |text| tiers::destination(text, buckets))?,
+        cache: section.optional("cache", |text| tiers::cache(text, buckets))?,
         writes_locally: section
             .optional("write", |text| values::choice(text, &[("local", true), ("durable", false)]))?,
     };
@@ -165,7 +160,7 @@ fn read_rule(node: Node, buckets: &Buckets) -> Result<Rule, Fault> {
 
 fn read_filter(section: &Section) -> Result<Filter, Fault> {
     let (min_size, max_size) =
-        (section.optional("min_size", values::size)?, section.optional("max_size", values::size)?);
+        (section.optional("min_size", units::size)?, section.optional("max_size", units::size)?);
     if max_size.is_some() && min_size > max_size {
         let fault = Fault::new("`min_size` is above `max_size`", "lower the one, or raise the other");
         return Err(fault.at(section.line_of("min_size")));
@@ -242,20 +237,14 @@ fn tag(text: &str) -> Result<String, Fault> {
 }
 
 fn idle_seconds(text: &str) -> Result<u64, Fault> {
-    let period = Some(values::long_duration(text)?).filter(|period| period.subsec_nanos() == 0);
+    let period = Some(units::long_duration(text)?).filter(|period| period.subsec_nanos() == 0);
     period.map(|period| period.as_secs()).filter(|seconds| IDLE_SECONDS.contains(seconds)).ok_or_else(|| {
         Fault::new(format!("{} is out of range", quoted(text)), "write whole seconds, from 1s to 3650d")
     })
 }
 
-pub fn tier_of_drives(text: &str, buckets: &Buckets) -> Result<Tier, Fault> {
-    Some(values::tier(text)?).filter(|tier| !buckets.contains_key(tier)).ok_or_else(|| {
-        Fault::new(format!("{} is a bucket", quoted(text)), "name a tier of data servers, such as gpu")
-    })
-}
-
 fn stripe(text: &str) -> Result<Stripe, Fault> {
-    Stripe::from_bytes(values::size(text)?).ok_or_else(|| {
+    Stripe::from_bytes(units::size(text)?).ok_or_else(|| {
         Fault::new(
             format!("{} is not a possible stripe", quoted(text)),
             "write a multiple of 2MiB, from 2MiB to 64GiB, with its unit",

@@ -13,7 +13,7 @@ use super::files::{Folder, Folders};
 use super::policies::{self, BUCKET, Buckets, POLICY};
 use super::{
     ADMIN_PORT, Access, Config, DS_PORT, DsConfig, Engine, Export, Healing, MDS_PORT, MdsConfig, PostgresUrl,
-    Squash, StoreLocation, values,
+    Squash, StoreLocation, tiers, units, values,
 };
 use crate::control::LOCAL_CLIENTS_MAX;
 use crate::layout::{NamespacePath, Secret};
@@ -194,7 +194,7 @@ fn read_mds(
 fn read_healing(section: &Section) -> Result<Healing, Fault> {
     let default = Healing::default();
     let period = |text: &str, min: Duration| {
-        Some(values::duration(text)?).filter(|period| (min..=PERIOD_MAX).contains(period)).ok_or_else(|| {
+        Some(units::duration(text)?).filter(|period| (min..=PERIOD_MAX).contains(period)).ok_or_else(|| {
             Fault::new(
                 format!("{} is out of range", quoted(text)),
                 format!("write from {}s to 3650d", min.as_secs()),
@@ -203,18 +203,27 @@ fn read_healing(section: &Section) -> Result<Healing, Fault> {
     };
     let scrub_every = |text: &str| match text {
         "never" => Ok(None),
-        _ => values::long_duration(text).and_then(|_| period(text, SCRUB_PERIOD_MIN)).map(Some),
+        _ if values::means_off(text) || text == "0" => Err(Fault::new(
+            format!("{} is not a duration", quoted(text)),
+            "write `never`, in small letters, to turn the scrub off",
+        )),
+        _ => units::long_duration(text).and_then(|_| period(text, SCRUB_PERIOD_MIN)).map(Some),
+    };
+    let rebuild_after = |text: &str| {
+        if values::means_off(text) {
+            let cause = format!("{} is not a duration, and rebuilding cannot be turned off", quoted(text));
+            return Err(Fault::new(cause, "write a long time, up to 3650d"));
+        }
+        period(text, Duration::ZERO)
     };
     let move_rate = |text: &str| {
-        let bytes = values::size(text.strip_suffix("/s").unwrap_or(text))?;
+        let bytes = units::rate(text)?;
         Some(bytes).filter(|&bytes| bytes >= MOVE_RATE_MIN).ok_or_else(|| {
             Fault::new(format!("{} is too slow", quoted(text)), "write 1MiB/s or more, with its unit")
         })
     };
     Ok(Healing {
-        rebuild_after: section
-            .optional("rebuild_after", |text| period(text, Duration::ZERO))?
-            .unwrap_or(default.rebuild_after),
+        rebuild_after: section.optional("rebuild_after", rebuild_after)?.unwrap_or(default.rebuild_after),
         move_rate: section.optional("move_rate", move_rate)?.unwrap_or(default.move_rate),
         scrub_every: section.optional("scrub_every", scrub_every)?.unwrap_or(default.scrub_every),
     })
@@ -251,7 +260,7 @@ fn local_path(text: &str, base: &Path) -> PathBuf {
 }
 
 fn lease(text: &str) -> Result<Duration, Fault> {
-    let lease = values::duration(text)?;
+    let lease = units::duration(text)?;
     if lease.subsec_nanos() == 0 && LEASE_SECONDS.contains(&lease.as_secs()) {
         return Ok(lease);
     }
@@ -263,7 +272,7 @@ fn lease(text: &str) -> Result<Duration, Fault> {
 }
 
 fn cache_bytes(text: &str) -> Result<u64, Fault> {
-    Some(values::size(text)?).filter(|bytes| CACHE_BYTES.contains(bytes)).ok_or_else(|| {
+    Some(units::size(text)?).filter(|bytes| CACHE_BYTES.contains(bytes)).ok_or_else(|| {
         Fault::new(
             format!("{} is out of range", quoted(text)),
             "write a size from 16MiB to 1TiB, with its unit",
@@ -336,7 +345,7 @@ fn read_ds(
 ) -> Result<DsConfig, Fault> {
     let no_buckets = Buckets::new();
     let buckets = mds.map_or(&no_buckets, |(mds, _)| &mds.buckets);
-    let tier = section.optional("tier", |text| policies::tier_of_drives(text, buckets))?.unwrap_or_default();
+    let tier = section.optional("tier", |text| tiers::of_drives(text, buckets))?.unwrap_or_default();
     let engine =
         section.optional("engine", |text| values::choice(text, &Engine::NAMED))?.unwrap_or(Engine::Auto);
 

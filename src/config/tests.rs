@@ -130,6 +130,51 @@ fn a_wrong_value_is_named_with_its_line_and_a_suggestion() {
 }
 
 #[test]
+fn a_slip_is_refused_with_its_cause_and_the_spelling_to_use() {
+    let cold = "  buckets: {cold: {url: 's3://b'}}\n  policies:\n    - {tier: Cold";
+    assert_faults(&[
+        ("lease: 90s", "move_rate: 2Gb/s", 7, "238MiB/s for that many bits"),
+        ("lease: 90s", "move_rate: 10Gbit", 7, "1192MiB/s for that many bits"),
+        ("lease: 90s", "cache: 1,5 GiB", 7, "\"1.5 GiB\""),
+        ("lease: 90s", "scrub_every: Never", 7, "write `never`"),
+        ("lease: 90s", "scrub_every: off", 7, "write `never`"),
+        ("lease: 90s", "rebuild_after: never", 7, "cannot be turned off"),
+        ("copies: 1", "tier: Default", 11, "write `default`"),
+        ("  drives:", "  tier: DEFAULT\n  drives:", 15, "write `default`"),
+        ("  policies:\n    - {path: /", cold, 12, "write `cold`"),
+        ("copies: 1", "tier: off", 11, "is a switch"),
+        ("copies: 1", "tier: 1TiB", 11, "is a size"),
+        ("copies: 1", "cache: Default", 11, "write `default`"),
+        ("copies: 1", "cache: off", 11, "write `none`"),
+        ("copies: 1", "cache: false", 11, "write `none`"),
+        ("copies: 1", "cache: None", 11, "write `none`"),
+        ("copies: 1", "cache: 0", 11, "write `none`"),
+        ("copies: 1", "cache: yes", 11, "a switch, not a tier"),
+        ("copies: 1", "cache: 100GiB", 11, "a size, not a tier"),
+        ("copies: 1", "cache: 1.5 T", 11, "a size, not a tier"),
+        ("10.0.0.0/16", "10.0.0.5/16", 9, "write 10.0.0.0/16"),
+        ("10.0.0.0/16", "0.0.0.0", 9, "write 0.0.0.0/0"),
+        ("  drives:", "  local_clients: 10.0.0.5/24\n  drives:", 15, "write 10.0.0.0/24"),
+    ]);
+}
+
+#[test]
+fn a_declared_bucket_and_a_tier_that_is_no_slip_keep_their_names() {
+    let rules = ["{path: /, tier: Off, cache: 1}", "{path: /, tier: 100g, cache: GPU}", "{path: /, tier: 0}"];
+    let buckets = "{Off: {url: 's3://b'}}";
+    let text =
+        format!("secret_file: s\nmds: {{store: s, buckets: {buckets}, policies: [{}]}}", rules.join(", "));
+    let read = Config::load_policies(&Home::new().write(text)).unwrap();
+    assert_eq!(read.iter().map(Rule::to_string).collect::<Vec<_>>(), rules);
+}
+
+#[test]
+fn text_in_another_encoding_is_refused_at_its_line() {
+    let message = Home::new().load(b"name: a\n# gr\xf6\xdfe\n").unwrap_err();
+    assert!(message.contains("line 2: the text is not valid UTF-8"), "{message}");
+}
+
+#[test]
 fn what_is_not_built_is_refused() {
     let refused = "not supported yet";
     assert_faults(&[
@@ -264,6 +309,7 @@ fn the_form_of_the_file_does_not_change_its_meaning() {
         json.into(),
         format!("\u{feff}{}", BOTH_ROLES.replace('\n', "\r\n")).into(),
         format!("\u{feff}{BOTH_ROLES}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        format!("\u{feff}{BOTH_ROLES}").encode_utf16().flat_map(u16::to_be_bytes).collect(),
         BOTH_ROLES.replace("64MiB", "64 mib").replace("90s", "1m 30s").replace("rw", "RW").into(),
         BOTH_ROLES.replace("[10.0.0.1:9049]", "10.0.0.1").replace(":2049", "").into(),
     ];

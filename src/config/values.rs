@@ -1,59 +1,14 @@
 //! Parsers for single values, as people type them. Text that could mean two things is refused.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::time::Duration;
 
 use ipnet::IpNet;
 
 use super::error::{Fault, nearest, quoted};
-use crate::layout::{NamespacePath, Tier};
+use crate::layout::NamespacePath;
 
 const NAME_BYTES_MAX: usize = 253;
-const TIER_BYTES_MAX: usize = 63;
-
-/// Every unit is a power of 1024 however it is spelled: `64M`, `64MB` and `64 mib` are one size.
-pub fn size(text: &str) -> Result<u64, Fault> {
-    let bytes = || {
-        let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-        let unit = unit.to_ascii_lowercase();
-        let unit = unit.strip_suffix('b').unwrap_or(&unit);
-        let prefix = unit.strip_suffix('i').filter(|prefix| !prefix.is_empty()).unwrap_or(unit);
-        let power = ["", "k", "m", "g", "t", "p"].iter().position(|known| *known == prefix)?;
-        let (whole, fraction) = number.trim_end().split_once('.').unwrap_or((number.trim_end(), ""));
-        let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
-        let scale = 10u128.checked_pow(u32::try_from(fraction.len()).ok()?)?;
-        u64::try_from(digits.checked_mul(1 << (10 * power))? / scale).ok()
-    };
-    bytes().ok_or_else(|| {
-        Fault::new(
-            format!("{} is not a size", quoted(text)),
-            "write a number and a unit, as in 64MiB or 1.5GiB",
-        )
-    })
-}
-
-pub fn duration(text: &str) -> Result<Duration, Fault> {
-    if let Ok(number) = text.parse::<u64>() {
-        return Err(Fault::new(format!("{number} has no unit"), format!("did you mean {number}s?")));
-    }
-    humantime::parse_duration(&text.to_lowercase()).map_err(|_| {
-        Fault::new(
-            format!("{} is not a duration", quoted(text)),
-            "write a number and a unit, as in 90s or 2m",
-        )
-    })
-}
-
-/// For a key that may well span months, where `6M` must not pass for six minutes.
-pub fn long_duration(text: &str) -> Result<Duration, Fault> {
-    if text.split(|letter: char| !letter.is_alphabetic()).any(|unit| unit == "M") {
-        return Err(Fault::new(
-            format!("{} may be minutes or months", quoted(text)),
-            "write it as in 6min or 180d",
-        ));
-    }
-    duration(text)
-}
+const IPV4_MAPPED_PREFIX_BITS: u8 = 96;
 
 pub fn boolean(text: &str) -> Result<bool, Fault> {
     match text.to_ascii_lowercase().as_str() {
@@ -61,6 +16,12 @@ pub fn boolean(text: &str) -> Result<bool, Fault> {
         "false" | "no" | "off" => Ok(false),
         _ => Err(Fault::new(format!("{} is neither true nor false", quoted(text)), "write true or false")),
     }
+}
+
+/// Whether it is one of the words with which people turn something off.
+pub fn means_off(text: &str) -> bool {
+    let words = ["off", "no", "false", "none", "never", "null", "nil", "disable", "disabled"];
+    words.iter().any(|word| text.eq_ignore_ascii_case(word))
 }
 
 /// A user or group id.
@@ -85,23 +46,6 @@ pub fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, Fault> {
 
 pub fn is_word_letter(letter: char) -> bool {
     letter.is_ascii_alphanumeric() || "-_.".contains(letter)
-}
-
-/// The name of a tier of data servers, or of a bucket.
-pub fn tier(text: &str) -> Result<Tier, Fault> {
-    let is_fit = (1..=TIER_BYTES_MAX).contains(&text.len()) && text.chars().all(is_word_letter);
-    if text == "none" {
-        return Err(Fault::new("`none` cannot name a tier", "drives without a tier are in `default`"));
-    }
-    is_fit.then(|| Tier(text.to_owned())).ok_or_else(|| match text.contains("://") {
-        true => {
-            Fault::new("a URL cannot name a tier", "name the bucket under `mds.buckets`, and use that name")
-        }
-        false => Fault::new(
-            format!("{} cannot name a tier", quoted(text)),
-            format!("write up to {TIER_BYTES_MAX} letters, digits, dots, dashes or underscores"),
-        ),
-    })
 }
 
 fn is_host_name(text: &str) -> bool {
@@ -193,30 +137,38 @@ pub fn network(text: &str) -> Result<IpNet, Fault> {
             Err(_) => IpNet::with_netmask(address, mask.parse().ok()?).ok(),
         }),
     };
-    parsed.map(|network| network.trunc()).ok_or_else(|| {
+    let network = parsed.ok_or_else(|| {
         let suggestion = match text {
             "*" => "write 0.0.0.0/0 for every IPv4 client, and \"::/0\" for every IPv6 client",
             _ => "write each as in 10.0.0.7, 10.0.0.0/16 or fd00::/64; host names are not looked up",
         };
         Fault::new(format!("{} is neither an IP address nor a network", quoted(text)), suggestion)
-    })
+    })?;
+    let fault = |cause, suggestion: String| Err(Fault::new(format!("{} {cause}", quoted(text)), suggestion));
+    let address = network.addr();
+    if address.is_unspecified() && network.prefix_len() == network.max_prefix_len() {
+        let every = if address.is_ipv4() { "0.0.0.0/0 for every IPv4" } else { "\"::/0\" for every IPv6" };
+        return fault("is one address, which no client has", format!("write {every} client"));
+    }
+    if network != network.trunc() {
+        let suggestion =
+            format!("write {} for the whole network, or {address} for one host", network.trunc());
+        return fault("is a host's address with a network's prefix", suggestion);
+    }
+    // Clients are known by their IPv4 addresses, also on an IPv6 socket.
+    if address != address.to_canonical() {
+        let length = network.prefix_len() - IPV4_MAPPED_PREFIX_BITS;
+        return fault(
+            "is an IPv4 network in IPv6 form",
+            format!("write {}/{length}", address.to_canonical()),
+        );
+    }
+    Ok(network)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn every_spelling_of_a_size_is_binary() {
-        for text in
-            ["64MiB", "64M", "64 mib", "64MB", "64Mi", "65536k", "0.0625 GiB", "67108864", "67108864B"]
-        {
-            assert_eq!(size(text).ok(), Some(64 << 20), "{text}");
-        }
-        for text in ["M", "-1M", "1,5G", "1.2.3M", "64 MiBs", "64iB", "64X", "1e3", "16384P", "6 4M"] {
-            assert_eq!(size(text).ok(), None, "{text}");
-        }
-    }
 
     #[test]
     fn an_address_may_leave_out_its_port() {
@@ -242,7 +194,9 @@ mod tests {
     fn clients_are_written_as_in_exports() {
         for (text, meaning) in [
             ("10.0.0.7", "10.0.0.7/32"),
-            ("10.0.0.7/16", "10.0.0.0/16"),
+            ("10.0.0.7/32", "10.0.0.7/32"),
+            ("0.0.0.0/0", "0.0.0.0/0"),
+            ("::/0", "::/0"),
             ("10.0.0.0/255.255.0.0", "10.0.0.0/16"),
             ("::ffff:10.0.0.7", "10.0.0.7/32"),
             ("fd00::/64", "fd00::/64"),
@@ -251,6 +205,22 @@ mod tests {
         }
         for text in ["*", "10.0.0.0/33", "10.0.0.0/", "10.0.0.0/255.0.255.0", "10.0/16", "gpu-07"] {
             assert!(network(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_network_that_admits_more_or_fewer_than_it_seems_to_is_refused() {
+        for (text, words) in [
+            ("10.0.0.5/16", "10.0.0.0/16 for the whole network, or 10.0.0.5 for one host"),
+            ("10.0.1.0/255.255.0.0", "10.0.0.0/16 for the whole"),
+            ("fd00::5/64", "fd00::/64 for the whole network, or fd00::5 for"),
+            ("0.0.0.0", "0.0.0.0/0"),
+            ("0.0.0.0/32", "0.0.0.0/0"),
+            ("::", "::/0"),
+            ("::ffff:10.0.0.0/112", "write 10.0.0.0/16"),
+        ] {
+            let message = network(text).unwrap_err().to_string();
+            assert!(message.contains(words), "{message}");
         }
     }
 }
