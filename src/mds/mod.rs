@@ -27,6 +27,7 @@ mod paths;
 mod policy;
 mod queries;
 mod quota;
+mod refusals;
 mod reload;
 #[cfg(test)]
 pub mod simulated;
@@ -86,6 +87,7 @@ pub struct MetadataServer {
     volume: Volume,
     /// A call keeps those that it began with.
     exports: RwLock<Arc<Exports>>,
+    refusals: refusals::Refusals,
     groups: Groups,
     healing: Healing,
     lease_seconds: u32,
@@ -154,6 +156,7 @@ impl MetadataServer {
             progress,
             callbacks: Mutex::new(Some(callbacks)),
             exports: RwLock::new(Exports::new(&config.exports, volume.handle_key).into()),
+            refusals: Default::default(),
             groups: Groups::of_this_machine(),
             healing: config.healing,
             lease_seconds,

@@ -36,7 +36,7 @@ use super::watchdog::Watchdog;
 use super::writer::{Message, Writer};
 use super::{Call, Connection, Limits, RecordKeys, Rejection, Service, Target};
 use crate::task;
-use crate::xdr::rpc::{Acceptance, Direction, Envelope, HeaderError, ReplyHeader};
+use crate::xdr::rpc::{Acceptance, Denial, Direction, Envelope, HeaderError, ReplyHeader};
 use crate::xdr::{Decoder, Encoder, Xdr, XdrError};
 
 /// Then the thread's other tasks get a turn.
@@ -357,6 +357,9 @@ impl<Socket: Duplex, S: Service> Driver<Socket, S> {
             Ok(target) => target,
             Err(HeaderError::Malformed(error)) => return Err(error.into()),
             Err(HeaderError::Denied(denial)) => {
+                if matches!(denial, Denial::Auth(_)) {
+                    self.service.note_bad_credential(&self.connection);
+                }
                 self.writer.push(Message::reply(
                     xid,
                     ReplyHeader::Denied(denial),

@@ -16,6 +16,9 @@ pub trait Service: Send + Sync + 'static {
     /// cancelled, even if the connection closes.
     fn call(self: Arc<Self>, call: Call)
     -> impl Future<Output = Result<Encoder, Rejection>> + Send + 'static;
+
+    /// Hears of a call that never reaches it, because of its credential or verifier.
+    fn note_bad_credential(&self, _: &Connection) {}
 }
 
 /// For a connection that only makes calls.

@@ -13,10 +13,11 @@ use crate::mds::core::Core;
 use crate::mds::exports::{Exports, Place};
 use crate::mds::groups::Membership;
 use crate::mds::namespace::Caller;
+use crate::mds::refusals::Refusal;
 use crate::mds::state::Turn;
 use crate::rpc::{Call, Credential, Rejection};
 use crate::store::Sequence;
-use crate::xdr::nfs4::{Bitmap, ClientId, CompoundArgs, Opcode, Operation, StateId, Status};
+use crate::xdr::nfs4::{Bitmap, ClientId, CompoundArgs, Opcode, Operation, StateId, Status, VERSION};
 use crate::xdr::{Decoder, Encoder, Xdr};
 
 /// An accepted RPC reply's header, which a session's limits include.
@@ -108,6 +109,7 @@ impl<'a> Compound<'a> {
         let mut status = if matches!(compound.header.minor_version, 1 | 2) {
             Status::Ok
         } else {
+            compound.log_refusal(Refusal::Version(VERSION, Some(compound.header.minor_version)));
             Status::MinorVersionMismatch
         };
         while status == Status::Ok && compound.position < compound.header.count {
@@ -170,7 +172,10 @@ impl<'a> Compound<'a> {
             (ExchangeId | CreateSession | DestroySession | BindConnToSession | DestroyClientId, _) => {
                 match self.header.count {
                     // Linux would report NFS4ERR_PERM at this stage as an I/O error.
-                    1 => self.exports.admit(self.call.connection.peer()).map_err(|_| Status::Access),
+                    1 => self.exports.admit(self.call.connection.peer()).map_err(|status| {
+                        self.log_refusal(Refusal::of_export(status));
+                        Status::Access
+                    }),
                     _ => Err(Status::NotOnlyOp),
                 }
             }
@@ -296,6 +301,10 @@ impl<'a> Compound<'a> {
     /// The largest body that this operation's result may have.
     pub fn room(&self) -> Result<usize, Status> {
         Ok((self.turn()?.limits.response_bytes_max as usize).saturating_sub(self.reply_bytes_with(0)))
+    }
+
+    pub fn log_refusal(&self, refusal: Refusal) {
+        self.server.log_refusal(self.call.connection.peer(), refusal);
     }
 
     pub fn turn(&self) -> Result<&Turn, Status> {

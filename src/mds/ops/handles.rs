@@ -5,6 +5,7 @@ use bytes::Bytes;
 use super::compound::Compound;
 use crate::mds::exports::Place;
 use crate::mds::namespace::{Body, FolderBody, Inode, Name, Permission};
+use crate::mds::refusals::Refusal;
 use crate::mds::volume::ROOT;
 use crate::xdr::List;
 use crate::xdr::nfs4::*;
@@ -34,7 +35,8 @@ impl<'a> Compound<'a> {
     }
 
     pub async fn put_root_fh(&mut self, _: PutRootFhArgs) -> Result<(), Status> {
-        self.move_to(self.exports.root(self.call.connection.peer())?);
+        let root = self.exports.root(self.call.connection.peer());
+        self.move_to(root.inspect_err(|&status| self.log_refusal(Refusal::of_export(status)))?);
         Ok(())
     }
 
@@ -93,7 +95,16 @@ impl<'a> Compound<'a> {
     }
 
     pub async fn lookup(&mut self, LookupArgs(name): LookupArgs) -> Result<(), Status> {
-        self.child(name).await.map(|child| self.move_to(child))
+        let (folder, child) = (self.place()?, self.child(name.clone()).await);
+        match child {
+            Err(Status::Perm) => self.log_refusal(Refusal::InsecurePort),
+            Err(Status::NoEnt) if folder.is_passage() => {
+                self.log_refusal(Refusal::NotExported(folder.file, Bytes::copy_from_slice(&name)));
+            }
+            Err(Status::NoEnt) => self.server.refusals.note_miss(&self.turn()?.arguments, folder.file, &name),
+            _ => {}
+        }
+        child.map(|child| self.move_to(child))
     }
 
     pub async fn lookup_parent(&mut self, _: LookupParentArgs) -> Result<(), Status> {

@@ -24,16 +24,24 @@ use tokio::time::Instant;
 
 use self::compound::Compound;
 use super::MetadataServer;
-use crate::rpc::{Call, Rejection, Service};
+use super::refusals::Refusal;
+use crate::rpc::{Call, Connection, Rejection, Service};
 use crate::xdr::Encoder;
 use crate::xdr::nfs4::{PROGRAM, Procedure, VERSION};
 
+/// An NFSv3 mount begins with a call to this program (RFC 1813 appendix I).
+const MOUNT_PROGRAM: u32 = 100_005;
+
 impl Service for MetadataServer {
     async fn call(self: Arc<Self>, call: Call) -> Result<Encoder, Rejection> {
+        if call.program == MOUNT_PROGRAM {
+            self.log_refusal(call.connection.peer(), Refusal::Version(3, None));
+        }
         if call.program != PROGRAM {
             return self.brief(&call);
         }
         if call.version != VERSION {
+            self.log_refusal(call.connection.peer(), Refusal::Version(call.version, None));
             return Err(Rejection::VersionMismatch { low: VERSION, high: VERSION });
         }
         match Procedure::from_number(call.procedure).ok_or(Rejection::ProcedureUnavailable)? {
@@ -48,5 +56,9 @@ impl Service for MetadataServer {
                 reply
             }
         }
+    }
+
+    fn note_bad_credential(&self, connection: &Connection) {
+        self.log_refusal(connection.peer(), Refusal::Flavour);
     }
 }

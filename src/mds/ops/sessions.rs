@@ -83,7 +83,11 @@ impl Compound<'_> {
         {
             return Err(Status::NotOnlyOp);
         }
-        self.server.lock().state.destroy_session(session, &self.call.connection)
+        self.server.lock().state.destroy_session(session, &self.call.connection)?;
+        if let Some(refusal) = self.server.refusals.take_miss(session) {
+            self.log_refusal(refusal);
+        }
+        Ok(())
     }
 
     pub async fn destroy_client_id(
@@ -116,6 +120,7 @@ impl Compound<'_> {
     }
 
     pub async fn sequence(&mut self, arguments: SequenceArgs) -> Result<SequenceOk, Status> {
+        self.server.refusals.note_call(&arguments);
         let start = self.input.peek(FINGERPRINT_BYTES);
         let fingerprint =
             foldhash::fast::FixedState::default().hash_one((self.principal().0, self.header.count, start));

@@ -39,6 +39,29 @@ async fn an_unlisted_address_or_an_unprivileged_port_gets_no_client_id() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_log_says_why_a_mount_was_refused() {
+    let (cluster, admin, guest) = with_guest(vec![export("/team")]).await;
+    Client::new("c", address(102, 700)).establish().await.unwrap_err();
+    Client::new("c", address(GUEST, 5000)).establish().await.unwrap_err();
+    guest.lookup(&guest.root().await, "private").await.unwrap_err();
+    guest.lookup(&team(&guest).await, "ty\npo").await.unwrap_err();
+    guest.unmount().await.unwrap();
+    // A client that goes on after such a LOOKUP was not mounting.
+    admin.lookup(&admin.root().await, "absent").await.unwrap_err();
+    admin.root().await;
+    admin.unmount().await.unwrap();
+    let logged = cluster.server().logged_refusals();
+    let causes = [
+        "no export lists this address",
+        "its source port 5000",
+        "\"/private\" does not exist, or is in no export",
+        "\"/team/ty\\npo\" does not exist",
+    ];
+    assert_eq!(logged.len(), causes.len(), "{logged:?}");
+    assert!(logged.iter().zip(causes).all(|(line, cause)| line.starts_with(cause)), "{logged:?}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_insecure_export_is_no_way_into_a_secure_one() {
     let (_cluster, _, guest) =
         with_guest(vec![Export { secure: false, ..export("/team") }, export("/private")]).await;
