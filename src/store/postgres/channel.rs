@@ -7,17 +7,23 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::SystemTime;
 
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::sleep;
 use tokio_postgres::Row;
 
 use super::connection::{Connection, Dialer, Fault, Parameters, RETRY_PAUSE};
+use super::journal::Journal;
 use crate::store::hold::HOLD_KEY;
 use crate::store::{Hold, StoreError, Tenure};
 
-const HEAD: &str = "SELECT identity, owner, commits, pg_postmaster_start_time() FROM fanfs_head";
+const HEAD: &str = "
+    SELECT identity, owner, coalesce((SELECT max(number) FROM fanfs_journal), commits), pg_postmaster_start_time()
+    FROM fanfs_head";
 const CHANGED: &str = "its server has changed";
-const HOLD: &str = "INSERT INTO fanfs_rows VALUES ($1, $2) ON CONFLICT DO NOTHING";
+/// It writes even if there is a hold, since only a statement that writes waits for the synchronous replica.
+const HOLD: &str =
+    "INSERT INTO fanfs_rows VALUES ($1, $2) ON CONFLICT (key) DO UPDATE SET value = fanfs_rows.value";
 
 /// One run of a database server, known by when it began.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,6 +38,7 @@ pub struct Claim {
     pub owner: i64,
     /// The number of the last commit that is known to be durable.
     pub commits: AtomicI64,
+    pub journal: Mutex<Journal>,
     /// Where the lease was last renewed.
     pub primary: watch::Sender<Instance>,
     pub tenure: Tenure,

@@ -1,6 +1,8 @@
 //! Finding the primary among a URL's hosts, and running statements on it within a time limit.
 
 use std::error::Error;
+use std::future::poll_fn;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -11,8 +13,9 @@ use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_postgres::config::{SslMode, TargetSessionAttrs};
+use tokio_postgres::error::DbError;
 use tokio_postgres::types::ToSql;
-use tokio_postgres::{Client, Config, Row, Statement};
+use tokio_postgres::{AsyncMessage, Client, Config, Row, Statement};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::tls;
@@ -54,6 +57,10 @@ pub struct Fault {
 impl Fault {
     pub fn passing(text: impl Into<String>) -> Self {
         Self { text: text.into(), is_lasting: false }
+    }
+
+    pub fn lasting(text: impl Into<String>) -> Self {
+        Self { text: text.into(), is_lasting: true }
     }
 
     fn silence(limit: Duration) -> Self {
@@ -160,37 +167,61 @@ impl Dialer {
     }
 
     async fn connect_to(&self, config: &Config) -> Result<Connection, Fault> {
-        let (client, socket) = config.connect(self.tls.clone()).await?;
-        let mut driver = JoinSet::new();
-        // Its error reaches the statements that it fails.
-        driver.spawn(async { drop(socket.await) });
+        let (client, mut socket) = config.connect(self.tls.clone()).await?;
+        let (mut driver, is_unreplicated) = (JoinSet::new(), Arc::<AtomicBool>::default());
+        let flag = is_unreplicated.clone();
+        // Its error reaches the statements that it fails. It yields a notice before it passes on what follows that.
+        driver.spawn(async move {
+            while let Some(Ok(message)) = poll_fn(|context| socket.poll_message(context)).await {
+                if matches!(&message, AsyncMessage::Notice(notice) if ends_wait_for_replica(notice)) {
+                    flag.store(true, Ordering::Release);
+                }
+            }
+        });
         client.batch_execute(SETTINGS).await?;
-        Ok(Connection { client, statements: HashMap::default(), _driver: driver })
+        Ok(Connection { client, statements: HashMap::default(), is_unreplicated, _driver: driver })
     }
+}
+
+/// A commit whose wait for the synchronous replica is cancelled succeeds, with a warning. That has no SQLSTATE of its
+/// own and its text is translated, so it is known by where it was raised.
+fn ends_wait_for_replica(notice: &DbError) -> bool {
+    notice.routine() == Some("SyncRepWaitForLSN") || notice.message().contains("synchronous replication")
 }
 
 /// To be dropped after any fault, which closes the socket.
 pub struct Connection {
     client: Client,
     statements: HashMap<&'static str, Statement>,
+    /// A commit has returned that the synchronous replica may lack.
+    is_unreplicated: Arc<AtomicBool>,
     _driver: JoinSet<()>,
 }
 
 impl Connection {
     /// One statement, which is one transaction.
     pub async fn query(&mut self, sql: &'static str, parameters: Parameters<'_>) -> Result<Vec<Row>, Fault> {
-        limited(async {
+        let rows = limited(async {
             if !self.statements.contains_key(sql) {
                 self.statements.insert(sql, self.client.prepare(sql).await?);
             }
             self.client.query(&self.statements[sql], parameters).await
         })
-        .await
+        .await?;
+        self.check_replicated().map(|()| rows)
     }
 
     /// Several statements in one transaction.
     pub async fn script(&self, sql: &str) -> Result<(), Fault> {
-        limited(self.client.batch_execute(sql)).await
+        limited(self.client.batch_execute(sql)).await?;
+        self.check_replicated()
+    }
+
+    fn check_replicated(&self) -> Result<(), Fault> {
+        if self.is_unreplicated.load(Ordering::Acquire) {
+            return Err(Fault::passing("its wait for the synchronous replica was cancelled"));
+        }
+        Ok(())
     }
 }
 

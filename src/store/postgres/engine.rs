@@ -11,26 +11,46 @@ use tokio_postgres::types::{FromSql, ToSql};
 use super::THREAD;
 use super::channel::{Channel, Claim, Purpose};
 use super::connection::Fault;
+use super::journal::{Columns, Plan};
 use crate::store::engine::{Change, Engine, Epoch, KEY_BYTES_MAX, Row, Space};
 use crate::store::{StoreError, Tenure};
 
 const GET: &str = "SELECT value FROM fanfs_rows WHERE key = $1";
 const SCAN: &str = "SELECT key, value FROM fanfs_rows WHERE key >= $1 AND key < $2 ORDER BY key LIMIT $3";
 const TAKE_EPOCH: &str = "UPDATE fanfs_head SET epoch = epoch + 1 WHERE owner = $1 RETURNING epoch";
-/// Commit number $3 applies on top of its predecessor, or of itself. So one whose answer was lost is
-/// simply sent again, and a stray attempt that arrives after its successor does nothing. Only looking
-/// whether it had arrived would not do: it can be visible before the synchronous replica has it.
-const COMMIT: &str = "
-    WITH head AS (
-        UPDATE fanfs_head SET commits = $3
-        WHERE owner = $1 AND epoch = $2 AND commits IN ($3::bigint - 1, $3) RETURNING 1
-    ), deleted AS (
-        DELETE FROM fanfs_rows WHERE key = ANY ($4) AND EXISTS (SELECT FROM head)
+
+/// The start of a statement that makes commit number $3, with `turn` empty if it may not.
+///
+/// It locks the head without changing it, and applies while its predecessor's row is there, which is until the next
+/// checkpoint. So one whose answer was lost is simply sent again, and a stray attempt either writes what is already
+/// there or does nothing. Only looking whether it had arrived would not do: it can be visible before the synchronous
+/// replica has it. For the same reason a repeat writes its row again, and so waits for the replica.
+macro_rules! commit {
+    ($rest:literal) => {
+        concat!(
+            "WITH turn AS (
+                SELECT FROM fanfs_head, fanfs_journal WHERE owner = $1 AND epoch = $2 AND number = $3::bigint - 1
+                FOR UPDATE
+            )",
+            $rest,
+            " ON CONFLICT (number) DO UPDATE SET is_checkpoint = excluded.is_checkpoint RETURNING 1"
+        )
+    };
+}
+const APPEND: &str =
+    commit!("INSERT INTO fanfs_journal SELECT $3, false, $4::bytea[], $5::bytea[], $6::bytea[] FROM turn");
+/// $7 is the checkpoint before. That bound keeps the search away from rows that are deleted but not yet vacuumed.
+const CHECKPOINT: &str = commit!(
+    ", deleted AS (
+        DELETE FROM fanfs_rows WHERE key = ANY ($4) AND EXISTS (SELECT FROM turn)
     ), put AS (
-        INSERT INTO fanfs_rows SELECT * FROM unnest($5::bytea[], $6::bytea[]) WHERE EXISTS (SELECT FROM head)
+        INSERT INTO fanfs_rows SELECT * FROM unnest($5::bytea[], $6::bytea[]) WHERE EXISTS (SELECT FROM turn)
         ON CONFLICT (key) DO UPDATE SET value = excluded.value
+    ), trimmed AS (
+        DELETE FROM fanfs_journal WHERE number BETWEEN $7::bigint - 1 AND $3 - 2 AND EXISTS (SELECT FROM turn)
     )
-    SELECT FROM head";
+    INSERT INTO fanfs_journal SELECT $3, true FROM turn"
+);
 
 type Parameter = Box<dyn ToSql + Send + Sync>;
 
@@ -78,17 +98,22 @@ fn end_of(prefix: &[u8]) -> Vec<u8> {
 
 impl Engine for Postgres {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>, StoreError> {
+        if let Some(value) = self.claim.journal.lock().get(key) {
+            return Ok(value);
+        }
         query(&self.reader, GET, vec![Box::new(key.to_vec())])?.first().map(|row| bytes(row, 0)).transpose()
     }
 
     fn scan(&self, prefix: &[u8], from: &[u8], limit: usize) -> Result<Vec<Row>, StoreError> {
-        let limit = i64::try_from(limit).unwrap_or(i64::MAX);
+        let overlay = self.claim.journal.lock().range(prefix, from, limit);
+        let count = i64::try_from(limit.saturating_add(overlay.deletions())).unwrap_or(i64::MAX);
         let rows = query(
             &self.reader,
             SCAN,
-            vec![Box::new(from.to_vec()), Box::new(end_of(prefix)), Box::new(limit)],
+            vec![Box::new(from.to_vec()), Box::new(end_of(prefix)), Box::new(count)],
         )?;
-        rows.iter().map(|row| Ok((column::<&[u8]>(row, 0)?.into(), bytes(row, 1)?))).collect()
+        let rows = rows.iter().map(|row| Ok((column::<&[u8]>(row, 0)?.into(), bytes(row, 1)?)));
+        Ok(overlay.lay_over(rows.collect::<Result<_, StoreError>>()?, limit))
     }
 
     fn take_epoch(&self) -> Result<Epoch, StoreError> {
@@ -97,27 +122,27 @@ impl Engine for Postgres {
     }
 
     fn commit(&self, epoch: Epoch, changes: &[&Change]) -> Result<(), StoreError> {
-        let (mut deleted, mut keys, mut values) = (Vec::new(), Vec::new(), Vec::new());
-        for Change { key, value } in changes {
-            match value {
-                Some(value) => {
-                    keys.push(key.to_vec());
-                    values.push(value.to_vec());
-                }
-                None => deleted.push(key.to_vec()),
-            }
-        }
         let number = self.claim.commits.load(Ordering::Acquire) + 1;
-        let parameters: Vec<Parameter> = vec![
+        let (sql, Columns { deleted, keys, contents }, previous) =
+            match self.claim.journal.lock().plan(number, changes) {
+                Plan::Append(columns) => (APPEND, columns, None),
+                Plan::Checkpoint { columns, previous } => (CHECKPOINT, columns, Some(previous)),
+            };
+        let mut parameters: Vec<Parameter> = vec![
             Box::new(self.claim.owner),
             Box::new(epoch.0 as i64),
             Box::new(number),
             Box::new(deleted),
             Box::new(keys),
-            Box::new(values),
+            Box::new(contents),
         ];
-        if query(&self.writer, COMMIT, parameters)?.is_empty() {
+        parameters.extend(previous.map(|previous| Box::new(previous) as Parameter));
+        if query(&self.writer, sql, parameters)?.is_empty() {
             return Err(StoreError::Fenced);
+        }
+        match previous {
+            None => self.claim.journal.lock().note_appended(changes),
+            Some(_) => self.claim.journal.lock().note_checkpoint(number),
         }
         self.claim.commits.store(number, Ordering::Release);
         Ok(())

@@ -14,9 +14,10 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use super::channel::{Channel, Claim, Instance, Purpose};
 use super::connection::{Connection, Dialer, Fault, RETRY_PAUSE};
 use super::engine::Postgres;
-use super::{Member, THREAD, make_tables};
+use super::journal::Journal;
+use super::{DATABASE_FORMAT, FORMAT_WITHOUT_JOURNAL, Member, THREAD, make_tables};
 use crate::store::tenure::{RENEWAL_INTERVAL, TENURE};
-use crate::store::{Driver, FORMAT_VERSION, Store, StoreError, Tenure, for_caches};
+use crate::store::{Driver, Store, StoreError, Tenure, for_caches};
 
 const SILENCE_BEFORE_TAKEOVER: Duration = TENURE.saturating_add(Duration::from_millis(300));
 /// After a slower answer a rival counts afresh: the holder was probably kept waiting too.
@@ -26,13 +27,17 @@ const OUTAGE_MAX: Duration = Duration::from_secs(120);
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(1);
 
 const OBSERVE: &str = "SELECT beat, lease.owner, name, format FROM fanfs_lease AS lease, fanfs_head";
+/// The first holder begins the journal at `commits`, which is the last commit of a database that had none.
 const TAKE: &str = "
     WITH lease AS (
         UPDATE fanfs_lease SET owner = $1, beat = beat + 1, name = $3, admin = $4, renewed_at = now()
         WHERE beat = $2 RETURNING 1
+    ), head AS (
+        UPDATE fanfs_head SET owner = $1, format = $5 WHERE EXISTS (SELECT FROM lease) RETURNING identity, commits
+    ), begun AS (
+        INSERT INTO fanfs_journal SELECT commits, true FROM head WHERE (SELECT max(number) FROM fanfs_journal) IS NULL
     )
-    UPDATE fanfs_head SET owner = $1 WHERE EXISTS (SELECT FROM lease)
-    RETURNING identity, commits, pg_postmaster_start_time()";
+    SELECT identity, pg_postmaster_start_time() FROM head";
 const RENEW: &str = "UPDATE fanfs_lease SET beat = beat + 1, renewed_at = now() WHERE owner = $1 RETURNING 1";
 const RELEASE: &str = "UPDATE fanfs_lease SET owner = NULL, beat = beat + 1 WHERE owner = $1";
 
@@ -87,7 +92,7 @@ impl Campaign {
                 rows.first().ok_or_else(|| Fault::passing("its table fanfs_lease or fanfs_head is empty"))?;
             let (beat, owner): (i64, Option<i64>) = (row.try_get(0)?, row.try_get(1)?);
             let (holder, version): (String, i32) = (row.try_get(2)?, row.try_get(3)?);
-            if version as u32 != FORMAT_VERSION {
+            if ![FORMAT_WITHOUT_JOURNAL, DATABASE_FORMAT].contains(&(version as u32)) {
                 return Ok(Err(StoreError::OtherDatabase { version: version as u32 }));
             }
             let earlier = last_beat.replace(beat);
@@ -112,10 +117,12 @@ impl Campaign {
 
     async fn take(&self, connection: &mut Connection, beat: i64) -> Result<Option<Lease>, Fault> {
         let asked_at = Instant::now();
-        let rows =
-            connection.query(TAKE, &[&self.owner, &beat, &self.member.name, &self.member.admin]).await?;
+        let (Member { name, admin, .. }, format) = (&self.member, DATABASE_FORMAT as i32);
+        let rows = connection.query(TAKE, &[&self.owner, &beat, name, admin, &format]).await?;
         let Some(head) = rows.first() else { return Ok(None) };
-        let (identity, commits): (i64, i64) = (head.try_get(0)?, head.try_get(1)?);
+        let identity: i64 = head.try_get(0)?;
+        // This is a statement of its own, so that it sees a commit for which the one before had to wait.
+        let (journal, commits) = Journal::load(connection).await?;
         // If the database has fewer than an earlier lease saw, the first connection under this one notices.
         let earlier = self.dialer.last_seen.lock().take().filter(|&(seen, _)| seen == identity);
         let claim = Arc::new(Claim {
@@ -123,7 +130,8 @@ impl Campaign {
             identity,
             owner: self.owner,
             commits: earlier.map_or(commits, |(_, seen)| seen.max(commits)).into(),
-            primary: watch::Sender::new(Instance(head.try_get(2)?)),
+            journal: journal.into(),
+            primary: watch::Sender::new(Instance(head.try_get(1)?)),
             tenure: Tenure::begin(asked_at),
         });
         THREAD.spawn(keep(claim.clone()));

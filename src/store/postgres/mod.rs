@@ -2,14 +2,16 @@
 //!
 //! | Table | Holds |
 //! |---|---|
-//! | `fanfs_rows` | The keys and values. |
-//! | `fanfs_head` | Who may commit, and the last commit's number. Every commit locks it. |
+//! | `fanfs_rows` | The keys and values, as of the last checkpoint. |
+//! | `fanfs_journal` | The commits since then: see [`journal`]. |
+//! | `fanfs_head` | Who may commit. Every commit locks it, and none changes it. |
 //! | `fanfs_lease` | The holder's beat, apart from the head so that no commit delays it. |
 //! | `fanfs_servers` | The [`Roster`]. |
 
 mod channel;
 mod connection;
 mod engine;
+mod journal;
 mod lease;
 mod roster;
 #[cfg(test)]
@@ -28,6 +30,12 @@ pub use self::lease::{Lease, Rival};
 pub use self::roster::{Member, Roster};
 use super::{FORMAT_VERSION, StoreError};
 use crate::config::PostgresUrl;
+
+/// The version of the tables. Version 2 had no journal, and its servers must refuse a database that has one.
+pub const DATABASE_FORMAT: u32 = 3;
+/// Taking the lease converts a database of this version.
+const FORMAT_WITHOUT_JOURNAL: u32 = 2;
+const _: () = assert!(FORMAT_VERSION == 2, "a new format of the records needs a new DATABASE_FORMAT too");
 
 /// Runs the lease holder's connections. Every other thread may be blocked in a read, or behind one.
 static THREAD: LazyLock<Runtime> = LazyLock::new(|| {
@@ -82,7 +90,7 @@ pub async fn lease_holder(url: &PostgresUrl) -> Option<String> {
 
 async fn make_tables(connection: &mut Connection) -> Result<(), Fault> {
     // Looking first spares a server the right to create.
-    if !connection.query("SELECT WHERE to_regclass('fanfs_head') IS NOT NULL", &[]).await?.is_empty() {
+    if !connection.query("SELECT WHERE to_regclass('fanfs_journal') IS NOT NULL", &[]).await?.is_empty() {
         return Ok(());
     }
     let identity: i64 = rand::random_range(0..i64::MAX);
@@ -96,7 +104,12 @@ async fn make_tables(connection: &mut Connection) -> Result<(), Fault> {
             admin text NOT NULL, renewed_at timestamptz NOT NULL, {single});
         CREATE TABLE IF NOT EXISTS fanfs_servers (name text, admin text, policies text NOT NULL,
             exports text NOT NULL, seen_at timestamptz NOT NULL, PRIMARY KEY (name, admin));
-        INSERT INTO fanfs_head VALUES ({FORMAT_VERSION}, {identity}, 0, 0, 0) ON CONFLICT DO NOTHING;
+        CREATE TABLE IF NOT EXISTS fanfs_journal (number bigint PRIMARY KEY, is_checkpoint boolean NOT NULL,
+            deleted bytea[] NOT NULL DEFAULT '{{}}', keys bytea[] NOT NULL DEFAULT '{{}}',
+            contents bytea[] NOT NULL DEFAULT '{{}}');
+        ALTER TABLE fanfs_journal ALTER deleted SET STORAGE EXTERNAL, ALTER keys SET STORAGE EXTERNAL,
+            ALTER contents SET STORAGE EXTERNAL;
+        INSERT INTO fanfs_head VALUES ({DATABASE_FORMAT}, {identity}, 0, 0, 0) ON CONFLICT DO NOTHING;
         INSERT INTO fanfs_lease VALUES (0, NULL, '', '', now()) ON CONFLICT DO NOTHING"
     );
     connection.script(&script).await

@@ -8,8 +8,12 @@ use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, Server
 use rustls::crypto::{self, WebPkiSupportedAlgorithms};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use rustls::{ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 use tokio_postgres_rustls::MakeRustlsConnect;
+use x509_cert::Certificate;
+use x509_cert::der::{Decode, Encode};
+use x509_cert::spki::SubjectPublicKeyInfoOwned;
 
 use crate::config::{PostgresUrl, TlsMode};
 
@@ -17,7 +21,8 @@ pub fn connector(url: &PostgresUrl) -> anyhow::Result<MakeRustlsConnect> {
     #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds in seconds")]
     let provider = Arc::new(crypto::ring::default_provider());
     let algorithms = provider.signature_verification_algorithms;
-    let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
+    let builder =
+        ClientConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions()?;
     let roots = match (&url.root_certificate, url.tls) {
         (Some(file), _) => Some(certificates(file)?),
         (None, TlsMode::VerifyFull) => Some(rustls_native_certs::load_native_certs().certs),
@@ -34,7 +39,11 @@ pub fn connector(url: &PostgresUrl) -> anyhow::Result<MakeRustlsConnect> {
     Ok(MakeRustlsConnect::new(match &url.client_identity {
         Some((certificate, key)) => {
             let key = PrivateKeyDer::from_pem_file(key).with_context(|| format!("cannot read {key:?}"))?;
-            builder.with_client_auth_cert(certificates(certificate)?, key)?
+            // `with_client_auth_cert` would parse the certificate, and refuse one of version 1.
+            let identity =
+                CertifiedKey::new(certificates(certificate)?, provider.key_provider.load_private_key(key)?);
+            ensure!(!identity.cert.is_empty(), "{certificate:?} has no certificate");
+            builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(identity)))
         }
         None => builder.with_no_client_auth(),
     }))
@@ -44,6 +53,12 @@ fn certificates(file: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     CertificateDer::pem_file_iter(file)
         .and_then(Iterator::collect)
         .with_context(|| format!("cannot read {file:?}"))
+}
+
+/// The checks of rustls take only certificates of version 3. The recipe in PostgreSQL's manual makes version 1.
+fn public_key(certificate: &CertificateDer<'_>) -> Result<SubjectPublicKeyInfoOwned, Error> {
+    let certificate = Certificate::from_der(certificate).map_err(|_| CertificateError::BadEncoding)?;
+    Ok(certificate.tbs_certificate.subject_public_key_info)
 }
 
 /// Encrypts without knowing to whom. Debian's server offers a self-signed certificate as installed.
@@ -68,7 +83,14 @@ impl ServerCertVerifier for AnyServer {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        crypto::verify_tls12_signature(message, certificate, signature, &self.0)
+        let key = public_key(certificate)?.subject_public_key;
+        // In TLS 1.2 a scheme does not name its curve, so it stands for several algorithms.
+        let schemes = self.0.mapping.iter().filter(|(scheme, _)| *scheme == signature.scheme);
+        let mut algorithms = schemes.flat_map(|(_, algorithms)| *algorithms);
+        if algorithms.any(|it| it.verify_signature(key.raw_bytes(), message, signature.signature()).is_ok()) {
+            return Ok(HandshakeSignatureValid::assertion());
+        }
+        Err(CertificateError::BadSignature.into())
     }
 
     fn verify_tls13_signature(
@@ -77,7 +99,8 @@ impl ServerCertVerifier for AnyServer {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        crypto::verify_tls13_signature(message, certificate, signature, &self.0)
+        let key = public_key(certificate)?.to_der().map_err(|_| CertificateError::BadEncoding)?;
+        crypto::verify_tls13_signature_with_raw_key(message, &key.into(), signature, &self.0)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

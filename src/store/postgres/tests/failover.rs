@@ -1,5 +1,7 @@
 //! A URL with two hosts, of which the replica is promoted.
 
+use futures_util::FutureExt;
+
 use super::*;
 
 /// The replica comes first, and must be passed over.
@@ -24,14 +26,14 @@ fn await_replay(primary: &Database, replica: &Database) {
 fn nothing_is_read_from_a_former_primary_that_still_answers() {
     let (primary, replica, url) = pair();
     let (_lease, mut store) = lead(&url);
-    commit(&mut store, "a", "old").unwrap();
+    checkpoint(&mut store, "a", "old").unwrap();
     assert_eq!(store.scan(b"a", b"a", 1).unwrap()[0].1, "old");
     primary.sql("ALTER SYSTEM SET default_transaction_read_only = on");
     primary.run("pg_ctl", &["reload"]);
     until("it takes no writes", || primary.sql("SHOW transaction_read_only") == "on");
     await_replay(&primary, &replica);
     replica.run("pg_ctl", &["promote"]);
-    commit(&mut store, "a", "new").unwrap();
+    checkpoint(&mut store, "a", "new").unwrap();
     assert_eq!(store.scan(b"a", b"a", 1).unwrap()[0].1, "new");
     assert_eq!(primary.rows(), "a=old");
 }
@@ -43,7 +45,7 @@ fn a_failover_to_a_synchronous_replica_only_delays_reads_and_commits() {
     primary.run("pg_ctl", &["reload"]);
     until("it is synchronous", || primary.sql("SELECT sync_state FROM pg_stat_replication") == "sync");
     let (lease, mut store) = lead(&url);
-    commit(&mut store, "a", "before").unwrap();
+    checkpoint(&mut store, "a", "before").unwrap();
 
     primary.crash();
     stage(&mut store, "b", "during");
@@ -53,7 +55,42 @@ fn a_failover_to_a_synchronous_replica_only_delays_reads_and_commits() {
     let (value, mut store) = reader.join().unwrap();
     assert_eq!(value.unwrap(), "before");
     commit(&mut store, "c", "after").unwrap();
-    assert_eq!(replica.rows(), "a=before b=during c=after");
+    assert_eq!(replica.contents(), "a=before b=during c=after");
+}
+
+#[test]
+fn a_commit_whose_wait_for_the_replica_is_cut_short_waits_again() {
+    let (primary, replica, url) = pair();
+    primary.sql("ALTER SYSTEM SET synchronous_standby_names = '*'");
+    primary.run("pg_ctl", &["reload"]);
+    until("it is synchronous", || primary.sql("SELECT sync_state FROM pg_stat_replication") == "sync");
+    let (_lease, mut store) = lead(&url);
+    replica.crash();
+    stage(&mut store, "a", "value");
+    let waiter = |other_than: &str| {
+        let sql = format!(
+            "SELECT pid FROM pg_stat_activity WHERE wait_event = 'SyncRep' AND query LIKE 'WITH turn%'
+            AND pid <> {other_than}"
+        );
+        let mut pid = String::new();
+        until("the commit waits for the replica", || {
+            pid = primary.sql(&sql);
+            !pid.is_empty()
+        });
+        pid
+    };
+    let mut pid = waiter("0");
+    for function in ["pg_cancel_backend", "pg_terminate_backend", "pg_cancel_backend"] {
+        primary.sql(&format!("SELECT {function}({pid})"));
+        pid = waiter(&pid);
+        assert_eq!(primary.contents(), "a=value");
+        assert!(store.commits().flush().now_or_never().is_none(), "the replica lacks it");
+    }
+    replica.start();
+    wait(store.commits().flush()).unwrap();
+    primary.crash();
+    replica.run("pg_ctl", &["promote"]);
+    assert_eq!(replica.contents(), "a=value");
 }
 
 #[test]
@@ -91,7 +128,7 @@ fn a_loss_of_commits_is_noticed_under_a_later_lease_too() {
     let lease = wait(server.campaign(Rival::Standby)).unwrap();
     commit(&mut lease.opener(0)(&Registry::new()).unwrap(), "a", "lost").unwrap();
     wait(lease.release());
-    database.sql("DELETE FROM fanfs_rows; UPDATE fanfs_head SET commits = commits - 1");
+    database.sql("DELETE FROM fanfs_journal WHERE NOT is_checkpoint");
     let lease = wait(server.campaign(Rival::Standby)).unwrap();
     assert!(matches!(wait(lease.tenure().ended()), StoreError::Behind));
     wait(lease.release());

@@ -15,7 +15,7 @@ fn a_commit_whose_answer_is_lost_is_settled_and_never_undoes_a_later_one() {
     let caught = relay.catch("arrived");
     stage(&mut store, "a", "arrived");
     wait(wait(caught).unwrap().deliver());
-    assert_eq!(database.rows(), "a=arrived");
+    assert_eq!(database.contents(), "a=arrived");
     assert!(store.commits().flush().now_or_never().is_none(), "it cannot know yet");
     relay.set_stalled(false);
     wait(store.commits().flush()).unwrap();
@@ -25,11 +25,31 @@ fn a_commit_whose_answer_is_lost_is_settled_and_never_undoes_a_later_one() {
     let stray = wait(caught).unwrap();
     relay.set_stalled(false);
     wait(store.commits().flush()).unwrap();
-    assert_eq!(database.rows(), "a=arrived b=delayed");
+    assert_eq!(database.contents(), "a=arrived b=delayed");
     commit(&mut store, "b", "later").unwrap();
     wait(stray.deliver());
-    assert_eq!(database.rows(), "a=arrived b=later");
+    assert_eq!(database.contents(), "a=arrived b=later");
     commit(&mut store, "c", "next").unwrap();
+}
+
+#[test]
+fn a_stray_attempt_undoes_nothing_whichever_commits_are_checkpoints() {
+    let database = Database::new();
+    let relay = Relay::to(&database);
+    let (_lease, mut store) = lead(&relay.url);
+    for stage_stray in [stage, stage_checkpoint] {
+        for commit_later in [commit, checkpoint] {
+            let caught = relay.catch("delayed");
+            stage_stray(&mut store, "a", "delayed");
+            let stray = wait(caught).unwrap();
+            relay.set_stalled(false);
+            wait(store.commits().flush()).unwrap();
+            commit_later(&mut store, "a", "later").unwrap();
+            wait(stray.deliver());
+            assert_eq!(database.contents(), "a=later");
+            assert_eq!(store.scan(b"a", b"a", 1).unwrap()[0].1, "later");
+        }
+    }
 }
 
 #[test]
@@ -51,5 +71,5 @@ fn a_holder_that_was_cut_off_has_stopped_answering_before_its_successor_begins()
     assert!(matches!(wait(store.commits().flush()), Err(StoreError::Fenced)));
     assert!(matches!(wait(lease.tenure().ended()), StoreError::Fenced));
     commit(&mut new_store, "b", "new").unwrap();
-    assert_eq!(database.rows(), "a=old b=new");
+    assert_eq!(database.contents(), "a=old b=new");
 }

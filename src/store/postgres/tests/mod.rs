@@ -4,6 +4,7 @@
 mod database;
 mod failover;
 mod fencing;
+mod journal;
 mod relay;
 mod security;
 
@@ -58,6 +59,17 @@ fn commit(store: &mut Store, key: &str, value: &str) -> Result<(), StoreError> {
     wait(store.commits().flush())
 }
 
+/// A change to the hold makes its commit a checkpoint.
+fn stage_checkpoint(store: &mut Store, key: &str, value: &str) {
+    store.set_hold(None);
+    stage(store, key, value);
+}
+
+fn checkpoint(store: &mut Store, key: &str, value: &str) -> Result<(), StoreError> {
+    stage_checkpoint(store, key, value);
+    wait(store.commits().flush())
+}
+
 impl Database {
     fn sql(&self, statement: &str) -> String {
         let (home, port) = (self.home().to_str().unwrap(), self.address.port().to_string());
@@ -67,6 +79,19 @@ impl Database {
     /// As `key=value`, with spaces between.
     fn rows(&self) -> String {
         self.sql("SELECT string_agg(encode(key, 'escape') || '=' || encode(value, 'escape'), ' ' ORDER BY key) FROM fanfs_rows")
+    }
+
+    /// As `rows`, with what the journal has put since.
+    fn contents(&self) -> String {
+        self.sql(
+            "SELECT string_agg(encode(key, 'escape') || '=' || encode(value, 'escape'), ' ' ORDER BY key) FROM (
+                SELECT DISTINCT ON (key) key, value FROM (
+                    SELECT 0 AS number, key, value FROM fanfs_rows
+                    UNION ALL SELECT number, unnest(keys), unnest(contents) FROM fanfs_journal
+                    WHERE number > (SELECT max(number) FROM fanfs_journal WHERE is_checkpoint)
+                ) AS versions ORDER BY key, number DESC
+            ) AS latest",
+        )
     }
 
     /// Each call gives the lease up and wins it again.

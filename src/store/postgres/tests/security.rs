@@ -67,3 +67,33 @@ fn a_url_gets_the_protection_that_it_asks_for_or_fails() {
         assert!(outcome.contains(words) && !outcome.contains("p@ss"), "{url}: {outcome}");
     }
 }
+
+#[test]
+fn certificates_of_version_1_are_taken_as_psql_takes_them() {
+    let database = Database::new();
+    let home = database.home().to_str().unwrap();
+    let openssl = |words: String| database.run("openssl", &words.split_whitespace().collect::<Vec<_>>());
+    database.certify("ca", "");
+    let elliptic = "ec -pkeyopt ec_paramgen_curve:prime256v1";
+    for (name, key) in [("rsa", "rsa:2048"), ("elliptic", elliptic), ("fanfs", elliptic)] {
+        openssl(format!("req -new -newkey {key} -nodes -subj /CN={name} -keyout {name}.key -out request"));
+        // From OpenSSL 3.2 on, only `req` makes them.
+        let sign =
+            if openssl("version".into()).as_str() < "OpenSSL 3.2" { "x509 -req" } else { "req -x509v1" };
+        openssl(format!("{sign} -in request -CA ca.crt -CAkey ca.key -out {name}.crt"));
+        assert!(openssl(format!("x509 -in {name}.crt -noout -text")).contains("Version: 1"));
+    }
+    let rules = "local all all trust\nhostssl all all all cert\n";
+    std::fs::write(database.home().join("data/pg_hba.conf"), rules).unwrap();
+    for (name, version) in [("rsa", "1.2"), ("rsa", "1.3"), ("elliptic", "1.2"), ("elliptic", "1.3")] {
+        let settings = format!(
+            "ssl = on\nssl_ca_file = '{home}/ca.crt'\nssl_cert_file = '{home}/{name}.crt'\n\
+             ssl_key_file = '{home}/{name}.key'\nssl_max_protocol_version = 'TLSv{version}'\n"
+        );
+        std::fs::write(database.home().join("data/postgresql.auto.conf"), settings).unwrap();
+        database.crash();
+        database.start();
+        let url = format!("{}?sslcert={home}/fanfs.crt&sslkey={home}/fanfs.key", database.url());
+        wait(campaign(&url, Rival::Command).unwrap().release());
+    }
+}
