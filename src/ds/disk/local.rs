@@ -14,10 +14,10 @@ use rustix::fs::{self, Access, Advice, AtFlags, FallocateFlags, FlockOperation, 
 use rustix::io::{Errno, pread, retry_on_intr};
 use tokio::time::{Instant, sleep};
 
-use super::cached::CachedFile;
-use super::{Disk, DiskSpace, Durability, FileStatus, IfMissing, Payload, zero_data};
+use super::{Disk, DiskSpace, Durability, FileStatus, IfMissing, linux, zero_data};
 use crate::control::Sought;
 use crate::ds::engine::{Operation, blocking, perform};
+use crate::rpc::Piped;
 
 /// A killed server's io_uring can hold its descriptors, and so its lock, for a moment.
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
@@ -32,6 +32,7 @@ pub struct LocalDisk {
     folder: Arc<OwnedFd>,
     device: u64,
     inode: u64,
+    is_xfs: bool,
 }
 
 impl LocalDisk {
@@ -41,7 +42,14 @@ impl LocalDisk {
         fs::accessat(&folder, ".", Access::WRITE_OK | Access::EXEC_OK, AtFlags::empty())
             .context("cannot write to the folder")?;
         let status = fs::fstat(&folder)?;
-        Ok(Self { path: path.into(), folder: Arc::new(folder), device: status.st_dev, inode: status.st_ino })
+        let is_xfs = linux::is_on_xfs(&folder)?;
+        Ok(Self {
+            path: path.into(),
+            folder: Arc::new(folder),
+            device: status.st_dev,
+            inode: status.st_ino,
+            is_xfs,
+        })
     }
 
     pub fn is_same_folder(&self, other: &Self) -> bool {
@@ -73,17 +81,6 @@ impl LocalDisk {
     ) -> io::Result<()> {
         on_file(&self.folder, call).await
     }
-}
-
-/// For a change that may zero a part of a page, and read the rest from the medium.
-async fn reshape(
-    file: &CachedFile,
-    call: impl FnOnce(&OwnedFd) -> rustix::io::Result<()> + Send + 'static,
-) -> io::Result<()> {
-    file.distrust_all();
-    let outcome = on_file(&file.descriptor, call).await;
-    file.distrust_all();
-    outcome
 }
 
 async fn on_file(
@@ -127,7 +124,7 @@ fn advance(chunks: &mut Vec<Bytes>, mut bytes: usize) {
 }
 
 impl Disk for LocalDisk {
-    type File = Arc<CachedFile>;
+    type File = Arc<OwnedFd>;
 
     async fn open(&self, name: &str, if_missing: IfMissing) -> io::Result<Self::File> {
         let mut flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NOATIME;
@@ -137,18 +134,15 @@ impl Disk for LocalDisk {
         let (Operation::Open { opened: Some(file), .. }, _) = perform(open).await? else {
             unreachable!("an open that succeeds has a descriptor")
         };
-        CachedFile::new(file).map(Arc::new)
+        // Clients read ahead themselves, and the kernel's guesses would make a splice start I/O.
+        fs::fadvise(&file, 0, None, Advice::Random)?;
+        Ok(Arc::new(file))
     }
 
     async fn read(&self, file: &Self::File, offset: u64, length: usize) -> io::Result<Vec<u8>> {
-        file.distrust(offset..offset + length as u64);
         let mut buffer = Vec::with_capacity(length);
         while buffer.len() < length {
-            let read = Operation::Read {
-                file: file.descriptor.clone(),
-                offset: offset + buffer.len() as u64,
-                buffer,
-            };
+            let read = Operation::Read { file: file.clone(), offset: offset + buffer.len() as u64, buffer };
             let (Operation::Read { buffer: filled, .. }, bytes) = perform(read).await? else {
                 unreachable!("an operation keeps its kind")
             };
@@ -167,8 +161,6 @@ impl Disk for LocalDisk {
             let read = |flags| {
                 let flags = flags | OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NOATIME;
                 let file = fs::openat(&folder, &name, flags, Mode::empty())?;
-                // What is read ahead would be cached and never verified.
-                fs::fadvise(&file, 0, None, Advice::Random)?;
                 read_aligned(&file, offset, length)
             };
             match read(OFlags::DIRECT) {
@@ -180,12 +172,14 @@ impl Disk for LocalDisk {
         .await
     }
 
-    fn vouch(&self, file: &Self::File, bytes: Range<u64>) {
-        file.trust(bytes);
-    }
-
-    fn trusted(&self, file: &Self::File, bytes: Range<u64>, may_pipe: bool) -> Option<Payload> {
-        file.trusted(bytes, may_pipe)
+    fn pipe(
+        &self,
+        file: &Self::File,
+        bytes: Range<u64>,
+        checked: Range<u64>,
+        is_sound: impl FnMut(&[u8]) -> bool,
+    ) -> Option<Piped> {
+        linux::pipe_checked(file, bytes, checked, is_sound)
     }
 
     async fn write(
@@ -196,11 +190,8 @@ impl Disk for LocalDisk {
         durability: Durability,
     ) -> io::Result<()> {
         chunks.retain(|chunk| !chunk.is_empty());
-        let range = offset..offset + chunks.iter().map(|chunk| chunk.len() as u64).sum::<u64>();
-        // The kernel reads the rest of a page that is written in part.
-        file.distrust(range.clone());
         while !chunks.is_empty() {
-            let write = Operation::Write { file: file.descriptor.clone(), offset, chunks, durability };
+            let write = Operation::Write { file: file.clone(), offset, chunks, durability };
             let (Operation::Write { chunks: sent, .. }, bytes @ 1..) = perform(write).await? else {
                 return Err(io::ErrorKind::WriteZero.into());
             };
@@ -208,16 +199,15 @@ impl Disk for LocalDisk {
             advance(&mut chunks, bytes);
             offset += bytes as u64;
         }
-        // Only the journal writes so, and it is not read.
-        if durability == Durability::Synced { Ok(()) } else { file.note_written(range) }
+        Ok(())
     }
 
     async fn truncate(&self, file: &Self::File, length: u64) -> io::Result<()> {
-        reshape(file, move |file| fs::ftruncate(file, length)).await
+        on_file(file, move |file| fs::ftruncate(file, length)).await
     }
 
     async fn allocate(&self, file: &Self::File, Range { start, end }: Range<u64>) -> io::Result<()> {
-        reshape(file, move |file| match fs::fallocate(file, FallocateFlags::empty(), start, end - start) {
+        on_file(file, move |file| match fs::fallocate(file, FallocateFlags::empty(), start, end - start) {
             // Such a file system copies on write, so it cannot set blocks aside in any other way either.
             Err(Errno::OPNOTSUPP) => fs::ftruncate(file, end.max(fs::fstat(file)?.st_size as u64)),
             result => result,
@@ -227,7 +217,7 @@ impl Disk for LocalDisk {
 
     async fn punch(&self, file: &Self::File, Range { start, end }: Range<u64>) -> io::Result<()> {
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        match reshape(file, move |file| fs::fallocate(file, flags, start, end - start)).await {
+        match on_file(file, move |file| fs::fallocate(file, flags, start, end - start)).await {
             // Splitting an extent can need a block, which overwriting does not.
             Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::OPNOTSUPP | Errno::NOSPC)) => {
                 zero_data(self, file, start..end).await
@@ -236,9 +226,18 @@ impl Disk for LocalDisk {
         }
     }
 
+    fn speculates(&self, allocated_bytes: u64) -> bool {
+        self.is_xfs && allocated_bytes > linux::SPECULATION_BYTES_MIN
+    }
+
+    async fn trim(&self, file: &Self::File) -> io::Result<()> {
+        let FileStatus { length, allocated_bytes, .. } = self.status(file)?;
+        on_file(file, move |file| linux::trim_xfs(file, length, allocated_bytes)).await
+    }
+
     async fn seek(&self, file: &Self::File, offset: u64, sought: Sought) -> io::Result<Option<u64>> {
         let from = if sought == Sought::Data { SeekFrom::Data(offset) } else { SeekFrom::Hole(offset) };
-        let file = file.descriptor.clone();
+        let file = file.clone();
         blocking(move || match fs::seek(&file, from) {
             Err(Errno::NXIO) => Ok(None),
             found => Ok(Some(found?)),
@@ -247,16 +246,16 @@ impl Disk for LocalDisk {
     }
 
     async fn sync(&self, file: &Self::File) -> io::Result<()> {
-        perform(Operation::Sync { file: file.descriptor.clone() }).await.map(drop)
+        perform(Operation::Sync { file: file.clone() }).await.map(drop)
     }
 
     async fn write_behind(&self, file: &Self::File) -> io::Result<()> {
         let file = file.clone();
-        blocking(move || file.write_behind()).await
+        blocking(move || linux::write_behind(&file)).await
     }
 
     fn status(&self, file: &Self::File) -> io::Result<FileStatus> {
-        let status = file.status()?;
+        let status = fs::fstat(file)?;
         Ok(FileStatus {
             length: status.st_size as u64,
             allocated_bytes: status.st_blocks as u64 * STAT_BLOCK_BYTES,

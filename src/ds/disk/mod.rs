@@ -1,6 +1,6 @@
 //! The seam between a drive and its folder. All of a drive's file I/O passes through [`Disk`].
 
-mod cached;
+mod linux;
 mod local;
 #[cfg(test)]
 pub mod memory;
@@ -42,11 +42,6 @@ pub struct DiskSpace {
     pub available_files: Option<u64>,
 }
 
-pub enum Payload {
-    Copied(Vec<u8>),
-    Piped(Piped),
-}
-
 pub trait Pending<T>: Future<Output = io::Result<T>> + Send {}
 impl<T, F: Future<Output = io::Result<T>> + Send> Pending<T> for F {}
 
@@ -59,10 +54,15 @@ pub trait Disk: Clone + Send + Sync + 'static {
     fn read(&self, file: &Self::File, offset: u64, length: usize) -> impl Pending<Vec<u8>>;
     /// As `read`, but past the page cache, which it leaves as it is.
     fn read_medium(&self, name: &str, offset: u64, length: usize) -> impl Pending<Vec<u8>>;
-    /// Says that the bytes which `read` has just given are the right ones.
-    fn vouch(&self, _file: &Self::File, _bytes: Range<u64>) {}
-    /// Bytes that were written or vouched for, and have been in the page cache ever since. Does not wait.
-    fn trusted(&self, _file: &Self::File, _bytes: Range<u64>, _may_pipe: bool) -> Option<Payload> {
+    /// Takes hold of `bytes` for sending, if they are in the page cache and `is_sound` accepts each piece of `checked`,
+    /// which are the blocks around them. Does not wait for the disk.
+    fn pipe(
+        &self,
+        _file: &Self::File,
+        _bytes: Range<u64>,
+        _checked: Range<u64>,
+        _is_sound: impl FnMut(&[u8]) -> bool,
+    ) -> Option<Piped> {
         None
     }
     /// May have written a part when it fails.
@@ -78,6 +78,14 @@ pub trait Disk: Clone + Send + Sync + 'static {
     fn allocate(&self, file: &Self::File, range: Range<u64>) -> impl Pending<()>;
     /// Makes `range` read as zeros and frees its blocks. The length stays.
     fn punch(&self, file: &Self::File, range: Range<u64>) -> impl Pending<()>;
+    /// Whether the file system may have given a file of this size blocks that nobody asked for.
+    fn speculates(&self, _allocated_bytes: u64) -> bool {
+        false
+    }
+    /// Frees those blocks, and changes no byte. Nothing may write the file meanwhile.
+    fn trim(&self, _file: &Self::File) -> impl Pending<()> {
+        std::future::ready(Ok(()))
+    }
     /// `None` from the end of the file on, and if no data follows.
     fn seek(&self, file: &Self::File, offset: u64, sought: Sought) -> impl Pending<Option<u64>>;
     /// Makes the file's bytes and length durable. Linux's file systems save a new file's name with them.

@@ -16,8 +16,9 @@ use tokio::sync::{Notify, Semaphore};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::{Disk, DiskSpace, Durability, FileStatus, IfMissing, Payload, Pending};
+use super::{Disk, DiskSpace, Durability, FileStatus, IfMissing, Pending};
 use crate::control::Sought;
+use crate::rpc::Piped;
 
 const OPERATIONS_MAX: u32 = 128;
 /// A frame and a snapshot, which must not queue behind clients.
@@ -227,12 +228,14 @@ impl<D: Disk> Disk for Watched<D> {
         self.ask(self.disk.read_medium(name, offset, length)).await
     }
 
-    fn vouch(&self, file: &D::File, bytes: Range<u64>) {
-        self.disk.vouch(file, bytes);
-    }
-
-    fn trusted(&self, file: &D::File, bytes: Range<u64>, may_pipe: bool) -> Option<Payload> {
-        self.disk.trusted(file, bytes, may_pipe)
+    fn pipe(
+        &self,
+        file: &D::File,
+        bytes: Range<u64>,
+        checked: Range<u64>,
+        is_sound: impl FnMut(&[u8]) -> bool,
+    ) -> Option<Piped> {
+        self.disk.pipe(file, bytes, checked, is_sound)
     }
 
     async fn write(
@@ -260,6 +263,15 @@ impl<D: Disk> Disk for Watched<D> {
     async fn punch(&self, file: &D::File, range: Range<u64>) -> io::Result<()> {
         let file = file.clone();
         self.change(Durability::Cached, |disk| async move { disk.punch(&file, range).await }).await
+    }
+
+    fn speculates(&self, allocated_bytes: u64) -> bool {
+        self.disk.speculates(allocated_bytes)
+    }
+
+    async fn trim(&self, file: &D::File) -> io::Result<()> {
+        let file = file.clone();
+        self.change(Durability::Cached, |disk| async move { disk.trim(&file).await }).await
     }
 
     async fn seek(&self, file: &D::File, offset: u64, sought: Sought) -> io::Result<Option<u64>> {

@@ -111,9 +111,6 @@ impl<D: Disk> Drive<D> {
         if !Sum::of_each(&data).eq(expected) {
             return Err(DriveError::Damaged);
         }
-        if source == Source::Cache {
-            self.disk.vouch(file, bytes);
-        }
         Ok(data)
     }
 

@@ -116,7 +116,7 @@ impl<D: Disk> Drive<D> {
             found.check(stored_length)?;
             match intent.action {
                 Action::Seal | Action::Cut { .. } | Action::Punch { .. } => {
-                    self.state_with_digest(&found).await
+                    self.state_with_digest(&self.trim(found).await?).await
                 }
                 Action::Delete | Action::Outgrow | Action::Release => Ok(found.state()),
             }
@@ -127,6 +127,19 @@ impl<D: Disk> Drive<D> {
             contents.written_at = contents.written_at.max(entry.written_at);
         }
         Ok(state)
+    }
+
+    /// Frees what the file system has set aside by itself, which would count against quotas for good. The caller has
+    /// the object's turn.
+    async fn trim(&self, mut found: Found<D::File>) -> Result<Found<D::File>, DriveError> {
+        if let Some(file) = found.file.as_ref().filter(|_| self.disk.speculates(found.allocated_bytes)) {
+            // The bytes are as good as before, and an intent cannot be refused.
+            if let Err(error) = self.disk.trim(file).await {
+                tracing::debug!("cannot free an object's spare blocks: {error}");
+            }
+            found.allocated_bytes = self.disk.status(file)?.allocated_bytes;
+        }
+        Ok(found)
     }
 
     /// The caller has the object's turn.

@@ -1,14 +1,12 @@
-//! Reads: of trusted bytes as they are, and of others against their checksums.
+//! Reads. Every byte is checked against its checksum each time that it is read, also from the page cache.
 
 use std::ops::Range;
 
-use super::sums::{BLOCK_BYTES, Source, blocks_of};
+use super::sums::{BLOCK_BYTES, Source, Sum, blocks_of, bytes_of};
 use super::{Drive, DriveError, Found, Ticket};
-use crate::ds::disk::{Disk, IfMissing, Payload};
+use crate::ds::disk::{Disk, IfMissing};
 use crate::layout::ObjectId;
-
-/// Below this, a copy costs less than the system calls that would spare it.
-const PIPED_BYTES_MIN: u64 = 32 << 10;
+use crate::rpc::Piped;
 
 impl<D: Disk> Drive<D> {
     /// The first half of a READ.
@@ -19,19 +17,17 @@ impl<D: Disk> Drive<D> {
         found
     }
 
-    /// All of `bytes`, if they need no verifying. Otherwise [`Self::read`] has the say.
-    pub fn trusted(
-        &self,
-        ticket: Ticket,
-        found: &Found<D::File>,
-        bytes: Range<u64>,
-        may_pipe: bool,
-    ) -> Option<Payload> {
+    /// All of `bytes` in a pipe, if they are cached and match their checksums. Otherwise [`Self::read`] has the say.
+    pub async fn pipe(&self, ticket: Ticket, found: &Found<D::File>, bytes: Range<u64>) -> Option<Piped> {
+        let (file, sums) = (found.file.as_ref()?, found.sums.as_ref().filter(|it| it.length() >= bytes.end)?);
+        let blocks = blocks_of(&bytes);
+        let checked = bytes_of(&blocks, sums.length());
+        let mut expected = sums.get(&self.disk, blocks, Source::Cache).await.ok()?.into_iter();
         // XFS makes a splice wait for a write in progress, which would hold up this thread.
-        let is_at_rest = || self.slot(ticket.object).turn.try_lock().is_ok();
-        let may_pipe = may_pipe && bytes.end - bytes.start >= PIPED_BYTES_MIN && is_at_rest();
-        let payload = self.disk.trusted(found.file.as_ref()?, bytes, may_pipe)?;
-        self.check_readable(ticket).ok().map(|()| payload)
+        drop(self.slot(ticket.object).turn.try_lock().ok()?);
+        let is_sound = |piece: &[u8]| Sum::of_each(piece).all(|sum| expected.next() == Some(sum));
+        let piped = self.disk.pipe(file, bytes, checked, is_sound)?;
+        self.check_readable(ticket).ok().map(|()| piped)
     }
 
     /// The bytes of this range that lie within the object as it was `found`.

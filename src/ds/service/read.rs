@@ -8,7 +8,7 @@ use bytes::Bytes;
 use super::redirect::{Redirectable, Served};
 use super::{Access, Caller, Nfs3Service};
 use crate::control::{FileEnd, FindEnd, Purpose, TRANSFER_BYTES_MAX};
-use crate::ds::disk::{Disk, Payload};
+use crate::ds::disk::Disk;
 use crate::ds::drive::Found;
 use crate::ds::remote::{Miss, Reading};
 use crate::ds::session::Session;
@@ -19,6 +19,8 @@ use crate::xdr::{Encoder, Opaque};
 
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(200);
 const REGULAR_FILE: u32 = 1;
+/// Below this, a copy costs less than the system calls that would spare it.
+const PIPED_BYTES_MIN: usize = 32 << 10;
 
 /// The file offsets that a READ covers.
 ///
@@ -171,10 +173,7 @@ impl<D: Disk> Nfs3Service<D> {
         let length = span.length(size);
         call.reserve_reply(length).await;
         let (data, piped) =
-            match self.payload(call, &access, found.as_ref(), (span.offset - start, length)).await? {
-                Payload::Copied(data) => (data.into(), None),
-                Payload::Piped(piped) => (Bytes::new(), Some(piped)),
-            };
+            self.payload(call, &access, found.as_ref(), (span.offset - start, length)).await?;
         let attributes = attributes(&access.handle, size.unwrap_or(object_end(&found)), found.as_ref());
         Ok(Read { results: answer(&access, &span, size, attributes, data), piped })
     }
@@ -206,28 +205,30 @@ impl<D: Disk> Nfs3Service<D> {
         Ok(answer(&access, &span, size, attributes, data.into()))
     }
 
+    /// The bytes, or else a pipe that holds them.
     async fn payload(
         &self,
         call: &Call,
         access: &Access<D>,
         found: Option<&Found<D::File>>,
         (offset, length): (u64, usize),
-    ) -> Result<Payload, Status> {
+    ) -> Result<(Bytes, Option<Piped>), Status> {
         let mut data = Vec::new();
         if let Some(((drive, ticket), found)) = access.object()?.zip(found) {
-            if let Some(payload) =
-                drive.trusted(ticket, found, offset..offset + length as u64, call.takes_pipes())
+            // Both are boxed, so that their state does not enlarge the future of every call.
+            if length >= PIPED_BYTES_MIN
+                && call.takes_pipes()
+                && let Some(piped) = Box::pin(drive.pipe(ticket, found, offset..offset + length as u64)).await
             {
-                return Ok(payload);
+                return Ok((Bytes::new(), Some(piped)));
             }
-            // Boxed, so that its state does not enlarge the future of a read from the cache.
             data = match Box::pin(drive.read(ticket, found, offset, length)).await {
                 Ok(data) => data,
                 Err(error) => return Err(self.status(access, ticket, error).await),
             };
         }
         data.resize(length, 0);
-        Ok(Payload::Copied(data))
+        Ok((data.into(), None))
     }
 
     /// The file's size, or a value between `read_end` and that.
