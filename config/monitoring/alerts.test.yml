@@ -72,6 +72,20 @@ tests:
             exp_annotations:
               summary: "Data servers down: 2. `fanfs status` names them."
 
+  - name: clocks
+    interval: 1m
+    input_series:
+      - {series: 'fanfs_mds_clock_offset_seconds{job="fanfs", instance="m", node="near"}', values: 5x20}
+      - {series: 'fanfs_mds_clock_offset_seconds{job="fanfs", instance="m", node="slow"}', values: 0x4 -90x15}
+    alert_rule_test:
+      - {alertname: FanfsClockOff, eval_time: 9m}
+      - alertname: FanfsClockOff
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {job: fanfs, node: slow, severity: warning}
+            exp_annotations:
+              summary: "The clocks of node slow and the metadata server are 90 s apart. Run NTP on both."
+
   - name: drives
     interval: 1m
     input_series:

@@ -60,6 +60,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} refused its file, or needs a restart for it. Its log says which."
 
+      - alert: FanfsClockOff
+        expr: max by (job, node) (abs(fanfs_mds_clock_offset_seconds)) > 5
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The clocks of node {{ $labels.node }} and the metadata server are {{ $value }} s apart. Run NTP on both."
+
       - alert: FanfsDriveFailed
         expr: fanfs_ds_drive_condition{condition="failed"} == 1
         for: 1m

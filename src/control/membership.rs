@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use crate::layout::{ClusterId, DriveId, Epoch, FileId, ObjectId, SegmentIndex, Tier, WriterId};
+use crate::layout::{ClusterId, DriveId, Epoch, FileId, ObjectId, SegmentIndex, Tier, Timestamp, WriterId};
 use crate::xdr::{List, xdr_enum, xdr_struct, xdr_union};
 
 /// A data server serves for this long after it *sent* a heartbeat that was answered with a grant.
@@ -65,6 +65,17 @@ xdr_struct! {
     /// Sent every [`HEARTBEAT_INTERVAL`], and at once when a drive's condition changes.
     pub struct Heartbeat {
         pub drives: List<DriveReport, DRIVES_PER_NODE_MAX>,
+        /// How far the node's wall clock is ahead of the metadata server's, as of the last answer.
+        pub clock_offset_seconds: i64,
+    }
+
+    /// The answer to a heartbeat.
+    pub struct Renewal {
+        pub lease: Lease,
+        /// The metadata server's wall clock, which file times follow.
+        pub now: Timestamp,
+        /// Clients' handles below this are from before the exports last took something away.
+        pub revoked_below: Epoch,
     }
 
     /// The last call of a data server that stops. It will answer no client again, so its lease may end now.

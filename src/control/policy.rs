@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::layout::{DriveId, FileId, ObjectId, RULES_MAX, Rule};
+use crate::layout::{DriveId, FileId, ObjectId, RULES_MAX, Rule, Timestamp};
 use crate::xdr::{List, xdr_struct, xdr_union};
 
 pub const READS_PER_REPORT_MAX: usize = 4096;
@@ -24,8 +24,15 @@ xdr_struct! {
         pub drive: DriveId,
     }
 
+    #[derive(Copy)]
+    pub struct TimedRead {
+        pub read: Read,
+        /// The last such READ before the report, by the metadata server's clock.
+        pub at: Timestamp,
+    }
+
     /// What clients have read on a data server lately.
-    pub struct Reads(pub List<Read, READS_PER_REPORT_MAX>);
+    pub struct Reads(pub List<TimedRead, READS_PER_REPORT_MAX>);
 }
 
 /// What the rules say of a file, or of every file in a folder.

@@ -29,7 +29,7 @@ macro_rules! procedures {
 procedures! {
     // From a data server to the metadata server.
     Join = 1 -> JoinReply;
-    Heartbeat = 2 -> Lease;
+    Heartbeat = 2 -> Renewal;
     FindEnd = 3 -> FileEnd;
     Locate = 4 -> Option<SocketAddr>;
     Complaint = 5 -> ();

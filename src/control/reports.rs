@@ -120,6 +120,9 @@ pub struct NodeReport {
     /// The part of `used_bytes` that may be evicted.
     #[serde(default)]
     pub cached_bytes: u64,
+    /// How far its clock is ahead of the metadata server's. It is zero while the node is down.
+    #[serde(default)]
+    pub clock_offset_seconds: i64,
     pub drives: Vec<DriveStatus>,
 }
 

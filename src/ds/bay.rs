@@ -10,6 +10,7 @@ use rustix::process::{Resource, getrlimit};
 use tokio::sync::Notify;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::clock::ClusterClock;
 use super::disk::{Disk, LocalDisk};
 use super::drive::{self, Drive, Loaded, Setting};
 use super::engine::Workers;
@@ -44,6 +45,7 @@ pub async fn open_all(
     paths: &[PathBuf],
     drive_count: usize,
     changed: &Arc<Notify>,
+    clock: &Arc<ClusterClock>,
     metrics: &Metrics,
 ) -> anyhow::Result<Vec<Bay<LocalDisk>>> {
     let mut disks: Vec<LocalDisk> = Vec::new();
@@ -69,6 +71,7 @@ pub async fn open_all(
             open_entries_max: OPEN_ENTRIES_MAX,
             closed_entries_max: CLOSED_ENTRIES_MAX,
             changed: changed.clone(),
+            clock: clock.clone(),
         };
         Bay::open(disk.filesystem(), disk, drive::journal_bytes(space), setting).await
     }))

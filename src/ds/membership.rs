@@ -15,15 +15,17 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::bay::Bay;
 use super::chain::Hops;
+use super::clock::ClusterClock;
 use super::disk::Disk;
 use super::engine::Workers;
 use super::orders::Orders;
+use super::reads::ReadLog;
 use super::refit::Refit;
 use super::remote::Gateway;
 use super::session::{Floor, LeaseKeeper, Questions, Session};
 use crate::control::{
-    Advertised, HEARTBEAT_INTERVAL, Heartbeat, Join, JoinReply, LEASE, Lease, Link, LinkError, Request,
-    locate,
+    Advertised, HEARTBEAT_INTERVAL, Heartbeat, Join, JoinReply, LEASE, Lease, Link, LinkError, Renewal,
+    Request, locate,
 };
 use crate::layout::{ClusterId, DriveId, HandleKey, Secret, Tier};
 
@@ -46,6 +48,7 @@ pub struct Membership<D: Disk> {
     pub bays: Vec<Bay<D>>,
     /// Told when a drive's condition changes.
     pub changed: Arc<Notify>,
+    pub clock: Arc<ClusterClock>,
     pub lease: Arc<LeaseKeeper<D>>,
     /// The handler of the latest link.
     pub orders: Arc<Orders<D>>,
@@ -189,7 +192,7 @@ impl<D: Disk> Membership<D> {
                     floor: Floor::new(floor),
                     recorder: Arc::default(),
                     gateway: self.gateway.clone(),
-                    reads: Default::default(),
+                    reads: ReadLog::new(self.clock.clone()),
                     drives,
                 });
                 self.orders.begin(session.clone());
@@ -232,18 +235,24 @@ impl<D: Disk> Membership<D> {
                 return Parting::Lost("this node joins anew, with a drive that answers again".into());
             }
             let drives = self.bays.iter().zip(ids).filter_map(|(bay, &id)| bay.report(id)).collect();
+            let heartbeat = Heartbeat { drives, clock_offset_seconds: self.clock.own_offset_seconds() };
             // The metadata server counts from later than this, so the lease ends here first.
-            let sent_at = Instant::now();
-            let pause = match call(&session.link, &Heartbeat { drives }).await {
-                Ok(Lease::Granted) => {
+            let (sent_at, asked) = (Instant::now(), std::time::Instant::now());
+            let Renewal { lease, now, revoked_below } = match call(&session.link, &heartbeat).await {
+                Ok(renewal) => renewal,
+                Err(reason) => return Parting::Lost(reason),
+            };
+            self.clock.correct(now, asked, std::time::Instant::now());
+            session.floor.revoke_below(revoked_below);
+            let pause = match lease {
+                Lease::Granted => {
                     self.lease.grant(session.clone(), sent_at + LEASE);
                     HEARTBEAT_INTERVAL
                 }
-                Ok(Lease::Withheld) => {
+                Lease::Withheld => {
                     self.lease.revoke();
                     WITHHELD_PAUSE
                 }
-                Err(reason) => return Parting::Lost(reason),
             };
             tokio::select! {
                 biased;

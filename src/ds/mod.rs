@@ -7,6 +7,7 @@
 
 mod bay;
 mod chain;
+mod clock;
 mod disk;
 mod drive;
 mod engine;

@@ -4,15 +4,17 @@
 //! number of objects in use, so that a large data set costs the metadata server no more than a small one.
 
 use std::convert::Infallible;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
+use super::clock::{ClusterClock, timestamp};
 use crate::chance::HashSet;
 use crate::control::Link;
-use crate::control::policy::{READS_PER_REPORT_MAX, Read, Reads};
+use crate::control::policy::{READS_PER_REPORT_MAX, Read, Reads, TimedRead};
 use crate::layout::{DataHandle, Rights};
 use crate::xdr::List;
 
@@ -25,9 +27,16 @@ const UNREPORTED_MAX: usize = 1 << 18;
 const SLOT_BITS: u32 = 12;
 
 pub struct ReadLog {
-    /// Hashes of some of `seen`. Most READs find theirs here, and so take no lock and write no shared memory.
-    slots: Box<[AtomicU64]>,
+    clock: Arc<ClusterClock>,
+    /// Some of `seen`. Most READs find theirs here, and so take no lock.
+    slots: Box<[Slot]>,
     lists: Mutex<Lists>,
+}
+
+#[derive(Default)]
+struct Slot {
+    hash: AtomicU64,
+    read_at: AtomicI64,
 }
 
 #[derive(Default)]
@@ -36,25 +45,28 @@ struct Lists {
     unreported: Vec<Read>,
 }
 
-impl Default for ReadLog {
-    fn default() -> Self {
-        Self { slots: (0..1 << SLOT_BITS).map(|_| AtomicU64::new(0)).collect(), lists: Mutex::default() }
-    }
-}
-
 impl ReadLog {
+    pub fn new(clock: Arc<ClusterClock>) -> Self {
+        Self { clock, slots: (0..1 << SLOT_BITS).map(|_| Slot::default()).collect(), lists: Mutex::default() }
+    }
+
     pub fn note(&self, handle: &DataHandle) {
         if !handle.rights.contains(Rights::FORWARDED) {
             self.add(Read { file: handle.file, object: handle.object, drive: handle.drive });
         }
     }
 
-    fn add(&self, read: Read) {
+    fn slot(&self, read: Read) -> (&Slot, u64) {
         let words = [read.file.0, read.object.map_or(0, |object| object.0), read.drive.0.into()];
         let mix = |hash: u64, word: u64| (hash.rotate_left(26) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let hash = words.into_iter().fold(0, mix);
-        let slot = &self.slots[(hash >> (u64::BITS - SLOT_BITS)) as usize];
-        if slot.load(Relaxed) == hash {
+        (&self.slots[(hash >> (u64::BITS - SLOT_BITS)) as usize], hash)
+    }
+
+    fn add(&self, read: Read) {
+        let (slot, hash) = self.slot(read);
+        slot.read_at.store(self.clock.now_nanoseconds(), Relaxed);
+        if slot.hash.load(Relaxed) == hash {
             return;
         }
         let lists = &mut *self.lists.lock();
@@ -62,18 +74,18 @@ impl ReadLog {
             if lists.seen.len() == SEEN_MAX {
                 self.forget(lists);
             }
-            slot.store(hash, Relaxed);
+            slot.hash.store(hash, Relaxed);
             lists.unreported.extend(lists.seen.insert(read).then_some(read));
         }
     }
 
     fn forget(&self, lists: &mut Lists) {
         lists.seen.clear();
-        self.slots.iter().for_each(|slot| slot.store(0, Relaxed));
+        self.slots.iter().for_each(|slot| slot.hash.store(0, Relaxed));
     }
 
     /// What has not been reported. The present pause began at `paused_at`.
-    fn take(&self, paused_at: &mut Instant) -> Vec<Read> {
+    fn take(&self, paused_at: &mut Instant) -> Vec<TimedRead> {
         let lists = &mut *self.lists.lock();
         if paused_at.elapsed() >= PAUSE_PER_OBJECT * lists.seen.len() as u32 {
             *paused_at = Instant::now();
@@ -81,7 +93,9 @@ impl ReadLog {
                 self.forget(lists);
             }
         }
-        std::mem::take(&mut lists.unreported)
+        // Another object in the same slot can only make the time later, and no later than now.
+        let timed = |read| TimedRead { read, at: timestamp(self.slot(read).0.read_at.load(Relaxed)) };
+        std::mem::take(&mut lists.unreported).into_iter().map(timed).collect()
     }
 
     /// Runs for as long as the link is in use. What is lost with it, the next READ reports again.
@@ -107,7 +121,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn each_object_is_reported_at_once_and_a_large_set_is_repeated_slowly() {
-        let (log, mut paused_at, mut counts) = (ReadLog::default(), Instant::now(), Vec::new());
+        let (log, mut paused_at, mut counts) = (ReadLog::new(Arc::default()), Instant::now(), Vec::new());
         for _ in 0..6 {
             (0..20_000).for_each(|number| log.add(read(number % 10_000)));
             sleep(Duration::from_secs(4)).await;
@@ -116,9 +130,20 @@ mod tests {
         assert_eq!(counts, [10_000, 0, 0, 10_000, 0, 0]);
     }
 
+    #[tokio::test]
+    async fn a_report_has_the_time_of_the_last_read() {
+        let log = ReadLog::new(Arc::default());
+        log.add(read(1));
+        let before = log.clock.now();
+        log.add(read(1));
+        let after = log.clock.now();
+        let reads = log.take(&mut Instant::now());
+        assert!(reads.len() == 1 && (before..=after).contains(&reads[0].at), "{reads:?}");
+    }
+
     #[test]
     fn the_log_is_bounded() {
-        let log = ReadLog::default();
+        let log = ReadLog::new(Arc::default());
         (0..UNREPORTED_MAX + 9).for_each(|number| log.add(read(number)));
         let lists = log.lists.lock();
         assert!(lists.unreported.len() == UNREPORTED_MAX && lists.seen.len() <= SEEN_MAX);

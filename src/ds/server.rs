@@ -15,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::bay::{self, Bay};
 use super::chain::Hops;
+use super::clock::ClusterClock;
 use super::disk::{Disk, LocalDisk};
 use super::engine::Workers;
 use super::membership::Membership;
@@ -36,6 +37,7 @@ pub struct DataServer<D: Disk = LocalDisk> {
     runtimes: Vec<Handle>,
     metrics: Metrics,
     changed: Arc<Notify>,
+    clock: Arc<ClusterClock>,
     refits: mpsc::Sender<Refit<D>>,
     lease: Arc<LeaseKeeper<D>>,
     /// Taken by `run`, so that the port and the drives are free once that returns.
@@ -58,14 +60,14 @@ impl DataServer {
         registry: &Registry,
     ) -> anyhow::Result<Arc<Self>> {
         let metrics = Metrics::new(registry)?;
-        let changed = Arc::new(Notify::new());
-        let bays = bay::open_all(&ds.drives, ds.drives.len(), &changed, &metrics).await?;
+        let (changed, clock) = (Arc::new(Notify::new()), Arc::default());
+        let bays = bay::open_all(&ds.drives, ds.drives.len(), &changed, &clock, &metrics).await?;
         let gateway = Gateway::new(Buckets::from_environment(), registry)?;
         Ok(Self::assemble(
             config,
             ds,
             listener,
-            (bays, changed),
+            (bays, changed, clock),
             gateway,
             Workers::start(ds.engine)?,
             metrics,
@@ -84,7 +86,8 @@ impl DataServer {
             return Ok(());
         }
         let attempt = async {
-            let bays = bay::open_all(&added, new.drives.len(), &self.changed, &self.metrics).await?;
+            let bays =
+                bay::open_all(&added, new.drives.len(), &self.changed, &self.clock, &self.metrics).await?;
             self.join_as(new, bays).await
         };
         let outcome = attempt.await;
@@ -96,12 +99,12 @@ impl DataServer {
 }
 
 impl<D: Disk> DataServer<D> {
-    /// `changed` is the one that the bays tell.
+    /// `changed` and `clock` are those that the bays were opened with.
     pub(super) fn assemble(
         config: &Config,
         ds: &DsConfig,
         listener: Listener,
-        (bays, changed): (Vec<Bay<D>>, Arc<Notify>),
+        (bays, changed, clock): (Vec<Bay<D>>, Arc<Notify>, Arc<ClusterClock>),
         gateway: Arc<Gateway>,
         workers: Workers,
         metrics: Metrics,
@@ -126,6 +129,7 @@ impl<D: Disk> DataServer<D> {
             targets: ds.join.clone(),
             bays,
             changed: changed.clone(),
+            clock: clock.clone(),
             lease: lease.clone(),
             orders: Arc::default(),
             refits: refit_queue,
@@ -138,6 +142,7 @@ impl<D: Disk> DataServer<D> {
             runtimes: workers.runtimes(),
             metrics,
             changed,
+            clock,
             refits,
             lease,
             parts: Mutex::new(Some(Parts { listener, workers, service, membership })),

@@ -16,7 +16,7 @@ use super::remote::Gateway;
 use crate::chance::{HashMap, watch};
 use crate::control::usage::Recorder;
 use crate::control::{Complaint, Link, Request};
-use crate::layout::{DriveId, Epoch, HandleKey, ObjectId, Term};
+use crate::layout::{DataHandle, DriveId, Epoch, HandleKey, ObjectId, Term};
 
 /// Half of the calls that a link carries at a time, so that heartbeats always get through.
 const QUESTIONS_MAX: usize = 256;
@@ -83,20 +83,37 @@ impl<D: Disk> Session<D> {
     }
 }
 
-/// Handles below it are from a term whose clients have had their time to notice that it is over.
-pub struct Floor(AtomicU64);
+/// The epochs below which this node refuses handles, whatever their objects.
+pub struct Floor {
+    /// Handles below it are from a term whose clients have had their time to notice that it is over.
+    term: AtomicU64,
+    /// A client's handle below it may belong to an export that the client has lost. The metadata server decides, when
+    /// a reader asks for a new layout or a writer is redirected.
+    revoked: AtomicU64,
+}
 
 impl Floor {
     pub fn new(epoch: Epoch) -> Self {
-        Self(epoch.0.into())
+        Self { term: epoch.0.into(), revoked: 0.into() }
     }
 
     pub fn raise(&self, epoch: Epoch) {
-        self.0.fetch_max(epoch.0, Ordering::SeqCst);
+        self.term.fetch_max(epoch.0, Ordering::SeqCst);
+    }
+
+    pub fn revoke_below(&self, epoch: Epoch) {
+        self.revoked.fetch_max(epoch.0, Ordering::SeqCst);
     }
 
     pub fn refuses(&self, epoch: Epoch) -> bool {
-        epoch.0 < self.0.load(Ordering::SeqCst)
+        epoch.0 < self.term.load(Ordering::SeqCst)
+    }
+
+    /// Whether what a client was given at `granted_at` under `handle` needs asking for again. The writers of an earlier
+    /// term are left to that term's end, since the metadata server could not tell the healthy ones.
+    pub fn has_revoked(&self, handle: &DataHandle, granted_at: Epoch) -> bool {
+        let revoked = Epoch(self.revoked.load(Ordering::SeqCst));
+        granted_at < revoked && (handle.writer.is_none() || handle.epoch.term() == revoked.term())
     }
 }
 

@@ -72,7 +72,7 @@ impl SimulatedServer {
         assert_eq!(disks.len(), ds.drives.len());
         let listener = Listener::bind(ds.listen).await?;
         let (metrics, changed) = (Metrics::new(registry)?, Arc::new(Notify::new()));
-        let mut bays = Vec::new();
+        let (mut bays, clock) = (Vec::new(), Arc::default());
         for (path, disk) in ds.drives.iter().zip(disks) {
             let path = path.to_string_lossy().into_owned();
             let filesystem = xxh3_64(format!("{}:{path}", config.name).as_bytes());
@@ -83,11 +83,13 @@ impl SimulatedServer {
                 open_entries_max: tables.open_max,
                 closed_entries_max: tables.closed_max,
                 changed: changed.clone(),
+                clock: Arc::clone(&clock),
             };
             bays.push(Bay::open(filesystem, disk.attach(), JOURNAL_BYTES, setting).await?);
         }
         let workers = Workers::on_this_runtime();
-        let server = DataServer::assemble(config, ds, listener, (bays, changed), gateway, workers, metrics);
+        let server =
+            DataServer::assemble(config, ds, listener, (bays, changed, clock), gateway, workers, metrics);
         let stop = CancellationToken::new();
         let running = task::spawn(server.clone().run(stop.clone()));
         Ok(Self { server, disks: disks.to_vec(), stop, running })

@@ -7,6 +7,7 @@
 use std::net::SocketAddr;
 
 use bytes::{Buf, BufMut, Bytes};
+use ipnet::IpNet;
 
 use super::error::FsError;
 use super::namespace::{Caller, Inode};
@@ -119,6 +120,20 @@ impl Exports {
             exports: exports.iter().map(|export| (ExportId::of(&export.path), export.clone())).collect(),
             key,
         }
+    }
+
+    /// Whether these give every client of `old` what that did, because they differ only in other clients.
+    pub fn only_add_clients_to(&self, old: &Self) -> bool {
+        let known = IpNet::aggregate(&old.exports.iter().flat_map(|(_, it)| it.clients.clone()).collect());
+        let is_known = |network: &IpNet| known.iter().any(|it| it.contains(network) || network.contains(it));
+        let terms = |exports: &Self| -> Vec<_> {
+            let entries = exports.exports.iter().map(|(_, export)| {
+                let clients = export.clients.iter().copied().filter(is_known).collect();
+                Export { clients, ..export.clone() }
+            });
+            entries.filter(|export| !export.clients.is_empty()).collect()
+        };
+        terms(self) == terms(old)
     }
 
     fn listing(&self, peer: SocketAddr) -> impl DoubleEndedIterator<Item = &(ExportId, Export)> {

@@ -1,4 +1,4 @@
-//! The metadata server's Prometheus metrics. Every label value comes from a fixed set.
+//! The metadata server's Prometheus metrics. Every label value comes from a fixed set or the configuration.
 
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -29,6 +29,7 @@ pub struct Metrics {
     backlog: IntGaugeVec,
     held: IntGaugeVec,
     nodes: IntGaugeVec,
+    clock_offsets: IntGaugeVec,
     space: IntGaugeVec,
     files: IntGauge,
     grace: IntGauge,
@@ -79,6 +80,11 @@ impl Metrics {
             backlog: gauges("fanfs_mds_segments", "Segments that are not as their policy asks", "state")?,
             held: gauges("fanfs_mds_client_state", "Entries in the tables of client state", "kind")?,
             nodes: gauges("fanfs_mds_data_servers", "Known data servers", "state")?,
+            clock_offsets: gauges(
+                "fanfs_mds_clock_offset_seconds",
+                "How far each data server's clock is ahead",
+                "node",
+            )?,
             space: gauges("fanfs_mds_space_bytes", "Space on the drives that serve", "kind")?,
             files: add(registry, IntGauge::new("fanfs_mds_files", "Inodes in the volume")?)?,
             grace: add(
@@ -120,6 +126,11 @@ impl Metrics {
             self.nodes
                 .with_label_values(&[label])
                 .set(status.nodes.iter().filter(|node| node.state == state).count() as i64);
+        }
+        // A node that has been removed must not keep its last figure.
+        self.clock_offsets.reset();
+        for node in &status.nodes {
+            self.clock_offsets.with_label_values(&[&node.name]).set(node.clock_offset_seconds);
         }
         let Backlog { lost, short_of_copies, undrained, misplaced, uncached } = status.segments;
         for (label, count) in [

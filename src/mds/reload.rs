@@ -50,6 +50,12 @@ impl MetadataServer {
             !new.follow(SocketAddr::new(client, 0), handle).is_ok_and(|place| !writes || place.is_writable())
         };
         let written = self.in_turn(|core| Ok(core.state.revoke_layouts_if(is_void, core.now))).await?;
+        // Only now, or a writer's redirect would give back what this takes.
+        if !new.only_add_clients_to(&old) {
+            let cluster = &mut self.lock().cluster;
+            let epoch = cluster.next_epoch();
+            cluster.revoke_handles_below(epoch);
+        }
         for files in written.chunks(FILES_PER_TURN) {
             self.in_turn(|core| files.iter().try_for_each(|&file| core.seal(file).map(drop))).await?;
         }

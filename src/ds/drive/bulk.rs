@@ -8,10 +8,8 @@ use std::ops::Range;
 
 use super::error::is_out_of_space;
 use super::{Drive, DriveError, Found, Persistence, Ticket};
-use crate::clock;
 use crate::control::Sought;
 use crate::ds::disk::{Disk, zero_data};
-use crate::layout::Timestamp;
 
 const CHUNK_BYTES: u64 = 1 << 20;
 
@@ -117,7 +115,7 @@ impl<D: Disk> Drive<D> {
             }
         };
         self.conclude(&slot, guarded, &changed);
-        let now: Timestamp = clock::now();
+        let now = self.setting.clock.now();
         // Also after a failure, which may have changed a part of the file.
         self.descriptors.lock().mark_unstable(object, &slot);
         self.table.lock().update(object, |entry| entry.written_at = now.but_after(entry.written_at));

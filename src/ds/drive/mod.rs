@@ -43,6 +43,7 @@ pub use self::space::journal_bytes;
 use self::sums::Packs;
 use self::table::Table;
 pub use self::writes::Persistence;
+use super::clock::ClusterClock;
 use super::disk::{Disk, Watched};
 use super::journal::{Entry, Journal, Record, Redo, Shape};
 use super::metrics::DriveMetrics;
@@ -64,6 +65,7 @@ pub struct Setting {
     pub closed_entries_max: usize,
     /// Told when the drive's condition changes.
     pub changed: Arc<Notify>,
+    pub clock: Arc<ClusterClock>,
     pub metrics: DriveMetrics,
 }
 

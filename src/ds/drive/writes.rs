@@ -11,11 +11,10 @@ use super::error::is_out_of_space;
 use super::integrity::{Guarded, Summed};
 use super::sums::{BLOCK_BYTES, Sums};
 use super::{Drive, DriveError, Found, Ticket};
-use crate::clock;
 use crate::control::ObjectRef;
 use crate::ds::disk::{Disk, Durability, IfMissing};
 use crate::ds::journal::{Blocks, Entry, Record, Redo};
-use crate::layout::{ObjectId, Timestamp};
+use crate::layout::ObjectId;
 
 /// While a drive is idle, the journal makes a write stable sooner than a sync of its file. Once the drive is
 /// busy, writing this much twice costs more than that saves.
@@ -105,7 +104,7 @@ impl<D: Disk> Drive<D> {
             self.table.lock().set_head(object, guarded.sums.publish());
         }
         self.conclude(slot, guarded, &written);
-        let now: Timestamp = clock::now();
+        let now = self.setting.clock.now();
         let stamp = |entry: &mut Entry| entry.written_at = now.but_after(entry.written_at);
         if is_journalled {
             self.record(object, Redo::Write { offset, length_before, data }, |entry| {

@@ -19,7 +19,8 @@ pub struct Access<D: Disk> {
 impl<D: Disk> Access<D> {
     /// `None` for a hole.
     pub(super) fn object(&self) -> Result<Option<(&Drive<D>, Ticket)>, Status> {
-        if self.session.floor.refuses(self.handle.epoch) {
+        let (floor, epoch) = (&self.session.floor, self.handle.epoch);
+        if floor.refuses(epoch) || self.is_direct() && floor.has_revoked(&self.handle, epoch) {
             return Err(Status::Stale);
         }
         let Some(ticket) = Ticket::of(&self.handle) else { return Ok(None) };

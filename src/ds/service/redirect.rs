@@ -119,8 +119,12 @@ impl<D: Disk> Nfs3Service<D> {
         failed: Option<Target>,
     ) -> Result<Result<Target, Served<T>>, Status> {
         let session = self.lease.wait().await;
-        // A route must not outlive the term of the handle that it was given for.
-        let is_usable = |known: &Target| Some(*known) != failed && !session.floor.refuses(handle.epoch);
+        // A route must not outlive the term of the handle that it was given for, nor the exports that allowed it.
+        let is_usable = |known: &Target| {
+            Some(*known) != failed
+                && !session.floor.refuses(handle.epoch)
+                && !session.floor.has_revoked(&handle, known.handle.epoch)
+        };
         if let Some(known) = detour.target(purpose).filter(is_usable) {
             return Ok(Ok(known));
         }

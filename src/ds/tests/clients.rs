@@ -233,3 +233,42 @@ async fn fences_hold_across_a_restart() {
     assert_eq!(contents.length, 1);
     assert_eq!(std::fs::read_dir(drive.path().join("objects/00")).unwrap().count(), 1);
 }
+
+/// Returns once the data server has acted on what the script says now.
+async fn heartbeats_pass(mds: &MockMds) {
+    let count = mds.script().heartbeats;
+    until(|| mds.script().heartbeats >= count + 2).await;
+}
+
+#[tokio::test]
+async fn writes_are_stamped_by_the_metadata_servers_clock_also_when_that_steps() {
+    const MONTH: i64 = 30 * 86_400;
+    let (mds, _drive, node, mut client) = setup().await;
+    for (object, shift) in [(1, MONTH), (2, -MONTH)] {
+        mds.script().clock_shift_seconds = shift;
+        heartbeats_pass(&mds).await;
+        client.write(handle(object, WRITE_TO_END), START, b"edit", UNSTABLE).await.unwrap();
+        let DriveReply::Objects(states) = mds.apply(object, FLOOR.next(), Action::Seal).await else {
+            panic!("the seal has failed")
+        };
+        let ObjectState::Present(contents) = states[0] else { panic!("{states:?}") };
+        let ahead = contents.written_at.seconds - crate::clock::now::<crate::layout::Timestamp>().seconds;
+        let is_about = |seconds: i64, expected: i64| seconds.abs_diff(expected) <= PATIENCE.as_secs();
+        assert!(is_about(ahead, shift) && is_about(mds.script().clock_offset_seconds, -shift), "{ahead} s");
+    }
+    node.stop().await;
+}
+
+#[tokio::test]
+async fn a_revocation_ends_old_read_handles_but_not_those_of_servers() {
+    let (mds, _drive, node, mut client) = setup().await;
+    client.write(handle(1, WRITE_TO_END), START, b"data", UNSTABLE).await.unwrap();
+    let (old, data) = (handle(1, Rights::ENDS_FILE), Ok((b"data".to_vec(), true)));
+    assert_eq!(client.read(old, START, 4).await, data);
+    mds.script().revoked_below = FLOOR.next();
+    heartbeats_pass(&mds).await;
+    assert_eq!(client.read(old, START, 4).await, Err(NFS3ERR_STALE));
+    assert_eq!(client.read(DataHandle { epoch: FLOOR.next(), ..old }, START, 4).await, data);
+    assert_eq!(client.read(handle(1, Rights::ENDS_FILE | Rights::PROXY), START, 4).await, data);
+    node.stop().await;
+}

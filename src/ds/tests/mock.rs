@@ -8,11 +8,12 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::RwLock;
 
 use super::loopback;
+use crate::clock;
 use crate::control::{
     Action, Apply, Describe, DriveReply, DriveReport, FileEnd, Handler, Heartbeat, Intent, Join, JoinReply,
-    Lease, Link, ObjectRef, Procedure, RemoteCopy, RemoteTrouble,
+    Lease, Link, ObjectRef, Procedure, RemoteCopy, RemoteTrouble, Renewal,
 };
-use crate::layout::{ClusterId, DriveId, Epoch, ObjectId, Secret};
+use crate::layout::{ClusterId, DriveId, Epoch, ObjectId, Secret, Timestamp};
 use crate::rpc::Rejection;
 use crate::xdr::{Decoder, Encoder, List};
 
@@ -30,6 +31,9 @@ pub struct Script {
     pub secret: Option<Secret>,
     pub refusal: Option<String>,
     pub withholds_lease: bool,
+    /// How far its clock is ahead of this machine's.
+    pub clock_shift_seconds: i64,
+    pub revoked_below: Epoch,
     /// The answers to `FindEnd`. With none left it is `Unknown`.
     pub ends: VecDeque<FileEnd>,
     pub remotes: BTreeMap<ObjectId, RemoteCopy>,
@@ -39,6 +43,7 @@ pub struct Script {
     pub joins: Vec<Join>,
     pub heartbeats: usize,
     pub reports: Vec<DriveReport>,
+    pub clock_offset_seconds: i64,
     pub end_questions: usize,
     pub troubles: Vec<RemoteTrouble>,
 }
@@ -110,9 +115,15 @@ impl Script {
                 Ok(Encoder::of(&reply))
             }
             Procedure::Heartbeat => {
-                self.reports = arguments.get::<Heartbeat>()?.drives.0;
+                let Heartbeat { drives, clock_offset_seconds } = arguments.get()?;
+                (self.reports, self.clock_offset_seconds) = (drives.0, clock_offset_seconds);
                 self.heartbeats += 1;
-                Ok(Encoder::of(if self.withholds_lease { &Lease::Withheld } else { &Lease::Granted }))
+                let now: Timestamp = clock::now();
+                Ok(Encoder::of(&Renewal {
+                    lease: if self.withholds_lease { Lease::Withheld } else { Lease::Granted },
+                    now: Timestamp { seconds: now.seconds + self.clock_shift_seconds, ..now },
+                    revoked_below: self.revoked_below,
+                }))
             }
             Procedure::FindEnd => {
                 self.end_questions += 1;

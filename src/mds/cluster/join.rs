@@ -53,6 +53,7 @@ impl Cluster {
                 was_in_use: false,
                 asked: Default::default(),
                 answered: Default::default(),
+                clock_offset_seconds: 0,
             });
             NodeId(self.nodes.len() as u32 - 1)
         });
@@ -250,6 +251,7 @@ impl Cluster {
         let floor = *self.floor.borrow();
         let node = self.node_mut(id);
         node.note_heard(now);
+        node.clock_offset_seconds = heartbeat.clock_offset_seconds;
         // One whose lease has lapsed may have been counted as fenced.
         if !caught_up || node.floor < floor && node.lease_has_lapsed(now) {
             return (Lease::Withheld, changed);

@@ -120,6 +120,7 @@ struct Node {
     was_in_use: bool,
     asked: watch::Sender<RollCall>,
     answered: RollCall,
+    clock_offset_seconds: i64,
 }
 
 /// Where a node's NFS port is.
@@ -182,6 +183,8 @@ pub struct Cluster {
     /// Handles below it are refused. It reaches `term_start` only as grace ends, so that a client which has
     /// not noticed the restart can still flush.
     floor: watch::Sender<Epoch>,
+    /// Clients' handles below it are from before the exports last took something away.
+    revoked_below: Epoch,
     /// The last one given to an intent. New handles carry it.
     epoch: Epoch,
     last_roll_call: RollCall,
@@ -201,6 +204,7 @@ impl Cluster {
             first_new_drive: tables.restored()?.map_or(DriveId(1), |restored| restored.first_drive),
             term_start,
             floor: watch::Sender::new(floor),
+            revoked_below: Epoch::default(),
             epoch: term_start,
             last_roll_call: RollCall::default(),
             unsurveyed: BTreeSet::new(),
@@ -216,6 +220,11 @@ impl Cluster {
 
     pub fn epoch(&self) -> Epoch {
         self.epoch
+    }
+
+    /// Has the data servers refuse the handles that clients were given below `epoch`, from their next heartbeat on.
+    pub fn revoke_handles_below(&mut self, epoch: Epoch) {
+        self.revoked_below = epoch;
     }
 
     pub fn is_of_this_term(&self, epoch: Epoch) -> bool {

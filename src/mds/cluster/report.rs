@@ -14,6 +14,8 @@ use crate::mds::error::FsError;
 use crate::mds::mover::{Chore, OBJECTS_PER_TURN, Rank};
 
 const UNDRAINED_FILES_MAX: usize = 100;
+/// A slow heartbeat can put the figure out by a lease at most. `FanfsClockOff` has the same limit.
+const CLOCK_OFFSET_SECONDS_MAX: u64 = 5;
 
 impl MetadataServer {
     pub(in crate::mds) async fn answer_status(&self) -> Result<StatusReport, FsError> {
@@ -61,6 +63,7 @@ impl Core {
                 failure_domain: self.cluster.drive(node.drives[0])?.record.failure_domain.clone(),
                 tier: self.cluster.drive(node.drives[0])?.record.tier.0.clone(),
                 cached_bytes,
+                clock_offset_seconds: if node.is_up(self.now) { node.clock_offset_seconds } else { 0 },
                 address: node.address.map(|address| address.direct.to_string()),
                 used_bytes: drives.iter().map(|drive| drive.used_bytes).sum(),
                 drives,
@@ -73,13 +76,19 @@ impl Core {
     pub(in crate::mds) fn status(&mut self) -> Result<StatusReport, FsError> {
         let nodes = self.node_reports()?;
         let (mut warnings, mut degraded) = (Vec::new(), false);
-        for NodeReport { name, state, drives, .. } in &nodes {
+        for NodeReport { name, state, drives, clock_offset_seconds, .. } in &nodes {
             if *state == NodeState::Down {
                 warnings.push(format!(
                     "Node {name:?} is down. Start it, or `fanfs remove` it if it is gone for good."
                 ));
                 degraded = true;
                 continue;
+            }
+            if clock_offset_seconds.unsigned_abs() > CLOCK_OFFSET_SECONDS_MAX {
+                let way = if *clock_offset_seconds > 0 { "ahead of" } else { "behind" };
+                warnings.push(format!(
+                    "The clock of node {name:?} is over {CLOCK_OFFSET_SECONDS_MAX} s {way} the metadata server's. Run NTP on both."
+                ));
             }
             for DriveStatus { path, state, used_bytes, .. } in drives {
                 let trouble = match state {

@@ -4,9 +4,10 @@ use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use crate::clock;
 use crate::control::{
-    Complaint, Describe, Handler, Heartbeat, Join, JoinReply, Lease, Link, Locate, Procedure, RaiseFloor,
-    RemoteTrouble,
+    Complaint, Describe, Handler, Heartbeat, Join, JoinReply, Link, Locate, Procedure, RaiseFloor,
+    RemoteTrouble, Renewal,
 };
 use crate::layout::{Epoch, ObjectId};
 use crate::mds::MetadataServer;
@@ -162,13 +163,13 @@ impl MetadataServer {
         }
     }
 
-    fn heartbeat(&self, heartbeat: &Heartbeat, link: &Link) -> Lease {
+    fn heartbeat(&self, heartbeat: &Heartbeat, link: &Link) -> Renewal {
         let core = &mut *self.lock();
         let (lease, changed) = core.cluster.heartbeat(heartbeat, link, core.now);
         if changed {
             core.note_progress();
             core.mover.wake();
         }
-        lease
+        Renewal { lease, now: clock::now(), revoked_below: core.cluster.revoked_below }
     }
 }

@@ -13,6 +13,8 @@ use crate::mds::cluster::Fence;
 use crate::mds::mover::Rank;
 use crate::xdr::{List, xdr_enum, xdr_struct, xdr_union};
 
+const BLOCK_BYTES: u64 = 4096;
+
 xdr_enum! {
     pub enum Phase {
         /// All its copies are current, and form the chain of its writes in their order.
@@ -96,6 +98,12 @@ xdr_struct! {
     }
 }
 
+/// The space that an object counts for, of what its file system says that it takes. The rest is that file system's own
+/// business, such as the blocks that XFS sets aside beyond the end of a growing file.
+pub fn counted_bytes(allocated_bytes: u64, length: u64) -> u64 {
+    allocated_bytes.min(length.checked_next_multiple_of(BLOCK_BYTES).unwrap_or(u64::MAX))
+}
+
 impl Replica {
     pub fn new(drive: DriveId, standing: Standing) -> Self {
         Self {
@@ -106,6 +114,19 @@ impl Replica {
             written_at: Timestamp::default(),
             cached: None,
         }
+    }
+
+    /// Takes its drive's stamp of the last write, and says whether that is of a write not known before.
+    ///
+    /// A drive's stamps rise for as long as it remembers the object, so a lower one is usually an answer that was
+    /// overtaken. But one that a wrong clock has left in the future gives way, or it would hide every write until then.
+    pub fn note_stamp(&mut self, stamp: Timestamp, now: Timestamp) -> bool {
+        let is_corrected = stamp != Timestamp::default() && stamp <= now && now < self.written_at;
+        let is_news = stamp > self.written_at || is_corrected;
+        if is_news {
+            self.written_at = stamp;
+        }
+        is_news
     }
 
     pub fn is_durable(&self) -> bool {
@@ -160,7 +181,7 @@ impl Object {
 
     /// The most space that a copy of it takes. Between nodes, only a whole transfer of zeros stays a hole.
     pub fn copy_bytes_max(&self) -> u64 {
-        const BLOCKS_PER_TRANSFER: u64 = TRANSFER_BYTES_MAX as u64 / 4096;
+        const BLOCKS_PER_TRANSFER: u64 = TRANSFER_BYTES_MAX as u64 / BLOCK_BYTES;
         self.allocated_bytes.max(self.length.min(self.allocated_bytes.saturating_mul(BLOCKS_PER_TRANSFER)))
     }
 

@@ -64,7 +64,7 @@ impl Core {
         let is_alone = !object.replicas.iter().any(|other| other.drive != drive && other.is_confirmed());
         let Some(replica) = object.replica_mut(drive) else { return };
         (replica.answer, replica.stored_length) = (Answer::Judged, contents.length);
-        replica.written_at = replica.written_at.max(contents.written_at);
+        replica.note_stamp(contents.written_at, clock::now());
         if is_equal {
             replica.standing = Standing::Current;
             return;

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
+use super::object::counted_bytes;
 use super::{Home, Object};
+use crate::clock;
 use crate::control::Contents;
 use crate::layout::{DriveId, FileId, ObjectId, SegmentIndex};
 use crate::mds::core::Core;
@@ -149,17 +151,19 @@ impl Core {
         let (is_head, has_grown) =
             (object.replicas.first().is_some_and(|head| head.drive == drive), end > body.size);
         let replica = object.replica_mut(drive).ok_or(FsError::Io)?;
-        let written = contents.written_at > replica.written_at || has_grown;
-        replica.written_at = replica.written_at.max(contents.written_at);
+        let now = clock::now();
+        let written = replica.note_stamp(contents.written_at, now) || has_grown;
         body.size = body.size.max(end);
         object.length = object.length.max(contents.length);
-        object.allocated_bytes = contents.allocated_bytes;
+        object.allocated_bytes = counted_bytes(contents.allocated_bytes, contents.length);
         if written {
+            // A drive's stamps stay ahead once a wrong clock has put them there.
+            let written_at = contents.written_at.min(now);
             // Another copy's stamp is news even for writes that are known, and must not undo a later utimes.
             if is_head || has_grown || contents.written_at > inode.changed {
-                inode.note_modification(contents.written_at);
+                inode.note_modification(written_at);
             } else {
-                inode.note_change(contents.written_at);
+                inode.note_change(written_at);
             }
             if !self.activities.only_root_wrote(inode.id) {
                 drop_privileges(inode);

@@ -48,6 +48,7 @@ struct Drive {
     silent: bool,
     holds_intents: bool,
     probes: usize,
+    clock_offset_seconds: i64,
     link: Option<Link>,
 }
 
@@ -224,9 +225,9 @@ impl DataServer {
         };
         loop {
             let sent_at = Instant::now();
-            if !self.0.lock().silent
-                && link.call(&Heartbeat { drives: List(vec![report]) }).await.ok()? == Lease::Granted
-            {
+            let clock_offset_seconds = self.0.lock().clock_offset_seconds;
+            let heartbeat = Heartbeat { drives: List(vec![report]), clock_offset_seconds };
+            if !self.0.lock().silent && link.call(&heartbeat).await.ok()?.lease == Lease::Granted {
                 self.0.lock().lease_ends = Some(sent_at + LEASE);
             }
             if tokio::time::timeout(HEARTBEAT_INTERVAL, link.connection().closed()).await.is_ok() {
@@ -260,6 +261,15 @@ impl DataServer {
     /// While held, intents wait unapplied, as behind a slow drive. Heartbeats go on.
     pub fn hold_intents(&self, held: bool) {
         self.0.lock().holds_intents = held;
+    }
+
+    pub fn set_clock_offset(&self, seconds: i64) {
+        self.0.lock().clock_offset_seconds = seconds;
+    }
+
+    /// Gives every object this stamp of its last write.
+    pub fn set_stamps(&self, written_at: Timestamp) {
+        self.0.lock().objects.values_mut().for_each(|object| object.written_at = written_at);
     }
 
     pub fn lose_objects(&self) {

@@ -6,6 +6,7 @@ use bytes::Bytes;
 
 use super::Home;
 use super::acl::Acl;
+use crate::clock;
 use crate::layout::{FileId, Placement, Settings, Stripe, Timestamp};
 use crate::mds::error::FsError;
 use crate::mds::tables::{Key, Table, Tables};
@@ -13,6 +14,8 @@ use crate::xdr::{xdr_struct, xdr_union};
 
 /// RFC 8881 section 18.23.3.
 const LAST_RESERVED_COOKIE: u64 = 2;
+/// A ctime only rises while it is at most this far ahead of the clock, so a small step back keeps changes in order.
+const CTIME_LEAD_SECONDS_MAX: i64 = 10;
 
 xdr_struct! {
     pub struct Inode {
@@ -162,7 +165,10 @@ impl Inode {
     }
 
     pub fn note_change(&mut self, now: Timestamp) {
-        self.changed = now.but_after(self.changed);
+        // `now` may be the time of a write some while ago, so only the clock can show that a wrong one was at work.
+        let is_from_wrong_clock = self.changed > now
+            && self.changed.seconds > clock::now::<Timestamp>().seconds + CTIME_LEAD_SECONDS_MAX;
+        self.changed = if is_from_wrong_clock { now } else { now.but_after(self.changed) };
         self.version += 1;
     }
 

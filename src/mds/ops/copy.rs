@@ -26,7 +26,12 @@ impl Compound<'_> {
         for file in [source, target] {
             self.server.refresh(file).await?;
         }
-        let size = self.run(|core| Ok(core.tables.inode(source)?.size())).await?;
+        let size = self
+            .run(|core| {
+                core.note_copied(source)?;
+                Ok(core.tables.inode(source)?.size())
+            })
+            .await?;
         let length = size.saturating_sub(source_offset).min(if count == 0 { u64::MAX } else { count });
         if target_offset.saturating_add(length) > FILE_SIZE_MAX {
             return Err(Status::FBig);

@@ -140,9 +140,12 @@ impl Compound<'_> {
 
     pub async fn read_link(&mut self, _: ReadLinkArgs) -> Result<ReadLinkOk, Status> {
         let file = self.place()?.file;
-        match self.run(|core| Ok(core.tables.inode(file)?)).await?.body {
-            Body::Symlink(target) => Ok(ReadLinkOk(target)),
-            _ => Err(Status::WrongType),
-        }
+        self.run(|core| {
+            let inode = core.tables.inode(file)?;
+            let Body::Symlink(target) = &inode.body else { return Err(Status::WrongType) };
+            core.note_used_without_data(&inode);
+            Ok(ReadLinkOk(target.clone()))
+        })
+        .await
     }
 }

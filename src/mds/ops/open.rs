@@ -279,6 +279,10 @@ impl Opening<'_> {
         if matches!(self.arguments.claim, Claim::Previous(_)) && self.share.writes() {
             core.note_write_reclaimed(self.client, file)?;
         }
+        let is_new_open = matches!(self.arguments.claim, Claim::Null(_) | Claim::Fh);
+        if is_new_open && !self.share.writes() && found.inode.size() == 0 {
+            core.note_used_without_data(&found.inode);
+        }
         let reply =
             OpenOk { stateid, change: found.change, flags, attributes_set: found.attributes_set, delegation };
         Ok((found, reply))

@@ -151,7 +151,15 @@ impl Compound<'_> {
                 let (mut inode, now) = (allowed(core)?, clock::now());
                 let fences = wanted.size.map(|size| core.truncate(&caller, &mut inode, size)).transpose()?;
                 change_attributes(&caller, &mut inode, &wanted.changes, now)?;
-                inode.accessed = wanted.delegated_access.unwrap_or(inode.accessed);
+                // The holder of a read delegation does not know of the others' reads.
+                if let Some(accessed) = wanted.delegated_access
+                    && (accessed > inode.accessed || core.state.has_delegated_times(file))
+                {
+                    inode.accessed = accessed;
+                    core.note_access_time_set(file);
+                } else if wanted.changes.accessed.is_some() {
+                    core.note_access_time_set(file);
+                }
                 // Linux also sends what utimes() set this way, so a time is taken as it is, past or future.
                 if let Some(modified) = wanted.delegated_modify.filter(|&modified| modified != inode.modified)
                 {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::WORK_PER_TURN;
 use crate::clock;
-use crate::control::policy::{Read, Reads};
+use crate::control::policy::{Read, Reads, TimedRead};
 use crate::layout::{FileId, Timestamp};
 use crate::mds::MetadataServer;
 use crate::mds::core::Core;
@@ -124,24 +124,28 @@ impl Core {
         Ok(inode.file()?.used > own)
     }
 
-    fn note_file_read(&mut self, file: FileId) -> Result<(), FsError> {
+    /// `read_at` is `None` if a client has read only another file that shares its objects.
+    fn note_file_read(&mut self, file: FileId, read_at: Option<Timestamp>) -> Result<(), FsError> {
         let Some(mut inode) = self.surviving(file)? else { return Ok(()) };
-        if self.touch(inode.file_mut()?) {
-            if self.policy.in_force.shortest_idle_seconds.is_some() {
-                self.apply_rules(&mut inode, false)?;
-            }
+        let is_accessed = read_at.is_some_and(|at| self.policy.access_times.note_read(&mut inode, at));
+        let is_touched = self.touch(inode.file_mut()?);
+        if is_touched && self.policy.in_force.shortest_idle_seconds.is_some() {
+            self.apply_rules(&mut inode, false)?;
+        }
+        if is_touched || is_accessed {
             self.tables.put_inode(&inode);
         }
         Ok(())
     }
 
-    fn hear_read(&mut self, Read { file, object, drive }: Read) -> Result<(), FsError> {
-        self.note_file_read(file)?;
+    fn hear_read(&mut self, TimedRead { read, at }: TimedRead) -> Result<(), FsError> {
+        let Read { file, object, drive } = read;
+        self.note_file_read(file, Some(at.min(clock::now())))?;
         let Some(object) = object.map(|object| self.tables.object(object)).transpose()?.flatten() else {
             return Ok(());
         };
         if object.is_shared() && object.home.file != file {
-            self.note_file_read(object.home.file)?;
+            self.note_file_read(object.home.file, None)?;
         }
         self.note_read(object.id, drive)
     }

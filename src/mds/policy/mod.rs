@@ -2,8 +2,9 @@
 //!
 //! [`lineage`] finds the path and tags that rules look at. [`review`] applies the rules to a file whenever one
 //! of its facts changes, and [`sweep`] to whole folders. [`idle`] counts reads, and finds the files whose time
-//! has come. [`explain`] and [`check`] answer commands.
+//! has come. [`atime`] shows reads to users. [`explain`] and [`check`] answer commands.
 
+mod atime;
 mod check;
 mod explain;
 mod idle;
@@ -18,6 +19,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use self::atime::AccessTimes;
 use super::MetadataServer;
 use super::core::Core;
 use super::error::FsError;
@@ -84,11 +86,17 @@ pub struct PolicyState {
     sweep_from: Option<FileId>,
     /// No file is due before this. `None` if none ever is.
     due_from: Option<Timestamp>,
+    access_times: AccessTimes,
 }
 
 impl Default for PolicyState {
     fn default() -> Self {
-        Self { in_force: Arc::default(), sweep_from: Some(FileId(0)), due_from: Some(Timestamp::default()) }
+        Self {
+            in_force: Arc::default(),
+            sweep_from: Some(FileId(0)),
+            due_from: Some(Timestamp::default()),
+            access_times: AccessTimes::default(),
+        }
     }
 }
 

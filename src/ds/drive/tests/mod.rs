@@ -2,6 +2,7 @@
 
 mod damage;
 mod hangs;
+mod local;
 mod model;
 mod rules;
 
@@ -38,6 +39,7 @@ async fn serve<D: Disk, T>(disk: &D, work: impl AsyncFnOnce(&Drive<D>) -> T) -> 
         open_entries_max: usize::MAX,
         closed_entries_max: CLOSED_ENTRIES_MAX,
         changed: Arc::default(),
+        clock: Arc::default(),
         metrics: Metrics::new(&Registry::new()).unwrap().for_drive("test"),
     };
     let drive = Loaded::read(disk.clone()).await.unwrap().unwrap().recover(setting).await;

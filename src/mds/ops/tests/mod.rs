@@ -8,6 +8,7 @@ mod locks;
 mod open;
 mod recovery;
 mod sessions;
+mod times;
 mod writers;
 
 use tokio::time::{Instant, sleep};
