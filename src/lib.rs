@@ -14,6 +14,7 @@ mod ds;
 mod fuzz;
 mod layout;
 mod mds;
+mod nss;
 mod remote;
 mod rpc;
 #[cfg(test)]

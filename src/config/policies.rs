@@ -7,7 +7,7 @@ use super::document::{Keys, Node, Section};
 use super::error::{Fault, quoted};
 use super::schema::SECTIONS;
 use super::{tiers, units, values};
-use crate::control::Bucket;
+use crate::control::{Account, Bucket};
 use crate::layout::{CHOICES_MAX, COPIES_MAX, Filter, Patterns, RULES_MAX, Rule, Stripe, Tier};
 use crate::xdr::List;
 
@@ -15,6 +15,7 @@ pub type Buckets = BTreeMap<Tier, Bucket>;
 
 const BUCKETS_MAX: usize = 64;
 const WORD_BYTES_MAX: usize = 255;
+const PATH_BYTES_MAX: usize = 4095;
 /// YAML takes them for a part of the text, which would then match no file.
 const CURLY_QUOTES: [char; 4] = ['“', '”', '‘', '’'];
 const IDLE_SECONDS: RangeInclusive<u64> = 1..=3650 * 24 * 3600;
@@ -50,8 +51,16 @@ pub const POLICY: Keys = Keys {
         ("age", "idle_for"),
     ],
 };
-pub const BUCKET: Keys =
-    Keys { place: "in a bucket", known: &["url", "endpoint"], foreign: &[("endpoint_url", "endpoint")] };
+pub const BUCKET: Keys = Keys {
+    place: "in a bucket",
+    known: &["url", "endpoint", "region", "profile", "credentials_file"],
+    foreign: &[
+        ("endpoint_url", "endpoint"),
+        ("credentials", "credentials_file"),
+        ("access_key", "credentials_file"),
+        ("secret_key", "credentials_file"),
+    ],
+};
 
 pub fn read_buckets(mds: &Section) -> Result<Buckets, Fault> {
     let mut buckets = Buckets::new();
@@ -68,7 +77,12 @@ pub fn read_buckets(mds: &Section) -> Result<Buckets, Fault> {
         }
         let section = node.section(&BUCKET, SECTIONS)?;
         let url = section.require("url", "\"s3://bucket/prefix\"")?.parse(bucket_url)?;
-        buckets.insert(name, Bucket { url, endpoint: section.optional("endpoint", endpoint)? });
+        let account = Account {
+            region: section.optional("region", region)?,
+            profile: section.optional("profile", profile)?,
+            credentials_file: section.optional("credentials_file", credentials_file)?,
+        };
+        buckets.insert(name, Bucket { url, endpoint: section.optional("endpoint", endpoint)?, account });
     }
     Ok(buckets)
 }
@@ -108,6 +122,34 @@ fn endpoint(text: &str) -> Result<String, Fault> {
         return Err(keys_in_url());
     }
     Ok(url.as_str().trim_end_matches('/').to_owned())
+}
+
+fn region(text: &str) -> Result<String, Fault> {
+    let is_plain = text.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && text.len() <= WORD_BYTES_MAX
+        && text.chars().all(values::is_word_letter);
+    if is_plain { Ok(text.into()) } else { Err(Fault::new("it is not a region", "write it as in eu-west-1")) }
+}
+
+fn profile(text: &str) -> Result<String, Fault> {
+    if !(1..=WORD_BYTES_MAX).contains(&text.len())
+        || text.contains(|it: char| it.is_control() || "[]".contains(it))
+    {
+        return Err(Fault::new(
+            "it is not the name of a profile",
+            "write the name of a section, without its brackets",
+        ));
+    }
+    Ok(text.into())
+}
+
+/// Keys may have been written in its place, so no message repeats it.
+fn credentials_file(text: &str) -> Result<String, Fault> {
+    if !text.starts_with('/') || text.len() > PATH_BYTES_MAX || text.contains(char::is_control) {
+        let advice = "write it as in /etc/fanfs/credentials; each data server reads its own";
+        return Err(Fault::new("it is not an absolute path", advice));
+    }
+    Ok(text.into())
 }
 
 fn keys_in_url() -> Fault {

@@ -258,7 +258,7 @@ fn a_rule_is_shown_as_it_is_written() {
     let read = Config::load_policies(&home.write(&text)).unwrap();
     assert_eq!(read.iter().map(Rule::to_string).collect::<Vec<_>>(), rules);
     let (cold, bulk) = (Tier("cold".into()), Tier("bulk".into()));
-    let bucket = Bucket { url: "s3://b/p".into(), endpoint: Some("http://10.0.0.9:9000".into()) };
+    let bucket = Bucket { endpoint: Some("http://10.0.0.9:9000".into()), ..Bucket::at("s3://b/p") };
     assert_eq!(home.load(text.replace("absent", "secret")).unwrap().mds.unwrap().buckets[&cold], bucket);
     let destinations: Vec<_> = read.into_iter().filter_map(|rule| rule.destination).collect();
     assert_eq!(destinations, [Destination::Drives(bulk), Destination::Bucket(cold)]);

@@ -6,14 +6,21 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{Source, Stamp};
-use crate::layout::{FileId, Timestamp};
+use crate::layout::{ACL_ENTRIES_MAX, AclEntry, FileId, Timestamp};
 use crate::xdr::{List, xdr_struct, xdr_union};
 
 /// The most names that one message about a folder carries.
 pub const PAGE_ITEMS_MAX: usize = 1024;
 pub const XATTRS_MAX: usize = 255;
+/// The most holes of one file that a listing names. Further ones count as data until they are moved in.
+pub const HOLES_MAX: usize = 4096;
+/// The most folders above a source, or above what is exported, that keep somebody out.
+pub const GATES_MAX: usize = 256;
 /// Of each kind, a report names this many.
 const PROBLEMS_MAX: u64 = 50;
+
+/// A chmod can make a list four times as long as it was set, and showing it twice as long again.
+pub type AclEntries = List<AclEntry, { 8 * ACL_ENTRIES_MAX }>;
 
 xdr_struct! {
     /// A folder or a bucket, as a command names it.
@@ -39,6 +46,8 @@ xdr_struct! {
         pub accepts_empty: bool,
         /// Brings back what was deleted or renamed since an earlier run.
         pub restores: bool,
+        /// Also takes the folders in which a NAS shows its snapshots.
+        pub takes_snapshots: bool,
     }
 
     /// In the `user.` namespace, and without that prefix.
@@ -51,8 +60,8 @@ xdr_struct! {
     pub struct Item {
         pub kind: Kind,
         pub mode: u32,
-        /// It has an ACL, which is left behind. `mode` gives nobody more than that does.
-        pub has_acl: bool,
+        /// Unless the mode says it all.
+        pub acl: Option<AclEntries>,
         pub owner: Owner,
         pub links: u32,
         pub accessed: Timestamp,
@@ -64,7 +73,19 @@ xdr_struct! {
         pub name: Bytes,
         pub item: Item,
         pub stamp: Stamp,
+        /// In order. A file system that cannot tell gives none.
+        pub holes: List<Hole, HOLES_MAX>,
+        pub warning: Option<String>,
     }
+
+    #[derive(Copy)]
+    pub struct Hole {
+        pub start: u64,
+        pub end: u64,
+    }
+
+    /// Who may search a folder: the first entry that matches decides. Each names an id, or everyone.
+    pub struct Gate(pub AclEntries);
 
     pub struct Skipped {
         pub name: Bytes,
@@ -143,6 +164,10 @@ xdr_union! {
         List { path: Bytes, cursor: Cursor } = 1,
         /// Which of these is the folder sure not to have?
         Lacks { path: Bytes, children: List<Child, PAGE_ITEMS_MAX> } = 2,
+        /// Whom do the folders above the source keep out?
+        Gates = 3,
+        /// Which of these objects does the bucket refuse to give out? It is asked for one byte of each.
+        Probe { path: Bytes, names: List<Bytes, PAGE_ITEMS_MAX> } = 4,
     }
 
     pub enum ScanReply {
@@ -151,6 +176,8 @@ xdr_union! {
         Page(SourcePage) = 1,
         Lacking { footing: Footing, is_lacking: List<bool, PAGE_ITEMS_MAX> } = 2,
         Failed { reason: String } = 3,
+        Gates(List<Gate, GATES_MAX>) = 4,
+        Refused(List<Skipped, PAGE_ITEMS_MAX>) = 5,
     }
 
     /// From `fanfs export` to the metadata server.
@@ -163,10 +190,13 @@ xdr_union! {
         FindData { file: FileId, offset: u64 } = 3,
         /// `has_failed`: a READ there has just given an I/O error.
         Grant { file: FileId, offset: u64, has_failed: bool } = 4,
+        /// What is left of these permissions for those who pass the gates?
+        Confine { item: Item, gates: List<Gate, GATES_MAX> } = 5,
     }
 
     pub enum ExportReply {
-        Begun { top: Listed, target: Source } = 0,
+        /// `gates` are those of the folders above `top`.
+        Begun { top: Listed, target: Source, gates: List<Gate, GATES_MAX> } = 0,
         Page { entries: List<Listed, PAGE_ITEMS_MAX>, next: Option<u64> } = 1,
         Found(Exported) = 2,
         /// Empty if only a hole follows.
@@ -176,10 +206,23 @@ xdr_union! {
         Again = 5,
         Gone = 6,
         Failed { reason: String } = 7,
+        Confined { item: Item, warning: Option<String> } = 8,
+    }
+}
+
+impl Scanned {
+    pub fn new(name: Bytes, item: Item, stamp: Stamp) -> Self {
+        Self { name, item, stamp, holes: List::default(), warning: None }
     }
 }
 
 impl Item {
+    /// An item that is root's and has no permissions, no extended attributes and one name.
+    pub fn bare(kind: Kind, modified: Timestamp) -> Self {
+        let (owner, xattrs) = (Owner::default(), List::default());
+        Self { kind, mode: 0, acl: None, owner, links: 1, accessed: modified, modified, xattrs }
+    }
+
     pub fn is_folder(&self) -> bool {
         self.kind == Kind::Folder
     }

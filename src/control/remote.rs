@@ -6,15 +6,25 @@ use bytes::Bytes;
 
 use super::Position;
 use crate::layout::ObjectId;
-use crate::xdr::{xdr_struct, xdr_union};
+use crate::xdr::{Decoder, Encoder, Xdr, XdrError, xdr_struct, xdr_union};
 
 xdr_struct! {
-    /// Its keys come from the `AWS_*` variables of whichever process calls it.
     #[derive(Hash)]
     pub struct Bucket {
         /// `s3://bucket/prefix`
         pub url: String,
         pub endpoint: Option<String>,
+        pub account: Account,
+    }
+
+    /// A bucket's region, and where its keys are. What this leaves open comes from the `AWS_*` variables of whichever
+    /// process calls the bucket. The keys themselves are never sent or stored.
+    #[derive(Default, Hash)]
+    pub struct Account {
+        pub region: Option<String>,
+        pub profile: Option<String>,
+        /// An absolute path on the caller's machine.
+        pub credentials_file: Option<String>,
     }
 
     /// Differs between any two versions of a source's file, and is the same on every data server.
@@ -48,14 +58,40 @@ xdr_struct! {
     }
 }
 
-xdr_union! {
-    #[derive(Hash)]
-    pub enum Source {
-        /// An absolute path on every data server.
-        Folder(Bytes) = 0,
-        Prefix(Bucket) = 1,
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Source {
+    /// An absolute path on every data server.
+    Folder(Bytes),
+    Prefix(Bucket),
+}
+
+/// A bucket without an account has an arm of its own, which is the form that is stored.
+impl Xdr for Source {
+    fn encode(&self, out: &mut Encoder) {
+        match self {
+            Self::Folder(path) => out.put(&0u32).put(path),
+            Self::Prefix(Bucket { url, endpoint, account }) if *account == Account::default() => {
+                out.put(&1u32).put(url).put(endpoint)
+            }
+            Self::Prefix(bucket) => out.put(&2u32).put(bucket),
+        };
     }
 
+    fn decode(input: &mut Decoder) -> Result<Self, XdrError> {
+        match input.get::<u32>()? {
+            0 => input.get().map(Self::Folder),
+            1 => Ok(Self::Prefix(Bucket {
+                url: input.get()?,
+                endpoint: input.get()?,
+                account: Account::default(),
+            })),
+            2 => input.get().map(Self::Prefix),
+            value => Err(XdrError::BadValue { name: "Source", value }),
+        }
+    }
+}
+
+xdr_union! {
     #[derive(Hash)]
     pub enum Location {
         /// Written by fanfs, below the bucket's prefix. No key is ever written with other bytes.
@@ -66,8 +102,10 @@ xdr_union! {
     pub enum RemoteFault {
         /// It is missing, has changed, or fails its checksums.
         Bad { reason: String } = 0,
-        /// Slow, throttling, refusing or absent. Waiting may help.
+        /// Slow, throttling, refusing everything or absent. Waiting may help.
         Away { reason: String } = 1,
+        /// The bucket answers, but withholds this key until someone restores it or changes a policy.
+        Refused { reason: String } = 2,
     }
 
     /// Each ends within a bounded time, and at once if its link closes.
@@ -112,12 +150,25 @@ impl fmt::Display for Location {
 }
 
 impl Bucket {
+    /// A bucket that is reached as the `AWS_*` variables say.
+    pub fn at(url: impl Into<String>) -> Self {
+        Self { url: url.into(), endpoint: None, account: Account::default() }
+    }
+
     pub fn name(&self) -> Option<&str> {
         self.url.split('/').nth(2)
     }
 }
 
 impl Source {
+    /// The source as it is stored.
+    pub fn without_account(&self) -> Self {
+        match self {
+            Self::Prefix(bucket) => Self::Prefix(Bucket { account: Account::default(), ..bucket.clone() }),
+            folder => folder.clone(),
+        }
+    }
+
     /// The path or the URL. One bucket can have several endpoints, so those tell nothing apart.
     pub fn address(&self) -> &[u8] {
         match self {

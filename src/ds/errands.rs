@@ -19,6 +19,21 @@ use crate::xdr::nfs3::{Procedure, ReadArgs, ReadOk, Reply, Status};
 use crate::xdr::{Encoder, Opaque};
 
 const READS_IN_FLIGHT_MAX: usize = 4;
+/// The smallest hole that a drive's file system keeps.
+const BLOCK_BYTES: usize = 4096;
+
+/// Splits `data` where its blocks change between all zeros and anything else, and says which runs are zeros.
+fn runs(data: &[u8]) -> Vec<(Range<usize>, bool)> {
+    let mut runs = Vec::<(Range<usize>, bool)>::new();
+    for (block, start) in data.chunks(BLOCK_BYTES).zip((0..).step_by(BLOCK_BYTES)) {
+        let (end, is_hole) = (start + block.len(), block == &[0; BLOCK_BYTES][..block.len()]);
+        match runs.last_mut() {
+            Some((run, was_hole)) if *was_hole == is_hole => run.end = end,
+            _ => runs.push((start..end, is_hole)),
+        }
+    }
+    runs
+}
 
 impl From<DriveError> for Outcome {
     fn from(error: DriveError) -> Self {
@@ -136,7 +151,7 @@ impl<D: Disk> Session<D> {
         }
     }
 
-    /// Writes what `read` gives for each piece of the target's range. Pieces of zeros stay holes.
+    /// Writes what `read` gives for each piece of the target's range. Blocks of zeros stay holes.
     pub(super) async fn fill<E: From<Outcome>, F: Future<Output = Result<Bytes, E>>>(
         &self,
         target: &Part<'_, D>,
@@ -148,12 +163,15 @@ impl<D: Disk> Session<D> {
         });
         let mut reads = pin!(reads.buffered(READS_IN_FLIGHT_MAX));
         while let Some((start, data)) = self.while_joined(reads.try_next()).await? {
-            let written = if data.iter().all(|&byte| byte == 0) {
-                drive.write_zeros(*ticket, start..start + data.len() as u64).await
-            } else {
-                drive.write(*ticket, start, data, Persistence::Unstable).await.map(drop)
-            };
-            written.map_err(Outcome::from)?;
+            for (run, is_hole) in runs(&data) {
+                let (from, to) = (start + run.start as u64, start + run.end as u64);
+                let written = if is_hole {
+                    drive.write_zeros(*ticket, from..to).await
+                } else {
+                    drive.write(*ticket, from, data.slice(run), Persistence::Unstable).await.map(drop)
+                };
+                written.map_err(Outcome::from)?;
+            }
         }
         Ok(())
     }

@@ -10,10 +10,11 @@ use super::{damaged, rounds, xdr};
 use crate::chance::{pick, random, within};
 use crate::config::Config;
 use crate::control::activity::Briefing;
+use crate::control::import::{Gate, Item, Kind};
 use crate::control::{Bucket, FUZZ_TESTS, RemoteFault, Stamp, handshake};
-use crate::layout::{ClusterId, DataHandle, HandleKey, Secret};
+use crate::layout::{ClusterId, DataHandle, HandleKey, Secret, Timestamp};
+use crate::remote::acl::{nfs4, posix};
 use crate::remote::memory::MemoryBucket;
-use crate::remote::scan::acl;
 use crate::remote::{Archive, FRAME_BYTES, Prefix};
 use crate::xdr::nfs3::{CommitArgs, CommitOk, ReadArgs, ReadOk, Reply, WriteArgs, WriteOk};
 use crate::xdr::rpc::{AuthSys, Credential, Envelope, ReplyHeader, Target};
@@ -115,7 +116,7 @@ fn configurations() {
 fn buckets_and_imported_sources() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
     let bucket = MemoryBucket::default();
-    let prefix = bucket.buckets().open(&Bucket { url: "s3://cold/top".into(), endpoint: None }).unwrap();
+    let prefix = bucket.buckets().open(&Bucket::at("s3://cold/top")).unwrap();
     let data: Vec<u8> = (0..3 * FRAME_BYTES).map(|at| (at % 251) as u8).collect();
     rounds(200, |_| {
         let length = pick(&[0, within(1..40), within(0..=data.len()), FRAME_BYTES as usize]);
@@ -154,21 +155,26 @@ async fn damaged_stamp(prefix: &Prefix) {
     }
 }
 
-/// Whatever a list says, it only takes from the group and from others.
+/// Whatever a list says, it can be converted back, and leaving it behind only takes from the group and others.
 fn damaged_access_lists() {
-    let posix: Vec<u8> = [2, 0x6_0001, 0, 0x4_0002, 17, 0x4_0004, 0, 0x6_0010, 0, 0x4_0020, 0]
+    let access: Vec<u8> = [2, 0x6_0001, 0, 0x4_0002, 17, 0x4_0004, 0, 0x6_0010, 0, 0x4_0020, 0]
         .into_iter()
         .flat_map(u32::to_le_bytes)
         .collect();
-    let mut nfs4 = Encoder::of(&4u32);
+    let mut aces = Encoder::of(&4u32);
     for who in ["OWNER@", "17", "GROUP@", "EVERYONE@"] {
-        nfs4.put(&within(0..2u32)).put(&within(0..16u32)).put(&random::<u32>()).put(&who.to_owned());
+        aces.put(&within(0..2u32)).put(&within(0..16u32)).put(&random::<u32>()).put(&who.to_owned());
     }
-    let nfs4 = Bytes::from(damaged(&nfs4.into_bytes()));
-    for rules in acl::of_posix(&damaged(&posix)).into_iter().chain(acl::of_nfs4(nfs4).map(|(rules, _)| rules))
-    {
+    let lists =
+        [(nfs4::XATTR_NAME, damaged(&aces.into_bytes())), (posix::ACCESS_XATTR_NAME, damaged(&access))];
+    for (name, value) in lists {
         let mode = within(0..=0o7777);
-        let narrowed = acl::narrowed(mode, &rules);
+        let mut item = Item { mode, ..Item::bare(Kind::Folder, Timestamp::default()) };
+        let value_of = |wanted: &str| Ok((wanted == name).then(|| Bytes::from(value.clone())));
+        item.read_acl(&mut nfs4::Names::default(), value_of).unwrap();
+        let narrowed = item.mode_without_acl();
         assert_eq!((narrowed | mode, narrowed | 0o77), (mode, mode | 0o77));
+        assert!(!posix::Lists::of(&item).access.encode().is_empty() && !nfs4::encode(&item).is_empty());
+        assert!(Gate::of(&item).is_none_or(|gate| gate.is_kept_by(&item)));
     }
 }

@@ -1,5 +1,7 @@
-//! Pure rules about where bytes live: ids, the segment grid, signed handles and placement. No I/O, no clock.
+//! Pure rules about where bytes live: ids, the segment grid, signed handles, placement and ACL entries.
+//! No I/O, no clock.
 
+mod acl;
 mod grid;
 mod handle;
 mod ids;
@@ -9,6 +11,7 @@ mod policy;
 mod secret;
 mod tier;
 
+pub use acl::{ACL_ENTRIES_MAX, AclEntry, Effect, Inheritance, Permission, Principal};
 pub use grid::{FILE_SIZE_MAX, SegmentIndex, Stripe};
 pub use handle::{DataHandle, Followers, HandleKey, Rights};
 pub use ids::{ClusterId, DriveId, Epoch, FileId, ObjectId, Term, Timestamp, VolumeId, WriterId};

@@ -1,6 +1,5 @@
 //! S3 clients, and what their errors mean.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,12 +7,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use hashlink::LruCache;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
-use object_store::list::PaginatedListStore;
+use object_store::list::{PaginatedListOptions, PaginatedListStore};
 use object_store::path::Path;
 use object_store::{ClientOptions, GetOptions, ObjectMeta, ObjectStore, RetryConfig};
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
-use super::in_time;
+use super::credentials::{Variables, names_credentials, variables_for};
+use super::{in_time, storage_class};
 use crate::control::{Bucket, RemoteFault, Stamp};
 
 /// Beyond this many, the client that was used least recently is dropped.
@@ -22,18 +23,27 @@ const CLIENTS_MAX: usize = 256;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(600);
 /// Callers try again themselves, and should hear of trouble soon.
 const RETRIES_MAX: usize = 3;
+/// How long new keys in a file may go unnoticed.
+const REREAD_AFTER: Duration = Duration::from_secs(5);
 
 pub trait Store: ObjectStore + PaginatedListStore {}
 
 impl<T: ObjectStore + PaginatedListStore> Store for T {}
 
-/// From a bucket's name and endpoint.
-type Connect = dyn Fn(&str, Option<&str>) -> Result<Arc<dyn Store>, RemoteFault> + Send + Sync;
-type Variables = BTreeMap<String, String>;
+/// From a bucket's name, its endpoint and the variables for it.
+type Connect = dyn Fn(&str, Option<&str>, &Variables) -> Result<Arc<dyn Store>, RemoteFault> + Send + Sync;
+
+#[derive(Clone)]
+struct Client {
+    prefix: Prefix,
+    variables: Arc<Variables>,
+    read_at: Instant,
+}
 
 pub struct Buckets {
     connect: Box<Connect>,
-    clients: Mutex<LruCache<Bucket, Prefix>>,
+    environment: Variables,
+    clients: Mutex<LruCache<Bucket, Client>>,
 }
 
 impl Buckets {
@@ -45,26 +55,38 @@ impl Buckets {
     }
 
     pub fn from_variables(variables: impl IntoIterator<Item = (String, String)>) -> Self {
-        let is_set = |(name, value): &(String, String)| name.starts_with("AWS_") && !value.is_empty();
-        let variables = variables.into_iter().filter(is_set).collect();
-        Self::new(move |name, endpoint| connect(&variables, name, endpoint))
+        let is_set = |(name, value): &(String, String)| {
+            (name.starts_with("AWS_") || name == "HOME") && !value.is_empty()
+        };
+        let environment = variables.into_iter().filter(is_set).collect();
+        Self { connect: Box::new(connect), environment, clients: Mutex::new(LruCache::new(CLIENTS_MAX)) }
     }
 
+    #[cfg(test)]
     pub fn new(
         connect: impl Fn(&str, Option<&str>) -> Result<Arc<dyn Store>, RemoteFault> + Send + Sync + 'static,
     ) -> Self {
-        Self { connect: Box::new(connect), clients: Mutex::new(LruCache::new(CLIENTS_MAX)) }
+        Self {
+            connect: Box::new(move |name, endpoint, _| connect(name, endpoint)),
+            ..Self::from_variables([])
+        }
     }
 
-    /// Sends no request.
+    /// Sends no request, but may read the file that has the bucket's keys.
     pub fn open(&self, bucket: &Bucket) -> Result<Prefix, RemoteFault> {
-        if let Some(prefix) = self.clients.lock().get(bucket) {
-            return Ok(prefix.clone());
+        let known = self.clients.lock().get(bucket).cloned();
+        if let Some(client) = known.as_ref().filter(|client| client.read_at.elapsed() < REREAD_AFTER) {
+            return Ok(client.prefix.clone());
         }
         let malformed = || RemoteFault::away(format!("{:?} is not like s3://bucket/prefix", bucket.url));
         let (name, root) = split(&bucket.url).ok_or_else(malformed)?;
-        let prefix = Prefix { store: (self.connect)(name, bucket.endpoint.as_deref())?, root };
-        self.clients.lock().insert(bucket.clone(), prefix.clone());
+        let variables = Arc::new(variables_for(&bucket.account, &self.environment)?);
+        let prefix = match known.filter(|client| client.variables == variables) {
+            Some(client) => client.prefix,
+            None => Prefix { store: (self.connect)(name, bucket.endpoint.as_deref(), &variables)?, root },
+        };
+        let client = Client { prefix: prefix.clone(), variables, read_at: Instant::now() };
+        self.clients.lock().insert(bucket.clone(), client);
         Ok(prefix)
     }
 }
@@ -78,18 +100,6 @@ fn split(url: &str) -> Option<(&str, Path)> {
 fn is_plain_name(name: &str) -> bool {
     name.starts_with(|first: char| first.is_ascii_alphanumeric())
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte))
-}
-
-/// Without any of these, object_store would ask the instance metadata service of its own accord.
-fn names_credentials(variables: &Variables) -> bool {
-    let has = |name: &str| variables.contains_key(name);
-    let is = |name: &str, value| variables.get(name).is_some_and(|found| found.eq_ignore_ascii_case(value));
-    has("AWS_ACCESS_KEY_ID")
-        || has("AWS_WEB_IDENTITY_TOKEN_FILE") && has("AWS_ROLE_ARN")
-        || has("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI")
-        || has("AWS_CONTAINER_CREDENTIALS_FULL_URI") && has("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE")
-        || is("AWS_EC2_METADATA_DISABLED", "false")
-        || is("AWS_SKIP_SIGNATURE", "true")
 }
 
 /// object_store panics on what it cannot put into a header or an address, such as a secret's last newline.
@@ -109,10 +119,11 @@ fn check_characters(variables: &Variables) -> Result<(), RemoteFault> {
     Ok(())
 }
 
-fn connect(variables: &Variables, name: &str, endpoint: Option<&str>) -> Result<Arc<dyn Store>, RemoteFault> {
+fn connect(name: &str, endpoint: Option<&str>, variables: &Variables) -> Result<Arc<dyn Store>, RemoteFault> {
     if !names_credentials(variables) {
         return Err(RemoteFault::away(format!(
-            "no keys for s3://{name}: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY in the environment of fanfs"
+            "no keys for s3://{name}: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY in the environment of fanfs, \
+             or give the bucket a profile or a credentials file"
         )));
     }
     check_characters(variables)?;
@@ -120,6 +131,7 @@ fn connect(variables: &Variables, name: &str, endpoint: Option<&str>) -> Result<
     #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds in seconds")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let mut builder = AmazonS3Builder::new()
+        .with_http_connector(storage_class::Connector)
         .with_client_options(ClientOptions::new().with_timeout(REQUEST_TIMEOUT))
         .with_retry(RetryConfig { max_retries: RETRIES_MAX, ..RetryConfig::default() });
     for (variable, value) in variables {
@@ -168,7 +180,10 @@ impl Prefix {
     ) -> Result<(Bytes, ObjectMeta), RemoteFault> {
         in_time(range.end - range.start, async {
             let options = GetOptions { range: Some(range.into()), if_match, ..GetOptions::default() };
-            let answer = self.store.get_opts(key, options).await?;
+            let answer = match self.store.get_opts(key, options).await {
+                Ok(answer) => answer,
+                Err(error) => return Err(self.blame(key, error).await),
+            };
             let (object, length) = (answer.meta.clone(), answer.range.end - answer.range.start);
             let data = answer.bytes().await?;
             if data.len() as u64 != length {
@@ -177,6 +192,26 @@ impl Prefix {
             Ok((data, object))
         })
         .await
+    }
+
+    /// Tells one key that is refused, whose readers get an error, from keys of ours that have stopped working, for
+    /// which they wait. S3 has one code for both, but in the first case it still lists the key.
+    async fn blame(&self, key: &Path, error: object_store::Error) -> RemoteFault {
+        let text = error.to_string();
+        let is_denied = matches!(error, object_store::Error::PermissionDenied { .. });
+        match code_in(&text) {
+            Some("InvalidObjectState") => RemoteFault::refused("it is archived, and has to be restored"),
+            code @ (Some("AccessDenied") | None) if is_denied => {
+                let options = PaginatedListOptions { max_keys: Some(1), ..Default::default() };
+                match self.store.list_paginated(Some(key.as_ref()), options).await {
+                    Ok(_) => {
+                        RemoteFault::refused(format!("the server refuses it with {}", code.unwrap_or("403")))
+                    }
+                    Err(_) => error.into(),
+                }
+            }
+            _ => error.into(),
+        }
     }
 
     /// All of `range`, from the version of an imported object that has this stamp.
@@ -189,12 +224,16 @@ impl Prefix {
     }
 }
 
+/// S3's code for an error, which object_store leaves in the text.
+fn code_in(text: &str) -> Option<&str> {
+    Some(text.split_once("<Code>")?.1.split_once("</Code>")?.0)
+}
+
 impl From<object_store::Error> for RemoteFault {
     /// A 404 alone may be about the bucket, or come from a proxy. Only S3's code, in the body, says that a key is gone.
     fn from(error: object_store::Error) -> Self {
         let text = error.to_string();
-        let code = text.split_once("<Code>").and_then(|(_, rest)| rest.split_once("</Code>"));
-        match (&error, code.map(|(code, _)| code)) {
+        match (&error, code_in(&text)) {
             (object_store::Error::Precondition { .. }, _) => Self::changed(),
             (object_store::Error::NotFound { .. }, Some("NoSuchKey")) => Self::bad("it is missing"),
             (_, Some("InvalidRange")) => Self::bad("it is too short"),
@@ -216,7 +255,7 @@ mod tests {
     fn open(variables: &[(&str, &str)], url: &str, endpoint: &str) -> Result<Prefix, RemoteFault> {
         let buckets =
             Buckets::from_variables(variables.iter().map(|&(name, value)| (name.into(), value.into())));
-        buckets.open(&Bucket { url: url.into(), endpoint: Some(endpoint.into()) })
+        buckets.open(&Bucket { endpoint: Some(endpoint.into()), ..Bucket::at(url) })
     }
 
     const KEYS: [(&str, &str); 2] = [("AWS_ACCESS_KEY_ID", "test"), ("AWS_SECRET_ACCESS_KEY", "test")];

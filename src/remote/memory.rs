@@ -1,5 +1,6 @@
 //! A bucket in memory that fails as S3 does. It uses only tokio's clock, so a simulation stays exact.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -34,6 +35,8 @@ pub enum Condition {
     Absent,
     /// Writes and deletes take effect, and then fail.
     LosingReplies,
+    /// Every request is denied, as when a policy has changed.
+    Denying,
     /// Writes succeed, with one bit changed.
     Corrupting,
 }
@@ -52,6 +55,8 @@ pub struct MemoryBucket {
     pub contents: Arc<InMemory>,
     condition: Arc<Mutex<Condition>>,
     counts: Arc<Mutex<Counts>>,
+    /// The keys that are listed but not given out, each with the code of the error.
+    pub withheld: Arc<Mutex<BTreeMap<Path, &'static str>>>,
 }
 
 impl MemoryBucket {
@@ -85,6 +90,7 @@ impl MemoryBucket {
             match condition {
                 Condition::Hung => tokio::time::sleep(LOOK_AGAIN_AFTER).await,
                 Condition::Throttling => return Err(refusal("SlowDown")),
+                Condition::Denying => return Err(forbidden("AccessDenied")),
                 Condition::Absent => return Err(not_found("NoSuchBucket")),
                 Condition::Slow(delay) => {
                     tokio::time::sleep(delay).await;
@@ -122,6 +128,10 @@ fn refusal(code: &str) -> Error {
     Error::Generic { store: "S3", source: format!("<Code>{code}</Code>").into() }
 }
 
+fn forbidden(code: &str) -> Error {
+    Error::PermissionDenied { path: String::new(), source: format!("<Code>{code}</Code>").into() }
+}
+
 fn not_found(code: &str) -> Error {
     Error::NotFound { path: String::new(), source: format!("<Code>{code}</Code>").into() }
 }
@@ -156,6 +166,9 @@ impl ObjectStore for MemoryBucket {
     async fn get_opts(&self, key: &Path, options: GetOptions) -> Result<GetResult> {
         self.admit().await?;
         self.counts.lock().gets += 1;
+        if let Some(code) = self.withheld.lock().get(key) {
+            return Err(forbidden(code));
+        }
         let answer = self.contents.get_opts(key, options).await.map_err(|error| match error {
             Error::NotFound { .. } => not_found("NoSuchKey"),
             Error::Generic { .. } => refusal("InvalidRange"),

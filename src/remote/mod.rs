@@ -1,17 +1,20 @@
 //! Buckets and imported folders: the storage behind the drives.
 //!
 //! `bucket` and `folder` reach them, and `stamp` tells whether an imported file is still the same. `archive`
-//! is the format of what fanfs stores in buckets.
+//! is the format of what fanfs stores in buckets, and `acl` converts the ACLs of other file systems.
 //!
 //! Every call ends within a bounded time, and fails with a [`RemoteFault`] that says whether waiting can help.
 
+pub mod acl;
 mod archive;
 mod bucket;
+mod credentials;
 mod folder;
 #[cfg(test)]
 pub mod memory;
 pub mod scan;
 mod stamp;
+mod storage_class;
 
 use std::fmt::{self, Display};
 use std::time::Duration;
@@ -56,18 +59,23 @@ impl RemoteFault {
         Self::Away { reason: one_line(reason) }
     }
 
+    pub fn refused(reason: impl Display) -> Self {
+        Self::Refused { reason: one_line(reason) }
+    }
+
     /// Says what the fault is about.
     pub fn of(self, subject: impl Display) -> Self {
         match self {
             Self::Bad { reason } => Self::bad(format!("{subject}: {reason}")),
             Self::Away { reason } => Self::away(format!("{subject}: {reason}")),
+            Self::Refused { reason } => Self::refused(format!("{subject}: {reason}")),
         }
     }
 }
 
 impl Display for RemoteFault {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let (Self::Bad { reason } | Self::Away { reason }) = self;
+        let (Self::Bad { reason } | Self::Away { reason } | Self::Refused { reason }) = self;
         out.write_str(reason)
     }
 }

@@ -69,7 +69,7 @@ pub fn rule(path: &str, copies: u32, min_copies: u32) -> Rule {
 }
 
 fn archive_at(url: &str) -> (Tier, Bucket) {
-    (tier(ARCHIVE), Bucket { url: url.into(), endpoint: None })
+    (tier(ARCHIVE), Bucket::at(url))
 }
 
 struct Node {

@@ -10,7 +10,6 @@ use serde_json::{Value, json};
 use crate::database::Database;
 use crate::fields::{DOCTOR, Names, PINNED, add_fields};
 use crate::harness::{Home, Node, PATIENCE, Process, fanfs, free_address, http_get, until};
-use crate::transfer::shut_out_one_user;
 
 /// Run in this order, again and again, on a cluster with one busy client.
 const COMMANDS: &[(&str, &str)] = &[
@@ -164,11 +163,10 @@ impl Observer {
 
 /// Each of the two transfers gets something to warn of.
 fn prepare_transfers(home: &Home) {
-    for folder in ["source", "exported", "exported/own"] {
+    for folder in ["source", "source/.zfs", "exported", "exported/own"] {
         fs::create_dir(home.path(folder)).unwrap();
     }
     fs::write(home.path("source/file"), "text").unwrap();
-    shut_out_one_user(&home.path("source/file"));
     fs::set_permissions(home.path("exported"), Permissions::from_mode(0o701)).unwrap();
 }
 

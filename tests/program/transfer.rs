@@ -23,7 +23,7 @@ impl Cluster {
     fn start() -> Self {
         let home = Home::new();
         let mut mds = home.metadata_server("mds");
-        mds.config["mds"]["policies"] = json!([{"path": "/", "copies": 1, "stripe": "2MiB"}]);
+        mds.config["mds"]["policies"] = json!([{"path": "/", "copies": 1, "stripe": "2MiB"}, {"path": "/moved", "copies": 2, "tier": "default"}]);
         let servers =
             [mds.start(), home.data_server("ds1", &mds).start(), home.data_server("ds2", &mds).start()];
         fs::create_dir(home.path("nas")).unwrap();
@@ -45,9 +45,8 @@ impl Cluster {
 fn describe(top: &Path) -> BTreeMap<PathBuf, String> {
     let (mut found, mut ahead) = (BTreeMap::new(), vec![top.to_owned()]);
     while let Some(path) = ahead.pop() {
-        let (status, mut xattr) = (path.symlink_metadata().unwrap(), [0; 16]);
-        let xattr =
-            lgetxattr(&path, "user.colour", &mut xattr[..]).map(|length| xattr[..length].to_vec()).ok();
+        let status = path.symlink_metadata().unwrap();
+        let xattr = ["user.colour", ACCESS, DEFAULT].map(|name| xattr(&path, name));
         let contents = status.is_file().then(|| blake3::hash(&fs::read(&path).unwrap()));
         if status.is_dir() {
             ahead.extend(fs::read_dir(&path).unwrap().map(|entry| entry.unwrap().path()));
@@ -60,12 +59,26 @@ fn describe(top: &Path) -> BTreeMap<PathBuf, String> {
     found
 }
 
-/// Gives the file an ACL.
-pub fn shut_out_one_user(file: &Path) {
-    let entries = [(0x01u16, 6u16), (0x02, 0), (0x04, 4), (0x10, 4), (0x20, 4)];
-    let entries = entries.map(|(tag, bits)| [tag.to_le_bytes(), bits.to_le_bytes(), [0; 2], [0; 2]].concat());
-    let acl = [&2u32.to_le_bytes()[..], &entries.concat()].concat();
-    setxattr(file, "system.posix_acl_access", &acl, XattrFlags::empty()).unwrap();
+const ACCESS: &str = "system.posix_acl_access";
+const DEFAULT: &str = "system.posix_acl_default";
+
+/// A POSIX ACL with these digits for the owner, user 1003, the group and others.
+fn acl([owner, user, group, others]: [u16; 4]) -> Vec<u8> {
+    let entries = [(0x01u16, owner), (0x02, user), (0x04, group), (0x10, user | group), (0x20, others)];
+    let entries = entries.map(|(tag, bits)| {
+        let id = if tag == 0x02 { 1003 } else { u32::MAX };
+        [&tag.to_le_bytes()[..], &bits.to_le_bytes(), &id.to_le_bytes()].concat()
+    });
+    [&2u32.to_le_bytes()[..], &entries.concat()].concat()
+}
+
+fn xattr(path: &Path, name: &str) -> Option<Vec<u8>> {
+    let mut value = [0; 256];
+    lgetxattr(path, name, &mut value[..]).map(|length| value[..length].to_vec()).ok()
+}
+
+fn mode(path: &Path) -> u32 {
+    path.metadata().unwrap().mode() & 0o777
 }
 
 fn noise(length: usize) -> Vec<u8> {
@@ -141,17 +154,100 @@ fn a_folder_of_several_pages_is_followed() {
 }
 
 #[test]
-fn an_acl_that_is_left_behind_lets_nobody_in() {
+fn acls_come_out_as_they_went_in_and_the_target_adds_none() {
     let cluster = Cluster::start();
-    let file = cluster.home.path("nas/f");
-    fs::write(&file, "for all but one").unwrap();
-    shut_out_one_user(&file);
-    assert!(cluster.command("import @nas /old").succeeds().contains("warning: f: its ACL is not imported"));
-    cluster.report("export /old/f @out");
-    assert_eq!(
-        [file, cluster.home.path("out/f")].map(|file| file.metadata().unwrap().mode() & 0o777),
-        [0o644, 0o600]
-    );
+    let path = |name| cluster.home.path(name);
+    ["nas/shared", "nas/plain", "target"].iter().for_each(|name| fs::create_dir(path(name)).unwrap());
+    ["nas/all-but-one", "nas/one", "nas/plain/f"]
+        .iter()
+        .for_each(|name| fs::write(path(name), "text").unwrap());
+    for name in ["nas/pipe", "nas/plain/pipe"] {
+        mknodat(CWD, path(name), FileType::Fifo, Mode::from_raw_mode(0o640), 0).unwrap();
+    }
+    for (name, kind, digits) in [
+        ("nas/all-but-one", ACCESS, [6, 0, 4, 4]),
+        ("nas/one", ACCESS, [6, 6, 0, 0]),
+        ("nas/pipe", ACCESS, [6, 2, 4, 0]),
+        ("nas/shared", ACCESS, [7, 5, 0, 0]),
+        ("nas/shared", DEFAULT, [7, 7, 5, 0]),
+        ("target", DEFAULT, [7, 7, 7, 7]),
+    ] {
+        setxattr(path(name), kind, &acl(digits), XattrFlags::empty()).unwrap();
+    }
+    assert_eq!(cluster.report("import @nas /old")["warnings"], 0);
+    assert_eq!(cluster.report("export /old @target/out")["warnings"], 0);
+    assert_eq!(describe(&path("target/out")), describe(&path("nas")));
+
+    setxattr(path("nas/shared"), DEFAULT, &acl([7, 5, 5, 0]), XattrFlags::empty()).unwrap();
+    assert_eq!(cluster.report("import @nas /old")["updated"], 1);
+    cluster.report("export /old @again");
+    assert_eq!(describe(&path("again")), describe(&path("nas")));
+}
+
+#[test]
+fn a_private_parent_stays_in_force_on_the_way_in_and_out() {
+    let cluster = Cluster::start();
+    let path = |name| cluster.home.path(name);
+    ["nas/private/p", "used/own"].iter().for_each(|name| fs::create_dir_all(path(name)).unwrap());
+    fs::write(path("nas/private/p/f"), "secret").unwrap();
+    let modes =
+        [("nas/private", 0o700), ("nas/private/p", 0o755), ("nas/private/p/f", 0o644), ("used", 0o751)];
+    for (name, mode) in modes {
+        fs::set_permissions(path(name), Permissions::from_mode(mode)).unwrap();
+    }
+    assert!(cluster.command("import @nas/private/p /p").succeeds().contains("keeps people out"));
+    // The root is in use, and keeps its own mode.
+    cluster.report("import @nas/private/p /");
+    cluster.report("import @nas /whole");
+    for line in ["/ @all", "/whole/private/p @top", "/whole/private/p @used", "/whole/private/p/f @single"] {
+        cluster.report(&format!("export {line}"));
+    }
+    let names = ["all/p", "all/p/f", "all/f", "all/whole/private/p", "top", "used", "used/f", "single/f"];
+    assert_eq!(names.map(|name| mode(&path(name))), [0o700, 0o644, 0o600, 0o755, 0o700, 0o751, 0o600, 0o600]);
+}
+
+#[test]
+fn holes_take_no_space_before_or_after_a_file_is_moved_in() {
+    let cluster = Cluster::start();
+    let path = |name| cluster.home.path(name);
+    let bytes = |name| cluster.report(&format!("du {name}"))["bytes"].as_u64().unwrap();
+    let sparse = File::create(path("nas/sparse")).unwrap();
+    [1 << 20, 3 << 20, 90 << 20]
+        .iter()
+        .for_each(|&offset| sparse.write_all_at(&noise(4096), offset).unwrap());
+    sparse.set_len(100 << 20).unwrap();
+    cluster.report("import @nas /old");
+    assert_eq!(bytes("/old"), 3 * 4096);
+    cluster.report("import @nas /moved/sparse");
+
+    // As from a NAS that does not tell where its holes are.
+    let mut dense = vec![0; 6 << 20];
+    dense.chunks_mut(1 << 20).for_each(|chunk| chunk[5000] = 1);
+    fs::create_dir(path("blind")).unwrap();
+    fs::write(path("blind/f"), &dense).unwrap();
+    cluster.report("import @blind /moved/blind");
+    cluster.command("wait /moved").succeeds();
+    assert_eq!([bytes("/moved/sparse"), bytes("/moved/blind")], [3 * 4096, 6 * 4096]);
+    let on_drives: u64 = ["ds1", "ds2"].iter().map(|name| object_bytes(&path(name))).sum();
+    assert_eq!(on_drives, 2 * 9 * 4096);
+
+    fs::remove_file(path("nas/sparse")).unwrap();
+    cluster.report("export /moved @out");
+    let (out, mut block) = (File::open(path("out/sparse/sparse")).unwrap(), [0; 4096]);
+    out.read_exact_at(&mut block, 90 << 20).unwrap();
+    assert!(block[..] == noise(4096) && out.metadata().unwrap().len() == 100 << 20);
+    assert!(fs::read(path("out/blind/f")).unwrap() == dense);
+    cluster.command("fsck").succeeds();
+}
+
+/// The space that the objects below `top` take, which are the files as long as a segment.
+fn object_bytes(top: &Path) -> u64 {
+    let status = top.metadata().unwrap();
+    match top.read_dir() {
+        Ok(entries) => entries.map(|entry| object_bytes(&entry.unwrap().path())).sum(),
+        Err(_) if status.len() == 2 << 20 => status.blocks() * 512,
+        Err(_) => 0,
+    }
 }
 
 #[test]

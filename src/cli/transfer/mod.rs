@@ -4,7 +4,7 @@ mod export;
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 
@@ -12,7 +12,7 @@ use super::cluster::{Options, decode};
 use super::output::{plain, size};
 use super::path::{ClusterPath, from_root, in_namespace, real_path};
 use crate::control::import::{ImportQuery, Outside, Owner, ProblemKind, TransferReport};
-use crate::control::{Bucket, Query, Source};
+use crate::control::{Account, Bucket, Query, Source};
 
 const ENDPOINT_VARIABLES: [&str; 3] = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"];
 
@@ -31,19 +31,22 @@ pub enum Command {
         /// From the root of the namespace, or under a mount of it. It is made if it is missing
         path: ClusterPath,
         #[command(flatten)]
-        endpoint: Endpoint,
+        bucket: BucketOptions,
         /// Who is to own a bucket's objects [default: 0:0, or as in the last run]
         #[arg(long, value_name = "UID:GID", value_parser = parse_owner)]
         owner: Option<Owner>,
-        /// The mode for a bucket's objects [default: 644, or as in the last run]
+        /// The mode for a bucket's objects [default: 600, or as in the last run]
         #[arg(long, value_name = "OCTAL", value_parser = parse_mode)]
         mode: Option<u32>,
         /// Also bring back what was deleted or renamed here since an earlier run
         #[arg(long)]
         restore: bool,
-        /// Go on although the source has become empty, or is no longer a mount point
+        /// Go on although the source is an empty prefix, has become empty, or is no longer a mount point
         #[arg(long)]
         accept_empty: bool,
+        /// Also import the folders .snapshot and .zfs, in which a NAS shows its snapshots
+        #[arg(long)]
+        with_snapshots: bool,
         #[command(flatten)]
         options: Options,
     },
@@ -59,7 +62,7 @@ pub enum Command {
         /// A folder on this machine, which is made if it is missing, or s3://BUCKET/PREFIX
         target: OsString,
         #[command(flatten)]
-        endpoint: Endpoint,
+        bucket: BucketOptions,
         /// Replace files in the target that differ
         #[arg(long)]
         overwrite: bool,
@@ -69,10 +72,19 @@ pub enum Command {
 }
 
 #[derive(clap::Args)]
-pub struct Endpoint {
+pub struct BucketOptions {
     /// The bucket's server [default: that of a configured bucket of the same name, or else AWS_ENDPOINT]
     #[arg(long, value_name = "URL")]
     endpoint: Option<String>,
+    /// The bucket's region [default: that of a configured bucket of the same name, or else AWS_REGION]
+    #[arg(long, value_name = "NAME")]
+    region: Option<String>,
+    /// The profile that has the bucket's keys, in --credentials-file or else in ~/.aws
+    #[arg(long, value_name = "NAME")]
+    profile: Option<String>,
+    /// A file with the bucket's keys, like ~/.aws/credentials. For an import, each data server reads its own
+    #[arg(long, value_name = "FILE")]
+    credentials_file: Option<PathBuf>,
 }
 
 fn parse_owner(text: &str) -> Result<Owner, &'static str> {
@@ -87,18 +99,31 @@ fn parse_mode(text: &str) -> Result<u32, &'static str> {
         .ok_or("expected three octal digits, as in 640")
 }
 
-impl Endpoint {
+impl BucketOptions {
     fn outside(self, given: OsString) -> anyhow::Result<Outside> {
+        let absolute = |file: PathBuf| {
+            let file = std::path::absolute(file)?.into_os_string().into_string();
+            file.ok().context("the path of --credentials-file must be UTF-8")
+        };
+        let credentials_file = self.credentials_file.map(absolute).transpose()?;
+        let account = Account { region: self.region, profile: self.profile, credentials_file };
         if !given.as_bytes().starts_with(b"s3://") {
             ensure!(self.endpoint.is_none(), "--endpoint is for a bucket, as in s3://bucket/prefix");
+            ensure!(
+                account == Account::default(),
+                "--region, --profile and --credentials-file are for a bucket"
+            );
             let path = std::path::absolute(&given).with_context(|| format!("{given:?}"))?;
             let place = Source::Folder(path.into_os_string().into_vec().into());
             return Ok(Outside { place, default_endpoint: None });
         }
+        // The endpoint is stored, and shown in messages.
+        let has_keys = self.endpoint.as_ref().is_some_and(|url| url.contains('@'));
+        ensure!(!has_keys, "--endpoint must not hold keys; give them with --credentials-file");
         let url = given.into_string().ok().context("a bucket's prefix must be UTF-8")?;
         let mut variables = ENDPOINT_VARIABLES.iter().filter_map(|name| std::env::var(name).ok());
         Ok(Outside {
-            place: Source::Prefix(Bucket { url, endpoint: self.endpoint }),
+            place: Source::Prefix(Bucket { endpoint: self.endpoint, account, ..Bucket::at(url) }),
             default_endpoint: variables.find(|value| !value.is_empty()),
         })
     }
@@ -152,18 +177,34 @@ fn render(verb: &str, report: &TransferReport) -> String {
 
 pub fn run(command: Command) -> anyhow::Result<()> {
     let (verb, json, options) = match command {
-        Command::Import { source, path, endpoint, owner, mode, restore, accept_empty, options } => {
-            let (source, path) = (endpoint.outside(source)?, path.resolve(&options)?);
+        Command::Import {
+            source,
+            path,
+            bucket,
+            owner,
+            mode,
+            restore,
+            accept_empty,
+            with_snapshots,
+            options,
+        } => {
+            let (source, path) = (bucket.outside(source)?, path.resolve(&options)?);
             let is_bucket = matches!(source.place, Source::Prefix(_));
             ensure!(is_bucket || owner.is_none() && mode.is_none(), "--owner and --mode are for a bucket");
             refuse_own_result(&source.place, &path, &options)?;
-            let query =
-                ImportQuery { source, path, owner, mode, accepts_empty: accept_empty, restores: restore };
+            let query = ImportQuery {
+                source,
+                path,
+                owner,
+                mode,
+                accepts_empty: accept_empty,
+                restores: restore,
+                takes_snapshots: with_snapshots,
+            };
             ("Imported", options.follow(&Query::Import(query), None)?, options)
         }
-        Command::Export { path, target, endpoint, overwrite, options } => {
-            let report =
-                export::run(path.resolve(&options)?, endpoint.outside(target)?, overwrite, &options)?;
+        Command::Export { path, target, bucket, overwrite, options } => {
+            let report = export::run(path.resolve(&options)?, bucket.outside(target)?, overwrite, &options)?;
             ("Exported", serde_json::to_vec(&report)?.into(), options)
         }
     };

@@ -53,6 +53,7 @@ impl Metrics {
             None => "ok",
             Some(RemoteFault::Bad { .. }) => "bad",
             Some(RemoteFault::Away { .. }) => "away",
+            Some(RemoteFault::Refused { .. }) => "refused",
         };
         self.requests.with_label_values(&[kind, op, outcome]).inc();
         if fault.is_none() && bytes > 0 {

@@ -95,7 +95,7 @@ impl Reading<'_> {
                         return Err(Miss::Later);
                     }
                 }
-                Err(fault @ RemoteFault::Bad { .. }) => {
+                Err(fault @ (RemoteFault::Bad { .. } | RemoteFault::Refused { .. })) => {
                     // The key may have been erased for a good reason, or a new import may have renewed the stamp.
                     self.gateway.descriptions.0.lock().remove(&self.key());
                     let tried = std::mem::replace(&mut described, self.describe(deadline).await?);

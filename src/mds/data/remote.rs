@@ -87,6 +87,7 @@ impl Core {
         let Some(remote) = &mut object.remote else { return Ok(()) };
         match fault {
             RemoteFault::Away { reason } => self.mover.remotes.note_away(&remote.site, reason, self.now),
+            RemoteFault::Refused { reason } => self.mover.remotes.note_refused(id, reason, self.now),
             RemoteFault::Bad { reason } => {
                 self.mover.remotes.note_failed(id, self.now);
                 if !std::mem::replace(&mut remote.is_damaged, true) {

@@ -143,6 +143,9 @@ impl Core {
         replica.answer = Answer::Heard(contents);
         if object.is_sealed() {
             self.judge(&mut object, drive, contents);
+            if object.equals(&contents) {
+                self.discount_holes(&mut object, contents.allocated_bytes)?;
+            }
         }
         self.put_object(&mut object)?;
         self.conclude(object)

@@ -3,7 +3,6 @@
 //! A directory service may take any time, and a call to it cannot be cancelled. So each lookup has a
 //! thread of its own, which fills the cache when it ends and which nothing joins, not even a shutdown.
 
-mod nss;
 #[cfg(test)]
 mod tests;
 
@@ -18,8 +17,9 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 use tracing::warn;
 
-pub use self::nss::user_name;
 use super::error::FsError;
+use crate::nss;
+pub use crate::nss::user_name;
 use crate::rpc::LogLimit;
 
 /// How long a change of membership may go unnoticed.

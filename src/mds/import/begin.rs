@@ -9,11 +9,11 @@ use futures_util::future::try_join_all;
 use super::ledger::{Job, Ledger};
 use super::merge::{Merge, Outcome, Place};
 use super::quoted;
+use super::run::Run;
 use super::run::scanner::{DataServer, Scanner, UNEXPECTED, ask, check_on};
-use super::run::{ACL_WARNING, Run};
 use crate::clock;
 use crate::control::import::{
-    Child, Cursor, ImportQuery, Item, ProblemKind, Question, ScanReply, Scanned, TransferReport,
+    Child, Cursor, Gate, ImportQuery, Item, ProblemKind, Question, ScanReply, Scanned, TransferReport,
 };
 use crate::control::{Link, Source, Stamp};
 use crate::layout::{FileId, NamespacePath};
@@ -27,14 +27,27 @@ use crate::mds::volume::ROOT;
 /// So many of the source's first names are looked for on the other data servers.
 const SAMPLE_NAMES: usize = 16;
 const ROWS_PER_TURN: usize = 1024;
-const OBJECT_MODE: u32 = 0o644;
+/// A bucket's permissions do not say who its readers are here, so its objects are their owner's alone.
+const OBJECT_MODE: u32 = 0o600;
 
 /// The source in its canonical form, and its top folder. Any data server may be asked for any file.
-async fn check(source: &Source, scanners: &[impl Scanner]) -> anyhow::Result<(Source, Item)> {
+async fn check(
+    source: &Source,
+    scanners: &[impl Scanner],
+    accepts_empty: bool,
+) -> anyhow::Result<(Source, Item)> {
     let (first, others) = scanners.split_first().context("no data server is up")?;
     let (source, top) = check_on(first, source).await?;
     let list = Question::List { path: Bytes::new(), cursor: Cursor::Start };
     let ScanReply::Page(page) = ask(first, &source, list).await? else { bail!(UNEXPECTED) };
+    if let Source::Prefix(_) = source
+        && page.entries.is_empty()
+        && page.skipped.is_empty()
+        && page.next.is_none()
+        && !accepts_empty
+    {
+        bail!("no key lies below {}; if that is as it should be, add --accept-empty", source.quoted());
+    }
     let child = |entry: &Scanned| Child { name: entry.name.clone(), is_folder: entry.item.is_folder() };
     let children = page.entries.iter().take(SAMPLE_NAMES).map(child).collect();
     let (lacks, checked) = (&Question::Lacks { path: Bytes::new(), children }, &source);
@@ -77,13 +90,14 @@ impl Core {
         Ok(())
     }
 
-    /// Gives the source of an earlier import instead, if that is another one.
+    /// Also gives the gate that the top folder leaves open. Gives the source of an earlier import instead, if that is
+    /// another one.
     fn begin_job(
         &mut self,
         mut job: Job,
-        top: &Item,
+        top: &Scanned,
         report: &mut TransferReport,
-    ) -> Result<Result<(Job, Place), Source>, FsError> {
+    ) -> Result<Result<(Job, Place, Option<Gate>), Source>, FsError> {
         let (inode, ledger) = (self.tables.inode(job.top)?, Ledger(job.top));
         let is_first = ledger.records(&mut self.tables, (job.top, b""), 1)?.is_empty();
         match self.tables.job(job.top)? {
@@ -93,11 +107,13 @@ impl Core {
             Some(known) if !is_first => return Ok(Err(known.source)),
             _ => self.tables.delete(&ledger.mount_key(job.top)),
         }
-        let top = Scanned { name: Bytes::new(), item: job.dressed(top.clone()), stamp: Stamp(Bytes::new()) };
         let mut merge = Merge { core: self, job: &job, restores: false };
+        let (mut follows_source, mut is_news) = (true, true);
         job.record = match job.record.clone() {
             Some(record) => {
-                let (outcome, record) = merge.update_folder(record, &top)?;
+                let (outcome, record) = merge.update_folder(record, top)?;
+                (follows_source, is_news) =
+                    (!matches!(outcome, Outcome::Conflict(_)), outcome == Outcome::Updated);
                 if let Outcome::Conflict(reason) = outcome {
                     report.note(ProblemKind::Conflict, b"", reason);
                 }
@@ -106,7 +122,7 @@ impl Core {
             None if inode.id != ROOT && inode.folder()?.entries == 0 => {
                 // What it was given beforehand, such as tags, stays.
                 let own = merge.core.xattrs_of(&inode)?;
-                let record = merge.take_over_folder(inode, &top)?;
+                let record = merge.take_over_folder(inode, top)?;
                 let mut inode = self.tables.inode(job.top)?;
                 self.set_xattrs(&mut inode, &own)?;
                 Some(record)
@@ -118,13 +134,18 @@ impl Core {
                     let reason = format!("it was in use, and keeps its own owner and mode; {theirs}");
                     report.note(ProblemKind::Warning, b"", reason);
                 }
+                (follows_source, is_news) = (false, false);
                 None
             }
         };
         self.tables.put_job(&job);
         let (path, modified) = (Bytes::new(), top.item.modified);
         let place = Place { path, origin: job.top, folder: job.top, is_new: is_first, modified };
-        Ok(Ok((job, place)))
+        if let Some(warning) = top.warning.as_ref().filter(|_| is_news) {
+            report.note(ProblemKind::Warning, b"", warning);
+        }
+        let gate = if follows_source { None } else { self.open_gate(&place, &top.item)? };
+        Ok(Ok((job, place, gate)))
     }
 }
 
@@ -153,8 +174,13 @@ impl MetadataServer {
         let known =
             |core: &mut Core| core.tables.resolve(path.names())?.map_or(Ok(None), |top| core.tables.job(top));
         let known = self.durably(known).await.with_context(named)?;
-        let source = self.lock().with_endpoint(query.source.clone(), known.as_ref().map(|job| &job.source));
-        let (source, top_item) = check(&source, scanners).await?;
+        let earlier = known.as_ref().map(|job| &job.source);
+        let source = self.transact(|core| core.completed(query.source.clone(), earlier)).0?;
+        let (source, top_item) = check(&source, scanners, query.accepts_empty).await?;
+        let ScanReply::Gates(gates) = ask(&scanners[0], &source, Question::Gates).await? else {
+            bail!(UNEXPECTED)
+        };
+        let known = known.filter(|job| job.source.address() == source.address());
 
         let (top, holder) =
             (self.durably(|core| core.make_folders(&path)).await.with_context(named)?, Arc::new(()));
@@ -165,20 +191,26 @@ impl MetadataServer {
 
         let owner = query.owner.or(known.as_ref().map(|job| job.owner)).unwrap_or_default();
         let mode = query.mode.or(known.map(|job| job.mode)).unwrap_or(OBJECT_MODE);
-        let (job, mut report) =
-            (Job { top, source, owner, mode, record: None, names: 0 }, TransferReport::default());
-        let begun = self.durably(|core| core.begin_job(job.clone(), &top_item, &mut report)).await;
-        let (job, place) = begun.with_context(named)?.map_err(|other| {
+        let (job, mut report) = (
+            Job { top, source: source.without_account(), owner, mode, record: None, names: 0 },
+            TransferReport::default(),
+        );
+        let mut top = Scanned::new(Bytes::new(), job.dressed(top_item), Stamp(Bytes::new()));
+        top.warning = self.confine(&mut top.item, &gates).await;
+        let begun = self.durably(|core| core.begin_job(job.clone(), &top, &mut report)).await;
+        let (job, place, gate) = begun.with_context(named)?.map_err(|other| {
             anyhow!(
                 "{} was imported from {}; import another source into another folder",
                 named(),
                 other.quoted()
             )
         })?;
-        if top_item.has_acl && place.is_new {
-            report.note(ProblemKind::Warning, b"", ACL_WARNING);
-        }
-        Run::new(self, &scanners[0], job, &query, report, meter).finish(place).await
+        let remember = |core: &mut Core| {
+            core.remember_account(&source);
+            Ok(())
+        };
+        self.durably(remember).await?;
+        Run::new(self, (&scanners[0], source), job, &query, report, meter).finish(place, gate).await
     }
 
     async fn forget_deleted_imports(&self) -> Result<(), FsError> {

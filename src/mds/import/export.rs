@@ -4,11 +4,13 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
 
 use super::quoted;
-use crate::control::import::{Export, ExportReply, Exported, Item, Kind, Listed, Outside, Owner, ReadRoute};
+use crate::control::import::{
+    Export, ExportReply, Exported, GATES_MAX, Gate, Item, Kind, Listed, Outside, Owner, ReadRoute,
+};
 use crate::control::{Link, Sought, Source};
 use crate::layout::{DataHandle, FileId, NamespacePath, ObjectId, Rights};
 use crate::mds::MetadataServer;
@@ -16,35 +18,22 @@ use crate::mds::certainty::Inquiry;
 use crate::mds::core::Core;
 use crate::mds::data::{Access, Object, Site};
 use crate::mds::error::FsError;
-use crate::mds::namespace::{AclEntry, Body, Cookie, Device, Effect, Inheritance, Inode, Principal};
+use crate::mds::namespace::{Body, Cookie, Device, Inode};
 use crate::mds::state::Use;
-use crate::remote::scan::acl::{self, Rule, Who};
+use crate::mds::volume::ROOT;
+use crate::xdr::List;
 
 const ENTRIES_PER_PAGE: usize = 256;
 const OBJECTS_PER_PAGE: usize = 512;
-
-fn mode_without_acl(inode: &Inode) -> u32 {
-    let rule = |entry: AclEntry| {
-        let who = match entry.who {
-            Principal::Owner => Who::Owner,
-            Principal::OwningGroup => Who::OwningGroup,
-            Principal::Everyone => Who::Everyone,
-            Principal::User(_) | Principal::Group(_) => Who::Named,
-        };
-        let rule = Rule::of_mask(who, entry.effect == Effect::Allow, entry.permissions.bits());
-        (!entry.inheritance.contains(Inheritance::ONLY)).then_some(rule)
-    };
-    acl::narrowed(inode.mode, &Vec::from_iter(inode.acl_entries().into_iter().filter_map(rule)))
-}
 
 fn as_path(source: &Source) -> &Path {
     Path::new(OsStr::from_bytes(source.address()))
 }
 
-impl Core {
-    fn exported(&mut self, file: FileId) -> Result<Exported, FsError> {
-        let inode = self.tables.inode(file)?;
-        let kind = match &inode.body {
+impl Inode {
+    /// All about it but its extended attributes.
+    pub(super) fn as_item(&self) -> Item {
+        let kind = match &self.body {
             Body::File(body) => Kind::File { size: body.size },
             Body::Folder(_) => Kind::Folder,
             &Body::Block(Device { major, minor }) => Kind::Block { major, minor },
@@ -53,22 +42,45 @@ impl Core {
             Body::Socket => Kind::Socket,
             Body::Fifo => Kind::Fifo,
         };
-        let item = Item {
-            kind,
-            mode: if inode.acl.is_some() { mode_without_acl(&inode) } else { inode.mode },
-            has_acl: inode.acl.is_some(),
-            owner: Owner { uid: inode.uid, gid: inode.gid },
-            links: inode.links,
-            accessed: inode.accessed,
-            modified: inode.modified,
-            xattrs: self.xattrs_of(&inode)?,
-        };
+        Item {
+            mode: self.mode,
+            acl: self.acl.is_some().then(|| List(self.acl_entries())),
+            owner: Owner { uid: self.uid, gid: self.gid },
+            links: self.links,
+            accessed: self.accessed,
+            ..Item::bare(kind, self.modified)
+        }
+    }
+}
+
+impl Core {
+    /// The gates of the folders above `path`.
+    fn gates_above(&mut self, path: &[Bytes]) -> Result<Vec<Gate>, FsError> {
+        let (mut gates, mut folder) = (Vec::new(), ROOT);
+        for name in path {
+            let gate = Gate::of(&self.tables.inode(folder)?.as_item());
+            gates.extend(gate.filter(|gate| !gates.contains(gate)));
+            folder = self.tables.entry(folder, name)?.ok_or(FsError::NotFound)?.file;
+        }
+        Ok(gates)
+    }
+
+    fn exported(&mut self, file: FileId) -> Result<Exported, FsError> {
+        let inode = self.tables.inode(file)?;
+        let item = Item { xattrs: self.xattrs_of(&inode)?, ..inode.as_item() };
         Ok(Exported {
             item,
             version: inode.version,
             may_have_holes: inode.file().is_ok_and(|body| body.allocated_bytes < body.size),
             is_being_written: inode.file().is_ok() && self.state.may_be_written(file),
         })
+    }
+
+    /// Why the key that holds this part of the file was refused, if it just was.
+    fn refusal_at(&mut self, file: FileId, offset: u64) -> Result<Option<String>, FsError> {
+        let inode = self.tables.inode(file)?;
+        let segment = self.tables.segment(&inode, inode.file()?.stripe.segment_at(offset))?;
+        Ok(segment.and_then(|it| self.mover.remotes.refusal(it.object.id, self.now)).map(Into::into))
     }
 
     fn listed(&mut self, name: Bytes, file: FileId) -> Result<Listed, FsError> {
@@ -136,6 +148,10 @@ impl MetadataServer {
                 };
                 ExportReply::Found(self.durably(look).await?)
             }
+            Export::Confine { mut item, gates } => {
+                let warning = self.confine(&mut item, &gates).await;
+                ExportReply::Confined { item, warning }
+            }
             Export::FindData { file, offset } => match self.seek(file, offset, Sought::Data).await? {
                 (Some(start), _) => {
                     let (hole, size) = self.seek(file, start, Sought::Hole).await?;
@@ -151,7 +167,14 @@ impl MetadataServer {
                     let inode = core.tables.inode(file)?;
                     core.grant(inode, offset, Access::Read { client: Some(link.connection().peer().ip()) })
                 };
-                let grant = self.durably(grant).await?;
+                let grant = match self.durably(grant).await {
+                    Err(FsError::Io)
+                        if let Some(reason) = self.transact(|core| core.refusal_at(file, offset)).0? =>
+                    {
+                        bail!("cannot read {reason}")
+                    }
+                    grant => grant?,
+                };
                 let routes = grant.routes().iter().map(|route| ReadRoute {
                     address: route.address.for_client(link.connection().local().ip()),
                     handle: DataHandle { rights: route.handle.rights | Rights::PROXY, ..route.handle }
@@ -164,15 +187,16 @@ impl MetadataServer {
 
     async fn begin_export(&self, path: &[u8], target: Outside) -> anyhow::Result<ExportReply> {
         let parsed = NamespacePath::parse(path).ok_or(FsError::BadName).with_context(|| quoted(path))?;
-        let (names, target) = (parsed.names(), self.lock().with_endpoint(target, None));
+        let (names, target) = (parsed.names(), self.transact(|core| core.completed(target.clone(), None)).0?);
         let find = |core: &mut Core| {
             let file = core.tables.resolve(names)?.ok_or(FsError::NotFound)?;
             let top = core.listed(names.last().cloned().unwrap_or_default(), file)?;
             // A single file goes into the target under its name.
             let folder = if top.is_folder { names } else { &names[..names.len() - 1] };
-            Ok((core.sources_in_the_way(folder, &target)?, top))
+            Ok((core.sources_in_the_way(folder, &target)?, top, core.gates_above(names)?))
         };
-        let (sources, top) = self.durably(find).await.with_context(|| quoted(path))?;
+        let (sources, top, gates) = self.durably(find).await.with_context(|| quoted(path))?;
+        ensure!(gates.len() <= GATES_MAX, "more than {GATES_MAX} folders above it keep people out");
         let needed = |object: &Object| match &object.remote.as_ref()?.site {
             Site::Source(original) => sources.iter().find(|it| it.address() == original.source.address()),
             Site::Bucket { .. } => None,
@@ -185,6 +209,6 @@ impl MetadataServer {
             }
             next = objects.last().map(|object| object.id);
         }
-        Ok(ExportReply::Begun { top, target })
+        Ok(ExportReply::Begun { top, target, gates: List(gates) })
     }
 }

@@ -4,8 +4,10 @@
 //! and the [`ledger`] remembers what earlier runs made of each, which tells a change in the source from a change
 //! here. An export is driven by its command, and [`export`] answers that.
 
+mod accounts;
 mod begin;
 mod export;
+mod gates;
 mod ledger;
 mod merge;
 mod run;
@@ -17,13 +19,12 @@ use std::sync::Weak;
 use bytes::Bytes;
 
 use super::MetadataServer;
-use super::core::Core;
 use super::error::quoted;
 use super::queries::json;
 use super::tasks::Meter;
 use crate::chance::HashMap;
-use crate::control::import::{ImportQuery, Outside};
-use crate::control::{Bucket, Source};
+use crate::control::Source;
+use crate::control::import::ImportQuery;
 use crate::layout::FileId;
 
 /// Its state in memory, as a part of the core.
@@ -31,25 +32,6 @@ use crate::layout::FileId;
 pub struct ImportState {
     /// By their top folders. A run holds the other end.
     running: HashMap<FileId, Weak<()>>,
-}
-
-impl Core {
-    /// Gives a bucket its endpoint: the command's, or else that of `known`, of a configured bucket, or the default.
-    fn with_endpoint(
-        &self,
-        Outside { mut place, default_endpoint }: Outside,
-        known: Option<&Source>,
-    ) -> Source {
-        if let Source::Prefix(bucket @ Bucket { endpoint: None, .. }) = &mut place {
-            let known = if let Some(Source::Prefix(known)) = known { Some(known) } else { None };
-            let namesake = known
-                .into_iter()
-                .chain(self.mover.remotes.buckets.values())
-                .find(|other| other.name() == bucket.name());
-            bucket.endpoint = namesake.and_then(|other| other.endpoint.clone()).or(default_endpoint);
-        }
-        place
-    }
 }
 
 impl Source {

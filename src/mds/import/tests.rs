@@ -39,6 +39,10 @@ struct Nas {
     /// It is there, but listings miss it.
     hidden: Mutex<Option<String>>,
     lists_in_circles: bool,
+    /// The folder above it.
+    parent: Mutex<Option<Item>>,
+    /// Whether it lets everyone read.
+    is_public: bool,
     /// Counts down to the data server's failure, unless it is zero.
     calls_left: AtomicU64,
 }
@@ -59,7 +63,7 @@ fn item(tree: &Tree, size: Option<u64>) -> Item {
             Some(size) => Kind::File { size },
         },
         mode: if size.is_some() { 0o640 } else { 0o2750 },
-        has_acl: false,
+        acl: None,
         owner: OWNER,
         links: tree.values().filter(|&&other| other == size).count() as u32,
         accessed: THEN,
@@ -86,6 +90,11 @@ impl Nas {
         self.tree.lock().retain(|path, _| !is_within(path, top));
     }
 
+    fn item(&self, tree: &Tree, size: Option<u64>) -> Item {
+        let item = item(tree, size);
+        Item { mode: item.mode | if self.is_public { item.mode >> 3 & 7 } else { 0 }, ..item }
+    }
+
     fn footing(&self, path: &str) -> Footing {
         Footing { device: 1, is_mount_point: self.mount_points.lock().contains(path) }
     }
@@ -102,7 +111,9 @@ impl Scanner for Nas {
         ensure!(left != Ok(1), "lost the data server");
         let (tree, text) = (self.tree.lock(), |bytes: &[u8]| String::from_utf8(bytes.to_vec()).unwrap());
         Ok(match question {
-            Question::Check => ScanReply::Checked { source, top: item(&tree, None) },
+            Question::Check => ScanReply::Checked { source, top: self.item(&tree, None) },
+            Question::Gates => ScanReply::Gates(self.parent.lock().iter().filter_map(Gate::of).collect()),
+            Question::Probe { .. } => ScanReply::Refused(List::default()),
             Question::List { path, cursor } => {
                 let (folder, hidden) = (text(&path), self.hidden.lock().clone());
                 let is_listed = |path: &String| split(path).0 == folder && Some(path) != hidden.as_ref();
@@ -110,10 +121,10 @@ impl Scanner for Nas {
                 let skipped = if let Cursor::Offset(offset) = cursor { offset as usize } else { 0 };
                 let page = tree.iter().filter(|(path, _)| is_listed(path)).skip(skipped).take(NAMES_PER_PAGE);
                 let scanned = |(path, &size): (&String, _)| {
-                    let item = item(&tree, size);
+                    let item = self.item(&tree, size);
                     // A link or an unlink changes a file's ctime.
                     let stamp = Stamp(item.links.to_string().into());
-                    Scanned { name: bytes(split(path).1), item, stamp }
+                    Scanned::new(bytes(split(path).1), item, stamp)
                 };
                 let entries: List<_, _> = page.map(scanned).collect();
                 let next = (entries.len() == NAMES_PER_PAGE)
@@ -148,6 +159,7 @@ fn query() -> ImportQuery {
         mode: None,
         accepts_empty: false,
         restores: false,
+        takes_snapshots: false,
     }
 }
 
@@ -418,6 +430,40 @@ async fn a_folder_has_one_source_and_its_ledger_goes_after_it() {
     client.remove(&client.root().await, "old").await.unwrap();
     cluster.try_import(&nas, other).await.unwrap();
     assert_eq!(cluster.server().lock().tables.row_count(Table::Import), 3, "two jobs and one record");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_top_keeps_out_whom_the_sources_parent_does_or_else_each_entry_does() {
+    let (cluster, client) = (Cluster::start().await, Client::mount("a").await);
+    let nas = Nas { is_public: true, ..Nas::with(&[("d/f", Some(1)), ("g", Some(2))]) };
+    let modes = || {
+        let found = cluster.imported();
+        let tables = &mut cluster.server().lock().tables;
+        let top = tables.resolve(&["old".into()]).unwrap().unwrap();
+        [&tables.inode(top).unwrap(), &found["d"], &found["d/f"], &found["g"]].map(|inode| inode.mode & 0o777)
+    };
+    let parent = |mode| Some(Item { mode, ..item(&Tree::new(), None) });
+    for (above, top) in [(0o700, 0o700), (0o711, 0o755), (0o710, 0o750)] {
+        *nas.parent.lock() = parent(above);
+        cluster.import(&nas).await;
+        assert_eq!(modes(), [top, 0o755, 0o644, 0o644]);
+    }
+
+    client.chmod(&client.find("").await, 0o775).await.unwrap();
+    assert_eq!(cluster.import(&nas).await, [0; 5], "whoever opens it up here means to");
+    *nas.parent.lock() = parent(0o700);
+    assert_eq!(cluster.import(&nas).await, [0, 2, 0, 0, 1]);
+    assert_eq!(modes(), [0o775, 0o700, 0o644, 0o600]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_nas_s_snapshots_are_left_out_unless_they_are_asked_for() {
+    let nas = Nas::with(&[(".zfs/f", Some(1)), ("d/.snapshot/f", Some(2)), ("e/.snapshot", Some(3))]);
+    let cluster = Cluster::start().await;
+    assert_eq!(cluster.try_import(&nas, query()).await.unwrap().warnings, 2);
+    assert_eq!(Vec::from_iter(cluster.tree().into_keys()), ["d", "e", "e/.snapshot"]);
+    cluster.try_import(&nas, ImportQuery { takes_snapshots: true, ..query() }).await.unwrap();
+    assert_eq!((cluster.import(&nas).await, cluster.tree()), ([0; 5], nas.tree.lock().clone()));
 }
 
 #[test]

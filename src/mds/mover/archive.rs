@@ -12,7 +12,7 @@ use tokio::time::sleep;
 
 use super::remotes::Runner;
 use super::{Chore, OBJECTS_PER_TURN, REST_MAX, REST_PER_WORK, Rank};
-use crate::control::{Location, RemoteCopy, RemoteErrand};
+use crate::control::{Location, RemoteCopy, RemoteErrand, RemoteFault};
 use crate::layout::{DataHandle, Epoch, ObjectId, Rights, Tier};
 use crate::mds::MetadataServer;
 use crate::mds::core::Core;
@@ -116,9 +116,9 @@ impl MetadataServer {
             self.pay(object.id, &[source.drive], object.allocated_bytes).await?;
             let to = RemoteCopy { location: location.clone(), length: object.length };
             let errand = RemoteErrand::Upload { source: self.position(*source, source.range().start), to };
-            if let Err(reason) = self.send_remote(&site, Runner::Holder(*source), &errand).await? {
+            if let Err(fault) = self.send_remote(&site, Runner::Holder(*source), &errand).await? {
                 let core = &mut *self.lock();
-                core.mover.remotes.note_away(&site, &reason, core.now);
+                core.mover.remotes.note_away(&site, &fault.to_string(), core.now);
                 return Err(FsError::Wait);
             }
             Ok(location)
@@ -157,8 +157,10 @@ impl MetadataServer {
         let site = Site::Bucket { name: bucket.clone(), epoch: object.epoch };
         let location = self.lock().mover.remotes.locate(&site, id).ok_or(FsError::Wait)?;
         let check = RemoteErrand::Check(RemoteCopy { location, length: object.length });
-        if self.send_remote(&site, Runner::Any(id), &check).await?.is_err() {
-            return Ok(false);
+        match self.send_remote(&site, Runner::Any(id), &check).await? {
+            Ok(()) => {}
+            Err(RemoteFault::Bad { .. }) => return Ok(false),
+            Err(_) => return Err(FsError::Wait),
         }
         Ok(self.durably(|core| core.adopt_key(&object, bucket, object.epoch)).await.is_ok())
     }

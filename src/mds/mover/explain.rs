@@ -55,6 +55,9 @@ impl Core {
         match object.sound_site() {
             _ if object.rank == Some(Rank::Lost) => Some("no good copy is left".to_owned()),
             _ if !self.serving_copies(object).is_empty() => None,
+            Some(site) if self.mover.remotes.refusal(object.id, self.now).is_some() => {
+                Some(format!("{site} refuses its key, which may have to be restored"))
+            }
             Some(site) => self.site_obstacle(site),
             None => object.is_sealed().then(|| "no drive with a copy serves".to_owned()),
         }

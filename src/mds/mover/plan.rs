@@ -111,7 +111,9 @@ impl Core {
             None if !is_urgent && !self.mover.awaits_writer(object.id, self.now) => self.plan_cached(object),
             step => step,
         };
-        let lacks_source = serving.is_empty() && object.sound_site().is_some_and(|it| self.is_resting(it));
+        let is_withheld =
+            |site| self.is_resting(site) || self.mover.remotes.refusal(object.id, self.now).is_some();
+        let lacks_source = serving.is_empty() && object.sound_site().is_some_and(is_withheld);
         Ok(step.filter(|step| !(lacks_source && matches!(step, Step::CopyTo(..)))))
     }
 

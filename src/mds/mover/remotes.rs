@@ -27,6 +27,8 @@ const REST: Duration = Duration::from_secs(5);
 const TROUBLE_KEPT: Duration = Duration::from_secs(120);
 /// Long enough for the client that met a bad copy to come for its error.
 const FAILURE_KEPT: Duration = Duration::from_secs(10);
+/// The mover leaves a key that was refused alone for this long.
+const REFUSED_REST: Duration = Duration::from_secs(30);
 const FAILURES_MAX: usize = 65_536;
 
 pub struct Remotes {
@@ -36,6 +38,8 @@ pub struct Remotes {
     troubles: BTreeMap<String, (Instant, String)>,
     turns: BTreeMap<String, Arc<Semaphore>>,
     failures: LinkedHashMap<ObjectId, Instant>,
+    /// The objects whose keys were refused, oldest first, and why.
+    refusals: LinkedHashMap<ObjectId, (Instant, String)>,
     pub(super) uploading: HashMap<ObjectId, Epoch>,
     /// The keys of failed uploads that have been erased once, and when they will be again.
     pub(super) erased_once: HashMap<(ObjectId, Epoch), Instant>,
@@ -62,8 +66,8 @@ impl Site {
 
 impl Remotes {
     pub fn new(cluster: ClusterId, buckets: BTreeMap<Tier, Bucket>) -> Self {
-        let (troubles, turns, failures, uploading, erased_once) = Default::default();
-        Self { cluster, buckets, troubles, turns, failures, uploading, erased_once }
+        let (troubles, turns, failures, refusals, uploading, erased_once) = Default::default();
+        Self { cluster, buckets, troubles, turns, failures, refusals, uploading, erased_once }
     }
 
     /// `None` if the bucket is not in the configuration. Clusters can share a prefix.
@@ -99,8 +103,34 @@ impl Remotes {
         }
     }
 
+    /// Nothing is lost, and the rest of the bucket is in order, so neither the object nor its site is marked.
+    pub fn note_refused(&mut self, object: ObjectId, reason: &str, now: Instant) {
+        self.note_failed(object, now);
+        if self.refusals(now).next().is_none() {
+            warn!("cannot read {reason:?}");
+        }
+        self.refusals.insert(object, (now, reason.to_owned()));
+        while self.refusals.len() > FAILURES_MAX
+            || self.refusals.front().is_some_and(|(_, &(at, _))| now >= at + TROUBLE_KEPT)
+        {
+            self.refusals.pop_front();
+        }
+    }
+
+    /// Why objects have lately been refused, the latest first.
+    pub fn refusals(&self, now: Instant) -> impl Iterator<Item = &str> {
+        let recent = self.refusals.values().rev().take_while(move |(at, _)| now < *at + TROUBLE_KEPT);
+        recent.map(|(_, reason)| &reason[..])
+    }
+
+    /// Why the object's key was refused, for as long as the mover leaves it alone.
+    pub fn refusal(&self, object: ObjectId, now: Instant) -> Option<&str> {
+        self.refusals.get(&object).filter(|(at, _)| now < *at + REFUSED_REST).map(|(_, reason)| &reason[..])
+    }
+
     pub fn forget_failure(&mut self, object: ObjectId) {
         self.failures.remove(&object);
+        self.refusals.remove(&object);
     }
 
     pub fn has_just_failed(&self, object: ObjectId, now: Instant) -> bool {
@@ -147,13 +177,13 @@ pub(super) enum Runner {
 }
 
 impl MetadataServer {
-    /// The inner error is why the site's copy is bad. If the site is away, the outer one is `Wait`.
+    /// The inner error is that the site's copy is bad or refused. If the site is away, the outer one is `Wait`.
     pub(super) async fn send_remote(
         &self,
         site: &Site,
         runner: Runner,
         errand: &RemoteErrand,
-    ) -> Result<Result<(), String>, FsError> {
+    ) -> Result<Result<(), RemoteFault>, FsError> {
         let new_turns = || Arc::new(Semaphore::new(ERRANDS_PER_SITE));
         let turns = self.lock().mover.remotes.turns.entry(site.to_string()).or_insert_with(new_turns).clone();
         let _turn = turns.acquire().await;
@@ -175,12 +205,12 @@ impl MetadataServer {
                 self.lock().mover.remotes.troubles.remove(&site.to_string());
                 Ok(Ok(()))
             }
-            (RemoteOutcome::Remote(RemoteFault::Bad { reason }), _) => Ok(Err(reason)),
             (RemoteOutcome::Remote(RemoteFault::Away { reason }), _) => {
                 let core = &mut *self.lock();
                 core.mover.remotes.note_away(site, &reason, core.now);
                 Err(FsError::Wait)
             }
+            (RemoteOutcome::Remote(fault), _) => Ok(Err(fault)),
             (RemoteOutcome::Local(outcome), Runner::Holder(handle)) => {
                 self.heed(&[handle], outcome).await.and(Err(FsError::Wait))
             }
@@ -188,7 +218,8 @@ impl MetadataServer {
         }
     }
 
-    /// Has an object's remote copy read or checked, and records what that shows. The error is `Io` if it is bad.
+    /// Has an object's remote copy read or checked, and records what that shows. The error is `Io` if it is bad
+    /// or refused.
     pub(super) async fn consult_remote(
         &self,
         object: &Object,
@@ -197,9 +228,11 @@ impl MetadataServer {
     ) -> Result<(), FsError> {
         let remote = object.remote.as_ref().ok_or(FsError::Io)?;
         // Nothing can be learnt about a bucket that is not in the configuration.
-        let errand = errand(self.lock().remote_copy(object).ok_or(FsError::Wait)?);
-        let Err(reason) = self.send_remote(&remote.site, runner, &errand).await? else { return Ok(()) };
-        let fault = RemoteFault::Bad { reason };
+        let errand = errand(self.transact(|core| core.reachable_copy(object)).0?.ok_or(FsError::Wait)?);
+        let Err(fault) = self.send_remote(&remote.site, runner, &errand).await? else {
+            self.lock().mover.remotes.refusals.remove(&object.id);
+            return Ok(());
+        };
         let note = |core: &mut Core| match core.tables.object(object.id)?.and_then(|it| it.remote) {
             Some(now) if now.site == remote.site => core.note_remote_fault(object.id, &fault),
             _ => Err(FsError::Stale),

@@ -17,17 +17,19 @@ mod tests;
 mod walk;
 mod xattrs;
 
-pub use acl::{AclEntry, Effect, Inheritance, Principal};
+pub use acl::set_acl;
 pub use attributes::{Changes, NewTime, change_attributes, drop_privileges};
 pub use create::{LINKS_MAX, create, link, make_root};
 pub use folder::{Cookie, Entry, FolderChange, NAME_BYTES_MAX, Name, listing_key};
 pub use home::Home;
 pub use inode::{Body, Device, FileBody, FolderBody, Inode, inode_key};
 pub use new_names::NewNames;
-pub use permission::{Caller, Permission};
+pub use permission::Caller;
 pub use recent::RecentInodes;
 pub use remove::{Unlinked, remove};
 pub use rename::rename;
 pub use shelf::NOWHERE;
 pub use walk::Walk;
 pub use xattrs::{Expect, XattrEntry, XattrName};
+
+pub use crate::layout::{AclEntry, Effect, Inheritance, Permission, Principal};

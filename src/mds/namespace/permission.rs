@@ -2,6 +2,7 @@
 
 use super::Inode;
 use super::acl::Verdict;
+use crate::layout::Permission;
 use crate::mds::error::FsError;
 
 pub const SET_UID: u32 = 0o4000;
@@ -9,55 +10,6 @@ pub const SET_GID: u32 = 0o2000;
 pub const STICKY: u32 = 0o1000;
 pub const GROUP_EXECUTE: u32 = 0o010;
 const ANY_EXECUTE: u32 = 0o111;
-
-bitflags::bitflags! {
-    /// The numbers are those of `acemask4`.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    pub struct Permission: u32 {
-        const READ = 0x1;
-        /// On a folder: add anything but a folder.
-        const WRITE = 0x2;
-        /// On a folder: add a folder. Alone it opens no file, as a layout could not be held to appending.
-        const APPEND = 0x4;
-        const READ_NAMED_ATTRIBUTES = 0x8;
-        const WRITE_NAMED_ATTRIBUTES = 0x10;
-        const EXECUTE = 0x20;
-        const DELETE_CHILD = 0x40;
-        const READ_ATTRIBUTES = 0x80;
-        const WRITE_TIMES = 0x100;
-        const WRITE_RETENTION = 0x200;
-        const WRITE_RETENTION_HOLD = 0x400;
-        const DELETE = 0x1_0000;
-        const READ_ACL = 0x2_0000;
-        const WRITE_ACL = 0x4_0000;
-        const WRITE_OWNER = 0x8_0000;
-        const SYNCHRONIZE = 0x10_0000;
-    }
-}
-
-impl Permission {
-    /// Everybody has these, whatever an ACL says.
-    pub(super) const ANYONES: Self = Self::READ_ATTRIBUTES.union(Self::READ_ACL).union(Self::SYNCHRONIZE);
-    /// So has the owner these.
-    pub(super) const OWNERS: Self = Self::WRITE_TIMES.union(Self::WRITE_ACL);
-    pub(super) const BEYOND_THE_MODE: Self = Self::OWNERS.union(Self::DELETE).union(Self::WRITE_OWNER);
-    /// The rest are only stored.
-    pub(super) const ENFORCED: Self = Self::of_digit(7, true).union(Self::BEYOND_THE_MODE);
-
-    /// What the lowest three bits of a mode allow.
-    pub(super) const fn of_digit(digit: u32, is_folder: bool) -> Self {
-        let write = Self::WRITE.union(Self::APPEND);
-        let write = if is_folder { write.union(Self::DELETE_CHILD) } else { write };
-        (if digit & 4 != 0 { Self::READ } else { Self::empty() })
-            .union(if digit & 2 != 0 { write } else { Self::empty() })
-            .union(if digit & 1 != 0 { Self::EXECUTE } else { Self::empty() })
-    }
-
-    pub(super) fn digit(self) -> u32 {
-        let bit = |permission| u32::from(self.contains(permission));
-        bit(Self::READ) << 2 | bit(Self::WRITE) << 1 | bit(Self::EXECUTE)
-    }
-}
 
 /// A user, after the export's squashing.
 #[derive(Clone, Debug, Default)]

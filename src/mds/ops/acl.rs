@@ -1,29 +1,11 @@
 //! The wire form of the `acl` attribute (RFC 8881 section 6.2.1).
 
-use bytes::Bytes;
-
 use super::set_attributes::id;
 use crate::mds::namespace::{AclEntry, Effect, Inheritance, Inode, Permission, Principal};
-use crate::xdr::nfs4::{Ace, AceFlags, AceMask, AceType, Acl, Status};
-
-fn encode_entry(entry: AclEntry) -> Ace {
-    let (who, flags) = match entry.who {
-        Principal::Owner => (Bytes::from("OWNER@"), AceFlags::empty()),
-        Principal::OwningGroup => ("GROUP@".into(), AceFlags::empty()),
-        Principal::Everyone => ("EVERYONE@".into(), AceFlags::empty()),
-        Principal::User(uid) => (uid.to_string().into(), AceFlags::empty()),
-        Principal::Group(gid) => (gid.to_string().into(), AceFlags::IDENTIFIER_GROUP),
-    };
-    Ace {
-        kind: if entry.effect == Effect::Allow { AceType::Allow } else { AceType::Deny },
-        flags: flags | AceFlags::from_bits_retain(entry.inheritance.bits()),
-        mask: AceMask::from_bits_retain(entry.permissions.bits()),
-        who,
-    }
-}
+use crate::xdr::nfs4::{Ace, AceFlags, AceType, Acl, Status};
 
 pub fn encode(inode: &Inode) -> Acl {
-    inode.acl_entries().into_iter().map(encode_entry).collect()
+    inode.acl_entries().into_iter().map(Ace::from).collect()
 }
 
 fn decode_entry(ace: &Ace) -> Result<AclEntry, Status> {

@@ -3,26 +3,23 @@
 use std::collections::BTreeSet;
 
 use bytes::Bytes;
-use object_store::list::PaginatedListOptions;
+use futures_util::{StreamExt, stream};
+use object_store::list::{PaginatedListOptions, PaginatedListResult};
 use object_store::path::{self, Path};
 use object_store::{Error, ObjectMeta};
 
 use crate::control::import::{
-    Child, Cursor, Footing, Item, Kind, Owner, ScanReply, Scanned, Skipped, SourcePage,
+    Child, Cursor, Footing, Item, Kind, ScanReply, Scanned, Skipped, SourcePage, below,
 };
 use crate::control::{Bucket, RemoteFault, Source, Stamp};
 use crate::layout::Timestamp;
+use crate::remote::storage_class::ArchivedKeys;
 use crate::remote::{Prefix, in_time};
 use crate::xdr::List;
 
 /// S3's own limit.
 const KEYS_PER_PAGE: usize = 1000;
-
-/// The metadata server gives it an owner and a mode.
-fn item(kind: Kind, modified: Timestamp) -> Item {
-    let (owner, xattrs) = (Owner::default(), List::default());
-    Item { kind, mode: 0, has_acl: false, owner, links: 1, accessed: modified, modified, xattrs }
-}
+const PROBES_AT_A_TIME: usize = 16;
 
 /// What the keys in a folder begin with.
 fn stem(prefix: &Prefix, path: &[u8]) -> Result<String, RemoteFault> {
@@ -32,6 +29,20 @@ fn stem(prefix: &Prefix, path: &[u8]) -> Result<String, RemoteFault> {
 
 fn empty_page(next: Option<Cursor>) -> SourcePage {
     SourcePage { footing: Footing::default(), entries: List::default(), skipped: List::default(), next }
+}
+
+async fn has_keys_below(prefix: &Prefix, key: &Path) -> Result<bool, RemoteFault> {
+    let options =
+        PaginatedListOptions { delimiter: Some("/".into()), max_keys: Some(1), ..Default::default() };
+    let stem = format!("{key}/");
+    match in_time(0, async { Ok(prefix.store.list_paginated(Some(&stem), options).await) }).await? {
+        Err(Error::InvalidPath { .. }) => Ok(true),
+        listed => {
+            let PaginatedListResult { result, page_token } = listed?;
+            let goes_on = page_token.is_some_and(|token| !token.is_empty());
+            Ok(goes_on || !result.objects.is_empty() || !result.common_prefixes.is_empty())
+        }
+    }
 }
 
 /// Up to `count` of the keys that begin with `stem`, and then with `start`.
@@ -84,12 +95,38 @@ async fn page(
         let name = key.as_ref().strip_prefix(stem).filter(|name| !name.is_empty());
         name.map(|name| Bytes::copy_from_slice(name.as_bytes()))
     };
+    let archived = listed.result.extensions.get::<ArchivedKeys>();
+    let folders = BTreeSet::from_iter(&listed.result.common_prefixes);
+    let keys = listed.result.objects.iter().map(|object| object.location.to_string());
+    let last =
+        keys.chain(folders.iter().map(|folder| format!("{folder}/"))).max().filter(|_| page.next.is_some());
     for object @ ObjectMeta { location, size, last_modified, .. } in &listed.result.objects {
+        // `d-x` sorts between `d` and `d/`, so a page can end between a key and the folder of its name.
+        let may_follow = last.as_ref().is_some_and(|last| *last < format!("{location}/"));
+        if let Some(name) = name_of(location)
+            && (folders.contains(location) || may_follow && has_keys_below(prefix, location).await?)
+        {
+            // Hadoop and s3fs have marked folders with an empty object of the same name.
+            if *size > 0 {
+                page.skipped
+                    .0
+                    .push(Skipped { name, reason: "the key has data, and is also a folder".into() });
+            }
+            continue;
+        }
         let (seconds, nanoseconds) = (last_modified.timestamp(), last_modified.timestamp_subsec_nanos());
-        let item =
-            item(Kind::File { size: *size }, Timestamp { seconds, nanoseconds: nanoseconds % 1_000_000_000 });
+        let item = Item::bare(
+            Kind::File { size: *size },
+            Timestamp { seconds, nanoseconds: nanoseconds % 1_000_000_000 },
+        );
         match (name_of(location), Stamp::of_object(object)) {
-            (Some(name), Some(stamp)) => page.entries.0.push(Scanned { name, item, stamp }),
+            (Some(name), Some(stamp)) => {
+                let class = archived.and_then(|keys| keys.0.get(location.as_ref())).filter(|_| *size > 0);
+                let warning = class.map(|class| {
+                    format!("it is archived in {class}; reading it fails unless it is restored")
+                });
+                page.entries.0.push(Scanned { warning, ..Scanned::new(name, item, stamp) });
+            }
             (Some(_), None) => page.skipped.0.push(skipped(location.as_ref(), "the server gives it no ETag")),
             // Consoles mark a folder with an empty object of its name.
             (None, _) if *size == 0 => {}
@@ -97,9 +134,9 @@ async fn page(
         }
     }
     for folder in &listed.result.common_prefixes {
-        let (item, stamp) = (item(Kind::Folder, Timestamp::default()), Stamp(Bytes::new()));
+        let (item, stamp) = (Item::bare(Kind::Folder, Timestamp::default()), Stamp(Bytes::new()));
         match name_of(folder) {
-            Some(name) => page.entries.0.push(Scanned { name, item, stamp }),
+            Some(name) => page.entries.0.push(Scanned::new(name, item, stamp)),
             None => page.skipped.0.push(skipped("/", "the key begins with a slash")),
         }
     }
@@ -109,11 +146,32 @@ async fn page(
 pub async fn check(prefix: &Prefix, mut bucket: Bucket) -> Result<ScanReply, RemoteFault> {
     page(prefix, (&stem(prefix, b"")?, ""), Cursor::Start, 1).await.map_err(|fault| fault.of(&bucket.url))?;
     bucket.url = bucket.url.trim_end_matches('/').to_owned();
-    Ok(ScanReply::Checked { source: Source::Prefix(bucket), top: item(Kind::Folder, Timestamp::default()) })
+    Ok(ScanReply::Checked {
+        source: Source::Prefix(bucket),
+        top: Item::bare(Kind::Folder, Timestamp::default()),
+    })
 }
 
 pub async fn list(prefix: &Prefix, path: &[u8], cursor: Cursor) -> Result<SourcePage, RemoteFault> {
     page(prefix, (&stem(prefix, path)?, ""), cursor, KEYS_PER_PAGE).await
+}
+
+/// It ends early if the bucket itself has trouble, which says nothing about any key.
+pub async fn probe(prefix: &Prefix, path: &[u8], names: Vec<Bytes>) -> Result<ScanReply, RemoteFault> {
+    let try_one = |name: Bytes| async move {
+        let read = async { prefix.get(&prefix.key(&below(path, &name))?, 0..1, None).await };
+        (read.await.err(), name)
+    };
+    let (mut answers, mut refused) =
+        (stream::iter(names).map(try_one).buffered(PROBES_AT_A_TIME), Vec::new());
+    while let Some((fault, name)) = answers.next().await {
+        match fault {
+            Some(RemoteFault::Refused { reason }) => refused.push(Skipped { name, reason }),
+            Some(RemoteFault::Away { .. }) => break,
+            _ => {}
+        }
+    }
+    Ok(ScanReply::Refused(List(refused)))
 }
 
 /// Lists the range of keys that the children span, which for neighbours takes a request or two.
@@ -159,7 +217,7 @@ mod tests {
         for key in ["top/a/x", "top/a-b", "top/b", "top/b0/x", "top/c", "topper/d"] {
             bucket.contents.put(&key.into(), "data".into()).await.unwrap();
         }
-        let prefix = bucket.buckets().open(&Bucket { url: "s3://cold/top".into(), endpoint: None }).unwrap();
+        let prefix = bucket.buckets().open(&Bucket::at("s3://cold/top")).unwrap();
         let page = list(&prefix, b"", Cursor::Start).await.unwrap();
         let there = BTreeSet::from_iter(page.entries.iter().map(|it| (it.name.clone(), it.item.is_folder())));
         let wanted = [("a", true), ("a-b", false), ("b", false), ("b0", true), ("c", false)];
@@ -172,6 +230,28 @@ mod tests {
                 children.iter().map(|it| !there.contains(&(it.name.clone(), it.is_folder))).collect();
             let wanted = ScanReply::Lacking { footing: Footing::default(), is_lacking };
             assert_eq!(lacks(&prefix, b"", children).await, Ok(wanted), "{children:?}");
+        }
+    }
+
+    #[tokio::test]
+    async fn a_key_of_a_folders_name_hides_nothing_wherever_a_page_ends() {
+        let bucket = MemoryBucket::default();
+        let keys = [("d", ""), ("d-x", ""), ("d/f", "data"), ("e", "data"), ("e/f", "data"), ("z", "")];
+        for (key, data) in keys {
+            bucket.contents.put(&key.into(), data.into()).await.unwrap();
+        }
+        let prefix = bucket.buckets().open(&Bucket::at("s3://cold")).unwrap();
+        for count in 1..=keys.len() {
+            let (mut cursor, mut found, mut skipped) = (Some(Cursor::Start), BTreeSet::new(), Vec::new());
+            while let Some(from) = cursor {
+                let page = page(&prefix, ("", ""), from, count).await.unwrap();
+                found.extend(page.entries.iter().map(|it| (it.name.clone(), it.item.is_folder())));
+                skipped.extend(page.skipped.iter().map(|it| it.name.clone()));
+                cursor = page.next;
+            }
+            let wanted = [("d", true), ("d-x", false), ("e", true), ("z", false)];
+            assert_eq!(found, wanted.map(|(name, is_folder)| (name.into(), is_folder)).into(), "{count}");
+            assert_eq!(skipped, ["e"]);
         }
     }
 }

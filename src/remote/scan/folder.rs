@@ -9,23 +9,25 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
 use rustix::fs::{
-    Access, AtFlags, FileType, OFlags, RawDir, SeekFrom, Statx, StatxAttributes, StatxFlags, StatxTimestamp,
-    accessat, lgetxattr, llistxattr, readlinkat, seek, statx,
+    Access, AtFlags, CWD, FileType, OFlags, RawDir, SeekFrom, Statx, StatxAttributes, StatxFlags,
+    StatxTimestamp, accessat, lgetxattr, llistxattr, readlinkat, seek, statx,
 };
 use rustix::io::Errno;
 
-use super::acl;
+use super::holes;
 use crate::clock;
 use crate::control::import::{
-    Child, Cursor, Footing, Item, Kind, Owner, PAGE_ITEMS_MAX, ScanReply, Scanned, Skipped, SourcePage,
-    XATTRS_MAX, Xattr,
+    Child, Cursor, Footing, GATES_MAX, Gate, Hole, Item, Kind, Owner, PAGE_ITEMS_MAX, ScanReply, Scanned,
+    Skipped, SourcePage, XATTRS_MAX, Xattr,
 };
 use crate::control::{RemoteFault, Stamp};
-use crate::layout::Timestamp;
+use crate::layout::{AclEntry, Timestamp};
+use crate::remote::acl::nfs4::Names;
 use crate::remote::folder::{Folder, again_if_stale};
 use crate::xdr::List;
 
-/// A page ends once its extended attributes have this many bytes, which is also the most for one file.
+/// A page ends once its extended attributes, ACLs and lists of holes have this many bytes. It is also the most
+/// for the attributes of one file.
 const XATTR_BYTES_MAX: usize = 1 << 20;
 /// Or after this long, on a slow NAS.
 const PAGE_TIME_MAX: Duration = Duration::from_secs(2);
@@ -55,6 +57,23 @@ pub fn describe_top(top: &Folder) -> Result<Item, RemoteFault> {
     Ok(Opened::new(top, b"")?.describe(c".")?.item)
 }
 
+/// The gates of the folders above `root`, whose path has no symbolic link in it.
+pub fn gates_above(root: &[u8]) -> Result<List<Gate, GATES_MAX>, RemoteFault> {
+    let (mut gates, mut xattrs) = (Vec::new(), XattrReader::new());
+    for folder in Path::new(OsStr::from_bytes(root)).ancestors().skip(1) {
+        let about = |error: Errno| RemoteFault::from(error).of(format!("{folder:?}"));
+        let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_FORCE_SYNC;
+        let mut item =
+            item_of(Kind::Folder, &statx(CWD, folder, flags, StatxFlags::BASIC_STATS).map_err(about)?);
+        xattrs.read_acl(folder.as_os_str().as_bytes(), &mut item, |_| true).map_err(about)?;
+        gates.extend(Gate::of(&item).filter(|gate| !gates.contains(gate)));
+    }
+    if gates.len() > GATES_MAX {
+        return Err(RemoteFault::bad(format!("more than {GATES_MAX} folders above it keep people out")));
+    }
+    Ok(List(gates))
+}
+
 pub fn list(top: &Folder, path: &[u8], cursor: &Cursor) -> Result<SourcePage, RemoteFault> {
     let mut opened = Opened::new(top, path)?;
     let (footing, folder) = (opened.footing()?, opened.folder.try_clone()?);
@@ -74,6 +93,8 @@ pub fn list(top: &Folder, path: &[u8], cursor: &Cursor) -> Result<SourcePage, Re
             Ok(scanned) => {
                 xattr_bytes +=
                     scanned.item.xattrs.iter().map(|it| it.name.len() + it.value.len()).sum::<usize>();
+                xattr_bytes += scanned.item.acl.as_ref().map_or(0, |acl| acl.len()) * size_of::<AclEntry>()
+                    + scanned.holes.len() * size_of::<Hole>();
                 page.entries.0.push(scanned);
             }
             // Deleted since it was listed.
@@ -114,6 +135,16 @@ fn timestamp(time: StatxTimestamp) -> Timestamp {
     Timestamp { seconds: time.tv_sec, nanoseconds: time.tv_nsec.min(999_999_999) }
 }
 
+fn item_of(kind: Kind, status: &Statx) -> Item {
+    Item {
+        mode: u32::from(status.stx_mode) & 0o7777,
+        owner: Owner { uid: status.stx_uid, gid: status.stx_gid },
+        links: status.stx_nlink,
+        accessed: timestamp(status.stx_atime),
+        ..Item::bare(kind, timestamp(status.stx_mtime))
+    }
+}
+
 fn has_just_changed(status: &Statx) -> bool {
     let Timestamp { seconds, nanoseconds } = timestamp(status.stx_ctime);
     let now = clock::now::<SystemTime>().duration_since(UNIX_EPOCH).unwrap_or_default();
@@ -124,14 +155,14 @@ struct Opened {
     folder: OwnedFd,
     /// Extended attributes are read by path, or from a file that is open, which a NAS or a device would notice.
     path_in_proc: String,
-    buffer: Box<[MaybeUninit<u8>]>,
+    xattrs: XattrReader,
 }
 
 impl Opened {
     fn new(top: &Folder, path: &[u8]) -> Result<Self, Errno> {
         let folder = again_if_stale(|| top.open_beneath(path, OFlags::RDONLY | OFlags::DIRECTORY))?;
         let path_in_proc = format!("/proc/self/fd/{}/", folder.as_raw_fd());
-        Ok(Self { folder, path_in_proc, buffer: Box::new_uninit_slice(XATTR_BUFFER_BYTES) })
+        Ok(Self { folder, path_in_proc, xattrs: XattrReader::new() })
     }
 
     /// From the NAS itself, not from the client's cache of attributes.
@@ -167,63 +198,69 @@ impl Opened {
             FileType::Fifo => Kind::Fifo,
             FileType::Unknown => return Err(RemoteFault::bad("it is of no known kind")),
         };
-        let mut item = Item {
-            kind,
-            mode: u32::from(status.stx_mode) & 0o7777,
-            has_acl: false,
-            owner: Owner { uid: status.stx_uid, gid: status.stx_gid },
-            links: status.stx_nlink,
-            accessed: timestamp(status.stx_atime),
-            modified: timestamp(status.stx_mtime),
-            xattrs: List::default(),
-        };
+        let (mut item, mut warning) = (item_of(kind, &status), None);
         if !matches!(item.kind, Kind::Symlink(_)) {
-            self.read_xattrs(name, &mut item).map_err(|fault| fault.of("its extended attributes"))?;
+            let path = [self.path_in_proc.as_bytes(), name.to_bytes()].concat();
+            warning =
+                self.xattrs.read(&path, &mut item).map_err(|fault| fault.of("its extended attributes"))?;
         }
         // Better now than at the first read: a NAS that squashes root shuts the data servers out.
-        if item.size() > 0 && (item.has_acl || item.mode & 0o444 != 0o444) {
+        if item.size() > 0 && (item.acl.is_some() || item.mode & 0o444 != 0o444) {
             let readable = accessat(&self.folder, name, Access::READ_OK, AtFlags::EACCESS);
             readable.map_err(|error| RemoteFault::from(error).of("the data server cannot read it"))?;
         }
-        Ok(Scanned { name: Bytes::copy_from_slice(name.to_bytes()), item, stamp: Stamp::of_file(&status) })
+        let holes = List(if item.size() > 0 { holes::find(&self.folder, name, &status) } else { Vec::new() });
+        let name = Bytes::copy_from_slice(name.to_bytes());
+        Ok(Scanned { name, item, stamp: Stamp::of_file(&status), holes, warning })
+    }
+}
+
+struct XattrReader {
+    buffer: Box<[MaybeUninit<u8>]>,
+    principals: Names,
+}
+
+fn value_of(path: &[u8], name: &[u8], buffer: &mut [MaybeUninit<u8>]) -> Result<Option<Bytes>, Errno> {
+    match lgetxattr(path, name, buffer) {
+        Err(Errno::NODATA | Errno::OPNOTSUPP) => Ok(None),
+        filled => Ok(Some(Bytes::copy_from_slice(filled?.0))),
+    }
+}
+
+impl XattrReader {
+    fn new() -> Self {
+        Self { buffer: Box::new_uninit_slice(XATTR_BUFFER_BYTES), principals: Names::default() }
     }
 
-    fn read_xattrs(&mut self, name: &CStr, item: &mut Item) -> Result<(), RemoteFault> {
-        let path = [self.path_in_proc.as_bytes(), name.to_bytes()].concat();
-        let names = match llistxattr(&path[..], &mut self.buffer[..]) {
-            Err(Errno::OPNOTSUPP) => return Ok(()),
+    /// Gives `item` its attributes in `user.` and its ACL, and says what was lost of the ACL.
+    fn read(&mut self, path: &[u8], item: &mut Item) -> Result<Option<String>, RemoteFault> {
+        let names = match llistxattr(path, &mut self.buffer[..]) {
+            Err(Errno::OPNOTSUPP) => return Ok(None),
             filled => filled?.0.to_vec(),
         };
-        let mut total_bytes = 0;
-        for name in names.split(|&byte| byte == 0) {
-            let is_acl = matches!(name, b"system.posix_acl_access" | b"system.nfs4_acl");
-            item.has_acl |= name == b"system.posix_acl_default";
-            if !is_acl && !name.starts_with(b"user.") {
-                continue;
+        let (names, mut total_bytes) = (names.split(|&byte| byte == 0), 0);
+        for name in names.clone() {
+            let Some(short) = name.strip_prefix(b"user.") else { continue };
+            let Some(value) = value_of(path, name, &mut self.buffer)? else { continue };
+            total_bytes += value.len();
+            if item.xattrs.len() == XATTRS_MAX || total_bytes > XATTR_BYTES_MAX {
+                return Err(RemoteFault::bad(format!("there are more than {XATTRS_MAX}, or 1 MiB")));
             }
-            let value = match lgetxattr(&path[..], name, &mut self.buffer[..]) {
-                Err(Errno::NODATA | Errno::OPNOTSUPP) => continue,
-                filled => Bytes::copy_from_slice(filled?.0),
-            };
-            if let Some(name) = name.strip_prefix(b"user.") {
-                total_bytes += value.len();
-                if item.xattrs.len() == XATTRS_MAX || total_bytes > XATTR_BYTES_MAX {
-                    return Err(RemoteFault::bad(format!("there are more than {XATTRS_MAX}, or 1 MiB")));
-                }
-                item.xattrs.0.push(Xattr { name: Bytes::copy_from_slice(name), value });
-                continue;
-            }
-            let parsed = match name {
-                b"system.nfs4_acl" => acl::of_nfs4(value),
-                _ => acl::of_posix(&value).map(|rules| (rules, true)),
-            };
-            // A list that cannot be understood leaves the file to its owner.
-            let (rules, says_more) = parsed.unwrap_or((Vec::new(), true));
-            if says_more {
-                (item.mode, item.has_acl) = (acl::narrowed(item.mode, &rules), true);
-            }
+            item.xattrs.0.push(Xattr { name: Bytes::copy_from_slice(short), value });
         }
         item.xattrs.0.sort_by(|one, other| one.name.cmp(&other.name));
-        Ok(())
+        Ok(self.read_acl(path, item, |wanted| names.clone().any(|name| name == wanted))?)
+    }
+
+    fn read_acl(
+        &mut self,
+        path: &[u8],
+        item: &mut Item,
+        may_have: impl Fn(&[u8]) -> bool,
+    ) -> Result<Option<String>, Errno> {
+        item.read_acl(&mut self.principals, |name| match may_have(name.as_bytes()) {
+            true => value_of(path, name.as_bytes(), &mut self.buffer),
+            false => Ok(None),
+        })
     }
 }

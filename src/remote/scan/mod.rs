@@ -1,14 +1,15 @@
-//! Listing a source for an import, a page of one folder at a time. Nothing here reads a file's bytes.
+//! Listing a source for an import, a page of one folder at a time. Only a probe reads a byte of a file.
 
-pub mod acl;
 mod bucket;
 mod folder;
+mod holes;
 
 use bytes::Bytes;
 
 use super::Remotes;
 use crate::control::import::{Question, Scan, ScanReply};
 use crate::control::{RemoteFault, Source};
+use crate::xdr::List;
 
 impl Remotes {
     /// `drives` are this node's, by their paths.
@@ -30,6 +31,12 @@ impl Remotes {
                 (Source::Folder(root), Question::Lacks { path, children }) => {
                     self.folders.run(&root, move |top| folder::lacks(top, &path, &children)).await
                 }
+                (Source::Folder(root), Question::Gates) => {
+                    let path = root.clone();
+                    self.folders.run(&root, move |_| folder::gates_above(&path)).await.map(ScanReply::Gates)
+                }
+                // The listing has tried each file.
+                (Source::Folder(_), Question::Probe { .. }) => Ok(ScanReply::Refused(List::default())),
                 (Source::Prefix(name), question) => {
                     let prefix = self.buckets.open(&name)?;
                     match question {
@@ -38,6 +45,8 @@ impl Remotes {
                             bucket::list(&prefix, &path, cursor).await.map(ScanReply::Page)
                         }
                         Question::Lacks { path, children } => bucket::lacks(&prefix, &path, &children).await,
+                        Question::Gates => Ok(ScanReply::Gates(List::default())),
+                        Question::Probe { path, names } => bucket::probe(&prefix, &path, names.0).await,
                     }
                 }
             }

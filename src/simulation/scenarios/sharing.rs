@@ -16,12 +16,21 @@ async fn snapshot(query: SnapshotQuery) {
 }
 
 /// Of `s3://old/data` to `/old`.
-async fn import() {
-    let place = Source::Prefix(Bucket { url: "s3://old/data".into(), endpoint: None });
+async fn import() -> TransferReport {
+    let place = Source::Prefix(Bucket::at("s3://old/data"));
     let (source, path) = (Outside { place, default_endpoint: None }, bytes("/old"));
-    let query = ImportQuery { source, path, owner: None, mode: None, accepts_empty: true, restores: false };
+    let query = ImportQuery {
+        source,
+        path,
+        owner: None,
+        mode: None,
+        accepts_empty: true,
+        restores: false,
+        takes_snapshots: false,
+    };
     let report: TransferReport = admin::ask(Query::Import(query)).await.unwrap();
     assert_eq!(report.failed, 0, "{report:?}");
+    report
 }
 
 fn move_in() -> Rule {
@@ -252,5 +261,50 @@ fn a_backup_in_the_middle_of_a_snapshot_restores_without_it() {
         site.assert_intact(&paths).await;
         site.remove_all(&Vec::from_iter(paths.iter().map(String::as_str))).await;
         site.assert_empty().await;
+    });
+}
+
+#[test]
+fn a_key_that_is_withheld_fails_its_own_readers_and_holds_up_nothing_else() {
+    for code in ["InvalidObjectState", "AccessDenied"] {
+        scenario(async || {
+            let site = Site::start(2, rule("/", 2, 1)).await;
+            let [cold, warm] =
+                ["cold", "warm"].map(|kind| Vec::from_iter((0..70).map(|it| format!("{kind}{it}"))));
+            for name in cold.iter().chain(&warm) {
+                site.put_in_source(name, contents(name)).await;
+            }
+            site.bucket.withheld.lock().extend(cold.iter().map(|name| (format!("data/{name}").into(), code)));
+            let report = import().await;
+            assert_eq!((report.warnings, &report.problems[0].path[..]), (70, "cold0"));
+            assert_eq!(site.read_as("/old/cold1", "cold1").await, Err(Status::Io));
+
+            site.follow(&[move_in()]);
+            sleep(10 * SECOND).await;
+            for name in &warm {
+                assert_eq!(tiers(&format!("/old/{name}")).await, "default default");
+            }
+            assert_eq!(site.status().segments.lost, 0);
+
+            site.bucket.withheld.lock().clear();
+            sleep(11 * SECOND).await;
+            assert_eq!(site.read_as("/old/cold1", "cold1").await, Ok(()));
+            admin::run(admin::wait("/")).await;
+            site.clear_source().await;
+            assert_eq!(site.read_as("/old/cold2", "cold2").await, Ok(()));
+        });
+    }
+}
+
+#[test]
+fn a_bucket_that_denies_everything_is_waited_for() {
+    scenario(async || {
+        let site = Site::imported(&["f"]).await;
+        site.bucket.set(Condition::Denying);
+        let mend = async {
+            site.until_warned("AccessDenied").await;
+            site.bucket.set(Condition::Healthy);
+        };
+        assert_eq!(tokio::join!(biased; site.read_as("/old/f", "f"), mend).0, Ok(()));
     });
 }

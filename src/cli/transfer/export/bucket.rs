@@ -12,13 +12,14 @@ use rustix::fs::FileType;
 use super::read::{PIECE_BYTES_MIN, Piece};
 use super::{Presence, Spot, Target, Warnings};
 use crate::control::RemoteFault;
-use crate::control::import::{Item, Kind, below};
+use crate::control::import::{Gate, Item, Kind, below};
 use crate::layout::Timestamp;
 use crate::remote::{Prefix, in_time};
 
 /// S3 takes 2 KiB of metadata in all.
 const XATTRS_TEXT_BYTES_MAX: usize = 1800;
 const PARTS_AT_A_TIME: usize = 8;
+const ACL_WARNING: &str = "a bucket cannot hold its ACL, and its mode gives nobody more than the ACL did";
 const MODIFIED: Attribute = Attribute::Metadata(std::borrow::Cow::Borrowed("mtime"));
 
 pub struct Objects(Prefix);
@@ -50,8 +51,9 @@ fn metadata(item: &Item, warnings: &mut Warnings) -> anyhow::Result<Attributes> 
         warnings.push("its extended attributes do not fit an object's metadata".into());
         xattrs.clear();
     }
+    warnings.extend(item.acl.as_ref().map(|_| ACL_WARNING.into()));
     let fields = [
-        ("mode", (type_and_size(item)?.0.as_raw_mode() | item.mode).to_string()),
+        ("mode", (type_and_size(item)?.0.as_raw_mode() | item.mode_without_acl()).to_string()),
         ("uid", item.owner.uid.to_string()),
         ("gid", item.owner.gid.to_string()),
         ("atime", seconds(item.accessed)),
@@ -101,6 +103,10 @@ impl Target for Objects {
 
     async fn enter(&self, parent: &Bytes, name: &Bytes) -> anyhow::Result<(Bytes, bool)> {
         Ok((below(parent, name), false))
+    }
+
+    async fn close_gate(&self, _: &Bytes, _: &Item) -> anyhow::Result<Option<Gate>> {
+        Ok(None)
     }
 
     async fn leave(&self, _: Bytes, _: Item, is_empty: bool) -> anyhow::Result<Warnings> {

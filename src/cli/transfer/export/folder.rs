@@ -22,10 +22,12 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 
+use super::acl::Holder;
 use super::read::Piece;
 use super::{Presence, Spot, Target, Warnings};
-use crate::control::import::{Item, Kind, Owner};
+use crate::control::import::{Gate, Item, Kind, Owner, Xattr};
 use crate::layout::Timestamp;
+use crate::remote::acl::nfs4::Names;
 
 /// A folder's mode until it is full. A later run knows by it that the folder is its own to finish.
 const UNFINISHED: u32 = 0o1700;
@@ -79,6 +81,10 @@ impl Disk {
         folder.is_own |= std::fs::read_dir(path)?.next().is_none();
         Ok((Self { top: folder.handle.clone(), overwrites }, folder))
     }
+
+    fn may_change(&self, folder: &Folder) -> bool {
+        folder.is_own || self.overwrites && !Arc::ptr_eq(&folder.handle, &self.top)
+    }
 }
 
 fn times(item: &Item) -> Timestamps {
@@ -86,34 +92,53 @@ fn times(item: &Item) -> Timestamps {
     Timestamps { last_access: time(item.accessed), last_modification: time(item.modified) }
 }
 
-/// Gives the mode to go with the owner and the group that could be set, which gives nobody more than the file's did.
+/// Gives the mode to go with the owner and the group that could be set, which gives nobody more than the file did
+/// and needs no ACL. Also says whether the group is the file's own, without which its ACL would mean other people.
 fn set_owner(
     item: &Item,
     warnings: &mut Warnings,
     change: impl Fn(Option<Uid>, Gid) -> Result<(), Errno>,
-) -> u32 {
-    let Owner { uid, gid } = item.owner;
+) -> (u32, bool) {
+    let (Owner { uid, gid }, mode) = (item.owner, item.mode_without_acl());
     let id = |number| Some(number).filter(|&number| number != u32::MAX);
     let attempt =
         |uid: Option<u32>| change(uid.map(Uid::from_raw), Gid::from_raw(id(gid).ok_or(Errno::INVAL)?));
-    let Err(error) = id(uid).ok_or(Errno::INVAL).and_then(|uid| attempt(Some(uid))) else { return item.mode };
+    let Err(error) = id(uid).ok_or(Errno::INVAL).and_then(|uid| attempt(Some(uid))) else {
+        return (mode, true);
+    };
     warnings.push(format!("cannot give it to {uid}:{gid}: {error}"));
-    let mode = item.mode & !0o6000;
-    if attempt(None).is_ok() { mode } else { mode & (!0o070 | mode << 3) }
+    let (mode, common) = (mode & !0o6000, mode & mode >> 3 & 7);
+    if attempt(None).is_ok() { (mode, true) } else { (mode & !0o77 | common << 3 | common, false) }
+}
+
+fn set_xattrs(file: impl AsFd, item: &Item) -> Warnings {
+    let set = |xattr: &Xattr| {
+        let name = [b"user.", &xattr.name[..]].concat();
+        let error = fsetxattr(&file, &name[..], &xattr.value, XattrFlags::empty()).err()?;
+        Some(format!("cannot set {:?}: {error}", OsStr::from_bytes(&name)))
+    };
+    item.xattrs.iter().filter_map(set).collect()
 }
 
 fn set_attributes(file: impl AsFd, item: &Item) -> anyhow::Result<Warnings> {
-    let mut warnings = Warnings::new();
-    for xattr in item.xattrs.iter() {
-        let name = [b"user.", &xattr.name[..]].concat();
-        if let Err(error) = fsetxattr(&file, &name[..], &xattr.value, XattrFlags::empty()) {
-            warnings.push(format!("cannot set {:?}: {error}", OsStr::from_bytes(&name)));
-        }
-    }
-    let mode = set_owner(item, &mut warnings, |uid, gid| fchown(&file, uid, Some(gid)));
+    let (mut warnings, holder) = (set_xattrs(&file, item), Holder::Open(file.as_fd()));
+    let (mode, has_group) = set_owner(item, &mut warnings, |uid, gid| fchown(&file, uid, Some(gid)));
+    holder.clear_acl(item, mode)?;
     fchmod(&file, Mode::from_raw_mode(mode)).context("cannot set its mode")?;
+    if has_group {
+        warnings.extend(holder.set_acl(item));
+    }
     futimens(&file, &times(item)).context("cannot set its times")?;
     Ok(warnings)
+}
+
+/// The owner and the permissions of a folder in the target.
+fn describe(folder: &OwnedFd) -> anyhow::Result<Item> {
+    let (status, holder) = (fstat(folder)?, Holder::Open(folder.as_fd()));
+    let (mode, owner) = (status.st_mode & 0o7777, Owner { uid: status.st_uid, gid: status.st_gid });
+    let mut item = Item { mode, owner, ..Item::bare(Kind::Folder, Timestamp::default()) };
+    item.read_acl(&mut Names::default(), |name| holder.get(name)).context("cannot read its ACL")?;
+    Ok(item)
 }
 
 fn file_type(kind: &Kind) -> (FileType, u64) {
@@ -184,10 +209,18 @@ impl Draft {
             }
         };
         let change = |uid, gid| chownat(folder, name, uid, Some(gid), AtFlags::SYMLINK_NOFOLLOW);
-        make(item.mode)?;
-        let mode = set_owner(item, &mut warnings, change);
-        if mode != item.mode {
+        make(item.mode_without_acl())?;
+        let (mode, has_group) = set_owner(item, &mut warnings, change);
+        if mode != item.mode_without_acl() {
             make(mode)?;
+            set_owner(item, &mut Warnings::new(), change);
+        }
+        if !matches!(item.kind, Kind::Symlink(_)) {
+            let holder = Holder::named(folder.as_fd(), name);
+            holder.clear_acl(item, mode)?;
+            if has_group {
+                warnings.extend(holder.set_acl(item));
+            }
         }
         utimensat(folder, name, &times(item), AtFlags::SYMLINK_NOFOLLOW)?;
         self.publish().map(|()| warnings)
@@ -223,21 +256,31 @@ impl Target for Disk {
         blocking(move || open_folder(parent, &name)).await
     }
 
-    async fn leave(
-        &self,
-        Folder { handle, is_own }: Folder,
-        item: Item,
-        _: bool,
-    ) -> anyhow::Result<Warnings> {
-        let may_change = is_own || self.overwrites && !Arc::ptr_eq(&handle, &self.top);
+    async fn close_gate(&self, folder: &Folder, item: &Item) -> anyhow::Result<Option<Gate>> {
+        let Some(gate) = Gate::of(item) else { return Ok(None) };
+        let (may_change, handle) = (self.may_change(folder), folder.handle.clone());
         blocking(move || {
-            let (status, mut warnings) = (fstat(&handle)?, Warnings::new());
-            let found = (status.st_mode & 0o7777, Owner { uid: status.st_uid, gid: status.st_gid });
-            if may_change || found == (item.mode, item.owner) {
-                warnings = set_attributes(&handle, &item)?;
+            let is_closed = gate.is_kept_by(&describe(&handle)?)
+                || may_change && fchmod(&handle, Mode::from_raw_mode(UNFINISHED)).is_ok();
+            Ok((!is_closed).then_some(gate))
+        })
+        .await
+    }
+
+    async fn leave(&self, folder: Folder, item: Item, _: bool) -> anyhow::Result<Warnings> {
+        let (may_change, handle) = (self.may_change(&folder), folder.handle);
+        blocking(move || {
+            let status = fstat(&handle)?;
+            let is_alike = Owner { uid: status.st_uid, gid: status.st_gid } == item.owner
+                && [item.mode, item.mode_without_acl()].contains(&(status.st_mode & 0o7777));
+            let warnings = if may_change {
+                set_attributes(&handle, &item)?
+            } else if is_alike {
+                futimens(&handle, &times(&item)).context("cannot set its times")?;
+                set_xattrs(&handle, &item)
             } else {
-                warnings.push("the folder was there before, and keeps its own owner and mode".into());
-            }
+                vec!["the folder was there before, and keeps its own owner and mode".into()]
+            };
             fsync(&handle).context("cannot sync it").map(|()| warnings)
         })
         .await

@@ -1,6 +1,7 @@
 //! Walks a tree by asking the metadata server, has [`read`] fetch each file from the data servers, and hands it to
 //! a [`Target`]: a [`folder`] or a [`bucket`].
 
+mod acl;
 mod bucket;
 mod folder;
 mod read;
@@ -26,7 +27,7 @@ use crate::cli::output::{plain, size};
 use crate::cli::path::{from_root, in_namespace, real_path};
 use crate::cli::progress::Display;
 use crate::control::import::{
-    Export, ExportReply, Exported, Item, Listed, Outside, ProblemKind, TransferReport, below,
+    Export, ExportReply, Exported, Gate, Item, Listed, Outside, ProblemKind, TransferReport, below,
 };
 use crate::control::{NoHandler, Progress, Source};
 use crate::layout::FileId;
@@ -61,6 +62,9 @@ trait Target {
 
     /// Also says whether the folder is new.
     async fn enter(&self, parent: &Self::Folder, name: &Bytes) -> anyhow::Result<(Self::Folder, bool)>;
+    /// Makes the folder keep out all whom `item` does, before anything is written there. If it may not be changed,
+    /// this gives the gate that each of its entries has to keep.
+    async fn close_gate(&self, folder: &Self::Folder, item: &Item) -> anyhow::Result<Option<Gate>>;
     /// Once all that is in it has been written.
     async fn leave(&self, folder: Self::Folder, item: Item, is_empty: bool) -> anyhow::Result<Warnings>;
     async fn presence(&self, folder: &Self::Folder, name: &Bytes, item: &Item) -> anyhow::Result<Presence>;
@@ -81,6 +85,8 @@ struct Open<F> {
     path: Bytes,
     /// `None` around a single file.
     item: Option<Item>,
+    /// The gates that the folder does not keep, so that each entry has to.
+    gates: Vec<Gate>,
 }
 
 /// A folder that is being listed.
@@ -127,8 +133,8 @@ pub fn run(
         let checking = || Progress { activity: "checking the target".into(), ..Progress::default() };
         let begun = display.during(link.call(&begin), checking).await;
         display.clear();
-        let (top, target) = match begun {
-            Ok(ExportReply::Begun { top, target }) => (top, target),
+        let (top, target, gates) = match begun {
+            Ok(ExportReply::Begun { top, target, gates }) => (top, target, gates.0),
             Ok(ExportReply::Failed { reason }) => bail!(plain(&reason)),
             _ => bail!("no active metadata server answers; see `fanfs status`"),
         };
@@ -140,12 +146,12 @@ pub fn run(
                 let (target, folder) = opened.with_context(|| format!("{path:?}"))?;
                 // A special file gets its mode as it is made: chmod would follow a link put in its place.
                 rustix::process::umask(rustix::fs::Mode::empty());
-                Exporter::new(reader, target, overwrites).finish(top, folder).await
+                Exporter::new(reader, target, overwrites).finish(top, folder, gates).await
             }
             Source::Prefix(bucket) => {
                 let target = bucket::Objects::open(Buckets::from_environment().open(&bucket)?).await;
                 let target = target.with_context(|| plain(&bucket.url))?;
-                Exporter::new(reader, target, overwrites).finish(top, Bytes::new()).await
+                Exporter::new(reader, target, overwrites).finish(top, Bytes::new(), Vec::new()).await
             }
         }
     })
@@ -156,20 +162,28 @@ impl<T: Target> Exporter<T> {
         Self { reader, target, overwrites, report: Mutex::default(), linked: Mutex::default() }
     }
 
-    async fn finish(self, top: Listed, folder: T::Folder) -> anyhow::Result<TransferReport> {
+    /// `gates` are those of the folders above `top`.
+    async fn finish(
+        self,
+        top: Listed,
+        folder: T::Folder,
+        gates: Vec<Gate>,
+    ) -> anyhow::Result<TransferReport> {
         let (began, display) = (Instant::now(), Display::new()?);
-        let item = if top.is_folder { Some(self.reader.look(top.file).await?.item) } else { None };
-        let mut level = Level::new(Open { folder, path: Bytes::new(), item }, top.file);
-        if !top.is_folder {
-            (level.entries, level.next) = ([top].into(), None);
-        }
+        let level = if top.is_folder {
+            let item = self.look_behind(top.file, &gates, b"").await?.item;
+            self.begin_level(folder, Bytes::new(), item, top.file).await?
+        } else {
+            let open = Open { folder, path: Bytes::new(), item: None, gates };
+            Level { entries: [top.clone()].into(), next: None, ..Level::new(open, top.file) }
+        };
         let files = stream::unfold(vec![level], |mut levels| async {
             self.next_file(&mut levels).await.map(|file| (file, levels))
         });
         let work =
             files.for_each_concurrent(FILES_AT_A_TIME, async |(open, listed): (Arc<Open<_>>, Listed)| {
                 let path = below(&open.path, &listed.name);
-                let outcome = self.export_file(&open.folder, &listed, &path).await;
+                let outcome = self.export_file(&open, &listed, &path).await;
                 self.note(&path, outcome);
                 self.let_go(open, false).await;
             });
@@ -204,7 +218,7 @@ impl<T: Target> Exporter<T> {
                 (Some(listed), _) if !listed.is_folder => return Some((level.open.clone(), listed)),
                 (Some(listed), _) => {
                     let path = below(&level.open.path, &listed.name);
-                    match self.enter(&level.open.folder, &listed, path.clone()).await {
+                    match self.enter(&level.open, &listed, path.clone()).await {
                         Ok(inner) => levels.push(inner),
                         Err(error) => self.note(&path, Err(error)),
                     }
@@ -227,24 +241,42 @@ impl<T: Target> Exporter<T> {
         }
     }
 
+    /// The file, with no permission that the gates would not let anyone use.
+    async fn look_behind(&self, file: FileId, gates: &[Gate], path: &[u8]) -> anyhow::Result<Exported> {
+        let mut found = self.reader.look(file).await?;
+        let warning = self.reader.confine(&mut found.item, gates).await?;
+        self.note(path, Ok(Vec::from_iter(warning)));
+        Ok(found)
+    }
+
+    async fn begin_level(
+        &self,
+        folder: T::Folder,
+        path: Bytes,
+        item: Item,
+        file: FileId,
+    ) -> anyhow::Result<Level<T::Folder>> {
+        let gates = Vec::from_iter(self.target.close_gate(&folder, &item).await?);
+        Ok(Level::new(Open { folder, path, item: Some(item), gates }, file))
+    }
+
     async fn enter(
         &self,
-        parent: &T::Folder,
+        parent: &Open<T::Folder>,
         listed: &Listed,
         path: Bytes,
     ) -> anyhow::Result<Level<T::Folder>> {
-        let item = self.reader.look(listed.file).await?.item;
-        let (folder, is_new) = self.target.enter(parent, &listed.name).await?;
+        let item = self.look_behind(listed.file, &parent.gates, &path).await?.item;
+        let (folder, is_new) = self.target.enter(&parent.folder, &listed.name).await?;
+        let level = self.begin_level(folder, path, item, listed.file).await?;
         let report = &mut *self.report.lock();
         *(if is_new { &mut report.added } else { &mut report.unchanged }) += u64::from(T::IS_FILE_SYSTEM);
-        Ok(Level::new(Open { folder, path, item: Some(item) }, listed.file))
+        Ok(level)
     }
 
     async fn let_go(&self, open: Arc<Open<T::Folder>>, is_empty: bool) {
-        if let Some(Open { folder, path, item: Some(item) }) = Arc::into_inner(open) {
-            let acl = acl_warning(&item);
-            let outcome = self.target.leave(folder, item, is_empty).await;
-            self.note(&path, outcome.map(|warnings| warnings.into_iter().chain(acl).collect()));
+        if let Some(Open { folder, path, item: Some(item), .. }) = Arc::into_inner(open) {
+            self.note(&path, self.target.leave(folder, item, is_empty).await);
         }
     }
 
@@ -262,12 +294,16 @@ impl<T: Target> Exporter<T> {
 
     async fn export_file(
         &self,
-        folder: &T::Folder,
+        Open { folder, gates, .. }: &Open<T::Folder>,
         listed: &Listed,
         path: &Bytes,
     ) -> anyhow::Result<Warnings> {
         let mut found = self.reader.look(listed.file).await?;
-        let mut first = self.first_name(listed.file, &found.item).lock_owned().await;
+        let confined = self.reader.confine(&mut found.item, gates).await?;
+        // A name that has to keep a gate cannot share its permissions with one that need not.
+        let first =
+            if confined.is_none() { self.first_name(listed.file, &found.item) } else { FirstName::default() };
+        let mut first = first.lock_owned().await;
         let presence = self.target.presence(folder, &listed.name, &found.item).await?;
         ensure!(
             presence != Presence::Different || self.overwrites,
@@ -278,9 +314,9 @@ impl<T: Target> Exporter<T> {
             (Presence::Same, _) => {}
             (_, Some(first)) => self.target.link(&spot, first).await?,
             (_, None) => {
-                warnings = self.copy(&spot, &mut found).await?;
-                warnings.extend(acl_warning(&found.item));
+                warnings = self.copy(&spot, &mut found, gates).await?;
                 warnings.extend(found.is_being_written.then(|| "a client has it open for writing".into()));
+                warnings.extend(confined);
                 bytes = found.item.size();
             }
         }
@@ -295,7 +331,12 @@ impl<T: Target> Exporter<T> {
         Ok(warnings)
     }
 
-    async fn copy(&self, spot: &Spot<'_, T::Folder>, found: &mut Exported) -> anyhow::Result<Warnings> {
+    async fn copy(
+        &self,
+        spot: &Spot<'_, T::Folder>,
+        found: &mut Exported,
+        gates: &[Gate],
+    ) -> anyhow::Result<Warnings> {
         let file = spot.listed.file;
         for _ in 0..ATTEMPTS_MAX {
             let pieces = self.reader.pieces(file, found, T::IS_FILE_SYSTEM);
@@ -308,6 +349,7 @@ impl<T: Target> Exporter<T> {
                 return Err(error);
             }
             *found = now;
+            self.reader.confine(&mut found.item, gates).await?;
         }
         bail!("it kept changing while it was read; export a snapshot instead")
     }
@@ -317,8 +359,4 @@ impl<F> Level<F> {
     fn new(open: Open<F>, file: FileId) -> Self {
         Self { open: Arc::new(open), file, entries: VecDeque::new(), next: Some(0), is_empty: true }
     }
-}
-
-fn acl_warning(item: &Item) -> Option<String> {
-    item.has_acl.then(|| "its ACL is not exported, and its mode gives nobody more than the ACL did".into())
 }

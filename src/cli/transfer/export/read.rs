@@ -12,11 +12,11 @@ use futures_util::stream::{self, Stream, StreamExt, TryStreamExt};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::control::import::{Export, ExportReply, Exported, Listed, ReadRoute};
+use crate::control::import::{Export, ExportReply, Exported, Gate, Item, Listed, ReadRoute};
 use crate::control::{Link, Peers};
 use crate::layout::FileId;
 use crate::xdr::nfs3::{Procedure, ReadArgs, ReadOk, Reply, Status};
-use crate::xdr::{Encoder, Opaque};
+use crate::xdr::{Encoder, List, Opaque};
 
 const READ_BYTES: u64 = 1 << 20;
 /// A piece is also a part of an upload, of which S3 takes 10,000.
@@ -112,6 +112,19 @@ impl Reader {
     pub async fn look(&self, file: FileId) -> anyhow::Result<Exported> {
         let ExportReply::Found(found) = self.ask(Export::Look(file)).await? else { return Err(unexpected()) };
         Ok(found)
+    }
+
+    /// Takes from `item` what the gates would not let anyone use, and says what that has changed.
+    pub async fn confine(&self, item: &mut Item, gates: &[Gate]) -> anyhow::Result<Option<String>> {
+        if gates.is_empty() {
+            return Ok(None);
+        }
+        let request = Export::Confine { item: item.clone(), gates: List(gates.to_vec()) };
+        let ExportReply::Confined { item: confined, warning } = self.ask(request).await? else {
+            return Err(unexpected());
+        };
+        *item = confined;
+        Ok(warning)
     }
 
     pub async fn list(&self, folder: FileId, after: u64) -> anyhow::Result<(Vec<Listed>, Option<u64>)> {

@@ -41,7 +41,7 @@ fn a_file_that_is_replaced_after_it_was_listed_fails_the_export() {
         client.remove(client.root(), "file").await.unwrap();
         write(client, 0).await;
         let (disk, folder) = folder::Disk::open(out, false, false).unwrap();
-        let report = Exporter::new(reader, disk, false).finish(listed, folder).await.unwrap();
+        let report = Exporter::new(reader, disk, false).finish(listed, folder, Vec::new()).await.unwrap();
         assert_eq!((report.added, report.warnings, report.failed), (0, 0, 1), "{report:?}");
         assert!(report.problems[0].reason.contains("deleted or replaced"), "{report:?}");
         assert_eq!(out.read_dir().unwrap().count(), 0);

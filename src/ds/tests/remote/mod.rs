@@ -75,7 +75,7 @@ impl Rig {
                 .unwrap();
         until(|| server.is_ready()).await;
         let crate::control::Advertised::At(address) = mds.script().joins[0].address else { unreachable!() };
-        let bucket = Bucket { url: "s3://cold/fanfs".into(), endpoint: None };
+        let bucket = Bucket::at("s3://cold/fanfs");
         Self { mds, server, disk, address, registry, peers: Peers::new(PATIENCE), bucket }
     }
 

@@ -55,7 +55,8 @@ impl Merge<'_> {
         print: Print,
         twin: Option<Twin>,
     ) -> Result<Record, FsError> {
-        let (Scanned { name, item, stamp }, ledger, root) = (scanned, self.ledger(), Caller::default());
+        let (Scanned { name, item, stamp, holes, .. }, ledger, root) =
+            (scanned, self.ledger(), Caller::default());
         let (checked_name, name, now) = (Name::new(name.clone())?, name.clone(), clock::now());
         if let Some(Twin { file, baseline }) = twin {
             let inode = self.core.tables.inode(file)?;
@@ -89,7 +90,12 @@ impl Merge<'_> {
             (body.size, body.used) = (size, item.accessed.max(item.modified).min(now));
             self.core.review_new_file(&mut inode)?;
             let (source, path) = (self.job.source.clone(), below(&place.path, &name));
-            self.core.adopt(&mut inode, size, &Original { source, path, offset: 0, stamp: stamp.clone() })?;
+            self.core.adopt(
+                &mut inode,
+                size,
+                holes,
+                &Original { source, path, offset: 0, stamp: stamp.clone() },
+            )?;
         }
         self.core.tables.put_inode(&inode);
         let (file, baseline) = (inode.id, inode.version);
@@ -122,11 +128,14 @@ impl Merge<'_> {
         })
     }
 
-    /// No ACL stays, not even an inherited one: it could let in someone whom the source keeps out.
+    /// No ACL stays but the source's, not even an inherited one: it could let in someone whom the source keeps out.
     pub(super) fn set_attributes(&mut self, inode: &mut Inode, item: &Item) -> Result<(), FsError> {
         let (tables, root, now) = (&mut self.core.tables, Caller::default(), clock::now());
         (inode.mode, inode.uid, inode.gid, inode.acl) =
             (item.mode & 0o7777, item.owner.uid, item.owner.gid, None);
+        if let Some(entries) = &item.acl {
+            namespace::set_acl(inode, entries)?;
+        }
         inode.note_change(now);
         for old in tables.xattr_names(inode)? {
             tables.remove_xattr(&root, inode, &XattrName::new(old.name)?, now)?;

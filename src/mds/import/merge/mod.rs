@@ -79,6 +79,10 @@ impl Merge<'_> {
         if !item.is_folder() {
             parts.put(&item.modified).put(stamp).put(&self.job.source);
         }
+        // Without an ACL, a file has the print that it had before ACLs were imported.
+        if let Some(acl) = &item.acl {
+            parts.put(acl);
+        }
         Print(digest(parts))
     }
 

@@ -21,14 +21,16 @@ use tokio::time::{Instant, sleep};
 use self::scanner::{Scanner, UNEXPECTED, check_on};
 use super::ledger::{Job, Ledger};
 use super::merge::{Merge, Outcome, Place};
+use crate::control::Source;
 use crate::control::import::{
-    Cursor, Footing, ImportQuery, Item, ProblemKind, Question, Scan, ScanReply, Scanned, SourcePage,
-    TransferReport, below,
+    Cursor, Footing, Gate, ImportQuery, Item, ProblemKind, Question, Scan, ScanReply, Scanned, Skipped,
+    SourcePage, TransferReport, below,
 };
 use crate::mds::MetadataServer;
 use crate::mds::error::FsError;
 use crate::mds::tasks::Meter;
 use crate::store::Sequence;
+use crate::xdr::List;
 
 const FOLDERS_AT_A_TIME: usize = 16;
 /// Holds the core for a millisecond or two.
@@ -41,13 +43,20 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 /// Linux's `PATH_MAX`, less the NUL: a data server opens a file by its path below the source.
 const PATH_BYTES_MAX: usize = 4095;
 
-pub const ACL_WARNING: &str = "its ACL is not imported, and its mode gives nobody more than the ACL did";
+/// The folders in which NetApp's, Dell's and ZFS's servers show their snapshots, each a whole copy of the tree.
+const SNAPSHOT_FOLDERS: [&[u8]; 2] = [b".snapshot", b".zfs"];
+/// A run reads a byte of this many objects, to name those that are refused. A listing takes a request for 1,000.
+const PROBES_MAX: usize = 2000;
+
+const IS_SNAPSHOTS: &str = "it is left out, as it holds the NAS's snapshots; --with-snapshots imports it";
 const IS_UNMOUNTED: &str = "it is on another file system than before; is it still mounted?";
 const ACCEPT_EMPTY: &str = "if that is as it should be, add --accept-empty";
 
 /// The rest of one folder.
 struct Visit {
     place: Place,
+    /// The gate of the source's folder, if the one here does not keep it, so that each entry has to.
+    gate: Option<Gate>,
     cursor: Cursor,
     /// What the source's folder was on at its last page.
     device: Option<u64>,
@@ -59,8 +68,16 @@ struct Visit {
 }
 
 impl Visit {
-    fn of(place: Place) -> Self {
-        Self { place, cursor: Cursor::Start, device: None, recorded: 0, pages: 0, landmark: Cursor::Start }
+    fn of(place: Place, gate: Option<Gate>) -> Self {
+        Self {
+            place,
+            gate,
+            cursor: Cursor::Start,
+            device: None,
+            recorded: 0,
+            pages: 0,
+            landmark: Cursor::Start,
+        }
     }
 
     /// False once the listing has come back to where it has been, as it does on a server that ignores cookies.
@@ -77,10 +94,13 @@ impl Visit {
 pub struct Run<'a, S> {
     server: &'a MetadataServer,
     scanner: &'a S,
+    /// The job's source, with its account.
+    source: Source,
     job: Job,
     query: &'a ImportQuery,
     report: Mutex<TransferReport>,
     meter: &'a Meter,
+    probes_left: Mutex<usize>,
     /// Held for a turn at the core. It has the commits of the last turns.
     turns: tokio::sync::Mutex<VecDeque<Sequence>>,
 }
@@ -88,18 +108,19 @@ pub struct Run<'a, S> {
 impl<'a, S: Scanner> Run<'a, S> {
     pub fn new(
         server: &'a MetadataServer,
-        scanner: &'a S,
+        (scanner, source): (&'a S, Source),
         job: Job,
         query: &'a ImportQuery,
         report: TransferReport,
         meter: &'a Meter,
     ) -> Self {
-        Self { server, scanner, job, query, report: Mutex::new(report), meter, turns: Default::default() }
+        let (report, probes_left) = (Mutex::new(report), Mutex::new(PROBES_MAX));
+        Self { server, scanner, source, job, query, report, meter, probes_left, turns: Default::default() }
     }
 
-    pub async fn finish(self, top: Place) -> anyhow::Result<TransferReport> {
+    pub async fn finish(self, top: Place, gate: Option<Gate>) -> anyhow::Result<TransferReport> {
         let (began, is_first) = (Instant::now(), top.is_new);
-        self.walk(Visit::of(top)).await?;
+        self.walk(Visit::of(top, gate)).await?;
         let (mut report, job) = (self.report.into_inner(), self.job);
         // Commits are in order, so this one is behind all the others.
         let job = Job { names: report.done(), ..job };
@@ -161,12 +182,16 @@ impl<'a, S: Scanner> Run<'a, S> {
         self.report.lock().note(ProblemKind::Failed, path, reason);
     }
 
+    fn warn(&self, path: &[u8], reason: impl ToString) {
+        self.report.lock().note(ProblemKind::Warning, path, reason);
+    }
+
     /// `None` if that folder cannot be read, which has been reported.
     async fn ask(&self, path: &Bytes, question: Question) -> anyhow::Result<Option<ScanReply>> {
-        match self.scanner.scan(Scan { source: self.job.source.clone(), question }).await? {
+        match self.scanner.scan(Scan { source: self.source.clone(), question }).await? {
             ScanReply::Failed { reason } => {
                 // If the whole source has gone or hangs, there is no use in trying every other folder.
-                check_on(self.scanner, &self.job.source).await?;
+                check_on(self.scanner, &self.source).await?;
                 self.fail(path, format!("cannot list it: {reason}"));
                 Ok(None)
             }
@@ -194,6 +219,7 @@ impl<'a, S: Scanner> Run<'a, S> {
                 self.fail(&path, reason);
                 break;
             }
+            self.leave_out_snapshots(&path, &mut page);
             for skipped in page.skipped.iter() {
                 self.fail(&below(&path, &skipped.name), &skipped.reason);
             }
@@ -206,7 +232,7 @@ impl<'a, S: Scanner> Run<'a, S> {
             let next = page.next.take_if(|_| !has_folders);
             let next = OptionFuture::from(next.map(|cursor| self.list(path.clone(), cursor)));
             let (next, inner) = join(next, self.merge_page(&mut visit, page.entries.0)).await;
-            let inner = inner?.into_iter().map(Visit::of);
+            let inner = inner?.into_iter();
             listed = match (next, page.next) {
                 (Some(next), _) => next?,
                 (None, Some(_)) => return Ok([visit].into_iter().chain(inner).collect()),
@@ -247,12 +273,51 @@ impl<'a, S: Scanner> Run<'a, S> {
         .await
     }
 
+    fn leave_out_snapshots(&self, path: &[u8], page: &mut SourcePage) {
+        if self.query.takes_snapshots || !matches!(self.job.source, Source::Folder(_)) {
+            return;
+        }
+        let is_shelf = |name: &Bytes| SNAPSHOT_FOLDERS.contains(&&name[..]);
+        let listed = page.entries.0.extract_if(.., |it| it.item.is_folder() && is_shelf(&it.name));
+        let unreadable = page.skipped.0.extract_if(.., |it| is_shelf(&it.name));
+        for name in listed.map(|it| it.name).chain(unreadable.map(|it| it.name)) {
+            self.warn(&below(path, &name), IS_SNAPSHOTS);
+        }
+    }
+
+    /// Names the objects that their bucket lists, but does not give out.
+    async fn probe(&self, path: &Bytes, entries: &[Scanned]) -> anyhow::Result<()> {
+        let Source::Prefix(_) = self.job.source else { return Ok(()) };
+        let names = {
+            let mut left = self.probes_left.lock();
+            let unknown = entries.iter().filter(|it| it.item.size() > 0 && it.warning.is_none());
+            let names = Vec::from_iter(unknown.map(|it| it.name.clone()).take(*left));
+            *left -= names.len();
+            List(names)
+        };
+        if !names.is_empty()
+            && let Some(ScanReply::Refused(refused)) =
+                self.ask(path, Question::Probe { path: path.clone(), names }).await?
+        {
+            for Skipped { name, reason } in refused.iter() {
+                self.warn(&below(path, name), format!("{reason}; until that changes, reading it fails"));
+            }
+        }
+        Ok(())
+    }
+
     /// Gives the folders among them.
-    async fn merge_page(&self, visit: &mut Visit, mut entries: Vec<Scanned>) -> anyhow::Result<Vec<Place>> {
-        entries = entries
-            .into_iter()
-            .map(|entry| Scanned { item: self.job.dressed(entry.item), ..entry })
-            .collect();
+    async fn merge_page(&self, visit: &mut Visit, listed: Vec<Scanned>) -> anyhow::Result<Vec<Visit>> {
+        self.probe(&visit.place.path, &listed).await?;
+        let mut entries = Vec::with_capacity(listed.len());
+        for entry in listed {
+            let mut item = self.job.dressed(entry.item);
+            let confined = self.server.confine(&mut item, visit.gate.as_slice()).await;
+            for warning in entry.warning.iter().chain(&confined) {
+                self.warn(&below(&visit.place.path, &entry.name), warning);
+            }
+            entries.push(Scanned { item, ..entry });
+        }
         let (mut left, mut inner, mut has_made_way) = (&entries[..], Vec::new(), false);
         while !left.is_empty() {
             let displaced = self.turn(|merge| {
@@ -271,8 +336,14 @@ impl<'a, S: Scanner> Run<'a, S> {
                                 outcome,
                                 Outcome::Added | Outcome::Updated | Outcome::Unchanged
                             ));
+                            if let Some(place) = place {
+                                let gate = match outcome {
+                                    Outcome::Conflict(_) => merge.core.open_gate(&place, &scanned.item)?,
+                                    _ => None,
+                                };
+                                inner.push(Visit::of(place, gate));
+                            }
                             self.count(outcome, (&visit.place, &scanned.name), Some(&scanned.item));
-                            inner.extend(place);
                         }
                         None => {}
                     }
@@ -314,9 +385,6 @@ impl<'a, S: Scanner> Run<'a, S> {
         let (report, path) = (&mut *self.report.lock(), || below(&place.path, name));
         if let (Outcome::Added | Outcome::Updated, Some(item)) = (&outcome, item) {
             report.bytes = report.bytes.saturating_add(item.size());
-            if item.has_acl {
-                report.note(ProblemKind::Warning, &path(), ACL_WARNING);
-            }
         }
         match outcome {
             Outcome::Added => report.added += 1,

@@ -12,72 +12,17 @@ mod mode;
 #[cfg(test)]
 mod tests;
 
-use super::{Caller, Inode, Permission};
+use super::{Caller, Inode};
+use crate::layout::{ACL_ENTRIES_MAX, AclEntry, Effect, Inheritance, Permission, Principal};
 use crate::mds::error::FsError;
-use crate::xdr::{Decoder, Encoder, List, Xdr, XdrError, xdr_enum, xdr_struct, xdr_union};
+use crate::xdr::{List, xdr_struct};
 
 pub(super) use mode::{apply_mode, inherit};
 
-/// For a list that a client sets. It is read with its inode, so it has to stay short.
-const ACL_ENTRIES_MAX: usize = 256;
 /// A chmod may split each entry in two, and add some for the owner, the group and everyone.
 const STORED_ENTRIES_MAX: usize = 4 * ACL_ENTRIES_MAX;
 
-bitflags::bitflags! {
-    /// The numbers are those of `aceflag4`.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Inheritance: u32 {
-        const FILES = 0x1;
-        const FOLDERS = 0x2;
-        const ONE_LEVEL = 0x4;
-        /// The entry has no effect on the folder that holds it.
-        const ONLY = 0x8;
-    }
-}
-
-macro_rules! stored_as_bits {
-    ($($name:ident),+) => {$(
-        impl Xdr for $name {
-            fn encode(&self, out: &mut Encoder) {
-                out.put(&self.bits());
-            }
-
-            fn decode(input: &mut Decoder) -> Result<Self, XdrError> {
-                input.get().map(Self::from_bits_truncate)
-            }
-        }
-    )+};
-}
-stored_as_bits!(Inheritance, Permission);
-
-xdr_enum! {
-    pub enum Effect {
-        Allow = 0,
-        Deny = 1,
-    }
-}
-
-xdr_union! {
-    #[derive(Copy)]
-    pub enum Principal {
-        Owner = 0,
-        OwningGroup = 1,
-        /// Unlike a mode's others, it includes the owner and the group.
-        Everyone = 2,
-        User(u32) = 3,
-        Group(u32) = 4,
-    }
-}
-
 xdr_struct! {
-    #[derive(Copy)]
-    pub struct AclEntry {
-        pub effect: Effect,
-        pub who: Principal,
-        pub permissions: Permission,
-        pub inheritance: Inheritance,
-    }
-
     pub struct Acl {
         entries: List<AclEntry, STORED_ENTRIES_MAX>,
         /// The most that an entry for a named user or group allows.
@@ -85,25 +30,7 @@ xdr_struct! {
     }
 }
 
-impl Principal {
-    fn is_named(self) -> bool {
-        matches!(self, Self::User(_) | Self::Group(_))
-    }
-}
-
 impl AclEntry {
-    fn new(effect: Effect, who: Principal, permissions: Permission) -> Self {
-        Self { effect, who, permissions, inheritance: Inheritance::empty() }
-    }
-
-    fn is_effective(&self) -> bool {
-        !self.inheritance.contains(Inheritance::ONLY)
-    }
-
-    pub fn is_inheritable(&self) -> bool {
-        self.inheritance.intersects(Inheritance::FILES | Inheritance::FOLDERS)
-    }
-
     /// The entry with no more effect than `kept`. What it hands down stays whole, which may take two.
     fn narrowed(self, kept: Permission) -> impl Iterator<Item = Self> {
         let here = Self::new(self.effect, self.who, self.permissions & kept);
@@ -171,7 +98,7 @@ impl Inode {
 }
 
 /// Replaces the list, and with it the nine permission bits of the mode.
-pub(super) fn set_acl(inode: &mut Inode, entries: &[AclEntry]) -> Result<(), FsError> {
+pub fn set_acl(inode: &mut Inode, entries: &[AclEntry]) -> Result<(), FsError> {
     if entries.len() > ACL_ENTRIES_MAX {
         return Err(FsError::NoSpace);
     }

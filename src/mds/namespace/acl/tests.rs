@@ -7,6 +7,7 @@ use super::Principal::{Everyone, Group, Owner, OwningGroup, User};
 use super::*;
 use crate::mds::namespace::tests::{NOW, file, folder, make, user, with_mode};
 use crate::mds::namespace::{Body, Changes, NewTime, change_attributes};
+use crate::xdr::Xdr;
 
 const RWX: Permission = Permission::of_digit(7, true);
 

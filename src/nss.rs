@@ -7,6 +7,8 @@ use std::mem::MaybeUninit;
 use std::{io, ptr};
 
 const USER_RECORD_BYTES_MAX: usize = 64 << 10;
+/// A group's record lists its members.
+const GROUP_RECORD_BYTES_MAX: usize = 4 << 20;
 /// Linux's `NGROUPS_MAX`.
 const GROUPS_MAX: usize = 65_536;
 
@@ -31,6 +33,28 @@ fn user(uid: u32) -> io::Result<Option<(CString, u32)>> {
 
 pub fn user_name(uid: u32) -> Option<String> {
     Some(user(uid).ok()??.0.to_string_lossy().into_owned())
+}
+
+/// The id of the user with this name, if the database answers and has one.
+pub fn user_id(name: &str) -> Option<u32> {
+    let (name, mut strings) = (CString::new(name).ok()?, vec![0; USER_RECORD_BYTES_MAX]);
+    let (mut record, mut found) = (MaybeUninit::<libc::passwd>::uninit(), ptr::null_mut());
+    // SAFETY: `name` is a C string, the rest is as in `user`, and `found` is null or points to `record`, filled in.
+    unsafe {
+        libc::getpwnam_r(name.as_ptr(), record.as_mut_ptr(), strings.as_mut_ptr(), strings.len(), &mut found);
+        found.as_ref().map(|user| user.pw_uid)
+    }
+}
+
+/// The id of the group with this name, if the database answers and has one.
+pub fn group_id(name: &str) -> Option<u32> {
+    let (name, mut strings) = (CString::new(name).ok()?, vec![0; GROUP_RECORD_BYTES_MAX]);
+    let (mut record, mut found) = (MaybeUninit::<libc::group>::uninit(), ptr::null_mut());
+    // SAFETY: as in `user_id`.
+    unsafe {
+        libc::getgrnam_r(name.as_ptr(), record.as_mut_ptr(), strings.as_mut_ptr(), strings.len(), &mut found);
+        found.as_ref().map(|group| group.gr_gid)
+    }
 }
 
 /// Every group of a user, or `None` if there is no such user.

@@ -1,0 +1,28 @@
+//! Keeping out of a copy those whom the folders above its original keep out.
+
+use super::merge::Place;
+use crate::control::import::{Gate, Item};
+use crate::mds::MetadataServer;
+use crate::mds::core::Core;
+use crate::mds::error::FsError;
+use crate::remote::acl::Memberships;
+
+impl Core {
+    /// For a folder that does not have the attributes of its `original`: the gate that its entries have to keep in
+    /// its place, if it lets in anyone whom that does not.
+    pub(super) fn open_gate(&mut self, place: &Place, original: &Item) -> Result<Option<Gate>, FsError> {
+        let Some(inode) = self.surviving(place.folder)? else { return Ok(None) };
+        Ok(Gate::of(original).filter(|gate| !gate.is_kept_by(&inode.as_item())))
+    }
+}
+
+impl MetadataServer {
+    /// As [`Item::confine`], with the groups that this machine knows. A user of whom it learns nothing gets less.
+    pub(super) async fn confine(&self, item: &mut Item, gates: &[Gate]) -> Option<String> {
+        let mut known = Memberships::default();
+        for uid in item.users_at(gates) {
+            known.0.extend(self.groups.of(uid).await.ok().flatten().map(|groups| (uid, groups)));
+        }
+        item.confine(gates, &known)
+    }
+}
