@@ -9,7 +9,7 @@ use hashlink::LruCache;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::list::{PaginatedListOptions, PaginatedListStore};
 use object_store::path::Path;
-use object_store::{ClientOptions, GetOptions, ObjectMeta, ObjectStore, RetryConfig};
+use object_store::{ClientOptions, Error, GetOptions, ObjectMeta, ObjectStore, RetryConfig};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -25,6 +25,8 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(600);
 const RETRIES_MAX: usize = 3;
 /// How long new keys in a file may go unnoticed.
 const REREAD_AFTER: Duration = Duration::from_secs(5);
+/// The code for a key in a storage class that needs a restore.
+const ARCHIVED: &str = "InvalidObjectState";
 
 pub trait Store: ObjectStore + PaginatedListStore {}
 
@@ -180,9 +182,13 @@ impl Prefix {
     ) -> Result<(Bytes, ObjectMeta), RemoteFault> {
         in_time(range.end - range.start, async {
             let options = GetOptions { range: Some(range.into()), if_match, ..GetOptions::default() };
-            let answer = match self.store.get_opts(key, options).await {
-                Ok(answer) => answer,
-                Err(error) => return Err(self.blame(key, error).await),
+            let answer = match self.store.get_opts(key, options.clone()).await {
+                // S3 has one code for a key that is refused, whose readers get an error, and for credentials that have
+                // stopped working, for which they wait. Only in the first case does it still list the key.
+                Err(Error::PermissionDenied { .. }) if self.lists(key).await => {
+                    self.store.get_opts(key, options).await.map_err(RemoteFault::of_listed_key)?
+                }
+                answer => answer?,
             };
             let (object, length) = (answer.meta.clone(), answer.range.end - answer.range.start);
             let data = answer.bytes().await?;
@@ -194,24 +200,10 @@ impl Prefix {
         .await
     }
 
-    /// Tells one key that is refused, whose readers get an error, from keys of ours that have stopped working, for
-    /// which they wait. S3 has one code for both, but in the first case it still lists the key.
-    async fn blame(&self, key: &Path, error: object_store::Error) -> RemoteFault {
-        let text = error.to_string();
-        let is_denied = matches!(error, object_store::Error::PermissionDenied { .. });
-        match code_in(&text) {
-            Some("InvalidObjectState") => RemoteFault::refused("it is archived, and has to be restored"),
-            code @ (Some("AccessDenied") | None) if is_denied => {
-                let options = PaginatedListOptions { max_keys: Some(1), ..Default::default() };
-                match self.store.list_paginated(Some(key.as_ref()), options).await {
-                    Ok(_) => {
-                        RemoteFault::refused(format!("the server refuses it with {}", code.unwrap_or("403")))
-                    }
-                    Err(_) => error.into(),
-                }
-            }
-            _ => error.into(),
-        }
+    async fn lists(&self, key: &Path) -> bool {
+        let options = PaginatedListOptions { max_keys: Some(1), ..Default::default() };
+        let listed = self.store.list_paginated(Some(key.as_ref()), options).await;
+        matches!(listed, Ok(_) | Err(Error::InvalidPath { .. }))
     }
 
     /// All of `range`, from the version of an imported object that has this stamp.
@@ -229,13 +221,25 @@ fn code_in(text: &str) -> Option<&str> {
     Some(text.split_once("<Code>")?.1.split_once("</Code>")?.0)
 }
 
-impl From<object_store::Error> for RemoteFault {
+impl RemoteFault {
+    fn of_listed_key(error: Error) -> Self {
+        match (&error, code_in(&error.to_string())) {
+            (Error::PermissionDenied { .. }, code) if code != Some(ARCHIVED) => {
+                Self::refused(format!("the server refuses it with {}", code.unwrap_or("status 403")))
+            }
+            _ => error.into(),
+        }
+    }
+}
+
+impl From<Error> for RemoteFault {
     /// A 404 alone may be about the bucket, or come from a proxy. Only S3's code, in the body, says that a key is gone.
-    fn from(error: object_store::Error) -> Self {
+    fn from(error: Error) -> Self {
         let text = error.to_string();
         match (&error, code_in(&text)) {
-            (object_store::Error::Precondition { .. }, _) => Self::changed(),
-            (object_store::Error::NotFound { .. }, Some("NoSuchKey")) => Self::bad("it is missing"),
+            (Error::Precondition { .. }, _) => Self::changed(),
+            (Error::NotFound { .. }, Some("NoSuchKey")) => Self::bad("it is missing"),
+            (_, Some(ARCHIVED)) => Self::refused("it is archived, and has to be restored"),
             (_, Some("InvalidRange")) => Self::bad("it is too short"),
             (_, Some(code)) => Self::away(format!("the server answers {code}")),
             (_, None) => {

@@ -83,6 +83,11 @@ impl Process {
         self.child.wait().unwrap()
     }
 
+    /// It may succeed or fail.
+    pub fn ends(mut self) {
+        self.wait();
+    }
+
     /// Returns the standard output.
     pub fn succeeds(mut self) -> String {
         let status = self.wait();

@@ -1,5 +1,7 @@
 //! Importing a real folder, and exporting it again.
 
+mod buckets;
+
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
@@ -13,7 +15,7 @@ use serde_json::{Value, json};
 use crate::harness::{Home, Node, Process};
 
 struct Cluster {
-    _servers: [Process; 3],
+    servers: [Process; 3],
     mds: Node,
     home: Home,
 }
@@ -27,7 +29,7 @@ impl Cluster {
         let servers =
             [mds.start(), home.data_server("ds1", &mds).start(), home.data_server("ds2", &mds).start()];
         fs::create_dir(home.path("nas")).unwrap();
-        Self { _servers: servers, mds, home }
+        Self { servers, mds, home }
     }
 
     /// `@` stands for the scratch folder.
@@ -181,6 +183,13 @@ fn acls_come_out_as_they_went_in_and_the_target_adds_none() {
     setxattr(path("nas/shared"), DEFAULT, &acl([7, 5, 5, 0]), XattrFlags::empty()).unwrap();
     assert_eq!(cluster.report("import @nas /old")["updated"], 1);
     cluster.report("export /old @again");
+    assert_eq!(describe(&path("again")), describe(&path("nas")));
+
+    fs::set_permissions(path("nas/plain/f"), Permissions::from_mode(0o600)).unwrap();
+    setxattr(path("nas/one"), ACCESS, &acl([6, 4, 0, 0]), XattrFlags::empty()).unwrap();
+    cluster.report("import @nas /old");
+    assert_eq!(cluster.report("export /old @again")["warnings"], 2);
+    assert_eq!(cluster.report("export /old @again --overwrite")["warnings"], 0);
     assert_eq!(describe(&path("again")), describe(&path("nas")));
 }
 

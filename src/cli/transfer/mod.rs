@@ -15,6 +15,7 @@ use crate::control::import::{ImportQuery, Outside, Owner, ProblemKind, TransferR
 use crate::control::{Account, Bucket, Query, Source};
 
 const ENDPOINT_VARIABLES: [&str; 3] = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"];
+const PRIVATE_HINT: &str = "A bucket is root's alone until a run gives it an --owner or a --mode.\n";
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -176,6 +177,7 @@ fn render(verb: &str, report: &TransferReport) -> String {
 }
 
 pub fn run(command: Command) -> anyhow::Result<()> {
+    let mut takes_defaults = false;
     let (verb, json, options) = match command {
         Command::Import {
             source,
@@ -191,6 +193,7 @@ pub fn run(command: Command) -> anyhow::Result<()> {
             let (source, path) = (bucket.outside(source)?, path.resolve(&options)?);
             let is_bucket = matches!(source.place, Source::Prefix(_));
             ensure!(is_bucket || owner.is_none() && mode.is_none(), "--owner and --mode are for a bucket");
+            takes_defaults = is_bucket && owner.is_none() && mode.is_none();
             refuse_own_result(&source.place, &path, &options)?;
             let query = ImportQuery {
                 source,
@@ -208,7 +211,10 @@ pub fn run(command: Command) -> anyhow::Result<()> {
             ("Exported", serde_json::to_vec(&report)?.into(), options)
         }
     };
-    options.show(&json, |report| render(verb, report))?;
+    options.show(&json, |report: &TransferReport| {
+        let is_first = report.added > 0 && report.added == report.done() - report.failed;
+        render(verb, report) + if takes_defaults && is_first { PRIVATE_HINT } else { "" }
+    })?;
     ensure!(decode::<TransferReport>(&json)?.failed == 0, "not everything could be {}", verb.to_lowercase());
     Ok(())
 }

@@ -193,6 +193,12 @@ impl Core {
                 "The data servers cannot use {site}: {reason:?}. Its files wait until they can."
             ));
         }
+        if let Some(latest) = remotes.refusals(self.now).next() {
+            let count = remotes.refusals(self.now).count();
+            warnings.push(format!(
+                "Buckets have lately refused {count} segments, whose reads fail. The latest: {latest}."
+            ));
+        }
         for (obstacle, count) in &self.mover.obstacles {
             warnings.push(format!(
                 "{count} segments cannot be placed as policy asks: {obstacle}. `fanfs info` shows a file's."

@@ -45,9 +45,8 @@ impl Handler for MetadataServer {
             Procedure::Reads => Encoder::of(&self.hear_reads(arguments.get()?).await),
             Procedure::Describe => {
                 let Describe(id) = arguments.get()?;
-                let copy = self.transact(|core| {
-                    Ok::<_, FsError>(core.tables.object(id)?.and_then(|it| core.remote_copy(&it)))
-                });
+                let copy = self
+                    .transact(|core| core.tables.object(id)?.map_or(Ok(None), |it| core.reachable_copy(&it)));
                 Encoder::of(&copy.0.map_err(|_| Rejection::SystemError)?)
             }
             Procedure::RemoteTrouble => {

@@ -179,7 +179,7 @@ impl Object {
         if !self.is_frozen() && self.allocated_bytes >= self.length { self.reserved_length } else { 0 }
     }
 
-    /// The most space that a copy of it takes. Between nodes, only a whole transfer of zeros stays a hole.
+    /// The most space that a copy of it takes. Another drive's file system may keep only large holes.
     pub fn copy_bytes_max(&self) -> u64 {
         const BLOCKS_PER_TRANSFER: u64 = TRANSFER_BYTES_MAX as u64 / BLOCK_BYTES;
         self.allocated_bytes.max(self.length.min(self.allocated_bytes.saturating_mul(BLOCKS_PER_TRANSFER)))

@@ -18,20 +18,20 @@ const VALUE_BYTES_MAX: usize = 64 << 10;
 /// A file in the target.
 pub enum Holder<'a> {
     Open(BorrowedFd<'a>),
-    /// A special file, which must not be opened, by a path whose last part is not followed.
-    Named(String),
+    /// A file that is not opened, as a special one must not be, by a path whose last part is not followed.
+    Named(Vec<u8>),
 }
 
 impl Holder<'_> {
-    pub fn named(folder: BorrowedFd, name: &str) -> Self {
-        Self::Named(format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()))
+    pub fn named(folder: BorrowedFd, name: &[u8]) -> Self {
+        Self::Named([format!("/proc/self/fd/{}/", folder.as_raw_fd()).as_bytes(), name].concat())
     }
 
     pub fn get(&self, name: &str) -> Result<Option<Bytes>, Errno> {
         let mut value = Vec::with_capacity(VALUE_BYTES_MAX);
         let read = match self {
             Self::Open(file) => fgetxattr(file, name, spare_capacity(&mut value)),
-            Self::Named(path) => lgetxattr(path, name, spare_capacity(&mut value)),
+            Self::Named(path) => lgetxattr(&path[..], name, spare_capacity(&mut value)),
         };
         match read {
             Err(Errno::NODATA | Errno::OPNOTSUPP) => Ok(None),
@@ -42,14 +42,14 @@ impl Holder<'_> {
     fn set(&self, name: &str, value: &[u8]) -> Result<(), Errno> {
         match self {
             Self::Open(file) => fsetxattr(file, name, value, XattrFlags::empty()),
-            Self::Named(path) => lsetxattr(path, name, value, XattrFlags::empty()),
+            Self::Named(path) => lsetxattr(&path[..], name, value, XattrFlags::empty()),
         }
     }
 
     fn remove(&self, name: &str) -> Result<(), Errno> {
         match self {
             Self::Open(file) => fremovexattr(file, name),
-            Self::Named(path) => lremovexattr(path, name),
+            Self::Named(path) => lremovexattr(&path[..], name),
         }
     }
 

@@ -128,6 +128,11 @@ impl Target for Objects {
         request(0, look).await
     }
 
+    /// The bucket's policy decides who reads an object.
+    async fn tighten(&self, _: &Spot<'_, Bytes>, _: &Item) -> anyhow::Result<Warnings> {
+        Ok(Warnings::new())
+    }
+
     async fn put(
         &self,
         spot: &Spot<'_, Bytes>,

@@ -28,6 +28,7 @@ use super::{Presence, Spot, Target, Warnings};
 use crate::control::import::{Gate, Item, Kind, Owner, Xattr};
 use crate::layout::Timestamp;
 use crate::remote::acl::nfs4::Names;
+use crate::remote::acl::posix::Lists;
 
 /// A folder's mode until it is full. A later run knows by it that the folder is its own to finish.
 const UNFINISHED: u32 = 0o1700;
@@ -132,13 +133,21 @@ fn set_attributes(file: impl AsFd, item: &Item) -> anyhow::Result<Warnings> {
     Ok(warnings)
 }
 
-/// The owner and the permissions of a folder in the target.
-fn describe(folder: &OwnedFd) -> anyhow::Result<Item> {
-    let (status, holder) = (fstat(folder)?, Holder::Open(folder.as_fd()));
+/// The owner and the permissions of something in the target.
+fn describe(kind: Kind, status: &Stat, holder: &Holder) -> anyhow::Result<Item> {
     let (mode, owner) = (status.st_mode & 0o7777, Owner { uid: status.st_uid, gid: status.st_gid });
-    let mut item = Item { mode, owner, ..Item::bare(Kind::Folder, Timestamp::default()) };
+    let mut item = Item { mode, owner, ..Item::bare(kind, Timestamp::default()) };
     item.read_acl(&mut Names::default(), |name| holder.get(name)).context("cannot read its ACL")?;
     Ok(item)
+}
+
+/// Whether a copy in the target may let in someone whom `item` does not. Only root can give it another owner.
+fn may_give_more(copy: &Item, item: &Item) -> bool {
+    let has_other_permissions = match copy.acl {
+        Some(_) => Lists::of(copy).access != Lists::of(item).access,
+        None => copy.mode & !item.mode_without_acl() != 0,
+    };
+    has_other_permissions || copy.owner != item.owner && rustix::process::geteuid().is_root()
 }
 
 fn file_type(kind: &Kind) -> (FileType, u64) {
@@ -216,7 +225,7 @@ impl Draft {
             set_owner(item, &mut Warnings::new(), change);
         }
         if !matches!(item.kind, Kind::Symlink(_)) {
-            let holder = Holder::named(folder.as_fd(), name);
+            let holder = Holder::named(folder.as_fd(), name.as_bytes());
             holder.clear_acl(item, mode)?;
             if has_group {
                 warnings.extend(holder.set_acl(item));
@@ -260,8 +269,9 @@ impl Target for Disk {
         let Some(gate) = Gate::of(item) else { return Ok(None) };
         let (may_change, handle) = (self.may_change(folder), folder.handle.clone());
         blocking(move || {
-            let is_closed = gate.is_kept_by(&describe(&handle)?)
-                || may_change && fchmod(&handle, Mode::from_raw_mode(UNFINISHED)).is_ok();
+            let is_closed =
+                gate.is_kept_by(&describe(Kind::Folder, &fstat(&handle)?, &Holder::Open(handle.as_fd()))?)
+                    || may_change && fchmod(&handle, Mode::from_raw_mode(UNFINISHED)).is_ok();
             Ok((!is_closed).then_some(gate))
         })
         .await
@@ -295,6 +305,31 @@ impl Target for Disk {
             };
             ensure!(FileType::from_raw_mode(status.st_mode) != FileType::Directory, "a folder is there");
             Ok(if is_same(&folder, &name, &status, &item)? { Presence::Same } else { Presence::Different })
+        })
+        .await
+    }
+
+    async fn tighten(&self, spot: &Spot<'_, Folder>, item: &Item) -> anyhow::Result<Warnings> {
+        let Kind::File { .. } = item.kind else { return Ok(Warnings::new()) };
+        let (folder, name) = (spot.folder.handle.clone(), spot.listed.name.clone());
+        let (item, overwrites) = (item.clone(), self.overwrites);
+        blocking(move || {
+            let status = statat(&folder, &name[..], AtFlags::SYMLINK_NOFOLLOW)?;
+            let copy = describe(item.kind.clone(), &status, &Holder::named(folder.as_fd(), &name))?;
+            if !may_give_more(&copy, &item) {
+                return Ok(Warnings::new());
+            } else if !overwrites {
+                return Ok(vec!["it is there with other permissions, which --overwrite replaces".into()]);
+            }
+            let flags =
+                OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+            let file = openat(&folder, &name[..], flags, Mode::empty())?;
+            ensure!(
+                is_same(&folder, &name, &fstat(&file)?, &item)?,
+                "it has just been replaced in the target"
+            );
+            let warnings = set_attributes(&file, &item)?;
+            fsync(&file).context("cannot sync it").map(|()| warnings)
         })
         .await
     }

@@ -68,6 +68,8 @@ trait Target {
     /// Once all that is in it has been written.
     async fn leave(&self, folder: Self::Folder, item: Item, is_empty: bool) -> anyhow::Result<Warnings>;
     async fn presence(&self, folder: &Self::Folder, name: &Bytes, item: &Item) -> anyhow::Result<Presence>;
+    /// For a file that is there with the same bytes, but may let in people whom `item` has since shut out.
+    async fn tighten(&self, spot: &Spot<'_, Self::Folder>, item: &Item) -> anyhow::Result<Warnings>;
     /// Nothing appears unless `pieces` ends without an error.
     async fn put(
         &self,
@@ -311,7 +313,7 @@ impl<T: Target> Exporter<T> {
         );
         let (spot, mut warnings, mut bytes) = (Spot { folder, listed, presence }, Warnings::new(), 0);
         match (presence, first.clone()) {
-            (Presence::Same, _) => {}
+            (Presence::Same, _) => warnings = self.target.tighten(&spot, &found.item).await?,
             (_, Some(first)) => self.target.link(&spot, first).await?,
             (_, None) => {
                 warnings = self.copy(&spot, &mut found, gates).await?;
