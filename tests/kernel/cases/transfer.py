@@ -5,13 +5,14 @@ import subprocess
 from urllib.parse import quote
 
 from harness.checks import expect, until
-from harness.client import Client
+from harness.client import Client, python_command
 from harness.cluster import Cluster, Json, http_get
 from harness.lab import MIB, Lab
 from harness.s3 import S3
 
 NAS_HOST, NAS_PORT = "192.0.2.9", 11111
 GUEST_HOST = "192.0.2.101"
+DENIED = "Permission denied"
 IO_ERROR = "Input/output error"
 
 
@@ -26,6 +27,17 @@ def failing(cluster: Cluster, *words: str) -> Json:
     except subprocess.CalledProcessError as error:
         return dict(json.loads(error.output))
     raise AssertionError(f"{words} should fail, but gave {report}")
+
+
+def start_in_guest(cluster: Cluster, client: Client, lab: Lab) -> None:
+    """Starts the first data server in the client's machine."""
+    node = cluster.data_servers[0]
+    node.config["admin"] = f"{GUEST_HOST}:9049"
+    node.config["ds"] |= {"listen": f"{GUEST_HOST}:2050", "drives": ["/run/drive"], "engine": "threads"}
+    node.file.write_text(json.dumps(node.config))
+    client.run("mkdir /run/drive")
+    client.run(f"{lab.program} serve --config {node.file} >{node.log} 2>&1 &")
+    until(lambda: http_get(node.config["admin"], "/ready"), "the data server in the guest is ready")
 
 
 def case_import_in_place(lab: Lab) -> None:
@@ -86,15 +98,10 @@ def case_import_from_an_nfs_server(lab: Lab) -> None:
     subprocess.Popen([nas, f"{NAS_HOST}:{NAS_PORT}", lab.home / "nas"])
     cluster = Cluster(lab, data_servers=1)
     cluster.start(cluster.mds)
-    node = cluster.data_servers[0]
-    node.config["admin"] = f"{GUEST_HOST}:9049"
-    node.config["ds"] |= {"listen": f"{GUEST_HOST}:2050", "drives": ["/run/drive"], "engine": "threads"}
-    node.file.write_text(json.dumps(node.config))
     client = Client(lab)
     mount = f"mount -t nfs -o ro,vers=3,tcp,nolock,noacl,port={NAS_PORT},mountport={NAS_PORT} {NAS_HOST}:/ /run/nas"
-    client.run(f"mkdir /run/nas /run/drive && cp {lab.home}/small /run && {mount}")
-    client.run(f"{lab.program} serve --config {node.file} >{node.log} 2>&1 &")
-    until(lambda: http_get(node.config["admin"], "/ready"), "the data server in the guest is ready")
+    client.run(f"mkdir /run/nas && cp {lab.home}/small /run && {mount}")
+    start_in_guest(cluster, client, lab)
 
     expect(counts(cluster.ask("import", "/run/nas", "/old")), {"added": 37}, "the first run")
     client.mount().run("cd old && cmp link /run/small")
@@ -115,6 +122,35 @@ def case_import_from_an_nfs_server(lab: Lab) -> None:
     client.run(f"cold && cmp changed {lab.home}/nas/changed && cmp d/f /run/model")
 
 
+def case_acls_in_and_out(lab: Lab) -> None:
+    """The one data server runs in the guest, so that a folder of the mount can stand for an NFSv4 server's."""
+    cluster = Cluster(lab, data_servers=1)
+    cluster.start(cluster.mds)
+    client = Client(lab)
+    start_in_guest(cluster, client, lab)
+    client.run(
+        """cd /run; mkdir -p nas/private/p nas/team; for name in private/p/f one all-but-one; do echo text >nas/$name; done
+        chown -R 1001:1001 nas/private nas/team; chmod 700 nas/private; chmod 600 nas/one
+        setfacl -m u:1003:rw,m::r nas/one && setfacl -m u:1003:- nas/all-but-one &&
+        setfacl -d -m u::rwx,u:1003:rwx,g::-,o::- nas/team"""
+    )
+    cluster.ask("import", "/run/nas", "/old")
+    cluster.ask("import", "/run/nas/private/p", "/p")
+    client.mount().run("user 1001 'cat p/f'")
+    client.fails("user 1002 'cat p/f'", DENIED)
+
+    client.run("mkdir open && nfs4_setfacl -a A:fd:1002:rwx open")
+    client.run(f"FANFS_CONFIG={cluster.mds.file} {lab.program} export /old /mnt/open/out")
+    expect(cluster.ask("import", "/mnt/open/out", "/again")["warnings"], 0, "warnings about NFSv4 ACLs")
+    for top in ("old", "open/out", "again"):
+        client.run(f"cold && cd /mnt/{top} && user 1003 'test -r one' && user 1002 'test -r all-but-one'")
+        for user, command in [(1002, "cat one"), (1003, "echo >>one"), (1003, "cat all-but-one"), (1002, "ls private")]:
+            client.fails(f"user {user} '{command}'", DENIED)
+        client.run("user 1001 'umask 0; mkdir team/d; echo text >team/d/new' && user 1003 'echo more >>team/d/new'")
+        client.prints("stat -c %a team/d team/d/new | xargs", "770 660")
+        client.fails("user 1002 'cat team/d/new'", DENIED)
+
+
 def case_export_what_a_client_wrote(lab: Lab) -> None:
     cluster = Cluster(lab, copies=2).start()
     client = Client(lab).mount()
@@ -124,13 +160,20 @@ def case_export_what_a_client_wrote(lab: Lab) -> None:
     cluster.crash(cluster.data_servers[0])
     with client.holding("set/open", "b"):
         report = cluster.ask("export", "/set", str(lab.home / "out"))
-    expect(sorted(problem["path"] for problem in report["problems"]), ["open", "shared"], "files with a warning")
+    expect(sorted(problem["path"] for problem in report["problems"]), ["open"], "files with a warning")
     lab.shell(
         f"""cmp out/f a; cmp out/open b; cmp -i {100000 * MIB}:0 -n 1M out/far b; [ $(stat -c %b out/far) -lt 5000 ]
-        [ "$(stat -c %a out/shared out/null | xargs)" = "600 620" ] && [ -c out/null ]"""
+        [ "$(stat -c %a out/shared out/null | xargs)" = "660 620" ] && [ -c out/null ]
+        [ "$(getfacl -cn out/shared | xargs)" = "user::rw- user:1001:rw- group::--- mask::rw- other::---" ]"""
     )
 
-    with client.background("until [ -e /run/stop ]; do for n in a b; do put $n set/f oflag=direct; done; done"):
+    # One process, since a whole export fits between two.
+    rewrite = """
+import mmap
+file, block = os.open("set/f", os.O_WRONLY | os.O_DIRECT), mmap.mmap(-1, 4096)
+while not os.path.exists("/run/stop"):
+    os.pwrite(file, block, 0)"""
+    with client.background(python_command(rewrite)):
         client.run("until ! direct set/f count=1 | cmp -s -n 1M - /run/a; do :; done")
         problems = failing(cluster, "export", "/set/f", str(lab.home / "busy"))["problems"]
     assert "kept changing" in problems[0]["reason"], problems
