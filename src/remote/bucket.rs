@@ -185,7 +185,7 @@ impl Prefix {
             let answer = match self.store.get_opts(key, options.clone()).await {
                 // S3 has one code for a key that is refused, whose readers get an error, and for credentials that have
                 // stopped working, for which they wait. Only in the first case does it still list the key.
-                Err(Error::PermissionDenied { .. }) if self.lists(key).await => {
+                Err(error) if is_denial(&error) && self.lists(key).await => {
                     self.store.get_opts(key, options).await.map_err(RemoteFault::of_listed_key)?
                 }
                 answer => answer?,
@@ -221,14 +221,19 @@ fn code_in(text: &str) -> Option<&str> {
     Some(text.split_once("<Code>")?.1.split_once("</Code>")?.0)
 }
 
+fn is_denial(error: &Error) -> bool {
+    matches!(error, Error::PermissionDenied { .. }) && code_in(&error.to_string()) != Some(ARCHIVED)
+}
+
 impl RemoteFault {
     fn of_listed_key(error: Error) -> Self {
-        match (&error, code_in(&error.to_string())) {
-            (Error::PermissionDenied { .. }, code) if code != Some(ARCHIVED) => {
-                Self::refused(format!("the server refuses it with {}", code.unwrap_or("status 403")))
-            }
-            _ => error.into(),
+        if !is_denial(&error) {
+            return error.into();
         }
+        Self::refused(format!(
+            "the server refuses it with {}",
+            code_in(&error.to_string()).unwrap_or("status 403")
+        ))
     }
 }
 

@@ -457,7 +457,24 @@ async fn the_top_keeps_out_whom_the_sources_parent_does_or_else_each_entry_does(
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_nas_s_snapshots_are_left_out_unless_they_are_asked_for() {
+async fn what_has_been_moved_in_follows_the_sources_permissions_in_place() {
+    let (cluster, files) =
+        (Cluster::start().await, [("single", Some(1)), ("one", Some(2)), ("two", Some(2))]);
+    cluster.import(&Nas { is_public: true, ..Nas::with(&files) }).await;
+    cluster.move_in("single").await;
+    cluster.move_in("one").await;
+    let before = cluster.imported();
+    for (is_public, mode) in [(false, 0o640), (true, 0o644)] {
+        let nas = Nas { is_public, ..Nas::with(&files) };
+        assert_eq!([cluster.import(&nas).await, cluster.import(&nas).await], [[0, 3, 0, 0, 0], [0; 5]]);
+        for (path, inode) in cluster.imported() {
+            assert_eq!((inode.id, inode.mode, inode.modified), (before[&path].id, mode, THEN));
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_snapshots_of_a_nas_are_left_out_unless_they_are_asked_for() {
     let nas = Nas::with(&[(".zfs/f", Some(1)), ("d/.snapshot/f", Some(2)), ("e/.snapshot", Some(3))]);
     let cluster = Cluster::start().await;
     assert_eq!(cluster.try_import(&nas, query()).await.unwrap().warnings, 2);

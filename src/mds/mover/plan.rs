@@ -112,7 +112,7 @@ impl Core {
             step => step,
         };
         let is_withheld =
-            |site| self.is_resting(site) || self.mover.remotes.refusal(object.id, self.now).is_some();
+            |site| self.is_resting(site) || self.mover.remotes.was_just_refused(object.id, self.now);
         let lacks_source = serving.is_empty() && object.sound_site().is_some_and(is_withheld);
         Ok(step.filter(|step| !(lacks_source && matches!(step, Step::CopyTo(..)))))
     }

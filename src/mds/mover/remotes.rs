@@ -27,8 +27,9 @@ const REST: Duration = Duration::from_secs(5);
 const TROUBLE_KEPT: Duration = Duration::from_secs(120);
 /// Long enough for the client that met a bad copy to come for its error.
 const FAILURE_KEPT: Duration = Duration::from_secs(10);
-/// The mover leaves a key that was refused alone for this long.
-const REFUSED_REST: Duration = Duration::from_secs(30);
+/// The mover leaves a key that was refused alone for this long, and longer for each other one: requests are billed.
+const REFUSED_REST: Duration = Duration::from_secs(10);
+const REST_PER_REFUSAL: Duration = Duration::from_millis(50);
 const FAILURES_MAX: usize = 65_536;
 
 pub struct Remotes {
@@ -111,21 +112,34 @@ impl Remotes {
         }
         self.refusals.insert(object, (now, reason.to_owned()));
         while self.refusals.len() > FAILURES_MAX
-            || self.refusals.front().is_some_and(|(_, &(at, _))| now >= at + TROUBLE_KEPT)
+            || self.refusals.front().is_some_and(|(_, it)| !self.is_recent(it.0, now))
         {
             self.refusals.pop_front();
         }
     }
 
+    fn refused_rest(&self) -> Duration {
+        REFUSED_REST + REST_PER_REFUSAL * self.refusals.len() as u32
+    }
+
+    fn is_recent(&self, refused_at: Instant, now: Instant) -> bool {
+        now < refused_at + self.refused_rest() + TROUBLE_KEPT
+    }
+
     /// Why objects have lately been refused, the latest first.
     pub fn refusals(&self, now: Instant) -> impl Iterator<Item = &str> {
-        let recent = self.refusals.values().rev().take_while(move |(at, _)| now < *at + TROUBLE_KEPT);
+        let recent = self.refusals.values().rev().take_while(move |(at, _)| self.is_recent(*at, now));
         recent.map(|(_, reason)| &reason[..])
     }
 
-    /// Why the object's key was refused, for as long as the mover leaves it alone.
+    /// Why the object's key was refused when it was last asked for.
     pub fn refusal(&self, object: ObjectId, now: Instant) -> Option<&str> {
-        self.refusals.get(&object).filter(|(at, _)| now < *at + REFUSED_REST).map(|(_, reason)| &reason[..])
+        self.refusals.get(&object).filter(|(at, _)| self.is_recent(*at, now)).map(|(_, reason)| &reason[..])
+    }
+
+    /// Whether the mover should leave the object's key alone for now.
+    pub(super) fn was_just_refused(&self, object: ObjectId, now: Instant) -> bool {
+        self.refusals.get(&object).is_some_and(|(at, _)| now < *at + self.refused_rest())
     }
 
     pub fn forget_failure(&mut self, object: ObjectId) {

@@ -308,3 +308,16 @@ fn a_bucket_that_denies_everything_is_waited_for() {
         assert_eq!(tokio::join!(biased; site.read_as("/old/f", "f"), mend).0, Ok(()));
     });
 }
+
+#[test]
+fn an_empty_key_that_was_moved_in_makes_way_for_the_folder_that_it_marks() {
+    scenario(async || {
+        let site = Site::imported(&["other"]).await;
+        site.follow(&[move_in()]);
+        site.put_in_source("d", Vec::new()).await;
+        import().await;
+        site.put_in_source("d/f", contents("f")).await;
+        import().await;
+        assert_eq!(site.read_as("/old/d/f", "f").await, Ok(()));
+    });
+}

@@ -128,14 +128,9 @@ impl Merge<'_> {
         })
     }
 
-    /// No ACL stays but the source's, not even an inherited one: it could let in someone whom the source keeps out.
     pub(super) fn set_attributes(&mut self, inode: &mut Inode, item: &Item) -> Result<(), FsError> {
         let (tables, root, now) = (&mut self.core.tables, Caller::default(), clock::now());
-        (inode.mode, inode.uid, inode.gid, inode.acl) =
-            (item.mode & 0o7777, item.owner.uid, item.owner.gid, None);
-        if let Some(entries) = &item.acl {
-            namespace::set_acl(inode, entries)?;
-        }
+        inode.take_permissions(item)?;
         inode.note_change(now);
         for old in tables.xattr_names(inode)? {
             tables.remove_xattr(&root, inode, &XattrName::new(old.name)?, now)?;

@@ -5,12 +5,14 @@
 //!
 //! Each function waits, if it must, before it changes anything.
 
+mod attributes;
 mod inodes;
 
 use bytes::Bytes;
 
 use super::ledger::{Job, Ledger, Print, Record, Shape, Twin};
 use crate::clock;
+use crate::control::Source;
 use crate::control::import::{Kind, Scanned, below};
 use crate::layout::{FileId, Rule, Timestamp};
 use crate::mds::core::Core;
@@ -98,6 +100,9 @@ impl Merge<'_> {
             None if here.is_some() => {
                 return Ok((Outcome::Conflict("a name that was made here is in its way"), None));
             }
+            Some(record) if here == Some(record.file) && self.has_become_marker(&record, scanned)? => {
+                (Outcome::Updated, self.replace((place, &record), scanned, print)?)
+            }
             Some(record) if record.is_folder() != scanned.item.is_folder() => {
                 return Ok((Outcome::Displaces(record), None));
             }
@@ -115,17 +120,11 @@ impl Merge<'_> {
                 _ if self.is_edited(record.file, record.baseline)? => {
                     (Outcome::Conflict("it has changed both in the source and here"), record)
                 }
-                _ if let Some(outcome) = self.outlasts(place, record.file, scanned)? => (outcome, record),
-                _ => {
-                    let twin = self.twin(scanned, print)?;
-                    let unlinked = self.unlink(place, &record)?;
-                    // A wait would keep the removal alone.
-                    let record =
-                        self.add(place, scanned, print, twin).inspect_err(|_| self.core.tables.undo())?;
-                    // Last, since it is more than rows, and could not be undone.
-                    self.core.dispose_and_review(unlinked)?;
-                    (Outcome::Updated, record)
+                _ if let Some(followed) = self.follow_attributes((place, &record), scanned, print)? => {
+                    (Outcome::Updated, followed)
                 }
+                _ if let Some(outcome) = self.outlasts(place, record.file, scanned)? => (outcome, record),
+                _ => (Outcome::Updated, self.replace((place, &record), scanned, print)?),
             },
             _ if self.core.surviving(place.folder)?.is_none() => {
                 return Ok((Outcome::Conflict("its folder was deleted here"), None));
@@ -146,6 +145,30 @@ impl Merge<'_> {
         }
         let inner = record.is_folder().then(|| below(&place.path, &record.name));
         Ok((outcome, inner.and_then(|path| Place::of(&record, path, known.is_none()))))
+    }
+
+    fn replace(
+        &mut self,
+        (place, old): (&Place, &Record),
+        scanned: &Scanned,
+        print: Print,
+    ) -> Result<Record, FsError> {
+        let twin = self.twin(scanned, print)?;
+        let unlinked = self.unlink(place, old)?;
+        // A wait would keep the removal alone.
+        let record = self.add(place, scanned, print, twin).inspect_err(|_| self.core.tables.undo())?;
+        // Last, since it is more than rows, and could not be undone.
+        self.core.dispose_and_review(unlinked)?;
+        Ok(record)
+    }
+
+    /// Whether an empty key that was imported as a file now marks a folder, which it must not keep out.
+    fn has_become_marker(&mut self, record: &Record, scanned: &Scanned) -> Result<bool, FsError> {
+        Ok(matches!(self.job.source, Source::Prefix(_))
+            && scanned.item.is_folder()
+            && !record.is_folder()
+            && !has_bytes(&self.core.tables.inode(record.file)?)
+            && !self.is_edited(record.file, record.baseline)?)
     }
 
     /// It is found wherever it has been moved to.
@@ -248,7 +271,7 @@ impl Merge<'_> {
     ) -> Result<Option<Outcome>, FsError> {
         let (inode, item) = (self.core.tables.inode(file)?, &scanned.item);
         let outcome = match item.kind {
-            // A `chmod -R` on the NAS must not send what is safe here back to a source that may be about to go.
+            // A new hard link on the NAS must not send what is safe here back to a source that may be about to go.
             Kind::File { size } if (size, item.modified) == (inode.size(), inode.modified) => {
                 Outcome::Conflict("it was moved in, and only the source's ctime or inode number has changed")
             }

@@ -1,0 +1,57 @@
+//! Giving a file that has been moved in the permissions that its source has now.
+//!
+//! Such a file is not replaced, since that would send it back to a source that may be about to go. But those whom the
+//! source has since shut out must not go on reading it here.
+
+use super::{Merge, Place, has_bytes};
+use crate::control::import::{Item, Kind, Scanned};
+use crate::mds::error::FsError;
+use crate::mds::import::ledger::{Print, Record, Shape, Twin};
+use crate::mds::namespace::{self, Inode};
+
+impl Inode {
+    /// No ACL stays but the source's, not even an inherited one: it could let in someone whom the source keeps out.
+    pub(super) fn take_permissions(&mut self, item: &Item) -> Result<(), FsError> {
+        (self.mode, self.uid, self.gid, self.acl) =
+            (item.mode & 0o7777, item.owner.uid, item.owner.gid, None);
+        item.acl.as_ref().map_or(Ok(()), |entries| namespace::set_acl(self, entries))
+    }
+}
+
+impl Merge<'_> {
+    /// For a file that is untouched here. Gives its new record, if it has been moved in and the source's has the
+    /// same size and mtime, but other attributes.
+    pub(super) fn follow_attributes(
+        &mut self,
+        (place, record): (&Place, &Record),
+        Scanned { item, .. }: &Scanned,
+        print: Print,
+    ) -> Result<Option<Record>, FsError> {
+        let (mut inode, ledger) = (self.core.tables.inode(record.file)?, self.ledger());
+        let is_alike = item.kind == Kind::File { size: inode.size() } && item.modified == inode.modified;
+        if !is_alike || !has_bytes(&inode) || !self.is_moved_in(place, &inode)? {
+            return Ok(None);
+        }
+        let mut followed = Record { print, ..record.clone() };
+        let mut wanted = inode.clone();
+        wanted.take_permissions(item)?;
+        if wanted == inode && self.core.xattrs_of(&inode)? == item.xattrs {
+            // The run may have met another of its names first.
+            return Ok(self.is_twin(&followed)?.then_some(followed));
+        }
+        self.set_attributes(&mut inode, item)?;
+        inode.modified = item.modified;
+        self.core.tables.put_inode(&inode);
+        if record.shape == Shape::Linked {
+            self.forget_twin(record)?;
+            self.core
+                .tables
+                .put(&ledger.twin_key(print), &Twin { file: inode.id, baseline: record.baseline });
+            self.core.tables.put(&ledger.excuse_key(inode.id), &inode.version);
+        } else {
+            followed.baseline = inode.version;
+        }
+        // Its owner or its tags may have changed.
+        self.core.review_inode(inode).map(|()| Some(followed))
+    }
+}
