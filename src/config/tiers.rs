@@ -24,7 +24,7 @@ pub fn name(text: &str) -> Result<Tier, Fault> {
     if !(1..=NAME_BYTES_MAX).contains(&text.len()) || !text.chars().all(values::is_word_letter) {
         return Err(Fault::new(
             format!("{} cannot name a tier", quoted(text)),
-            format!("write up to {NAME_BYTES_MAX} letters, digits, dots, dashes or underscores"),
+            format!("write up to {NAME_BYTES_MAX} ASCII letters, digits, dots, dashes or underscores"),
         ));
     }
     Ok(Tier(text.to_owned()))
@@ -36,6 +36,8 @@ pub fn parse_tier(text: &str) -> Result<Tier, Fault> {
     let suggestion = "name the `ds.tier` of some data servers; those without one are in `default`";
     if !tier.is_default() && text.eq_ignore_ascii_case(&Tier::default().0) {
         Err(other_case(text, &Tier::default()))
+    } else if text.ends_with('.') {
+        Err(Fault::new(format!("{} would be a new tier, for its last dot", quoted(text)), "remove the dot"))
     } else if values::means_off(text) || values::boolean(text).is_ok() {
         Err(Fault::new(format!("{} is a switch, and cannot name a tier", quoted(text)), suggestion))
     } else if units::resembles_size(text) && text.ends_with(['B', 'b', 'i']) {
@@ -87,5 +89,16 @@ pub fn cache(text: &str, buckets: &Buckets) -> Result<Option<Tier>, Fault> {
         Err(Fault::new(format!("{} is a size, not a tier", quoted(text)), CACHE_IS_A_TIER))
     } else {
         of_drives(text, buckets).map(Some)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_dot_may_be_inside_a_name_but_not_end_it() {
+        assert_eq!(parse_tier("nvme.gen5").unwrap().0, "nvme.gen5");
+        assert!(parse_tier("default.").unwrap_err().to_string().contains("remove the dot"));
     }
 }
