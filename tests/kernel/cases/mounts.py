@@ -4,7 +4,7 @@ import re
 import subprocess
 
 from harness.checks import expect, until
-from harness.client import Client
+from harness.client import Client, mount_command
 from harness.cluster import CLIENTS, MDS_HOST, Cluster, http_get, io_bytes
 from harness.lab import MIB, SAMPLE_BYTES, Lab
 
@@ -80,3 +80,29 @@ def case_client_without_layouts(lab: Lab) -> None:
     proxied.run("(for f in g /run/model; do put a $f bs=5000 seek=419 count=1 && truncate -s 7M $f || exit; done)")
     proxied.run("same g /run/model")
     direct.prints("ls >/dev/null && sha256sum <g", proxied.run("sha256sum </run/model"))
+
+
+def case_refusals_are_logged(lab: Lab) -> None:
+    cluster = Cluster(lab, data_servers=1).start()
+    client = Client(lab).mount()
+    client.run("mkdir open closed")
+    client.unmount()
+
+    def refuses(command: str, cause: str) -> None:
+        client.fails(command, "mount")
+        line = f"refused a mount from 192.0.2.101: {cause}"
+        until(lambda: line in cluster.mds.log.read_text(), f"the log says `{line}`", 10)
+
+    def export_to(address: str) -> None:
+        cluster.mds.config["mds"]["exports"] = [{"path": "/open", "clients": [address]}]
+        cluster.restart(cluster.mds)
+
+    assert "refused a mount" not in cluster.mds.log.read_text(), "a good mount was logged as refused"
+    export_to("192.0.2.101")
+    refuses(mount_command("vers=4.2,noresvport"), "its source port")
+    refuses(mount_command("vers=4.0"), "it asks for NFS version 4.0")
+    refuses(mount_command("vers=3,tcp,nolock,port=2049,mountport=2049"), "it asks for NFS version 3")
+    refuses(mount_command(path="/open/typo"), '"/open/typo" does not exist')
+    refuses(mount_command(path="/closed"), '"/closed" does not exist, or is in no export')
+    export_to("192.0.2.102")
+    refuses(mount_command(), "no export lists this address")
