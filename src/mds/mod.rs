@@ -11,6 +11,7 @@ mod backup;
 mod certainty;
 mod cluster;
 mod core;
+mod damage;
 mod data;
 mod error;
 mod exports;

@@ -11,6 +11,7 @@ use bytes::{Buf, Bytes};
 use smallvec::SmallVec;
 use tracing::error;
 
+use super::damage::{Damage, Symptom, describe};
 use super::error::FsError;
 use super::namespace::{Inode, NewNames, RecentInodes};
 use super::quota::{Quotas, Unsettled};
@@ -83,6 +84,8 @@ pub enum Table {
     Unsettled = b'T',
     /// By folder.
     Quota = b'Q',
+    /// By name, by file and by quota: where files count because of their hard links.
+    LinkQuota = b'K',
     /// By its top folder.
     Snapshot = b'F',
     /// By folder: trees that hang nowhere, and are being built or deleted.
@@ -137,6 +140,9 @@ impl Key {
     }
 }
 
+/// A row that a scan found, which may be damaged.
+pub type Scanned<T> = (Key, Result<T, FsError>);
+
 pub struct Tables {
     store: Store,
     commits: Commits,
@@ -146,6 +152,7 @@ pub struct Tables {
     pub(super) recent: RecentInodes,
     pub(super) unsettled: Unsettled,
     pub(super) quotas: Quotas,
+    pub(super) damage: Damage,
     /// The top of the tree whose writers wait for a snapshot.
     pub(super) paused: Option<FileId>,
     pub(super) past: Option<Past>,
@@ -164,6 +171,7 @@ impl Tables {
             recent: RecentInodes::default(),
             unsettled: Unsettled::default(),
             quotas: Quotas::default(),
+            damage: Damage::default(),
             paused: None,
             past: None,
             changed: None,
@@ -194,19 +202,53 @@ impl Tables {
     pub fn get<T: Xdr>(&mut self, key: &Key) -> Result<Option<T>, FsError> {
         let is_inode = key.0[0] == Table::Inode as u8;
         let value = if is_inode { self.store.get_among_neighbours(&key.0) } else { self.store.get(&key.0) };
-        value.map_err(unreadable)?.map(|value| decode(&key.0, value)).transpose()
+        self.record(key, value)
     }
 
     /// As `get`, for the row of `name` in `folder`.
     pub fn get_name<T: Xdr>(&mut self, key: &Key, folder: FileId, name: &[u8]) -> Result<Option<T>, FsError> {
         let value = self.store.get_unless(&key.0, || self.new_names.lacks(folder, name));
-        value.map_err(unreadable)?.map(|value| decode(&key.0, value)).transpose()
+        self.record(key, value)
+    }
+
+    fn record<T: Xdr>(
+        &mut self,
+        key: &Key,
+        value: Result<Option<Bytes>, StoreError>,
+    ) -> Result<Option<T>, FsError> {
+        match value.map(|value| value.map(T::from_bytes).transpose()) {
+            Ok(Ok(record)) => {
+                self.damage.forget(key);
+                return Ok(record);
+            }
+            Ok(Err(cause)) => self.damage.note(key, Symptom::Garbled, cause),
+            Err(cause) => self.damage.note(key, Symptom::Unreadable, cause),
+        }
+        Err(FsError::Io)
+    }
+
+    fn scanned<T: Xdr>(&mut self, key: &[u8], value: Bytes) -> Result<T, FsError> {
+        T::from_bytes(value).map_err(|cause| {
+            self.damage.note(&key.into(), Symptom::Garbled, cause);
+            FsError::Io
+        })
     }
 
     /// Up to `limit` records under `prefix`, beginning at the key `from`.
     pub fn scan<T: Xdr>(&mut self, prefix: &Key, from: &Key, limit: usize) -> Result<Vec<T>, FsError> {
         let rows = self.store.scan(&prefix.0, &from.0, limit).map_err(unreadable)?;
-        rows.into_iter().map(|(key, value)| decode(&key, value)).collect()
+        rows.into_iter().map(|(key, value)| self.scanned(&key, value)).collect()
+    }
+
+    /// As `scan`, for work that goes on past a damaged record.
+    pub fn scan_each<T: Xdr>(
+        &mut self,
+        prefix: &Key,
+        from: &Key,
+        limit: usize,
+    ) -> Result<Vec<Scanned<T>>, FsError> {
+        let rows = self.store.scan(&prefix.0, &from.0, limit).map_err(unreadable)?;
+        Ok(rows.into_iter().map(|(key, value)| (Key::from(&key[..]), self.scanned(&key, value))).collect())
     }
 
     pub fn all<T: Xdr>(&mut self, prefix: &Key) -> Result<Vec<T>, FsError> {
@@ -214,6 +256,7 @@ impl Tables {
     }
 
     fn note_changed(&mut self, key: &Key) {
+        self.damage.forget(key);
         if self.past.is_some() {
             self.keep_past(key);
         }
@@ -302,7 +345,7 @@ pub fn unreadable(cause: StoreError) -> FsError {
 
 pub fn decode<T: Xdr>(key: &[u8], value: Bytes) -> Result<T, FsError> {
     T::from_bytes(value).map_err(|cause| {
-        error!("the metadata record {} is damaged: {cause}", key.escape_ascii());
+        error!("the metadata record of {} is damaged: {cause}", describe(key));
         FsError::Io
     })
 }

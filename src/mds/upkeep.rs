@@ -25,8 +25,8 @@ impl Core {
         self.tables.keep();
         self.state.wake_all_lock_waiters(self.now);
         self.review_doubts();
-        self.forget_stale_layouts()?;
-        self.sweep_recalls()?;
+        self.despite_damage(Self::forget_stale_layouts)?;
+        self.despite_damage(Self::sweep_recalls)?;
         self.sweep_clients()
     }
 }

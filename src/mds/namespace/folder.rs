@@ -3,7 +3,7 @@
 //! Each entry has two rows: one by name, and one by a cookie that the folder hands out in rising
 //! order. A listing resumes after a cookie, so it stays valid while other entries come and go.
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 
 use super::{Body, Caller, FolderBody, Home, Inode, Permission};
 use crate::layout::{FileId, Timestamp};
@@ -88,6 +88,21 @@ impl Tables {
         self.scan(&Table::Listing.key().number(folder.0), &from, limit)
     }
 
+    /// As `list`, for work that goes on past a damaged entry. It has `None` for such a one.
+    pub fn list_each(
+        &mut self,
+        folder: FileId,
+        after: Cookie,
+        limit: usize,
+    ) -> Result<Vec<(Cookie, Option<Entry>)>, FsError> {
+        let (prefix, from) = (Table::Listing.key().number(folder.0), Cookie(after.0.saturating_add(1)));
+        let rows = self.scan_each(&prefix, &listing_key(folder, from), limit)?;
+        Ok(rows
+            .into_iter()
+            .map(|(key, entry)| (Cookie((&key[prefix.len()..]).get_u64()), entry.ok()))
+            .collect())
+    }
+
     /// Follows no symbolic link and checks no permission: for paths that an admin gave.
     pub fn resolve(&mut self, names: &[Bytes]) -> Result<Option<FileId>, FsError> {
         let mut file = ROOT;
@@ -124,7 +139,7 @@ impl Tables {
         self.new_names.note_name(folder.id, &entry.name);
         self.put(&name_key(folder.id, &entry.name), &entry);
         self.put(&listing_key(folder.id, entry.cookie), &entry);
-        self.add_home(child, Home { folder: folder.id, name: entry.name });
+        self.add_home(child, Home { folder: folder.id, name: entry.name })?;
         self.count_attached(folder.id, child)
     }
 

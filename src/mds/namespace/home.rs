@@ -40,24 +40,31 @@ impl Tables {
         Ok(Some(names.iter().rev().flat_map(|name| [&b"/"[..], name].concat()).collect()))
     }
 
-    pub(super) fn add_home(&mut self, inode: &mut Inode, home: Home) {
+    pub(super) fn add_home(&mut self, inode: &mut Inode, home: Home) -> Result<(), FsError> {
         inode.last_folder = None;
-        if let Some(earlier) = inode.home.replace(home) {
-            self.put(&link_key(inode.id, &earlier), &earlier);
-        }
+        let Some(earlier) = inode.home.replace(home) else { return Ok(()) };
+        self.put(&link_key(inode.id, &earlier), &earlier);
+        self.count_link(inode, &earlier)
     }
 
     /// `inode.links` must still count the name.
     pub(super) fn remove_home(&mut self, inode: &mut Inode, home: &Home) -> Result<(), FsError> {
         if inode.home.as_ref() != Some(home) {
-            self.delete(&link_key(inode.id, home));
-            return Ok(());
+            return self.delete_link(inode, home);
         }
         (inode.home, inode.last_folder) = (None, inode.file().is_ok().then_some(home.folder));
-        if inode.links > 1 && !inode.is_folder() {
-            inode.home = self.scan(&links_key(inode.id), &links_key(inode.id), 1)?.pop();
-            inode.home.iter().for_each(|other| self.delete(&link_key(inode.id, other)));
+        if inode.links > 1
+            && !inode.is_folder()
+            && let Some(other) = self.scan(&links_key(inode.id), &links_key(inode.id), 1)?.pop()
+        {
+            self.delete_link(inode, &other)?;
+            inode.home = Some(other);
         }
         Ok(())
+    }
+
+    fn delete_link(&mut self, inode: &Inode, name: &Home) -> Result<(), FsError> {
+        self.delete(&link_key(inode.id, name));
+        self.uncount_link(inode, name)
     }
 }

@@ -10,6 +10,7 @@ use super::get_attributes::{FROM_DATA_SERVERS, Subject, Usage, readable};
 use crate::mds::error::FsError;
 use crate::mds::exports::Place;
 use crate::mds::namespace::{Cookie, Entry, Inode, Permission};
+use crate::xdr::Encoder;
 use crate::xdr::nfs4::{Attribute, Bitmap, DirectoryItem, ReadDirArgs, ReadDirOk, Status, Verifier};
 
 const REPLY_BYTES_MAX: usize = 1 << 20;
@@ -23,6 +24,9 @@ const REFRESH_TIME_MAX: Duration = Duration::from_secs(1);
 /// What readdir(3) itself shows. Linux looks up an entry that comes with no more.
 const BARE: Bitmap =
     Bitmap::of(&[Attribute::Type, Attribute::ReadDirError, Attribute::FileId, Attribute::MountedOnFileId]);
+/// What an entry comes with whose inode cannot be read (RFC 8881 section 5.8.1.12). Linux lists it, and `stat` fails.
+const OF_DAMAGED: Bitmap =
+    Bitmap::of(&[Attribute::ReadDirError, Attribute::FileId, Attribute::MountedOnFileId]);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Freshness {
@@ -36,7 +40,8 @@ enum Freshness {
 struct Row<'a> {
     entry: Entry,
     place: Place<'a>,
-    inode: Inode,
+    /// `None` if its record is damaged or missing.
+    inode: Option<Inode>,
     /// Its size and times can be vouched for.
     freshness: Freshness,
 }
@@ -47,6 +52,18 @@ struct Page<'a> {
     next: Option<Cookie>,
     searchable: bool,
     usage: Usage,
+}
+
+fn put_damaged(out: &mut Encoder, entry: &Entry, mask: Bitmap) {
+    let mask = mask.intersection(OF_DAMAGED);
+    out.put(&mask).nest(|out| {
+        for attribute in mask.attributes() {
+            match attribute {
+                Attribute::ReadDirError => out.put(&Status::Io),
+                _ => out.put(&entry.file),
+            };
+        }
+    });
 }
 
 impl<'a> Compound<'a> {
@@ -65,20 +82,24 @@ impl<'a> Compound<'a> {
             let next = entries.get(limit - 1).map(|last| last.cookie);
             let (mut rows, usage) = (Vec::with_capacity(entries.len()), core.usage(folder.file, mask)?);
             for entry in entries {
-                // Also hidden: an export that this client may not enter from its port.
-                if let Ok(Some(place)) =
-                    exports.child(&mut core.tables, peer, folder, &entry.name, entry.file)
-                {
-                    let inode = core.tables.inode(entry.file)?;
-                    let freshness = match needs_current {
-                        true if core.state.is_write_delegated_to_another(client, inode.id) => {
-                            Freshness::Delegated
-                        }
-                        true if !core.is_current(&inode) => Freshness::Unasked,
-                        _ => Freshness::Current,
-                    };
-                    rows.push(Row { freshness, entry, place, inode });
-                }
+                let place = match exports.child(&mut core.tables, peer, folder, &entry.name, entry.file) {
+                    // Also hidden: an export that this client may not enter from its port.
+                    Err(Status::Perm) => None,
+                    place => place?,
+                };
+                let Some(place) = place else { continue };
+                let inode = core.tables.inode(entry.file).ok();
+                let freshness = match &inode {
+                    None if !mask.contains(Attribute::ReadDirError) => return Err(Status::Io),
+                    Some(inode)
+                        if needs_current && core.state.is_write_delegated_to_another(client, inode.id) =>
+                    {
+                        Freshness::Delegated
+                    }
+                    Some(inode) if needs_current && !core.is_current(inode) => Freshness::Unasked,
+                    _ => Freshness::Current,
+                };
+                rows.push(Row { freshness, entry, place, inode });
             }
             Ok(Page { rows, next, usage, searchable: caller.check(&inode, Permission::EXECUTE).is_ok() })
         })
@@ -89,14 +110,14 @@ impl<'a> Compound<'a> {
         let server = self.server;
         let refresh = async |row: &Row| {
             row.freshness == Freshness::Unasked
-                && timeout_at(deadline, server.refresh(row.inode.id)).await == Ok(Ok(()))
+                && timeout_at(deadline, server.refresh(row.entry.file)).await == Ok(Ok(()))
         };
         let refreshed = join_all(rows.iter().map(refresh).collect::<Vec<_>>()).await;
         self.run(|core| {
             for (row, _) in rows.iter_mut().zip(&refreshed).filter(|(_, refreshed)| **refreshed) {
-                match core.tables.inode(row.inode.id) {
+                match core.tables.inode(row.entry.file) {
                     Err(FsError::Stale) => {}
-                    inode => (row.inode, row.freshness) = (inode?, Freshness::Current),
+                    inode => (row.inode, row.freshness) = (Some(inode?), Freshness::Current),
                 }
             }
             Ok(())
@@ -131,8 +152,13 @@ impl<'a> Compound<'a> {
                 let mask = if is_whole { mask } else { mask.intersection(BARE) };
                 let follows = self.reply.put(&true).last_word();
                 self.reply.put(&entry.cookie).opaque(&entry.name);
-                let subject = Subject { place: *place, inode, usage: page.usage };
-                self.server.put_attributes(&mut self.reply, &subject, mask, minor_version);
+                match inode {
+                    Some(inode) => {
+                        let subject = Subject { place: *place, inode, usage: page.usage };
+                        self.server.put_attributes(&mut self.reply, &subject, mask, minor_version);
+                    }
+                    None => put_damaged(&mut self.reply, entry, mask),
+                }
                 if self.reply.len() > entries_end_max {
                     self.reply.cut_at(follows);
                     break 'pages;

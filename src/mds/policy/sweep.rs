@@ -55,9 +55,11 @@ impl Tables {
         {
             page.folders.extend(inode.shelf());
         }
-        for entry in self.list(folder, after, WORK_PER_TURN)? {
+        for (cookie, entry) in self.list_each(folder, after, WORK_PER_TURN)? {
             *work += 1;
-            if let Ok(inode) = self.inode(entry.file) {
+            if let Some(entry) = entry
+                && let Ok(inode) = self.inode(entry.file)
+            {
                 let is_at_home =
                     inode.home.as_ref().is_some_and(|home| home.folder == folder && home.name == entry.name);
                 if inode.is_folder() {
@@ -68,7 +70,7 @@ impl Tables {
                 }
             }
             if *work >= WORK_PER_TURN {
-                page.rest = Some(Bookmark { folder, after: entry.cookie });
+                page.rest = Some(Bookmark { folder, after: cookie });
                 break;
             }
         }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use smallvec::SmallVec;
 
 use super::Totals;
+use super::links::Recheck;
 use crate::chance::HashMap;
 use crate::control::quota::Limits;
 use crate::layout::FileId;
@@ -43,10 +44,12 @@ pub struct Quotas {
     pub(super) arrivals: Vec<FileId>,
     /// Any file may have.
     pub(super) has_unknown_arrivals: bool,
+    pub(in crate::mds) recheck: Recheck,
 }
 
 impl Quotas {
-    pub(super) fn note_detached(&mut self, child: &Inode) {
+    /// `child` has got a name, or lost one.
+    pub(super) fn note_moved(&mut self, child: &Inode) {
         match child.folder() {
             Ok(body) if body.entries > 0 => self.nearest.clear(),
             Ok(_) => _ = self.nearest.remove(&child.id),
@@ -54,7 +57,7 @@ impl Quotas {
         }
     }
 
-    fn note_arrival(&mut self, inode: &Inode) {
+    pub(super) fn note_arrival(&mut self, inode: &Inode) {
         if inode.is_folder() || self.arrivals.len() >= ARRIVALS_MAX {
             self.has_unknown_arrivals = true;
         } else if inode.file().is_ok_and(|body| body.unsealed_segments > 0) {
@@ -82,6 +85,7 @@ impl Tables {
     pub fn load_quotas(&mut self) -> Result<(), FsError> {
         self.reread_limits()?;
         self.quotas.has_unknown_arrivals = !self.quotas.limits.is_empty();
+        self.load_links()?;
         self.load_unsettled()
     }
 
@@ -104,6 +108,7 @@ impl Tables {
             self.quotas.has_unknown_arrivals = true;
         }
         self.quotas.nearest.clear();
+        self.quotas.recheck.request();
         self.keep();
     }
 
@@ -153,8 +158,25 @@ impl Tables {
         Ok(quotas)
     }
 
+    /// Those over its home come first.
+    fn quotas_counting(&mut self, inode: &Inode) -> Result<Covering, FsError> {
+        let mut quotas = self.quotas_over(inode.counted_in())?;
+        for quota in self.quotas_by_link(inode)? {
+            if !quotas.contains(&quota) {
+                quotas.push(quota);
+            }
+        }
+        Ok(quotas)
+    }
+
+    /// What counts against the quota of `folder`, or its totals if it has none.
+    pub(super) fn used(&mut self, folder: FileId) -> Result<Totals, FsError> {
+        let linked = if self.limits(folder).bytes.is_some() { self.linked_bytes(folder)? } else { 0 };
+        Ok(self.totals(folder)?.plus(Totals::of_bytes(linked)))
+    }
+
     pub(super) fn byte_quotas_over(&mut self, file: &Inode) -> Result<Covering, FsError> {
-        let mut quotas = self.quotas_over(file.counted_in())?;
+        let mut quotas = self.quotas_counting(file)?;
         quotas.retain(|quota| quota.limits.bytes.is_some());
         Ok(quotas)
     }
@@ -169,11 +191,13 @@ impl Tables {
 
     /// Exactly what is left, or else an amount that is left and that covers `enough`.
     pub(super) fn room(&mut self, quota: &Quota, enough: Totals) -> Result<Totals, FsError> {
-        let at_least = quota.limit().combine(self.totals_at_most(quota.folder)?, u64::saturating_sub);
+        let linked = Totals::of_bytes(self.linked_bytes(quota.folder)?);
+        let at_most = self.totals_at_most(quota.folder)?.combine(linked, u64::saturating_add);
+        let at_least = quota.limit().combine(at_most, u64::saturating_sub);
         if at_least.covers(enough) {
             return Ok(at_least);
         }
-        Ok(quota.limit().combine(self.totals(quota.folder)?, u64::saturating_sub))
+        Ok(quota.limit().combine(self.used(quota.folder)?, u64::saturating_sub))
     }
 
     /// The least that `quotas` leave: exactly, if it is below `enough`.
@@ -208,11 +232,14 @@ impl Tables {
         if from == Some(to) && inode.counted_in() == from {
             return Ok(());
         }
-        let quotas = self.quotas_over(Some(to))?;
+        let (quotas, had_name) = (self.quotas_over(Some(to))?, self.quotas_over(from)?);
+        if inode.is_folder() && quotas != had_name {
+            self.quotas.recheck.request();
+        }
         if quotas.is_empty() {
             return Ok(());
         }
-        let (had_name, had_contents) = (self.quotas_over(from)?, self.quotas_over(inode.counted_in())?);
+        let had_contents = self.quotas_counting(inode)?;
         let freed = replaced.filter(|it| it.links == 1).and_then(Inode::charge).map_or(0, |(_, bytes)| bytes);
         for quota in quotas {
             let mut wanted = Totals::of_files((!had_name.contains(&quota) && replaced.is_none()).into());
@@ -236,10 +263,10 @@ impl Tables {
     pub fn allowances(&mut self, file: FileId) -> Result<[Option<Allowance>; 2], FsError> {
         let inode = self.inode(file)?;
         let mut allowances = [None::<Allowance>; 2];
-        for Quota { folder, limits } in
-            self.quotas_over(if inode.is_folder() { Some(file) } else { inode.counted_in() })?
-        {
-            let used = self.totals(folder)?;
+        let quotas =
+            if inode.is_folder() { self.quotas_over(Some(file)) } else { self.quotas_counting(&inode) };
+        for Quota { folder, limits } in quotas? {
+            let used = self.used(folder)?;
             for (allowance, (limit, used)) in
                 allowances.iter_mut().zip([(limits.bytes, used.bytes), (limits.files, used.files)])
             {

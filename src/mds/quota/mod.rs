@@ -2,9 +2,10 @@
 //!
 //! [`totals`] are kept for every folder, so a quota is no more than its [`limits`], and setting one is immediate.
 //! Names are refused exactly. [`writers`] go straight to the data servers, and are held to within a bound by
-//! the [`watch`]. What has a known size takes a [`pledge`] first.
+//! the [`watch`]. What has a known size takes a [`pledge`] first. Hard [`links`] count wherever they are.
 
 mod limits;
+mod links;
 mod pledge;
 #[cfg(test)]
 mod tests;
@@ -20,7 +21,7 @@ use bytes::Bytes;
 
 pub use self::limits::{Allowance, Quotas};
 use self::limits::{Quota, quota_key};
-pub use self::totals::{Totals, Unsettled, account_key};
+pub use self::totals::{Account, Totals, Unsettled, account_key};
 pub use self::writers::Admission;
 use self::writers::Writer;
 use super::MetadataServer;
@@ -35,6 +36,8 @@ use crate::layout::FileId;
 /// So many fit one reply.
 const QUOTAS_MAX: usize = 50_000;
 const QUOTAS_PER_TURN: usize = 64;
+/// A command does this much of a pending pass over the hard links before it answers.
+const RECHECK_TURNS_PER_COMMAND: usize = 16;
 const SETTLE_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Its state in memory, as a part of the core. It has at most one entry for each file with an open segment.
@@ -48,7 +51,7 @@ pub struct QuotaState {
 
 impl Tables {
     fn folder_report(&mut self, folder: FileId) -> Result<FolderReport, FsError> {
-        let (path, Totals { bytes, files }) = (self.shown_path(folder)?, self.totals(folder)?);
+        let (path, Totals { bytes, files }) = (self.shown_path(folder)?, self.used(folder)?);
         let Limits { bytes: bytes_limit, files: files_limit } = self.limits(folder);
         Ok(FolderReport { path, bytes, files, bytes_limit, files_limit })
     }
@@ -77,8 +80,13 @@ impl MetadataServer {
     pub(super) async fn keep_accounts(&self) {
         let settle = async {
             loop {
-                // If this fails it has logged why.
-                while self.transact(|core| core.tables.settle_some()).0 == Ok(true) {
+                let turn = |core: &mut Core| {
+                    let has_more = core.tables.settle_some();
+                    core.tables.keep();
+                    // If this fails it has logged why.
+                    Ok::<_, FsError>(core.tables.recheck_some_links() == Ok(true) || has_more)
+                };
+                while self.transact(turn).0 == Ok(true) {
                     self.commits.room().await;
                     tokio::task::yield_now().await;
                 }
@@ -92,12 +100,22 @@ impl MetadataServer {
         }
     }
 
+    async fn advance_recheck(&self) -> Result<(), FsError> {
+        for _ in 0..RECHECK_TURNS_PER_COMMAND {
+            if !self.in_turn(|core| core.tables.recheck_some_links()).await? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
     async fn list_quotas(&self) -> Result<QuotaList, FsError> {
+        self.advance_recheck().await?;
         let (mut quotas, mut from) = (Vec::new(), Some(Table::Quota.key()));
         while let Some(first) = from {
             let page = |core: &mut Core| {
                 // Otherwise each quota would cost a look at every unsettled folder.
-                core.tables.settle_some()?;
+                core.tables.settle_some();
                 let rows: Vec<Quota> = core.tables.scan(&Table::Quota.key(), &first, QUOTAS_PER_TURN)?;
                 for row in &rows {
                     quotas.push(core.tables.folder_report(row.folder)?);
@@ -132,6 +150,7 @@ impl MetadataServer {
             }
             QuotaQuery::Usage(_) | QuotaQuery::List => {}
         }
+        self.advance_recheck().await?;
         json(&self.durably(|core| core.tables.folder_report(folder)).await.with_context(named)?)
     }
 }

@@ -175,10 +175,60 @@ async fn an_open_file_still_counts_once_its_folder_is_removed() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_rename_within_a_full_quota_works_for_a_file_that_counts_elsewhere() {
+async fn a_rename_within_a_full_quota_works_for_a_file_whose_home_is_elsewhere() {
     let (_cluster, client, folder) = start(Some(10), None).await;
     let file = client.put("/q/a", &[1; 10]).await.unwrap();
     client.link(&file, &client.root().await, "elsewhere").await.unwrap();
-    client.put("/q/filler", &[1; 10]).await.unwrap();
     client.rename((&folder, "a"), (&folder, "b")).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_file_counts_in_a_quota_for_as_long_as_it_has_a_name_there() {
+    let (cluster, client, folder) = start(Some(10), None).await;
+    let (root, file) = (client.root().await, client.put("/q/f", &[1; 10]).await.unwrap());
+    let assert_full = async || {
+        assert_eq!((cluster.du("/q").await.0, cluster.du("/").await.0), (10, 10));
+        assert_eq!(df(&client, &folder).await[3], 0);
+        assert_eq!(client.put("/q/more", b"x").await, Err(Status::DQuot));
+    };
+    client.link(&file, &root, "link").await.unwrap();
+    assert_full().await;
+    assert_eq!(client.put("/link", &[1; 11]).await, Err(Status::DQuot));
+    client.link(&file, &folder, "second").await.unwrap();
+    client.rename((&root, "link"), (&root, "renamed")).await.unwrap();
+    assert_full().await;
+    client.remove(&folder, "f").await.unwrap();
+    assert_full().await;
+    client.link(&file, &folder, "newest").await.unwrap();
+    client.remove(&folder, "newest").await.unwrap();
+    assert_full().await;
+    client.remove(&folder, "second").await.unwrap();
+    assert_eq!(cluster.du("/q").await.0, 0);
+    client.put("/renamed", &[1; 11]).await.unwrap();
+    assert_eq!(cluster.server().lock().tables.row_count(Table::LinkQuota), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn links_are_found_after_a_folder_moves_a_quota_is_set_or_an_upgrade() {
+    let (mut cluster, client, folder) = start(Some(1000), None).await;
+    let (root, sub) = (client.root().await, client.mkdir(&folder, "sub").await.unwrap());
+    for name in (0..100).map(|number| number.to_string()) {
+        let file = client.put(&format!("/q/{name}"), &[1; 10]).await.unwrap();
+        client.link(&file, &sub, &name).await.unwrap();
+    }
+    client.rename((&folder, "sub"), (&root, "sub")).await.unwrap();
+    sleep(SECOND).await;
+    assert_eq!(client.put("/q/more", b"x").await, Err(Status::DQuot));
+
+    cluster.ask_quota::<FolderReport>(QuotaQuery::Remove(bytes("/q"))).await.unwrap();
+    assert_eq!(cluster.server().lock().tables.row_count(Table::LinkQuota), 0);
+    cluster.set_quota("/q", Some(1000), None).await;
+    assert_eq!(cluster.du("/q").await.0, 1000);
+
+    // Version 0.1.0 kept no such rows.
+    let table = Table::LinkQuota.key();
+    cluster.server().durably(|core| core.tables.delete_page(&table, &table, usize::MAX)).await.unwrap();
+    assert_eq!(cluster.du("/q").await.0, 0);
+    cluster.restart().await;
+    assert_eq!((cluster.du("/q").await.0, cluster.du("/sub").await.0), (1000, 1000));
 }

@@ -7,6 +7,8 @@
 
 use std::collections::BTreeSet;
 
+use bytes::Buf;
+
 use crate::chance::HashMap;
 use crate::layout::FileId;
 use crate::mds::error::FsError;
@@ -74,6 +76,8 @@ pub struct Unsettled {
     folders: BTreeSet<FileId>,
     /// The marks that this transaction has set or cleared, in case it is undone.
     flipped: Vec<FileId>,
+    /// Those that a damaged record has kept from settling in this round.
+    stuck: BTreeSet<FileId>,
     /// No folder is further than this from its totals.
     growth_max: Totals,
 }
@@ -117,8 +121,10 @@ impl Inode {
 
 impl Tables {
     pub(super) fn load_unsettled(&mut self) -> Result<(), FsError> {
-        let folders = self.all::<FileId>(&Table::Unsettled.key())?.into_iter().collect();
-        self.unsettled = Unsettled { folders, flipped: Vec::new(), growth_max: Totals::MAX };
+        // The key names the folder too, so a damaged value does no harm.
+        let rows = self.scan_each::<FileId>(&Table::Unsettled.key(), &Table::Unsettled.key(), usize::MAX)?;
+        let folders = rows.iter().map(|(key, _)| FileId((&key[1..]).get_u64())).collect();
+        self.unsettled = Unsettled { folders, growth_max: Totals::MAX, ..Unsettled::default() };
         Ok(())
     }
 
@@ -144,7 +150,6 @@ impl Tables {
     }
 
     fn gather(&mut self, folder: FileId, difference: Totals) -> Result<(), FsError> {
-        self.set_unsettled(folder, true);
         if difference != Totals::default() {
             let account = self.account(folder)?;
             self.put(
@@ -152,6 +157,7 @@ impl Tables {
                 &Account { gathered: account.gathered.plus(difference), ..account },
             );
         }
+        self.set_unsettled(folder, true);
         Ok(())
     }
 
@@ -162,8 +168,20 @@ impl Tables {
         self.gather(folder, difference)
     }
 
+    /// For `fsck`, which then counts again what the folder and its parent hold.
+    pub fn reset_account(&mut self, folder: FileId) {
+        self.put(&account_key(folder), &Account::default());
+        self.set_unsettled(folder, true);
+        self.note_growth(Totals::MAX);
+        self.unsettled.stuck.clear();
+        self.settle_some();
+    }
+
     /// Before an inode is stored. What fails here has been logged, and `fsck` puts the totals right.
     pub fn recount(&mut self, old: Option<&Inode>, new: Option<&Inode>) {
+        if let Some(file) = new.filter(|new| new.links > 1 || old.is_some_and(|old| old.links > 1)) {
+            let _ = self.recharge(file);
+        }
         let (old, new) = (old.and_then(Inode::charge), new.and_then(Inode::charge));
         if old == new {
             return;
@@ -188,13 +206,14 @@ impl Tables {
     }
 
     pub fn count_attached(&mut self, folder: FileId, child: &Inode) -> Result<(), FsError> {
+        self.quotas.note_moved(child);
         let passed = self.passed_by(child)?;
         self.note_growth(passed.plus(Totals::of_files(1)));
         self.gather(folder, passed)
     }
 
     pub fn count_detached(&mut self, folder: FileId, child: &Inode) -> Result<(), FsError> {
-        self.quotas.note_detached(child);
+        self.quotas.note_moved(child);
         let passed = self.passed_by(child)?;
         self.gather(folder, Totals::default().minus(passed))
     }
@@ -216,25 +235,38 @@ impl Tables {
     }
 
     /// Says whether there is more. Folders mostly have higher ids than their parents, and so come first.
-    pub(super) fn settle_some(&mut self) -> Result<bool, FsError> {
+    pub(super) fn settle_some(&mut self) -> bool {
         for _ in 0..FOLDERS_PER_TURN {
-            let Some(&id) = self.unsettled.folders.last() else { return Ok(false) };
-            self.set_unsettled(id, false);
-            // A file that is open can outlive its last folder.
-            let Some(folder) = self.get::<Inode>(&inode_key(id))? else {
-                self.delete(&account_key(id));
-                continue;
+            let Unsettled { folders, stuck, .. } = &mut self.unsettled;
+            let Some(&id) = folders.iter().rfind(|id| !stuck.contains(id)) else {
+                stuck.clear();
+                return false;
             };
-            let account = self.account(id)?;
-            let passed = account.totals(&folder);
-            if passed != account.passed {
-                self.put(&account_key(id), &Account { passed, ..account });
-                if let Some(parent) = self.counting_parent(&folder)? {
-                    self.gather(parent, passed.minus(account.passed))?;
+            if self.settle(id).is_err() {
+                self.unsettled.stuck.insert(id);
+            }
+        }
+        true
+    }
+
+    /// If it fails, nothing has been passed on, and the folder is still marked.
+    fn settle(&mut self, id: FileId) -> Result<(), FsError> {
+        match self.get::<Inode>(&inode_key(id))? {
+            // A file that is open can outlive its last folder.
+            None => self.delete(&account_key(id)),
+            Some(folder) => {
+                let account = self.account(id)?;
+                let passed = account.totals(&folder);
+                if passed != account.passed {
+                    if let Some(parent) = self.counting_parent(&folder)? {
+                        self.gather(parent, passed.minus(account.passed))?;
+                    }
+                    self.put(&account_key(id), &Account { passed, ..account });
                 }
             }
         }
-        Ok(true)
+        self.set_unsettled(id, false);
+        Ok(())
     }
 
     /// Costs no more than two rows.
@@ -243,26 +275,35 @@ impl Tables {
         Ok(known.combine(self.unsettled.growth_max, u64::saturating_add))
     }
 
-    /// Exactly. It costs a look at each unsettled folder.
+    /// Exactly, but for what a damaged record keeps from being passed on. It costs a look at each unsettled folder.
     pub fn totals(&mut self, top: FileId) -> Result<Totals, FsError> {
         let mut totals = self.account(top)?.totals(&self.inode(top)?);
         let mut is_below: HashMap<FileId, bool> = [(top, true)].into_iter().collect();
         let others: Vec<_> = self.unsettled.folders.iter().copied().filter(|&id| id != top).collect();
         for id in others {
-            let Some(folder) = self.get::<Inode>(&inode_key(id))? else { continue };
-            let (mut chain, mut step) = (vec![id], self.counting_parent(&folder)?);
-            while let Some(at) = step.filter(|at| !is_below.contains_key(at)) {
-                let ancestor = self.inode(at)?;
-                step = self.counting_parent(&ancestor)?;
-                chain.push(at);
-            }
-            let counts = step.is_some_and(|at| is_below[&at]);
-            is_below.extend(chain.into_iter().map(|at| (at, counts)));
-            if counts {
-                let account = self.account(id)?;
-                totals = totals.plus(account.totals(&folder).minus(account.passed));
+            match self.owed(id, &mut is_below) {
+                Err(FsError::Io) => {}
+                owed => totals = totals.plus(owed?),
             }
         }
         Ok(totals)
+    }
+
+    /// What the folder `id` has yet to pass on, if it lies below a folder for which `is_below` is true.
+    fn owed(&mut self, id: FileId, is_below: &mut HashMap<FileId, bool>) -> Result<Totals, FsError> {
+        let Some(folder) = self.get::<Inode>(&inode_key(id))? else { return Ok(Totals::default()) };
+        let (mut chain, mut step) = (vec![id], self.counting_parent(&folder)?);
+        while let Some(at) = step.filter(|at| !is_below.contains_key(at)) {
+            let ancestor = self.inode(at)?;
+            step = self.counting_parent(&ancestor)?;
+            chain.push(at);
+        }
+        let counts = step.is_some_and(|at| is_below[&at]);
+        is_below.extend(chain.into_iter().map(|at| (at, counts)));
+        if !counts {
+            return Ok(Totals::default());
+        }
+        let account = self.account(id)?;
+        Ok(account.totals(&folder).minus(account.passed))
     }
 }

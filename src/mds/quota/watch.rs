@@ -26,8 +26,16 @@ struct Exposure {
 }
 
 impl Core {
-    /// Watches `file` if it is under a quota and may be growing. Then gives it, with its quotas.
+    /// As `try_look_at`. A file with a damaged record must not keep the others unwatched.
     fn look_at(&mut self, file: FileId) -> Result<Option<(Inode, Covering)>, FsError> {
+        match self.try_look_at(file) {
+            Err(FsError::Io) => Ok(None),
+            found => found,
+        }
+    }
+
+    /// Watches `file` if it is under a quota and may be growing. Then gives it, with its quotas.
+    fn try_look_at(&mut self, file: FileId) -> Result<Option<(Inode, Covering)>, FsError> {
         if let Some(inode) =
             self.surviving(file)?.filter(|it| it.file().is_ok_and(|body| body.unsealed_segments > 0))
             && (!self.is_current(&inode) || self.state.has_write_layout(file))

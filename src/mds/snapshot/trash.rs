@@ -2,19 +2,23 @@
 
 use std::time::Duration;
 
+use bytes::Buf;
+use tracing::error;
+
 use super::job::Workshop;
 use crate::layout::{FileId, ObjectId};
 use crate::mds::MetadataServer;
 use crate::mds::core::Core;
-use crate::mds::data::pin_key;
 use crate::mds::error::FsError;
 use crate::mds::mover::OBJECTS_PER_TURN;
-use crate::mds::namespace::{Cookie, Inode, NOWHERE, Unlinked};
+use crate::mds::namespace::{Cookie, Entry, Inode, NOWHERE, Unlinked};
 use crate::mds::state::Use;
 use crate::mds::tables::{Key, Table, Tables};
 use crate::xdr::xdr_struct;
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// What was passed over is tried again this often, since a store's error may pass.
+const DAMAGE_RETRY_INTERVAL: Duration = Duration::from_secs(60);
 
 xdr_struct! {
     #[derive(Copy)]
@@ -25,13 +29,19 @@ xdr_struct! {
     }
 }
 
+impl Trash {
+    fn whole(folder: FileId) -> Self {
+        Self { folder, after: Cookie::default() }
+    }
+}
+
 pub fn trash_key(folder: FileId) -> Key {
     Table::Trash.key().number(folder.0)
 }
 
 impl Tables {
     pub(super) fn put_in_trash(&mut self, folder: FileId) {
-        self.put(&trash_key(folder), &Trash { folder, after: Cookie::default() });
+        self.put(&trash_key(folder), &Trash::whole(folder));
     }
 
     /// One that has just lost its name, with all below it.
@@ -50,53 +60,92 @@ impl Tables {
 impl Core {
     /// Each of these takes a page at or after the key `from`, and gives the key at which to go on.
     fn drop_pins(&mut self, from: &Key) -> Result<Option<Key>, FsError> {
-        let pins: Vec<ObjectId> = self.tables.scan(&Table::Pin.key(), from, OBJECTS_PER_TURN)?;
-        pins.iter().try_for_each(|&pin| self.unpin(pin))?;
-        Ok(pins.last().map(|&last| pin_key(last)))
+        let pins = self.tables.scan_each::<ObjectId>(&Table::Pin.key(), from, OBJECTS_PER_TURN)?;
+        for &(_, pin) in &pins {
+            self.despite_damage(|core| core.unpin(pin?))?;
+        }
+        Ok(pins.last().map(|(last, _)| last.clone().bytes(&[0])))
     }
 
     /// A copy's folders have higher ids than their parents, so one pass over the table finds them all.
     fn drop_trash(&mut self, from: &Key) -> Result<Option<Key>, FsError> {
         let (mut from, mut rows) = (from.clone(), 0);
         while rows < OBJECTS_PER_TURN {
-            let Some(trash) = self.tables.scan::<Trash>(&Table::Trash.key(), &from, 1)?.pop() else {
+            let Some((key, trash)) = self.tables.scan_each(&Table::Trash.key(), &from, 1)?.pop() else {
                 return Ok(None);
             };
-            from = trash_key(trash.folder);
-            rows += 1 + self.drop_entries(trash)?;
+            let folder = FileId((&key[1..]).get_u64());
+            rows += 1;
+            let has_more = match self.drop_entries(trash.unwrap_or(Trash::whole(folder)), &mut rows) {
+                Err(FsError::Io | FsError::Stale) => {
+                    self.tables.undo();
+                    false
+                }
+                outcome => outcome?,
+            };
+            self.tables.keep();
+            from = if has_more { key } else { key.bytes(&[0]) };
         }
         Ok(Some(from))
     }
 
-    /// Says how many files and segments that was.
-    fn drop_entries(&mut self, Trash { folder: id, after }: Trash) -> Result<usize, FsError> {
-        let (mut folder, mut rows) = (self.tables.inode(id)?, 0);
-        let entries = self.tables.list(id, after, OBJECTS_PER_TURN)?;
-        for entry in &entries {
-            let mut inode = self.tables.inode(entry.file)?;
-            rows += 1 + inode.file().map_or(0, |body| body.segment_limit as usize);
-            self.tables.detach(&mut folder, entry, &mut inode)?;
-            self.tables.put_inode(&folder);
-            self.tables.put(&trash_key(id), &Trash { folder: id, after: entry.cookie });
-            if inode.is_folder() {
-                self.tables.discard_folder(inode)?;
-            } else {
-                inode.links -= 1;
-                self.tables.put_inode(&inode);
-                self.dispose(Unlinked(inode))?;
+    /// Adds the files and segments that it dealt with to `rows`, and says whether the folder has more. A folder with a
+    /// damaged entry stays in the trash with only that.
+    fn drop_entries(
+        &mut self,
+        Trash { folder: id, after }: Trash,
+        rows: &mut usize,
+    ) -> Result<bool, FsError> {
+        let entries = self.tables.list_each(id, after, OBJECTS_PER_TURN)?;
+        for (cookie, entry) in &entries {
+            *rows += 1;
+            self.tables.put(&trash_key(id), &Trash { folder: id, after: *cookie });
+            match entry.as_ref().ok_or(FsError::Io).and_then(|entry| self.drop_entry(id, entry)) {
+                Err(error @ (FsError::Io | FsError::Stale)) => {
+                    // A record that is there but damaged has been logged.
+                    if error == FsError::Stale {
+                        error!("folder {} in the trash refers to a missing record; run `fanfs fsck`", id.0);
+                    }
+                    self.tables.undo();
+                    self.tables.put(&trash_key(id), &Trash { folder: id, after: *cookie });
+                    self.tables.keep();
+                }
+                segments => *rows += segments?,
             }
-            self.tables.keep();
-            // A delegation would keep the file for as long as its client likes.
-            self.clear_delegations(None, entry.file, Use::Change).or_else(FsError::unless_wait)?;
-            if rows >= OBJECTS_PER_TURN {
-                return Ok(rows);
+            if *rows >= OBJECTS_PER_TURN {
+                return Ok(true);
             }
         }
-        if entries.len() < OBJECTS_PER_TURN {
-            self.tables.delete(&trash_key(id));
-            self.tables.delete_inode(&folder)?;
+        if entries.len() == OBJECTS_PER_TURN {
+            return Ok(true);
         }
-        Ok(rows)
+        match self.tables.inode(id) {
+            Ok(folder) if folder.folder()?.entries == 0 => {
+                self.tables.delete(&trash_key(id));
+                self.tables.delete_inode(&folder)?;
+            }
+            _ => self.tables.put_in_trash(id),
+        }
+        Ok(false)
+    }
+
+    /// Says how many segments it had.
+    fn drop_entry(&mut self, folder: FileId, entry: &Entry) -> Result<usize, FsError> {
+        let (mut folder, mut inode) = (self.tables.inode(folder)?, self.tables.inode(entry.file)?);
+        let segments = inode.file().map_or(0, |body| body.segment_limit as usize);
+        self.tables.detach(&mut folder, entry, &mut inode)?;
+        self.tables.put_inode(&folder);
+        if inode.is_folder() {
+            self.tables.discard_folder(inode)?;
+        } else {
+            inode.links -= 1;
+            self.tables.put_inode(&inode);
+            self.dispose(Unlinked(inode))?;
+        }
+        self.tables.keep();
+        // A delegation would keep the file for as long as its client likes.
+        self.clear_delegations(None, entry.file, Use::Change).or_else(FsError::unless_wait)?;
+        Ok(segments)
     }
 }
 
@@ -124,8 +173,13 @@ impl MetadataServer {
     pub(in crate::mds) async fn empty_trash(&self) {
         let workshop = self.lock().snapshot.workshop.clone();
         loop {
-            match self.drop_all(&workshop).await {
-                Ok(()) => workshop.has_trash.notified().await,
+            let outcome = self.drop_all(&workshop).await;
+            let is_sound = self.lock().tables.damage.keys().next().is_none();
+            match outcome {
+                Ok(()) if is_sound => workshop.has_trash.notified().await,
+                Ok(()) => {
+                    _ = tokio::time::timeout(DAMAGE_RETRY_INTERVAL, workshop.has_trash.notified()).await
+                }
                 // It has logged why.
                 Err(_) => tokio::time::sleep(RETRY_INTERVAL).await,
             }

@@ -107,7 +107,9 @@ impl Core {
         }
         idle.into_iter().for_each(|id| self.unrecord(id));
         heedless.into_iter().try_for_each(|id| self.free_revoked(id))?;
-        gone.into_iter().try_for_each(|id| self.expel(id).or_else(FsError::unless_wait))?;
+        for id in gone {
+            self.despite_damage(|core| core.expel(id).or_else(FsError::unless_wait))?;
+        }
         self.state.shrink();
         Ok(())
     }

@@ -150,8 +150,7 @@ impl Core {
         Volume::settle_lease(&mut self.tables, self.state.lease.as_secs() as u32)?;
         self.note_progress();
         for orphan in self.tables.all::<FileId>(&Table::Orphan.key())? {
-            self.reap(orphan)?;
-            self.tables.keep();
+            self.despite_damage(|core| core.reap(orphan))?;
         }
         Ok(())
     }

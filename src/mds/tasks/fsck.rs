@@ -5,6 +5,7 @@
 //! for the inodes, objects and folders that have not changed since the start.
 
 use anyhow::ensure;
+use bytes::Buf;
 
 use super::Meter;
 use crate::chance::{HashMap, HashSet};
@@ -12,11 +13,12 @@ use crate::control::reports::TaskReport;
 use crate::layout::{FileId, ObjectId};
 use crate::mds::MetadataServer;
 use crate::mds::core::Core;
-use crate::mds::data::{Object, SegmentRow, object_key, pin_key, segment_key};
-use crate::mds::error::FsError;
+use crate::mds::damage::describe;
+use crate::mds::data::{Object, SegmentRow, object_key};
+use crate::mds::error::{FsError, quoted};
 use crate::mds::mover::OBJECTS_PER_TURN;
 use crate::mds::namespace::{Cookie, Inode, inode_key};
-use crate::mds::quota::{Totals, account_key};
+use crate::mds::quota::{Account, Totals, account_key};
 use crate::mds::tables::{Key, Table};
 use crate::mds::volume::ROOT;
 use crate::xdr::Xdr;
@@ -30,6 +32,8 @@ struct Audit {
     references: HashMap<ObjectId, u64>,
     /// What each folder's own files and subfolders add up to.
     gathered: HashMap<FileId, Totals>,
+    /// The rows that are damaged, or need one that is.
+    unchecked: HashSet<Key>,
     inodes: u64,
     faults: Vec<String>,
     fault_count: usize,
@@ -51,11 +55,25 @@ impl Audit {
         self.fault_count += 1;
         self.faults.extend((self.faults.len() < FAULTS_SHOWN_MAX).then_some(fault));
     }
+
+    /// `why` completes a sentence about the record.
+    fn pass_over(&mut self, key: &Key, why: &str) {
+        if self.unchecked.insert(key.clone()) {
+            self.fault(format!("The record of {} {why}.", describe(key)));
+        }
+    }
 }
 
 impl Core {
     fn has_changed(&self, key: &Key) -> bool {
         self.tables.changed.as_ref().is_some_and(|changed| changed.contains(key))
+    }
+
+    /// In the trash, or below other damage, a folder has no path and is shown by its number.
+    fn path_for_fault(&mut self, folder: FileId, name: &[u8]) -> String {
+        let above = self.tables.path_of(folder).ok().flatten();
+        let above = above.unwrap_or_else(|| format!("(inode {})", folder.0).into_bytes());
+        quoted(&[&above[..], name].join(&b'/'))
     }
 
     /// Gives the count of entries and of folders among them, and the last cookie.
@@ -65,14 +83,24 @@ impl Core {
         folder: FileId,
         after: Cookie,
     ) -> Result<(u64, u32, Option<Cookie>), FsError> {
-        let (entries, mut folders) = (self.tables.list(folder, after, OBJECTS_PER_TURN)?, 0);
-        for entry in &entries {
+        let (entries, mut folders) = (self.tables.list_each(folder, after, OBJECTS_PER_TURN)?, 0);
+        for (_, entry) in &entries {
+            let Some(entry) = entry else {
+                let path = self.path_for_fault(folder, b"");
+                audit.fault(format!("Folder {path} has an entry whose record is damaged."));
+                continue;
+            };
             let place = || format!("Entry \"{}\" of folder {}", entry.name.escape_ascii(), folder.0);
             *audit.names.entry(entry.file).or_default() += 1;
-            if self.tables.entry(folder, &entry.name)?.as_ref() != Some(entry) {
+            if self.tables.entry(folder, &entry.name) != Ok(Some(entry.clone())) {
                 audit.fault(format!("{} is listed but cannot be looked up.", place()));
             }
-            match self.surviving(entry.file)?.map(|inode| inode.folder()) {
+            let Ok(inode) = self.surviving(entry.file) else {
+                let path = self.path_for_fault(folder, &entry.name);
+                audit.fault(format!("Entry {path} names inode {}, whose record is damaged.", entry.file.0));
+                continue;
+            };
+            match inode.map(|inode| inode.folder()) {
                 None => audit.fault(format!("{} names the missing inode {}.", place(), entry.file.0)),
                 Some(Ok(child)) if child.parent != folder => {
                     audit.fault(format!("{} has another parent.", place()))
@@ -81,12 +109,12 @@ impl Core {
                 Some(Err(_)) => {}
             }
         }
-        Ok((entries.len() as u64, folders, entries.last().map(|last| last.cookie)))
+        Ok((entries.len() as u64, folders, entries.last().map(|&(cookie, _)| cookie)))
     }
 
     fn audit_file(&mut self, audit: &mut Audit, inode: &Inode) -> Result<(), FsError> {
         let (file, Ok(body)) = (inode.id, inode.file()) else { return Ok(()) };
-        // A missing object is reported with its segment.
+        // A missing or damaged object is reported with its segment.
         let Ok(segments) = self.tables.segments(inode) else { return Ok(()) };
         let unsealed = segments.iter().filter(|segment| !segment.object.is_sealed()).count();
         let is_marked = self.tables.get::<FileId>(&Table::Unsealed.key().number(file.0))?.is_some();
@@ -179,19 +207,46 @@ impl Core {
 }
 
 impl MetadataServer {
-    /// Runs `check` on each row of a table, a page to a transaction. `key` gives a row's key.
+    /// Runs `check` on each row of a table, a page to a transaction. It goes on past damaged records.
     async fn for_each_row<T: Xdr>(
         &self,
         table: Table,
-        key: impl Fn(&T) -> Key,
-        mut check: impl FnMut(&mut Core, T) -> Result<(), FsError>,
+        audit: &mut Audit,
+        mut check: impl FnMut(&mut Core, &mut Audit, T) -> Result<(), FsError>,
     ) -> Result<(), FsError> {
         let mut from = Some(table.key());
         while let Some(first) = from {
             let page = |core: &mut Core| {
-                let rows: Vec<T> = core.tables.scan(&table.key(), &first, OBJECTS_PER_TURN)?;
-                let next = rows.last().map(|last| key(last).bytes(&[0]));
-                rows.into_iter().try_for_each(|row| check(core, row)).map(|()| next)
+                let rows = core.tables.scan_each(&table.key(), &first, OBJECTS_PER_TURN)?;
+                let next = rows.last().map(|(last, _)| last.clone().bytes(&[0]));
+                for (key, row) in rows {
+                    match row.map(|row| check(core, audit, row)) {
+                        Err(_) => audit.pass_over(&key, "is damaged"),
+                        Ok(Err(FsError::Io)) => {
+                            core.tables.undo();
+                            audit.pass_over(&key, "needs one that is damaged");
+                        }
+                        Ok(outcome) => outcome.map(|()| core.tables.keep())?,
+                    }
+                }
+                Ok(next)
+            };
+            from = self.in_turn(page).await?;
+        }
+        Ok(())
+    }
+
+    /// Totals follow from other rows, so damaged ones can be counted again.
+    async fn reset_damaged_accounts(&self) -> Result<(), FsError> {
+        let mut from = Some(Table::Account.key());
+        while let Some(first) = from {
+            let page = |core: &mut Core| {
+                let rows =
+                    core.tables.scan_each::<Account>(&Table::Account.key(), &first, OBJECTS_PER_TURN)?;
+                for (key, _) in rows.iter().filter(|(_, account)| account.is_err()) {
+                    core.tables.reset_account(FileId((&key[1..]).get_u64()));
+                }
+                Ok(rows.last().map(|(last, _)| last.clone().bytes(&[0])))
             };
             from = self.in_turn(page).await?;
         }
@@ -214,11 +269,10 @@ impl MetadataServer {
     async fn audit_store(&self, meter: &Meter) -> Result<Audit, FsError> {
         let (mut audit, mut folders) = (Audit::default(), Vec::new());
         let total = self.transact(|core| core.tables.counters()).0?.files;
-        let key = |inode: &Inode| inode_key(inode.id);
-        let first_look = |core: &mut Core, inode: Inode| {
+        let first_look = |core: &mut Core, audit: &mut Audit, inode: Inode| {
             audit.inodes += 1;
             meter.set("checking inodes", audit.inodes.min(total), total);
-            core.audit_share(&mut audit, &inode)?;
+            core.audit_share(audit, &inode)?;
             if let Some(shelf) = inode.shelf() {
                 *audit.names.entry(shelf).or_default() += 1;
                 if core.surviving(shelf)?.is_none() {
@@ -228,36 +282,40 @@ impl MetadataServer {
             if inode.is_folder() {
                 folders.push(inode)
             } else {
-                core.audit_file(&mut audit, &inode)?
+                core.audit_file(audit, &inode)?
             }
             Ok(())
         };
-        self.for_each_row(Table::Inode, key, first_look).await?;
+        self.for_each_row(Table::Inode, &mut audit, first_look).await?;
         for (folder, done) in folders.iter().zip(0..) {
             meter.set("checking folders", done, folders.len() as u64);
             self.audit_folder(&mut audit, folder).await?;
         }
         meter.set("checking links and references", 0, 0);
-        self.for_each_row(Table::Inode, key, |core, inode| core.audit_links(&mut audit, &inode)).await?;
-        let key = |row: &SegmentRow| segment_key(row.file, row.index);
-        self.for_each_row(Table::Segment, key, |core, row| core.audit_segment(&mut audit, &row)).await?;
-        let count_pin = |_: &mut Core, object: ObjectId| {
+        self.for_each_row(Table::Inode, &mut audit, |core, audit, inode| core.audit_links(audit, &inode))
+            .await?;
+        self.for_each_row(Table::Segment, &mut audit, |core, audit, row| core.audit_segment(audit, &row))
+            .await?;
+        let count_pin = |_: &mut Core, audit: &mut Audit, object: ObjectId| {
             *audit.references.entry(object).or_default() += 1;
             Ok(())
         };
-        self.for_each_row(Table::Pin, |&object| pin_key(object), count_pin).await?;
-        let key = |object: &Object| object_key(object.id);
-        self.for_each_row(Table::Object, key, |core, object| core.audit_object(&mut audit, object)).await?;
+        self.for_each_row(Table::Pin, &mut audit, count_pin).await?;
+        self.for_each_row(Table::Object, &mut audit, Core::audit_object).await?;
+        self.lock().tables.damage.keys().for_each(|key| audit.pass_over(key, "is damaged"));
         Ok(audit)
     }
 
     pub(super) async fn fsck(&self, discard_newer: bool, meter: &Meter) -> anyhow::Result<TaskReport> {
+        self.reset_damaged_accounts().await?;
         let is_first = {
             let changed = &mut self.lock().tables.changed;
             changed.is_none() && changed.replace(HashSet::default()).is_none()
         };
         ensure!(is_first, "another fsck is running");
         let recording = Recording(self);
+        self.lock().tables.damage.forget_unreadable();
+        self.lock().tables.quotas.recheck.request();
         let Audit { inodes, faults, fault_count, repair_count, recount_count, .. } =
             self.audit_store(meter).await?;
         drop(recording);

@@ -54,9 +54,14 @@ impl MetadataServer {
 
     async fn find_lost_files(&self) -> Result<Vec<String>, FsError> {
         let (mut walk, mut names) = (Walk::below(ROOT).with_snapshots(), Vec::new());
-        while names.len() < NAMES_MAX
-            && let Some(page) = self.in_turn(|core| walk.next_page(&mut core.tables)).await?
-        {
+        while names.len() < NAMES_MAX {
+            let page = match self.in_turn(|core| walk.next_page(&mut core.tables)).await {
+                Ok(Some(page)) => page,
+                Ok(None) => break,
+                // The walk has left the folder with the damaged record, which `status` names too.
+                Err(FsError::Io) => continue,
+                Err(error) => return Err(error),
+            };
             let mut lost = HashSet::default();
             let mut look = |core: &mut Core, inode: &Inode| {
                 let is_lost =

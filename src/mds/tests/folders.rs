@@ -10,10 +10,11 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use crate::mds::harness::*;
+use crate::mds::tables::Table;
 use crate::xdr::nfs4::*;
 
 const NAMES: [&str; 4] = ["a", "b", "c", "d"];
-/// The folder that has the snapshots and the quota, and one beside it.
+/// The folder that has the snapshots and the quota on files, and one beside it.
 const TOPS: [&str; 2] = ["/in", "/out"];
 const FILES_LIMIT: u64 = 14;
 
@@ -89,9 +90,12 @@ impl World {
     }
 
     fn totals(&self, top: usize) -> (u64, u64) {
-        let counted =
-            self.nodes.iter().filter(|node| node.home.is_some_and(|(folder, _)| self.holds(top, folder)));
-        let bytes = counted.map(|node| node.contents.data.as_ref().map_or(0, Vec::len) as u64).sum();
+        // The two tops have quotas on bytes, in which a file counts by any of its names.
+        let counted = self.nodes.iter().enumerate().filter(|&(index, node)| match top < TOPS.len() {
+            true => self.holds(top, index),
+            false => node.home.is_some_and(|(folder, _)| self.holds(top, folder)),
+        });
+        let bytes = counted.map(|(_, node)| node.contents.data.as_ref().map_or(0, Vec::len) as u64).sum();
         (bytes, self.below(top).len() as u64 - 1)
     }
 
@@ -253,7 +257,8 @@ fn snapshots_totals_and_quotas_agree_with_a_model() {
                 home: None,
             });
         }
-        cluster.set_quota("/in", None, Some(FILES_LIMIT)).await;
+        cluster.set_quota("/in", Some(1 << 40), Some(FILES_LIMIT)).await;
+        cluster.set_quota("/out", Some(1 << 40), None).await;
         let mut world =
             World { random: StdRng::seed_from_u64(seed), client, nodes, names: BTreeMap::new(), refusals: 0 };
         let mut taken = Vec::new();
@@ -301,6 +306,7 @@ fn snapshots_totals_and_quotas_agree_with_a_model() {
         refusals.set(refusals.get() + world.refusals);
         world.client.unmount().await.unwrap();
         cluster.assert_empty().await;
+        assert_eq!(cluster.server().lock().tables.row_count(Table::LinkQuota), 0);
     });
     assert!(overtaken.get() > 0 && refusals.get() > 0, "no tree changed under its copy, or filled its quota");
 }

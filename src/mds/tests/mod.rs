@@ -1,5 +1,6 @@
 //! The whole server under seeded random requests. The rules one by one are in `ops/tests`.
 
+mod damage;
 mod folders;
 mod fuzz;
 mod model;

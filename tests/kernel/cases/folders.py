@@ -40,6 +40,10 @@ def case_snapshot_and_quota(lab: Lab) -> None:
     used = cluster.ask("du", "/set")["bytes"]
     lab.report(f"a quota of 8 MiB held {used / MIB:.1f} MiB")
     assert 8 * MIB <= used <= 20 * MIB, f"{used} bytes are used"
+    client.run("ln set/big big")
+    expect(cluster.ask("du", "/set")["bytes"], used, "bytes after a hard link from outside")
+    client.fails("dd if=/dev/zero of=big bs=1M count=1 seek=30 conv=fsync,notrunc", OVER_QUOTA)
+    client.run("rm big")
     client.fails("mv clone set/", OVER_QUOTA)
     client.run("put b set/sub/first && same set/sub/first /run/b && rm set/big && head -c 99 /run/a >set/small")
     client.fails("touch set/{1..6}", OVER_QUOTA)
