@@ -30,6 +30,9 @@ const ROWS_PER_TURN: usize = 1024;
 /// A bucket's permissions do not say who its readers are here, so its objects are their owner's alone.
 const OBJECT_MODE: u32 = 0o600;
 
+/// What a run starts from: its job, its top folder, and the gate that this leaves open.
+type Start = (Job, Place, Option<Gate>);
+
 /// The source in its canonical form, and its top folder. Any data server may be asked for any file.
 async fn check(
     source: &Source,
@@ -90,14 +93,13 @@ impl Core {
         Ok(())
     }
 
-    /// Also gives the gate that the top folder leaves open. Gives the source of an earlier import instead, if that is
-    /// another one.
+    /// Gives the source of an earlier import instead, if that is another one.
     fn begin_job(
         &mut self,
         mut job: Job,
         top: &Scanned,
         report: &mut TransferReport,
-    ) -> Result<Result<(Job, Place, Option<Gate>), Source>, FsError> {
+    ) -> Result<Result<Start, Source>, FsError> {
         let (inode, ledger) = (self.tables.inode(job.top)?, Ledger(job.top));
         let is_first = ledger.records(&mut self.tables, (job.top, b""), 1)?.is_empty();
         match self.tables.job(job.top)? {
