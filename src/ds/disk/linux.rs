@@ -1,11 +1,11 @@
 //! What a drive asks of Linux's page cache and of XFS, beyond the calls that every file system has.
 #![allow(unsafe_code)]
 
+use std::cell::RefCell;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
-use rustix::buffer::spare_capacity;
 use rustix::fs::{self, FallocateFlags, SeekFrom};
 use rustix::io::{Errno, pread};
 use rustix::ioctl::{Getter, Opcode, ioctl, opcode};
@@ -27,6 +27,15 @@ pub const SPECULATION_BYTES_MIN: u64 = 64 << 10;
 /// Bounds the time for which a trim holds up the sealing of a very sparse object.
 const TRIMMED_HOLES_MAX: usize = 1024;
 
+/// The alignment halves the time of the kernel's copy on AMD processors, which are slow if the target lies a few bytes
+/// further into its page than the source.
+#[repr(align(4096))]
+struct Piece([u8; PIECE_BYTES]);
+
+thread_local! {
+    static PIECE: RefCell<Box<Piece>> = RefCell::new(Box::new(Piece([0; PIECE_BYTES])));
+}
+
 /// Puts `bytes` in a pipe if they are cached, and then shows `checked`, which lies in the same pages, to `is_sound`.
 ///
 /// The order matters. The pipe holds a reference to each page, and the kernel neither evicts nor replaces a page that
@@ -42,15 +51,13 @@ pub fn pipe_checked(
         return None;
     }
     let piped = Piped::from_file(file.as_fd(), bytes.start, (bytes.end - bytes.start) as usize)?;
-    for offset in checked.clone().step_by(PIECE_BYTES) {
-        let length = PIECE_BYTES.min((checked.end - offset) as usize);
-        let mut piece = Vec::with_capacity(length);
-        pread(file, spare_capacity(&mut piece), offset).ok()?;
-        if !is_sound(piece.get(..length)?) {
-            return None;
-        }
-    }
-    Some(piped)
+    let are_sound = PIECE.with_borrow_mut(|buffer| {
+        checked.clone().step_by(PIECE_BYTES).all(|offset| {
+            let piece = &mut buffer.0[..PIECE_BYTES.min((checked.end - offset) as usize)];
+            pread(file, &mut *piece, offset) == Ok(piece.len()) && is_sound(piece)
+        })
+    });
+    are_sound.then_some(piped)
 }
 
 fn is_cached(file: &OwnedFd, bytes: &Range<u64>) -> bool {
