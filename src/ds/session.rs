@@ -115,6 +115,12 @@ impl Floor {
         let revoked = Epoch(self.revoked.load(Ordering::SeqCst));
         granted_at < revoked && (handle.writer.is_none() || handle.epoch.term() == revoked.term())
     }
+
+    /// Whether such a writer's READs have to wait for that term's end. A refusal would cancel its WRITEs.
+    pub fn delays_reads(&self, handle: &DataHandle) -> bool {
+        let revoked = Epoch(self.revoked.load(Ordering::SeqCst));
+        handle.writer.is_some() && handle.epoch.term().0 < revoked.term().0 && !self.refuses(handle.epoch)
+    }
 }
 
 struct Grant<D: Disk> {

@@ -1,12 +1,12 @@
 //! New exports, policies and buckets for a server that is active.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 
 use super::MetadataServer;
+use super::core::Core;
 use super::error::FsError;
 use super::exports::Exports;
 use crate::chance::HashMap;
@@ -21,7 +21,7 @@ const IDLE_TIME: Duration = Duration::from_secs(1);
 const IDLE_PATIENCE: Duration = Duration::from_secs(30);
 
 impl MetadataServer {
-    pub(super) async fn reconfigure(&self, config: &MdsConfig) -> Result<(), FsError> {
+    pub async fn reconfigure(&self, config: &MdsConfig) -> Result<(), FsError> {
         let exports = self.set_exports(&config.exports).await;
         let rules = self.durably(|core| {
             core.set_policies(&config.policies)?;
@@ -32,7 +32,7 @@ impl MetadataServer {
     }
 
     /// File handles name their export by its path, so they stay good for as long as that is exported to their
-    /// client. Layouts are not checked against exports, so those that the new ones would not grant are taken back.
+    /// client. Data servers know no exports, so the layouts that the new ones would not grant are revoked.
     async fn set_exports(&self, exports: &[Export]) -> Result<(), FsError> {
         let new = Arc::new(Exports::new(exports, self.volume.handle_key));
         let old = std::mem::replace(&mut *self.exports.write(), new.clone());
@@ -46,20 +46,30 @@ impl MetadataServer {
             }
         };
         let _ = timeout(OLD_CALLS_PATIENCE, old_calls).await;
-        let is_void = |client, handle: &[u8], writes: bool| {
-            !new.follow(SocketAddr::new(client, 0), handle).is_ok_and(|place| !writes || place.is_writable())
-        };
-        let written = self.in_turn(|core| Ok(core.state.revoke_layouts_if(is_void, core.now))).await?;
-        // Only now, or a writer's redirect would give back what this takes.
-        if !new.only_add_clients_to(&old) {
-            let cluster = &mut self.lock().cluster;
-            let epoch = cluster.next_epoch();
-            cluster.revoke_handles_below(epoch);
+        let may_take_away = !new.only_add_clients_to(&old);
+        let writers = if may_take_away { self.lock().state.write_layouts() } else { Vec::new() };
+        // One file's damaged record must not leave the others' layouts in force.
+        let mut outcome = Ok(());
+        for turn in writers.chunks(FILES_PER_TURN) {
+            let review = |core: &mut Core| {
+                for &writer in turn {
+                    match core.review_writer(&new, writer) {
+                        Ok(()) => core.tables.keep(),
+                        Err(error) => {
+                            core.tables.undo();
+                            core.state.revoke_layout_of(writer.0, writer.1, core.now);
+                            outcome = Err(error);
+                        }
+                    }
+                }
+                Ok(())
+            };
+            self.in_turn(review).await?;
         }
-        for files in written.chunks(FILES_PER_TURN) {
-            self.in_turn(|core| files.iter().try_for_each(|&file| core.seal(file).map(drop))).await?;
+        if may_take_away {
+            self.lock().revoke_handles();
         }
-        Ok(())
+        outcome
     }
 
     /// After the secret has changed: a writer must not still hold handles of the old one when that is dropped. A recall

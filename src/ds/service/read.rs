@@ -135,6 +135,9 @@ impl<D: Disk> Nfs3Service<D> {
     ) -> Result<Read, Status> {
         let ReadArgs { handle: signed, offset, count } = arguments;
         let access = self.authorise(caller, &signed).await?;
+        if access.session.floor.delays_reads(&access.handle) {
+            return Err(Status::Jukebox);
+        }
         let (mut tab, is_direct) = (access.tab(caller), access.is_direct());
         let Served::Run(read, _) = self.serve(&ReadCall { call, offset, count }, caller, access).await?
         else {

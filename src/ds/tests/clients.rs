@@ -6,7 +6,7 @@ use stable_how::{FILE_SYNC, UNSTABLE};
 
 use super::*;
 use crate::control::{Action, DriveReply, FileEnd, ObjectRef, ObjectState, Probe};
-use crate::layout::Epoch;
+use crate::layout::{Epoch, Term, Timestamp, WriterId};
 use crate::rpc::net::{SourcePort, connect};
 use crate::rpc::{CallError, Connection, Credential, Limits, NoService, Rejection, Target};
 use crate::xdr::{Encoder, List};
@@ -252,7 +252,7 @@ async fn writes_are_stamped_by_the_metadata_servers_clock_also_when_that_steps()
             panic!("the seal has failed")
         };
         let ObjectState::Present(contents) = states[0] else { panic!("{states:?}") };
-        let ahead = contents.written_at.seconds - crate::clock::now::<crate::layout::Timestamp>().seconds;
+        let ahead = contents.written_at.seconds - crate::clock::now::<Timestamp>().seconds;
         let is_about = |seconds: i64, expected: i64| seconds.abs_diff(expected) <= PATIENCE.as_secs();
         assert!(is_about(ahead, shift) && is_about(mds.script().clock_offset_seconds, -shift), "{ahead} s");
     }
@@ -270,5 +270,12 @@ async fn a_revocation_ends_old_read_handles_but_not_those_of_servers() {
     assert_eq!(client.read(old, START, 4).await, Err(NFS3ERR_STALE));
     assert_eq!(client.read(DataHandle { epoch: FLOOR.next(), ..old }, START, 4).await, data);
     assert_eq!(client.read(handle(1, Rights::ENDS_FILE | Rights::PROXY), START, 4).await, data);
+
+    // After a restart of the metadata server, nobody knows whose this is.
+    mds.script().revoked_below = Epoch::first_of(Term(1));
+    heartbeats_pass(&mds).await;
+    let writer = DataHandle { writer: Some(WriterId(1)), ..handle(1, WRITE_TO_END) };
+    assert_eq!(client.read(writer, START, 4).await, Err(nfsstat3::NFS3ERR_JUKEBOX));
+    assert_eq!(client.write(writer, START, b"more", UNSTABLE).await.unwrap().count, 4);
     node.stop().await;
 }

@@ -30,7 +30,6 @@ mod writing;
 
 pub use activity::Activities;
 pub use copy::Transfer;
-pub use duplicate::pin_key;
 pub use grant::{Access, Grant, Route};
 pub use ledger::{Cached, Expiry, object_key};
 pub use object::{Answer, Home, Object, Phase, Replica, Standing};

@@ -1,8 +1,11 @@
 //! Which clients may reach which subtrees, and the file handles that carry that.
 //!
 //! A handle names a file and the export through which it was reached, and is signed, so a client can
-//! only hold handles that it was led to. Whether the export still admits the client is checked on
-//! every use. Folders above a client's exports are a *passage*: read-only, and showing only the way down.
+//! only hold handles that it was led to. Whether the export still admits the client, and still holds the file, is
+//! checked on every use. Folders above a client's exports are a *passage*: read-only, and showing only the way down.
+
+mod locate;
+mod revocation;
 
 use std::net::SocketAddr;
 
@@ -40,10 +43,13 @@ impl ExportId {
 #[derive(Clone, Copy, Debug)]
 pub struct Place<'a> {
     pub file: FileId,
+    /// The export that its handle names.
     id: ExportId,
-    /// `None` in a passage.
+    /// The export whose terms hold, which is `None` in a passage.
     export: Option<&'a Export>,
     is_frozen: bool,
+    /// Its handle serves only to give back what the client holds.
+    is_revoked: bool,
 }
 
 impl<'a> Place<'a> {
@@ -54,6 +60,16 @@ impl<'a> Place<'a> {
     /// Wherever a step may have led into a snapshot or out of one.
     pub fn holding(self, inode: &Inode) -> Self {
         Self { is_frozen: inode.is_frozen, ..self }
+    }
+
+    /// The status is not STALE, because after ACCESS Linux sends CLOSE and DELEGRETURN again without their GETATTR.
+    pub fn usable(self) -> Result<Self, Status> {
+        if self.is_revoked { Err(Status::Access) } else { Ok(self) }
+    }
+
+    /// The settings that decide who a caller is.
+    fn identities(self) -> Option<(Squash, u32, u32, bool)> {
+        self.export.map(|it| (it.squash, it.anonuid, it.anongid, it.manage_gids))
     }
 
     pub fn is_passage(self) -> bool {
@@ -69,7 +85,7 @@ impl<'a> Place<'a> {
     }
 
     pub fn shares_export_with(self, other: Self) -> bool {
-        self.id == other.id
+        self.export.map(|export| &export.path) == other.export.map(|export| &export.path)
     }
 
     pub fn manages_groups(self) -> bool {
@@ -149,11 +165,23 @@ impl Exports {
     /// Of several entries for one path, the one that names the client most closely, then the first.
     fn place(&self, peer: SocketAddr, id: ExportId, file: FileId) -> Result<Place<'_>, Status> {
         if id == ExportId::PASSAGE {
-            return self.admit(peer).map(|()| Place { file, id, export: None, is_frozen: false });
+            return self.admit(peer).map(|()| Place {
+                file,
+                id,
+                export: None,
+                is_frozen: false,
+                is_revoked: false,
+            });
         }
         let entries = self.listing(peer).rev().filter(|entry| entry.0 == id);
         let (_, export) = entries.max_by_key(|(_, export)| closeness(export, peer)).ok_or(Status::Access)?;
-        check_port(export, peer).map(|()| Place { file, id, export: Some(export), is_frozen: false })
+        check_port(export, peer).map(|()| Place {
+            file,
+            id,
+            export: Some(export),
+            is_frozen: false,
+            is_revoked: false,
+        })
     }
 
     /// The file at `path`, through the deepest of the client's exports that holds it.
@@ -196,10 +224,9 @@ impl Exports {
         name: &Bytes,
         file: FileId,
     ) -> Result<bool, FsError> {
-        let terms = |place: Place| place.export.map(|it| (it.squash, it.anonuid, it.anongid, it.manage_gids));
         for (id, export) in self.listing(peer).filter(|(_, export)| export.path.names().last() == Some(name))
         {
-            let differs = self.place(peer, *id, file).map(terms) != Ok(terms(folder));
+            let differs = self.place(peer, *id, file).map(Place::identities) != Ok(folder.identities());
             if differs && tables.is_copy_of(file, export.path.names())? {
                 return Ok(true);
             }
@@ -237,29 +264,6 @@ impl Exports {
             None if folder.is_passage() => Err(Status::Stale),
             None => Ok(folder.with(parent)),
         }
-    }
-
-    /// A folder that has left its export, or now lies in a deeper one, must not take the client along.
-    pub fn check_inside(
-        &self,
-        tables: &mut Tables,
-        peer: SocketAddr,
-        place: Place,
-        inode: &Inode,
-    ) -> Result<(), FsError> {
-        let Some(export) = place.export.filter(|_| inode.is_folder()) else { return Ok(()) };
-        let mut holds = |export: &Export| match tables.resolve(export.path.names())? {
-            Some(top) => tables.descends_from(inode.id, top),
-            None => Ok(false),
-        };
-        for (_, other) in
-            self.listing(peer).filter(|(_, other)| other.path.names().len() > export.path.names().len())
-        {
-            if holds(other)? {
-                return Err(FsError::Stale);
-            }
-        }
-        if holds(export)? { Ok(()) } else { Err(FsError::Stale) }
     }
 
     /// Moving one of its own exports would let a client change it on the terms of the one around it.

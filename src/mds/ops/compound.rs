@@ -319,11 +319,16 @@ impl<'a> Compound<'a> {
     }
 
     pub fn place(&self) -> Result<Place<'a>, Status> {
-        self.current.map(|cursor| cursor.place).ok_or(Status::NoFileHandle)
+        self.current.ok_or(Status::NoFileHandle)?.place.usable()
+    }
+
+    /// The current file, for an operation that only gives back what the client holds. A revoked handle will do.
+    pub fn held_file(&self) -> Result<FileId, Status> {
+        Ok(self.current.ok_or(Status::NoFileHandle)?.place.file)
     }
 
     pub fn saved_place(&self) -> Result<Place<'a>, Status> {
-        self.saved.map(|cursor| cursor.place).ok_or(Status::NoFileHandle)
+        self.saved.ok_or(Status::NoFileHandle)?.place.usable()
     }
 
     /// As the client sent it, before any squashing.

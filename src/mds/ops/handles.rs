@@ -25,7 +25,7 @@ impl<'a> Compound<'a> {
         // A handle was only given out once its file was durable, so success depends on no commit.
         let (found, depends_on) = self.server.transact(|core| {
             let inode = core.tables.view_inode(place.file)?;
-            exports.check_inside(&mut core.tables, peer, place, &inode).map(|()| place.holding(&inode))
+            exports.locate(&mut core.tables, (peer, self.uid()), place, &inode)
         });
         if found.is_err() {
             Box::pin(self.server.commits.durable(depends_on)).await;

@@ -304,7 +304,7 @@ impl Compound<'_> {
     }
 
     async fn investigate(&mut self, reports: &[LayoutErrorArgs], ends_writes: bool) -> Result<(), Status> {
-        let (client, file) = (self.client()?, self.place()?.file);
+        let (client, file) = (self.client()?, self.held_file()?);
         if !reports.is_empty() {
             self.server.lock().note_layout_errors((client, file), reports, ends_writes);
         }
@@ -326,7 +326,7 @@ impl Compound<'_> {
             self.run(|core| core.return_all_layouts(client, arguments.io_mode)).await?;
             return Ok(LayoutReturnOk(None));
         };
-        let (file, stateid) = (self.place()?.file, self.resolve(stateid)?);
+        let (file, stateid) = (self.held_file()?, self.resolve(stateid)?);
         if length == 0 || overflows(offset, length) {
             return Err(Status::Inval);
         }

@@ -61,7 +61,7 @@ impl Compound<'_> {
         &mut self,
         UnlockArgs { kind, stateid, offset, length, .. }: UnlockArgs,
     ) -> Result<UnlockOk, Status> {
-        let (file, client, span) = (self.place()?.file, self.client()?, span(kind, offset, length)?);
+        let (file, client, span) = (self.held_file()?, self.client()?, span(kind, offset, length)?);
         let stateid = self.resolve(stateid)?;
         let stateid = self.run(|core| core.state.unlock(client, file, stateid, span, core.now)).await?;
         Ok(UnlockOk(self.adopt(stateid)))

@@ -338,13 +338,13 @@ impl Compound<'_> {
 
     pub async fn close(&mut self, arguments: CloseArgs) -> Result<CloseOk, Status> {
         let (file, client, stateid) =
-            (self.place()?.file, self.client()?, self.resolve_exactly(arguments.stateid)?);
+            (self.held_file()?, self.client()?, self.resolve_exactly(arguments.stateid)?);
         self.run(|core| core.close(client, file, stateid)).await?;
         Ok(CloseOk(self.adopt(StateId::INVALID)))
     }
 
     pub async fn deleg_return(&mut self, DelegReturnArgs(stateid): DelegReturnArgs) -> Result<(), Status> {
-        let (file, client, stateid) = (self.place()?.file, self.client()?, self.resolve(stateid)?);
+        let (file, client, stateid) = (self.held_file()?, self.client()?, self.resolve(stateid)?);
         self.run(|core| core.return_delegation(client, file, stateid)).await
     }
 }

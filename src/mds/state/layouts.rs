@@ -193,6 +193,10 @@ impl State {
     /// Recalls all that do not write, and gives the client and file of each of the others.
     pub fn recall_read_layouts(&mut self, now: Instant) -> Vec<(ClientId, FileId)> {
         self.recall_layouts_where(|_, _, layout| !layout.writes, now);
+        self.write_layouts()
+    }
+
+    pub fn write_layouts(&self) -> Vec<(ClientId, FileId)> {
         let writing = self.layouts_where(|_, _, layout| layout.writes);
         writing
             .iter()
@@ -201,26 +205,22 @@ impl State {
             .collect()
     }
 
-    /// Recalls the layouts that `is_void` picks by their client, their file handle and whether they write. Those that
-    /// do are redirected no more, and their files are returned for the caller to seal.
-    pub fn revoke_layouts_if(
-        &mut self,
-        is_void: impl Fn(IpAddr, &[u8], bool) -> bool,
-        now: Instant,
-    ) -> Vec<FileId> {
-        let void = self.layouts_where(|client, _, layout| {
-            self.clients
-                .get(&client)
-                .is_some_and(|client| is_void(client.address, &layout.handle.0, layout.writes))
-        });
-        let mut written = Vec::new();
-        for serial in void {
-            if self.take_writer(serial).is_some() {
-                written.extend(self.entries.get(&serial).map(|entry| entry.file));
+    /// The address, user and file handle for which this client's write layout was granted.
+    pub fn layout_terms(&self, client: ClientId, file: FileId) -> Option<(IpAddr, Option<u32>, FileHandle)> {
+        match self.holding(self.layout_of(client, file)?)? {
+            Holding::Layout(layout) if layout.writes => {
+                Some((self.clients.get(&client)?.address, layout.user, layout.handle.clone()))
             }
+            _ => None,
+        }
+    }
+
+    /// Recalls a write layout, whose calls are redirected no more. The caller seals the file.
+    pub fn revoke_layout_of(&mut self, client: ClientId, file: FileId, now: Instant) {
+        if let Some(serial) = self.layout_of(client, file) {
+            self.take_writer(serial);
             self.recall_layout(serial, now);
         }
-        written
     }
 
     pub fn has_write_layout(&self, file: FileId) -> bool {

@@ -161,6 +161,18 @@ impl File {
         Err(failure)
     }
 
+    /// Gives a way to read the file's first byte with its present layout, as a client would that ignores every recall.
+    pub async fn keep_layout(&self) -> impl AsyncFn() -> Result<(), nfs3::Status> + use<> {
+        let (device, handle) = self.segment(0, false).await.unwrap().unwrap().mirrors[0].clone();
+        let address = self.machine.device(device).await.unwrap();
+        async move || {
+            let arguments = Encoder::of(&nfs3::ReadArgs { handle: handle.clone(), offset: 0, count: 1 });
+            let reply: Option<nfs3::Reply<nfs3::ReadOk>> =
+                crate::control::Peers::new(JUKEBOX_PAUSE).call(address, Procedure::Read, arguments).await;
+            reply.unwrap().0.map(drop)
+        }
+    }
+
     /// As with O_DIRECT, within one segment. Fewer bytes mean that a server has said that the file ends.
     pub async fn read(&self, start: u64, length: usize) -> Result<Vec<u8>, Status> {
         let mut data = Vec::new();

@@ -45,6 +45,35 @@ impl Site {
 }
 
 #[test]
+fn another_clients_loss_of_its_export_ends_its_reads_and_disturbs_no_writer() {
+    scenario(async || {
+        let (site, other) = (Site::start(3, rule("/", 2, 1)).await, other_machine());
+        site.write("/old").await;
+        let (kept, lost) = (site.machine.open_to_read("/old").await, other.open_to_write("/old").await);
+        lost.write(0, b"old", Stability::FileSync).await;
+        assert!(take_snapshot("/", "s").await);
+        // That copies the shared object, so the data server now reads for this handle by a route that it remembers.
+        lost.write(0, b"new", Stability::FileSync).await;
+        let reading = other.open_to_read("/.snapshot/s/old").await;
+        let (old, layouts) =
+            (kept.read(0, 9).await.unwrap(), [lost.keep_layout().await, reading.keep_layout().await]);
+        let outcomes = async || join_all(layouts.iter().map(|read| read())).await;
+        assert_eq!(outcomes().await, [Ok(()); 2]);
+        let file = site.begin_writing("/f").await;
+
+        let mut config = site.config.borrow().clone();
+        config.exports[0].clients = vec![Host::client(0).ip().into()];
+        site.metadata().reconfigure(&config).await.unwrap();
+        sleep(SECOND).await;
+        assert_eq!(outcomes().await, [Err(crate::xdr::nfs3::Status::Stale); 2]);
+        assert_eq!(kept.read(0, 9).await.unwrap(), old);
+        site.finish_undisturbed(&file).await;
+        assert_eq!(site.machine.refusal_count(), 0);
+        assert_eq!(read_all(&site.machine, "/f").await, b"first second");
+    });
+}
+
+#[test]
 fn a_snapshot_does_not_disturb_a_writer() {
     scenario(async || {
         let (site, reader) = (Site::start(3, rule("/", 2, 1)).await, other_machine());

@@ -2,7 +2,10 @@
 
 from harness.client import Client, mount_command
 from harness.cluster import CLIENTS, Cluster, Json
+from harness.job import job
 from harness.lab import Lab
+
+from .live import reload
 
 REFUSED = "denied|not permitted|No such file"
 
@@ -44,3 +47,27 @@ def case_export_options(lab: Lab) -> None:
 
     export(clients=["192.0.2.102"], access="rw")
     client.fails(mount_command(), REFUSED)
+
+
+def case_exports_change_under_open_files(lab: Lab) -> None:
+    cluster = Cluster(lab, copies=2).start()
+    client, exports = Client(lab).mount(), cluster.mds.config["mds"]["exports"]
+    client.run("mkdir team && put a team/private && chmod 600 team/private && put a team/log && put b kept")
+    client.run("exec 3<team/private 4<>team/log && cmp -n 4096 - /run/a <&3")
+    client.run("dd if=/run/b bs=4k count=1 conv=fsync,notrunc status=none >&4")
+
+    # Each of these revokes every layout, which neither a writer nor a reader may notice.
+    reader = "until [ -e /run/stop ]; do direct kept | cmp - /run/b || exit; done"
+    with client.holding("held", "a"), client.background(reader):
+        exports.append({"path": "/team", "clients": [CLIENTS], "access": "rw", "root_squash": False})
+        reload(cluster.mds)
+        client.run("sleep 1 && dd if=/run/b bs=4k skip=1 count=1 conv=fsync,notrunc status=none >&4")
+    client.run("cold && cat /run/a <(printf end) | cmp - held && cmp -n 8192 team/log /run/b")
+    with job(lab, client, "a deeper export is narrowed"):
+        exports[-1] = {"path": "/team", "clients": [CLIENTS]}
+        reload(cluster.mds)
+        client.run("sleep 1")
+
+    client.fails("dd if=/run/a bs=4k count=1 conv=fsync,notrunc status=none >&4", "denied|Input/output")
+    client.fails("cold && cat <&3 >/dev/null", "denied|Input/output")
+    client.run("exec 3<&- 4>&-; cmp -n 8192 team/log /run/b")

@@ -2,6 +2,7 @@
 
 import shutil
 
+from harness.checks import until
 from harness.client import Client
 from harness.cluster import Cluster
 from harness.lab import MIB, Lab
@@ -122,3 +123,20 @@ assert sum(not name.startswith("new") for name in seen) == 600, "an entry was sk
     client.run("put a f && put b g")
     client.run(f"until [ $(df -B1 --output=avail . | tail -n 1) -le {available - 30 * MIB} ]; do sleep 0.5; done")
     client.prints("cold && du -m f | cut -f 1", 16)
+
+
+def case_access_times(lab: Lab) -> None:
+    Cluster(lab, data_servers=1).start()
+    client = Client(lab).mount()
+    client.run("for f in read direct copied idle preserved; do put a $f count=1; done; : >empty; ln -s idle link")
+    client.run("touch -h -d '100 days ago' * && cold")
+    unchanged = "cold && stat -c '%n %y %z' read direct copied empty"
+    before = client.run(unchanged)
+    client.run("cat read empty >/dev/null && direct direct >/dev/null && cp copied copy && readlink link")
+    client.run("tar cf /run/out.tar --atime-preserve preserved")
+    # The third open for writing is under a delegation, with which Linux 6.12 keeps the times itself.
+    client.run("for n in 1 2 3; do echo $n >>delegated; done; touch -d '100 days ago' delegated")
+    client.run("direct delegated >/dev/null")
+    unused = "cold && find . -mindepth 1 -atime +90 | sort | xargs"
+    until(lambda: client.run(unused) == "./idle ./preserved", "the reads show in the access times")
+    client.prints(unchanged, before)

@@ -2,6 +2,7 @@
 
 mod delegations;
 mod exports;
+mod handles;
 mod layouts;
 mod limits;
 mod locks;
