@@ -32,6 +32,23 @@ tests:
             exp_annotations:
               summary: "Local writes have been waiting to drain for 30 minutes. `fanfs status` names the files."
 
+  - name: the metadata loses its copy, briefly and then for good
+    interval: 1m
+    input_series:
+      - {series: 'fanfs_mds_metadata_copies_wanted{job="fanfs", instance="m"}', values: 2x30}
+      - {series: 'fanfs_mds_metadata_copies{job="fanfs", instance="m"}', values: 2 1x3 2x4 1x20}
+      - {series: 'fanfs_mds_metadata_copies_wanted{job="fanfs-alone", instance="a"}', values: 1x30}
+      - {series: 'fanfs_mds_metadata_copies{job="fanfs-alone", instance="a"}', values: 1x30}
+    alert_rule_test:
+      - {alertname: FanfsMetadataAtRisk, eval_time: 4m}
+      - {alertname: FanfsMetadataAtRisk, eval_time: 14m}
+      - alertname: FanfsMetadataAtRisk
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {job: fanfs, severity: critical}
+            exp_annotations:
+              summary: "The metadata has one copy, so the loss of its disk would lose files. `fanfs status` says why."
+
   - name: a standby takes over, and is lost too
     interval: 1m
     input_series:

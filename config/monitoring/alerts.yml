@@ -16,6 +16,13 @@ groups:
         annotations:
           summary: "{{ $value }} segments are short of copies. `fanfs status` says why."
 
+      - alert: FanfsMetadataAtRisk
+        expr: max by (job) (fanfs_mds_metadata_copies_wanted - fanfs_mds_metadata_copies) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The metadata has one copy, so the loss of its disk would lose files. `fanfs status` says why."
+
       - alert: FanfsCheckpointUndrained
         expr: max by (job) (fanfs_mds_segments{state="undrained"}) > 0
         for: 30m

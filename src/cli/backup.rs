@@ -1,7 +1,5 @@
 //! `fanfs backup`.
 
-use std::fs::{self, File};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -9,25 +7,32 @@ use anyhow::{Context, bail, ensure};
 use humantime::format_rfc3339_seconds;
 use serde::Serialize;
 
+use super::backup_place::{Place, Sink};
 use super::cluster::{self, Options};
 use super::output::{plain, print_report, size};
 use super::progress::Display;
 use super::runtime;
+use super::transfer::BucketOptions;
 use crate::config::{Config, StoreLocation};
 use crate::control::{Backup, BackupPage, BackupReply, NoHandler, Progress};
+use crate::layout::Timestamp;
 use crate::mds::OfflineStore;
 use crate::store::ArchiveWriter;
 
 #[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  fanfs backup /backups/monday.fanfs\n  fanfs backup --offline /backups/move.fanfs --json"
-)]
+#[command(after_help = "Examples:
+  fanfs backup /backups/monday.fanfs
+  fanfs backup s3://backups/monday.fanfs
+  fanfs backup - | zstd >monday.fanfs.zst
+  fanfs backup --offline /backups/move.fanfs --json")]
 pub struct Arguments {
-    /// The file to write. It must not exist
+    /// A file or s3://BUCKET/KEY, which must not exist, or - for standard output
     file: PathBuf,
     /// Read the store that the configuration names, with its metadata servers stopped
     #[arg(long)]
     offline: bool,
+    #[command(flatten)]
+    bucket: BucketOptions,
     #[command(flatten)]
     options: Options,
 }
@@ -43,83 +48,87 @@ pub struct BackupReport {
 /// RFC 3339 has no later time.
 const END_OF_9999: i64 = 253_402_300_799;
 
+pub fn rfc3339(time: Timestamp) -> String {
+    let time = UNIX_EPOCH + Duration::from_secs(time.seconds.clamp(0, END_OF_9999) as u64);
+    format_rfc3339_seconds(time).to_string()
+}
+
 impl BackupReport {
     pub fn new(file: &Path, bytes: u64, last: &BackupPage) -> Self {
-        let taken_at = UNIX_EPOCH + Duration::from_secs(last.taken_at.seconds.clamp(0, END_OF_9999) as u64);
-        Self {
-            file: file.to_string_lossy().into(),
-            bytes,
-            taken_at: format_rfc3339_seconds(taken_at).to_string(),
-        }
+        Self { file: file.to_string_lossy().into(), bytes, taken_at: rfc3339(last.taken_at) }
     }
 }
 
-pub fn run(Arguments { file, offline, options }: Arguments) -> anyhow::Result<()> {
-    let (config, runtime) = (options.config.load()?, runtime()?);
-    ensure!(file.symlink_metadata().is_err(), "{file:?} exists; a backup replaces nothing");
-    let mut partial = file.clone().into_os_string();
-    partial.push(format!(".{}.partial", std::process::id()));
-    let partial = Path::new(&partial);
-    // It holds every name, and the key to file handles.
-    let out = File::options().write(true).create_new(true).mode(0o600).open(partial);
-    let out = out.with_context(|| format!("cannot create {partial:?}"))?;
-
-    let copied = match offline {
-        true => runtime.block_on(from_store(&config, &out)),
-        false => runtime.block_on(from_server(&config, &out)),
-    };
-    let last = copied.and_then(|last| publish(&out, partial, &file).map(|()| last));
-    let last = last.inspect_err(|_| drop(fs::remove_file(partial))).context("no backup was made")?;
-    let report = BackupReport::new(&file, out.metadata()?.len(), &last);
+pub fn run(Arguments { file, offline, bucket, options }: Arguments) -> anyhow::Result<()> {
+    let config = options.config.load()?;
+    let place = Place::new(&file, bucket.resolve(&file, Some(&config))?)?;
+    let is_piped = matches!(place, Place::Pipe);
+    ensure!(!(is_piped && options.json), "with -, standard output has the backup and no room for --json");
+    let (bytes, last) = runtime()?.block_on(async {
+        let mut sink = place.create().await?;
+        let copied = match offline {
+            true => from_store(&config, &mut sink).await,
+            false => from_server(&config, &mut sink).await,
+        };
+        let finished = match copied {
+            Ok(copied) => sink.finish().await.context("cannot write").map(|()| copied),
+            failed => failed,
+        };
+        if finished.is_err() {
+            sink.abandon().await;
+        }
+        finished.context("no backup was made")
+    })?;
+    if is_piped {
+        return Ok(());
+    }
+    let report = BackupReport::new(&file, bytes, &last);
     print_report(&report, options.json, |it| format!("{}: {}\n", plain(&it.file), size(it.bytes)))
 }
 
-async fn from_server(config: &Config, out: &File) -> anyhow::Result<BackupPage> {
+async fn from_server(config: &Config, sink: &mut Sink<'_>) -> anyhow::Result<(u64, BackupPage)> {
     let link = cluster::connect(config, NoHandler.into()).await?;
-    copy(out, async |request| match cluster::call(&link, &request).await? {
+    copy(sink, async |request| match cluster::call(&link, &request).await? {
         BackupReply::Page(page) => Ok(page),
         BackupReply::Failed { reason } => bail!(plain(&reason)),
     })
     .await
 }
 
-async fn from_store(config: &Config, out: &File) -> anyhow::Result<BackupPage> {
+async fn from_store(config: &Config, sink: &mut Sink<'_>) -> anyhow::Result<(u64, BackupPage)> {
     let mds = config.mds.as_ref().context("--offline needs the configuration of a metadata server")?;
     if let StoreLocation::Folder(folder) = &mds.store {
         let mut entries = folder.read_dir().with_context(|| format!("cannot read the store {folder:?}"))?;
         ensure!(entries.next().is_some(), "the store {folder:?} is empty");
     }
     let mut store = OfflineStore::open(mds, "backup").await?;
-    let outcome = copy(out, async |request| store.backup_page(request)).await;
+    let outcome = copy(sink, async |request| store.backup_page(request)).await;
     let closed = store.close().await;
-    outcome.and_then(|last| closed.map(|()| last))
+    outcome.and_then(|copied| closed.map(|()| copied))
 }
 
-/// Returns the last page.
+/// Returns the backup's size and its last page.
 async fn copy(
-    out: &File,
+    sink: &mut Sink<'_>,
     mut next: impl AsyncFnMut(Backup) -> anyhow::Result<BackupPage>,
-) -> anyhow::Result<BackupPage> {
-    let (mut writer, display) = (ArchiveWriter::new(out).context("cannot write")?, Display::new()?);
-    let mut request = Backup { id: rand::random(), is_first: true };
+) -> anyhow::Result<(u64, BackupPage)> {
+    let (mut writer, display) = (ArchiveWriter::new(Vec::new())?, Display::new()?);
+    let (mut request, mut total) = (Backup { id: rand::random(), is_first: true }, 0);
     loop {
         let page = next(request).await?;
-        writer.write(&page).context("cannot write")?;
+        writer.write(&page)?;
+        let bytes = std::mem::take(writer.get_mut());
+        sink.write(&bytes).await.context("cannot write")?;
+        total += bytes.len() as u64;
         if page.is_last {
             display.clear();
-            return Ok(page);
+            return Ok((total, page));
         }
         // The store does not know how many rows it has, so there is no total.
-        let activity = format!("backing up, {} so far", size(out.metadata()?.len()));
-        display.show(Progress { activity, ..Progress::default() });
+        display.show(Progress {
+            activity: format!("backing up, {} so far", size(total)),
+            ..Progress::default()
+        });
         request.is_first = false;
     }
-}
-
-fn publish(out: &File, partial: &Path, file: &Path) -> anyhow::Result<()> {
-    // A rename would replace a file that has appeared meanwhile, and NFS has no rename that does not.
-    out.sync_all().and_then(|()| fs::hard_link(partial, file)).context("cannot write")?;
-    fs::remove_file(partial).context("cannot write")?;
-    let folder = std::path::absolute(file)?.with_file_name("");
-    File::open(folder).and_then(|folder| folder.sync_all()).context("cannot sync the folder")
 }

@@ -34,7 +34,7 @@ fn texts(items: &[impl ToString]) -> Vec<String> {
 }
 
 fn mds_settings(
-    MdsConfig { listen, store, lease, exports, policies, buckets, cache_bytes, healing }: MdsConfig,
+    MdsConfig { listen, store, lease, exports, policies, buckets, cache_bytes, failure_domain, healing }: MdsConfig,
 ) -> Value {
     let store = match store {
         StoreLocation::Folder(folder) => folder.display().to_string(),
@@ -47,6 +47,7 @@ fn mds_settings(
         "store": store,
         "lease_seconds": lease.as_secs(),
         "cache_bytes": cache_bytes,
+        "failure_domain": failure_domain,
         "rebuild_after_seconds": healing.rebuild_after.as_secs_f64(),
         "move_bytes_per_second": healing.move_rate,
         "scrub_every_seconds": healing.scrub_every.map(|period| period.as_secs_f64()),

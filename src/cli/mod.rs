@@ -1,6 +1,7 @@
 //! The commands, one to a file. Results go to standard output; logs and the one error to standard error.
 
 mod backup;
+mod backup_place;
 mod cluster;
 mod config;
 mod info;
@@ -11,6 +12,7 @@ mod path;
 mod policy;
 mod progress;
 mod quota;
+mod recover;
 mod restore;
 mod serve;
 mod setup;
@@ -58,10 +60,12 @@ enum Command {
     Watch(watch::Command),
     #[command(flatten)]
     Setup(setup::Command),
-    /// Write a consistent copy of the metadata to a file
+    /// Write a consistent copy of the metadata to a file, a bucket or a pipe
     Backup(backup::Arguments),
     /// Load a backup into an empty metadata store
     Restore(restore::Arguments),
+    /// Rebuild a lost metadata store from its copy on the data servers
+    Recover(recover::Arguments),
     /// Measure any NFSv4.1 server or mounted folder, and how many GPUs it can feed
     Bench(crate::bench::Arguments),
 }
@@ -83,6 +87,7 @@ impl Command {
             Self::Setup(command) => setup::run(command),
             Self::Backup(arguments) => backup::run(arguments),
             Self::Restore(arguments) => restore::run(arguments),
+            Self::Recover(arguments) => recover::run(arguments),
             Self::Bench(arguments) => crate::bench::run(arguments),
         }
     }

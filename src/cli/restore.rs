@@ -1,31 +1,36 @@
 //! `fanfs restore`.
 
-use std::fs::File;
-use std::io::Seek;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use serde::Serialize;
+use tokio::runtime::{Handle, Runtime};
 
 use super::backup::BackupReport;
+use super::backup_place::Place;
 use super::cluster::Options;
 use super::output::{plain, print_report};
 use super::progress::Display;
 use super::runtime;
+use super::transfer::BucketOptions;
 use crate::control::{BackupPage, Progress};
 use crate::mds::{OfflineStore, Restoration};
 use crate::store::ArchiveReader;
 
 #[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  fanfs restore --check /backups/monday.fanfs --json\n  fanfs restore /backups/monday.fanfs"
-)]
+#[command(after_help = "Examples:
+  fanfs restore --check /backups/monday.fanfs --json
+  fanfs restore s3://backups/monday.fanfs
+  zstd -dc monday.fanfs.zst | fanfs restore -")]
 pub struct Arguments {
-    /// A file that `fanfs backup` wrote
+    /// A file or s3://BUCKET/KEY that `fanfs backup` wrote, or - for standard input
     file: PathBuf,
     /// Only check the file
     #[arg(long)]
     check: bool,
+    #[command(flatten)]
+    bucket: BucketOptions,
     #[command(flatten)]
     options: Options,
 }
@@ -38,67 +43,79 @@ struct RestoreReport {
     dropped_cuts: u64,
 }
 
-pub fn run(Arguments { file, check, options }: Arguments) -> anyhow::Result<()> {
-    // The whole file is checked before the store is touched.
-    let backup = read_through(&file)?;
-    if check {
-        return print_report(&backup, options.json, |backup| format!("{}: ok\n", plain(&backup.file)));
+pub fn run(Arguments { file, check, bucket, options }: Arguments) -> anyhow::Result<()> {
+    // A check needs no configuration.
+    let place = Place::new(&file, bucket.resolve(&file, options.config.load().ok().as_ref())?)?;
+    let network = Runtime::new()?;
+    let open = |activity| Pages::open(&file, &place, network.handle(), activity);
+    // Whatever can be read twice is checked whole before the store is touched.
+    if check || !matches!(place, Place::Pipe) {
+        let mut pages = open("checking the backup")?;
+        while !pages.next()?.is_last {}
+        if check {
+            return print_report(&pages.report()?, options.json, |backup| {
+                format!("{}: ok\n", plain(&backup.file))
+            });
+        }
     }
     let mds = options.config.load_to_serve()?.mds;
     let mds = mds.context("a restore needs the configuration of a metadata server")?;
-    let display = Display::new()?;
-    let outcome = runtime()?.block_on(async {
+    let mut pages = open("restoring")?;
+    let Restoration { files, dropped_cuts } = runtime()?.block_on(async {
         let mut store = OfflineStore::open(&mds, "restore").await?;
-        let outcome = store.restore(pages(&file, &display, "restoring")?).await;
+        let outcome = store.restore(|| pages.next()).await;
         let closed = store.close().await;
         outcome.and_then(|restoration| closed.map(|()| restoration))
-    });
-    display.clear();
-    let Restoration { files, dropped_cuts } = outcome?;
-    print_report(&RestoreReport { backup, files, dropped_cuts }, options.json, render)
+    })?;
+    print_report(&RestoreReport { backup: pages.report()?, files, dropped_cuts }, options.json, render)
 }
 
 fn render(RestoreReport { backup, files, dropped_cuts }: &RestoreReport) -> String {
-    let mut text =
-        format!("Restored {files} files and folders as of {}. Clients must mount again.\n", backup.taken_at);
-    if *dropped_cuts > 0 {
-        text += &format!(
-            "warning: {dropped_cuts} truncations or punched holes were under way, and are not repeated.\n"
-        );
-    }
-    text
+    let warning = cuts_warning(*dropped_cuts);
+    format!(
+        "Restored {files} files and folders as of {}. Clients must mount again.\n{warning}",
+        backup.taken_at
+    )
 }
 
-fn read_through(file: &Path) -> anyhow::Result<BackupReport> {
-    let display = Display::new()?;
-    let mut next = pages(file, &display, "checking the backup")?;
-    loop {
-        let page = next()?;
+pub fn cuts_warning(count: u64) -> String {
+    match count {
+        0 => String::new(),
+        _ => format!("warning: {count} truncations or punched holes were under way, and are not repeated.\n"),
+    }
+}
+
+/// One pass over a backup, with its progress on show.
+struct Pages<'a> {
+    file: &'a Path,
+    reader: ArchiveReader<Box<dyn Read>>,
+    display: Display,
+    progress: Progress,
+    /// Set at the last page.
+    report: Option<BackupReport>,
+}
+
+impl<'a> Pages<'a> {
+    fn open(file: &'a Path, place: &Place, network: &Handle, activity: &str) -> anyhow::Result<Self> {
+        let context = || format!("cannot restore from {file:?}");
+        let (input, total) = place.open(network).with_context(context)?;
+        let reader = ArchiveReader::new(input).with_context(context)?;
+        let progress = Progress { activity: activity.into(), done: 0, total };
+        Ok(Self { file, reader, display: Display::new()?, progress, report: None })
+    }
+
+    fn next(&mut self) -> anyhow::Result<BackupPage> {
+        let page = self.reader.read().with_context(|| format!("cannot restore from {:?}", self.file))?;
+        self.progress.done = self.reader.position();
+        self.display.show(self.progress.clone());
         if page.is_last {
-            display.clear();
-            return Ok(BackupReport::new(file, file.metadata()?.len(), &page));
+            self.display.clear();
+            self.report = Some(BackupReport::new(self.file, self.progress.done, &page));
         }
-    }
-}
-
-fn pages(
-    file: &Path,
-    display: &Display,
-    activity: &str,
-) -> anyhow::Result<impl FnMut() -> anyhow::Result<BackupPage>> {
-    let context = move || format!("cannot restore from {file:?}");
-    let mut input = File::open(file).with_context(context)?;
-    // The two descriptors share their position.
-    let (total, mut reader) =
-        (input.metadata()?.len(), ArchiveReader::new(input.try_clone()?).with_context(context)?);
-    Ok(move || {
-        let page = reader.read().with_context(context)?;
-        // A pipe has neither a position nor a length.
-        display.show(Progress {
-            activity: activity.into(),
-            done: input.stream_position().unwrap_or(0),
-            total,
-        });
         Ok(page)
-    })
+    }
+
+    fn report(self) -> anyhow::Result<BackupReport> {
+        self.report.context("the backup was not read to its end")
+    }
 }

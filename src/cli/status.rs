@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 use super::cluster::Options;
 use super::output::{headed, plain, size, table, word};
 use crate::control::Query;
-use crate::control::reports::{DriveState, DriveStatus, MetadataServerState, NodeReport, StatusReport};
+use crate::control::reports::{
+    DriveState, DriveStatus, MetadataCopyReport, MetadataCopyState, MetadataServerState, NodeReport,
+    StatusReport,
+};
 
 /// Of 24, one is the prompt's.
 const SCREEN_LINES: usize = 23;
@@ -75,6 +78,16 @@ fn census(states: impl Iterator<Item = String>) -> String {
     counts.iter().map(|(state, count)| format!("{count} {state}")).collect::<Vec<_>>().join(", ")
 }
 
+fn metadata_copy(MetadataCopyReport { state, node, .. }: &MetadataCopyReport) -> String {
+    let node = plain(node.as_deref().unwrap_or_default());
+    match state {
+        MetadataCopyState::Current => format!("2 copies; the second on {node}"),
+        MetadataCopyState::Copying => format!("1 copy; copying to {node}"),
+        MetadataCopyState::Missing => "1 copy; no other is within reach".into(),
+        MetadataCopyState::OneDomain => "1 copy; there is no other failure domain".into(),
+    }
+}
+
 fn summary(report: &StatusReport) -> String {
     let (servers, segments) = (&report.metadata_servers, report.segments);
     let mut rows =
@@ -92,6 +105,7 @@ fn summary(report: &StatusReport) -> String {
         ];
         let work = work.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{count} {what}"));
         rows.extend([
+            ("metadata", report.metadata_copy.as_ref().map(metadata_copy).unwrap_or_default()),
             ("nodes", if nodes.is_empty() { nodes } else { format!("{nodes}; drives: {drives}") }),
             (
                 "space",

@@ -86,6 +86,8 @@ pub struct MdsConfig {
     pub policies: Vec<Rule>,
     pub buckets: BTreeMap<Tier, Bucket>,
     pub cache_bytes: u64,
+    /// An embedded store has its copy in another one.
+    pub failure_domain: String,
     pub healing: Healing,
 }
 

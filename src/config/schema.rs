@@ -52,6 +52,7 @@ const MDS: Keys = Keys {
         "rebuild_after",
         "move_rate",
         "scrub_every",
+        "failure_domain",
     ],
     foreign: &[("port", "listen"), ("bind", "listen")],
 };
@@ -96,7 +97,14 @@ pub fn read(
     let mut folders = Folders::default();
     let mut ports = Ports::default();
 
-    let mds = mds_section.map(|section| read_mds(&section, base, &mut folders, &mut ports)).transpose()?;
+    let name = match top.optional("name", values::node_name)? {
+        Some(name) => name,
+        None => host_name()?,
+    };
+    let own_domain = ds_section.as_ref().map(failure_domain).transpose()?.flatten().unwrap_or(name.clone());
+    let mds = mds_section
+        .map(|section| read_mds(&section, own_domain, base, &mut folders, &mut ports))
+        .transpose()?;
     let admin = top.optional("admin", |text| values::socket_address(text, ADMIN_PORT))?;
     let mds_admin = mds.as_ref().map(|mds| admin.unwrap_or(SocketAddr::new(own_host(mds), ADMIN_PORT)));
     let mds_addresses = mds.as_ref().zip(mds_admin);
@@ -109,10 +117,6 @@ pub fn read(
     })?;
     ports.claim("admin", admin, top.line_of("admin"))?;
 
-    let name = match top.optional("name", values::node_name)? {
-        Some(name) => name,
-        None => host_name()?,
-    };
     let secret =
         top.require("secret_file", "/etc/fanfs/secret")?.parse(|text| read_secret(&base.join(text)))?;
     let secret = match top.optional("second_secret_file", |text| read_secret(&base.join(text)))? {
@@ -148,8 +152,14 @@ pub fn host_for(clients: &[IpNet]) -> IpAddr {
     }
 }
 
+fn failure_domain(section: &Section) -> Result<Option<String>, Fault> {
+    section.optional("failure_domain", values::node_name)
+}
+
+/// `own_domain` is the node's failure domain, for a section that names none.
 fn read_mds(
     section: &Section,
+    own_domain: String,
     base: &Path,
     folders: &mut Folders,
     ports: &mut Ports,
@@ -187,6 +197,7 @@ fn read_mds(
         policies,
         buckets,
         cache_bytes,
+        failure_domain: failure_domain(section)?.unwrap_or(own_domain),
         healing: read_healing(section)?,
     })
 }
@@ -375,7 +386,7 @@ fn read_ds(
         folders.drives.push(Folder { path: node.parse(|text| Ok(local_path(text, base)))?, line: node.line });
     }
     let drives = folders.drives.iter().map(|drive| drive.path.clone()).collect();
-    let failure_domain = section.optional("failure_domain", values::node_name)?;
+    let failure_domain = failure_domain(section)?;
     let local_clients = section.get("local_clients").map(Node::items).unwrap_or_default();
     if let Some(extra) = local_clients.get(LOCAL_CLIENTS_MAX) {
         return Err(extra.fault(format!("there are more than {LOCAL_CLIENTS_MAX}"), "name networks instead"));

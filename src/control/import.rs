@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{Source, Stamp};
+use super::{Account, Bucket, Source, Stamp};
 use crate::layout::{ACL_ENTRIES_MAX, AclEntry, FileId, Timestamp};
 use crate::xdr::{List, xdr_struct, xdr_union};
 
@@ -207,6 +207,34 @@ xdr_union! {
         Gone = 6,
         Failed { reason: String } = 7,
         Confined { item: Item, warning: Option<String> } = 8,
+    }
+}
+
+impl Account {
+    /// This account, with what it leaves open from `other`. A profile and a file go together.
+    fn or(self, other: &Self) -> Self {
+        let region = self.region.clone().or(other.region.clone());
+        let has_keys = self.profile.is_some() || self.credentials_file.is_some();
+        Self { region, ..if has_keys { self } else { other.clone() } }
+    }
+}
+
+impl Outside {
+    /// Gives a bucket what the command leaves open: as for the first of `known` that has its name, or else the default.
+    pub fn completed<'a>(self, known: impl Iterator<Item = &'a Bucket>) -> Source {
+        let Source::Prefix(mut bucket) = self.place else { return self.place };
+        let namesakes: Vec<_> = known.filter(|other| other.name() == bucket.name()).collect();
+        let is_given = bucket.endpoint.is_some();
+        if !is_given {
+            bucket.endpoint = namesakes.first().and_then(|it| it.endpoint.clone()).or(self.default_endpoint);
+        }
+        // Another server's bucket of that name is another bucket.
+        let server =
+            |bucket: &Bucket| bucket.endpoint.as_ref().map(|url| url.trim_end_matches('/').to_owned());
+        if let Some(same) = namesakes.iter().find(|other| !is_given || server(other) == server(&bucket)) {
+            bucket.account = bucket.account.or(&same.account);
+        }
+        Source::Prefix(bucket)
     }
 }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
+use super::HeldMetadata;
 use crate::layout::{ClusterId, DriveId, Epoch, FileId, ObjectId, SegmentIndex, Tier, Timestamp, WriterId};
 use crate::xdr::{List, xdr_enum, xdr_struct, xdr_union};
 
@@ -36,6 +37,7 @@ xdr_struct! {
         pub newest_object: ObjectId,
         /// This process has not served it yet, so it may have lost unstable data.
         pub has_restarted: bool,
+        pub metadata: HeldMetadata,
     }
 
     /// The first call on a data server's link.
@@ -130,6 +132,8 @@ xdr_union! {
         Refused { reason: String } = 2,
         /// Not now: this metadata server is not the active one.
         Standby { reason: String } = 3,
+        /// `fanfs recover` is at this address, and may read the drives' metadata. Keep the link, and ask again.
+        Recovering = 4,
     }
 
     #[derive(Copy)]

@@ -49,6 +49,9 @@ procedures! {
     Scan = 17 -> ScanReply;
     Ping = 18 -> ();
     CollectUsage = 19 -> Charges;
+    AppendEntry = 50 -> AppendReply;
+    PostNotice = 51 -> ();
+    ReadEntries = 52 -> EntriesReply;
     // From a command to the metadata server.
     Query = 20 -> QueryReply;
     Backup = 40 -> BackupReply;

@@ -48,6 +48,27 @@ pub struct MetadataServerReport {
     pub differs_in: Vec<String>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MetadataCopyState {
+    /// Commits wait for it.
+    Current,
+    /// It is being made, or is catching up.
+    Copying,
+    /// No drive in another failure domain takes it.
+    Missing,
+    /// The cluster has no other failure domain.
+    OneDomain,
+}
+
+/// The copy of an embedded store on a data server's drive.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MetadataCopyReport {
+    pub state: MetadataCopyState,
+    pub node: Option<String>,
+    pub drive: Option<String>,
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct StatusReport {
     pub health: Health,
@@ -61,6 +82,9 @@ pub struct StatusReport {
     /// Those that share a store, with the one that answers first.
     #[serde(default)]
     pub metadata_servers: Vec<MetadataServerReport>,
+    /// `None` for a store in a database.
+    #[serde(default)]
+    pub metadata_copy: Option<MetadataCopyReport>,
     #[serde(default)]
     pub segments: Backlog,
     /// The first of the files with lost segments.

@@ -14,6 +14,7 @@ use super::clock::ClusterClock;
 use super::disk::{Disk, LocalDisk};
 use super::drive::{self, Drive, Loaded, Setting};
 use super::engine::Workers;
+use super::metadata_copy::MetadataFolder;
 use super::metrics::Metrics;
 use crate::control::{DriveReport, JoiningDrive};
 use crate::layout::{ClusterId, DriveId, Epoch};
@@ -32,6 +33,7 @@ pub struct Bay<D: Disk> {
     /// Set from reading the folder until it is recovered.
     loaded: Option<Loaded<D>>,
     drive: Option<Arc<Drive<D>>>,
+    metadata: Option<Arc<MetadataFolder<D>>>,
     /// Of a drive that hung. It takes over at the next join.
     successor: Arc<Mutex<Option<Arc<Drive<D>>>>>,
     /// The epoch of the first join with it. Older handles may have written bytes that are lost.
@@ -99,6 +101,7 @@ impl<D: Disk> Bay<D> {
             setting,
             loaded,
             drive: None,
+            metadata: None,
             successor: Arc::default(),
             joined_at: None,
             running: CancellationToken::new().drop_guard(),
@@ -111,6 +114,10 @@ impl<D: Disk> Bay<D> {
 
     pub fn drive(&self) -> Option<&Arc<Drive<D>>> {
         self.drive.as_ref()
+    }
+
+    pub fn metadata(&self) -> Option<Arc<MetadataFolder<D>>> {
+        self.metadata.clone()
     }
 
     pub fn is_blank(&self) -> bool {
@@ -131,6 +138,8 @@ impl<D: Disk> Bay<D> {
     pub async fn start(&mut self, workers: &Workers) {
         if let Some(loaded) = self.loaded.take() {
             let mut drive = Arc::new(loaded.recover(self.setting.clone()).await);
+            self.metadata =
+                Some(MetadataFolder::open(self.disk.clone(), drive.identity().uuid, self.path()).await);
             self.drive = Some(drive.clone());
             let (successor, changed) = (self.successor.clone(), self.setting.changed.clone());
             let run = async move {
@@ -172,6 +181,7 @@ impl<D: Disk> Bay<D> {
             epoch: self.drive().map(|drive| drive.newest_epoch()).unwrap_or_default(),
             newest_object: self.drive().and_then(|drive| drive.newest_object()).unwrap_or_default(),
             has_restarted: self.joined_at.is_none(),
+            metadata: self.metadata.as_ref().map(|folder| folder.held()).unwrap_or_default(),
         }
     }
 

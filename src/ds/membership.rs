@@ -158,6 +158,7 @@ impl<D: Disk> Membership<D> {
         let _close = link.connection().clone().close_on_drop();
         // Not before: a server with a wrong secret must change nothing.
         self.start_drives(workers).await;
+        self.orders.set_metadata(self.bays.iter().filter_map(Bay::metadata).collect());
         let join = Join {
             name: self.name.clone(),
             address: self.address,
@@ -166,7 +167,13 @@ impl<D: Disk> Membership<D> {
             local_clients: self.local_clients.iter().copied().collect(),
             drives: self.bays.iter().map(Bay::joining).collect(),
         };
-        let ending = match call(&link, &join).await {
+        let mut reply = call(&link, &join).await;
+        // Asking again shows whether `recover` is still there.
+        while reply == Ok(JoinReply::Recovering) {
+            let _ = timeout(HEARTBEAT_INTERVAL, link.connection().closed()).await;
+            reply = call(&link, &join).await;
+        }
+        let ending = match reply {
             Err(reason) | Ok(JoinReply::Standby { reason }) => Ending::Unreachable(reason),
             Ok(JoinReply::Refused { reason }) => Ending::Refused(reason.replace(char::is_control, " ")),
             Ok(JoinReply::Format { cluster }) if self.bays.iter().any(Bay::is_blank) => {

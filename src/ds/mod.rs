@@ -3,6 +3,7 @@
 //! `service` answers clients and `orders` the metadata server, which `membership` keeps joined. Both work
 //! on a `drive`, which keeps its `journal` and reaches its `disk` through the `engine`.
 //! `chain` passes writes on to the other copies, and `remote` reaches buckets and imported sources.
+//! `metadata_copy` keeps a copy of the metadata server's store.
 //! `docs/data-server.md` has the on-disk format.
 
 mod bay;
@@ -14,6 +15,7 @@ mod engine;
 mod errands;
 mod journal;
 mod membership;
+mod metadata_copy;
 mod metrics;
 mod orders;
 mod pacing;

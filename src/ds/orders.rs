@@ -1,17 +1,18 @@
 //! Answers the metadata server's requests on one link.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tokio::sync::RwLock;
 
 use super::disk::Disk;
 use super::drive::{Drive, DriveError};
+use super::metadata_copy::MetadataFolders;
 use super::session::Session;
 use crate::chance::watch;
 use crate::control::{
-    Apply, DriveReply, Handler, Link, ListObjects, ListReply, PULL_BYTES_MAX, Peers, Probe, Procedure,
-    RaiseFloor, Verify,
+    Apply, DriveReply, Handler, Link, ListObjects, ListReply, PULL_BYTES_MAX, Peers, PostNotice, Probe,
+    Procedure, RaiseFloor, Verify,
 };
 use crate::layout::DriveId;
 use crate::rpc::Rejection;
@@ -26,6 +27,8 @@ pub struct Orders<D: Disk> {
     /// Read by each request at work.
     working: RwLock<()>,
     peers: Peers,
+    /// Set before the join is sent.
+    metadata: OnceLock<MetadataFolders<D>>,
 }
 
 impl<D: Disk> Default for Orders<D> {
@@ -34,11 +37,20 @@ impl<D: Disk> Default for Orders<D> {
             session: watch::Sender::default(),
             working: RwLock::default(),
             peers: Peers::new(PULL_READ_TIMEOUT),
+            metadata: OnceLock::new(),
         }
     }
 }
 
 impl<D: Disk> Orders<D> {
+    pub fn set_metadata(&self, folders: MetadataFolders<D>) {
+        self.metadata.get_or_init(|| folders);
+    }
+
+    fn metadata(&self) -> Result<&MetadataFolders<D>, Rejection> {
+        self.metadata.get().ok_or(Rejection::SystemError)
+    }
+
     pub fn begin(&self, session: Arc<Session<D>>) {
         self.session.send_replace(Some(session));
     }
@@ -81,6 +93,20 @@ impl<D: Disk> Handler for Orders<D> {
         procedure: Procedure,
         mut arguments: Decoder,
     ) -> Result<Encoder, Rejection> {
+        // These come before the join is answered, and a disk that hangs under one must not hold up the next join.
+        match procedure {
+            Procedure::AppendEntry => {
+                let is_wanted = || !link.connection().is_closed();
+                return Ok(Encoder::of(&self.metadata()?.append(arguments.get()?, is_wanted).await));
+            }
+            Procedure::ReadEntries => return Ok(Encoder::of(&self.metadata()?.read(arguments.get()?).await)),
+            Procedure::PostNotice => {
+                let PostNotice(notice) = arguments.get()?;
+                self.metadata()?.post(notice).await;
+                return Ok(Encoder::default());
+            }
+            _ => {}
+        }
         let _working = self.working.read().await;
         let states = match procedure {
             Procedure::Apply => {

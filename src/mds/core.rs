@@ -40,6 +40,8 @@ pub struct Core {
     pub snapshot: super::snapshot::SnapshotState,
     pub import: super::import::ImportState,
     pub policy: super::policy::PolicyState,
+    /// `None` on a store in a database.
+    pub shipping: Option<super::shipping::Shipping>,
     pub progress: watch::Sender<()>,
     /// When this transaction began, by a clock that skips database outages. Compare it only with itself.
     pub now: Instant,

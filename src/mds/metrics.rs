@@ -9,7 +9,7 @@ use prometheus::{
 
 use super::core::Core;
 use super::error::FsError;
-use crate::control::reports::{Backlog, NodeState};
+use crate::control::reports::{Backlog, MetadataCopyReport, MetadataCopyState, NodeState};
 use crate::xdr::nfs4::{CbOpcode, Opcode, Status};
 
 const OPCODES: usize = Opcode::RemoveXattr as usize + 1;
@@ -32,6 +32,9 @@ pub struct Metrics {
     clock_offsets: IntGaugeVec,
     space: IntGaugeVec,
     files: IntGauge,
+    /// Without labels, and absent for a store in a database.
+    metadata_copies: IntGaugeVec,
+    metadata_copies_wanted: IntGaugeVec,
     grace: IntGauge,
 }
 
@@ -44,6 +47,7 @@ impl Metrics {
             registry.register(Box::new(metric.clone())).map(|()| metric)
         }
         let gauges = |name, help, label| add(registry, IntGaugeVec::new(Opts::new(name, help), &[label])?);
+        let optional = |name, help| add(registry, IntGaugeVec::new(Opts::new(name, help), &[])?);
         let operations = Opts::new("fanfs_mds_operations_total", "NFSv4 operations, by outcome");
         let callbacks = Opts::new("fanfs_mds_callbacks_total", "Calls to clients, by outcome");
         let seconds = HistogramOpts::new("fanfs_mds_compound_seconds", "Time to answer a COMPOUND")
@@ -87,6 +91,14 @@ impl Metrics {
             )?,
             space: gauges("fanfs_mds_space_bytes", "Space on the drives that serve", "kind")?,
             files: add(registry, IntGauge::new("fanfs_mds_files", "Inodes in the volume")?)?,
+            metadata_copies: optional(
+                "fanfs_mds_metadata_copies",
+                "Current copies of the embedded store, itself included",
+            )?,
+            metadata_copies_wanted: optional(
+                "fanfs_mds_metadata_copies_wanted",
+                "2 if the cluster has a second failure domain, or else 1",
+            )?,
             grace: add(
                 registry,
                 IntGauge::new("fanfs_mds_grace", "1 while clients may reclaim state after a restart")?,
@@ -147,6 +159,13 @@ impl Metrics {
         self.undrained_bytes.set(status.undrained_bytes as i64);
         for bucket in &status.buckets {
             self.bucket_bytes.with_label_values(&[&bucket.name]).set(bucket.used_bytes as i64);
+        }
+        if let Some(MetadataCopyReport { state, .. }) = status.metadata_copy {
+            let set = |gauge: &IntGaugeVec, is_two: bool| {
+                gauge.with_label_values(&[""; 0]).set(1 + i64::from(is_two))
+            };
+            set(&self.metadata_copies, state == MetadataCopyState::Current);
+            set(&self.metadata_copies_wanted, state != MetadataCopyState::OneDomain);
         }
         self.files.set(status.files as i64);
         self.grace.set(core.state.in_grace().into());

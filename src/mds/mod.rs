@@ -3,6 +3,7 @@
 //! [`ops`] decodes a COMPOUND and runs each operation as a short transaction on the [`core`]:
 //! [`namespace`] has POSIX's rules, [`state`] what clients hold, [`data`] the segments, and [`cluster`]
 //! the data servers. The [`mover`] keeps copies where policy wants them, and [`tasks`] are what admins ask for.
+//! [`shipping`] keeps a copy of an embedded store on another node.
 //! Changes are ordered in memory and committed many at a time; a reply waits for the commit of whatever it has
 //! read or written.
 
@@ -30,6 +31,7 @@ mod queries;
 mod quota;
 mod refusals;
 mod reload;
+mod shipping;
 #[cfg(test)]
 pub mod simulated;
 mod snapshot;
@@ -41,6 +43,7 @@ mod tests;
 mod upkeep;
 mod volume;
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -51,7 +54,7 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 
-pub use self::backup::{OfflineStore, Restoration};
+pub use self::backup::{OfflineStore, Recovery, RecoveryOptions, Restoration, Witnesses};
 use self::cluster::Cluster;
 use self::core::Core;
 use self::data::{Activities, Proxy};
@@ -62,6 +65,7 @@ pub use self::groups::user_name;
 pub use self::leadership::Leadership;
 use self::metrics::Metrics;
 use self::mover::Mover;
+use self::shipping::Shipping;
 use self::state::{Callback, State};
 use self::tables::{Table, Tables};
 use self::volume::Volume;
@@ -112,22 +116,26 @@ impl MetadataServer {
         }
         let server = Self::on_store(store, config, secret, registry)?;
         server.commits.flush().await?;
+        server.begin_shipping();
         Ok(server)
     }
 
     /// The new term is not yet durable when this returns.
     fn on_store(
-        store: Store,
+        mut store: Store,
         config: &MdsConfig,
         secret: &Secret,
         registry: &Registry,
     ) -> anyhow::Result<Arc<Self>> {
         let (commits, progress) = (store.commits(), watch::Sender::new(()));
         let (callback_queue, callbacks) = mpsc::unbounded_channel();
+        let log = store.begin_log().map(|log| (log.clone(), log.last()));
         let lease_seconds = config.lease.as_secs() as u32;
         let load = |mut tables: Tables| {
             let now = commits.tenure().now();
             let volume = Volume::begin_term(&mut tables, lease_seconds, clock::now())?;
+            let shipping =
+                log.map(|log| Shipping::load(&mut tables, log, volume.term, &config.failure_domain));
             tables.load_quotas()?;
             tables.keep();
             let mut core = Core {
@@ -142,6 +150,7 @@ impl MetadataServer {
                 snapshot: Default::default(),
                 import: Default::default(),
                 policy: Default::default(),
+                shipping: shipping.transpose()?,
                 progress: progress.clone(),
                 tables,
                 now,
@@ -187,8 +196,16 @@ impl MetadataServer {
             self.wind_down().await;
             closed.cancel();
         };
-        let serve =
-            async { tokio::join!(biased; close, rpc::serve(listener, self.clone(), limits, closed.clone())) };
+        let admit = async {
+            let prepare = async {
+                self.copy_term().await;
+                self.hold_clients_if_blank().await;
+            };
+            closed.run_until_cancelled(prepare).await;
+            rpc::serve(listener, self.clone(), limits, closed.clone()).await
+        };
+        let serve = async { tokio::join!(biased; close, admit) };
+        let mut ship = pin!(self.ship_log());
         let failure = tokio::select! {
             biased;
             _ = serve => None,
@@ -199,12 +216,19 @@ impl MetadataServer {
             () = self.empty_trash() => None,
             () = self.keep_accounts() => None,
             () = self.send_callbacks(callbacks) => None,
+            never = &mut ship => match never {},
             failure = self.commits.failed() => Some(failure),
         };
         self.ready.store(false, Ordering::Relaxed);
         match failure {
             Some(failure) => Err(failure).context("cannot commit to the metadata store"),
-            None => Ok(self.commits.flush().await?),
+            // The next term goes on with the same copy only if that has the last commits too.
+            None => tokio::select! {
+                biased;
+                flushed = self.commits.flush() => Ok(flushed?),
+                never = ship => match never {},
+                () = self.await_held_commit() => Ok(()),
+            },
         }
     }
 }

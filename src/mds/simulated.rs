@@ -28,6 +28,7 @@ impl MetadataServer {
     pub fn in_memory(store: Store, config: &MdsConfig, secret: &Secret) -> Arc<Self> {
         let server = Self::on_store(store, config, secret, &Registry::new()).unwrap();
         server.lock().tables.commit_queued();
+        server.begin_shipping();
         server
     }
 
@@ -47,10 +48,13 @@ impl MetadataServer {
             }
         };
         let commit = async {
+            let committer = self.lock().tables.store().committer();
             loop {
                 self.commits.queued().await;
+                self.commits.turn().await;
+                committer.begin_group();
                 sleep(Duration::from_millis(chance::within(0..=commit_ms_max))).await;
-                self.lock().tables.commit_queued();
+                committer.finish_group();
             }
         };
         tokio::select! {

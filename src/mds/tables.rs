@@ -29,6 +29,8 @@ pub enum Table {
     Counters = b'C',
     /// There once the volume has been restored from a backup. By drive: the last restore since which it has joined.
     Restored = b'R',
+    /// Which store this is, as its copy and the drives' notices name it.
+    Origin = b'L',
     /// By file.
     Inode = b'i',
     /// By folder and name.

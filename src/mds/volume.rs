@@ -109,19 +109,32 @@ impl Tables {
         Ok(())
     }
 
-    /// Takes a volume from a backup past all ids that can have been issued since, and marks it as restored.
-    pub fn leap(&mut self, backup_taken_at: Timestamp, now: SystemTime) -> anyhow::Result<()> {
-        let (volume, counters) = (self.volume()?.context("the backup holds no volume")?, self.counters()?);
-        let age = now.duration_since(UNIX_EPOCH + ORIGIN).unwrap_or_default();
+    /// Whether no file has ever been made.
+    pub fn is_unused(&mut self) -> Result<bool, FsError> {
+        Ok(self.last_file_id()? <= ROOT)
+    }
+
+    /// Takes the ids of files and objects past all that a lost store can have issued. Gives the time since [`ORIGIN`].
+    pub fn skip_ids(&mut self, now: SystemTime) -> anyhow::Result<Duration> {
+        let (counters, age) = (self.counters()?, now.duration_since(UNIX_EPOCH + ORIGIN).unwrap_or_default());
         let serial = age.as_millis() as u64 * SERIALS_PER_MILLISECOND;
         ensure!(
             age < AGE_MAX && serial > counters.last_file.max(counters.last_object),
             "they are derived from this machine's clock, which is wrong"
         );
+        self.put(&Table::Counters.key(), &Counters { last_file: serial, last_object: serial, ..counters });
+        Ok(age)
+    }
+
+    /// Takes a volume from a backup past all ids that can have been issued since, and marks it as restored.
+    pub fn leap(&mut self, backup_taken_at: Timestamp, now: SystemTime) -> anyhow::Result<()> {
+        let volume = self.volume()?.context("the backup holds no volume")?;
+        let age = self.skip_ids(now)?;
         let term = Term((volume.term.0 + TERMS_SKIPPED_MIN).max((age.as_secs() / SECONDS_PER_TERM) as u32));
         // A new key makes clients mount again: what they have cached may be newer than what they would find.
         self.put(&Table::Volume.key(), &Volume { term, handle_key: rand::random(), ..volume });
-        self.put(&Table::Counters.key(), &Counters { last_file: serial, last_object: serial, ..counters });
+
+        self.delete(&Table::Origin.key());
 
         let first_drive = DriveId((age.as_secs() / SECONDS_PER_TERM) as u32);
         let restored = Restored {

@@ -14,11 +14,12 @@ use tracing::info;
 use super::network;
 use crate::chance;
 use crate::config::{Config, DsConfig, Engine, Healing, MdsConfig, StoreLocation};
-use crate::control::Bucket;
+use crate::control::{Bucket, Link};
 use crate::ds::simulated::{MemoryBucket, MemoryDisk, SimulatedServer, Tables};
 use crate::layout::{NamespacePath, Rule, Stripe, Tier};
-use crate::mds::MetadataServer;
 use crate::mds::harness::{CONTROL_ADDRESS, NFS_ADDRESS, SECOND, SEGMENT_BYTES, address, export, secret};
+use crate::mds::{MetadataServer, OfflineStore, Recovery, RecoveryOptions, Witnesses};
+use crate::rpc::net::Listener;
 use crate::store;
 use crate::task::Process;
 
@@ -103,6 +104,7 @@ impl Cluster {
             exports: vec![export("/")],
             policies: vec![policy],
             cache_bytes: 0,
+            failure_domain: Host::METADATA.name(),
             healing: Healing { rebuild_after: REBUILD_AFTER, scrub_every: None, ..Healing::default() },
         };
         Self {
@@ -249,6 +251,32 @@ impl Cluster {
     pub fn destroy(&self, node: Host) {
         self.cut_power(node);
         self.nodes.borrow_mut().remove(&node);
+    }
+
+    /// The metadata server's machine fails, and comes back with a blank disk and no server running.
+    pub fn destroy_store(&self) {
+        info!("FAULT the metadata disk is destroyed");
+        self.cut_power(Host::METADATA);
+        self.store.destroy();
+    }
+
+    /// As `fanfs recover` does.
+    pub async fn recover(&self, lose_data: bool) -> anyhow::Result<Recovery> {
+        network().set_unplugged(Host::METADATA.ip(), false);
+        let (process, witnesses) = (Process::on(Host::METADATA.ip()), Arc::new(Witnesses::default()));
+        let handler = witnesses.clone();
+        process.spawn(async move {
+            sleep(SECOND / 100).await;
+            let listener = Listener::bind(CONTROL_ADDRESS).await.unwrap();
+            loop {
+                let (stream, handler) = (listener.accept().await, handler.clone());
+                crate::task::spawn(async move { Link::accept(stream, &secret(), handler).await.is_ok() });
+            }
+        });
+        let options = RecoveryOptions { patience: 30 * SECOND, lose_data };
+        let outcome = OfflineStore::of(self.store.open()).recover(&witnesses, &options, drop).await;
+        process.kill();
+        outcome
     }
 
     pub fn set_frozen(&self, host: Host, is_frozen: bool) {

@@ -86,10 +86,11 @@ pub fn damage(disk: &MemoryDisk, name: &str) {
 
 impl Faults<'_> {
     pub async fn episode(&self) {
-        match within(0..12) {
+        match within(0..14) {
             0 | 1 => return self.long_outage().await,
             2 => return self.fill_one_node().await,
             3 => return self.fill_every_drive().await,
+            4 | 5 => return self.destroy_the_metadata_disk().await,
             _ => {}
         }
         match if self.copies > 1 && self.tiering != Tiering::Local { within(0..10) } else { 0 } {
@@ -261,6 +262,25 @@ impl Faults<'_> {
             Fault::Cut(node, pick(self.machines).host),
         ]);
         self.suffer(fault, within(LONG_OUTAGE_SECONDS) * SECOND).await;
+    }
+
+    /// At any moment of the jobs' work, and sometimes just after a crash or with a power cut of every server.
+    async fn destroy_the_metadata_disk(&self) {
+        self.cluster.until_serving().await;
+        sleep_up_to(2 * SECOND).await;
+        if one_in(3) {
+            self.suffer(pick(&[Fault::Crash, Fault::PowerCut])(Host::METADATA), SECOND / 10).await;
+            sleep_up_to(SECOND).await;
+        }
+        self.cluster.destroy_store();
+        if one_in(3) {
+            self.cluster.nodes().into_iter().for_each(|node| self.cluster.cut_power(node));
+            sleep_up_to(2 * SECOND).await;
+            self.cluster.nodes().into_iter().for_each(|node| self.cluster.start(node));
+        }
+        sleep_up_to(pick(&[1, 10, 100]) * SECOND).await;
+        assert_eq!(self.cluster.recover(false).await.unwrap().shortfall, None);
+        self.cluster.start(Host::METADATA);
     }
 
     /// Another program takes all the space of these nodes' disks.

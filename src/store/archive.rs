@@ -7,7 +7,7 @@ use std::io::{self, Read, Write};
 
 use anyhow::{Context, bail, ensure};
 
-use super::FORMAT_VERSION;
+use super::check_format;
 use crate::control::BackupPage;
 use crate::xdr::Xdr;
 
@@ -28,6 +28,10 @@ impl<W: Write> ArchiveWriter<W> {
         Ok(Self { out, hash: [0; 32] })
     }
 
+    pub fn get_mut(&mut self) -> &mut W {
+        &mut self.out
+    }
+
     pub fn write(&mut self, page: &BackupPage) -> io::Result<()> {
         let bytes = page.to_bytes();
         self.hash = blake3::keyed_hash(&self.hash, &bytes).into();
@@ -40,11 +44,12 @@ impl<W: Write> ArchiveWriter<W> {
 pub struct ArchiveReader<R> {
     input: R,
     hash: [u8; 32],
+    position: u64,
 }
 
 impl<R: Read> ArchiveReader<R> {
     pub fn new(input: R) -> anyhow::Result<Self> {
-        let mut reader = Self { input, hash: [0; 32] };
+        let mut reader = Self { input, hash: [0; 32], position: MAGIC.len() as u64 };
         let mut magic = Vec::new();
         reader.input.by_ref().take(MAGIC.len() as u64).read_to_end(&mut magic)?;
         ensure!(magic == MAGIC, "it is not a backup of fanfs");
@@ -62,13 +67,14 @@ impl<R: Read> ArchiveReader<R> {
         self.hash = blake3::keyed_hash(&self.hash, &bytes).into();
         ensure!(self.array()? == self.hash, "it is damaged: a checksum is wrong");
         let page = BackupPage::from_bytes(bytes.into()).context("it is damaged")?;
-        ensure!(
-            page.format == FORMAT_VERSION,
-            "its store has format version {}, and this fanfs reads version {FORMAT_VERSION}",
-            page.format
-        );
+        check_format(page.format)?;
         ensure!(!page.is_last || self.input.read(&mut [0])? == 0, "it is damaged: bytes follow its end");
         Ok(page)
+    }
+
+    /// How many bytes it has read.
+    pub fn position(&self) -> u64 {
+        self.position
     }
 
     fn array<const N: usize>(&mut self) -> anyhow::Result<[u8; N]> {
@@ -77,6 +83,7 @@ impl<R: Read> ArchiveReader<R> {
     }
 
     fn fill(&mut self, bytes: &mut [u8]) -> anyhow::Result<()> {
+        self.position += bytes.len() as u64;
         match self.input.read_exact(bytes) {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => bail!("it is incomplete"),
             outcome => Ok(outcome?),
@@ -88,6 +95,7 @@ impl<R: Read> ArchiveReader<R> {
 mod tests {
     use super::*;
     use crate::control::RowChange;
+    use crate::store::FORMAT_VERSION;
     use crate::xdr::List;
 
     fn read_all(file: &[u8]) -> anyhow::Result<Vec<BackupPage>> {

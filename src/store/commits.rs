@@ -3,28 +3,44 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
-use tokio::sync::{SetOnce, oneshot};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use tokio::sync::{Notify, SetOnce, oneshot};
 
 use super::engine::{Change, GROUP_BYTES_MAX, Space, Unit};
+use super::log::{self, Log};
 use super::{StoreError, Tenure};
 
 /// A unit's place in the order of commits since the store was opened. The default is always durable.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Sequence(pub(super) u64);
 
+/// What there is to acknowledge of a group that the engine has.
+pub(super) struct Receipt {
+    last: Sequence,
+    bytes: usize,
+}
+
 /// The side of a store that is used outside the metadata server's lock.
 #[derive(Clone)]
 pub struct Commits(Arc<Shared>);
+
+/// What the committer is to do next.
+pub(super) enum Work {
+    Group,
+    Housekeeping,
+    /// The store is closed, and nothing is queued.
+    Closed,
+}
 
 #[derive(Default)]
 struct Shared {
     queue: Mutex<Queue>,
     has_work: Condvar,
     #[cfg(test)]
-    queued: tokio::sync::Notify,
+    queued: Notify,
+    log_changed: Notify,
     /// Changes only under `queue`'s lock, so that a waiter cannot miss its commit.
     durable: AtomicU64,
     backlog_bytes: AtomicUsize,
@@ -40,7 +56,15 @@ struct Queue {
     units: VecDeque<Unit>,
     last: Sequence,
     waiters: Vec<(Sequence, oneshot::Sender<()>)>,
+    log: Option<Log>,
     is_closed: bool,
+}
+
+impl Queue {
+    /// Whether the committer may take a group. One that is closing waits for no copy.
+    fn has_work(&self) -> bool {
+        !self.units.is_empty() && (self.is_closed || !self.log.as_ref().is_some_and(Log::is_holding))
+    }
 }
 
 impl Commits {
@@ -124,8 +148,11 @@ impl Commits {
         let unit = Unit { sequence: queue.last, changes, bytes };
         queue.units.push_back(unit.clone());
         self.0.backlog_bytes.fetch_add(bytes, Ordering::AcqRel);
+        let has_work = queue.has_work();
         drop(queue);
-        self.0.has_work.notify_one();
+        if has_work {
+            self.0.has_work.notify_one();
+        }
         #[cfg(test)]
         self.0.queued.notify_one();
         unit
@@ -137,13 +164,21 @@ impl Commits {
         self.0.queued.notified().await;
     }
 
-    /// Waits up to `timeout` for a unit. False once the store is closed and nothing is queued.
-    pub(super) fn wait_for_work(&self, timeout: Duration) -> bool {
-        let mut queue = self.0.queue.lock();
-        if queue.units.is_empty() && !queue.is_closed {
-            self.0.has_work.wait_for(&mut queue, timeout);
+    /// For whoever commits in place of a thread: returns once no commit waits for its copy.
+    #[cfg(test)]
+    pub async fn turn(&self) {
+        self.await_log(|log| !log.is_holding()).await;
+    }
+
+    /// Waits up to `timeout` for a group that may be committed.
+    pub(super) fn wait_for_work(&self, timeout: Duration) -> Work {
+        let (mut queue, deadline) = (self.0.queue.lock(), Instant::now() + timeout);
+        while !queue.has_work() && !queue.is_closed {
+            if self.0.has_work.wait_until(&mut queue, deadline).timed_out() {
+                return Work::Housekeeping;
+            }
         }
-        !(queue.units.is_empty() && queue.is_closed)
+        if queue.has_work() { Work::Group } else { Work::Closed }
     }
 
     /// The oldest units, as many as fit in one commit. None after a failure, which left a gap.
@@ -161,16 +196,71 @@ impl Commits {
         queue.units.drain(..count).collect()
     }
 
-    pub(super) fn acknowledge(&self, group: &[Unit]) {
+    /// Gives a commit to the log, if there is one, before the engine has it.
+    pub(super) fn begin(&self, changes: &[&Change]) {
+        let Some(is_keeping) = self.0.queue.lock().log.as_ref().map(Log::is_keeping) else { return };
+        let encoded = is_keeping.then(|| log::encode_all(changes));
+        // A copy that has begun meanwhile needs this commit after all.
+        self.with_log(|log| {
+            log.begin(encoded.or_else(|| log.is_keeping().then(|| log::encode_all(changes))))
+        });
+        self.0.log_changed.notify_waiters();
+    }
+
+    /// Acknowledges the group, at once or when its copy is stored too.
+    pub(super) fn note_stored(&self, group: &[Unit]) {
         let Some(last) = group.last() else { return };
-        let mut queue = self.0.queue.lock();
-        self.0.backlog_bytes.fetch_sub(group.iter().map(|unit| unit.bytes).sum(), Ordering::AcqRel);
-        self.0.durable.store(last.sequence.0, Ordering::Release);
-        let served: Vec<_> = queue.waiters.extract_if(.., |(wanted, _)| *wanted <= last.sequence).collect();
+        let receipt = Receipt { last: last.sequence, bytes: group.iter().map(|unit| unit.bytes).sum() };
+        let queue = self.0.queue.lock();
+        if queue.log.is_none() {
+            return self.acknowledge(queue, receipt);
+        }
+        drop(queue);
+        self.with_log(|log| log.note_stored(receipt));
+        self.0.log_changed.notify_waiters();
+    }
+
+    fn acknowledge(&self, mut queue: MutexGuard<'_, Queue>, Receipt { last, bytes }: Receipt) {
+        self.0.backlog_bytes.fetch_sub(bytes, Ordering::AcqRel);
+        self.0.durable.store(last.0, Ordering::Release);
+        let served: Vec<_> = queue.waiters.extract_if(.., |(wanted, _)| *wanted <= last).collect();
         drop(queue);
         for (_, waiter) in served {
             // The waiter may have been cancelled.
             let _ = waiter.send(());
+        }
+    }
+
+    pub(super) fn begin_log(&self, log: Log) {
+        let mut queue = self.0.queue.lock();
+        assert!(queue.last == self.last_durable(), "the log begins while no commit is under way");
+        queue.log = Some(log);
+    }
+
+    /// Runs `body` on the log, and acknowledges the commits that this sets free.
+    pub(super) fn with_log<T>(&self, body: impl FnOnce(&mut Log) -> T) -> T {
+        let mut queue = self.0.queue.lock();
+        let log = queue.log.as_mut().expect("the log has begun");
+        let outcome = body(log);
+        let released = std::iter::from_fn(|| log.release());
+        if let Some(receipt) = released.reduce(|sum, next| Receipt { bytes: sum.bytes + next.bytes, ..next })
+        {
+            self.acknowledge(queue, receipt);
+            self.0.has_work.notify_one();
+            #[cfg(test)]
+            self.0.log_changed.notify_waiters();
+        }
+        outcome
+    }
+
+    /// `condition` is looked at whenever a commit begins or is stored.
+    pub(super) async fn await_log(&self, condition: impl Fn(&Log) -> bool) {
+        loop {
+            let changed = self.0.log_changed.notified();
+            if self.with_log(|log| condition(log)) {
+                return;
+            }
+            changed.await;
         }
     }
 

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::commits::Work;
 use super::engine::{Change, Engine, Epoch, Unit};
 use super::metrics::Metrics;
 use super::{Commits, StoreError};
@@ -11,11 +12,15 @@ use super::{Commits, StoreError};
 /// How often an idle committer looks at the free space and lets the engine keep house.
 const IDLE_INTERVAL: Duration = Duration::from_millis(50);
 
+#[derive(Clone)]
 pub struct Committer {
     engine: Arc<dyn Engine>,
     epoch: Epoch,
     commits: Commits,
     metrics: Metrics,
+    /// The group between [`Self::begin_group`] and [`Self::finish_group`].
+    #[cfg(test)]
+    begun: Arc<parking_lot::Mutex<Vec<Unit>>>,
 }
 
 impl Committer {
@@ -23,17 +28,30 @@ impl Committer {
         let epoch = engine.take_epoch()?;
         engine.maintain()?;
         commits.set_space(engine.space()?);
-        Ok(Self { engine, epoch, commits, metrics })
+        Ok(Self {
+            engine,
+            epoch,
+            commits,
+            metrics,
+            #[cfg(test)]
+            begun: Arc::default(),
+        })
     }
 
     pub fn run(self) {
-        while !self.commits.has_failed() && self.commits.wait_for_work(IDLE_INTERVAL) {
-            self.commit_group();
+        while !self.commits.has_failed() {
+            match self.commits.wait_for_work(IDLE_INTERVAL) {
+                Work::Group => self.commit_group(),
+                Work::Housekeeping => self.maintain().unwrap_or_else(|error| self.commits.fail(error)),
+                Work::Closed => return,
+            }
         }
     }
 
     /// Commits the next group, if there is one, and keeps house.
     pub fn commit_group(&self) {
+        #[cfg(test)]
+        self.finish_group();
         if let Err(error) = self.commit(&self.commits.take_group()).and_then(|()| self.maintain()) {
             self.commits.fail(error);
         }
@@ -45,12 +63,17 @@ impl Committer {
         }
         group.iter().try_for_each(Unit::check_limits)?;
         let changes = coalesce(group);
+        self.commits.begin(&changes);
+        self.store(group, &changes)
+    }
+
+    fn store(&self, group: &[Unit], changes: &[&Change]) -> Result<(), StoreError> {
         let start = Instant::now();
-        self.engine.commit(self.epoch, &changes)?;
+        self.engine.commit(self.epoch, changes)?;
         self.metrics.commits.inc();
         self.metrics.commit_changes.observe(changes.len() as f64);
         self.metrics.commit_seconds.observe(start.elapsed().as_secs_f64());
-        self.commits.acknowledge(group);
+        self.commits.note_stored(group);
         Ok(())
     }
 
@@ -66,6 +89,27 @@ impl Committer {
         }
         self.commits.set_space(space);
         Ok(())
+    }
+}
+
+#[cfg(test)]
+impl Committer {
+    /// Gives the next group to the log, and not yet to the engine.
+    pub fn begin_group(&self) {
+        self.finish_group();
+        let group = self.commits.take_group();
+        if !group.is_empty() {
+            group.iter().try_for_each(Unit::check_limits).unwrap();
+            self.commits.begin(&coalesce(&group));
+        }
+        *self.begun.lock() = group;
+    }
+
+    pub fn finish_group(&self) {
+        let group = std::mem::take(&mut *self.begun.lock());
+        if !group.is_empty() {
+            self.store(&group, &coalesce(&group)).and_then(|()| self.maintain()).unwrap();
+        }
     }
 }
 

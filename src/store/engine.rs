@@ -8,6 +8,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::{Sequence, StoreError, Tenure};
+use crate::control::CommitNumber;
 
 pub const KEY_BYTES_MAX: usize = 2_000;
 pub const VALUE_BYTES_MAX: usize = 100_000;
@@ -91,6 +92,11 @@ pub trait Engine: Send + Sync {
     /// How much may be waiting for a commit when [`Space::is_low`] turns true.
     fn backlog_bytes_max(&self) -> usize {
         BACKLOG_BYTES_MAX
+    }
+
+    /// `None` if the database has replicas of its own, so that its commits need no shipping.
+    fn last_commit(&self) -> Option<CommitNumber> {
+        None
     }
 
     fn tenure(&self) -> Tenure {

@@ -19,14 +19,14 @@ fn remedy(version: u32) -> &'static str {
 pub enum StoreError {
     #[error("the metadata store {0:?} is in use by another server; stop that one or choose another folder")]
     Locked(PathBuf),
-    #[error("{folder:?} is not a metadata store: it holds {name:?}; choose an empty folder")]
-    Foreign { folder: PathBuf, name: std::ffi::OsString },
     #[error(
         "the metadata store {folder:?} has format version {version}, and this fanfs reads \
          version {FORMAT_VERSION}; {}", remedy(*.version)
     )]
     OtherFormat { folder: PathBuf, version: u32 },
-    #[error("the metadata store {folder:?} is damaged: {fault}; restore a backup into a new folder")]
+    #[error(
+        "the metadata store {folder:?} is damaged: {fault}; move it aside and run `fanfs recover`, or restore a backup"
+    )]
     Damaged { folder: PathBuf, fault: String },
     #[error("another metadata server has taken over the store")]
     Fenced,
@@ -46,10 +46,17 @@ pub enum StoreError {
          replica; to go on without them, run `fanfs backup --offline` and restore that into a new database"
     )]
     Behind,
-    #[error("a restore into the metadata store did not finish; run `fanfs restore` again")]
+    #[error("`fanfs restore` or `fanfs recover` did not finish with the metadata store; run it again")]
     HalfRestored,
     #[error("another backup has begun, or the metadata changed faster than it was read")]
     ExportDropped,
+    #[error("the copy has fallen too far behind the store")]
+    CopyBehind,
+    #[error(
+        "its store has format version {version}, and this fanfs reads version {FORMAT_VERSION}; {}",
+        remedy(*.version)
+    )]
+    OtherRows { version: u32 },
     #[error("the metadata store was given a {what} of {bytes} bytes; the limit is {bytes_max}")]
     TooLarge { what: &'static str, bytes: usize, bytes_max: usize },
     #[error("the metadata store could not {action}: {cause}")]

@@ -87,9 +87,9 @@ impl Store {
         Ok(BackupPage { format: FORMAT_VERSION, taken_at: clock::now(), changes: List(changes), is_last })
     }
 
-    /// Commits a page of an export.
-    pub async fn import(&mut self, page: &BackupPage) -> Result<(), StoreError> {
-        for RowChange { key, value } in page.changes.iter().filter(|change| change.key != HOLD_KEY) {
+    /// Commits a page of an export, or the entries of a copy.
+    pub async fn import(&mut self, changes: &[RowChange]) -> Result<(), StoreError> {
+        for RowChange { key, value } in changes.iter().filter(|change| change.key != HOLD_KEY) {
             match value {
                 Some(value) => self.put(key, value.clone()),
                 None => self.delete(key),
@@ -145,7 +145,7 @@ mod tests {
                 let page = store.export_page(seed).unwrap();
                 assert_ne!(store.abort(), Sequence::default(), "the page waits for its commit");
                 store.commit_queued();
-                copy.import(&page).await.unwrap();
+                copy.import(&page.changes).await.unwrap();
                 if page.is_last {
                     assert!(pages > 2);
                     break;

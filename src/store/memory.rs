@@ -10,6 +10,7 @@ use prometheus::Registry;
 
 use super::engine::{Change, Engine, Epoch, Row, Space};
 use super::{Committer, Driver, Store, StoreError};
+use crate::control::CommitNumber;
 
 const CACHE_BYTES: u64 = 1 << 20;
 
@@ -18,10 +19,11 @@ const CACHE_BYTES: u64 = 1 << 20;
 #[derive(Clone, Default)]
 pub struct MemoryDisk(Arc<Mutex<Contents>>);
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Contents {
     rows: BTreeMap<Vec<u8>, Bytes>,
     epoch: Epoch,
+    last_commit: CommitNumber,
     is_low: bool,
 }
 
@@ -38,8 +40,17 @@ impl MemoryDisk {
 
     /// Gives a way back to what it holds now.
     pub fn snapshot(&self) -> impl FnOnce() + use<> {
-        let (disk, rows) = (self.clone(), self.0.lock().rows.clone());
-        move || disk.0.lock().rows = rows
+        let (disk, Contents { rows, last_commit, .. }) = (self.clone(), self.0.lock().clone());
+        move || {
+            let mut contents = disk.0.lock();
+            (contents.rows, contents.last_commit) = (rows, last_commit);
+        }
+    }
+
+    /// It becomes a new, blank disk.
+    pub fn destroy(&self) {
+        let mut contents = self.0.lock();
+        *contents = Contents { epoch: Epoch(contents.epoch.0 + 1), ..Contents::default() };
     }
 
     /// A store notices at its next commit or [`Store::commit_queued`].
@@ -60,8 +71,13 @@ impl Store {
 
     /// Runs one round of the committer of a store that has no thread.
     pub fn commit_queued(&self) {
+        self.committer().commit_group();
+    }
+
+    /// For running the two halves of a commit at different times.
+    pub fn committer(&self) -> Committer {
         match &self.driver {
-            Driver::AtOnce(committer) | Driver::Manual(committer) => committer.commit_group(),
+            Driver::AtOnce(committer) | Driver::Manual(committer) => committer.clone(),
             Driver::Thread(_) => panic!("this store commits by itself"),
         }
     }
@@ -96,7 +112,12 @@ impl Engine for MemoryDisk {
                 None => contents.rows.remove(&key[..]),
             };
         }
+        contents.last_commit.0 += 1;
         Ok(())
+    }
+
+    fn last_commit(&self) -> Option<CommitNumber> {
+        Some(self.0.lock().last_commit)
     }
 
     fn space(&self) -> Result<Space, StoreError> {

@@ -20,6 +20,7 @@ mod engine;
 mod error;
 mod export;
 mod hold;
+mod log;
 #[cfg(test)]
 mod memory;
 mod metrics;
@@ -49,6 +50,7 @@ use engine::{Change, Engine, Key};
 pub use error::StoreError;
 use export::Export;
 pub use hold::Hold;
+pub use log::{CommitLog, Image};
 #[cfg(test)]
 pub use memory::MemoryDisk;
 use metrics::Metrics;
@@ -60,6 +62,11 @@ use uncommitted::Uncommitted;
 
 /// The version of everything in a store, the metadata server's records included.
 const FORMAT_VERSION: u32 = 2;
+
+/// Refuses the rows of a backup or a copy that this release cannot read.
+pub fn check_format(version: u32) -> Result<(), StoreError> {
+    if version == FORMAT_VERSION { Ok(()) } else { Err(StoreError::OtherRows { version }) }
+}
 
 /// The rest of a server's memory is for its clients' state, its buffers and the allocator's slack.
 fn for_caches(memory_bytes: u64) -> u64 {

@@ -1,13 +1,14 @@
-//! What `backup` and `restore` report and refuse. `src/cli/tests/backup.rs` checks the data.
+//! What `backup`, `restore` and `recover` report and refuse. `src/cli/tests/backup.rs` checks the data.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
+use std::process::Stdio;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::database::Database;
-use crate::harness::{Home, Node, PATIENCE, is_empty};
+use crate::harness::{Home, Node, PATIENCE, fanfs, is_empty};
 
 #[test]
 fn nothing_is_overwritten_and_a_damaged_backup_changes_nothing() {
@@ -23,6 +24,8 @@ fn nothing_is_overwritten_and_a_damaged_backup_changes_nothing() {
     assert_eq!(fs::metadata(file).unwrap().permissions().mode() & 0o777, 0o600);
     mds.command(&["backup", file]).fails_with(&["exists"]);
     running.stop_with(Signal::TERM);
+    // The first finds a store that has never held anything.
+    mds.command(&["restore", file]).succeeds();
     mds.command(&["restore", file]).fails_with(&["not empty"]);
 
     let bytes = fs::read(file).unwrap();
@@ -69,4 +72,44 @@ fn one_machine_grows_into_a_cluster_and_back() {
         running = mds.start();
         mds.await_nodes(&["ds:up"]);
     }
+}
+
+#[test]
+fn a_backup_goes_through_a_pipe() {
+    let home = Home::new();
+    let (mds, fresh) = (home.metadata_server("mds"), home.metadata_server("fresh"));
+    let _running = mds.start();
+    mds.command(&["backup", "-", "--json"]).fails_with(&["--json"]);
+    let run = |node: &Node, command, input: Stdio| {
+        let mut program = fanfs();
+        program.args([command, "-", "--config"]).arg(node.write_config());
+        program.stdin(input).stdout(Stdio::piped()).spawn().unwrap()
+    };
+    let mut backup = run(&mds, "backup", Stdio::null());
+    let restore = run(&fresh, "restore", backup.stdout.take().unwrap().into()).wait_with_output().unwrap();
+    assert!(backup.wait().unwrap().success() && restore.status.success());
+    assert!(restore.stdout.starts_with(b"Restored 1 files"));
+}
+
+#[test]
+fn a_data_server_s_machine_takes_over_with_the_copy_on_its_own_drive() {
+    let home = Home::new();
+    let (mds, mut heir) = (home.metadata_server("mds"), home.metadata_server("heir"));
+    let ds = home.data_server("ds", &mds);
+    let running = (mds.start(), ds.start());
+    assert_eq!(mds.status()["metadata_copy"]["node"], "ds");
+    mds.command(&["recover"]).fails_with(&["stop the metadata server"]);
+    drop(running);
+    fs::remove_dir_all(&mds.folder).unwrap();
+    mds.command(&["recover", "--timeout", "0s"]).fails_with(&["none has a copy"]);
+
+    heir.admin = mds.admin;
+    for (key, value) in [("name", json!("ds")), ("admin", json!(mds.admin)), ("ds", ds.config["ds"].clone())]
+    {
+        heir.config[key] = value;
+    }
+    heir.spawn().fails_with(&["fanfs recover"]);
+    assert!(heir.command(&["recover"]).succeeds().contains("Mounted clients carry on"));
+    let _running = heir.start();
+    assert_eq!(heir.await_nodes(&["ds:up"])["metadata_copy"]["state"], "one_domain");
 }

@@ -11,6 +11,7 @@ use anyhow::{Context, ensure};
 use super::cluster::{Options, decode};
 use super::output::{plain, size};
 use super::path::{ClusterPath, from_root, in_namespace, real_path};
+use crate::config::Config;
 use crate::control::import::{ImportQuery, Outside, Owner, ProblemKind, TransferReport};
 use crate::control::{Account, Bucket, Query, Source};
 
@@ -101,6 +102,16 @@ fn parse_mode(text: &str) -> Result<u32, &'static str> {
 }
 
 impl BucketOptions {
+    /// For a command that asks no server: the bucket that `given` names, if it is a URL.
+    pub fn resolve(self, given: &Path, config: Option<&Config>) -> anyhow::Result<Option<Bucket>> {
+        let configured =
+            config.and_then(|config| config.mds.as_ref()).into_iter().flat_map(|mds| mds.buckets.values());
+        Ok(match self.outside(given.into())?.completed(configured) {
+            Source::Prefix(bucket) => Some(bucket),
+            Source::Folder(_) => None,
+        })
+    }
+
     fn outside(self, given: OsString) -> anyhow::Result<Outside> {
         let absolute = |file: PathBuf| {
             let file = std::path::absolute(file)?.into_os_string().into_string();

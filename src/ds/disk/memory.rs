@@ -181,7 +181,11 @@ impl MemoryDisk {
 
     /// The names of the objects' files.
     pub fn objects(&self) -> Vec<String> {
-        self.state().names.keys().filter(|name| name.starts_with("objects/")).cloned().collect()
+        self.names_in("objects/")
+    }
+
+    pub fn names_in(&self, folder: &str) -> Vec<String> {
+        self.state().names.keys().filter(|name| name.starts_with(folder)).cloned().collect()
     }
 
     /// Makes a file behind the drive's back.

@@ -20,7 +20,12 @@ const FILE_BYTES_MAX: u64 = 1 << 30;
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
     file_bytes: u64,
-    /// Keys the checksums with something that clients do not know, so that their data is never a frame.
+    pub framing: Framing,
+}
+
+/// Makes and checks frames. The checksums have a key that clients do not know, so that their data is never a frame.
+#[derive(Clone, Copy, Debug)]
+pub struct Framing {
     seed: u64,
 }
 
@@ -75,7 +80,7 @@ impl Shape {
     pub fn new(file_bytes: u64, key: &[u8]) -> Option<Self> {
         ((FILE_BYTES_MIN..=FILE_BYTES_MAX).contains(&file_bytes)
             && file_bytes.is_multiple_of(4 * BLOCK_BYTES))
-        .then(|| Self { file_bytes, seed: xxh3_64_with_seed(key, 0) })
+        .then(|| Self { file_bytes, framing: Framing::new(key) })
     }
 
     pub fn file_bytes(self) -> u64 {
@@ -96,6 +101,12 @@ impl Shape {
 
     pub fn snapshot_records_max(self) -> usize {
         ((self.area_bytes() - HEADER_BYTES as u64) / PLAIN_RECORD_BYTES_MAX) as usize
+    }
+}
+
+impl Framing {
+    pub fn new(key: &[u8]) -> Self {
+        Self { seed: xxh3_64_with_seed(key, 0) }
     }
 
     /// Clients' data stays in the buffers that it arrived in.

@@ -80,7 +80,7 @@ async fn snapshot<D: Disk>(
     });
     let Some(header) = header else { return Ok(None) };
     let frame = disk.read(file, offset, header.frame_bytes() as usize).await?;
-    Ok(shape.body(&frame.into()).map(|body| (header.mark, area, body)))
+    Ok(shape.framing.body(&frame.into()).map(|body| (header.mark, area, body)))
 }
 
 struct Ring {
@@ -100,6 +100,6 @@ impl Ring {
             Some(wrapped @ 1..) => [rest, self.bytes.get(..wrapped)?].concat().into(),
             _ => self.bytes.slice(offset..),
         };
-        Some((header, self.shape.body(&frame)?))
+        Some((header, self.shape.framing.body(&frame)?))
     }
 }

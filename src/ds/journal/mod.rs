@@ -19,8 +19,8 @@ use parking_lot::Mutex;
 use prometheus::IntCounter;
 use tokio::sync::Notify;
 
-use self::frame::{Area, BLOCK_BYTES, frame_bytes};
-pub use self::frame::{Mark, Shape};
+use self::frame::{Area, frame_bytes};
+pub use self::frame::{BLOCK_BYTES, Framing, HEADER_BYTES, Header, Mark, Shape};
 pub use self::load::{End, load};
 pub use self::record::{Blocks, Entry, Record, Redo};
 use super::disk::{Disk, Durability};
@@ -81,7 +81,7 @@ pub async fn format<D: Disk>(disk: &D, file: &D::File, shape: Shape) -> io::Resu
         let chunk = zeros.slice(..ZERO_FILL_BYTES.min((shape.ring_bytes() - offset) as usize));
         disk.write(file, offset, vec![chunk], Durability::Cached).await?;
     }
-    let snapshot = shape.frame(Mark::default(), Encoder::new());
+    let snapshot = shape.framing.frame(Mark::default(), Encoder::new());
     disk.write(file, shape.area_offset(Area::First), snapshot, Durability::Cached).await?;
     disk.sync(file).await
 }
@@ -186,7 +186,7 @@ impl<D: Disk> Journal<D> {
     async fn write_frame(&self, mark: Mark, body: Encoder) -> io::Result<()> {
         let offset = mark.position % self.shape.ring_bytes();
         let mut room = (self.shape.ring_bytes() - offset) as usize;
-        let (mut chunks, mut wrapped) = (self.shape.frame(mark, body), Vec::new());
+        let (mut chunks, mut wrapped) = (self.shape.framing.frame(mark, body), Vec::new());
         for chunk in &mut chunks {
             if chunk.len() > room {
                 wrapped.push(chunk.split_off(room));
@@ -229,7 +229,7 @@ impl<D: Disk> Journal<D> {
             return Err(io::Error::other("the table of objects does not fit its snapshot"));
         }
         let area = self.queue.lock().snapshot.1.other();
-        let frame = self.shape.frame(mark, body);
+        let frame = self.shape.framing.frame(mark, body);
         self.disk.write(&self.file, self.shape.area_offset(area), frame, Durability::Synced).await?;
         self.queue.lock().snapshot = (mark, area);
         self.writable.notify_one();

@@ -1,9 +1,13 @@
-//! Backing the metadata up, from the active server or from a store that nobody serves, and restoring it.
+//! Backing the metadata up, from the active server or from a store that nobody serves, and bringing it back
+//! from a backup or from its copy on the drives.
 //!
 //! A backup is rows and knows no table. [`restore`] makes them fit to meet drives that have moved on since.
 
+mod blank;
+mod recover;
 mod restore;
 mod reunion;
+mod witnesses;
 
 use std::time::Duration;
 
@@ -11,12 +15,14 @@ use anyhow::{Context, bail};
 use futures_util::{StreamExt, stream};
 use prometheus::Registry;
 
+pub use self::recover::{Recovery, RecoveryOptions};
 pub use self::restore::Restoration;
+pub use self::witnesses::Witnesses;
 use super::MetadataServer;
 use super::error::FsError;
 use super::tables::Tables;
 use crate::config::{MdsConfig, StoreLocation};
-use crate::control::{Backup, BackupPage, BackupReply};
+use crate::control::{Backup, BackupPage, BackupReply, Progress};
 use crate::store::{Hold, Lease, Member, Rival, SharedStore, Store, StoreError};
 
 const REFRESHES_AT_ONCE: usize = 64;
@@ -96,6 +102,16 @@ impl OfflineStore {
         pages: impl FnMut() -> anyhow::Result<BackupPage>,
     ) -> anyhow::Result<Restoration> {
         restore::restore(&mut self.tables, pages, crate::clock::now()).await
+    }
+
+    /// `witnesses` must be answering on the admin address.
+    pub async fn recover(
+        &mut self,
+        witnesses: &Witnesses,
+        options: &RecoveryOptions,
+        show: impl Fn(Progress),
+    ) -> anyhow::Result<Recovery> {
+        recover::recover(&mut self.tables, witnesses, options, show).await
     }
 
     /// Fails if a server has taken over meanwhile, since what was read may then be a mixture.

@@ -33,25 +33,41 @@ pub async fn restore(
     mut pages: impl FnMut() -> anyhow::Result<BackupPage>,
     now: SystemTime,
 ) -> anyhow::Result<Restoration> {
-    let store = tables.store();
-    ensure!(
-        store.hold()? == Some(Hold::Restoring) || store.scan(b"", b"", 1)?.is_empty(),
-        "the store is not empty; name a new folder or database in `mds.store`"
-    );
-    store.set_hold(Some(Hold::Restoring));
-    store.finish();
-    store.clear().await?;
+    check_unused(tables)?;
+    begin(tables).await?;
     let taken_at = loop {
         let page = pages()?;
-        store.import(&page).await?;
+        tables.store().import(&page.changes).await?;
         if page.is_last {
             break page.taken_at;
         }
     };
+    let dropped_cuts = disarm(tables, taken_at, now).await?;
+    finish(tables, dropped_cuts).await
+}
+
+/// A server that was started on a new disk has made a volume there, which holds nothing and may go.
+pub(super) fn check_unused(tables: &mut Tables) -> anyhow::Result<()> {
+    ensure!(
+        tables.store().hold()? == Some(Hold::Restoring) || tables.is_unused()?,
+        "the store is not empty; name a new folder or database in `mds.store`"
+    );
+    Ok(())
+}
+
+/// Empties the store, and keeps it from being served until [`finish`].
+pub(super) async fn begin(tables: &mut Tables) -> anyhow::Result<()> {
+    let store = tables.store();
+    store.set_hold(Some(Hold::Restoring));
+    store.finish();
+    Ok(store.clear().await?)
+}
+
+/// Gives the number of cuts that it dropped.
+pub(super) async fn disarm(tables: &mut Tables, taken_at: Timestamp, now: SystemTime) -> anyhow::Result<u64> {
     if taken_at > Timestamp::from(now + CLOCK_ERROR_MAX) {
         bail!("the backup is from the future; set this machine's clock, from which new ids are derived");
     }
-
     // Clients must mount again.
     rewrite(tables, Table::Client, |_| Ok(None)).await?;
     let mut after = ObjectId::default();
@@ -67,8 +83,12 @@ pub async fn restore(
         tables.store().commits().flush().await?;
     }
     let mut dropped_cuts = 0;
-    rewrite(tables, Table::Intent, |row| disarm(row, &mut dropped_cuts)).await?;
+    rewrite(tables, Table::Intent, |row| disarm_intent(row, &mut dropped_cuts)).await?;
     tables.leap(taken_at, now).context("cannot choose new ids")?;
+    Ok(dropped_cuts)
+}
+
+pub(super) async fn finish(tables: &mut Tables, dropped_cuts: u64) -> anyhow::Result<Restoration> {
     tables.store().set_hold(None);
     tables.keep();
     tables.store().commits().flush().await?;
@@ -98,7 +118,7 @@ async fn rewrite(
 }
 
 /// A drive forgets old fences, so it cannot be relied on to ignore an intent that it has carried out before.
-fn disarm(row: Bytes, dropped_cuts: &mut u64) -> anyhow::Result<Option<Bytes>> {
+fn disarm_intent(row: Bytes, dropped_cuts: &mut u64) -> anyhow::Result<Option<Bytes>> {
     let mut intent = Intent::from_bytes(row).context("an intent is damaged")?;
     match intent.action {
         Action::Delete => return Ok(None),

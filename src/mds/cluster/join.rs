@@ -10,6 +10,8 @@ use crate::control::{
     DriveCondition, DriveUuid, Heartbeat, Join, JoinReply, JoiningDrive, LEASE, Lease, Link,
 };
 use crate::layout::{ClusterId, DriveId, Epoch, ObjectId};
+use crate::mds::error::FsError;
+use crate::mds::shipping::Shipping;
 use crate::mds::tables::Tables;
 
 const DRIVES_MAX: usize = 65_536;
@@ -18,7 +20,41 @@ const UNUSED: DriveId = DriveId(0);
 const NODE_NAME_BYTES_MAX: usize = 255;
 const DRIVE_PATH_BYTES_MAX: usize = 4096;
 
+/// What a joining drive is checked against.
+struct StoreFacts<'a> {
+    cluster: ClusterId,
+    last_object: ObjectId,
+    is_unused: bool,
+    /// `None` until a restored store has met every drive, since it is known to be behind them.
+    shipping: Option<&'a Shipping>,
+}
+
+impl<'a> StoreFacts<'a> {
+    fn read(
+        tables: &mut Tables,
+        cluster: ClusterId,
+        shipping: Option<&'a Shipping>,
+    ) -> Result<Self, FsError> {
+        let is_settled = tables.restored()?.is_none_or(|restored| restored.is_checked);
+        let (last_object, is_unused) = (tables.last_object_id()?, tables.is_unused()?);
+        Ok(Self { cluster, last_object, is_unused, shipping: shipping.filter(|_| is_settled) })
+    }
+
+    fn is_behind(&self, drive: &JoiningDrive) -> bool {
+        drive.newest_object > self.last_object
+            || self.shipping.is_some_and(|it| it.is_behind(&drive.metadata))
+    }
+}
+
 impl Cluster {
+    pub fn has_drives(&self) -> bool {
+        !self.drives.is_empty()
+    }
+
+    pub fn has_met_foreign_drives(&self) -> bool {
+        self.has_met_foreign_drives
+    }
+
     fn node_named(&self, name: &str) -> Option<NodeId> {
         self.nodes.iter().position(|node| node.name == name).map(|index| NodeId(index as u32))
     }
@@ -83,7 +119,7 @@ impl Cluster {
 
     fn check_drive(
         &self,
-        (cluster, last_object): (ClusterId, ObjectId),
+        store: &StoreFacts,
         join: &Join,
         drive: &JoiningDrive,
         now: Instant,
@@ -112,14 +148,20 @@ impl Cluster {
                 None => Ok(()),
             };
         };
-        if identity.cluster != cluster {
+        if identity.cluster != store.cluster {
+            let remedy = match store.is_unused {
+                true => {
+                    ". The store is blank: if its disk was lost, stop the metadata server and run `fanfs recover`"
+                }
+                false => "",
+            };
             return Err(format!(
-                "the drive {path:?} belongs to another cluster, or the metadata store is not its own"
+                "the drive {path:?} belongs to another cluster, or the metadata store is not its own{remedy}"
             ));
         }
-        if drive.epoch > self.epoch || drive.newest_object > last_object {
+        if drive.epoch > self.epoch || store.is_behind(drive) {
             return Err(format!(
-                "the drive {path:?} is ahead of the metadata store, which must be an old copy"
+                "the drive {path:?} is ahead of the metadata store, which must be an old copy; see `fanfs recover`"
             ));
         }
         if uuids().filter(|&uuid| uuid == identity.uuid).count() > 1 {
@@ -133,7 +175,7 @@ impl Cluster {
         }
     }
 
-    fn check(&self, store: (ClusterId, ObjectId), join: &Join, now: Instant) -> Result<(), String> {
+    fn check(&self, store: &StoreFacts, join: &Join, now: Instant) -> Result<(), String> {
         if join.name.len().max(join.failure_domain.len()).max(join.tier.0.len()) > NODE_NAME_BYTES_MAX
             || join.drives.is_empty()
         {
@@ -157,14 +199,16 @@ impl Cluster {
     pub fn join(
         &mut self,
         tables: &mut Tables,
-        cluster: ClusterId,
+        (cluster, shipping): (ClusterId, Option<&Shipping>),
         join: &Join,
         link: &Link,
         now: Instant,
     ) -> JoinReply {
         let peer = link.connection().peer();
-        let last_object = tables.last_object_id().map_err(|error| error.to_string());
-        if let Err(reason) = last_object.and_then(|last| self.check((cluster, last), join, now)) {
+        let store = StoreFacts::read(tables, cluster, shipping).map_err(|error| error.to_string());
+        if let Err(reason) = store.and_then(|store| self.check(&store, join, now)) {
+            let mut identities = join.drives.iter().filter_map(|drive| drive.identity);
+            self.has_met_foreign_drives |= identities.any(|identity| identity.cluster != cluster);
             warn!(node = ?join.name, %peer, "refused a data server: {reason}");
             return JoinReply::Refused { reason };
         }

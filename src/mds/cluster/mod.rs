@@ -9,6 +9,7 @@ mod duty;
 mod info;
 mod intents;
 mod join;
+mod metadata_drives;
 mod placing;
 mod report;
 mod roll_call;
@@ -27,6 +28,7 @@ use tokio::time::Instant;
 
 pub use self::duty::Duty;
 pub use self::intents::Fence;
+pub use self::metadata_drives::Fitness;
 pub use self::roll_call::RollCall;
 use self::tiers::Outlook;
 pub use self::tiers::{Room, Zone};
@@ -191,6 +193,8 @@ pub struct Cluster {
     /// Drives whose objects the mover has to rank afresh.
     unsurveyed: BTreeSet<DriveId>,
     has_default_tier: bool,
+    /// Whether a drive that another store formatted has asked to join.
+    has_met_foreign_drives: bool,
     /// Pairs of nodes that cannot reach each other, and since when.
     broken_pairs: BTreeMap<(NodeId, NodeId), Instant>,
 }
@@ -209,6 +213,7 @@ impl Cluster {
             last_roll_call: RollCall::default(),
             unsurveyed: BTreeSet::new(),
             has_default_tier: false,
+            has_met_foreign_drives: false,
             broken_pairs: BTreeMap::new(),
         };
         for record in tables.all(&Table::Drive.key())? {

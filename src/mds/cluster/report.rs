@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use super::{Drive, Duty, Node};
 use crate::control::DriveCondition;
 use crate::control::reports::{
-    BucketReport, DriveState, DriveStatus, Health, NodeReport, NodeState, StatusReport,
+    BucketReport, DriveState, DriveStatus, Health, MetadataCopyReport, MetadataCopyState, NodeReport,
+    NodeState, StatusReport,
 };
 use crate::layout::ObjectId;
 use crate::mds::MetadataServer;
@@ -23,6 +24,19 @@ impl MetadataServer {
         let report =
             |core: &mut Core| Ok(StatusReport { undrained_files: core.undrained_files()?, ..core.status()? });
         self.transact(report).0
+    }
+}
+
+fn metadata_warning(MetadataCopyReport { state, node, .. }: &MetadataCopyReport) -> Option<String> {
+    match (state, node) {
+        (MetadataCopyState::Copying, Some(node)) => {
+            Some(format!("The metadata has one copy, until node {node:?} has caught up with it."))
+        }
+        (MetadataCopyState::Missing, _) => Some(
+            "The metadata has one copy. Start a data server in another failure domain, or free space on one."
+                .into(),
+        ),
+        _ => None,
     }
 }
 
@@ -135,11 +149,22 @@ impl Core {
                 "{count} files are in doubt after a fault. Other clients' opens wait until their writers have written them."
             ));
         }
+        let metadata_copy = self.shipping.as_ref().map(|shipping| shipping.report(&self.cluster));
+        if let Some(warning) = metadata_copy.as_ref().and_then(metadata_warning) {
+            warnings.push(warning);
+            degraded = true;
+        }
         if self.tables.check_room().is_err() {
             warnings
                 .push("The metadata disk is full: nothing new can be created. Free space on it.".to_owned());
         }
-        if nodes.is_empty() {
+        if self.replaces_a_lost_store()? {
+            warnings.push(
+                "The store is blank, and the drives that ask to join have data. If the metadata disk was lost, stop \
+                 this server and run `fanfs recover`. Clients wait meanwhile."
+                    .to_owned(),
+            );
+        } else if nodes.is_empty() {
             warnings
                 .push("No data server has joined yet. Start one whose `join` names this server.".to_owned());
         }
@@ -158,6 +183,7 @@ impl Core {
             free_bytes: capacity.free_bytes,
             nodes,
             metadata_servers: Vec::new(),
+            metadata_copy,
             lost_files: if segments.lost > 0 { self.lost_files.names.clone() } else { Vec::new() },
             segments,
             undrained_bytes: self.tables.tally(Rank::Undrained)?.bytes,

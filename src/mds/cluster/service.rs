@@ -117,10 +117,19 @@ impl MetadataServer {
     async fn join(self: Arc<Self>, join: Join, link: Link) -> Result<JoinReply, Rejection> {
         let cluster = self.volume.cluster;
         let admit = |core: &mut Core| {
-            let reply = core.cluster.join(&mut core.tables, cluster, &join, &link, core.now);
+            let reply = core.cluster.join(
+                &mut core.tables,
+                (cluster, core.shipping.as_ref()),
+                &join,
+                &link,
+                core.now,
+            );
             if let (JoinReply::Accepted { drives, epoch, .. }, Some(node)) =
                 (&reply, core.cluster.node_on(&link))
             {
+                if let Some(shipping) = &mut core.shipping {
+                    shipping.note_join(&core.cluster, &join, drives, &link);
+                }
                 let restarted =
                     drives.iter().zip(join.drives.iter()).filter(|(_, drive)| drive.has_restarted);
                 let restarted: Vec<_> = restarted.map(|(&id, _)| id).collect();
@@ -132,6 +141,7 @@ impl MetadataServer {
         };
         let reply = self.durably(admit).await.map_err(|_| Rejection::SystemError)?;
         if let JoinReply::Accepted { drives, floor, .. } = &reply {
+            self.pass_notice_on(&link).await;
             for &drive in drives.iter() {
                 task::spawn(self.clone().carry_intents(drive, link.clone()));
             }

@@ -186,6 +186,7 @@ impl DataServer {
                 epoch: self.0.lock().applied,
                 newest_object: ObjectId::default(),
                 has_restarted: false,
+                metadata: Default::default(),
             }]);
             let reply = link
                 .call(&Join {
@@ -208,6 +209,7 @@ impl DataServer {
                 JoinReply::Refused { reason } | JoinReply::Standby { reason } => {
                     panic!("the data server was refused: {reason}")
                 }
+                JoinReply::Recovering => unreachable!("only `recover` says so"),
             }
         }
     }

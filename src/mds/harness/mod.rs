@@ -143,6 +143,8 @@ impl Cluster {
                 ..Rule::default()
             }],
             cache_bytes: 0,
+            // That of the stand-in for data servers, which keeps no copy of the metadata.
+            failure_domain: "node".into(),
             healing: Healing { scrub_every: None, ..Healing::default() },
         };
         let (network, disk) = (Network::install(), MemoryDisk::default());

@@ -14,38 +14,15 @@ fn account_key(bucket: &Bucket) -> Key {
     Table::Import.key().bytes(b"a").bytes(bucket.url.trim_end_matches('/').as_bytes())
 }
 
-impl Account {
-    /// This account, with what it leaves open from `other`. A profile and a file go together.
-    fn or(self, other: &Self) -> Self {
-        let region = self.region.clone().or(other.region.clone());
-        let has_keys = self.profile.is_some() || self.credentials_file.is_some();
-        Self { region, ..if has_keys { self } else { other.clone() } }
-    }
-}
-
 impl Core {
     /// Gives a bucket what the command leaves open: as in the import `known`, as for a configured bucket of the same
     /// name, or else the default.
     pub(super) fn completed(&mut self, outside: Outside, known: Option<&Source>) -> Result<Source, FsError> {
-        let Source::Prefix(mut bucket) = outside.place else { return Ok(outside.place) };
-        let mut namesakes = Vec::new();
-        if let Some(Source::Prefix(known)) = known {
-            namesakes.push(self.with_account(known)?);
-        }
-        namesakes.extend(self.mover.remotes.buckets.values().cloned());
-        namesakes.retain(|other| other.name() == bucket.name());
-        let is_given = bucket.endpoint.is_some();
-        if !is_given {
-            bucket.endpoint =
-                namesakes.first().and_then(|it| it.endpoint.clone()).or(outside.default_endpoint);
-        }
-        // Another server's bucket of that name is another bucket.
-        let server =
-            |bucket: &Bucket| bucket.endpoint.as_ref().map(|url| url.trim_end_matches('/').to_owned());
-        if let Some(same) = namesakes.iter().find(|other| !is_given || server(other) == server(&bucket)) {
-            bucket.account = bucket.account.or(&same.account);
-        }
-        Ok(Source::Prefix(bucket))
+        let imported = match known {
+            Some(Source::Prefix(known)) => Some(self.with_account(known)?),
+            _ => None,
+        };
+        Ok(outside.completed(imported.iter().chain(self.mover.remotes.buckets.values())))
     }
 
     /// Stores the account of a source that has passed its check.

@@ -73,11 +73,11 @@ impl Leadership {
         Ok((role, running))
     }
 
-    /// Takes the exports, policies and buckets of `new`, for this term if there is one and for all later ones.
+    /// Takes the exports, policies, buckets and failure domain of `new`, for this term if there is one and for all later ones.
     pub async fn reconfigure(&self, new: Option<&MdsConfig>, has_new_secret: bool) {
         let mut config = self.config.lock().await;
-        if let Some(MdsConfig { exports, policies, buckets, .. }) = new.cloned() {
-            *config = MdsConfig { exports, policies, buckets, ..config.clone() };
+        if let Some(MdsConfig { exports, policies, buckets, failure_domain, .. }) = new.cloned() {
+            *config = MdsConfig { exports, policies, buckets, failure_domain, ..config.clone() };
         }
         if let Some(shared) = &self.shared {
             shared.announce(digest(&config.policies), digest(&config.exports));
@@ -87,6 +87,9 @@ impl Leadership {
         let apply = threads.spawn(async move {
             if has_new_secret {
                 crate::task::spawn(server.clone().renew_layouts());
+            }
+            if let Some(shipping) = &mut server.lock().shipping {
+                shipping.set_failure_domain(&config.failure_domain);
             }
             server.reconfigure(&config).await
         });

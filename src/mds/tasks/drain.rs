@@ -74,7 +74,12 @@ impl MetadataServer {
         self.change_duties(&drives, |_| Duty::Draining).await?;
         let left = self.await_mover((meter, "moving segments"), |core| core.objects_on(&drives)).await?;
         if left == 0 {
-            return done("It is empty, and gets no data until `fanfs undrain`.".into());
+            let mut finding = "It is empty, and gets no data until `fanfs undrain`.".to_owned();
+            meter.set("moving the copy of the metadata", 0, 0);
+            if !self.await_copy_off(&drives).await {
+                finding += " It still has the copy of the metadata, which no other failure domain can take.";
+            }
+            return done(finding);
         }
         let findings = vec![
             format!(

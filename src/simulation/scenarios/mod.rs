@@ -6,6 +6,7 @@ mod closing;
 mod copies;
 mod doubts;
 mod integrity;
+mod metadata;
 mod mover;
 mod policies;
 mod reload;

@@ -1,4 +1,4 @@
-//! The store's folder: what may be in it, and the lock that keeps a second server out.
+//! The store's folder: the names in it, and the lock that keeps a second server out. Other names are left alone.
 
 use std::fs::{DirBuilder, File, TryLockError};
 use std::io;
@@ -37,12 +37,6 @@ impl Folder {
                 }
                 Err(TryLockError::WouldBlock) => return Err(StoreError::Locked(path.into())),
                 Err(TryLockError::Error(error)) => return Err(failed(error)),
-            }
-        }
-        for entry in path.read_dir().map_err(failed)? {
-            let name = entry.map_err(failed)?.file_name();
-            if ![DATABASE, GUARD, BALLAST, "lost+found"].iter().any(|known| name == *known) {
-                return Err(StoreError::Foreign { folder: path.into(), name });
             }
         }
         Ok(Self { path: path.into(), handle })

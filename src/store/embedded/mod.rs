@@ -23,6 +23,7 @@ use parking_lot::Mutex;
 
 use super::StoreError;
 use super::engine::{BACKLOG_BYTES_MAX, Change, Engine, Epoch, Row, Space};
+use crate::control::CommitNumber;
 use database::Database;
 use space::{Measure, Usage};
 use writer::Writer;
@@ -76,6 +77,10 @@ impl Engine for Embedded {
     fn maintain(&self) -> Result<(), StoreError> {
         let mut writer = self.writer.lock();
         writer.maintain().map_err(|fault| writer.folder.error("maintain", fault))
+    }
+
+    fn last_commit(&self) -> Option<CommitNumber> {
+        Some(CommitNumber(self.writer.lock().header.commit))
     }
 
     fn backlog_bytes_max(&self) -> usize {

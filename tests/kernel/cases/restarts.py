@@ -1,6 +1,8 @@
 """Servers die and return. Applications pause, and lose nothing that was acknowledged."""
 
-from harness.checks import until
+import shutil
+
+from harness.checks import expect, until
 from harness.client import Client
 from harness.cluster import Cluster, Node
 from harness.lab import SAMPLE_BYTES, Lab
@@ -26,6 +28,28 @@ def case_every_server_crashes(lab: Lab) -> None:
 
     reader.run("cat /run/b <(printf end) | cmp - log && put a new")
     writer.run("ls >/dev/null && same new /run/a")
+
+
+def case_the_metadata_disk_is_replaced(lab: Lab) -> None:
+    """As under systemd, the server first starts on the new, blank disk."""
+    cluster = Cluster(lab, copies=2).start()
+    holder, other = Client(lab, 1).mount(), Client(lab, 2).mount()
+    holder.run("put a old && exec 3<old 4>lock && flock 4 && mkdir d && mv old d/new")
+
+    with holder.holding("log", "b"):
+        cluster.crash(cluster.mds)
+        shutil.rmtree(cluster.mds.folder)
+        cluster.start(cluster.mds)
+        holder.run("{ cold && cmp - /run/a <&3 && touch /run/intact; } >/dev/null 2>&1 & sleep 5")
+        until(lambda: "fanfs recover" in " ".join(cluster.ask("status")["warnings"]), "status names recover")
+        cluster.crash(cluster.mds)
+        expect(cluster.ask("recover")["complete"], True, "whether the copy was complete")
+        cluster.start(cluster.mds)
+        holder.run("wait $! && test -e /run/intact")
+
+    other.run("same d/new /run/a && cat /run/b <(printf end) | cmp - log && ! flock -n lock true && put a after")
+    cluster.await_health("ok")
+    cluster.ask("fsck")
 
 
 def case_close_flushes_after_a_restart(lab: Lab) -> None:

@@ -90,13 +90,14 @@ fn a_missing_folder_is_created_private() {
 }
 
 #[test]
-fn only_lost_and_found_may_share_the_folder() {
+fn stray_files_are_left_alone() {
     let folder = TempDir::new().unwrap();
     fs::create_dir(folder.path().join("lost+found")).unwrap();
-    fs::write(folder.path().join("thesis.tex"), "mine").unwrap();
-    assert_refused(folder.path(), "it holds \"thesis.tex\"");
-    fs::remove_file(folder.path().join("thesis.tex")).unwrap();
-    open(folder.path()).unwrap();
+    for stray in ["notes.txt", "guard.bak", "database/.DS_Store", "database/0.jnl.bak"] {
+        fs::write(folder.path().join(stray), "mine").unwrap();
+        open(folder.path()).unwrap();
+        assert_eq!(fs::read(folder.path().join(stray)).unwrap(), b"mine");
+    }
 }
 
 #[test]

@@ -1,0 +1,119 @@
+//! `fanfs recover`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use futures_util::future::OptionFuture;
+use prometheus::Registry;
+use serde::Serialize;
+use tokio_util::sync::CancellationToken;
+
+use super::backup::rfc3339;
+use super::cluster::Options;
+use super::output::{plain, print_report};
+use super::progress::Display;
+use super::restore::cuts_warning;
+use super::runtime;
+use crate::admin::{self, Node};
+use crate::config::{Config, MdsConfig};
+use crate::ds::DataServer;
+use crate::mds::{OfflineStore, Recovery, RecoveryOptions, Witnesses};
+use crate::rpc::net::Listener;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  fanfs recover\n  fanfs recover --timeout 5m --json")]
+pub struct Arguments {
+    /// How long to wait for data servers that have not answered
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = humantime::parse_duration)]
+    timeout: Duration,
+    /// Go on from an older copy if the node with the newest does not answer
+    #[arg(long)]
+    lose_data: bool,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(Serialize)]
+struct RecoverReport {
+    /// Whether the store has all that was acknowledged, so that clients carry on.
+    complete: bool,
+    shortfall: Option<String>,
+    node: String,
+    last_commit_at: String,
+    files: u64,
+    dropped_cuts: u64,
+    absent_nodes: Vec<String>,
+}
+
+pub fn run(Arguments { timeout, lose_data, options }: Arguments) -> anyhow::Result<()> {
+    let config = options.config.load_to_serve()?;
+    let mds = config.mds.as_ref().context("`recover` needs the configuration of the metadata server")?;
+    ensure!(
+        !mds.is_shared(),
+        "a store in PostgreSQL has no copy on the drives; promote a replica, or restore a backup"
+    );
+    // A longer time would overflow the clock.
+    let recovery = RecoveryOptions { patience: timeout.min(Duration::from_hours(365 * 24)), lose_data };
+    let Recovery { node, last_commit_at, absent_nodes, shortfall, restoration } =
+        runtime()?.block_on(recover(&config, mds, &recovery))?;
+    let report = RecoverReport {
+        complete: shortfall.is_none(),
+        shortfall,
+        node,
+        last_commit_at: rfc3339(last_commit_at),
+        files: restoration.files,
+        dropped_cuts: restoration.dropped_cuts,
+        absent_nodes,
+    };
+    print_report(&report, options.json, render)
+}
+
+async fn recover(config: &Config, mds: &MdsConfig, options: &RecoveryOptions) -> anyhow::Result<Recovery> {
+    let listener = Listener::bind(config.admin).await;
+    let listener =
+        listener.context("`recover` waits on the admin address, so stop the metadata server first")?;
+    let (registry, stop) = (Registry::new(), CancellationToken::new());
+    // This machine's own drives may have the copy, or be the only ones to know that it is out of date.
+    let mut own_drives = None;
+    if let Some(ds) = &config.ds {
+        let server = DataServer::open(config, ds, Listener::bind(ds.listen).await?, &registry).await?;
+        own_drives = Some(tokio::spawn(server.run(stop.clone())));
+    }
+    let mut store = OfflineStore::open(mds, "recover").await?;
+    let (witnesses, display) = (Arc::new(Witnesses::default()), Display::new()?);
+    let node = Node { secret: config.secret.clone(), registry, is_ready: Box::new(|| false) };
+    tokio::spawn(admin::serve(listener, node, witnesses.clone(), stop.clone()));
+
+    let outcome = store.recover(&witnesses, options, |news| display.show(news)).await;
+    display.clear();
+    stop.cancel();
+    if let Some(Ok(Err(error))) = OptionFuture::from(own_drives).await {
+        tracing::warn!("this machine's data server: {error:#}");
+    }
+    let closed = store.close().await;
+    outcome.and_then(|recovery| closed.map(|()| recovery))
+}
+
+fn render(report: &RecoverReport) -> String {
+    let RecoverReport { node, last_commit_at, files, .. } = report;
+    let mut text = format!(
+        "Recovered {files} files and folders from the copy on node {node:?}, as of {last_commit_at}.\n"
+    );
+    text += &match &report.shortfall {
+        None => "Start the metadata server. Mounted clients carry on.\n".to_owned(),
+        Some(cause) => format!(
+            "warning: The drives have seen more than the copy holds: {}. Later changes are lost, as after a restore.\n\
+             Start the metadata server and run `fanfs fsck`. Clients must mount again.\n",
+            plain(cause)
+        ),
+    };
+    text += &cuts_warning(report.dropped_cuts);
+    if let [first, others @ ..] = &report.absent_nodes[..] {
+        let others = if others.is_empty() { String::new() } else { format!(" and {} others", others.len()) };
+        text += &format!(
+            "warning: Node {first:?}{others} did not answer. A node that knows of later changes is refused when it joins.\n"
+        );
+    }
+    text
+}

@@ -1,0 +1,151 @@
+//! One copy of the metadata: a file of frames, each with one entry.
+//!
+//! A frame is written whole and synced before the next, and names its own offset. So only the last can be torn, and a
+//! search from the end of the file finds where the copy ends without reading the rest.
+
+use std::io;
+
+use anyhow::{Context, bail, ensure};
+use bytes::Bytes;
+
+use crate::control::{DriveUuid, EntriesReply, HeldCopy, LogEntry, LogPosition, Serial};
+use crate::ds::disk::{Disk, Durability, IfMissing};
+use crate::ds::journal::{BLOCK_BYTES, Framing, HEADER_BYTES, Header, Mark};
+use crate::xdr::{Decoder, Encoder, List, Xdr};
+
+/// Of a frame's body: this number, the copy's end before it if it was whole then, and the entry.
+const FORMAT: u32 = 1;
+/// Zeros are written ahead of small frames, so that their syncs need not allocate blocks.
+const GROWTH_BYTES_MIN: u64 = 64 << 10;
+const GROWTH_BYTES_MAX: u64 = 1 << 20;
+/// A copy may use the drive's reserve, so that removals are copied when every drive is full, but not all of it.
+const SPARE_BYTES_MIN: u64 = 16 << 20;
+/// One answer has about this much, or one larger frame.
+const READ_BYTES: u64 = 2 << 20;
+
+#[derive(Clone, Copy)]
+struct LastFrame {
+    offset: u64,
+    bytes: u64,
+    end: LogPosition,
+    is_whole: bool,
+    previous_end: Option<LogPosition>,
+}
+
+pub struct CopyFile<D: Disk> {
+    disk: D,
+    file: D::File,
+    id: Serial,
+    framing: Framing,
+    /// Of the file, with the zeros after the last frame.
+    length: u64,
+    last: Option<LastFrame>,
+    /// After a failed write the page cache proves nothing about the disk, so the copy takes no more.
+    is_broken: bool,
+}
+
+impl<D: Disk> CopyFile<D> {
+    /// Makes the file if it is missing.
+    pub async fn open(disk: &D, name: &str, drive: DriveUuid, id: Serial) -> anyhow::Result<Self> {
+        let file = disk.open(name, IfMissing::Create).await?;
+        // A killed server may have left its last frame in the page cache alone.
+        disk.sync(&file).await?;
+        let (length, framing) =
+            (disk.status(&file)?.length, Framing::new(&[&drive.0[..], &id.to_bytes()].concat()));
+        let mut copy = Self { disk: disk.clone(), file, id, framing, length, last: None, is_broken: false };
+        for offset in (0..length.div_ceil(BLOCK_BYTES)).rev().map(|block| block * BLOCK_BYTES) {
+            if let Some((body, bytes)) = copy.frame_at(offset).await? {
+                let (previous_end, LogEntry { end, is_whole, .. }) = decode(body)?;
+                copy.last = Some(LastFrame { offset, bytes, end, is_whole, previous_end });
+                break;
+            }
+        }
+        Ok(copy)
+    }
+
+    /// `None` unless the copy is whole.
+    pub fn held(&self) -> Option<HeldCopy> {
+        let LastFrame { end, previous_end, .. } = self.last.filter(|last| last.is_whole)?;
+        Some(HeldCopy { id: self.id, end, previous_end })
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.last.map_or(0, |last| last.offset + last.bytes)
+    }
+
+    /// The body and the size of the frame that begins at `offset`, if it is intact.
+    async fn frame_at(&self, offset: u64) -> io::Result<Option<(Bytes, u64)>> {
+        let header = Header::parse(&self.disk.read(&self.file, offset, HEADER_BYTES).await?);
+        let fits =
+            |header: &Header| header.mark.position == offset && offset + header.frame_bytes() <= self.length;
+        let Some(bytes) = header.filter(fits).map(|header| header.frame_bytes()) else { return Ok(None) };
+        let frame = self.disk.read(&self.file, offset, bytes as usize).await?;
+        Ok(self.framing.body(&frame.into()).map(|body| (body, bytes)))
+    }
+
+    /// Returns once the entry is durable. See [`crate::control::AppendEntry`] for `after`.
+    pub async fn append(&mut self, after: Option<LogPosition>, entry: &LogEntry) -> anyhow::Result<()> {
+        ensure!(!self.is_broken, "an earlier write has failed");
+        let (offset, previous_end) = match self.last {
+            None if after.is_none() => (0, None),
+            Some(last) if after == Some(last.end) => (self.bytes(), after.filter(|_| last.is_whole)),
+            Some(last) if after.is_some() && after == last.previous_end => (last.offset, after),
+            _ => bail!("the copy does not end where the entry begins"),
+        };
+        let mut body = Encoder::new();
+        body.put(&FORMAT).put(&previous_end).put(entry);
+        let mut chunks = self.framing.frame(Mark { position: offset, sequence: entry.end.commit.0 }, body);
+        let bytes: u64 = chunks.iter().map(|chunk| chunk.len() as u64).sum();
+        let mut length = self.length;
+        if offset + bytes > length {
+            let zeros = if bytes < GROWTH_BYTES_MIN {
+                (offset / 4).clamp(GROWTH_BYTES_MIN, GROWTH_BYTES_MAX)
+            } else {
+                0
+            };
+            length = (offset + bytes + zeros).next_multiple_of(BLOCK_BYTES);
+            ensure!(
+                self.disk.space()?.available_bytes >= length - self.length + SPARE_BYTES_MIN,
+                "the drive is full"
+            );
+            chunks.push(vec![0; (length - offset - bytes) as usize].into());
+        }
+        self.is_broken = true;
+        self.disk.write(&self.file, offset, chunks, Durability::Synced).await?;
+        ensure!(self.disk.status(&self.file)?.is_linked, "its file has been removed");
+        let last = LastFrame { offset, bytes, end: entry.end, is_whole: entry.is_whole, previous_end };
+        (self.length, self.last, self.is_broken) = (length, Some(last), false);
+        Ok(())
+    }
+
+    pub async fn read(&self, offset: u64) -> EntriesReply {
+        let (mut entries, mut next, total) = (Vec::new(), offset, self.bytes());
+        while next < total {
+            let read = async {
+                let (body, bytes) = self.frame_at(next).await?.context("its checksum is wrong")?;
+                anyhow::Ok((decode(body)?.1, bytes))
+            };
+            match read.await {
+                Ok((entry, bytes)) if entries.is_empty() || next + bytes - offset <= READ_BYTES => {
+                    entries.push(entry);
+                    next += bytes;
+                }
+                Err(cause) if entries.is_empty() => {
+                    return EntriesReply::Damaged { reason: format!("at byte {next}, {cause:#}") };
+                }
+                _ => break,
+            }
+        }
+        EntriesReply::Entries { entries: List(entries), next, total }
+    }
+}
+
+fn decode(body: Bytes) -> anyhow::Result<(Option<LogPosition>, LogEntry)> {
+    let mut input = Decoder::new(body);
+    let format: u32 = input.get()?;
+    ensure!(
+        format == FORMAT,
+        "it has copy format {format}, and this fanfs reads format {FORMAT}; run a newer fanfs"
+    );
+    Ok((input.get()?, input.get()?))
+}

@@ -1,0 +1,214 @@
+//! What a drive keeps for the metadata server: copies of its store, and its latest notice about them.
+//!
+//! None of this needs the node's lease or its join, since both of those wait for commits, which wait for the copy.
+
+mod file;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use futures_util::future::join_all;
+use tokio::sync::Mutex;
+use tokio::time::timeout;
+use tracing::warn;
+
+use self::file::CopyFile;
+use super::disk::{Disk, Durability, IfMissing};
+use super::journal::{BLOCK_BYTES, Framing, Mark};
+use crate::control::{
+    AppendEntry, AppendReply, COPIES_PER_DRIVE_MAX, CopyNotice, DriveUuid, EntriesReply, HeldMetadata,
+    ReadEntries, Serial,
+};
+use crate::layout::Term;
+use crate::task;
+use crate::xdr::{Encoder, Xdr};
+
+const FOLDER: &str = "metadata";
+/// It is one frame, whose body fits in a sector, so a power cut leaves the old notice or the new.
+const NOTICE: &str = "metadata/notice";
+/// A disk that hangs must not hold up the node's join or the server's commits. The other drives are witnesses too.
+const NOTICE_PATIENCE: Duration = Duration::from_secs(1);
+
+fn copy_name(id: Serial) -> String {
+    format!("{FOLDER}/{}-{}.log", id.term.0, id.count)
+}
+
+fn parse_copy_name(name: &str) -> Option<Serial> {
+    let (term, count) = name.strip_suffix(".log")?.split_once('-')?;
+    Some(Serial { term: Term(term.parse().ok()?), count: count.parse().ok()? })
+}
+
+/// One drive's folder of metadata.
+pub struct MetadataFolder<D: Disk> {
+    disk: D,
+    drive: DriveUuid,
+    path: String,
+    /// A copy that could not be opened is `None`. It stays until a notice makes it needless.
+    copies: Mutex<BTreeMap<Serial, Option<CopyFile<D>>>>,
+    posting: Mutex<()>,
+    /// It can be read while the disk hangs.
+    held: parking_lot::Mutex<HeldMetadata>,
+}
+
+impl<D: Disk> MetadataFolder<D> {
+    /// What cannot be read is logged and not offered, since the drive's objects do not depend on it.
+    pub async fn open(disk: D, drive: DriveUuid, path: &str) -> Arc<Self> {
+        let (copies, posting, held) = Default::default();
+        let folder = Self { disk, drive, path: path.to_owned(), copies, posting, held };
+        if let Err(error) = folder.load().await {
+            warn!("drive {path:?}: cannot read its folder `{FOLDER}`: {error}");
+        }
+        Arc::new(folder)
+    }
+
+    async fn load(&self) -> io::Result<()> {
+        let names = match self.disk.names(FOLDER).await {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+            names => names?,
+        };
+        let mut copies = self.copies.lock().await;
+        for id in names.iter().filter_map(|name| parse_copy_name(name)) {
+            let copy = CopyFile::open(&self.disk, &copy_name(id), self.drive, id).await;
+            let complain =
+                |cause: &_| warn!("drive {:?}: cannot use `{}`: {cause:#}", self.path, copy_name(id));
+            copies.insert(id, copy.inspect_err(complain).ok());
+        }
+        self.list(&copies);
+        if self.disk.exists(NOTICE).await? {
+            let file = self.disk.open(NOTICE, IfMissing::Fail).await?;
+            let frame = self.disk.read(&file, 0, BLOCK_BYTES as usize).await?;
+            let body = Framing::new(&self.drive.0).body(&frame.into());
+            self.held.lock().notice = body.and_then(|body| CopyNotice::from_bytes(body).ok());
+        }
+        Ok(())
+    }
+
+    fn list(&self, copies: &BTreeMap<Serial, Option<CopyFile<D>>>) {
+        let whole = copies.values().rev().flatten().filter_map(CopyFile::held);
+        self.held.lock().copies = whole.take(COPIES_PER_DRIVE_MAX).collect();
+    }
+
+    pub fn held(&self) -> HeldMetadata {
+        self.held.lock().clone()
+    }
+
+    async fn append(&self, order: &AppendEntry, is_wanted: impl FnOnce() -> bool) -> anyhow::Result<u64> {
+        let mut copies = self.copies.lock().await;
+        // An order from a former link could otherwise replace an entry that has been acknowledged since.
+        ensure!(is_wanted(), "the link is closed");
+        if order.after.is_none() {
+            // Nobody can go on with an image that was left unfinished.
+            self.remove(&mut copies, |_, copy| copy.is_some_and(|copy| copy.held().is_none())).await?;
+            self.disk.make_folders(vec![FOLDER.into()]).await?;
+            self.disk.remove(&copy_name(order.copy)).await?;
+            let copy = CopyFile::open(&self.disk, &copy_name(order.copy), self.drive, order.copy).await?;
+            copies.insert(order.copy, Some(copy));
+        }
+        let copy = copies.get_mut(&order.copy).and_then(Option::as_mut).context("it has no such copy")?;
+        copy.append(order.after, &order.entry).await?;
+        let bytes = copy.bytes();
+        self.list(&copies);
+        Ok(bytes)
+    }
+
+    async fn remove(
+        &self,
+        copies: &mut BTreeMap<Serial, Option<CopyFile<D>>>,
+        is_needless: impl Fn(Serial, Option<&CopyFile<D>>) -> bool,
+    ) -> io::Result<()> {
+        let needless: Vec<_> = copies.extract_if(.., |&id, copy| is_needless(id, copy.as_ref())).collect();
+        self.list(copies);
+        // Closed first, so that freeing the blocks falls to the removal, which runs on a thread that may wait.
+        for (id, copy) in needless {
+            drop(copy);
+            self.disk.remove(&copy_name(id)).await?;
+        }
+        Ok(())
+    }
+
+    /// Stores the notice, unless a later one is known. Says whether it did.
+    async fn store_notice(&self, notice: Option<&CopyNotice>) -> io::Result<bool> {
+        let _posting = self.posting.lock().await;
+        match (self.held().notice, notice) {
+            (Some(old), Some(new)) if old.lineage == new.lineage && old.issued >= new.issued => {
+                return Ok(false);
+            }
+            (_, Some(new)) => {
+                self.disk.make_folders(vec![FOLDER.into()]).await?;
+                let file = self.disk.open(NOTICE, IfMissing::Create).await?;
+                let frame = Framing::new(&self.drive.0).frame(Mark::default(), Encoder::of(new));
+                let is_new = self.disk.status(&file)?.length == 0;
+                self.disk.write(&file, 0, frame, Durability::Synced).await?;
+                if is_new {
+                    self.disk.sync(&file).await?;
+                }
+            }
+            (Some(_), None) => self.disk.remove(NOTICE).await?,
+            (None, None) => {}
+        }
+        self.held.lock().notice = notice.cloned();
+        Ok(true)
+    }
+
+    /// Returns once the notice is durable. The copies that it makes needless are removed afterwards.
+    async fn post(self: Arc<Self>, notice: Option<CopyNotice>) {
+        match self.store_notice(notice.as_ref()).await {
+            Ok(true) => {}
+            Ok(false) => return,
+            Err(error) => return warn!("drive {:?}: cannot write `{NOTICE}`: {error}", self.path),
+        }
+        let is_needless = move |id, _: Option<&CopyFile<D>>| match &notice {
+            Some(CopyNotice { issued, current: Some(current), .. }) => id < *issued && id != current.id,
+            // An old copy is better than none.
+            Some(CopyNotice { current: None, .. }) => false,
+            None => true,
+        };
+        task::spawn(async move {
+            if let Err(error) = self.remove(&mut *self.copies.lock().await, is_needless).await {
+                warn!("drive {:?}: cannot remove an old copy of the metadata: {error}", self.path);
+            }
+        });
+    }
+}
+
+/// The folders of a node's drives, as one link sees them.
+pub struct MetadataFolders<D: Disk>(Vec<Arc<MetadataFolder<D>>>);
+
+impl<D: Disk> FromIterator<Arc<MetadataFolder<D>>> for MetadataFolders<D> {
+    fn from_iter<I: IntoIterator<Item = Arc<MetadataFolder<D>>>>(folders: I) -> Self {
+        Self(folders.into_iter().collect())
+    }
+}
+
+impl<D: Disk> MetadataFolders<D> {
+    fn of(&self, drive: DriveUuid) -> anyhow::Result<&MetadataFolder<D>> {
+        Ok(self.0.iter().find(|folder| folder.drive == drive).context("this node has no such drive")?)
+    }
+
+    /// `is_wanted` is asked once it is the order's turn.
+    pub async fn append(&self, order: AppendEntry, is_wanted: impl FnOnce() -> bool) -> AppendReply {
+        match async { self.of(order.drive)?.append(&order, is_wanted).await }.await {
+            Ok(bytes) => AppendReply::Stored { bytes },
+            Err(cause) => AppendReply::Failed { reason: format!("{cause:#}") },
+        }
+    }
+
+    pub async fn read(&self, ReadEntries { drive, copy, offset }: ReadEntries) -> EntriesReply {
+        let read = async {
+            let copies = self.of(drive)?.copies.lock().await;
+            let copy = copies.get(&copy).and_then(Option::as_ref).context("it has no such copy")?;
+            anyhow::Ok(copy.read(offset).await)
+        };
+        read.await.unwrap_or_else(|cause| EntriesReply::Failed { reason: format!("{cause:#}") })
+    }
+
+    pub async fn post(&self, notice: Option<CopyNotice>) {
+        let posts = self.0.iter().map(|folder| task::spawn(folder.clone().post(notice.clone())));
+        let _ = timeout(NOTICE_PATIENCE, join_all(posts)).await;
+    }
+}

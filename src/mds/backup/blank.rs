@@ -1,0 +1,36 @@
+//! A server that starts on a blank store, which may stand where a lost one was.
+//!
+//! Mounted clients would be told that all their handles are stale, and would drop their opens and locks for good. So
+//! they are left waiting until it is clear that the cluster is a new one.
+
+use std::time::Duration;
+
+use crate::mds::MetadataServer;
+use crate::mds::core::Core;
+use crate::mds::error::FsError;
+
+/// The data servers of a lost store dial more often than this.
+const DIAL_INTERVAL_MAX: Duration = Duration::from_secs(3);
+
+impl Core {
+    /// Whether the store has never held anything, and the only drives that have come belong to another.
+    pub(in crate::mds) fn replaces_a_lost_store(&mut self) -> Result<bool, FsError> {
+        Ok(self.cluster.has_met_foreign_drives() && self.is_blank()?)
+    }
+
+    fn is_blank(&mut self) -> Result<bool, FsError> {
+        Ok(!self.cluster.has_drives() && self.tables.is_unused()?)
+    }
+}
+
+impl MetadataServer {
+    pub(in crate::mds) async fn hold_clients_if_blank(&self) {
+        let sure_at = self.lock().now + DIAL_INTERVAL_MAX;
+        let check = |core: &mut Core| {
+            let may_replace_one = core.replaces_a_lost_store()? || core.now < sure_at && core.is_blank()?;
+            if may_replace_one { Err(FsError::Wait) } else { Ok(()) }
+        };
+        // A store that cannot be read is not a blank one.
+        let _ = self.eventually(check).await;
+    }
+}

@@ -1,0 +1,167 @@
+//! Rebuilding a lost store from its copy on the drives.
+//!
+//! A copy that has every acknowledged commit gives a store that clients cannot tell from a restarted one. Any other is
+//! treated as a backup is.
+
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::restore::{self, Restoration};
+use super::witnesses::{FoundCopy, Testimony, Witnesses};
+use crate::clock;
+use crate::control::{EntriesReply, Progress, ReadEntries, Serial};
+use crate::layout::Timestamp;
+use crate::mds::cluster::Cluster;
+use crate::mds::shipping::Origin;
+use crate::mds::tables::Tables;
+use crate::store::check_format;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const READ_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub struct RecoveryOptions {
+    /// How long data servers are waited for.
+    pub patience: Duration,
+    /// Go on with an older copy although the newest is on a node that has not answered.
+    pub lose_data: bool,
+}
+
+pub struct Recovery {
+    /// The node whose copy was used.
+    pub node: String,
+    pub last_commit_at: Timestamp,
+    pub absent_nodes: Vec<String>,
+    /// Why the copy may lack acknowledged commits. If it may, the store was disarmed as by a restore.
+    pub shortfall: Option<String>,
+    pub restoration: Restoration,
+}
+
+/// A copy as far as it has been read into the store.
+struct Loaded {
+    copy: FoundCopy,
+    last_commit_at: Timestamp,
+    damage: Option<String>,
+    /// Those that the copy knows of.
+    nodes: Vec<String>,
+}
+
+pub async fn recover(
+    tables: &mut Tables,
+    witnesses: &Witnesses,
+    options: &RecoveryOptions,
+    show: impl Fn(Progress),
+) -> anyhow::Result<Recovery> {
+    restore::check_unused(tables)?;
+    let (deadline, mut loaded) = (Instant::now() + options.patience, None::<Loaded>);
+    let (loaded, testimony, absent_nodes) = loop {
+        let is_late = Instant::now() >= deadline;
+        let testimony = loaded.as_ref().map(|loaded| witnesses.testimony(loaded.copy.cluster));
+        // After the testimony, so that the copy is at least as new as any in it.
+        if let Some(copy) = witnesses.newest_copy()?
+            && loaded.as_ref().is_none_or(|loaded| loaded.copy.held.end < copy.held.end)
+        {
+            loaded = Some(load(tables, copy, &show).await?);
+            continue;
+        }
+        let mut activity = "waiting for a data server that has a copy".to_owned();
+        if let Some((candidate, testimony)) = loaded.take().zip(testimony) {
+            let absent: Vec<_> =
+                candidate.nodes.iter().filter(|node| !testimony.nodes.contains(*node)).cloned().collect();
+            let awaited = testimony.missing_copy().filter(|node| !testimony.nodes.contains(*node));
+            match awaited.or(absent.first().map(String::as_str)) {
+                Some(node) if !is_late => activity = format!("waiting for node {node:?}"),
+                _ => break (candidate, testimony, absent),
+            }
+            loaded = Some(candidate);
+        }
+        ensure!(
+            !is_late,
+            "{} data servers have answered, and none has a copy of the metadata. Start the others, whose `join` must \
+             lead to this admin address, or restore a backup",
+            witnesses.count()
+        );
+        show(Progress { activity, ..Progress::default() });
+        sleep(POLL_INTERVAL).await;
+    };
+    if let Some(node) = testimony.missing_copy().filter(|node| !testimony.nodes.contains(*node)) {
+        ensure!(
+            options.lose_data,
+            "the newest copy is on node {node:?}, which has not answered. Start it and run this again, or go on from \
+             the older copy on node {:?} with --lose-data",
+            loaded.copy.node
+        );
+    }
+    let shortfall = shortfall(tables, &loaded, &testimony)?;
+    let dropped_cuts = match shortfall {
+        Some(_) => restore::disarm(tables, loaded.last_commit_at, clock::now()).await?,
+        None => {
+            // With every node away the lost store may have gone on unseen, and given clients handles of new files.
+            tables.skip_ids(clock::now()).context("cannot choose new ids")?;
+            let term = loaded.copy.held.end.term;
+            Origin::begin(
+                tables,
+                testimony.newest_notice().map_or(Serial { term, count: 0 }, |it| it.issued),
+            );
+            0
+        }
+    };
+    let restoration = restore::finish(tables, dropped_cuts).await?;
+    let Loaded { copy, last_commit_at, .. } = loaded;
+    Ok(Recovery { node: copy.node, last_commit_at, absent_nodes, shortfall, restoration })
+}
+
+async fn load(tables: &mut Tables, copy: FoundCopy, show: &impl Fn(Progress)) -> anyhow::Result<Loaded> {
+    restore::begin(tables).await?;
+    let context = || format!("cannot read the copy on node {:?}", copy.node);
+    let (mut offset, mut whole_at) = (0, None);
+    let damage = loop {
+        let request = ReadEntries { drive: copy.drive, copy: copy.held.id, offset };
+        let reply = timeout(READ_TIMEOUT, copy.link.call(&request)).await;
+        let (entries, next, total) = match reply.with_context(context)?.with_context(context)? {
+            EntriesReply::Entries { entries, next, total } => (entries, next, total),
+            EntriesReply::Damaged { reason } => break Some(reason),
+            EntriesReply::Failed { reason } => bail!("{}: {reason:?}", context()),
+        };
+        let mut changes = Vec::new();
+        for entry in entries.iter() {
+            check_format(entry.format).with_context(context)?;
+            changes.extend(entry.changes.decode_all().with_context(context)?);
+            whole_at = entry.is_whole.then_some(entry.written_at);
+        }
+        tables.store().import(&changes).await?;
+        show(Progress { activity: format!("reading the copy on node {:?}", copy.node), done: next, total });
+        if next >= total {
+            break None;
+        }
+        offset = next;
+    };
+    let Some(last_commit_at) = whole_at else {
+        bail!("{}: its image is damaged ({:?}); restore a backup", context(), damage.unwrap_or_default());
+    };
+    let (term, now) = (copy.held.end.term, Instant::now());
+    let nodes = Cluster::load(tables, term, now)?.members(now).map(|(name, _)| name.to_owned()).collect();
+    Ok(Loaded { copy, last_commit_at, damage, nodes })
+}
+
+/// What shows that the lost store got further than the copy, if anything does.
+fn shortfall(tables: &mut Tables, loaded: &Loaded, testimony: &Testimony) -> anyhow::Result<Option<String>> {
+    let (term, last_object) =
+        (tables.volume()?.context("the copy holds no volume")?.term, tables.last_object_id()?);
+    Ok(if let Some(damage) = &loaded.damage {
+        Some(format!("the rest of the copy is damaged ({damage:?})"))
+    } else if let Some(node) = testimony.missing_copy() {
+        Some(format!("there was a newer copy on node {node:?}"))
+    } else if testimony.newest_notice().is_some_and(|notice| notice.current.is_none()) {
+        Some("the metadata server went on without a copy".into())
+    } else if testimony
+        .drives
+        .iter()
+        .any(|drive| drive.epoch.term() > term || drive.newest_object > last_object)
+    {
+        Some("they hold data that was written later".into())
+    } else {
+        None
+    })
+}
