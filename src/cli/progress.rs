@@ -36,6 +36,14 @@ fn describe(Progress { activity, done, total }: &Progress) -> String {
     }
 }
 
+/// The first news comes only after a second.
+fn timed_out(last: &Progress) -> String {
+    match last.activity.is_empty() {
+        true => "timed out before the metadata server had answered".to_owned(),
+        false => format!("timed out while {}", describe(last)),
+    }
+}
+
 impl Handler for Display {
     async fn handle(
         self: Arc<Self>,
@@ -106,7 +114,7 @@ impl Options {
             };
             display.clear();
             match reply.context("the metadata server has stopped answering")? {
-                Err(_) => bail!("timed out while {}; see `fanfs status`", describe(&display.last.lock().0)),
+                Err(_) => bail!("{}; see `fanfs status`", timed_out(&display.last.lock().0)),
                 Ok(reply) => match reply.context("lost the metadata server; run the command again")? {
                     QueryReply::Json(json) => Ok(json),
                     QueryReply::Failed { reason } => bail!(plain(&reason)),

@@ -24,7 +24,7 @@ pub struct NodeArguments {
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Wait until files that nobody is writing are sealed and have the copies that policy asks for
+    /// Wait until all that has been written, in open files and snapshots too, has the copies that policy asks for
     #[command(after_help = "Examples:\n  fanfs wait /checkpoints/step-900 --timeout 10m")]
     Wait {
         /// From the root of the namespace, or under a mount of it

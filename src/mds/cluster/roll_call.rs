@@ -1,12 +1,16 @@
 //! Finding out whether nodes are alive now. A heartbeat only says that one was a moment ago.
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 
 use tokio::time::Instant;
 
-use super::{Cluster, NodeId};
+use super::{Cluster, Duty, NodeId, Reach};
 use crate::control::{Link, Ping};
+use crate::layout::DriveId;
 use crate::mds::MetadataServer;
+use crate::mds::core::Core;
+use crate::mds::error::FsError;
 
 /// A point in time. A node that has answered one was alive after it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,6 +41,30 @@ impl Cluster {
 }
 
 impl MetadataServer {
+    /// Those of `drives` that serve on a node that was alive after this call began. When it returns, the others are
+    /// known to be out of reach.
+    pub(in crate::mds) async fn living_among(
+        &self,
+        drives: &BTreeSet<DriveId>,
+    ) -> Result<BTreeSet<DriveId>, FsError> {
+        let roll_call = self.lock().cluster.begin_roll_call();
+        self.eventually(|Core { cluster, now, .. }| {
+            let living =
+                BTreeSet::from_iter(drives.iter().copied().filter(|&it| !cluster.reach(it, *now).is_gone()));
+            let nodes = living.iter().filter_map(|&drive| Some(cluster.drive(drive).ok()?.node));
+            let are_known = cluster.have_answered(nodes, roll_call, *now)
+                && living.iter().all(|&drive| cluster.reach(drive, *now) == Reach::Serving);
+            if are_known { Ok(living) } else { Err(FsError::Wait) }
+        })
+        .await
+    }
+
+    /// As [`Self::living_among`], for all drives.
+    pub(in crate::mds) async fn living_drives(&self) -> Result<BTreeSet<DriveId>, FsError> {
+        let drives = self.lock().cluster.drives_with(|duty| duty != Duty::Removed);
+        self.living_among(&BTreeSet::from_iter(drives)).await
+    }
+
     /// Puts roll calls to the node on `link`. One ping answers all that came before it. Ends only if that fails.
     pub(super) async fn call_roll(&self, link: &Link) -> Option<Infallible> {
         let (node, mut asked) = {

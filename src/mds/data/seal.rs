@@ -152,7 +152,7 @@ impl Core {
     }
 
     /// Ends the sealing of a stored object, if every copy within reach has answered.
-    pub(super) fn conclude(&mut self, mut object: Object) -> Result<(), FsError> {
+    pub fn conclude(&mut self, mut object: Object) -> Result<(), FsError> {
         let mut heard = Vec::new();
         for replica in object.replicas.iter().filter(|_| object.phase == Phase::Sealing) {
             match replica.answer {

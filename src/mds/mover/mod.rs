@@ -38,8 +38,9 @@ use self::remotes::Remotes;
 pub use self::scrub::Verdict;
 use super::MetadataServer;
 use super::core::Core;
+use super::data::Object;
 use super::error::FsError;
-use crate::chance::HashMap;
+use crate::chance::{HashMap, HashSet};
 use crate::config::MdsConfig;
 use crate::layout::{ClusterId, DriveId, ObjectId};
 
@@ -89,6 +90,8 @@ enum Effect {
 pub struct Mover {
     /// Nobody may begin to write to these.
     busy: HashMap<ObjectId, Haste>,
+    /// The busy ones whose jobs take every step, although a writer waits.
+    thorough: HashSet<ObjectId>,
     /// Until when each is left without cached copies, for a writer who has had them dropped.
     awaited_writers: LruCache<ObjectId, Instant>,
     urgent: Vec<ObjectId>,
@@ -114,6 +117,7 @@ impl Mover {
     pub fn new(config: &MdsConfig, cluster: ClusterId) -> Self {
         Self {
             busy: HashMap::default(),
+            thorough: HashSet::default(),
             awaited_writers: LruCache::new(AWAITED_WRITERS_MAX),
             urgent: Vec::new(),
             urgent_queued: Arc::default(),
@@ -181,18 +185,41 @@ impl Mover {
 
     pub fn release(&mut self, object: ObjectId) {
         self.busy.remove(&object);
+        self.thorough.remove(&object);
     }
 
     pub fn is_busy(&self, object: ObjectId) -> bool {
         self.busy.contains_key(&object)
     }
 
-    fn is_urgent(&self, object: ObjectId) -> bool {
+    fn holds_up_writer(&self, object: ObjectId) -> bool {
         self.busy.get(&object) == Some(&Haste::Urgent)
+    }
+
+    /// Whether its job does only what a writer needs to go on.
+    fn is_urgent(&self, object: ObjectId) -> bool {
+        self.holds_up_writer(object) && !self.thorough.contains(&object)
     }
 }
 
 impl Core {
+    /// Has an open object sealed and put where policy wants it before it takes another write, if that can be done.
+    pub fn place_before_writing(&mut self, object: &Object) -> Result<(), FsError> {
+        if self.mover.is_busy(object.id) || self.mover.thorough.len() >= JOBS_MAX {
+            return Ok(());
+        }
+        self.mover.thorough.insert(object.id);
+        let step = self.plan(object, None);
+        if matches!(step, Ok(Some(_))) {
+            self.mover.claim(object.id);
+            self.mover.urgent.push(object.id);
+            self.mover.urgent_queued.notify_one();
+        } else {
+            self.mover.thorough.remove(&object.id);
+        }
+        step.map(drop)
+    }
+
     /// The next chores that can be worked on now, and where the page ends.
     fn workable_chores(
         &mut self,

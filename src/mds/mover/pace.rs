@@ -76,7 +76,7 @@ impl Core {
         let servers = drives.iter().map(|&drive| Ok(self.cluster.server_of(drive, self.now)?.0));
         let mut nodes = servers.collect::<Result<Vec<_>, FsError>>()?;
         nodes.dedup();
-        if self.mover.is_urgent(job) {
+        if self.mover.holds_up_writer(job) {
             return Ok(Duration::ZERO);
         }
         // Rebalancing and scrubbing have no rank, and come last.

@@ -97,7 +97,9 @@ impl Core {
         let serves = |drive| cluster.reach(drive, now) == Reach::Serving;
         let is_served = object.replicas.iter().any(|it| it.has_acknowledged_bytes() && serves(it.drive));
         let is_remote = object.sound_site().is_some();
-        let stays_local = object.is_undrained && object.replicas.iter().all(|it| cluster.keeps(it.drive));
+        let stays_local = object.is_undrained
+            && !self.mover.thorough.contains(&object.id)
+            && object.replicas.iter().all(|it| cluster.keeps(it.drive));
         if object.references == 0 {
             return Ok(Some(Step::Discard));
         } else if let Some(useless) = self.useless_copies(object) {

@@ -2,7 +2,7 @@
 
 use super::goal::Goal;
 use crate::control::reports::Backlog;
-use crate::layout::{DriveId, ObjectId};
+use crate::layout::{Destination, DriveId, ObjectId};
 use crate::mds::cluster::Cluster;
 use crate::mds::data::{Cause, Object, Standing};
 use crate::mds::error::FsError;
@@ -91,6 +91,20 @@ impl Rank {
             // One that is arriving keeps the object listed, in case of a crash.
             copies => rank.or((!copies.is_empty()).then_some(Self::Unstaged)),
         }
+    }
+
+    /// Whether the object has all that policy gives one that is being written. That is no cached copy, and for a bucket
+    /// it is the copies on drives from which the upload will be made.
+    pub fn has_durable_copies(object: &Object, cluster: &Cluster) -> bool {
+        let kept = object.durable_drives().into_iter().filter(|&drive| cluster.counts(drive));
+        matches!(object.rank, None | Some(Self::Uncached | Self::Unstaged))
+            || matches!(object.wanted.destination, Destination::Bucket(_))
+                && one_per_domain(cluster, kept).len() >= Goal::of(object).copies
+    }
+
+    /// Whether it has fewer copies than policy asks for, other than by `write: local`.
+    pub fn is_short(self) -> bool {
+        self < Self::Undrained
     }
 
     /// Whether `wait` does.

@@ -1,8 +1,10 @@
 //! `stage` and `unstage`: cached copies ahead of a job.
 //!
 //! The tree is walked three times: to see whether it fits, to leave the wishes for the mover, and to see them met.
-//! Whatever comes in later may evict what came first, so the last walk is repeated until it has not had to wait.
+//! Whatever comes in later may evict what came first, so the last walk is repeated until it has not had to wait,
+//! and the nodes whose copies it has counted are still alive.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{bail, ensure};
@@ -13,10 +15,10 @@ use super::Meter;
 use crate::clock;
 use crate::control::StageTarget;
 use crate::control::reports::TaskReport;
-use crate::layout::Timestamp;
+use crate::layout::{DriveId, Timestamp};
 use crate::mds::MetadataServer;
 use crate::mds::core::Core;
-use crate::mds::data::{Cause, Coverage, Object, Place, Segment, Wish};
+use crate::mds::data::{Cause, Coverage, Object, Place, Replica, Segment, Wish};
 use crate::mds::error::FsError;
 use crate::mds::namespace::Inode;
 
@@ -28,6 +30,8 @@ const OBSTACLE_PATIENCE: Duration = Duration::from_secs(15);
 #[derive(Default)]
 struct Survey {
     staged_bytes: u64,
+    /// The drives whose copies were within reach.
+    drives: BTreeSet<DriveId>,
     has_waited: bool,
     being_written: u64,
     /// The wish has gone: by eviction or expiry, or since the file is new.
@@ -50,6 +54,23 @@ impl Core {
         Ok(())
     }
 
+    /// Why a wish is not met by a copy within reach. The mover would wait for a node that is away, so a cached copy
+    /// there is given up if another node of its tier can have one instead.
+    fn unblock(&mut self, mut object: Object, wish: &Wish) -> Result<Option<String>, FsError> {
+        let is_away = |it: &Replica| {
+            wish.is_met_by(it, &self.cluster) && self.cluster.reach(it.drive, self.now).is_gone()
+        };
+        let Some(away) = object.replicas.iter().copied().find(is_away) else {
+            return Ok(self.obstacle_to(&object, wish));
+        };
+        if away.is_durable() || self.obstacle_to(&object, wish).is_some() {
+            return Ok(Some(format!("a copy is on {}, which is away", self.cluster.describe(away.drive))));
+        }
+        self.drop_copies(&mut object, &[away.drive]);
+        self.mover.wake();
+        self.put_object(&mut object).map(|_| None)
+    }
+
     /// Waits for the file's copies, unless they stay blocked. `show` gets the bytes that are there so far.
     fn await_staging(
         &mut self,
@@ -62,13 +83,15 @@ impl Core {
         let (mut staged_bytes, mut unwished, mut is_open) = (survey.staged_bytes, 0, false);
         for Segment { object, .. } in self.tables.segments(inode)? {
             is_open |= !object.is_sealed();
-            let coverage = Coverage::of(&object, &self.cluster);
+            let serving = self.serving_copies(&object);
+            survey.drives.extend(&serving);
+            let coverage = Coverage::of_drives(serving, &self.cluster);
             for wish in wishes.iter().filter(|_| is_closed || object.is_sealed()) {
                 if object.is_sealed() && coverage.meets(wish) {
                     staged_bytes += object.allocated_bytes;
                 } else if object.is_staged_in(&wish.place) {
                     let since = survey.obstacle.take().map_or(self.now, |(_, since)| since);
-                    survey.obstacle = self.obstacle_to(&object, wish).map(|obstacle| (obstacle, since));
+                    survey.obstacle = self.unblock(object, wish)?.map(|obstacle| (obstacle, since));
                     survey.has_waited = true;
                     show(staged_bytes);
                     let is_blocked = survey.obstacle.is_some() && self.now > since + OBSTACLE_PATIENCE;
@@ -102,8 +125,7 @@ impl MetadataServer {
             Ok(())
         };
         self.visit_tree(top, count).await?;
-        self.eventually(|core| if core.cluster.is_unsure(core.now) { Err(FsError::Wait) } else { Ok(()) })
-            .await?;
+        self.living_drives().await?;
         let core = self.lock();
         for (wish, need) in wishes.iter().zip(needs) {
             let zone = wish.place.zone();
@@ -144,7 +166,8 @@ impl MetadataServer {
         let mut has_room = true;
         let ask = |core: &mut Core, inode: &Inode| {
             core.change_objects(inode, |core, object| has_room &= object.stage(wishes, &core.cluster))?;
-            core.begin_settling(inode)
+            // So that the round trips of many files overlap.
+            core.seal_unless_written(inode.id).map(drop).or_else(FsError::unless_wait)
         };
         self.visit_tree(&top, ask).await?;
         ensure!(has_room, "a file is staged in too many places; `fanfs unstage` it first");
@@ -157,7 +180,7 @@ impl MetadataServer {
                 bail!("{obstacle}. Staging goes on by itself when it can");
             }
             outcome?;
-            let Survey { staged_bytes, being_written, unwished, has_waited, .. } = survey;
+            let Survey { staged_bytes, being_written, unwished, has_waited, drives, .. } = survey;
             ensure!(
                 unwished == 0,
                 "{unwished} segments were evicted, expired or added meanwhile, and are not staged"
@@ -166,7 +189,7 @@ impl MetadataServer {
                 being_written == 0,
                 "{being_written} files are open for writing. What they hold now is staged once they are closed"
             );
-            if !has_waited {
+            if !has_waited && self.living_among(&drives).await? == drives {
                 let finding = format!(
                     "{} are staged for {}.",
                     HumanBytes(staged_bytes),

@@ -71,11 +71,20 @@ impl MetadataServer {
     }
 
     /// The regular files at or below `top`.
-    pub(super) async fn visit_tree(&self, top: &Inode, mut visit: impl Visitor) -> Result<(), FsError> {
+    pub(super) async fn visit_tree(&self, top: &Inode, visit: impl Visitor) -> Result<(), FsError> {
+        self.visit_walk(top, Walk::below(top.id), visit).await
+    }
+
+    /// `top` if it is a regular file, or else those that `walk` finds.
+    pub(super) async fn visit_walk(
+        &self,
+        top: &Inode,
+        mut walk: Walk,
+        mut visit: impl Visitor,
+    ) -> Result<(), FsError> {
         if top.file().is_ok() {
             return self.visit_files(&[top.id], &mut visit).await;
         }
-        let mut walk = Walk::below(top.id);
         while let Some(page) = self.in_turn(|core| walk.next_page(&mut core.tables)).await? {
             self.visit_files(&Vec::from_iter(page.iter().map(|(_, inode)| inode.id)), &mut visit).await?;
         }

@@ -31,6 +31,22 @@ fn staged_copies_are_spread_and_go_at_the_later_of_two_expiries() {
 }
 
 #[test]
+fn stage_counts_no_copy_on_a_node_that_has_just_died() {
+    scenario(async || {
+        let (site, dead) = Site::with_gpu(&[]).await;
+        site.fill("", 2).await;
+        admin::run(to_gpus("/", HOUR)).await;
+        let other = site.add_gpu_node(Host::client(1));
+        site.until_healthy().await;
+        site.set_frozen(dead, true);
+        let on_dead = admin::stage("/", StageTarget::Nodes([dead.name()].into_iter().collect()), HOUR);
+        assert!(admin::attempt(on_dead).await.is_err());
+        admin::run(to_gpus("/", HOUR)).await;
+        assert_eq!(site.object_count(other), 2);
+    });
+}
+
+#[test]
 fn each_named_node_gets_a_whole_copy_until_it_is_unstaged() {
     scenario(async || {
         let (site, gpu) = Site::with_gpu(&[]).await;

@@ -6,8 +6,9 @@ use tokio::time::timeout;
 
 use super::admin::{attempt, drives_of, run, wait};
 use super::*;
-use crate::control::Task;
 use crate::control::reports::{Health, NodeState};
+use crate::control::snapshot::{SnapshotQuery, SnapshotReport};
+use crate::control::{Query, Task};
 
 fn remove(node: Host, lose_data: bool) -> Task {
     Task::Remove { drives: drives_of(node), lose_data }
@@ -141,14 +142,80 @@ fn wait_returns_once_the_files_below_its_path_have_their_copies() {
 }
 
 #[test]
-fn wait_skips_a_file_that_is_open_for_writing() {
+fn wait_holds_out_for_the_copies_of_an_open_file_and_lets_its_writer_go_on() {
+    for path in ["/", "/file"] {
+        scenario(async || {
+            let site = Site::start(1, rule("/", 2, 1)).await;
+            let file = site.machine.open("/file").await;
+            file.write(0, b"busy", Stability::FileSync).await;
+            let mut waiting = pin!(run(wait(path)));
+            assert!(timeout(20 * SECOND, waiting.as_mut()).await.is_err());
+            timeout(SECOND, file.write(4, b"still", Stability::FileSync)).await.unwrap();
+            site.add_node(1, |_| {});
+            waiting.await;
+            assert_eq!(holders("/file").await.len(), 2);
+        });
+    }
+}
+
+#[test]
+fn wait_drains_a_checkpoint_under_a_writer_that_never_rests() {
+    for (path, copies, stride) in
+        [("/", 2, 0), ("/f", 2, 0), ("/f", 1, 0), ("/", 2, 1 << 20), ("/f", 2, 1 << 20)]
+    {
+        scenario(async || {
+            let (site, gpu) = Site::with_gpu(&[write_locally(), rule("/", copies, 1)]).await;
+            let (file, data) = (site.machine.open("/f").await, contents("/f"));
+            file.write(0, &data, Stability::FileSync).await;
+            let writing = async {
+                for turn in 0.. {
+                    file.write(turn * stride, &data[..100], Stability::FileSync).await;
+                    sleep(SECOND / 500).await;
+                }
+            };
+            tokio::select! {
+                biased;
+                () = writing => unreachable!(),
+                waited = timeout(30 * SECOND, run(wait(path))) => drop(waited.expect("the wait has an end")),
+            }
+            let holders = holders("/f").await;
+            assert!(holders.len() == copies as usize && !holders.contains(&gpu), "{path}: {holders:?}");
+        });
+    }
+}
+
+#[test]
+fn wait_covers_the_snapshots_below_its_path() {
     scenario(async || {
         let site = Site::start(1, rule("/", 2, 1)).await;
-        site.machine.open("/file").await.write(0, b"busy", Stability::Unstable).await;
-        run(wait("/")).await;
-        run(wait("/file")).await;
-        assert_eq!(site.status().segments.short_of_copies, 1);
+        site.machine.make_folder("/top").await;
+        site.machine.make_folder("/top/inner").await;
+        site.write("/top/inner/f").await;
+        let create = SnapshotQuery::Create { path: "/top/inner".into(), name: "v1".into() };
+        admin::ask::<SnapshotReport>(Query::Snapshot(create)).await.unwrap();
+        site.machine.remove("/top/inner/f").await;
+        for path in ["/top", "/top/inner"] {
+            assert!(timeout(20 * SECOND, attempt(wait(path))).await.is_err(), "{path}");
+        }
+        site.add_node(1, |_| {});
+        run(wait("/top")).await;
+        assert_eq!(holders("/top/inner/.snapshot/v1/f").await.len(), 2);
     });
+}
+
+#[test]
+fn wait_counts_no_copy_on_a_node_that_has_died_since_its_last_heartbeat() {
+    for path in ["/", "/0"] {
+        scenario(async || {
+            let site = Site::start(3, rule("/", 2, 1)).await;
+            site.fill("", 1).await;
+            let dead = holders("/0").await[0];
+            site.set_frozen(dead, true);
+            run(wait(path)).await;
+            let holders = holders("/0").await;
+            assert!(holders.len() == 2 && !holders.contains(&dead), "{path}: {holders:?}");
+        });
+    }
 }
 
 #[test]
