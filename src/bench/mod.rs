@@ -55,7 +55,7 @@ pub struct Arguments {
     #[arg(long, short, value_delimiter = ',', value_name = "NAMES")]
     workloads: Vec<Workload>,
     /// How long each workload that only reads runs
-    #[arg(long, default_value = "5s", value_parser = humantime::parse_duration)]
+    #[arg(long, default_value = "5s", value_parser = crate::config::parse_duration)]
     duration: Duration,
     /// Operations in flight [default: 16 for large files, 4 for list, else 64]
     #[arg(long, value_parser = value_parser!(u64).range(1..=DEPTH_MAX))]

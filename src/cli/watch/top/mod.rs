@@ -15,7 +15,7 @@ use self::screen::Screen;
 use crate::cli::cluster::{Options, call, connect, decode};
 use crate::cli::output::plain;
 use crate::cli::runtime;
-use crate::config::Config;
+use crate::config::{Config, parse_duration};
 use crate::control::activity::{ActivityQuery, FOLDER_DEPTH_MAX, SAMPLE_SECONDS_MAX, TopReport};
 use crate::control::{NoHandler, Query, QueryReply};
 
@@ -44,7 +44,7 @@ pub struct Arguments {
 }
 
 pub fn parse_seconds(text: &str) -> anyhow::Result<u32> {
-    let time = humantime::parse_duration(text)?;
+    let time = parse_duration(text)?;
     let fits = (1..=u64::from(SAMPLE_SECONDS_MAX)).contains(&time.as_secs()) && time.subsec_nanos() == 0;
     ensure!(fits, "give whole seconds, from 1s to {SAMPLE_SECONDS_MAX}s");
     Ok(time.as_secs() as u32)
