@@ -9,6 +9,7 @@ use tracing::error;
 use super::core::Core;
 use super::error::FsError;
 use super::tables::{Key, Table};
+use crate::control::reports::{Health, StatusReport};
 
 /// Further ones are neither listed nor logged.
 const RECORDS_MAX: usize = 1000;
@@ -46,13 +47,21 @@ impl Damage {
         self.0.keys()
     }
 
-    pub fn warning(&self) -> Option<String> {
+    /// Adds its warning to `report`.
+    pub fn tell(&self, mut report: StatusReport) -> StatusReport {
+        if self.0.is_empty() {
+            return report;
+        }
         let named = Vec::from_iter(self.keys().take(NAMED_IN_WARNING_MAX).map(|key| describe(key)));
         let (count, named) = (self.0.len(), named.join(", "));
         let more = if count > NAMED_IN_WARNING_MAX { " and more" } else { "" };
-        (count > 0).then(|| {
-            format!("{count} metadata records are damaged: {named}{more}. `fanfs fsck` gives their paths.")
-        })
+        report.warnings.push(format!(
+            "{count} metadata records are damaged: {named}{more}. `fanfs fsck` gives their paths."
+        ));
+        if report.health == Health::Ok {
+            report.health = Health::Degraded;
+        }
+        report
     }
 }
 

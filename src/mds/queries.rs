@@ -24,9 +24,12 @@ impl MetadataServer {
         answer.map_or_else(|cause| QueryReply::Failed { reason: format!("{cause:#}") }, QueryReply::Json)
     }
 
-    async fn answer(&self, query: Query, meter: &Meter) -> anyhow::Result<Bytes> {
+    pub(super) async fn answer(&self, query: Query, meter: &Meter) -> anyhow::Result<Bytes> {
         match query {
-            Query::Status => json(&self.answer_status().await?),
+            Query::Status => {
+                let report = self.answer_status().await?;
+                json(&self.lock().tables.damage.tell(report))
+            }
             Query::Info { path } => json(&self.info(&path).await?),
             Query::Task(task) => json(&self.run_task(task, meter).await?),
             Query::Policy(query) => self.answer_policy(query, meter).await,

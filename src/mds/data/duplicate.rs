@@ -11,7 +11,7 @@ use crate::mds::error::FsError;
 use crate::mds::namespace::Inode;
 use crate::mds::tables::{Key, Table};
 
-pub fn pin_key(object: ObjectId) -> Key {
+fn pin_key(object: ObjectId) -> Key {
     Table::Pin.key().number(object.0)
 }
 

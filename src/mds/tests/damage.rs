@@ -2,11 +2,14 @@
 
 use tokio::time::sleep;
 
+use crate::control::Query;
+use crate::control::reports::{Health, StatusReport};
 use crate::layout::FileId;
 use crate::mds::harness::*;
 use crate::mds::namespace::{Cookie, inode_key, listing_key};
 use crate::mds::quota::account_key;
 use crate::mds::tables::{Key, Table};
+use crate::mds::tasks::Meter;
 use crate::xdr::Decoder;
 use crate::xdr::nfs4::*;
 
@@ -19,6 +22,14 @@ impl Cluster {
         let tables = &mut self.server().lock().tables;
         tables.store().put(key, bytes("?"));
         tables.keep();
+    }
+
+    async fn damage_warning(&self) -> Option<String> {
+        let answer = self.server().answer(Query::Status, &Meter::default()).await.unwrap();
+        let StatusReport { health, warnings, .. } = serde_json::from_slice(&answer).unwrap();
+        let warning = warnings.into_iter().find(|warning| warning.contains("damaged"));
+        assert_eq!(health, if warning.is_some() { Health::Degraded } else { Health::Ok });
+        warning
     }
 
     fn row_count(&self, table: Table) -> usize {
@@ -49,7 +60,7 @@ async fn the_totals_of_other_folders_are_still_passed_on() {
     sleep(SECOND).await;
     assert_eq!(cluster.row_count(Table::Unsettled), 1);
     assert_eq!(cluster.du("/top").await, (16, 7));
-    let warning = cluster.server().lock().tables.damage.warning().unwrap();
+    let warning = cluster.damage_warning().await.unwrap();
     assert!(warning.starts_with(&format!("1 metadata records are damaged: inode {}.", id.0)), "{warning}");
     let named = format!("Entry \"/top/c\" names inode {}, whose record is damaged.", id.0);
     assert!(cluster.fsck().await.contains(&named));
@@ -63,7 +74,7 @@ async fn fsck_makes_damaged_totals_anew() {
     sleep(10 * SECOND).await;
     cluster.fsck().await;
     assert_eq!((cluster.du("/").await, cluster.du("/top").await), ((16, 8), (16, 7)));
-    assert_eq!(cluster.server().lock().tables.damage.warning(), None);
+    assert_eq!(cluster.damage_warning().await, None);
 }
 
 #[tokio::test(start_paused = true)]
@@ -84,7 +95,7 @@ async fn the_trash_is_emptied_of_all_but_what_is_damaged() {
         sleep(100 * SECOND).await;
         // What is left is the top of the first, `a`, and the file in it.
         assert_eq!((cluster.row_count(Table::Inode) - inodes, cluster.row_count(Table::Trash)), (3, 1));
-        assert!(cluster.server().lock().tables.damage.warning().is_some());
+        assert!(cluster.damage_warning().await.is_some());
         assert!(!cluster.server().lock().tables.is_reviewing().unwrap());
     }
 }
