@@ -29,6 +29,7 @@ mod paths;
 mod policy;
 mod queries;
 mod quota;
+mod recount;
 mod refusals;
 mod reload;
 mod shipping;
@@ -156,6 +157,7 @@ impl MetadataServer {
                 now,
             };
             core.set_policies(&config.policies)?;
+            core.begin_exports(&Exports::new(&config.exports, volume.handle_key));
             core.tables.keep();
             Ok::<_, FsError>((volume, core))
         };
@@ -214,7 +216,7 @@ impl MetadataServer {
             () = self.run_mover() => None,
             () = self.name_lost_files() => None,
             () = self.empty_trash() => None,
-            () = self.keep_accounts() => None,
+            _ = async { tokio::join!(biased; self.keep_accounts(), self.recount_space()) } => None,
             () = self.send_callbacks(callbacks) => None,
             never = &mut ship => match never {},
             failure = self.commits.failed() => Some(failure),

@@ -66,10 +66,11 @@ impl MetadataServer {
             };
             self.in_turn(review).await?;
         }
-        if may_take_away {
-            self.lock().revoke_handles();
-        }
-        outcome
+        let note = |core: &mut Core| {
+            core.note_exports(&new, may_take_away);
+            Ok(())
+        };
+        self.durably(note).await.and(outcome)
     }
 
     /// After the secret has changed: a writer must not still hold handles of the old one when that is dropped. A recall

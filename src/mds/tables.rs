@@ -64,6 +64,10 @@ pub enum Table {
     Review = b'p',
     /// By time and file: when a rule on idle time may begin to apply.
     Due = b'd',
+    /// The exports that layouts were last granted under.
+    Exports = b'X',
+    /// How far the correction of stored space has come.
+    Recount = b'N',
     /// How far the background scrub has come.
     Scrub = b'S',
     /// By file: those with a segment that may take writes.

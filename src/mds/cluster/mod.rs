@@ -232,6 +232,10 @@ impl Cluster {
         self.revoked_below = epoch;
     }
 
+    pub fn revoked_below(&self) -> Epoch {
+        self.revoked_below
+    }
+
     pub fn is_of_this_term(&self, epoch: Epoch) -> bool {
         epoch >= self.term_start
     }

@@ -98,12 +98,6 @@ xdr_struct! {
     }
 }
 
-/// The space that an object counts for, of what its file system says that it takes. The rest is that file system's own
-/// business, such as the blocks that XFS sets aside beyond the end of a growing file.
-pub fn counted_bytes(allocated_bytes: u64, length: u64) -> u64 {
-    allocated_bytes.min(length.checked_next_multiple_of(BLOCK_BYTES).unwrap_or(u64::MAX))
-}
-
 impl Replica {
     pub fn new(drive: DriveId, standing: Standing) -> Self {
         Self {
@@ -143,6 +137,12 @@ impl Replica {
 }
 
 impl Object {
+    /// The space that an object counts for, of what its file system says that it takes. The rest is that file system's own
+    /// business, such as the blocks that XFS sets aside beyond the end of a growing file.
+    pub fn counted_bytes(allocated_bytes: u64, length: u64) -> u64 {
+        allocated_bytes.min(length.checked_next_multiple_of(BLOCK_BYTES).unwrap_or(u64::MAX))
+    }
+
     pub fn is_sealed(&self) -> bool {
         self.phase == Phase::Sealed
     }

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use super::object::counted_bytes;
 use super::{Home, Object};
 use crate::clock;
 use crate::control::Contents;
@@ -132,7 +131,7 @@ impl Core {
     }
 
     /// Stores an object that only `inode` refers to.
-    pub(super) fn put_owned(&mut self, inode: &mut Inode, object: &mut Object) -> Result<(), FsError> {
+    pub fn put_owned(&mut self, inode: &mut Inode, object: &mut Object) -> Result<(), FsError> {
         let old = self.put_object(object)?;
         self.retotal(inode, old.as_ref(), Some(object))
     }
@@ -155,7 +154,7 @@ impl Core {
         let written = replica.note_stamp(contents.written_at, now) || has_grown;
         body.size = body.size.max(end);
         object.length = object.length.max(contents.length);
-        object.allocated_bytes = counted_bytes(contents.allocated_bytes, contents.length);
+        object.allocated_bytes = Object::counted_bytes(contents.allocated_bytes, contents.length);
         if written {
             // A drive's stamps stay ahead once a wrong clock has put them there.
             let written_at = contents.written_at.min(now);

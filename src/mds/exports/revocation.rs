@@ -7,16 +7,49 @@
 use std::net::SocketAddr;
 
 use super::Exports;
-use crate::layout::FileId;
+use crate::layout::{Epoch, FileId};
 use crate::mds::core::Core;
 use crate::mds::error::FsError;
+use crate::mds::tables::Table;
 use crate::xdr::nfs4::ClientId;
+use crate::xdr::xdr_struct;
+
+xdr_struct! {
+    /// The exports that layouts were last granted under. Those outlive a restart, by its grace period.
+    struct InForce {
+        digest: [u8; 32],
+        revoked_below: Epoch,
+    }
+}
+
+impl Exports {
+    fn digest(&self) -> [u8; 32] {
+        *blake3::hash(format!("{:?}", self.exports).as_bytes()).as_bytes()
+    }
+}
 
 impl Core {
-    /// The writers that the exports do not allow must have been revoked, or a redirect would give back what this takes.
-    pub fn revoke_handles(&mut self) {
-        let epoch = self.cluster.next_epoch();
-        self.cluster.revoke_handles_below(epoch);
+    /// Takes up the exports that this server starts with. If the record of the last ones is damaged, they may differ.
+    pub fn begin_exports(&mut self, exports: &Exports) {
+        let may_differ = match self.tables.get::<InForce>(&Table::Exports.key()) {
+            Ok(Some(known)) => {
+                self.cluster.revoke_handles_below(known.revoked_below);
+                known.digest != exports.digest()
+            }
+            Ok(None) => false,
+            Err(_) => true,
+        };
+        self.note_exports(exports, may_differ);
+    }
+
+    /// The writers that `exports` do not allow must have been revoked, or a redirect would give back what this takes.
+    pub fn note_exports(&mut self, exports: &Exports, may_take_away: bool) {
+        if may_take_away {
+            let epoch = self.cluster.next_epoch();
+            self.cluster.revoke_handles_below(epoch);
+        }
+        let in_force = InForce { digest: exports.digest(), revoked_below: self.cluster.revoked_below() };
+        self.tables.put(&Table::Exports.key(), &in_force);
     }
 
     /// Ends this client's write layout, unless `exports` would grant it.

@@ -122,6 +122,7 @@ impl Core {
             audit.fault(format!("Inode {} miscounts its open segments.", file.0));
         }
         if segments.iter().map(|segment| segment.object.allocated_bytes).sum::<u64>() != body.allocated_bytes
+            && !self.tables.is_recounting_files()?
         {
             audit.fault(format!("Inode {} lacks a segment, or miscounts its space.", file.0));
         }

@@ -95,3 +95,25 @@ async fn a_file_is_within_reach_while_one_of_its_names_is_or_it_has_none() {
     guest.remove(&own_team, "d").await.unwrap();
     guest.write(&open, 0, b"still here").await.unwrap();
 }
+
+#[tokio::test(start_paused = true)]
+async fn layouts_are_revoked_by_a_reload_or_restart_that_may_take_something_away() {
+    let mut cluster = Cluster::start().await;
+    let revoked_below = |cluster: &Cluster| cluster.server().lock().cluster.revoked_below();
+    let others = Export { clients: vec!["198.51.100.0/24".parse().unwrap()], ..export("/") };
+    reload(&mut cluster, &[export("/"), others.clone()]).await;
+    cluster.restart().await;
+    assert_eq!(revoked_below(&cluster), Default::default());
+
+    let granted_at = cluster.server().lock().cluster.epoch();
+    reload(&mut cluster, &[export("/")]).await;
+    let first = revoked_below(&cluster);
+    assert!(first > granted_at);
+    cluster.restart().await;
+    assert_eq!(revoked_below(&cluster), first);
+
+    let granted_at = cluster.server().lock().cluster.epoch();
+    cluster.config.exports = vec![others];
+    cluster.restart().await;
+    assert!(revoked_below(&cluster) > granted_at);
+}
