@@ -3,6 +3,7 @@
 import argparse
 import time
 from collections.abc import Iterator
+from statistics import median
 
 from harness.lab import Lab
 from harness.machines import Database
@@ -10,6 +11,7 @@ from harness.machines import Database
 from .clusters import load, new_cluster, peak_mebibytes, running
 from .common import print_table
 
+COPY_ROUNDS = 5
 WORKLOADS = ["create", "stat", "list", "remove"]
 
 
@@ -52,6 +54,23 @@ def clients(lab: Lab, _: argparse.Namespace) -> None:
 
     heading = ["Clients", "Creates/s", "Stats/s", "4 KiB reads/s", "MDS's peak memory, MiB", "DS's peak memory, MiB"]
     print_table(heading, map(row, (16, 1000)))
+
+
+def copy(lab: Lab, _: argparse.Namespace) -> None:
+    """The two take turns. In the data server's failure domain, the metadata has no copy."""
+
+    def measure(domain: str, state: str) -> list[float]:
+        cluster = new_cluster(lab, 1)
+        cluster.mds.config["mds"]["failure_domain"] = domain
+        with running(cluster):
+            many = load(cluster, "--duration 3s -w create")["create"]
+            alone = load(cluster, "--depth 1 --files 3000 -w create")["create"]
+            assert cluster.ask("status")["metadata_copy"]["state"] == state
+        return [many.rate, alone.rate, 1e6 / alone.rate]
+
+    rounds = [(measure("ds1", "one_domain"), measure("mds", "current")) for _ in range(COPY_ROUNDS)]
+    rows = [[title, *map(median, zip(*samples))] for title, samples in zip(["Without", "With"], zip(*rounds))]
+    print_table(["The copy", "Creates/s", "Creates/s, one in flight", "Microseconds for that one"], rows)
 
 
 def postgres(lab: Lab, _: argparse.Namespace) -> None:

@@ -1,11 +1,15 @@
 //! `fanfs recover`.
 
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail};
 use futures_util::future::OptionFuture;
 use prometheus::Registry;
+use rustix::process::{Gid, Uid, geteuid};
+use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 
@@ -16,7 +20,8 @@ use super::progress::Display;
 use super::restore::cuts_warning;
 use super::runtime;
 use crate::admin::{self, Node};
-use crate::config::{Config, MdsConfig};
+use crate::clock;
+use crate::config::{Config, MdsConfig, StoreLocation};
 use crate::ds::DataServer;
 use crate::mds::{OfflineStore, Recovery, RecoveryOptions, Witnesses};
 use crate::rpc::net::Listener;
@@ -49,12 +54,16 @@ struct RecoverReport {
 pub fn run(Arguments { timeout, lose_data, options }: Arguments) -> anyhow::Result<()> {
     let config = options.config.load_to_serve()?;
     let mds = config.mds.as_ref().context("`recover` needs the configuration of the metadata server")?;
-    ensure!(
-        !mds.is_shared(),
-        "a store in PostgreSQL has no copy on the drives; promote a replica, or restore a backup"
-    );
+    let StoreLocation::Folder(store) = &mds.store else {
+        bail!("a store in PostgreSQL has no copy on the drives; promote a replica, or restore a backup");
+    };
+    become_owner(&config, store)?;
     // A longer time would overflow the clock.
-    let recovery = RecoveryOptions { patience: timeout.min(Duration::from_hours(365 * 24)), lose_data };
+    let recovery = RecoveryOptions {
+        patience: timeout.min(Duration::from_hours(365 * 24)),
+        lose_data,
+        now: clock::now(),
+    };
     let Recovery { node, last_commit_at, absent_nodes, shortfall, restoration } =
         runtime()?.block_on(recover(&config, mds, &recovery))?;
     let report = RecoverReport {
@@ -67,6 +76,19 @@ pub fn run(Arguments { timeout, lose_data, options }: Arguments) -> anyhow::Resu
         absent_nodes,
     };
     print_report(&report, options.json, render)
+}
+
+/// Files that root made in the store or on a drive would be closed to the server. Threads that start later inherit the
+/// user, so this comes before any.
+fn become_owner(config: &Config, store: &Path) -> anyhow::Result<()> {
+    let identities = config.ds.iter().flat_map(|ds| &ds.drives).map(|drive| drive.join("identity"));
+    let mut models = identities.chain(store.ancestors().map(Path::to_owned));
+    let owner = models.find_map(|path| path.metadata().ok()).filter(|owner| owner.uid() != 0);
+    let Some(owner) = owner.filter(|_| geteuid().is_root()) else { return Ok(()) };
+    set_thread_groups(&[])
+        .and_then(|()| set_thread_gid(Gid::from_raw(owner.gid())))
+        .and_then(|()| set_thread_uid(Uid::from_raw(owner.uid())))
+        .with_context(|| format!("cannot become user {}, who owns the server's files", owner.uid()))
 }
 
 async fn recover(config: &Config, mds: &MdsConfig, options: &RecoveryOptions) -> anyhow::Result<Recovery> {

@@ -22,7 +22,7 @@ use crate::store::ArchiveReader;
 #[command(after_help = "Examples:
   fanfs restore --check /backups/monday.fanfs --json
   fanfs restore s3://backups/monday.fanfs
-  zstd -dc monday.fanfs.zst | fanfs restore -")]
+  fanfs restore - <monday.fanfs")]
 pub struct Arguments {
     /// A file or s3://BUCKET/KEY that `fanfs backup` wrote, or - for standard input
     file: PathBuf,

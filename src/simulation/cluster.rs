@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use prometheus::Registry;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
@@ -90,6 +90,7 @@ pub struct Cluster {
     metadata: RefCell<Option<Arc<MetadataServer>>>,
     nodes: RefCell<BTreeMap<Host, Node>>,
     next_node: Cell<u8>,
+    recovery_time: Cell<SystemTime>,
     running: RefCell<BTreeMap<Host, Process>>,
 }
 
@@ -116,6 +117,7 @@ impl Cluster {
             metadata: Default::default(),
             nodes: Default::default(),
             next_node: FIRST_NODE.into(),
+            recovery_time: (UNIX_EPOCH + Duration::from_hours(24 * 365 * 110)).into(),
             running: Default::default(),
         }
     }
@@ -273,7 +275,10 @@ impl Cluster {
                 crate::task::spawn(async move { Link::accept(stream, &secret(), handler).await.is_ok() });
             }
         });
-        let options = RecoveryOptions { patience: 30 * SECOND, lose_data };
+        // The real time would give other ids in each run of a seed.
+        let now = self.recovery_time.get() + Duration::from_hours(24 * 30);
+        self.recovery_time.set(now);
+        let options = RecoveryOptions { patience: 30 * SECOND, lose_data, now };
         let outcome = OfflineStore::of(self.store.open()).recover(&witnesses, &options, drop).await;
         process.kill();
         outcome

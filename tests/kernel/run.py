@@ -62,6 +62,7 @@ ROUTINE = {
     "permissions/xattrs_and_acls": ["6.12"],
     "policies/rules_follow_files": ["6.12"],
     "restarts/every_server_crashes": ["6.12"],
+    "restarts/the_metadata_disk_is_replaced": ["6.12"],
     "servers/both_engines_without_root": ["6.1"],
     "space/full_drive": ["6.1"],
     "suites/fsx": ["6.12"],

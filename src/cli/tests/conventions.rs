@@ -32,7 +32,7 @@ fn every_command_has_examples_that_it_accepts() {
         for example in examples {
             // Up to a remark, a pipe or a redirection.
             let words = example.trim_start_matches("sudo ").split(' ');
-            let words = words.take_while(|word| !word.is_empty() && !word.starts_with(['|', '>']));
+            let words = words.take_while(|word| !word.is_empty() && !word.starts_with(['|', '>', '<']));
             Command::try_parse_from(words).unwrap_or_else(|error| panic!("{example}: {error}"));
         }
     }

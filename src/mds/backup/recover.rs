@@ -3,14 +3,13 @@
 //! A copy that has every acknowledged commit gives a store that clients cannot tell from a restarted one. Any other is
 //! treated as a backup is.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, bail, ensure};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::restore::{self, Restoration};
 use super::witnesses::{FoundCopy, Testimony, Witnesses};
-use crate::clock;
 use crate::control::{EntriesReply, Progress, ReadEntries, Serial};
 use crate::layout::Timestamp;
 use crate::mds::cluster::Cluster;
@@ -26,6 +25,8 @@ pub struct RecoveryOptions {
     pub patience: Duration,
     /// Go on with an older copy although the newest is on a node that has not answered.
     pub lose_data: bool,
+    /// New ids are derived from it.
+    pub now: SystemTime,
 }
 
 pub struct Recovery {
@@ -95,10 +96,10 @@ pub async fn recover(
     }
     let shortfall = shortfall(tables, &loaded, &testimony)?;
     let dropped_cuts = match shortfall {
-        Some(_) => restore::disarm(tables, loaded.last_commit_at, clock::now()).await?,
+        Some(_) => restore::disarm(tables, loaded.last_commit_at, options.now).await?,
         None => {
             // With every node away the lost store may have gone on unseen, and given clients handles of new files.
-            tables.skip_ids(clock::now()).context("cannot choose new ids")?;
+            tables.skip_ids(options.now).context("cannot choose new ids")?;
             let term = loaded.copy.held.end.term;
             Origin::begin(
                 tables,

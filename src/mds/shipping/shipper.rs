@@ -155,6 +155,7 @@ impl Shipper<'_> {
             self.main.iter().for_each(|main| main.set_current(false));
             self.post_notice(None).await;
             self.log.waive_copy();
+            self.alone_since = None;
             warn!("the metadata has one copy: no drive in another failure domain takes its commits");
         }
         self.resumable = self.resumable.filter(|&end| self.log.continues(end));

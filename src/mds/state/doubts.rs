@@ -118,7 +118,7 @@ impl Doubts {
     }
 
     /// A file comes once for each of its writers.
-    pub fn files(&self) -> impl ExactSizeIterator<Item = FileId> {
+    pub fn files(&self) -> impl Iterator<Item = FileId> {
         self.0.keys().map(|&(file, _)| file)
     }
 

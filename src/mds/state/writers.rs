@@ -201,7 +201,7 @@ impl State {
     }
 
     pub fn doubt_count(&self) -> usize {
-        self.doubts.files().len()
+        BTreeSet::from_iter(self.doubts.files()).len()
     }
 
     /// The client gets a write layout on `node`. Says whether that is to report the first write, for a file in doubt.
