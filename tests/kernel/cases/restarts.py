@@ -1,6 +1,7 @@
 """Servers die and return. Applications pause, and lose nothing that was acknowledged."""
 
 import shutil
+import time
 
 from harness.checks import expect, until
 from harness.client import Client
@@ -40,7 +41,9 @@ def case_the_metadata_disk_is_replaced(lab: Lab) -> None:
         cluster.crash(cluster.mds)
         shutil.rmtree(cluster.mds.folder)
         cluster.start(cluster.mds)
-        holder.run("{ cold && cmp - /run/a <&3 && touch /run/intact; } >/dev/null 2>&1 & sleep 5")
+        holder.run("{ cold && cmp - /run/a <&3 && touch /run/intact; } >/dev/null 2>&1 &")
+        # Longer than a new cluster keeps its clients waiting.
+        time.sleep(6)
         until(lambda: "fanfs recover" in " ".join(cluster.ask("status")["warnings"]), "status names recover")
         cluster.crash(cluster.mds)
         expect(cluster.ask("recover")["complete"], True, "whether the copy was complete")
