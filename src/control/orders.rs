@@ -47,6 +47,9 @@ xdr_struct! {
         pub objects: List<ObjectRef, BATCH_MAX>,
     }
 
+    /// A [`Probe`] that first frees the blocks which the file system has set aside by itself, as a seal does.
+    pub struct Trim(pub Probe);
+
     /// Reads a range of an object from the medium, not from the page cache. The reply has one state: `Lost`
     /// if the object is missing or short, or if a byte of the range fails its checksum.
     pub struct Verify {

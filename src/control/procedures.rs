@@ -49,6 +49,7 @@ procedures! {
     Scan = 17 -> ScanReply;
     Ping = 18 -> ();
     CollectUsage = 19 -> Charges;
+    Trim = 29 -> DriveReply;
     AppendEntry = 50 -> AppendReply;
     PostNotice = 51 -> ();
     ReadEntries = 52 -> EntriesReply;

@@ -12,7 +12,7 @@ use super::session::Session;
 use crate::chance::watch;
 use crate::control::{
     Apply, DriveReply, Handler, Link, ListObjects, ListReply, PULL_BYTES_MAX, Peers, PostNotice, Probe,
-    Procedure, RaiseFloor, Verify,
+    Procedure, RaiseFloor, Trim, Verify,
 };
 use crate::layout::DriveId;
 use crate::rpc::Rejection;
@@ -116,6 +116,10 @@ impl<D: Disk> Handler for Orders<D> {
             Procedure::Probe => {
                 let Probe { drive, objects } = arguments.get()?;
                 self.on_drive(&link, drive, |drive| async move { drive.probe(&objects).await }).await
+            }
+            Procedure::Trim => {
+                let Trim(Probe { drive, objects }) = arguments.get()?;
+                self.on_drive(&link, drive, |drive| async move { drive.trim_all(&objects).await }).await
             }
             Procedure::Verify => {
                 let Verify { drive, target, offset, length } = arguments.get()?;

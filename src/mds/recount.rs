@@ -14,9 +14,9 @@ use super::data::{Object, object_key};
 use super::error::FsError;
 use super::namespace::{Inode, inode_key};
 use super::tables::{Key, Table, Tables};
-use crate::control::{DriveReply, Link, ObjectState, Probe};
+use crate::control::{DriveReply, Link, ObjectState, Probe, Trim};
 use crate::layout::{DriveId, FileId, ObjectId};
-use crate::xdr::xdr_union;
+use crate::xdr::{List, xdr_union};
 
 const ROWS_PER_TURN: usize = 256;
 /// XFS sets nothing aside for a smaller file.
@@ -41,7 +41,7 @@ struct Page {
     objects: Vec<Object>,
     /// Where the page ends, unless it is the last.
     end: Option<ObjectId>,
-    questions: BTreeMap<DriveId, (Link, Probe)>,
+    questions: BTreeMap<DriveId, (Link, Trim)>,
 }
 
 /// The id that the key of an object or inode ends in. A damaged record is passed over by it, and left to `fsck`.
@@ -73,14 +73,16 @@ impl Core {
         let mut questions = BTreeMap::new();
         for object in objects.iter().filter(|it| it.is_sealed() && it.allocated_bytes > ASKED_BYTES_MIN) {
             let durable = object.durable_drives();
-            match self.serving_copies(object).into_iter().find(|drive| durable.contains(drive)) {
-                Some(drive) => {
-                    let question =
-                        (self.cluster.link_to(drive, self.now)?, Probe { drive, objects: <_>::default() });
-                    questions.entry(drive).or_insert(question).1.objects.0.push(object.target(drive));
-                }
-                None if durable.iter().any(|&drive| self.cluster.counts(drive)) => return Err(FsError::Wait),
-                None => {}
+            let mut asked = self.serving_copies(object);
+            asked.retain(|drive| durable.contains(drive));
+            if asked.is_empty() && durable.iter().any(|&drive| self.cluster.counts(drive)) {
+                return Err(FsError::Wait);
+            }
+            for drive in asked {
+                let question =
+                    (self.cluster.link_to(drive, self.now)?, Trim(Probe { drive, objects: List::default() }));
+                let (_, Trim(probe)) = questions.entry(drive).or_insert(question);
+                probe.objects.0.push(object.target(drive));
             }
         }
         Ok(Page { objects, end, questions })
@@ -131,14 +133,16 @@ impl Core {
 impl MetadataServer {
     async fn recount_objects(&self, after: ObjectId, needs_files: bool) -> Result<(), FsError> {
         let Page { objects, end, questions } = self.eventually(|core| core.plan_recount(after)).await?;
-        let mut found = BTreeMap::new();
-        for (link, probe) in questions.values() {
-            let Ok(Ok(DriveReply::Objects(states))) = timeout(ANSWER_PATIENCE, link.call(probe)).await else {
+        let mut found = BTreeMap::<ObjectId, u64>::new();
+        for (link, trim) in questions.values() {
+            let Ok(Ok(DriveReply::Objects(states))) = timeout(ANSWER_PATIENCE, link.call(trim)).await else {
                 return Err(FsError::Wait);
             };
-            for (target, state) in probe.objects.iter().zip(states.iter()) {
+            for (target, state) in trim.0.objects.iter().zip(states.iter()) {
                 if let ObjectState::Present(contents) = state {
-                    found.insert(target.object, contents.allocated_bytes);
+                    // A copy that the mover has made can have holes where the original has zeros.
+                    let bytes = found.entry(target.object).or_default();
+                    *bytes = contents.allocated_bytes.max(*bytes);
                 }
             }
         }

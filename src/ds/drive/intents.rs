@@ -44,6 +44,22 @@ impl<D: Disk> Drive<D> {
         states.into_iter().collect()
     }
 
+    pub async fn trim_all(&self, objects: &[ObjectRef]) -> Result<Vec<ObjectState>, DriveError> {
+        let trims = stream::iter(objects.to_vec()).map(|target| async move {
+            let slot = self.slot(target.object);
+            let _turn = slot.turn.lock().await;
+            let state = async {
+                let found = self.examine(target, &slot, IfMissing::Fail).await?;
+                found.check(target.stored_length)?;
+                Ok(self.trim(found).await?.state())
+            };
+            state_of(target.object, state.await)
+        });
+        let states: Vec<_> = trims.buffered(PARALLEL_OBJECTS_MAX).collect().await;
+        self.check_working()?;
+        states.into_iter().collect()
+    }
+
     /// Each object's intents run in order, and different objects' side by side, to share the syncs.
     pub async fn apply(&self, intents: &[Intent]) -> Result<Vec<ObjectState>, DriveError> {
         let mut by_object = LinkedHashMap::<ObjectId, Vec<usize>>::new();

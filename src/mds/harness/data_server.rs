@@ -302,7 +302,7 @@ impl Handler for DataServer {
             Procedure::Apply => {
                 arguments.get::<Apply>()?.intents.iter().map(|intent| drive.apply(intent)).collect()
             }
-            Procedure::Probe => {
+            Procedure::Probe | Procedure::Trim => {
                 drive.probes += 1;
                 arguments.get::<Probe>()?.objects.iter().map(|&target| drive.state(target)).collect()
             }

@@ -53,6 +53,16 @@ async fn a_sealed_object_takes_the_space_that_was_written_or_allocated() {
 
         write_mebibytes(drive, punched, 0..9).await;
         assert_eq!(mebibytes_after(drive, punched, Action::Punch { offset: MIB, length: 2 * MIB }).await, 7);
+
+        let untrimmed = ticket(5, 1);
+        write_mebibytes(drive, untrimmed, (0..5).chain(32..37)).await;
+        let states = drive.trim_all(&[untrimmed.target()]).await.unwrap();
+        assert!(
+            matches!(states[..], [ObjectState::Present(it)] if it.allocated_bytes / MIB == 10),
+            "{states:?}"
+        );
+        let state = drive.verify(untrimmed.target(), 0..u64::MAX).await.unwrap();
+        assert!(matches!(state, ObjectState::Present(_)), "the trim has changed unstable bytes");
     })
     .await;
 }
