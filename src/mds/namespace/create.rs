@@ -3,6 +3,7 @@
 use super::acl::{inherit, set_acl};
 use super::permission::{GROUP_EXECUTE, SET_GID, STICKY};
 use super::{Body, Caller, Changes, FolderChange, Inode, Name, change_attributes};
+use crate::clock;
 use crate::layout::{FileId, Timestamp};
 use crate::mds::error::FsError;
 use crate::mds::quota::account_key;
@@ -17,7 +18,7 @@ const DEFAULT_UMASK: u32 = 0o022;
 
 pub(super) fn new_inode(id: FileId, owner: &Caller, mode: u32, mut body: Body, now: Timestamp) -> Inode {
     if let Body::File(file) = &mut body {
-        file.used = now;
+        file.used = clock::paced_now();
     }
     let links = if matches!(body, Body::Folder(_)) { 2 } else { 1 };
     let (uid, gid) = (owner.uid, owner.gid);

@@ -179,7 +179,7 @@ impl State {
         if !(asked || pays) || self.back_channel(client).is_none() {
             return Err(WhyNoDelegation::Resource { will_signal: false });
         }
-        // Reads do not change the access time here, and delegating it would make every reader write it back.
+        // The data servers report reads, and delegating the access time would make every reader write it back.
         Ok(DelegationKind {
             write,
             times: wants.contains(ShareAccess::WANT_DELEG_TIMESTAMPS) && (write || asked),
