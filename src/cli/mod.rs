@@ -17,6 +17,7 @@ mod restore;
 mod serve;
 mod setup;
 mod snapshot;
+mod source;
 mod stage;
 mod status;
 mod tasks;
@@ -52,6 +53,9 @@ enum Command {
     Policy(policy::Command),
     #[command(flatten)]
     Transfer(transfer::Command),
+    /// See what still depends on imported folders and buckets, and leave them for good
+    #[command(subcommand)]
+    Source(source::Command),
     #[command(flatten)]
     Snapshot(snapshot::Command),
     #[command(flatten)]
@@ -81,6 +85,7 @@ impl Command {
             Self::Stage(command) => stage::run(command),
             Self::Policy(command) => policy::run(command),
             Self::Transfer(command) => transfer::run(command),
+            Self::Source(command) => source::run(command),
             Self::Snapshot(command) => snapshot::run(command),
             Self::Quota(command) => quota::run(command),
             Self::Watch(command) => watch::run(command),

@@ -61,9 +61,16 @@ impl Named {
     fn run(self, verb: &str, query: impl FnOnce(Bytes, Bytes) -> SnapshotQuery) -> anyhow::Result<()> {
         let query = query(self.path.resolve(&self.options)?, self.name.into_vec().into());
         let json = self.options.follow(&Query::Snapshot(query), None)?;
-        self.options.show(&json, |SnapshotReport { path, name, bytes, files, .. }| {
+        self.options.show(&json, |SnapshotReport { path, name, bytes, files, sources, .. }| {
             let place = plain(&format!("{}/.snapshot/{name}", path.trim_end_matches('/')));
-            format!("{verb} {place}: {files} files, {}.\n", size(*bytes))
+            let warnings = sources.iter().map(|source| {
+                format!(
+                    "warning: it depends on the source {}, and loses what is changed there. `fanfs source retire` \
+                     moves the data in.\n",
+                    plain(source)
+                )
+            });
+            format!("{verb} {place}: {files} files, {}.\n{}", size(*bytes), String::from_iter(warnings))
         })
     }
 }

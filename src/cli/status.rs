@@ -111,12 +111,24 @@ fn summary(report: &StatusReport) -> String {
                 "space",
                 format!("{} free of {}{in_buckets}", size(report.free_bytes), size(report.total_bytes)),
             ),
+            ("sources", sources_left(report)),
             ("files", report.files.to_string()),
             ("clients", report.clients.to_string()),
             ("segments", work.collect::<Vec<_>>().join(", ")),
         ]);
     }
     table(rows.into_iter().filter(|(_, text)| !text.is_empty()).map(|(title, text)| [title.into(), text]))
+}
+
+/// It names the source that holds most.
+fn sources_left(report: &StatusReport) -> String {
+    let Some(most) = report.sources.iter().max_by_key(|it| it.bytes_left) else { return String::new() };
+    let total = size(report.sources.iter().map(|it| it.bytes_left).fold(0, u64::saturating_add));
+    let others = match report.sources.len() - 1 {
+        0 => String::new(),
+        count => format!(" and {count} more"),
+    };
+    format!("{total} still in {}{others}", most.source)
 }
 
 /// One for each kind. Warnings of a kind differ only in their quoted names.

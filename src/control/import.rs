@@ -46,6 +46,8 @@ xdr_struct! {
         pub accepts_empty: bool,
         /// Brings back what was deleted or renamed since an earlier run.
         pub restores: bool,
+        /// Takes a file for unchanged if its size, inode number and mtime are, whatever its ctime says.
+        pub trusts_mtime: bool,
         /// Also takes the folders in which a NAS shows its snapshots.
         pub takes_snapshots: bool,
     }
@@ -107,6 +109,7 @@ xdr_struct! {
     #[derive(Copy, Default)]
     pub struct Footing {
         pub device: u64,
+        pub inode: u64,
         pub is_mount_point: bool,
     }
 
@@ -283,6 +286,17 @@ pub struct Problem {
     /// Below the top, which is `.`.
     pub path: String,
     pub reason: String,
+}
+
+/// One line of `source list`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SourceReport {
+    /// Where it was imported to. It is unknown for some imports whose folder is gone.
+    pub path: Option<String>,
+    pub source: String,
+    /// The source's files that something here is still read from.
+    pub files_left: u64,
+    pub bytes_left: u64,
 }
 
 /// Counts names, of folders too.

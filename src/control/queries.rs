@@ -39,6 +39,8 @@ xdr_union! {
         Snapshot(SnapshotQuery) = 13,
         Quota(QuotaQuery) = 14,
         Activity(ActivityQuery) = 15,
+        /// It is answered with a list of [`super::import::SourceReport`].
+        Sources = 16,
     }
 
     /// Work that may take long. It is given up when the link closes; what it has set going continues.
@@ -52,6 +54,7 @@ xdr_union! {
         Check { discard_newer: bool } = 5,
         Stage { path: Bytes, target: StageTarget, seconds: u64 } = 6,
         Unstage { path: Bytes } = 7,
+        Retire { path: Bytes } = 8,
     }
 
     pub enum StageTarget {

@@ -46,6 +46,16 @@ xdr_struct! {
         pub location: Location,
         /// The object's.
         pub length: u64,
+        pub landmarks: Landmarks,
+    }
+
+    /// What tells an imported folder from the bare mount point that is left when it is not mounted.
+    #[derive(Default, Hash)]
+    pub struct Landmarks {
+        /// The inode number of the source's top. An import by release 0.1 has not noted it.
+        pub top_inode: Option<u64>,
+        /// The innermost folder around the file that was a mount point, as a path below the source.
+        pub mount_point: Option<Bytes>,
     }
 
     /// A READ has a handle to this object's remote copy: where is that? `None` if it has none any more.
@@ -146,6 +156,13 @@ impl fmt::Display for Location {
             String::from_utf8_lossy(top).trim_end_matches('/'),
             String::from_utf8_lossy(below)
         )
+    }
+}
+
+impl RemoteCopy {
+    /// For a copy that is in no imported folder.
+    pub fn at(location: Location, length: u64) -> Self {
+        Self { location, length, landmarks: Landmarks::default() }
     }
 }
 

@@ -98,6 +98,9 @@ pub struct StatusReport {
     pub undrained_files: Vec<String>,
     #[serde(default)]
     pub buckets: Vec<BucketReport>,
+    /// The imported sources on which something still depends.
+    #[serde(default)]
+    pub sources: Vec<SourceStatus>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -105,6 +108,14 @@ pub struct BucketReport {
     pub name: String,
     pub used_bytes: u64,
     pub segments: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct SourceStatus {
+    /// A folder's path on the data servers, or a URL.
+    pub source: String,
+    pub bytes_left: u64,
+    pub segments_left: u64,
 }
 
 /// Segments that are not as their policy asks.

@@ -25,6 +25,9 @@ pub struct SnapshotReport {
     /// As `fanfs du` counts, so including what it shares.
     pub bytes: u64,
     pub files: u64,
+    /// The imported sources that hold some of its data. Only `create` and `clone` find them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sources: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -34,6 +34,7 @@ impl MetadataServer {
             Query::Task(task) => json(&self.run_task(task, meter).await?),
             Query::Policy(query) => self.answer_policy(query, meter).await,
             Query::Import(query) => self.answer_import(query, meter).await,
+            Query::Sources => json(&self.list_sources(meter).await?),
             Query::Snapshot(query) => self.answer_snapshot(query, meter).await,
             Query::Quota(query) => self.answer_quota(query, meter).await,
             Query::Activity(query) => self.answer_activity(query, meter).await,

@@ -82,6 +82,10 @@ pub enum Table {
     Intent = b't',
     /// By top folder: each import, and what it has made of the names in its source.
     Import = b'I',
+    /// By source, source file and object: the objects that are still read from an imported source.
+    Dependent = b'r',
+    /// By source: how much depends on it.
+    Source = b'W',
     /// By client owner: who may reclaim state after a restart.
     Client = b'c',
     /// By folder: how much lies below it.
@@ -132,9 +136,12 @@ impl Key {
 
     /// Rows that are read by scans, or long after they are written, would only push others out of the cache.
     fn caching(&self) -> Caching {
-        use Table::{Cached, Chore, Due, Erasure, Expiry, Holding, Import, Intent, Link, Listing, Unsealed};
-        const SCANNED: [Table; 11] =
-            [Listing, Link, Due, Holding, Cached, Expiry, Erasure, Chore, Unsealed, Intent, Import];
+        use Table::{
+            Cached, Chore, Dependent, Due, Erasure, Expiry, Holding, Import, Intent, Link, Listing, Unsealed,
+        };
+        const SCANNED: [Table; 12] = [
+            Listing, Link, Due, Holding, Cached, Expiry, Erasure, Chore, Unsealed, Intent, Import, Dependent,
+        ];
         let letter = self.0[0];
         if SCANNED.into_iter().any(|table| table as u8 == letter) { Caching::Skip } else { Caching::Keep }
     }
@@ -154,6 +161,7 @@ pub struct Tables {
     commits: Commits,
     depends_on: Sequence,
     scratch: Encoder,
+    failed_reads: u64,
     pub(super) new_names: NewNames,
     pub(super) recent: RecentInodes,
     pub(super) unsettled: Unsettled,
@@ -173,6 +181,7 @@ impl Tables {
             store,
             depends_on: Sequence::default(),
             scratch: Encoder::new(),
+            failed_reads: 0,
             new_names: NewNames::default(),
             recent: RecentInodes::default(),
             unsettled: Unsettled::default(),
@@ -198,6 +207,16 @@ impl Tables {
         let (inode, sequence) = self.recent.get(id)?;
         self.store.depend_on(*sequence);
         Some(inode)
+    }
+
+    /// How often the store has failed to give a record. Unlike a damaged one, that may be read at the next try.
+    pub fn failed_reads(&self) -> u64 {
+        self.failed_reads
+    }
+
+    fn count_failure(&mut self, cause: StoreError) -> FsError {
+        self.failed_reads += 1;
+        unreadable(cause)
     }
 
     /// See [`Store::note_unused`].
@@ -228,7 +247,10 @@ impl Tables {
                 return Ok(record);
             }
             Ok(Err(cause)) => self.damage.note(key, Symptom::Garbled, cause),
-            Err(cause) => self.damage.note(key, Symptom::Unreadable, cause),
+            Err(cause) => {
+                self.failed_reads += 1;
+                self.damage.note(key, Symptom::Unreadable, cause);
+            }
         }
         Err(FsError::Io)
     }
@@ -242,7 +264,7 @@ impl Tables {
 
     /// Up to `limit` records under `prefix`, beginning at the key `from`.
     pub fn scan<T: Xdr>(&mut self, prefix: &Key, from: &Key, limit: usize) -> Result<Vec<T>, FsError> {
-        let rows = self.store.scan(&prefix.0, &from.0, limit).map_err(unreadable)?;
+        let rows = self.store.scan(&prefix.0, &from.0, limit).map_err(|cause| self.count_failure(cause))?;
         rows.into_iter().map(|(key, value)| self.scanned(&key, value)).collect()
     }
 
@@ -253,7 +275,7 @@ impl Tables {
         from: &Key,
         limit: usize,
     ) -> Result<Vec<Scanned<T>>, FsError> {
-        let rows = self.store.scan(&prefix.0, &from.0, limit).map_err(unreadable)?;
+        let rows = self.store.scan(&prefix.0, &from.0, limit).map_err(|cause| self.count_failure(cause))?;
         Ok(rows.into_iter().map(|(key, value)| (Key::from(&key[..]), self.scanned(&key, value))).collect())
     }
 

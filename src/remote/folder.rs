@@ -9,13 +9,16 @@ use std::{io, iter, thread};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Statx, StatxFlags, openat2, statx};
+use rustix::fs::{
+    AtFlags, CWD, Dir, FileType, Mode, OFlags, ResolveFlags, Statx, StatxAttributes, StatxFlags, openat2,
+    statx,
+};
 use rustix::io::Errno;
 use tokio::sync::{Semaphore, oneshot};
 
 use super::in_time;
 use crate::chance::HashMap;
-use crate::control::{RemoteFault, Stamp};
+use crate::control::{Landmarks, RemoteFault, Stamp};
 
 /// A call that hangs keeps its thread, so one folder may have only a share of them.
 const THREADS_PER_FOLDER_MAX: usize = 32;
@@ -104,7 +107,51 @@ impl Folder {
             return Err(RemoteFault::bad("the path is not absolute"));
         }
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        Ok(Self(openat2(CWD, root, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?))
+        match openat2(CWD, root, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS) {
+            Err(Errno::NOENT) => Err(unmounted("the imported folder is missing")),
+            opened => Ok(Self(opened?)),
+        }
+    }
+
+    /// Runs `call`. A file is taken for missing or changed only in a folder that is seen to be mounted.
+    pub fn if_mounted<T>(
+        &self,
+        landmarks: &Landmarks,
+        call: impl Fn(&Self) -> Result<T, RemoteFault>,
+    ) -> Result<T, RemoteFault> {
+        match call(self) {
+            // Once more, since it may have been mounted only just now.
+            Err(RemoteFault::Bad { .. }) => self.check_mounted(landmarks).and_then(|()| call(self)),
+            outcome => outcome,
+        }
+    }
+
+    fn check_mounted(&self, Landmarks { top_inode, mount_point }: &Landmarks) -> Result<(), RemoteFault> {
+        match *top_inode {
+            Some(inode) if status(&self.0).map_err(RemoteFault::away)?.stx_ino != inode => {
+                return Err(unmounted("another folder is in the place of the imported one"));
+            }
+            None if self.is_empty().map_err(RemoteFault::away)? => {
+                return Err(unmounted("the imported folder is empty"));
+            }
+            Some(_) | None => {}
+        }
+        let Some(path) = mount_point else { return Ok(()) };
+        match again_if_stale(|| status(self.open_beneath(path, OFlags::PATH)?)) {
+            // Linux tells this from 5.8 on.
+            Ok(found) if !found.stx_attributes_mask.contains(StatxAttributes::MOUNT_ROOT) => Ok(()),
+            Ok(found) if found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) => Ok(()),
+            _ => Err(unmounted("a folder around it is no longer a mount point")),
+        }
+    }
+
+    fn is_empty(&self) -> Result<bool, Errno> {
+        for entry in Dir::new(self.open_beneath(b"", OFlags::RDONLY | OFlags::DIRECTORY)?)? {
+            if ![c".", c".."].contains(&entry?.file_name()) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// For reading or `O_PATH`. An empty path is the folder itself. Access times are kept where that is allowed.
@@ -139,6 +186,10 @@ impl Folder {
     }
 }
 
+fn unmounted(sign: &str) -> RemoteFault {
+    RemoteFault::away(format!("{sign}; is it mounted?"))
+}
+
 /// An NFS client learns that a name it has cached is gone by failing once.
 pub(super) fn again_if_stale<T>(call: impl Fn() -> Result<T, Errno>) -> Result<T, Errno> {
     call().or_else(|error| if error == Errno::STALE { call() } else { Err(error) })
@@ -151,7 +202,7 @@ fn status(file: impl AsFd) -> Result<Statx, Errno> {
 
 fn compare(status: &Statx, stamp: &Stamp) -> Result<(), RemoteFault> {
     let is_regular = FileType::from_raw_mode(status.stx_mode.into()) == FileType::RegularFile;
-    if is_regular && Stamp::of_file(status) == *stamp { Ok(()) } else { Err(RemoteFault::changed()) }
+    if is_regular && Stamp::of_file(status) == stamp.bare() { Ok(()) } else { Err(RemoteFault::changed()) }
 }
 
 impl RemoteFault {
@@ -242,6 +293,45 @@ mod tests {
         assert_eq!(folder.read(b"f", &first, 1..4), Err(RemoteFault::changed()));
         fs::remove_file(&path).unwrap();
         assert!(is_bad(folder.check(b"f", &first)));
+    }
+
+    #[test]
+    fn a_file_is_missing_only_from_a_folder_that_is_mounted() {
+        let home = tempfile::tempdir().unwrap();
+        let home = home.path().canonicalize().unwrap();
+        let (root, aside) = (home.join("nas"), home.join("aside"));
+        fs::create_dir_all(root.join("inner")).unwrap();
+        fs::write(root.join("inner/f"), "text").unwrap();
+        let stamp = stamp(&root.join("inner/f"));
+        let top_inode = Some(status(File::open(&root).unwrap()).unwrap().stx_ino);
+        let known = Landmarks { top_inode, mount_point: None };
+        let (old, nested) =
+            (Landmarks::default(), Landmarks { top_inode, mount_point: Some("inner".into()) });
+        let verdicts = || {
+            [&known, &old, &nested].map(|landmarks| {
+                let check = |folder: &Folder| folder.check(b"inner/f", &stamp);
+                match Folder::open(&name(&root)).and_then(|folder| folder.if_mounted(landmarks, check)) {
+                    Ok(()) => "good",
+                    outcome => {
+                        if is_bad(outcome) {
+                            "bad"
+                        } else {
+                            "away"
+                        }
+                    }
+                }
+            })
+        };
+        fs::rename(&root, &aside).unwrap();
+        assert_eq!(verdicts(), ["away"; 3]);
+        fs::create_dir(&root).unwrap();
+        assert_eq!(verdicts(), ["away"; 3]);
+        fs::rename(&aside, &root).unwrap();
+        assert_eq!(verdicts(), ["good"; 3]);
+        fs::remove_file(root.join("inner/f")).unwrap();
+        assert_eq!(verdicts(), ["bad", "bad", "away"]);
+        fs::remove_dir(root.join("inner")).unwrap();
+        assert_eq!(verdicts(), ["bad", "away", "away"]);
     }
 
     #[tokio::test]

@@ -22,6 +22,7 @@ use std::time::Duration;
 pub use self::archive::{Archive, FRAME_BYTES};
 pub use self::bucket::{Buckets, Prefix};
 pub use self::folder::Folders;
+pub use self::stamp::Witness;
 use crate::control::RemoteFault;
 
 /// Reasons quote other servers, which may say a lot.

@@ -25,6 +25,7 @@ struct Contents {
     epoch: Epoch,
     last_commit: CommitNumber,
     is_low: bool,
+    unreadable: Option<u8>,
 }
 
 impl MemoryDisk {
@@ -58,6 +59,20 @@ impl MemoryDisk {
         self.0.lock().is_low = is_low;
     }
 
+    /// Makes every read of the keys that begin with this byte fail.
+    pub fn set_unreadable(&self, first_byte: Option<u8>) {
+        self.0.lock().unreadable = first_byte;
+    }
+
+    fn check_readable(&self, key: &[u8]) -> Result<(), StoreError> {
+        let is_unreadable = self.0.lock().unreadable.is_some_and(|byte| key.starts_with(&[byte]));
+        if is_unreadable {
+            Err(StoreError::Damaged { folder: "memory".into(), fault: "a read has failed".into() })
+        } else {
+            Ok(())
+        }
+    }
+
     fn start(&self, driver: fn(Committer) -> Driver) -> Store {
         Store::start(Arc::new(self.clone()), CACHE_BYTES, &Registry::new(), |committer| Ok(driver(committer)))
             .unwrap()
@@ -85,10 +100,12 @@ impl Store {
 
 impl Engine for MemoryDisk {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>, StoreError> {
+        self.check_readable(key)?;
         Ok(self.0.lock().rows.get(key).cloned())
     }
 
     fn scan(&self, prefix: &[u8], from: &[u8], limit: usize) -> Result<Vec<Row>, StoreError> {
+        self.check_readable(prefix)?;
         let contents = self.0.lock();
         let rows = contents.rows.range::<[u8], _>((Bound::Included(from), Bound::Unbounded));
         let rows = rows.take_while(|(key, _)| key.starts_with(prefix)).take(limit);

@@ -95,13 +95,14 @@ impl Process {
         self.output("stdout")
     }
 
-    /// It must end by its own choice, with each of `words` in its message.
-    pub fn fails_with(mut self, words: &[&str]) {
+    /// It must end by its own choice, with each of `words` in its message. Returns the standard output.
+    pub fn fails_with(mut self, words: &[&str]) -> String {
         let (status, message) = (self.wait(), self.output("stderr"));
         assert!(status.code().is_some_and(|code| code != 0) && !message.contains("panicked"), "{status}");
         for word in words {
             assert!(message.contains(word), "the message lacks {word:?}");
         }
+        self.output("stdout")
     }
 
     pub fn signal(&self, signal: Signal) {

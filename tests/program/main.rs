@@ -11,5 +11,6 @@ mod malformed;
 mod names;
 mod reload;
 mod setup;
+mod sources;
 mod startup;
 mod transfer;

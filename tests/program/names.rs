@@ -16,6 +16,7 @@ const COMMANDS: &[(&str, &str)] = &[
     ("import", "@source /imported"),
     ("export", "/imported @exported"),
     ("info", "/imported/file"),
+    ("source list", ""),
     ("stage", "/imported --to default"),
     ("wait", "/imported"),
     ("unstage", "/imported"),
@@ -33,6 +34,7 @@ const COMMANDS: &[(&str, &str)] = &[
     ("scrub", ""),
     ("fsck", ""),
     ("undrain", "ds"),
+    ("source retire", "/imported"),
 ];
 const BUSY_CLIENT: &str = "--size 2MiB -w random-read --depth 1 --duration 1h";
 
@@ -229,7 +231,10 @@ fn every_command_with_json_has_pinned_fields() {
     add_commands(&mut commands, &[]);
     let with_json =
         commands.iter().filter_map(|name| name.strip_prefix("command fanfs ")?.strip_suffix(" --json"));
-    let is_pinned = |command: &&str| pinned.iter().any(|name| name.starts_with(&format!("json {command} .")));
+    let is_pinned = |command: &&str| {
+        let starts = [".", "[]"].map(|top| format!("json {command} {top}"));
+        pinned.iter().any(|name| starts.iter().any(|start| name.starts_with(start)))
+    };
     let (covered, left_out): (Vec<_>, Vec<_>) = with_json.partition(is_pinned);
     assert!(!covered.is_empty() && left_out.is_empty(), "observe and pin {left_out:?}");
 }

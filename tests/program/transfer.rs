@@ -14,15 +14,15 @@ use serde_json::{Value, json};
 
 use crate::harness::{Home, Node, Process};
 
-struct Cluster {
-    servers: [Process; 3],
+pub struct Cluster {
+    pub servers: [Process; 3],
     mds: Node,
-    home: Home,
+    pub home: Home,
 }
 
 impl Cluster {
     /// With an empty folder `nas`.
-    fn start() -> Self {
+    pub fn start() -> Self {
         let home = Home::new();
         let mut mds = home.metadata_server("mds");
         mds.config["mds"]["policies"] = json!([{"path": "/", "copies": 1, "stripe": "2MiB"}, {"path": "/moved", "copies": 2, "tier": "default"}]);
@@ -33,12 +33,12 @@ impl Cluster {
     }
 
     /// `@` stands for the scratch folder.
-    fn command(&self, line: &str) -> Process {
+    pub fn command(&self, line: &str) -> Process {
         let line = line.replace('@', self.home.path("").to_str().unwrap());
         self.mds.command(&Vec::from_iter(line.split(' ')))
     }
 
-    fn report(&self, line: &str) -> Value {
+    pub fn report(&self, line: &str) -> Value {
         serde_json::from_str(&self.command(&format!("{line} --json")).succeeds()).unwrap()
     }
 }
@@ -65,7 +65,7 @@ const ACCESS: &str = "system.posix_acl_access";
 const DEFAULT: &str = "system.posix_acl_default";
 
 /// A POSIX ACL with these digits for the owner, user 1003, the group and others.
-fn acl([owner, user, group, others]: [u16; 4]) -> Vec<u8> {
+pub fn acl([owner, user, group, others]: [u16; 4]) -> Vec<u8> {
     let entries = [(0x01u16, owner), (0x02, user), (0x04, group), (0x10, user | group), (0x20, others)];
     let entries = entries.map(|(tag, bits)| {
         let id = if tag == 0x02 { 1003 } else { u32::MAX };
@@ -83,7 +83,7 @@ fn mode(path: &Path) -> u32 {
     path.metadata().unwrap().mode() & 0o777
 }
 
-fn noise(length: usize) -> Vec<u8> {
+pub fn noise(length: usize) -> Vec<u8> {
     let mut data = vec![0; length];
     blake3::Hasher::new().finalize_xof().fill(&mut data);
     data

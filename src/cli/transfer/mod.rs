@@ -46,6 +46,9 @@ pub enum Command {
         /// Go on although the source is an empty prefix, has become empty, or is no longer a mount point
         #[arg(long)]
         accept_empty: bool,
+        /// Let snapshots go on reading files whose ctime alone has changed in the source, for no reason that shows
+        #[arg(long)]
+        trust_mtime: bool,
         /// Also import the folders .snapshot and .zfs, in which a NAS shows its snapshots
         #[arg(long)]
         with_snapshots: bool,
@@ -197,6 +200,7 @@ pub fn run(command: Command) -> anyhow::Result<()> {
             owner,
             mode,
             restore,
+            trust_mtime,
             accept_empty,
             with_snapshots,
             options,
@@ -213,6 +217,7 @@ pub fn run(command: Command) -> anyhow::Result<()> {
                 mode,
                 accepts_empty: accept_empty,
                 restores: restore,
+                trusts_mtime: trust_mtime,
                 takes_snapshots: with_snapshots,
             };
             ("Imported", options.follow(&Query::Import(query), None)?, options)

@@ -44,9 +44,7 @@ impl<D: Disk> Session<D> {
             | RemoteErrand::Fetch { from: copy, .. }
             | RemoteErrand::Check(copy)
             | RemoteErrand::Verify(copy) => copy,
-            RemoteErrand::Erase { bucket, key } => {
-                RemoteCopy { location: Location::Archived { bucket, key }, length: 0 }
-            }
+            RemoteErrand::Erase { bucket, key } => RemoteCopy::at(Location::Archived { bucket, key }, 0),
         });
         let Some(_place) =
             gateway.places.take([Queue::Errands, Queue::ErrandsOf(remote.lane.source.clone())])
@@ -81,14 +79,20 @@ impl<D: Disk> Session<D> {
 
 impl Gateway {
     async fn check(&self, copy: &RemoteCopy) -> Result<(), RemoteOutcome> {
+        let landmarks = copy.landmarks.clone();
         let check = async {
             match copy.location.clone() {
                 Location::Archived { .. } => self.archive(copy)?.check().await,
                 Location::Imported(Original { source: Source::Folder(root), path, stamp, .. }) => {
-                    self.remotes.folders.run(&root, move |folder| folder.check(&path, &stamp)).await
+                    self.remotes
+                        .folders
+                        .run(&root, move |folder| {
+                            folder.if_mounted(&landmarks, |folder| folder.check(&path, &stamp))
+                        })
+                        .await
                 }
                 // Not HEAD, whose answer cannot tell a missing key from a missing bucket.
-                Location::Imported(original) => self.read_original(original, 0..1).await.map(drop),
+                Location::Imported(original) => self.read_original(original, landmarks, 0..1).await.map(drop),
             }
         };
         Ok(self.request(copy, Request::Check, check).await?)

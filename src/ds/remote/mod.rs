@@ -26,7 +26,7 @@ use self::places::Places;
 use self::through::Descriptions;
 pub use self::through::{Miss, Reading};
 use crate::chance::HashMap;
-use crate::control::{Location, Original, RemoteCopy, RemoteFault, Source};
+use crate::control::{Landmarks, Location, Original, RemoteCopy, RemoteFault, Source};
 use crate::remote::{Archive, Buckets, Remotes};
 use crate::rpc::LogLimit;
 
@@ -112,19 +112,31 @@ impl Gateway {
         let load = async {
             let data = match &copy.location {
                 Location::Archived { .. } => self.archive(copy)?.read(range).await?,
-                Location::Imported(original) => self.read_original(original.clone(), range).await?,
+                Location::Imported(original) => {
+                    self.read_original(original.clone(), copy.landmarks.clone(), range).await?
+                }
             };
             if data.len() as u64 == length { Ok(data) } else { Err(RemoteFault::bad("it is too short")) }
         };
         self.request(copy, Request::Read(length), load).await
     }
 
-    async fn read_original(&self, original: Original, range: Range<u64>) -> Result<Bytes, RemoteFault> {
+    async fn read_original(
+        &self,
+        original: Original,
+        landmarks: Landmarks,
+        range: Range<u64>,
+    ) -> Result<Bytes, RemoteFault> {
         let Original { source, path, offset, stamp } = original;
         let range = offset.saturating_add(range.start)..offset.saturating_add(range.end);
         match source {
             Source::Folder(root) => {
-                self.remotes.folders.run(&root, move |folder| folder.read(&path, &stamp, range)).await
+                self.remotes
+                    .folders
+                    .run(&root, move |folder| {
+                        folder.if_mounted(&landmarks, |folder| folder.read(&path, &stamp, range.clone()))
+                    })
+                    .await
             }
             Source::Prefix(bucket) => self.remotes.buckets.open(&bucket)?.read(&path, &stamp, range).await,
         }

@@ -59,7 +59,7 @@ impl Cluster {
         self.nodes.iter().position(|node| node.name == name).map(|index| NodeId(index as u32))
     }
 
-    pub(super) fn node_on(&self, link: &Link) -> Option<NodeId> {
+    pub fn node_on(&self, link: &Link) -> Option<NodeId> {
         let is_it = |node: &Node| {
             node.link.as_ref().is_some_and(|own| own.connection().id() == link.connection().id())
         };

@@ -11,7 +11,7 @@ use crate::control::reports::{
 use crate::layout::ObjectId;
 use crate::mds::MetadataServer;
 use crate::mds::core::Core;
-use crate::mds::error::FsError;
+use crate::mds::error::{FsError, quoted};
 use crate::mds::mover::{Chore, OBJECTS_PER_TURN, Rank};
 
 const UNDRAINED_FILES_MAX: usize = 100;
@@ -141,6 +141,7 @@ impl Core {
         }
         let buckets = self.bucket_reports()?;
         warnings.extend(self.tier_warnings(&buckets));
+        warnings.extend(self.missing_paths(&self.policy.rules().to_vec()));
         if self.tables.restored()?.is_some_and(|restored| !restored.is_checked) {
             warnings.push("The store was restored. Older data is neither healed nor moved until `fanfs fsck` has seen every drive.".into());
         }
@@ -189,6 +190,7 @@ impl Core {
             undrained_bytes: self.tables.tally(Rank::Undrained)?.bytes,
             undrained_files: Vec::new(),
             buckets,
+            sources: self.source_statuses()?,
         })
     }
 
@@ -224,6 +226,11 @@ impl Core {
             warnings.push(format!(
                 "Buckets have lately refused {count} segments, whose reads fail. The latest: {latest}."
             ));
+        }
+        for (root, node, reason) in remotes.outages.iter() {
+            let (node, root) = (self.cluster.node_name(node), quoted(root));
+            warnings
+                .push(format!("Node {node:?} cannot read the source {root}: {reason:?}. Mount it there."));
         }
         for (obstacle, count) in &self.mover.obstacles {
             warnings.push(format!(

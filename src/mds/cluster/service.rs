@@ -51,7 +51,7 @@ impl Handler for MetadataServer {
             }
             Procedure::RemoteTrouble => {
                 let RemoteTrouble { object, fault } = arguments.get()?;
-                self.durably(|core| core.note_remote_fault(object, &fault))
+                self.durably(|core| core.note_read_failed(object, &fault, &link))
                     .await
                     .map_err(|_| Rejection::SystemError)?;
                 Encoder::default()

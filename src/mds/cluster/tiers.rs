@@ -93,6 +93,10 @@ impl Cluster {
         self.drives.get(&drive).map(|drive| &drive.record.tier)
     }
 
+    pub fn node_name(&self, node: super::NodeId) -> &str {
+        &self.node(node).name
+    }
+
     pub fn node_name_of(&self, drive: DriveId) -> Option<&str> {
         self.drives.get(&drive).map(|drive| &drive.record.node[..])
     }

@@ -3,7 +3,7 @@
 //! While a tree is being copied, a file there may be about to change or drop an object that the copy has yet to
 //! reach. A *pin* is a reference that keeps the object as it is until the copy is complete.
 
-use super::{Segment, SegmentRow, Standing, segment_key};
+use super::{Object, Segment, SegmentRow, Standing, segment_key};
 use crate::layout::ObjectId;
 use crate::mds::cluster::Reach;
 use crate::mds::core::Core;
@@ -16,15 +16,14 @@ fn pin_key(object: ObjectId) -> Key {
 }
 
 impl Core {
-    /// Gives a new file a segment that another has or had. The caller stores the inode. Says whether it has a spare.
-    pub fn duplicate_segment(&mut self, inode: &mut Inode, row: &SegmentRow) -> Result<bool, FsError> {
+    /// Gives a new file a segment that another has or had. The caller stores the inode.
+    pub fn duplicate_segment(&mut self, inode: &mut Inode, row: &SegmentRow) -> Result<Object, FsError> {
         let mut object = self.tables.referenced_object(row.object)?;
         if !object.is_sealed() {
             tracing::error!(inode = row.file.0, object = %object.id, "cannot share an object that is not sealed");
             return Err(FsError::Io);
         }
-        self.attach(inode, row.index, &mut object)?;
-        Ok(!object.drives(Standing::Spare).is_empty())
+        self.attach(inode, row.index, &mut object).map(|()| object)
     }
 
     /// Whether a copy within reach differs from the others, and would change the object if it had to stand in.

@@ -97,6 +97,15 @@ impl Tables {
         self.scan(&Table::Object.key(), &object_key(after.next()), limit)
     }
 
+    pub fn held_on(
+        &mut self,
+        drive: DriveId,
+        after: ObjectId,
+        limit: usize,
+    ) -> Result<Vec<ObjectId>, FsError> {
+        self.scan(&Table::Holding.key().number(drive.0), &holding_key(drive, after.next()), limit)
+    }
+
     /// The next objects that have a copy on `drive`, and where that page ends.
     pub fn holdings(
         &mut self,
@@ -104,8 +113,7 @@ impl Tables {
         after: ObjectId,
         limit: usize,
     ) -> Result<(Vec<Object>, Option<ObjectId>), FsError> {
-        let ids: Vec<ObjectId> =
-            self.scan(&Table::Holding.key().number(drive.0), &holding_key(drive, after.next()), limit)?;
+        let ids = self.held_on(drive, after, limit)?;
         // A fault in the index must not hold up the repair of other objects.
         let objects = ids.iter().filter_map(|&id| self.object(id).transpose());
         Ok((objects.collect::<Result<_, _>>()?, ids.last().copied()))
@@ -130,6 +138,7 @@ impl Tables {
         self.index_chore(id, old, new)?;
         self.reindex(old.and_then(Expiry::of), new.and_then(Expiry::of), Expiry::key);
         self.count_in_buckets(old, new)?;
+        self.index_dependent(old, new)?;
         match new {
             _ if old == new => {}
             Some(object) => self.put(&object_key(id), object),

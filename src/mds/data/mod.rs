@@ -9,6 +9,7 @@
 mod activity;
 mod adopt;
 mod copy;
+mod dependents;
 mod duplicate;
 mod errand;
 mod grant;
@@ -30,6 +31,7 @@ mod writing;
 
 pub use activity::Activities;
 pub use copy::Transfer;
+pub use dependents::{Dependent, SourceFile};
 pub use grant::{Access, Grant, Route};
 pub use ledger::{Cached, Expiry, object_key};
 pub use object::{Answer, Home, Object, Phase, Replica, Standing};

@@ -4,7 +4,7 @@
 //! Clients read it through one drive, its window. That drive holds nothing, but keeps the fences.
 
 use super::{Cause, Object};
-use crate::control::{Action, Original, RemoteFault};
+use crate::control::{Action, Link, Original, RemoteFault};
 use crate::layout::{DriveId, Epoch, ObjectId, Tier};
 use crate::mds::cluster::{Reach, Zone};
 use crate::mds::core::Core;
@@ -49,19 +49,26 @@ impl Object {
 }
 
 impl Core {
-    /// A damaged one is tried again after a while: a NAS may only have been unmounted.
+    /// A damaged one is tried again after a while: its file or key may have been put back.
     pub fn may_read_remote(&self, object: &Object) -> bool {
         !self.mover.remotes.has_just_failed(object.id, self.now) && self.remote_copy(object).is_some()
     }
 
     pub(super) fn open_window(&mut self, object: &mut Object) -> Result<DriveId, FsError> {
-        match object.window().map(|drive| (drive, self.cluster.reach(drive, self.now))) {
-            Some((drive, Reach::Serving)) => return Ok(drive),
-            Some((_, Reach::Unsure)) => return Err(FsError::Wait),
-            Some(_) | None => {}
-        }
+        let site = &object.remote.as_ref().ok_or(FsError::Io)?.site;
         let zone = object.wanted.cache.as_ref().map_or(Zone::Default, Zone::of_tier);
-        let drive = self.cluster.any_drive(zone, object.spot(), self.now)?;
+        let with_site = || self.drive_with_site(site, zone, object.spot());
+        let drive = match object.window().map(|drive| (drive, self.cluster.reach(drive, self.now))) {
+            Some((window, Reach::Serving)) => match self.lacks_site(window, site).then(with_site).flatten() {
+                Some(better) => better,
+                None => return Ok(window),
+            },
+            Some((_, Reach::Unsure)) => return Err(FsError::Wait),
+            // If no node has the site, readers wait at any of them.
+            Some(_) | None => {
+                with_site().map_or_else(|| self.cluster.any_drive(zone, object.spot(), self.now), Ok)?
+            }
+        };
         self.fence_window(object);
         object.remote.iter_mut().for_each(|remote| remote.window = Some(drive));
         self.put_object(object).map(|_| drive)
@@ -80,6 +87,22 @@ impl Core {
         if let Some(Site::Bucket { name, epoch }) = object.remote.take().map(|remote| remote.site) {
             self.tables.queue_erasure(name, object.id, epoch);
         }
+    }
+
+    /// The node on `link` has failed a READ. If another may do better, a fence sends the readers to a new window there.
+    pub fn note_read_failed(
+        &mut self,
+        id: ObjectId,
+        fault: &RemoteFault,
+        link: &Link,
+    ) -> Result<(), FsError> {
+        let RemoteFault::Away { reason } = fault else { return self.note_remote_fault(id, fault) };
+        let Some(mut object) = self.tables.object(id)? else { return Ok(()) };
+        let Some(remote) = &object.remote else { return Ok(()) };
+        if self.note_site_away(&remote.site, link, reason) && object.window().is_some() {
+            self.open_window(&mut object).map(drop).or_else(FsError::unless_wait)?;
+        }
+        Ok(())
     }
 
     pub fn note_remote_fault(&mut self, id: ObjectId, fault: &RemoteFault) -> Result<(), FsError> {

@@ -48,6 +48,9 @@ impl Core {
         {
             *bucket = self.with_account(bucket)?;
         }
+        if let Some((copy, original)) = copy.as_mut().zip(object.original()) {
+            copy.landmarks = self.landmarks(original)?;
+        }
         Ok(copy)
     }
 }

@@ -84,7 +84,7 @@ impl Core {
     }
 
     /// Waits for another run on the same folder to end.
-    fn hold_import(&mut self, top: FileId, holder: &Arc<()>) -> Result<(), FsError> {
+    pub(super) fn hold_import(&mut self, top: FileId, holder: &Arc<()>) -> Result<(), FsError> {
         self.import.running.retain(|_, other| other.strong_count() > 0);
         if self.import.running.contains_key(&top) {
             return Err(FsError::Wait);
@@ -107,7 +107,17 @@ impl Core {
                 (job.record, job.names) = (known.record, known.names);
             }
             Some(known) if !is_first => return Ok(Err(known.source)),
-            _ => self.tables.delete(&ledger.mount_key(job.top)),
+            _ => {
+                self.tables.delete(&ledger.mount_key(job.top));
+                self.tables.delete(&ledger.retired_key());
+                self.tables.put(&ledger.unfinished_key(), &());
+            }
+        }
+        if !self.tables.has_imports()? {
+            self.tables.note_dependents_indexed();
+        }
+        if let Some(path) = self.tables.path_of(job.top)? {
+            self.tables.put(&ledger.path_key(), &Bytes::from(path));
         }
         let mut merge = Merge { core: self, job: &job, restores: false };
         let (mut follows_source, mut is_news) = (true, true);
@@ -189,7 +199,13 @@ impl MetadataServer {
         meter.set("waiting for another import into this folder", 0, 0);
         self.eventually(|core| core.hold_import(top, &holder)).await?;
         meter.set("forgetting imports that were deleted", 0, 0);
+        self.index_dependents().await?;
         self.forget_deleted_imports().await?;
+        if let Some(known) =
+            known.as_ref().filter(|job| matches!(job.source, Source::Folder(_)) && !query.accepts_empty)
+        {
+            self.check_still_mounted(known, &scanners[0]).await?;
+        }
 
         let owner = query.owner.or(known.as_ref().map(|job| job.owner)).unwrap_or_default();
         let mode = query.mode.or(known.map(|job| job.mode)).unwrap_or(OBJECT_MODE);
@@ -212,12 +228,43 @@ impl MetadataServer {
             Ok(())
         };
         self.durably(remember).await?;
-        Run::new(self, (&scanners[0], source), job, &query, report, meter).finish(place, gate).await
+        let top = job.top;
+        let run = Run::new(self, (&scanners[0], source.clone()), job, &query, report, meter).await?;
+        let mut report = run.finish(place, gate).await?;
+        // Whoever has retired the source counts on not needing it.
+        if self.durably(|core| core.tables.is_retired(top)).await?
+            && let Some(left) = self.move_in(&source, meter).await?
+        {
+            for (file, reason) in left.files {
+                report.note(ProblemKind::Failed, b"", format!("cannot move in {file}: {reason}"));
+            }
+        }
+        Ok(report)
+    }
+
+    /// A run looks for itself too, but by then the top folder would have the attributes of a bare mount point.
+    async fn check_still_mounted(&self, job: &Job, scanner: &impl Scanner) -> anyhow::Result<()> {
+        let list = Question::List { path: Bytes::new(), cursor: Cursor::Start };
+        let ScanReply::Page(page) = ask(scanner, &job.source, list).await? else { bail!(UNEXPECTED) };
+        let doubt = |core: &mut Core| match Ledger(job.top).records(&mut core.tables, (job.top, b""), 1)?[..]
+        {
+            [] => Ok(None),
+            _ => core.doubt_mount(job, (job.top, &page)),
+        };
+        match self.durably(doubt).await? {
+            Some(reason) => bail!("nothing was changed, because of {}: {reason}", job.source.quoted()),
+            None => Ok(()),
+        }
     }
 
     async fn forget_deleted_imports(&self) -> Result<(), FsError> {
         for job in self.durably(|core| core.tables.jobs()).await? {
-            if self.transact(|core| core.surviving(job.top)).0?.is_some() {
+            let is_in_use = |core: &mut Core| {
+                Ok::<_, FsError>(
+                    core.surviving(job.top)?.is_some() || core.tables.source_usage(&job.source)?.is_some(),
+                )
+            };
+            if self.transact(is_in_use).0? {
                 continue;
             }
             let prefix = Ledger(job.top).key();

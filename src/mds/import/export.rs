@@ -12,11 +12,11 @@ use crate::control::import::{
     Export, ExportReply, Exported, GATES_MAX, Gate, Item, Kind, Listed, Outside, Owner, ReadRoute,
 };
 use crate::control::{Link, Sought, Source};
-use crate::layout::{DataHandle, FileId, NamespacePath, ObjectId, Rights};
+use crate::layout::{DataHandle, FileId, NamespacePath, Rights};
 use crate::mds::MetadataServer;
 use crate::mds::certainty::Inquiry;
 use crate::mds::core::Core;
-use crate::mds::data::{Access, Object, Site};
+use crate::mds::data::Access;
 use crate::mds::error::FsError;
 use crate::mds::namespace::{Body, Cookie, Device, Inode};
 use crate::mds::state::Use;
@@ -24,7 +24,6 @@ use crate::mds::volume::ROOT;
 use crate::xdr::List;
 
 const ENTRIES_PER_PAGE: usize = 256;
-const OBJECTS_PER_PAGE: usize = 512;
 
 fn as_path(source: &Source) -> &Path {
     Path::new(OsStr::from_bytes(source.address()))
@@ -197,17 +196,11 @@ impl MetadataServer {
         };
         let (sources, top, gates) = self.durably(find).await.with_context(|| quoted(path))?;
         ensure!(gates.len() <= GATES_MAX, "more than {GATES_MAX} folders above it keep people out");
-        let needed = |object: &Object| match &object.remote.as_ref()?.site {
-            Site::Source(original) => sources.iter().find(|it| it.address() == original.source.address()),
-            Site::Bucket { .. } => None,
-        };
-        let mut next = Some(ObjectId::default()).filter(|_| !sources.is_empty());
-        while let Some(after) = next {
-            let objects = self.in_turn(|core| core.tables.objects_after(after, OBJECTS_PER_PAGE)).await?;
-            if let Some(source) = objects.iter().find_map(needed) {
+        self.index_dependents().await?;
+        for source in sources {
+            if self.durably(|core| core.tables.source_usage(&source)).await?.is_some() {
                 bail!("that would write into {}, which imported files are still read from", source.quoted());
             }
-            next = objects.last().map(|object| object.id);
         }
         Ok(ExportReply::Begun { top, target, gates: List(gates) })
     }

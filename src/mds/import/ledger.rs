@@ -80,6 +80,15 @@ impl Tables {
         self.all(&jobs_key())
     }
 
+    pub fn has_imports(&mut self) -> Result<bool, FsError> {
+        Ok(!self.scan::<Job>(&jobs_key(), &jobs_key(), 1)?.is_empty())
+    }
+
+    /// Whether `source retire` has succeeded for the import into this folder.
+    pub(super) fn is_retired(&mut self, top: FileId) -> Result<bool, FsError> {
+        Ok(self.get::<()>(&Ledger(top).retired_key())?.is_some())
+    }
+
     pub(super) fn job(&mut self, top: FileId) -> Result<Option<Job>, FsError> {
         self.get(&jobs_key().number(top.0))
     }
@@ -112,7 +121,36 @@ impl Ledger {
 
     /// There if the source's folder is a mount point.
     pub fn mount_key(self, origin: FileId) -> Key {
-        self.key().bytes(b"m").number(origin.0)
+        self.mounts_key().number(origin.0)
+    }
+
+    pub fn mounts_key(self) -> Key {
+        self.key().bytes(b"m")
+    }
+
+    /// That mount point's path below the source.
+    pub fn mount_path_key(self, origin: FileId) -> Key {
+        self.key().bytes(b"l").number(origin.0)
+    }
+
+    /// The inode number of the source's top.
+    pub fn top_inode_key(self) -> Key {
+        self.key().bytes(b"i")
+    }
+
+    /// The path that the last run was given, by which the import is known once its folder is gone.
+    pub fn path_key(self) -> Key {
+        self.key().bytes(b"p")
+    }
+
+    /// There from the start of the first run until one has come to its end.
+    pub fn unfinished_key(self) -> Key {
+        self.key().bytes(b"u")
+    }
+
+    /// There once the source has been retired.
+    pub fn retired_key(self) -> Key {
+        self.key().bytes(b"x")
     }
 
     /// The version that a file has reached by nothing but the import's own links and unlinks.

@@ -2,7 +2,8 @@
 //!
 //! An import is a [`run`] over a source, which a data server lists for it. [`merge`] has the rules for one name,
 //! and the [`ledger`] remembers what earlier runs made of each, which tells a change in the source from a change
-//! here. An export is driven by its command, and [`export`] answers that.
+//! here. [`sources`] says what still depends on each source, and [`retire`] moves that in. An export is driven by
+//! its command, and [`export`] answers that.
 
 mod accounts;
 mod begin;
@@ -10,7 +11,10 @@ mod export;
 mod gates;
 mod ledger;
 mod merge;
+mod mounts;
+mod retire;
 mod run;
+mod sources;
 #[cfg(test)]
 mod tests;
 
@@ -32,6 +36,8 @@ use crate::layout::FileId;
 pub struct ImportState {
     /// By their top folders. A run holds the other end.
     running: HashMap<FileId, Weak<()>>,
+    /// What the ledgers say about the imported folders that have been read from, by their paths.
+    mounts: HashMap<Bytes, mounts::Mounts>,
 }
 
 impl Source {

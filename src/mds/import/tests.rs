@@ -39,6 +39,7 @@ struct Nas {
     /// It is there, but listings miss it.
     hidden: Mutex<Option<String>>,
     lists_in_circles: bool,
+    top_inode: AtomicU64,
     /// The folder above it.
     parent: Mutex<Option<Item>>,
     /// Whether it lets everyone read.
@@ -96,7 +97,11 @@ impl Nas {
     }
 
     fn footing(&self, path: &str) -> Footing {
-        Footing { device: 1, is_mount_point: self.mount_points.lock().contains(path) }
+        Footing {
+            device: 1,
+            inode: self.top_inode.load(Ordering::Relaxed),
+            is_mount_point: self.mount_points.lock().contains(path),
+        }
     }
 }
 
@@ -159,6 +164,7 @@ fn query() -> ImportQuery {
         mode: None,
         accepts_empty: false,
         restores: false,
+        trusts_mtime: false,
         takes_snapshots: false,
     }
 }
@@ -321,6 +327,52 @@ async fn a_nas_that_is_not_mounted_removes_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn neither_strays_below_a_mount_point_nor_an_automounter_remove_anything() {
+    let (cluster, nas) = (Cluster::start().await, Nas::with(&[("f", Some(1)), ("d/auto/g", Some(2))]));
+    nas.mount_points.lock().insert("d/auto".into());
+    cluster.import(&nas).await;
+    let whole = cluster.imported();
+
+    nas.remove("d");
+    let report = cluster.try_import(&nas, query()).await.unwrap();
+    assert!(report.failed == 1 && report.problems[0].reason.contains("mount point"), "{report:?}");
+    let bare = Nas { top_inode: 7.into(), ..Nas::with(&[("d/stray", Some(3)), ("log", Some(4))]) };
+    assert!(cluster.try_import(&bare, query()).await.unwrap_err().contains("another folder than before"));
+    assert_eq!(cluster.imported(), whole);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_store_without_the_index_of_dependents_gets_it() {
+    let (mut cluster, nas) = (Cluster::start().await, Nas::default());
+    (1..=600).for_each(|size| nas.put(&format!("{}/{size}", size % 20), Some(size)));
+    nas.put("large", Some(2 * SEGMENT_BYTES));
+    cluster.import(&nas).await;
+    let forget = |core: &mut Core| {
+        for table in [Table::Dependent, Table::Source] {
+            core.tables.delete_page(&table.key(), &table.key(), usize::MAX)?;
+        }
+        Ok(())
+    };
+    cluster.server().durably(forget).await.unwrap();
+    cluster.move_in("1/1").await;
+    cluster.restart().await;
+    cluster.move_in("0/600").await;
+    let listed = cluster.server().list_sources(&Meter::default()).await.unwrap().remove(0);
+    assert_eq!((listed.files_left, listed.bytes_left), (599, (2..600).sum::<u64>() + 2 * SEGMENT_BYTES));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_source_whose_import_was_cut_short_cannot_be_retired() {
+    let (cluster, nas) = (Cluster::start().await, Nas::with(&[("a/empty", Some(0)), ("b/empty", Some(0))]));
+    nas.calls_left.store(4, Ordering::Relaxed);
+    assert!(cluster.try_import(&nas, query()).await.is_err());
+    let retire = async || cluster.server().retire(b"/old", &Meter::default()).await;
+    assert!(retire().await.unwrap_err().to_string().contains("cut short"));
+    cluster.import(&nas).await;
+    assert!(retire().await.unwrap().succeeded);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_name_that_a_listing_misses_is_not_removed() {
     let (cluster, nas) = (Cluster::start().await, Nas::with(&[("f", Some(1)), ("g", Some(2))]));
     cluster.import(&nas).await;
@@ -429,7 +481,11 @@ async fn a_folder_has_one_source_and_its_ledger_goes_after_it() {
     client.delete("f").await;
     client.remove(&client.root().await, "old").await.unwrap();
     cluster.try_import(&nas, other).await.unwrap();
-    assert_eq!(cluster.server().lock().tables.row_count(Table::Import), 3, "two jobs and one record");
+    assert_eq!(
+        cluster.server().lock().tables.row_count(Table::Import),
+        5,
+        "two jobs, and the rows of the second"
+    );
 }
 
 #[tokio::test(start_paused = true)]

@@ -114,7 +114,7 @@ impl MetadataServer {
         let sent = async {
             let location = self.lock().mover.remotes.locate(&site, object.id).ok_or(FsError::Wait)?;
             self.pay(object.id, &[source.drive], object.allocated_bytes).await?;
-            let to = RemoteCopy { location: location.clone(), length: object.length };
+            let to = RemoteCopy::at(location.clone(), object.length);
             let errand = RemoteErrand::Upload { source: self.position(*source, source.range().start), to };
             if let Err(fault) = self.send_remote(&site, Runner::Holder(*source), &errand).await? {
                 let core = &mut *self.lock();
@@ -156,7 +156,7 @@ impl MetadataServer {
         };
         let site = Site::Bucket { name: bucket.clone(), epoch: object.epoch };
         let location = self.lock().mover.remotes.locate(&site, id).ok_or(FsError::Wait)?;
-        let check = RemoteErrand::Check(RemoteCopy { location, length: object.length });
+        let check = RemoteErrand::Check(RemoteCopy::at(location, object.length));
         match self.send_remote(&site, Runner::Any(id), &check).await? {
             Ok(()) => {}
             Err(RemoteFault::Bad { .. }) => return Ok(false),

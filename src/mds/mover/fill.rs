@@ -4,7 +4,7 @@ use super::remotes::Runner;
 use crate::control::{Action, RemoteErrand};
 use crate::layout::{DataHandle, DriveId, Rights};
 use crate::mds::MetadataServer;
-use crate::mds::cluster::Reach;
+use crate::mds::cluster::{Reach, Zone};
 use crate::mds::core::Core;
 use crate::mds::data::{Answer, Object, Standing};
 use crate::mds::error::FsError;
@@ -57,8 +57,20 @@ impl Core {
         }
         match self.least_busy(drives, Some(target)) {
             Some(drive) => Ok(Origin::Drive(source.handle(drive, self.cluster.epoch(), Rights::FORWARDED))),
-            None if self.may_read_remote(&source) => Ok(Origin::Remote(source.into())),
+            None if self.may_read_remote(&source) => Ok(self.remote_origin(source, target)),
             None => Err(FsError::Wait),
+        }
+    }
+
+    /// A node that lacks an imported folder pulls the bytes through one that has it.
+    fn remote_origin(&self, source: Object, target: DriveId) -> Origin {
+        let lacking = source.remote.as_ref().filter(|remote| self.lacks_site(target, &remote.site));
+        match lacking.and_then(|remote| self.drive_with_site(&remote.site, Zone::Default, source.spot())) {
+            Some(drive) => Origin::Drive(DataHandle {
+                stored_length: 0,
+                ..source.handle(drive, self.cluster.epoch(), Rights::FORWARDED | Rights::REMOTE)
+            }),
+            None => Origin::Remote(source.into()),
         }
     }
 

@@ -19,6 +19,7 @@ mod rebalance;
 mod relieve;
 mod remotes;
 mod scrub;
+mod sources;
 mod survey;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -108,7 +109,8 @@ pub struct Mover {
     pace: Pace,
     search: rebalance::Search,
     relief: relieve::Relief,
-    surveying: bool,
+    /// The surveys that run or have failed, each with the last object that it has ranked.
+    surveys: BTreeMap<DriveId, ObjectId>,
     /// The passes since one got anything done.
     pub fruitless_passes: u64,
 }
@@ -131,7 +133,7 @@ impl Mover {
             pace: Pace::new(config.healing.move_rate),
             search: rebalance::Search::default(),
             relief: relieve::Relief::default(),
-            surveying: false,
+            surveys: BTreeMap::new(),
             fruitless_passes: 0,
         }
     }
@@ -269,6 +271,7 @@ impl MetadataServer {
             self.make_passes(),
             self.run_remote_lanes(),
             self.erase_keys(),
+            self.watch_sources(),
             self.evict_copies(),
             self.review_policies(),
             self.scrub_in_background(),
@@ -281,10 +284,8 @@ impl MetadataServer {
             let began = Instant::now();
             self.lock().cluster.forget_demands();
             // A step that fails has logged why.
-            let mut outcome = match self.survey().await {
-                Ok(()) => self.do_chores(Lane::Drives).await,
-                Err(_) => Effect::Failed,
-            };
+            let surveyed = self.survey().await.map_or(Effect::Failed, |()| Effect::Idle);
+            let mut outcome = surveyed.max(self.do_chores(Lane::Drives).await);
             for next_moves in [Core::next_relief, Core::next_moves] {
                 if outcome != Effect::Progress {
                     outcome = outcome.max(self.rebalance(next_moves).await.unwrap_or(Effect::Failed));

@@ -10,6 +10,7 @@ use tokio::sync::Semaphore;
 use tokio::time::Instant;
 use tracing::warn;
 
+use super::sources::Outages;
 use crate::chance::HashMap;
 use crate::control::{Bucket, Location, RemoteCopy, RemoteErrand, RemoteFault, RemoteOutcome, Source};
 use crate::layout::{ClusterId, DataHandle, Epoch, FileId, ObjectId, SegmentIndex, Tier};
@@ -31,12 +32,15 @@ const FAILURE_KEPT: Duration = Duration::from_secs(10);
 const REFUSED_REST: Duration = Duration::from_secs(10);
 const REST_PER_REFUSAL: Duration = Duration::from_millis(50);
 const FAILURES_MAX: usize = 65_536;
+/// An errand that any node can run is tried on this many that lack its source.
+const NODES_TRIED_MAX: usize = 16;
 
 pub struct Remotes {
     cluster: ClusterId,
     pub buckets: BTreeMap<Tier, Bucket>,
     /// By the site's name.
     troubles: BTreeMap<String, (Instant, String)>,
+    pub outages: Outages,
     turns: BTreeMap<String, Arc<Semaphore>>,
     failures: LinkedHashMap<ObjectId, Instant>,
     /// The objects whose keys were refused, oldest first, and why.
@@ -67,8 +71,8 @@ impl Site {
 
 impl Remotes {
     pub fn new(cluster: ClusterId, buckets: BTreeMap<Tier, Bucket>) -> Self {
-        let (troubles, turns, failures, refusals, uploading, erased_once) = Default::default();
-        Self { cluster, buckets, troubles, turns, failures, refusals, uploading, erased_once }
+        let (troubles, outages, turns, failures, refusals, uploading, erased_once) = Default::default();
+        Self { cluster, buckets, troubles, outages, turns, failures, refusals, uploading, erased_once }
     }
 
     /// `None` if the bucket is not in the configuration. Clusters can share a prefix.
@@ -87,6 +91,10 @@ impl Remotes {
         if self.troubles.insert(site.to_string(), (now, reason.to_owned())).is_none() {
             warn!("cannot use {site}: {reason:?}");
         }
+    }
+
+    pub(super) fn note_answered(&mut self, site: &Site) {
+        self.troubles.remove(&site.to_string());
     }
 
     /// The sites that do not answer, and why.
@@ -166,7 +174,7 @@ impl Core {
 
     pub fn remote_copy(&self, object: &Object) -> Option<RemoteCopy> {
         let location = self.mover.remotes.locate(&object.remote.as_ref()?.site, object.id)?;
-        Some(RemoteCopy { location, length: object.length })
+        Some(RemoteCopy::at(location, object.length))
     }
 
     /// Whether the mover should leave it alone for now.
@@ -205,25 +213,31 @@ impl MetadataServer {
             let drive = match runner {
                 _ if core.is_resting(site) => return Err(FsError::Wait),
                 Runner::Holder(handle) => handle.drive,
-                Runner::Any(object) => core.cluster.any_drive(
-                    Zone::Default,
-                    (FileId(object.0), SegmentIndex::FIRST),
-                    core.now,
-                )?,
+                Runner::Any(object) => {
+                    let spot = (FileId(object.0), SegmentIndex::FIRST);
+                    let any = || core.cluster.any_drive(Zone::Default, spot, core.now);
+                    core.drive_with_site(site, Zone::Default, spot).map_or_else(any, Ok)?
+                }
             };
             core.cluster.link_to(drive, core.now)
         };
-        let outcome = self.transact(link).0?.call(errand).await.map_err(|_| FsError::Wait)?;
+        let mut nodes_tried = 0;
+        let outcome = loop {
+            let link = self.transact(link).0?;
+            let outcome = link.call(errand).await.map_err(|_| FsError::Wait)?;
+            let RemoteOutcome::Remote(RemoteFault::Away { reason }) = &outcome else { break outcome };
+            let has_other_node = self.lock().note_site_away(site, &link, reason);
+            nodes_tried += 1;
+            if !has_other_node || matches!(runner, Runner::Holder(_)) || nodes_tried == NODES_TRIED_MAX {
+                break outcome;
+            }
+        };
         match (outcome, runner) {
             (RemoteOutcome::Done, _) => {
-                self.lock().mover.remotes.troubles.remove(&site.to_string());
+                self.lock().mover.remotes.note_answered(site);
                 Ok(Ok(()))
             }
-            (RemoteOutcome::Remote(RemoteFault::Away { reason }), _) => {
-                let core = &mut *self.lock();
-                core.mover.remotes.note_away(site, &reason, core.now);
-                Err(FsError::Wait)
-            }
+            (RemoteOutcome::Remote(RemoteFault::Away { .. }), _) => Err(FsError::Wait),
             (RemoteOutcome::Remote(fault), _) => Ok(Err(fault)),
             (RemoteOutcome::Local(outcome), Runner::Holder(handle)) => {
                 self.heed(&[handle], outcome).await.and(Err(FsError::Wait))

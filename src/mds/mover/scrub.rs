@@ -183,7 +183,7 @@ impl MetadataServer {
     }
 
     /// A bucket charges for reading and keeps checksums of its own, so only a copy that was found bad is read.
-    async fn check_remote(&self, object: &Object) -> Result<Verdict, FsError> {
+    pub(in crate::mds) async fn check_remote(&self, object: &Object) -> Result<Verdict, FsError> {
         let errand = if object.sound_site().is_some() { RemoteErrand::Check } else { RemoteErrand::Verify };
         match self.consult_remote(object, Runner::Any(object.id), errand).await {
             Ok(()) if object.sound_site().is_some() => Ok(Verdict::Good),

@@ -56,6 +56,18 @@ impl Core {
         warnings
     }
 
+    /// A warning for each rule whose path leads nowhere, as after a slip or a rename.
+    pub fn missing_paths(&mut self, rules: &[Rule]) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for (number, Rule { path, .. }) in (1..).zip(rules) {
+            // `status` must answer although a record on the way is damaged.
+            if self.tables.resolve(path.names()) == Ok(None) {
+                warnings.push(format!("Rule {number} matches nothing: its path \"{path}\" does not exist."));
+            }
+        }
+        warnings
+    }
+
     fn survey_file(&mut self, rules: &RuleSet, mut inode: Inode, survey: &mut Survey) -> Result<(), FsError> {
         let Some(ruling) = self.rule_on(rules, &mut inode)? else { return Ok(()) };
         let (file, wanted) = (inode.file()?, ruling.settings.placement);
@@ -122,7 +134,8 @@ impl MetadataServer {
         }
         let changes =
             survey.changes.into_iter().map(|((kind, from, to), amount)| Change { kind, from, to, amount });
-        let warnings = self.lock().missing_tiers(&rules.rules);
+        let mut warnings = self.lock().missing_tiers(&rules.rules);
+        warnings.extend(self.durably(|core| Ok(core.missing_paths(&rules.rules))).await?);
         Ok(CheckReport { changes: changes.collect(), warnings, ..survey.report })
     }
 }

@@ -86,7 +86,7 @@ impl Core {
             }
             work += 1;
             self.tables.delete(&due_key(at, file));
-            self.keep_or_skip(|core| {
+            let reviewed = self.keep_or_skip(|core| {
                 let Some(mut inode) = core.surviving(file)? else { return Ok(()) };
                 work += inode.segment_limit();
                 inode.file_mut()?.due.take_if(|due| *due == at);
@@ -94,6 +94,12 @@ impl Core {
                 core.tables.put_inode(&inode);
                 Ok(())
             });
+            if let Err(error) = reviewed {
+                self.tables.put(&due_key(at, file), &Due { at, file });
+                self.tables.keep();
+                self.policy.due_from = self.policy.due_from.into_iter().chain([at]).min();
+                return Err(error);
+            }
         }
         Ok(false)
     }
@@ -156,8 +162,7 @@ impl MetadataServer {
     pub(in crate::mds) async fn hear_reads(&self, Reads(reads): Reads) {
         for turn in reads.chunks(WORK_PER_TURN / 4) {
             let _ = self.transact(|core| {
-                turn.iter().for_each(|&read| core.keep_or_skip(|core| core.hear_read(read)));
-                Ok::<_, FsError>(())
+                turn.iter().try_for_each(|&read| core.keep_or_skip(|core| core.hear_read(read)))
             });
             tokio::task::yield_now().await;
         }

@@ -42,6 +42,18 @@ impl Inode {
 }
 
 impl Tables {
+    /// Fails only if the store has, which is worth another try.
+    fn unless_damaged<T>(
+        &mut self,
+        read: impl FnOnce(&mut Self) -> Result<T, FsError>,
+    ) -> Result<Option<T>, FsError> {
+        let failed_reads = self.failed_reads();
+        match read(self) {
+            Err(error) if self.failed_reads() > failed_reads => Err(error),
+            outcome => Ok(outcome.ok()),
+        }
+    }
+
     /// As much as is left of this turn's `work`. It passes over damaged records, which `fsck` reports.
     pub(super) fn page_from(
         &mut self,
@@ -51,14 +63,15 @@ impl Tables {
         let mut page = Page { folders: Vec::new(), files: Vec::new(), rest: None };
         *work += 1;
         if after == Cookie::default()
-            && let Ok(Some(inode)) = self.get::<Inode>(&inode_key(folder))
+            && let Some(Some(inode)) =
+                self.unless_damaged(|tables| tables.get::<Inode>(&inode_key(folder)))?
         {
             page.folders.extend(inode.shelf());
         }
         for (cookie, entry) in self.list_each(folder, after, WORK_PER_TURN)? {
             *work += 1;
             if let Some(entry) = entry
-                && let Ok(inode) = self.inode(entry.file)
+                && let Some(inode) = self.unless_damaged(|tables| tables.inode(entry.file))?
             {
                 let is_at_home =
                     inode.home.as_ref().is_some_and(|home| home.folder == folder && home.name == entry.name);
@@ -98,8 +111,11 @@ impl Core {
         while let Some(from) = self.policy.sweep_from.filter(|_| work < WORK_PER_TURN) {
             match self.tables.next_review(from)? {
                 Some(bookmark) => {
-                    self.policy.sweep_from = Some(bookmark.folder);
+                    // A folder that fails stays queued, and comes up again after the others.
+                    let folder = bookmark.folder;
+                    self.policy.sweep_from = Some(FileId(folder.0 + 1));
                     self.sweep_page(bookmark, &mut work)?;
+                    self.policy.sweep_from = Some(folder);
                 }
                 None => self.policy.sweep_from = (from != FileId(0)).then_some(FileId(0)),
             }
@@ -113,8 +129,8 @@ impl Core {
     fn sweep_page(&mut self, bookmark: Bookmark, work: &mut usize) -> Result<(), FsError> {
         let key = review_key(bookmark.folder);
         let Page { folders, files, rest } = self.tables.page_from(bookmark, work)?;
+        files.into_iter().try_for_each(|inode| self.keep_or_skip(|core| core.review_inode(inode)))?;
         folders.into_iter().for_each(|folder| self.queue_review(folder));
-        files.into_iter().for_each(|inode| self.keep_or_skip(|core| core.review_inode(inode)));
         match rest {
             Some(rest) => self.tables.put(&key, &rest),
             None => self.tables.delete(&key),
@@ -123,15 +139,23 @@ impl Core {
         Ok(())
     }
 
-    /// One damaged record must not hold up every other file.
-    pub(super) fn keep_or_skip(&mut self, step: impl FnOnce(&mut Self) -> Result<(), FsError>) {
+    /// One damaged record must not hold up every other file. It fails if the store has, and is then to be tried again.
+    pub fn keep_or_skip(
+        &mut self,
+        step: impl FnOnce(&mut Self) -> Result<(), FsError>,
+    ) -> Result<(), FsError> {
         self.tables.keep();
+        let failed_reads = self.tables.failed_reads();
         match step(self) {
             Ok(()) => self.tables.keep(),
             Err(error) => {
                 self.tables.undo();
+                if self.tables.failed_reads() > failed_reads {
+                    return Err(error);
+                }
                 tracing::warn!("cannot apply the policies to a file: {error}; run `fanfs fsck`");
             }
         }
+        Ok(())
     }
 }

@@ -52,6 +52,7 @@ impl Tables {
             taken_at: humantime::format_rfc3339_seconds(taken_at).to_string(),
             bytes: totals.bytes,
             files: totals.files,
+            sources: Vec::new(),
         }))
     }
 

@@ -2,12 +2,14 @@
 //!
 //! The copy hangs nowhere and is listed as trash until it is complete. After every transaction it is a sound tree.
 
+use std::collections::BTreeSet;
+
 use bytes::Buf;
 
 use crate::chance::HashMap;
 use crate::layout::{FileId, ObjectId, SegmentIndex};
 use crate::mds::core::Core;
-use crate::mds::data::{SegmentRow, segment_key};
+use crate::mds::data::{SegmentRow, Standing, segment_key};
 use crate::mds::error::FsError;
 use crate::mds::namespace::{Body, Cookie, Entry, FileBody, Inode, NOWHERE, Name, inode_key, listing_key};
 use crate::mds::tables::{Table, decode};
@@ -39,14 +41,16 @@ pub struct Copier {
     pub entries_done: u64,
     /// The objects whose copies differ, because a write was under way when they were sealed.
     pub with_spares: Vec<ObjectId>,
+    /// The imported sources that hold some of the data.
+    pub sources: BTreeSet<String>,
 }
 
 impl Copier {
     /// Also gives the top of the copy.
     pub fn begin(core: &mut Core, top: FileId, is_frozen: bool) -> Result<(Self, FileId), FsError> {
-        let (ahead, linked) = (Vec::new(), HashMap::default());
+        let (ahead, linked, with_spares, sources) = Default::default();
         let mut copier =
-            Self { is_frozen, ahead, linked, rows_in_turn: 0, entries_done: 0, with_spares: Vec::new() };
+            Self { is_frozen, ahead, linked, rows_in_turn: 0, entries_done: 0, with_spares, sources };
         // It may have been removed, or put in the trash, since it was looked up.
         if core.tables.inode(top)?.folder()?.parent == NOWHERE {
             return Err(FsError::Stale);
@@ -148,7 +152,13 @@ impl Copier {
                 }
                 self.rows_in_turn += rows.len();
                 for row in &rows {
-                    self.with_spares.extend(core.duplicate_segment(&mut copy, row)?.then_some(row.object));
+                    let object = core.duplicate_segment(&mut copy, row)?;
+                    if !object.drives(Standing::Spare).is_empty() {
+                        self.with_spares.push(object.id);
+                    }
+                    if let Some(original) = object.original() {
+                        self.sources.insert(String::from_utf8_lossy(original.source.address()).into_owned());
+                    }
                 }
             }
             _ => {}

@@ -74,8 +74,14 @@ impl<'a> Job<'a> {
         Ok(())
     }
 
-    /// Ends the pause, and gives the top of a whole copy, which is still in the trash.
-    pub async fn copy(&self, top: FileId, is_frozen: bool, meter: &Meter) -> anyhow::Result<FileId> {
+    /// Ends the pause, and gives the top of a whole copy, which is still in the trash. Also gives the imported
+    /// sources on which it depends.
+    pub async fn copy(
+        &self,
+        top: FileId,
+        is_frozen: bool,
+        meter: &Meter,
+    ) -> anyhow::Result<(FileId, Vec<String>)> {
         let begin = |core: &mut Core| {
             core.tables.paused = None;
             core.note_progress();
@@ -94,7 +100,7 @@ impl<'a> Job<'a> {
             if !has_more?.context("too much in the folder has changed while it was copied; try again")? {
                 meter.set("making copies equal", 0, 0);
                 self.await_repairs(&copier.with_spares).await?;
-                return Ok(copy);
+                return Ok((copy, Vec::from_iter(copier.sources)));
             }
             meter.set("copying metadata", copier.entries_done.min(total), total);
             // One commit overlaps the next turn. With more, other clients' commits would queue behind them.

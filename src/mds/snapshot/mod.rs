@@ -50,13 +50,13 @@ impl MetadataServer {
         self.durably(rehearse).await??;
         self.pause(folder, meter).await?;
         let taken_at = clock::now();
-        let top = job.copy(folder, true, meter).await?;
+        let (top, sources) = job.copy(folder, true, meter).await?;
         let publish = |core: &mut Core| {
             let added = core.tables.add_snapshot(folder, name, Snapshot { top, taken_at })?;
             Ok(added.map(|()| core.queue_review(top)))
         };
         self.durably(publish).await??;
-        self.report_on(top).await
+        Ok(SnapshotReport { sources, ..self.report_on(top).await? })
     }
 
     async fn find_snapshot(&self, folder: FileId, name: &Name) -> anyhow::Result<FileId> {
@@ -89,10 +89,13 @@ impl MetadataServer {
         let report = self.report_on(top).await?;
         let checked = self.durably(|core| core.tables.folder_for_clone(folder, &name, top)).await;
         checked.with_context(|| quoted(target))?;
-        let copy = job.copy(top, false, meter).await?;
+        let (copy, sources) = job.copy(top, false, meter).await?;
         let publish =
             |core: &mut Core| core.tables.add_clone(folder, &name, copy).map(|()| core.queue_review(copy));
-        self.durably(publish).await.with_context(|| quoted(target)).map(|()| report)
+        self.durably(publish)
+            .await
+            .with_context(|| quoted(target))
+            .map(|()| SnapshotReport { sources, ..report })
     }
 
     async fn list_snapshots(&self, folder: Option<FileId>) -> anyhow::Result<SnapshotList> {

@@ -71,9 +71,23 @@ impl MetadataServer {
 
     pub(super) async fn drain(&self, named: &Drives, meter: &Meter) -> anyhow::Result<TaskReport> {
         let drives = self.drives_named(named)?;
+        // A copy on a node that has just died must not pass for the successor of one here.
+        let mut others = self.living_drives().await?;
+        others.retain(|drive| !drives.contains(drive));
         self.change_duties(&drives, |_| Duty::Draining).await?;
         let left = self.await_mover((meter, "moving segments"), |core| core.objects_on(&drives)).await?;
         if left == 0 {
+            let living = self.living_among(&others).await?;
+            for &gone in others.difference(&living) {
+                if self.transact(|core| core.tables.drive_usage(gone)).0?.durable_bytes() == 0 {
+                    continue;
+                }
+                let gone = self.lock().cluster.describe(gone);
+                let finding = format!(
+                    "It is empty, but {gone} has gone away meanwhile, perhaps with some of its data. Run `fanfs wait`."
+                );
+                return Ok(TaskReport { succeeded: false, findings: vec![finding] });
+            }
             let mut finding = "It is empty, and gets no data until `fanfs undrain`.".to_owned();
             meter.set("moving the copy of the metadata", 0, 0);
             if !self.await_copy_off(&drives).await {
@@ -106,10 +120,9 @@ impl MetadataServer {
         let are_gone =
             |core: &Core| drives.iter().all(|&drive| core.cluster.reach(drive, core.now).is_gone());
         let in_service = "it is still in service. Run `fanfs drain`, then stop the node or take the drive out of its configuration";
-        let settled = self.eventually(|core| {
-            if core.cluster.is_unsure(core.now) { Err(FsError::Wait) } else { Ok(are_gone(core)) }
-        });
-        ensure!(settled.await?, in_service);
+        // The other copies may be on a node that has died since its last heartbeat.
+        let living = self.living_drives().await?;
+        ensure!(drives.iter().all(|drive| !living.contains(drive)), in_service);
         let mut last_copies = 0;
         for &drive in &drives {
             let mut after = Some(ObjectId::default());

@@ -9,6 +9,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use indicatif::HumanBytes;
 use tokio::time::{Instant, sleep};
 
 use super::{Meter, POLL_INTERVAL};
@@ -18,7 +19,7 @@ use crate::mds::MetadataServer;
 use crate::mds::cluster::{Duty, Reach};
 use crate::mds::core::Core;
 use crate::mds::data::{Object, Phase, Segment};
-use crate::mds::error::FsError;
+use crate::mds::error::{FsError, quoted};
 use crate::mds::mover::{Chore, OBJECTS_PER_TURN, Rank};
 use crate::mds::namespace::{Inode, Walk};
 use crate::mds::state::Use;
@@ -33,6 +34,8 @@ struct Pass {
     /// The drives whose copies it has counted.
     drives: BTreeSet<DriveId>,
     has_lost: bool,
+    /// The imported sources that hold data of the files, by their addresses.
+    sources: BTreeSet<Vec<u8>>,
     /// The file whose turn it is, and the newest object of the volume when that came.
     turn: Option<(FileId, ObjectId)>,
     /// When an object that it waits for was last seen being moved.
@@ -114,6 +117,7 @@ impl Core {
                 && !self.lacks_a_copy(&object)
             {
                 pass.drives.extend(object.durable_drives());
+                pass.sources.extend(object.original().map(|original| original.source.address().to_vec()));
             } else {
                 unsettled.push(object);
             }
@@ -182,6 +186,19 @@ impl Core {
         let is_missed = |it: &Object| it.rank != Some(Rank::Lost) && it.durable_drives().contains(&drive);
         if held.iter().any(is_missed) { Err(FsError::Wait) } else { Ok(last) }
     }
+
+    /// Says that the files rely on these sources, which no rule has them leave.
+    fn source_findings(&mut self, is_used: impl Fn(&[u8]) -> bool) -> Result<Vec<String>, FsError> {
+        let usages = self.tables.source_usages()?.into_iter().filter(|usage| is_used(usage.source.address()));
+        let findings = usages.map(|usage| {
+            format!(
+                "The source {} still holds {} of imported data. It can go only after `fanfs source retire`.",
+                quoted(usage.source.address()),
+                HumanBytes(usage.bytes)
+            )
+        });
+        Ok(findings.collect())
+    }
 }
 
 impl MetadataServer {
@@ -190,13 +207,14 @@ impl MetadataServer {
         meter.set("waiting for clients to write again after a fault", 0, 0);
         self.await_certainty(top.id, Duration::MAX).await?;
         self.lock().mover.wake();
-        let has_lost = if top.id == ROOT {
+        let (has_lost, mut findings) = if top.id == ROOT {
             self.wait_for_all(meter).await?;
-            self.durably(|core| core.tables.backlog()).await?.lost > 0
+            self.durably(|core| Ok((core.tables.backlog()?.lost > 0, core.source_findings(|_| true)?)))
+                .await?
         } else {
-            self.wait_for_tree(&top, meter).await?.has_lost
+            let Pass { has_lost, sources, .. } = self.wait_for_tree(&top, meter).await?;
+            (has_lost, self.durably(|core| core.source_findings(|source| sources.contains(source))).await?)
         };
-        let mut findings = Vec::new();
         if has_lost {
             findings.push(
                 "Some segments have no good copy within reach. `fanfs status` names their files.".into(),

@@ -175,6 +175,7 @@ impl Opened {
         let status = self.status(c".")?;
         Ok(Footing {
             device: u64::from(status.stx_dev_major) << 32 | u64::from(status.stx_dev_minor),
+            inode: status.stx_ino,
             is_mount_point: status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT),
         })
     }

@@ -4,6 +4,11 @@ use tokio::time::Instant;
 
 use super::*;
 
+/// The letters of three tables in the store.
+const HOLDINGS: u8 = b'h';
+const INODES: u8 = b'i';
+const SEGMENTS: u8 = b's';
+
 async fn count_with(paths: &[String], copies: usize) -> usize {
     let mut count = 0;
     for path in paths {
@@ -164,4 +169,38 @@ fn a_new_node_also_gets_its_share_of_what_was_not_yet_sealed() {
         sleep(20 * SECOND).await;
         assert!(site.object_count(node) >= 2);
     });
+}
+
+#[test]
+fn a_survey_that_meets_a_store_error_goes_on_once_that_has_passed() {
+    scenario(async || {
+        let site = Site::start(3, rule("/", 2, 1)).await;
+        let (paths, dead) = (site.fill("", 6).await, site.nodes()[0]);
+        site.store.set_unreadable(Some(HOLDINGS));
+        site.lose(dead).await;
+        sleep(2 * REBUILD_AFTER).await;
+        site.store.set_unreadable(None);
+        sleep(70 * SECOND).await;
+        for path in &paths {
+            assert_eq!(holders(path).await.len(), 2, "{path}");
+        }
+    });
+}
+
+#[test]
+fn a_review_that_meets_a_store_error_skips_no_file() {
+    for table in [INODES, SEGMENTS] {
+        scenario(async || {
+            let site = Site::start(2, rule("/", 1, 1)).await;
+            site.machine.make_folder("/inner").await;
+            site.fill("/inner", 1).await;
+            // The server's cache is empty after that.
+            site.restart(Host::METADATA);
+            site.store.set_unreadable(Some(table));
+            site.follow(&[]);
+            sleep(5 * SECOND).await;
+            site.store.set_unreadable(None);
+            until_in("/inner/0", "default default").await;
+        });
+    }
 }

@@ -26,6 +26,7 @@ async fn import() -> TransferReport {
         mode: None,
         accepts_empty: true,
         restores: false,
+        trusts_mtime: false,
         takes_snapshots: false,
     };
     let report: TransferReport = admin::ask(Query::Import(query)).await.unwrap();

@@ -327,3 +327,27 @@ fn wait_refuses_a_symbolic_link() {
         assert_eq!(attempt(wait("/latest")).await.unwrap_err(), "\"/latest\": is a symbolic link");
     });
 }
+
+#[test]
+fn remove_counts_no_copy_on_a_node_that_has_died_since_its_last_heartbeat() {
+    scenario(async || {
+        let site = Site::start(2, rule("/", 2, 1)).await;
+        site.fill("", 1).await;
+        site.lose(site.nodes()[0]).await;
+        site.set_frozen(site.nodes()[1], true);
+        assert!(attempt(remove(site.nodes()[0], false)).await.unwrap_err().contains("--lose-data"));
+    });
+}
+
+#[test]
+fn a_drain_fails_if_a_node_that_took_its_data_has_died() {
+    scenario(async || {
+        let site = Site::slow(3, &[rule("/", 1, 1)]).await;
+        site.fill("", 18).await;
+        let mut draining = pin!(attempt(Task::Drain(drives_of(site.nodes()[0]))));
+        assert!(timeout(2 * SECOND, draining.as_mut()).await.is_err());
+        site.cut_power(site.nodes()[1]);
+        let report = draining.await.unwrap();
+        assert!(!report.succeeded && report.findings[0].contains("has gone away meanwhile"), "{report:?}");
+    });
+}

@@ -42,6 +42,16 @@ def case_local_writes_and_staged_reads(lab: Lab) -> None:
     cluster.expect_nothing_proxied()
 
 
+def case_wait_ends_under_a_busy_writer(lab: Lab) -> None:
+    cluster = gpu_cluster(lab, {"path": "/", "write": "local"}).start()
+    client = Client(lab).mount()
+    client.run("exec 3>f && cat /run/a >&3 && sync f")
+    with client.background("until [ -e /run/stop ]; do put a f oflag=direct; done"):
+        cluster.ask("wait", "/f")
+        expect(cluster.holders("/f"), [{"ds2", "ds3"}] * 8, "copies under the writer")
+    client.run("exec 3>&- && cold && same f /run/a")
+
+
 def case_a_full_local_drive_evicts_and_spills(lab: Lab) -> None:
     cluster = gpu_cluster(lab, {"path": "/checkpoints", "write": "local"})
     lab.mount_disk(cluster.data_servers[0].folder, 160)

@@ -83,6 +83,34 @@ def case_import_in_place(lab: Lab) -> None:
     client.run("cmp hot/f /run/small && cmp -i 2M -n 2M d/f /run/model")
 
 
+def case_a_node_without_the_nas_reads_through_another(lab: Lab) -> None:
+    cluster = Cluster(lab, data_servers=2).start()
+    source, (first, second) = lab.home / "nas", cluster.data_servers
+    lab.shell("mkdir real nas; for name in read written open gone; do cp a real/$name; done; mount --bind real nas")
+    cluster.ask("import", str(source), "/old")
+    cluster.ask("snapshot", "create", "/old", "v1")
+    first.wrapper = ["unshare", "--mount", "sh", "-ec", f'umount {source}; exec "$@"', "sh"]
+    cluster.restart(first)
+    client = Client(lab).mount()
+    client.run("cd old && cmp read /run/a && mkdir ../moved && mv read ../moved && exec 3<open && rm gone")
+    client.run("for n in 0 2 4 6; do put b written count=1 seek=$n skip=$n; done")
+    status = cluster.ask("status")
+    expect((status["health"], status["segments"]["lost"]), ("ok", 0), "health and lost segments")
+    assert any('"ds1" cannot read the source' in warning for warning in status["warnings"]), status["warnings"]
+
+    # With the NAS on no node, a reader waits for the first that gets it.
+    lab.shell("umount nas")
+    with client.background("cmp .snapshot/v1/gone /run/a"):
+        until(lambda: "data servers cannot use" in str(cluster.ask("status")["warnings"]), "no node has the NAS")
+        lab.shell(f"nsenter --target {first.process.pid} --mount mount --bind {lab.home}/real {source}")
+
+    cluster.ask("source", "retire", "/old")
+    assert {second.name} in cluster.holders("/moved/read"), "a node without the NAS takes its share"
+    lab.shell("rm real/*")
+    client.run("cold && cmp ../moved/read /run/a && cmp - /run/a <&3 && cmp .snapshot/v1/written /run/a")
+    client.run("cmp -n 1M written /run/b && cmp -i 7M written /run/a")
+
+
 def case_import_from_an_nfs_server(lab: Lab) -> None:
     """The one data server runs in the guest, which has mounted the old NAS.
 

@@ -112,10 +112,7 @@ impl Rig {
     }
 
     fn archived(&self, object: u64, length: u64) -> RemoteCopy {
-        RemoteCopy {
-            location: Location::Archived { bucket: self.bucket.clone(), key: object.to_string() },
-            length,
-        }
+        RemoteCopy::at(Location::Archived { bucket: self.bucket.clone(), key: object.to_string() }, length)
     }
 
     async fn upload(&self, object: u64, length: u64) -> RemoteOutcome {
@@ -154,10 +151,7 @@ fn key(object: u64) -> Path {
 }
 
 fn imported(source: Source, stamp: Stamp, offset: u64, length: u64) -> RemoteCopy {
-    RemoteCopy {
-        location: Location::Imported(Original { source, path: "file".into(), offset, stamp }),
-        length,
-    }
+    RemoteCopy::at(Location::Imported(Original { source, path: "file".into(), offset, stamp }), length)
 }
 
 /// On a network in memory, for a paused clock.

@@ -202,5 +202,5 @@ async fn an_imported_file_is_read_until_it_changes() {
     assert_eq!(rig.read_through(1, 1, 9).await, Err(Status::Io));
     assert!(is_bad(&rig.fetch(3, &copy).await));
     drop(home);
-    assert!(is_bad(&rig.order(RemoteErrand::Check(copy)).await));
+    assert!(is_away(&rig.order(RemoteErrand::Check(copy)).await));
 }

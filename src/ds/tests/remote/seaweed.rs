@@ -114,7 +114,7 @@ async fn a_real_server_keeps_objects_and_its_errors_are_understood() {
     assert!(is_bad(&check(&original).await));
 
     let bucket = Bucket { url: "s3://absent".into(), ..rig.bucket.clone() };
-    let absent = RemoteCopy { location: Location::Archived { bucket, key: "4".into() }, length: 1 };
+    let absent = RemoteCopy::at(Location::Archived { bucket, key: "4".into() }, 1);
     assert_eq!(
         check(&absent).await,
         RemoteFault::away("\"s3://absent/4\": the server answers NoSuchBucket").into()

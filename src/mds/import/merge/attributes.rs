@@ -1,7 +1,8 @@
 //! Giving a file that has been moved in the permissions that its source has now.
 //!
 //! Such a file is not replaced, since that would send it back to a source that may be about to go. But those whom the
-//! source has since shut out must not go on reading it here.
+//! source has since shut out must not go on reading it here. Nor is a file replaced whose bytes are known to be the
+//! same, so that it goes on sharing them with its snapshots.
 
 use super::{Merge, Place, has_bytes};
 use crate::control::import::{Item, Kind, Scanned};
@@ -19,17 +20,20 @@ impl Inode {
 }
 
 impl Merge<'_> {
-    /// For a file that is untouched here. Gives its new record, if it has been moved in and the source's has the
-    /// same size and mtime, but other attributes.
+    /// For a file that is untouched here. Gives its new record, if it can stay and the source's has the same size
+    /// and mtime, but other attributes.
     pub(super) fn follow_attributes(
         &mut self,
         (place, record): (&Place, &Record),
-        Scanned { item, .. }: &Scanned,
+        scanned @ Scanned { item, .. }: &Scanned,
         print: Print,
     ) -> Result<Option<Record>, FsError> {
         let (mut inode, ledger) = (self.core.tables.inode(record.file)?, self.ledger());
         let is_alike = item.kind == Kind::File { size: inode.size() } && item.modified == inode.modified;
-        if !is_alike || !has_bytes(&inode) || !self.is_moved_in(place, &inode)? {
+        if !is_alike
+            || !has_bytes(&inode)
+            || !(self.is_moved_in(place, &inode)? || self.is_restamped(&inode, record, scanned)?)
+        {
             return Ok(None);
         }
         let mut followed = Record { print, ..record.clone() };

@@ -55,8 +55,7 @@ impl Merge<'_> {
         print: Print,
         twin: Option<Twin>,
     ) -> Result<Record, FsError> {
-        let (Scanned { name, item, stamp, holes, .. }, ledger, root) =
-            (scanned, self.ledger(), Caller::default());
+        let (Scanned { name, item, holes, .. }, ledger, root) = (scanned, self.ledger(), Caller::default());
         let (checked_name, name, now) = (Name::new(name.clone())?, name.clone(), clock::now());
         if let Some(Twin { file, baseline }) = twin {
             let inode = self.core.tables.inode(file)?;
@@ -90,12 +89,8 @@ impl Merge<'_> {
             (body.size, body.used) = (size, item.accessed.max(item.modified).min(now));
             self.core.review_new_file(&mut inode)?;
             let (source, path) = (self.job.source.clone(), below(&place.path, &name));
-            self.core.adopt(
-                &mut inode,
-                size,
-                holes,
-                &Original { source, path, offset: 0, stamp: stamp.clone() },
-            )?;
+            let stamp = self.stamp_to_keep(scanned);
+            self.core.adopt(&mut inode, size, holes, &Original { source, path, offset: 0, stamp })?;
         }
         self.core.tables.put_inode(&inode);
         let (file, baseline) = (inode.id, inode.version);

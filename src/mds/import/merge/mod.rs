@@ -7,9 +7,11 @@
 
 mod attributes;
 mod inodes;
+mod stamps;
 
 use bytes::Bytes;
 
+pub use self::stamps::Restamping;
 use super::ledger::{Job, Ledger, Print, Record, Shape, Twin};
 use crate::clock;
 use crate::control::Source;
@@ -228,7 +230,7 @@ impl Merge<'_> {
                 if is_edited {
                     return Ok(Outcome::Conflict("it is gone from the source, and has changed here"));
                 } else if self.is_moved_in(place, &inode)? {
-                    return Ok(Outcome::Kept("it is gone from the source, but policy has moved it in"));
+                    return Ok(Outcome::Kept("it is gone from the source, but has been moved in"));
                 }
                 let unlinked = self.unlink(place, record)?;
                 // Its other names may be read through this one's path.
@@ -241,8 +243,8 @@ impl Merge<'_> {
         Ok(outcome)
     }
 
-    /// Whether any of it lives here by now. What has no bytes does if a rule gives the files around it a tier:
-    /// a tree that has been moved in must not lose its links and empty files when the source is cleared.
+    /// Whether any of it lives here by now. What has no bytes does if the source was retired, or a rule gives the
+    /// files around it a tier: such a tree must not lose its links and empty files when the source is cleared.
     fn is_moved_in(&mut self, place: &Place, inode: &Inode) -> Result<bool, FsError> {
         let Core { tables, policy, .. } = &mut *self.core;
         if has_bytes(inode) {
@@ -251,6 +253,9 @@ impl Merge<'_> {
                     && object.remote.as_ref().is_some_and(|remote| matches!(remote.site, Site::Source(_)))
             };
             return Ok(!tables.segments(inode)?.iter().all(is_in_source));
+        }
+        if tables.is_retired(self.job.top)? {
+            return Ok(true);
         }
         for Rule { path, .. } in policy.rules().iter().filter(|rule| rule.destination.is_some()) {
             if let Some(top) = tables.resolve(path.names())?
@@ -277,7 +282,7 @@ impl Merge<'_> {
             }
             Kind::File { .. } => return Ok(None),
             // Such as a link to its new home, which must not take the place of the only copy.
-            _ => Outcome::Kept("it is no longer a file in the source, but policy has moved it in"),
+            _ => Outcome::Kept("it is no longer a file in the source, but has been moved in"),
         };
         Ok((has_bytes(&inode) && self.is_moved_in(place, &inode)?).then_some(outcome))
     }

@@ -20,13 +20,15 @@ use tokio::time::{Instant, sleep};
 
 use self::scanner::{Scanner, UNEXPECTED, check_on};
 use super::ledger::{Job, Ledger};
-use super::merge::{Merge, Outcome, Place};
+use super::merge::{Merge, Outcome, Place, Restamping};
+use super::mounts::{ACCEPT_EMPTY, Mounts, NO_MOUNT_POINT};
 use crate::control::Source;
 use crate::control::import::{
     Cursor, Footing, Gate, ImportQuery, Item, ProblemKind, Question, Scan, ScanReply, Scanned, Skipped,
     SourcePage, TransferReport, below,
 };
 use crate::mds::MetadataServer;
+use crate::mds::core::Core;
 use crate::mds::error::FsError;
 use crate::mds::tasks::Meter;
 use crate::store::Sequence;
@@ -50,7 +52,8 @@ const PROBES_MAX: usize = 2000;
 
 const IS_SNAPSHOTS: &str = "it is left out, as it holds the NAS's snapshots; --with-snapshots imports it";
 const IS_UNMOUNTED: &str = "it is on another file system than before; is it still mounted?";
-const ACCEPT_EMPTY: &str = "if that is as it should be, add --accept-empty";
+const IS_UNEXPLAINED: &str = "its ctime has changed for no reason that shows, so snapshots, clones and edited files \
+    cannot read it. If its bytes are the same, add --trust-mtime";
 
 /// The rest of one folder.
 struct Visit {
@@ -98,6 +101,9 @@ pub struct Run<'a, S> {
     source: Source,
     job: Job,
     query: &'a ImportQuery,
+    /// As earlier runs have found them, unless the admin accepts that they are gone.
+    mounts: Mounts,
+    restamping: Restamping,
     report: Mutex<TransferReport>,
     meter: &'a Meter,
     probes_left: Mutex<usize>,
@@ -106,16 +112,37 @@ pub struct Run<'a, S> {
 }
 
 impl<'a, S: Scanner> Run<'a, S> {
-    pub fn new(
+    pub async fn new(
         server: &'a MetadataServer,
         (scanner, source): (&'a S, Source),
         job: Job,
         query: &'a ImportQuery,
         report: TransferReport,
         meter: &'a Meter,
-    ) -> Self {
-        let (report, probes_left) = (Mutex::new(report), Mutex::new(PROBES_MAX));
-        Self { server, scanner, source, job, query, report, meter, probes_left, turns: Default::default() }
+    ) -> Result<Self, FsError> {
+        let look =
+            |core: &mut Core| Ok((core.tables.mounts(job.top)?, core.tables.source_usage(&job.source)?));
+        let (mounts, usage) = server.durably(look).await?;
+        let restamping = match usage {
+            None => Restamping::Needless,
+            Some(_) if query.trusts_mtime => Restamping::Always,
+            Some(_) => Restamping::IfExplained,
+        };
+        let mounts = if query.accepts_empty { Mounts::default() } else { mounts };
+        let (report, probes_left, turns) = (Mutex::new(report), Mutex::new(PROBES_MAX), Default::default());
+        Ok(Self {
+            server,
+            scanner,
+            source,
+            job,
+            query,
+            mounts,
+            restamping,
+            report,
+            meter,
+            probes_left,
+            turns,
+        })
     }
 
     pub async fn finish(self, top: Place, gate: Option<Gate>) -> anyhow::Result<TransferReport> {
@@ -127,6 +154,7 @@ impl<'a, S: Scanner> Run<'a, S> {
         self.server
             .durably(|core| {
                 core.tables.put_job(&job);
+                core.tables.delete(&Ledger(job.top).unfinished_key());
                 Ok(())
             })
             .await?;
@@ -244,33 +272,61 @@ impl<'a, S: Scanner> Run<'a, S> {
 
     /// Why the page may show the bare mount point of a NAS, whose files would all seem to be gone.
     async fn doubt(&self, visit: &Visit, page: &SourcePage) -> anyhow::Result<Option<String>> {
-        let (Footing { device, is_mount_point }, place) = (page.footing, &visit.place);
+        let (Footing { device, is_mount_point, .. }, place) = (page.footing, &visit.place);
         if visit.cursor != Cursor::Start {
             return Ok((visit.device != Some(device)).then(|| IS_UNMOUNTED.into()));
-        } else if place.is_new && !is_mount_point {
+        } else if place.is_new && !is_mount_point && !place.path.is_empty() {
             return Ok(None);
         }
-        let is_empty = page.entries.is_empty() && page.skipped.is_empty() && page.next.is_none();
-        let (key, is_accepted) = (Ledger(self.job.top).mount_key(place.origin), self.query.accepts_empty);
-        self.turn(|Merge { core, .. }| {
-            let was_mount_point = core.tables.get::<()>(&key)?.is_some();
-            if !is_accepted && !place.is_new {
-                if was_mount_point && !is_mount_point {
-                    return Ok(Some(format!("it is no longer a mount point; {ACCEPT_EMPTY}")));
-                } else if is_empty && place.path.is_empty() {
-                    return Ok(Some(format!(
-                        "it has become empty, as a NAS is when not mounted; {ACCEPT_EMPTY}"
-                    )));
-                }
+        self.turn(|Merge { core, job, .. }| {
+            if !self.query.accepts_empty
+                && !place.is_new
+                && let Some(reason) = core.doubt_mount(job, (place.origin, page))?
+            {
+                return Ok(Some(reason));
             }
-            match (was_mount_point, is_mount_point) {
-                (false, true) => core.tables.put(&key, &()),
-                (true, false) => core.tables.delete(&key),
-                _ => {}
-            }
-            Ok(None)
+            core.note_footing(job, place, page.footing).map(|()| None)
         })
         .await
+    }
+
+    /// Leaves out the folders that are mount points no more. They must not get the attributes of the bare ones.
+    async fn without_unmounted(&self, place: &Place, entries: Vec<Scanned>) -> anyhow::Result<Vec<Scanned>> {
+        let mut mounted = Vec::with_capacity(entries.len());
+        for entry in entries {
+            if entry.item.is_folder()
+                && let path = below(&place.path, &entry.name)
+                && self.mounts.is_point(&path)
+            {
+                match self
+                    .ask(&path, Question::Lacks { path: path.clone(), children: List::default() })
+                    .await?
+                {
+                    Some(ScanReply::Lacking { footing, .. }) if footing.is_mount_point => {}
+                    Some(_) => {
+                        self.fail(&path, format!("{NO_MOUNT_POINT}; {ACCEPT_EMPTY}"));
+                        continue;
+                    }
+                    None => continue,
+                }
+            }
+            mounted.push(entry);
+        }
+        Ok(mounted)
+    }
+
+    fn merge_name(
+        &self,
+        merge: &mut Merge,
+        place: &Place,
+        scanned: &Scanned,
+    ) -> Result<(Outcome, Option<Place>), FsError> {
+        let has_left_any = merge.restamp(place, scanned, self.restamping)?;
+        let merged = merge.entry(place, scanned)?;
+        if has_left_any {
+            self.warn(&below(&place.path, &scanned.name), IS_UNEXPLAINED);
+        }
+        Ok(merged)
     }
 
     fn leave_out_snapshots(&self, path: &[u8], page: &mut SourcePage) {
@@ -310,7 +366,7 @@ impl<'a, S: Scanner> Run<'a, S> {
     async fn merge_page(&self, visit: &mut Visit, listed: Vec<Scanned>) -> anyhow::Result<Vec<Visit>> {
         self.probe(&visit.place.path, &listed).await?;
         let mut entries = Vec::with_capacity(listed.len());
-        for entry in listed {
+        for entry in self.without_unmounted(&visit.place, listed).await? {
             let mut item = self.job.dressed(entry.item);
             let confined = self.server.confine(&mut item, visit.gate.as_slice()).await;
             for warning in entry.warning.iter().chain(&confined) {
@@ -326,7 +382,7 @@ impl<'a, S: Scanner> Run<'a, S> {
                     && work < NAMES_PER_TURN
                 {
                     let merged = match visit.place.path.len() + 1 + scanned.name.len() {
-                        ..=PATH_BYTES_MAX => merge.entry(&visit.place, scanned),
+                        ..=PATH_BYTES_MAX => self.merge_name(merge, &visit.place, scanned),
                         _ => Err(FsError::NameTooLong),
                     };
                     match self.settle(merge, (&visit.place, &scanned.name), merged)? {

@@ -8,6 +8,7 @@ use super::{IS_UNMOUNTED, NAMES_PER_TURN, Run, Visit};
 use crate::control::import::{Child, PAGE_ITEMS_MAX, Question, ScanReply, below};
 use crate::mds::import::ledger::{Ledger, Record};
 use crate::mds::import::merge::Place;
+use crate::mds::import::mounts::{ACCEPT_EMPTY, NO_MOUNT_POINT};
 
 /// One question to the data server has them all.
 const RECORDS_PER_TURN: usize = 512;
@@ -59,7 +60,17 @@ impl<S: Scanner> Run<'_, S> {
             None => return Ok(false),
         };
         let lacking = records.into_iter().zip(is_lacking.0).filter(|&(_, is_lacking)| is_lacking);
-        self.remove(&visit.place, lacking.map(|(record, _)| record).collect()).await.map(|()| true)
+        // An automounter takes the mount point away together with the mount.
+        let (unmounted, gone): (Vec<_>, Vec<_>) = lacking.map(|(record, _)| record).partition(|record| {
+            record.is_folder() && self.mounts.has_point_within(&below(path, &record.name))
+        });
+        for record in unmounted {
+            self.fail(
+                &below(path, &record.name),
+                format!("{NO_MOUNT_POINT}, or has lost one; {ACCEPT_EMPTY}"),
+            );
+        }
+        self.remove(&visit.place, gone).await.map(|()| true)
     }
 
     /// With all that the ledger has below them, from the bottom up.

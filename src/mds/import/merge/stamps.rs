@@ -1,0 +1,142 @@
+//! Keeping snapshots, clones and edited files readable when only the ctime of their source's file has changed.
+//!
+//! A `chmod` changes the ctime alone, and so does a rewrite after which the mtime is put back. Nothing but the bytes
+//! tells them apart, and those were never read. So a new ctime is accepted only if something that can be seen
+//! explains it: other attributes, another count of links, or another name. Once a change has gone unexplained, no
+//! later one makes up for it.
+
+use super::{Merge, Place, digest};
+use crate::control::import::{Item, Kind, Scanned, below};
+use crate::control::{Original, Source, Stamp};
+use crate::layout::Timestamp;
+use crate::mds::data::{Object, Remote, Site, SourceFile};
+use crate::mds::error::FsError;
+use crate::mds::import::ledger::{Record, Shape};
+use crate::mds::namespace::Inode;
+use crate::remote::Witness;
+use crate::xdr::Encoder;
+
+/// What a run does about the objects that are read from a file with a new ctime.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Restamping {
+    /// Nothing depended on the source when the run began.
+    Needless,
+    IfExplained,
+    /// The admin vouches for every file whose size, inode number and mtime are as before.
+    Always,
+}
+
+fn short_digest(parts: Encoder) -> u64 {
+    u128::from_be_bytes(digest(parts)) as u64
+}
+
+/// Reading a file changes its atime and not its ctime, so that explains nothing.
+fn attributes(item: &Item) -> Witness {
+    Witness::Attributes(short_digest(Encoder::of(&Item { accessed: Timestamp::default(), ..item.clone() })))
+}
+
+fn unexplained(stamp: &Stamp) -> Witness {
+    Witness::Unexplained(short_digest(Encoder::of(stamp)))
+}
+
+impl Merge<'_> {
+    /// The stamp that a new file's objects get.
+    pub(super) fn stamp_to_keep(&self, Scanned { item, stamp, .. }: &Scanned) -> Stamp {
+        match self.job.source {
+            Source::Folder(_) => stamp.with(attributes(item)),
+            Source::Prefix(_) => stamp.clone(),
+        }
+    }
+
+    /// Points all objects that were imported from this file at it as it is now, and says whether some were left
+    /// behind. It comes before the merge of the name, and what it does is kept whatever becomes of that.
+    pub fn restamp(
+        &mut self,
+        place: &Place,
+        scanned: &Scanned,
+        restamping: Restamping,
+    ) -> Result<bool, FsError> {
+        let (source, stamp) = (&self.job.source, &scanned.stamp);
+        let has_bytes = matches!(scanned.item.kind, Kind::File { size: 1.. });
+        if restamping == Restamping::Needless || !has_bytes || !matches!(source, Source::Folder(_)) {
+            return Ok(false);
+        }
+        let known: Option<Record> =
+            self.core.tables.get(&self.ledger().record_key(place.origin, &scanned.name))?;
+        let (known, is_vouched_for) = (known.as_ref(), restamping == Restamping::Always);
+        if !is_vouched_for && known.is_some_and(|record| record.print == self.print(scanned)) {
+            return Ok(false);
+        }
+        let (path, mut has_left_any) = (below(&place.path, &scanned.name), false);
+        for dependent in self.core.tables.dependents_of_file(source, SourceFile::of(source, &path, stamp))? {
+            let Some(mut object) = self.core.tables.object(dependent.object)? else { continue };
+            let is_this_file =
+                |it: &&Original| stamp.identity().is_some() && it.stamp.identity() == stamp.identity();
+            let Some(old) = object.original().filter(is_this_file).cloned() else { continue };
+            // Any of a file's several names will do, but a new one may have taken the place of the old.
+            let is_renamed = old.path != path && (known.is_none() || scanned.item.links == 1);
+            let is_current = old.stamp.bare() == *stamp;
+            if is_current && !is_renamed {
+                continue;
+            }
+            let is_same = is_current
+                || is_vouched_for
+                || self.is_explained((&object, &old), (place, scanned), known, is_renamed);
+            let new = match old.stamp.witness() {
+                _ if is_same => Original { path: path.clone(), stamp: self.stamp_to_keep(scanned), ..old },
+                Some(Witness::Unexplained(_)) => old,
+                _ => Original { stamp: old.stamp.with(unexplained(stamp)), ..old },
+            };
+            if let Some(Remote { site, is_damaged, .. }) = &mut object.remote {
+                (*site, *is_damaged) = (Site::Source(new), *is_damaged && !is_same);
+            }
+            self.core.put_object(&mut object)?;
+            self.core.tables.keep();
+            if is_same {
+                self.core.mover.remotes.forget_failure(object.id);
+                self.core.mover.wake();
+            }
+            // The file that the run is about to replace does not count.
+            has_left_any |=
+                !is_same && (object.was_shared || known.is_none_or(|it| it.file != object.home.file));
+        }
+        Ok(has_left_any)
+    }
+
+    /// Whether the file is read from the source's as that is now, and needs no other names for it.
+    pub(super) fn is_restamped(
+        &mut self,
+        inode: &Inode,
+        record: &Record,
+        scanned: &Scanned,
+    ) -> Result<bool, FsError> {
+        let is_current = |original: &Original| original.stamp.bare() == scanned.stamp;
+        let segments = self.core.tables.segments(inode)?;
+        Ok(matches!(self.job.source, Source::Folder(_))
+            && (record.shape == Shape::Linked) == (scanned.item.links > 1)
+            && segments.iter().all(|segment| segment.object.original().is_some_and(is_current)))
+    }
+
+    fn is_explained(
+        &self,
+        (object, old): (&Object, &Original),
+        (place, scanned): (&Place, &Scanned),
+        known: Option<&Record>,
+        is_renamed: bool,
+    ) -> bool {
+        let item = &scanned.item;
+        match old.stamp.witness() {
+            // The run may have met another name of the file before the one that was changed.
+            Some(witness @ Witness::Unexplained(_)) => {
+                is_renamed && item.links > 1 && !place.is_new && witness == unexplained(&scanned.stamp)
+            }
+            _ if is_renamed => true,
+            Some(witness) => witness != attributes(item),
+            // Release 0.1 kept no witness, but its record tells whether more than the stamp differs.
+            None => known.filter(|record| record.file == object.home.file).is_some_and(|record| {
+                record.print != self.print(&Scanned { stamp: old.stamp.clone(), ..scanned.clone() })
+                    || (record.shape == Shape::Linked) != (item.links > 1)
+            }),
+        }
+    }
+}
