@@ -134,7 +134,7 @@ fn render(report: &RecoverReport) -> String {
     if let [first, others @ ..] = &report.absent_nodes[..] {
         let others = if others.is_empty() { String::new() } else { format!(" and {} others", others.len()) };
         text += &format!(
-            "warning: Node {first:?}{others} did not answer. A node that knows of later changes is refused when it joins.\n"
+            "warning: Node {first:?}{others} showed no drives. A node that knows of later changes is refused when it joins.\n"
         );
     }
     text

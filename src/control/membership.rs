@@ -44,6 +44,8 @@ xdr_struct! {
     pub struct Join {
         pub name: String,
         pub address: Advertised,
+        /// It shares a process with a metadata server that other machines can join, and was perhaps lost with it.
+        pub is_beside_metadata: bool,
         pub failure_domain: String,
         pub tier: Tier,
         /// If there are none: the addresses that it is advertised at and joined from.
@@ -130,7 +132,7 @@ xdr_union! {
         /// Every drive without an identity is new: format those, then join again.
         Format { cluster: ClusterId } = 1,
         Refused { reason: String } = 2,
-        /// Not now: this metadata server is not the active one.
+        /// Not now: this metadata server is not the active one, or waits for something that the reason names.
         Standby { reason: String } = 3,
         /// `fanfs recover` is at this address, and may read the drives' metadata. Keep the link, and ask again.
         Recovering = 4,

@@ -59,6 +59,13 @@ xdr_struct! {
         pub previous_end: Option<LogPosition>,
     }
 
+    /// A copy as it was when it first became whole.
+    #[derive(Copy)]
+    pub struct StoredImage {
+        pub bytes: u64,
+        pub made_at: Timestamp,
+    }
+
     /// What a drive has of the metadata, as it says when it joins.
     #[derive(Default)]
     pub struct HeldMetadata {
@@ -104,8 +111,8 @@ xdr_struct! {
 
 xdr_union! {
     pub enum AppendReply {
-        /// With the size that the copy has now.
-        Stored { bytes: u64 } = 0,
+        /// With the size that the copy has now, and its image once that is complete.
+        Stored { bytes: u64, image: Option<StoredImage> } = 0,
         Failed { reason: String } = 1,
     }
 

@@ -44,6 +44,7 @@ pub struct Membership<D: Disk> {
     pub gateway: Arc<Gateway>,
     pub secret: Secret,
     pub address: Advertised,
+    pub is_beside_metadata: bool,
     pub targets: Vec<String>,
     pub bays: Vec<Bay<D>>,
     /// Told when a drive's condition changes.
@@ -162,6 +163,7 @@ impl<D: Disk> Membership<D> {
         let join = Join {
             name: self.name.clone(),
             address: self.address,
+            is_beside_metadata: self.is_beside_metadata,
             failure_domain: self.failure_domain.clone(),
             tier: self.tier.clone(),
             local_clients: self.local_clients.iter().copied().collect(),

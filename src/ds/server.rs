@@ -126,6 +126,7 @@ impl<D: Disk> DataServer<D> {
                 listener.local_addr(),
                 config.mds.as_ref().is_some_and(|mds| !mds.is_shared()),
             ),
+            is_beside_metadata: config.mds.is_some() && !config.admin.ip().is_loopback(),
             targets: ds.join.clone(),
             bays,
             changed: changed.clone(),

@@ -8,27 +8,39 @@ use std::io;
 use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
 
-use crate::control::{DriveUuid, EntriesReply, HeldCopy, LogEntry, LogPosition, Serial};
+use crate::control::{DriveUuid, EntriesReply, HeldCopy, LogEntry, LogPosition, Serial, StoredImage};
 use crate::ds::disk::{Disk, Durability, IfMissing};
 use crate::ds::journal::{BLOCK_BYTES, Framing, HEADER_BYTES, Header, Mark};
-use crate::xdr::{Decoder, Encoder, List, Xdr};
+use crate::xdr::{Decoder, Encoder, List, Xdr, xdr_struct};
 
-/// Of a frame's body: this number, the copy's end before it if it was whole then, and the entry.
+/// The format of a frame's body, which is this number and a [`Body`].
 const FORMAT: u32 = 1;
 /// Zeros are written ahead of small frames, so that their syncs need not allocate blocks.
 const GROWTH_BYTES_MIN: u64 = 64 << 10;
 const GROWTH_BYTES_MAX: u64 = 1 << 20;
 /// A copy may use the drive's reserve, so that removals are copied when every drive is full, but not all of it.
 const SPARE_BYTES_MIN: u64 = 16 << 20;
+/// An image that does not fit must not take the room of the copy that it is to replace.
+const IMAGE_SPARE_BYTES_MIN: u64 = 2 * SPARE_BYTES_MIN;
 /// One answer has about this much, or one larger frame.
 const READ_BYTES: u64 = 2 << 20;
+
+xdr_struct! {
+    /// The last frame alone tells all that is to know about a copy.
+    struct Body {
+        previous_end: Option<LogPosition>,
+        /// `None` in the frames before the image is complete.
+        image: Option<StoredImage>,
+        entry: LogEntry,
+    }
+}
 
 #[derive(Clone, Copy)]
 struct LastFrame {
     offset: u64,
     bytes: u64,
     end: LogPosition,
-    is_whole: bool,
+    image: Option<StoredImage>,
     previous_end: Option<LogPosition>,
 }
 
@@ -55,8 +67,8 @@ impl<D: Disk> CopyFile<D> {
         let mut copy = Self { disk: disk.clone(), file, id, framing, length, last: None, is_broken: false };
         for offset in (0..length.div_ceil(BLOCK_BYTES)).rev().map(|block| block * BLOCK_BYTES) {
             if let Some((body, bytes)) = copy.frame_at(offset).await? {
-                let (previous_end, LogEntry { end, is_whole, .. }) = decode(body)?;
-                copy.last = Some(LastFrame { offset, bytes, end, is_whole, previous_end });
+                let Body { previous_end, image, entry } = decode(body)?;
+                copy.last = Some(LastFrame { offset, bytes, end: entry.end, image, previous_end });
                 break;
             }
         }
@@ -65,8 +77,12 @@ impl<D: Disk> CopyFile<D> {
 
     /// `None` unless the copy is whole.
     pub fn held(&self) -> Option<HeldCopy> {
-        let LastFrame { end, previous_end, .. } = self.last.filter(|last| last.is_whole)?;
+        let LastFrame { end, previous_end, .. } = self.last.filter(|last| last.image.is_some())?;
         Some(HeldCopy { id: self.id, end, previous_end })
+    }
+
+    pub fn image(&self) -> Option<StoredImage> {
+        self.last?.image
     }
 
     pub fn bytes(&self) -> u64 {
@@ -88,12 +104,14 @@ impl<D: Disk> CopyFile<D> {
         ensure!(!self.is_broken, "an earlier write has failed");
         let (offset, previous_end) = match self.last {
             None if after.is_none() => (0, None),
-            Some(last) if after == Some(last.end) => (self.bytes(), after.filter(|_| last.is_whole)),
+            Some(last) if after == Some(last.end) => (self.bytes(), after.filter(|_| last.image.is_some())),
             Some(last) if after.is_some() && after == last.previous_end => (last.offset, after),
             _ => bail!("the copy does not end where the entry begins"),
         };
-        let mut body = Encoder::new();
-        body.put(&FORMAT).put(&previous_end).put(entry);
+        let completed =
+            StoredImage { bytes: offset + entry.changes.0.len() as u64, made_at: entry.written_at };
+        let (image, mut body) = (self.image().or(entry.is_whole.then_some(completed)), Encoder::new());
+        body.put(&FORMAT).put(&Body { previous_end, image, entry: entry.clone() });
         let mut chunks = self.framing.frame(Mark { position: offset, sequence: entry.end.commit.0 }, body);
         let bytes: u64 = chunks.iter().map(|chunk| chunk.len() as u64).sum();
         let mut length = self.length;
@@ -104,16 +122,14 @@ impl<D: Disk> CopyFile<D> {
                 0
             };
             length = (offset + bytes + zeros).next_multiple_of(BLOCK_BYTES);
-            ensure!(
-                self.disk.space()?.available_bytes >= length - self.length + SPARE_BYTES_MIN,
-                "the drive is full"
-            );
+            let spare = if self.image().is_some() { SPARE_BYTES_MIN } else { IMAGE_SPARE_BYTES_MIN };
+            ensure!(self.disk.space()?.available_bytes >= length - self.length + spare, "the drive is full");
             chunks.push(vec![0; (length - offset - bytes) as usize].into());
         }
         self.is_broken = true;
         self.disk.write(&self.file, offset, chunks, Durability::Synced).await?;
         ensure!(self.disk.status(&self.file)?.is_linked, "its file has been removed");
-        let last = LastFrame { offset, bytes, end: entry.end, is_whole: entry.is_whole, previous_end };
+        let last = LastFrame { offset, bytes, end: entry.end, image, previous_end };
         (self.length, self.last, self.is_broken) = (length, Some(last), false);
         Ok(())
     }
@@ -123,7 +139,7 @@ impl<D: Disk> CopyFile<D> {
         while next < total {
             let read = async {
                 let (body, bytes) = self.frame_at(next).await?.context("its checksum is wrong")?;
-                anyhow::Ok((decode(body)?.1, bytes))
+                anyhow::Ok((decode(body)?.entry, bytes))
             };
             match read.await {
                 Ok((entry, bytes)) if entries.is_empty() || next + bytes - offset <= READ_BYTES => {
@@ -140,12 +156,12 @@ impl<D: Disk> CopyFile<D> {
     }
 }
 
-fn decode(body: Bytes) -> anyhow::Result<(Option<LogPosition>, LogEntry)> {
+fn decode(body: Bytes) -> anyhow::Result<Body> {
     let mut input = Decoder::new(body);
     let format: u32 = input.get()?;
     ensure!(
         format == FORMAT,
         "it has copy format {format}, and this fanfs reads format {FORMAT}; run a newer fanfs"
     );
-    Ok((input.get()?, input.get()?))
+    Ok(input.get()?)
 }

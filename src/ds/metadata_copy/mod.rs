@@ -43,13 +43,20 @@ fn parse_copy_name(name: &str) -> Option<Serial> {
     Some(Serial { term: Term(term.parse().ok()?), count: count.parse().ok()? })
 }
 
+/// Nobody can go on with an image whose stream has ended.
+fn is_unfinished<D: Disk>(_: Serial, copy: Option<&CopyFile<D>>) -> bool {
+    copy.is_some_and(|copy| copy.image().is_none())
+}
+
+/// A copy that could not be opened is `None`. It stays until a notice makes it needless.
+type Copies<D> = BTreeMap<Serial, Option<CopyFile<D>>>;
+
 /// One drive's folder of metadata.
 pub struct MetadataFolder<D: Disk> {
     disk: D,
     drive: DriveUuid,
     path: String,
-    /// A copy that could not be opened is `None`. It stays until a notice makes it needless.
-    copies: Mutex<BTreeMap<Serial, Option<CopyFile<D>>>>,
+    copies: Mutex<Copies<D>>,
     posting: Mutex<()>,
     /// It can be read while the disk hangs.
     held: parking_lot::Mutex<HeldMetadata>,
@@ -88,7 +95,7 @@ impl<D: Disk> MetadataFolder<D> {
         Ok(())
     }
 
-    fn list(&self, copies: &BTreeMap<Serial, Option<CopyFile<D>>>) {
+    fn list(&self, copies: &Copies<D>) {
         let whole = copies.values().rev().flatten().filter_map(CopyFile::held);
         self.held.lock().copies = whole.take(COPIES_PER_DRIVE_MAX).collect();
     }
@@ -97,35 +104,48 @@ impl<D: Disk> MetadataFolder<D> {
         self.held.lock().clone()
     }
 
-    async fn append(&self, order: &AppendEntry, is_wanted: impl FnOnce() -> bool) -> anyhow::Result<u64> {
+    async fn append(
+        &self,
+        order: &AppendEntry,
+        is_wanted: impl FnOnce() -> bool,
+    ) -> anyhow::Result<AppendReply> {
         let mut copies = self.copies.lock().await;
         // An order from a former link could otherwise replace an entry that has been acknowledged since.
         ensure!(is_wanted(), "the link is closed");
         if order.after.is_none() {
-            // Nobody can go on with an image that was left unfinished.
-            self.remove(&mut copies, |_, copy| copy.is_some_and(|copy| copy.held().is_none())).await?;
+            let unfinished = self.take(&mut copies, is_unfinished);
+            self.remove(unfinished).await?;
             self.disk.make_folders(vec![FOLDER.into()]).await?;
             self.disk.remove(&copy_name(order.copy)).await?;
             let copy = CopyFile::open(&self.disk, &copy_name(order.copy), self.drive, order.copy).await?;
             copies.insert(order.copy, Some(copy));
         }
         let copy = copies.get_mut(&order.copy).and_then(Option::as_mut).context("it has no such copy")?;
-        copy.append(order.after, &order.entry).await?;
-        let bytes = copy.bytes();
+        if let Err(error) = copy.append(order.after, &order.entry).await {
+            let failed = self.take(&mut copies, |id, copy| id == order.copy && is_unfinished(id, copy));
+            drop(copies);
+            self.remove(failed).await?;
+            return Err(error);
+        }
+        let reply = AppendReply::Stored { bytes: copy.bytes(), image: copy.image() };
         self.list(&copies);
-        Ok(bytes)
+        Ok(reply)
     }
 
-    async fn remove(
+    /// Closes the copies that are needless, so that freeing their blocks falls to [`Self::remove`].
+    fn take(
         &self,
-        copies: &mut BTreeMap<Serial, Option<CopyFile<D>>>,
+        copies: &mut Copies<D>,
         is_needless: impl Fn(Serial, Option<&CopyFile<D>>) -> bool,
-    ) -> io::Result<()> {
-        let needless: Vec<_> = copies.extract_if(.., |&id, copy| is_needless(id, copy.as_ref())).collect();
+    ) -> Vec<Serial> {
+        let needless =
+            copies.extract_if(.., |&id, copy| is_needless(id, copy.as_ref())).map(|(id, _)| id).collect();
         self.list(copies);
-        // Closed first, so that freeing the blocks falls to the removal, which runs on a thread that may wait.
-        for (id, copy) in needless {
-            drop(copy);
+        needless
+    }
+
+    async fn remove(&self, ids: Vec<Serial>) -> io::Result<()> {
+        for id in ids {
             self.disk.remove(&copy_name(id)).await?;
         }
         Ok(())
@@ -162,14 +182,21 @@ impl<D: Disk> MetadataFolder<D> {
             Ok(false) => return,
             Err(error) => return warn!("drive {:?}: cannot write `{NOTICE}`: {error}", self.path),
         }
-        let is_needless = move |id, _: Option<&CopyFile<D>>| match &notice {
-            Some(CopyNotice { issued, current: Some(current), .. }) => id < *issued && id != current.id,
+        let is_needless = move |id, copy: Option<&CopyFile<D>>| match &notice {
+            Some(CopyNotice { issued, lineage, current: Some(current) }) => {
+                // A restored store can have an earlier term than the one that it replaces.
+                let is_foreign =
+                    copy.and_then(CopyFile::held).is_some_and(|held| held.end.lineage != *lineage);
+                is_foreign || id < *issued && id != current.id
+            }
             // An old copy is better than none.
             Some(CopyNotice { current: None, .. }) => false,
             None => true,
         };
         task::spawn(async move {
-            if let Err(error) = self.remove(&mut *self.copies.lock().await, is_needless).await {
+            // Removing a large file takes long, and the current copy needs the lock for each commit.
+            let needless = self.take(&mut *self.copies.lock().await, is_needless);
+            if let Err(error) = self.remove(needless).await {
                 warn!("drive {:?}: cannot remove an old copy of the metadata: {error}", self.path);
             }
         });
@@ -192,10 +219,8 @@ impl<D: Disk> MetadataFolders<D> {
 
     /// `is_wanted` is asked once it is the order's turn.
     pub async fn append(&self, order: AppendEntry, is_wanted: impl FnOnce() -> bool) -> AppendReply {
-        match async { self.of(order.drive)?.append(&order, is_wanted).await }.await {
-            Ok(bytes) => AppendReply::Stored { bytes },
-            Err(cause) => AppendReply::Failed { reason: format!("{cause:#}") },
-        }
+        let append = async { self.of(order.drive)?.append(&order, is_wanted).await };
+        append.await.unwrap_or_else(|cause| AppendReply::Failed { reason: format!("{cause:#}") })
     }
 
     pub async fn read(&self, ReadEntries { drive, copy, offset }: ReadEntries) -> EntriesReply {

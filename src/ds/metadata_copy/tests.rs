@@ -117,3 +117,21 @@ async fn only_a_notice_of_another_current_copy_removes_a_whole_one() {
     sleep(NOTICE_PATIENCE).await;
     assert_eq!(open(&disk).await.0[0].held(), HeldMetadata::default());
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_image_that_does_not_fit_is_removed_and_the_old_copy_goes_on() {
+    let disk = MemoryDisk::new(0);
+    let (folders, old, page) = (open(&disk).await, entry(1, true, 10), entry(1, false, 100_000));
+    assert!(append(&folders, 1, None, &old).await && append(&folders, 2, None, &page).await);
+    disk.state().available_bytes = 20 << 20;
+    assert!(!append(&folders, 2, Some(&page), &page).await);
+    assert_eq!(disk.names_in(FOLDER), [copy_name(serial(1))]);
+
+    // Its first size outlasts a restart, so that the log is still replaced in time.
+    let order =
+        AppendEntry { drive: DRIVE, copy: serial(1), after: Some(old.end), entry: entry(2, true, 100_000) };
+    let reply = open(&disk).await.append(order, || true).await;
+    assert!(
+        matches!(reply, AppendReply::Stored { bytes: 100_000.., image: Some(image) } if image.bytes == 10)
+    );
+}

@@ -18,6 +18,12 @@ impl Core {
         Ok(self.cluster.has_met_foreign_drives() && self.is_blank()?)
     }
 
+    /// Whether that is so, or the lost store's drives have yet to have their chance to show it.
+    pub(in crate::mds) fn may_replace_a_lost_store(&mut self) -> Result<bool, FsError> {
+        let is_early = self.now < self.cluster.began_at() + DIAL_INTERVAL_MAX;
+        Ok((is_early || self.cluster.has_met_foreign_drives()) && self.is_blank()?)
+    }
+
     fn is_blank(&mut self) -> Result<bool, FsError> {
         Ok(!self.cluster.has_drives() && self.tables.is_unused()?)
     }
@@ -25,11 +31,8 @@ impl Core {
 
 impl MetadataServer {
     pub(in crate::mds) async fn hold_clients_if_blank(&self) {
-        let sure_at = self.lock().now + DIAL_INTERVAL_MAX;
-        let check = |core: &mut Core| {
-            let may_replace_one = core.replaces_a_lost_store()? || core.now < sure_at && core.is_blank()?;
-            if may_replace_one { Err(FsError::Wait) } else { Ok(()) }
-        };
+        let check =
+            |core: &mut Core| if core.may_replace_a_lost_store()? { Err(FsError::Wait) } else { Ok(()) };
         // A store that cannot be read is not a blank one.
         let _ = self.eventually(check).await;
     }

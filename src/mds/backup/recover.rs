@@ -56,7 +56,7 @@ pub async fn recover(
 ) -> anyhow::Result<Recovery> {
     restore::check_unused(tables)?;
     let (deadline, mut loaded) = (Instant::now() + options.patience, None::<Loaded>);
-    let (loaded, testimony, absent_nodes) = loop {
+    let (loaded, testimony) = loop {
         let is_late = Instant::now() >= deadline;
         let testimony = loaded.as_ref().map(|loaded| witnesses.testimony(loaded.copy.cluster));
         // After the testimony, so that the copy is at least as new as any in it.
@@ -68,12 +68,11 @@ pub async fn recover(
         }
         let mut activity = "waiting for a data server that has a copy".to_owned();
         if let Some((candidate, testimony)) = loaded.take().zip(testimony) {
-            let absent: Vec<_> =
-                candidate.nodes.iter().filter(|node| !testimony.nodes.contains(*node)).cloned().collect();
-            let awaited = testimony.missing_copy().filter(|node| !testimony.nodes.contains(*node));
-            match awaited.or(absent.first().map(String::as_str)) {
-                Some(node) if !is_late => activity = format!("waiting for node {node:?}"),
-                _ => break (candidate, testimony, absent),
+            let mut expected =
+                testimony.missing_copy().into_iter().chain(candidate.nodes.iter().map(String::as_str));
+            match expected.find(|node| !testimony.answered.contains(*node)).filter(|_| !is_late) {
+                Some(node) => activity = format!("waiting for node {node:?}"),
+                None => break (candidate, testimony),
             }
             loaded = Some(candidate);
         }
@@ -89,7 +88,7 @@ pub async fn recover(
     if let Some(node) = testimony.missing_copy().filter(|node| !testimony.nodes.contains(*node)) {
         ensure!(
             options.lose_data,
-            "the newest copy is on node {node:?}, which has not answered. Start it and run this again, or go on from \
+            "the newest copy is on node {node:?}, whose drives have not answered. Start it and run this again, or go on from \
              the older copy on node {:?} with --lose-data",
             loaded.copy.node
         );
@@ -109,7 +108,8 @@ pub async fn recover(
         }
     };
     let restoration = restore::finish(tables, dropped_cuts).await?;
-    let Loaded { copy, last_commit_at, .. } = loaded;
+    let Loaded { copy, last_commit_at, nodes, .. } = loaded;
+    let absent_nodes = nodes.into_iter().filter(|node| !testimony.nodes.contains(node)).collect();
     Ok(Recovery { node: copy.node, last_commit_at, absent_nodes, shortfall, restoration })
 }
 

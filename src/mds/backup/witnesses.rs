@@ -30,7 +30,10 @@ pub struct FoundCopy {
 }
 
 /// What the drives of one cluster have shown so far.
+#[derive(Default)]
 pub struct Testimony {
+    pub answered: BTreeSet<String>,
+    /// Those that have answered with a drive of the cluster. A machine that replaces a lost one has none.
     pub nodes: BTreeSet<String>,
     pub drives: Vec<JoiningDrive>,
 }
@@ -84,12 +87,15 @@ impl Witnesses {
     }
 
     pub(super) fn testimony(&self, cluster: ClusterId) -> Testimony {
-        let mut testimony = Testimony { nodes: BTreeSet::new(), drives: Vec::new() };
+        let mut testimony = Testimony::default();
         for (_, join) in self.joins.lock().values() {
             let belongs =
                 |drive: &&JoiningDrive| drive.identity.is_some_and(|identity| identity.cluster == cluster);
             testimony.drives.extend(join.drives.iter().filter(belongs).cloned());
-            testimony.nodes.insert(join.name.clone());
+            testimony.answered.insert(join.name.clone());
+            if join.drives.iter().any(|drive| belongs(&drive)) {
+                testimony.nodes.insert(join.name.clone());
+            }
         }
         testimony
     }

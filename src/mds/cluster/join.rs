@@ -51,6 +51,11 @@ impl Cluster {
         !self.drives.is_empty()
     }
 
+    /// When this term began.
+    pub fn began_at(&self) -> Instant {
+        self.began_at
+    }
+
     pub fn has_met_foreign_drives(&self) -> bool {
         self.has_met_foreign_drives
     }
@@ -209,8 +214,16 @@ impl Cluster {
         if let Err(reason) = store.and_then(|store| self.check(&store, join, now)) {
             let mut identities = join.drives.iter().filter_map(|drive| drive.identity);
             self.has_met_foreign_drives |= identities.any(|identity| identity.cluster != cluster);
-            warn!(node = ?join.name, %peer, "refused a data server: {reason}");
-            return JoinReply::Refused { reason };
+            if self.refusals.allows() {
+                warn!(node = ?join.name, %peer, "refused a data server: {reason}");
+            }
+            // A refusal would end the process, and with it the server that the other nodes need and the remedy is put to.
+            let has_others = self.nodes.iter().any(|node| node.name != join.name && !node.drives.is_empty());
+            let has_new_drive = join.drives.iter().any(|drive| drive.identity.is_none());
+            return match join.is_beside_metadata && has_others && has_new_drive {
+                true => JoinReply::Standby { reason },
+                false => JoinReply::Refused { reason },
+            };
         }
         let Some(uuids) =
             join.drives.iter().map(|drive| Some(drive.identity?.uuid)).collect::<Option<Vec<_>>>()

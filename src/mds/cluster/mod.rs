@@ -37,6 +37,7 @@ use super::tables::{Table, Tables};
 use crate::chance::{HashSet, watch};
 use crate::control::{Advertised, DriveCondition, DriveReport, DriveUuid, HEARTBEAT_INTERVAL, LEASE, Link};
 use crate::layout::{DriveId, Epoch, Term, Tier};
+use crate::rpc::LogLimit;
 use crate::xdr::xdr_struct;
 
 /// A node that has been silent for this long gets no new clients: a client caught in its first
@@ -195,6 +196,8 @@ pub struct Cluster {
     has_default_tier: bool,
     /// Whether a drive that another store formatted has asked to join.
     has_met_foreign_drives: bool,
+    began_at: Instant,
+    refusals: LogLimit,
     /// Pairs of nodes that cannot reach each other, and since when.
     broken_pairs: BTreeMap<(NodeId, NodeId), Instant>,
 }
@@ -214,6 +217,8 @@ impl Cluster {
             unsurveyed: BTreeSet::new(),
             has_default_tier: false,
             has_met_foreign_drives: false,
+            began_at: now,
+            refusals: LogLimit::default(),
             broken_pairs: BTreeMap::new(),
         };
         for record in tables.all(&Table::Drive.key())? {

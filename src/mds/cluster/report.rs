@@ -250,7 +250,13 @@ impl Core {
         }
         let mut paths = Vec::new();
         for file in files.into_iter().take(UNDRAINED_FILES_MAX) {
-            paths.extend(self.tables.path_of(file)?.map(|path| String::from_utf8_lossy(&path).into_owned()));
+            // A damaged folder above it has a warning of its own.
+            paths.extend(
+                self.tables
+                    .path_of(file)
+                    .unwrap_or_default()
+                    .map(|path| String::from_utf8_lossy(&path).into_owned()),
+            );
         }
         Ok(paths)
     }

@@ -117,6 +117,12 @@ impl MetadataServer {
     async fn join(self: Arc<Self>, join: Join, link: Link) -> Result<JoinReply, Rejection> {
         let cluster = self.volume.cluster;
         let admit = |core: &mut Core| {
+            // Formatting would make this a cluster of its own, and let clients in.
+            let is_all_new = join.drives.iter().all(|drive| drive.identity.is_none());
+            if join.is_beside_metadata && is_all_new && core.may_replace_a_lost_store()? {
+                let reason = "its store is blank, and it waits to see whether other nodes have data".into();
+                return Ok(JoinReply::Standby { reason });
+            }
             let reply = core.cluster.join(
                 &mut core.tables,
                 (cluster, core.shipping.as_ref()),

@@ -190,6 +190,7 @@ impl DataServer {
             }]);
             let reply = link
                 .call(&Join {
+                    is_beside_metadata: false,
                     tier: Default::default(),
                     name: "node".into(),
                     address: Advertised::At(ADDRESS),

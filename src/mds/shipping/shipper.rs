@@ -15,8 +15,9 @@ use tracing::{info, warn};
 use super::stream::{Stream, Target};
 use super::{Positions, Shipping};
 use crate::chance::HashMap;
-use crate::control::{CommitNumber, CurrentCopy, Link, PostNotice, Serial};
-use crate::layout::DriveId;
+use crate::clock;
+use crate::control::{CommitNumber, CurrentCopy, Link, PostNotice, Serial, StoredImage};
+use crate::layout::{DriveId, Timestamp};
 use crate::mds::MetadataServer;
 use crate::mds::cluster::{Cluster, Fitness};
 use crate::mds::core::Core;
@@ -37,6 +38,13 @@ const BACK_OFF: Duration = Duration::from_secs(10);
 const LOG_BYTES_MIN: u64 = 64 << 20;
 /// Nothing reads a copy until it is needed, so it is replaced before damage has had much time.
 const AGE_MAX: Duration = Duration::from_hours(24);
+
+/// Whether a copy that has grown to `bytes` is to be replaced.
+fn is_due(image: StoredImage, bytes: u64) -> bool {
+    let age_seconds = clock::now::<Timestamp>().seconds.abs_diff(image.made_at.seconds);
+    bytes.saturating_sub(image.bytes) > LOG_BYTES_MIN.max(image.bytes.saturating_mul(2))
+        || age_seconds > AGE_MAX.as_secs()
+}
 
 struct Shipper<'a> {
     server: &'a MetadataServer,
@@ -225,10 +233,9 @@ impl Shipper<'_> {
         let (mut to_beat, mut lagging) = (None, None);
         if let Some(main) = &self.main {
             let progress = main.progress();
-            let is_long = |first: u64| progress.bytes.saturating_sub(first) > LOG_BYTES_MIN.max(2 * first);
             if progress.asked_at.is_some_and(|at| at.elapsed() > LAG_MAX) {
                 lagging = Some(main.target.drive);
-            } else if !progress.first_bytes.is_some_and(is_long) && main.began_at.elapsed() < AGE_MAX {
+            } else if progress.image.is_none_or(|image| !is_due(image, progress.bytes)) {
                 to_beat = fitness(main.target.drive);
             }
         }

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::Positions;
-use crate::control::{AppendEntry, AppendReply, CommitNumber, DriveUuid, Link, Serial};
+use crate::control::{AppendEntry, AppendReply, CommitNumber, DriveUuid, Link, Serial, StoredImage};
 use crate::layout::DriveId;
 use crate::store::{CommitLog, Image};
 use crate::task;
@@ -30,9 +30,9 @@ pub struct Progress {
     pub end: CommitNumber,
     /// The copy is whole, and its last entry had every commit that had begun.
     pub has_caught_up: bool,
-    /// The size of the copy as it is, and as it was when it first caught up.
     pub bytes: u64,
-    pub first_bytes: Option<u64>,
+    /// Set once the copy is whole.
+    pub image: Option<StoredImage>,
     /// When the entry that has no answer yet was sent.
     pub asked_at: Option<Instant>,
     pub failure: Option<String>,
@@ -43,7 +43,6 @@ pub struct Progress {
 /// Dropping it ends the feed.
 pub struct Stream {
     pub target: Target,
-    pub began_at: Instant,
     feed: Arc<Feed>,
     _running: DropGuard,
 }
@@ -67,7 +66,7 @@ impl Stream {
         let progress = Mutex::new(Progress { end, ..Progress::default() });
         let (feed, running) = (Arc::new(Feed { log, positions, progress, wake }), CancellationToken::new());
         task::spawn(running.clone().run_until_cancelled_owned(feed.clone().run(target.clone(), image, end)));
-        Self { target, began_at: Instant::now(), feed, _running: running.drop_guard() }
+        Self { target, feed, _running: running.drop_guard() }
     }
 
     pub fn progress(&self) -> Progress {
@@ -113,7 +112,7 @@ impl Feed {
                 AppendEntry { drive: target.uuid, copy: target.copy, after: after.replace(position), entry };
             self.progress.lock().asked_at = Some(Instant::now());
             match target.link.call(&order).await.context("no answer")? {
-                AppendReply::Stored { bytes } => self.note_stored(end, has_caught_up, bytes),
+                AppendReply::Stored { bytes, image } => self.note_stored(end, has_caught_up, bytes, image),
                 AppendReply::Failed { reason } => bail!("{reason:?}"),
             }
             if is_whole {
@@ -122,16 +121,12 @@ impl Feed {
         }
     }
 
-    fn note_stored(&self, end: CommitNumber, has_caught_up: bool, bytes: u64) {
+    fn note_stored(&self, end: CommitNumber, has_caught_up: bool, bytes: u64, image: Option<StoredImage>) {
         let mut progress = self.progress.lock();
-        (progress.end, progress.has_caught_up, progress.bytes, progress.asked_at) =
-            (end, has_caught_up, bytes, None);
-        if has_caught_up {
-            progress.first_bytes.get_or_insert(bytes);
-        }
+        *progress = Progress { end, has_caught_up, bytes, image, asked_at: None, ..progress.clone() };
         if progress.is_current {
             self.log.note_copied(end);
-        } else if progress.first_bytes.is_some() {
+        } else if image.is_some() {
             self.wake.notify_one();
         }
     }

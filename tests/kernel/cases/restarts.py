@@ -5,7 +5,7 @@ import time
 
 from harness.checks import expect, until
 from harness.client import Client
-from harness.cluster import Cluster, Node
+from harness.cluster import MDS_HOST, Cluster, Node
 from harness.lab import SAMPLE_BYTES, Lab
 
 # Alternates the contents, so that a write that was lost shows as the other sample.
@@ -107,3 +107,31 @@ def case_new_files_avoid_an_absent_server(lab: Lab) -> None:
     cluster.await_health("degraded")
     client.run("put a f && same f /run/a")
     cluster.expect_nothing_proxied()
+
+
+def case_the_metadata_machine_is_replaced(lab: Lab) -> None:
+    """It was a data server too, as after `fanfs init`, and its successor first starts with blank disks."""
+    cluster = Cluster(lab, data_servers=2, copies=2)
+    drive = lab.home / "own"
+    drive.mkdir()
+    cluster.mds.config["ds"] = {"listen": f"{MDS_HOST}:2050", "drives": [drive.name]}
+    cluster.start()
+    client = Client(lab).mount()
+    client.run("put a f && exec 3<f")
+    cluster.settle()
+
+    cluster.crash(cluster.mds)
+    for folder in (cluster.mds.folder, drive):
+        shutil.rmtree(folder)
+        folder.mkdir()
+    cluster.mds.spawn()
+    until(lambda: "fanfs recover" in cluster.mds.log.read_text(), "the log names recover")
+    time.sleep(6)
+    cluster.crash(cluster.mds)
+    expect(cluster.ask("recover")["absent_nodes"], ["mds"], "the nodes without drives")
+    cluster.mds.spawn()
+    client.run("cold && cmp - /run/a <&3")
+    cluster.ask("remove", "mds")
+    cluster.await_health("ok")
+    until(cluster.mds.is_ready, "the new drive has joined")
+    client.run("same f /run/a")
