@@ -124,19 +124,29 @@ impl Observer {
         reader.unwrap()
     }
 
-    /// A client that loses its export is asked for its layouts.
-    fn cause_a_callback(&mut self, server: &Process) {
+    /// A client is asked for its layouts on a data server that hangs.
+    fn cause_a_callback(&mut self, ds: &Process) {
         let _client = self.start_client();
         self.await_reader();
-        for (reloads, clients) in [(1, "127.0.0.2"), (2, "127.0.0.0/8")] {
-            self.mds.config["mds"]["exports"][0]["clients"] = json!([clients]);
-            self.mds.write_config();
-            server.signal(Signal::HUP);
-            until("it has reloaded, and called back", || {
-                server.log().matches("reloaded").count() == reloads
-                    && http_get(self.mds.admin, "/metrics").unwrap().1.contains("callbacks")
-            });
-        }
+        ds.signal(Signal::STOP);
+        until("it has called back", || http_get(self.mds.admin, "/metrics").unwrap().1.contains("callbacks"));
+        ds.signal(Signal::CONT);
+        self.mds.await_nodes(&["ds:up"]);
+    }
+
+    /// What only a store in a folder has.
+    fn lose_an_embedded_store(&mut self) {
+        let mds = self.home.metadata_server("embedded");
+        let (server, _ds) = (mds.start(), self.home.data_server("keeper", &mds).start());
+        let config = format!("--config {}", mds.write_config().display());
+        self.run("status", &config);
+        until("the copy is counted", || {
+            add_metrics(&mut self.names, &http_get(mds.admin, "/metrics").unwrap().1);
+            self.names.contains("metric fanfs_mds_metadata_copies")
+        });
+        drop(server);
+        fs::remove_dir_all(&mds.folder).unwrap();
+        self.run("recover", &config);
     }
 
     /// What cannot be done twice. It leaves `ds` as the only data server.
@@ -192,12 +202,14 @@ fn observe(mut is_enough: impl FnMut(&Names) -> bool) -> Names {
     prepare_transfers(&home);
 
     let mut observer = Observer { names, home, mds };
-    let _ds = observer.use_up_a_client_and_a_node(&ds);
+    observer.lose_an_embedded_store();
+    let running = observer.use_up_a_client_and_a_node(&ds);
     observer.run("config check", "@new.yaml");
     for target in [observer.mds.listen.to_string(), "@".into()] {
         observer.run("bench", &format!("{target} -w retinanet --size 1 --once"));
     }
-    observer.cause_a_callback(&server);
+    observer.cause_a_callback(&running);
+    server.signal(Signal::HUP);
     let _client = observer.start_client();
     loop {
         for (command, arguments) in COMMANDS {
