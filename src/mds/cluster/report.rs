@@ -141,7 +141,7 @@ impl Core {
         }
         let buckets = self.bucket_reports()?;
         warnings.extend(self.tier_warnings(&buckets));
-        warnings.extend(self.missing_paths(&self.policy.rules().to_vec()));
+        warnings.extend(self.tables.missing_paths(self.policy.rules()));
         if self.tables.restored()?.is_some_and(|restored| !restored.is_checked) {
             warnings.push("The store was restored. Older data is neither healed nor moved until `fanfs fsck` has seen every drive.".into());
         }

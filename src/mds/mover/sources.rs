@@ -29,6 +29,9 @@ const OUTAGE_KEPT: Duration = Duration::from_mins(10);
 const RECHECK_REST_MIN: Duration = Duration::from_secs(5);
 const RECHECK_REST_MAX: Duration = Duration::from_mins(5);
 
+/// An imported folder's path, and a node that should have it.
+type Mount = (Bytes, NodeId);
+
 /// One node's failure to reach one imported folder. It lasts until a probe succeeds.
 #[derive(Clone)]
 struct Outage {
@@ -39,9 +42,9 @@ struct Outage {
     met_at: Instant,
 }
 
-/// The outages, by the folder's path and the node.
+/// The outages that last.
 #[derive(Default)]
-pub struct Outages(BTreeMap<(Bytes, NodeId), Outage>);
+pub struct Outages(BTreeMap<Mount, Outage>);
 
 impl Outages {
     pub fn iter(&self) -> impl Iterator<Item = (&Bytes, NodeId, &str)> {
@@ -100,7 +103,7 @@ impl Core {
     }
 
     /// Forgets the outages that no longer matter, and gives a probe for each of the others.
-    fn probes(&mut self) -> Result<Vec<((Bytes, NodeId), Link, RemoteCopy)>, FsError> {
+    fn probes(&mut self) -> Result<Vec<(Mount, Link, RemoteCopy)>, FsError> {
         let mut probes = Vec::new();
         for (key, Outage { link, original, met_at, .. }) in self.mover.remotes.outages.0.clone() {
             let is_needed = self.tables.source_usage(&original.source)?.is_some();
@@ -122,7 +125,7 @@ impl Core {
         Ok(probes)
     }
 
-    fn end_outage(&mut self, key: &(Bytes, NodeId)) {
+    fn end_outage(&mut self, key: &Mount) {
         if let Some(outage) = self.mover.remotes.outages.0.remove(key) {
             info!(node = ?self.cluster.node_name(key.1), "a data server has the source {} again", quoted(&key.0));
             self.mover.remotes.note_answered(&Site::Source(outage.original));

@@ -12,6 +12,7 @@ use crate::mds::core::Core;
 use crate::mds::data::{Segment, Site};
 use crate::mds::error::FsError;
 use crate::mds::namespace::Inode;
+use crate::mds::tables::Tables;
 use crate::mds::tasks::Meter;
 use crate::mds::volume::ROOT;
 
@@ -40,6 +41,20 @@ fn settings(placement: &Placement, is_imported: bool) -> [(ChangeKind, Option<St
     [(ChangeKind::Tier, Some(tier)), (ChangeKind::Copies, copies), (ChangeKind::Cache, Some(cache))]
 }
 
+impl Tables {
+    /// A warning for each rule whose path leads nowhere, as after a slip or a rename.
+    pub fn missing_paths(&mut self, rules: &[Rule]) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for (number, Rule { path, .. }) in (1..).zip(rules) {
+            // `status` must answer although a record on the way is damaged.
+            if self.resolve(path.names()) == Ok(None) {
+                warnings.push(format!("Rule {number} matches nothing: its path \"{path}\" does not exist."));
+            }
+        }
+        warnings
+    }
+}
+
 impl Core {
     /// A sentence for each rule that names a tier which no node has.
     pub fn missing_tiers(&self, rules: &[Rule]) -> Vec<String> {
@@ -52,18 +67,6 @@ impl Core {
             warnings.extend(tiers.filter(|tier| !self.cluster.has_drives_in(Zone::Tier(tier))).map(|tier| {
                 format!("Rule {number} cannot be met: no node has the tier {tier}. Set `ds.tier` on one.")
             }));
-        }
-        warnings
-    }
-
-    /// A warning for each rule whose path leads nowhere, as after a slip or a rename.
-    pub fn missing_paths(&mut self, rules: &[Rule]) -> Vec<String> {
-        let mut warnings = Vec::new();
-        for (number, Rule { path, .. }) in (1..).zip(rules) {
-            // `status` must answer although a record on the way is damaged.
-            if self.tables.resolve(path.names()) == Ok(None) {
-                warnings.push(format!("Rule {number} matches nothing: its path \"{path}\" does not exist."));
-            }
         }
         warnings
     }
@@ -135,7 +138,7 @@ impl MetadataServer {
         let changes =
             survey.changes.into_iter().map(|((kind, from, to), amount)| Change { kind, from, to, amount });
         let mut warnings = self.lock().missing_tiers(&rules.rules);
-        warnings.extend(self.durably(|core| Ok(core.missing_paths(&rules.rules))).await?);
+        warnings.extend(self.durably(|core| Ok(core.tables.missing_paths(&rules.rules))).await?);
         Ok(CheckReport { changes: changes.collect(), warnings, ..survey.report })
     }
 }
