@@ -88,15 +88,45 @@ pub async fn lease_holder(url: &PostgresUrl) -> Option<String> {
     rows.first()?.try_get(0).ok()
 }
 
+/// Servers that start together take turns at creating tables.
+const CREATION_LOCK: &str = "SELECT pg_advisory_xact_lock(hashtext('fanfs'))";
+/// The schema that has the store, whether this role may create tables there, and the role. Both names are quoted.
+const FIND_STORE: &str = "
+    SELECT relnamespace::regnamespace::text, has_schema_privilege(relnamespace, 'CREATE'), quote_ident(current_user)
+    FROM pg_class WHERE oid = to_regclass('fanfs_head')";
+
+fn journal_script(table: &str) -> String {
+    format!(
+        "CREATE TABLE IF NOT EXISTS {table} (number bigint PRIMARY KEY, is_checkpoint boolean NOT NULL,
+            deleted bytea[] NOT NULL DEFAULT '{{}}', keys bytea[] NOT NULL DEFAULT '{{}}',
+            contents bytea[] NOT NULL DEFAULT '{{}}');
+        ALTER TABLE {table} ALTER deleted SET STORAGE EXTERNAL, ALTER keys SET STORAGE EXTERNAL,
+            ALTER contents SET STORAGE EXTERNAL"
+    )
+}
+
 async fn make_tables(connection: &mut Connection) -> Result<(), Fault> {
     // Looking first spares a server the right to create.
     if !connection.query("SELECT WHERE to_regclass('fanfs_journal') IS NOT NULL", &[]).await?.is_empty() {
         return Ok(());
     }
+    // CREATE looks only in the first schema of the search path, where new tables would hide a store in a later one.
+    if let Some(store) = connection.query(FIND_STORE, &[]).await?.first() {
+        let (schema, may_create, role): (&str, bool, &str) =
+            (store.try_get(0)?, store.try_get(1)?, store.try_get(2)?);
+        if !may_create {
+            return Err(Fault::lasting(format!(
+                "this version adds the table fanfs_journal; allow that with `GRANT CREATE ON SCHEMA {schema} TO {role}`"
+            )));
+        }
+        let journal = journal_script(&format!("{schema}.fanfs_journal"));
+        return connection.script(&format!("{CREATION_LOCK}; {journal}")).await;
+    }
+    let journal = journal_script("fanfs_journal");
     let identity: i64 = rand::random_range(0..i64::MAX);
     let single = "single boolean PRIMARY KEY DEFAULT true CHECK (single)";
     let script = format!(
-        "SELECT pg_advisory_xact_lock(hashtext('fanfs'));
+        "{CREATION_LOCK};
         CREATE TABLE IF NOT EXISTS fanfs_rows (key bytea PRIMARY KEY, value bytea NOT NULL) WITH (fillfactor = 80);
         CREATE TABLE IF NOT EXISTS fanfs_head (format integer NOT NULL, identity bigint NOT NULL,
             owner bigint NOT NULL, epoch bigint NOT NULL, commits bigint NOT NULL, {single});
@@ -104,11 +134,7 @@ async fn make_tables(connection: &mut Connection) -> Result<(), Fault> {
             admin text NOT NULL, renewed_at timestamptz NOT NULL, {single});
         CREATE TABLE IF NOT EXISTS fanfs_servers (name text, admin text, policies text NOT NULL,
             exports text NOT NULL, seen_at timestamptz NOT NULL, PRIMARY KEY (name, admin));
-        CREATE TABLE IF NOT EXISTS fanfs_journal (number bigint PRIMARY KEY, is_checkpoint boolean NOT NULL,
-            deleted bytea[] NOT NULL DEFAULT '{{}}', keys bytea[] NOT NULL DEFAULT '{{}}',
-            contents bytea[] NOT NULL DEFAULT '{{}}');
-        ALTER TABLE fanfs_journal ALTER deleted SET STORAGE EXTERNAL, ALTER keys SET STORAGE EXTERNAL,
-            ALTER contents SET STORAGE EXTERNAL;
+        {journal};
         INSERT INTO fanfs_head VALUES ({DATABASE_FORMAT}, {identity}, 0, 0, 0) ON CONFLICT DO NOTHING;
         INSERT INTO fanfs_lease VALUES (0, NULL, '', '', now()) ON CONFLICT DO NOTHING"
     );

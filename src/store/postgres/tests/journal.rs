@@ -60,8 +60,8 @@ fn commits_to_one_key_leave_hardly_any_row_versions_for_an_old_snapshot_to_keep(
     assert_eq!(database.sql(updates), "fanfs_head=2 fanfs_journal=0 fanfs_rows=1");
 }
 
-#[test]
-fn a_database_of_version_0_1_0_is_converted_only_by_the_holder_of_its_lease() {
+/// A database as version 0.1.0 has left it, with one row.
+fn released_database() -> Database {
     let database = Database::new();
     let single = "single boolean PRIMARY KEY DEFAULT true CHECK (single)";
     database.sql(&format!(
@@ -76,6 +76,31 @@ fn a_database_of_version_0_1_0_is_converted_only_by_the_holder_of_its_lease() {
         INSERT INTO fanfs_lease VALUES (9, 5, 'old', '', now());
         INSERT INTO fanfs_rows VALUES ('a', 'old')"
     ));
+    database
+}
+
+#[test]
+fn a_conversion_adds_the_journal_beside_the_store_and_names_the_right_that_it_lacks() {
+    let database = released_database();
+    database.sql(
+        "CREATE ROLE \"Mds\" LOGIN; CREATE SCHEMA \"Mds\" AUTHORIZATION \"Mds\";
+        REVOKE CREATE ON SCHEMA public FROM PUBLIC; GRANT ALL ON ALL TABLES IN SCHEMA public TO \"Mds\";
+        UPDATE fanfs_lease SET owner = NULL",
+    );
+    let (url, grant) = (database.url().replace("fanfs@", "Mds@"), "GRANT CREATE ON SCHEMA public TO \"Mds\"");
+    let refusal = anyhow::Error::from(campaign(&url, Rival::Standby).err().unwrap());
+    assert!(format!("{refusal:#}").contains(grant), "{refusal:#}");
+
+    database.sql(grant);
+    let (_lease, mut store) = lead(&url);
+    commit(&mut store, "b", "new").unwrap();
+    assert_eq!(database.contents(), "a=old b=new");
+    assert_eq!(database.sql("SELECT count(*) FROM pg_tables WHERE schemaname = 'Mds'"), "0");
+}
+
+#[test]
+fn a_database_of_version_0_1_0_is_converted_only_by_the_holder_of_its_lease() {
+    let database = released_database();
     // The old server goes on committing beside a new standby.
     wait(async { make_tables(&mut shared(&database.url()).dialer.connect().await.unwrap()).await }).unwrap();
     database.sql("UPDATE fanfs_head SET commits = 41; INSERT INTO fanfs_rows VALUES ('b', 'late')");
