@@ -75,6 +75,8 @@ xdr_struct! {
         pub name: Bytes,
         pub item: Item,
         pub stamp: Stamp,
+        /// When the inode was made, if the file system tells. A new file may get the number of a deleted one.
+        pub born: Option<Timestamp>,
         /// In order. A file system that cannot tell gives none.
         pub holes: List<Hole, HOLES_MAX>,
         pub warning: Option<String>,
@@ -175,7 +177,7 @@ xdr_union! {
 
     pub enum ScanReply {
         /// `source` is in its one canonical form.
-        Checked { source: Source, top: Item } = 0,
+        Checked { source: Source, top: Scanned } = 0,
         Page(SourcePage) = 1,
         Lacking { footing: Footing, is_lacking: List<bool, PAGE_ITEMS_MAX> } = 2,
         Failed { reason: String } = 3,
@@ -232,9 +234,7 @@ impl Outside {
             bucket.endpoint = namesakes.first().and_then(|it| it.endpoint.clone()).or(self.default_endpoint);
         }
         // Another server's bucket of that name is another bucket.
-        let server =
-            |bucket: &Bucket| bucket.endpoint.as_ref().map(|url| url.trim_end_matches('/').to_owned());
-        if let Some(same) = namesakes.iter().find(|other| !is_given || server(other) == server(&bucket)) {
+        if let Some(same) = namesakes.iter().find(|other| !is_given || other.server() == bucket.server()) {
             bucket.account = bucket.account.or(&same.account);
         }
         Source::Prefix(bucket)
@@ -243,7 +243,7 @@ impl Outside {
 
 impl Scanned {
     pub fn new(name: Bytes, item: Item, stamp: Stamp) -> Self {
-        Self { name, item, stamp, holes: List::default(), warning: None }
+        Self { name, item, stamp, born: None, holes: List::default(), warning: None }
     }
 }
 

@@ -175,6 +175,13 @@ impl Bucket {
     pub fn name(&self) -> Option<&str> {
         self.url.split('/').nth(2)
     }
+
+    /// The endpoint in one spelling, whatever its case, its default port or its last slash.
+    pub fn server(&self) -> Option<String> {
+        let given = self.endpoint.as_deref()?;
+        let parsed = reqwest::Url::parse(given);
+        Some(parsed.as_ref().map_or(given, |url| url.as_str()).trim_end_matches('/').to_owned())
+    }
 }
 
 impl Source {

@@ -5,6 +5,7 @@ use object_store::ObjectMeta;
 use rustix::fs::Statx;
 
 use crate::control::Stamp;
+use crate::layout::Timestamp;
 use crate::xdr::{Xdr, xdr_union};
 
 /// A file's stamp begins with its size, inode number and mtime.
@@ -16,8 +17,8 @@ xdr_union! {
     /// What an import notes behind a file's stamp, to judge a later change of its ctime by.
     #[derive(Copy)]
     pub enum Witness {
-        /// A digest of the file's attributes.
-        Attributes(u64) = 0,
+        /// A digest of the file's attributes, and when its inode was made.
+        Attributes { digest: u64, born: Option<Timestamp> } = 0,
         /// A digest of the first later stamp that no change of those explained.
         Unexplained(u64) = 1,
     }

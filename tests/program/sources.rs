@@ -199,3 +199,43 @@ fn a_snapshot_never_serves_a_rewrite_unless_the_admin_vouches_for_it() {
     assert_eq!(cluster.read("/old/.snapshot/v1/f"), b"first");
     assert_eq!(cluster.report("status")["segments"]["lost"], 0);
 }
+
+#[test]
+fn a_file_that_takes_the_place_of_another_gets_neither_its_bytes_nor_its_snapshots() {
+    let cluster = Cluster::start();
+    let write = |name: &str, text, mode| {
+        let path = cluster.home.path("nas").join(name);
+        // The new file is likely to get the inode number of the old one.
+        let _ = fs::remove_file(&path);
+        fs::write(&path, text).unwrap();
+        fs::set_permissions(&path, Permissions::from_mode(mode)).unwrap();
+        File::open(&path).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    };
+    fs::create_dir(cluster.home.path("nas/in")).unwrap();
+    fs::create_dir(cluster.home.path("nas/left")).unwrap();
+    ["in/f", "left/f"].iter().for_each(|name| write(name, "secret", 0o600));
+    cluster.report("import @nas/in /in");
+    cluster.report("import @nas/left /left");
+    cluster.report("snapshot create /left v1");
+    cluster.command("source retire /in").succeeds();
+
+    ["in/f", "left/f"].iter().for_each(|name| write(name, "forged", 0o644));
+    assert_eq!(cluster.report("import @nas/in /in")["conflicts"], 1);
+    cluster.report("export /in @out");
+    assert_eq!(cluster.home.path("out/f").metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    cluster.report("import @nas/left /left");
+    assert_eq!([cluster.read("/in/f"), cluster.read("/left/f")], [b"secret", b"forged"]);
+    cluster.cannot_read("/left/.snapshot/v1/f");
+}
+
+#[test]
+fn what_is_lost_of_the_top_folders_acl_is_named() {
+    let cluster = Cluster::start();
+    let (nas, short) = (cluster.home.path("nas"), acl([7, 5, 5, 0]));
+    let users = (2000..2300u32).flat_map(|uid| [[2, 0, 5, 0], uid.to_le_bytes()].concat());
+    let long = [&short[..20], &Vec::from_iter(users), &short[20..]].concat();
+    setxattr(&nas, "system.posix_acl_access", &long, XattrFlags::empty()).unwrap();
+    fs::write(nas.join("f"), "text").unwrap();
+    let said = cluster.command("import @nas /old").succeeds();
+    assert!(said.contains("warning: .: its ACL takes over 256 entries"), "{said}");
+}

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{io, thread};
 
+use anyhow::{Context, bail};
 use hashlink::LruCache;
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -26,6 +27,8 @@ use crate::rpc::LogLimit;
 const LIFETIME: Duration = Duration::from_secs(60);
 /// After this the client is told to try again, while the lookup goes on.
 const WAIT_MAX: Duration = Duration::from_secs(2);
+/// A command waits this many times as long before it gives up.
+const WAITS_MAX: usize = 15;
 const CACHED_USERS_MAX: usize = 16_384;
 const LOOKUPS_MAX: usize = 64;
 
@@ -59,6 +62,7 @@ impl Shared {
         let found = (self.source)(uid).inspect_err(|cause| self.complain(uid, cause));
         let mut known = self.known.lock();
         known.in_flight.remove(&uid);
+        known.cached.remove(&uid);
         let membership = found.ok()?.map(Arc::from);
         known.cached.insert(uid, (membership.clone(), expiry));
         membership
@@ -106,5 +110,24 @@ impl Groups {
             return Err(FsError::Wait);
         }
         Ok(answer.borrow().clone())
+    }
+
+    /// As [`Self::of`], for a decision that lasts: a database that fails is not taken for one that lacks the user.
+    pub async fn surely_of(&self, uid: u32) -> anyhow::Result<Membership> {
+        for _ in 0..WAITS_MAX {
+            if self.of(uid).await.is_ok() {
+                // A failure is the one answer that is not kept.
+                let kept = self.0.known.lock().cached.get(&uid).map(|(membership, _)| membership.clone());
+                return kept
+                    .with_context(|| format!("the metadata server cannot look up user {uid}; see its log"));
+            }
+        }
+        bail!("the metadata server's user database does not answer for user {uid}")
+    }
+
+    /// Spares a test this machine's database, whose answer a paused clock would not wait for.
+    #[cfg(test)]
+    pub fn assume(&self, uid: u32, groups: &[u32]) {
+        self.0.known.lock().cached.insert(uid, (Some(groups.into()), Instant::now() + 1000 * LIFETIME));
     }
 }

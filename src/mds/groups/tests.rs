@@ -59,6 +59,18 @@ async fn a_hanging_database_takes_one_thread_for_each_user_up_to_a_limit() {
     assert_eq!(Arc::strong_count(&groups.0), 1 + LOOKUPS_MAX);
 }
 
+#[tokio::test]
+async fn a_lasting_decision_tells_a_failure_from_an_unknown_user() {
+    let (groups, script) = scripted();
+    for answer in [Err(io::Error::other("down")), Ok(None)] {
+        script.send(answer).unwrap();
+    }
+    assert!(groups.surely_of(7).await.unwrap_err().to_string().contains("cannot look up user 7"));
+    assert_eq!(groups.surely_of(7).await.unwrap(), None);
+    tokio::time::pause();
+    assert!(groups.surely_of(8).await.unwrap_err().to_string().contains("does not answer"));
+}
+
 #[test]
 fn the_c_library_agrees_with_id() {
     let listed = String::from_utf8(Command::new("id").args(["-G", "root"]).output().unwrap().stdout).unwrap();

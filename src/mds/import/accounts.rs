@@ -9,20 +9,33 @@ use crate::mds::core::Core;
 use crate::mds::data::Object;
 use crate::mds::error::FsError;
 use crate::mds::tables::{Key, Table};
+use crate::xdr::Encoder;
 
+/// Another server's bucket of the same name has another account. A file's record names its endpoint, so a snapshot
+/// keeps its account when a later run goes to a new one.
 fn account_key(bucket: &Bucket) -> Key {
-    Table::Import.key().bytes(b"a").bytes(bucket.url.trim_end_matches('/').as_bytes())
+    let mut parts = Encoder::of(&bucket.server());
+    parts.put(&bucket.url.trim_end_matches('/').to_owned());
+    Table::Import.key().bytes(b"a").bytes(blake3::hash(&parts.into_bytes()).as_bytes())
 }
 
 impl Core {
-    /// Gives a bucket what the command leaves open: as in the import `known`, as for a configured bucket of the same
-    /// name, or else the default.
+    /// Gives a bucket what the command leaves open: as in the import `known`, as in another import of the same
+    /// prefix, as for a configured bucket of the same name, or else the default.
     pub(super) fn completed(&mut self, outside: Outside, known: Option<&Source>) -> Result<Source, FsError> {
         let imported = match known {
             Some(Source::Prefix(known)) => Some(self.with_account(known)?),
             _ => None,
         };
-        Ok(outside.completed(imported.iter().chain(self.mover.remotes.buckets.values())))
+        // All imports of one prefix share the row, so a second one must not clear it by giving no account.
+        let stored =
+            match outside.clone().completed(imported.iter().chain(self.mover.remotes.buckets.values())) {
+                Source::Prefix(bucket) => {
+                    Some(self.with_account(&bucket)?).filter(|it| it.account != Account::default())
+                }
+                Source::Folder(_) => None,
+            };
+        Ok(outside.completed(stored.iter().chain(&imported).chain(self.mover.remotes.buckets.values())))
     }
 
     /// Stores the account of a source that has passed its check.

@@ -29,6 +29,7 @@ const SAMPLE_NAMES: usize = 16;
 const ROWS_PER_TURN: usize = 1024;
 /// A bucket's permissions do not say who its readers are here, so its objects are their owner's alone.
 const OBJECT_MODE: u32 = 0o600;
+const OTHERS_READ: u32 = 0o004;
 
 /// What a run starts from: its job, its top folder, and the gate that this leaves open.
 type Start = (Job, Place, Option<Gate>);
@@ -38,7 +39,7 @@ async fn check(
     source: &Source,
     scanners: &[impl Scanner],
     accepts_empty: bool,
-) -> anyhow::Result<(Source, Item)> {
+) -> anyhow::Result<(Source, Scanned)> {
     let (first, others) = scanners.split_first().context("no data server is up")?;
     let (source, top) = check_on(first, source).await?;
     let list = Question::List { path: Bytes::new(), cursor: Cursor::Start };
@@ -188,7 +189,7 @@ impl MetadataServer {
         let known = self.durably(known).await.with_context(named)?;
         let earlier = known.as_ref().map(|job| &job.source);
         let source = self.transact(|core| core.completed(query.source.clone(), earlier)).0?;
-        let (source, top_item) = check(&source, scanners, query.accepts_empty).await?;
+        let (source, found) = check(&source, scanners, query.accepts_empty).await?;
         let ScanReply::Gates(gates) = ask(&scanners[0], &source, Question::Gates).await? else {
             bail!(UNEXPECTED)
         };
@@ -213,8 +214,19 @@ impl MetadataServer {
             Job { top, source: source.without_account(), owner, mode, record: None, names: 0 },
             TransferReport::default(),
         );
-        let mut top = Scanned::new(Bytes::new(), job.dressed(top_item), Stamp(Bytes::new()));
-        top.warning = self.confine(&mut top.item, &gates).await;
+        if let Some(loss) = found.warning {
+            report.note(ProblemKind::Warning, b"", loss);
+        }
+        // Release 0.1 has stored its default of 644 as if it had been asked for.
+        if matches!(source, Source::Prefix(_)) && query.mode.is_none() && mode & OTHERS_READ != 0 {
+            let reason = format!(
+                "its objects, new ones too, have the mode {mode:o} of an earlier run, so everyone can read them; \
+                --mode 600 makes them private"
+            );
+            report.note(ProblemKind::Warning, b"", reason);
+        }
+        let mut top = Scanned::new(Bytes::new(), job.dressed(found.item), Stamp(Bytes::new()));
+        top.warning = self.confine(&mut top.item, &gates).await?;
         let begun = self.durably(|core| core.begin_job(job.clone(), &top, &mut report)).await;
         let (job, place, gate) = begun.with_context(named)?.map_err(|other| {
             anyhow!(

@@ -148,7 +148,7 @@ impl MetadataServer {
                 ExportReply::Found(self.durably(look).await?)
             }
             Export::Confine { mut item, gates } => {
-                let warning = self.confine(&mut item, &gates).await;
+                let warning = self.confine(&mut item, &gates).await?;
                 ExportReply::Confined { item, warning }
             }
             Export::FindData { file, offset } => match self.seek(file, offset, Sought::Data).await? {

@@ -17,12 +17,12 @@ impl Core {
 }
 
 impl MetadataServer {
-    /// As [`Item::confine`], with the groups that this machine knows. A user of whom it learns nothing gets less.
-    pub(super) async fn confine(&self, item: &mut Item, gates: &[Gate]) -> Option<String> {
+    /// As [`Item::confine`], with the groups that this machine knows. A user whom it does not know gets less.
+    pub(super) async fn confine(&self, item: &mut Item, gates: &[Gate]) -> anyhow::Result<Option<String>> {
         let mut known = Memberships::default();
         for uid in item.users_at(gates) {
-            known.0.extend(self.groups.of(uid).await.ok().flatten().map(|groups| (uid, groups)));
+            known.0.extend(self.groups.surely_of(uid).await?.map(|groups| (uid, groups)));
         }
-        item.confine(gates, &known)
+        Ok(item.confine(gates, &known))
     }
 }

@@ -40,6 +40,14 @@ xdr_struct! {
         pub shape: Shape,
     }
 
+    /// What tells a folder's file from another that has taken its name, once no object has its stamp any more.
+    #[derive(Copy)]
+    pub struct Identity {
+        /// A digest of its size, inode number and mtime.
+        pub digest: u64,
+        pub born: Option<Timestamp>,
+    }
+
     /// The file that was made for one with hard links, which has the same print under each name.
     #[derive(Copy)]
     pub struct Twin {
@@ -113,6 +121,11 @@ impl Ledger {
 
     pub fn record_key(self, origin: FileId, name: &[u8]) -> Key {
         self.folder_key(origin).bytes(name)
+    }
+
+    /// The [`Identity`] of the file that the name's record describes. Release 0.1 has noted none.
+    pub fn identity_key(self, origin: FileId, name: &[u8]) -> Key {
+        self.key().bytes(b"b").number(origin.0).bytes(name)
     }
 
     pub fn twin_key(self, print: Print) -> Key {

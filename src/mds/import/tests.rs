@@ -46,6 +46,36 @@ struct Nas {
     is_public: bool,
     /// Counts down to the data server's failure, unless it is zero.
     calls_left: AtomicU64,
+    /// What all its files are like, for a test of one.
+    version: Option<Version>,
+}
+
+/// A file at one moment. Its size and mtime never change.
+#[derive(Clone, Copy)]
+struct Version {
+    inode: u64,
+    born: Option<i64>,
+    ctime: u32,
+    uid: u32,
+    mode: u32,
+}
+
+impl Version {
+    const FIRST: Self = Self { inode: 1, born: Some(1), ctime: 1, uid: OWNER.uid, mode: 0o640 };
+
+    fn of_file(self, size: u64) -> Nas {
+        Nas { version: Some(self), ..Nas::with(&[("f", Some(size))]) }
+    }
+
+    fn apply(self, scanned: Scanned) -> Scanned {
+        let (size, inode) = (scanned.item.size().to_be_bytes(), self.inode.to_be_bytes());
+        Scanned {
+            stamp: Stamp([&size[..], &inode, &[0; 20], &self.ctime.to_be_bytes()].concat().into()),
+            born: self.born.map(|seconds| Timestamp { seconds, nanoseconds: 0 }),
+            item: Item { mode: self.mode, owner: Owner { uid: self.uid, ..OWNER }, ..scanned.item },
+            ..scanned
+        }
+    }
 }
 
 fn split(path: &str) -> (&str, &str) {
@@ -116,7 +146,10 @@ impl Scanner for Nas {
         ensure!(left != Ok(1), "lost the data server");
         let (tree, text) = (self.tree.lock(), |bytes: &[u8]| String::from_utf8(bytes.to_vec()).unwrap());
         Ok(match question {
-            Question::Check => ScanReply::Checked { source, top: self.item(&tree, None) },
+            Question::Check => ScanReply::Checked {
+                source,
+                top: Scanned::new(Bytes::new(), self.item(&tree, None), Stamp(Bytes::new())),
+            },
             Question::Gates => ScanReply::Gates(self.parent.lock().iter().filter_map(Gate::of).collect()),
             Question::Probe { .. } => ScanReply::Refused(List::default()),
             Question::List { path, cursor } => {
@@ -129,7 +162,8 @@ impl Scanner for Nas {
                     let item = self.item(&tree, size);
                     // A link or an unlink changes a file's ctime.
                     let stamp = Stamp(item.links.to_string().into());
-                    Scanned::new(bytes(split(path).1), item, stamp)
+                    let scanned = Scanned::new(bytes(split(path).1), item, stamp);
+                    self.version.map_or(scanned.clone(), |version| version.apply(scanned))
                 };
                 let entries: List<_, _> = page.map(scanned).collect();
                 let next = (entries.len() == NAMES_PER_PAGE)
@@ -171,6 +205,7 @@ fn query() -> ImportQuery {
 
 impl Cluster {
     async fn try_import(&self, nas: &Nas, query: ImportQuery) -> Result<TransferReport, String> {
+        self.server().groups.assume(OWNER.uid, &[OWNER.gid]);
         let outcome = self.server().import(query, std::slice::from_ref(nas), &Meter::default()).await;
         outcome.map_err(|error| format!("{error:#}"))
     }
@@ -197,7 +232,7 @@ impl Cluster {
         found
     }
 
-    /// For a file of one segment.
+    /// Moves in the file's first segment.
     async fn move_in(&self, path: &str) {
         let file = self.imported()[path].clone();
         let move_in = |core: &mut Core| {
@@ -527,6 +562,58 @@ async fn what_has_been_moved_in_follows_the_sources_permissions_in_place() {
             assert_eq!((inode.id, inode.mode, inode.modified), (before[&path].id, mode, THEN));
         }
     }
+}
+
+#[test]
+fn what_has_been_moved_in_is_given_to_nobody_for_a_file_that_may_be_another() {
+    let (first, bob) = (Version::FIRST, OWNER.uid + 1);
+    let (given, on_nfs) =
+        (Version { ctime: 2, uid: bob, mode: 0o606, ..first }, Version { born: None, ..first });
+    let (followed, conflict) = ([0, 1, 0, 0, 0], [0, 0, 0, 0, 1]);
+    let cases = [
+        (first, given, followed, (bob, 0o606)),
+        (first, Version { inode: 2, born: Some(2), ..given }, conflict, (OWNER.uid, 0o600)),
+        (first, Version { born: Some(2), ..given }, conflict, (OWNER.uid, 0o600)),
+        (on_nfs, Version { born: None, ..given }, conflict, (OWNER.uid, 0o600)),
+        (on_nfs, Version { ctime: 2, mode: 0o644, ..on_nfs }, followed, (OWNER.uid, 0o644)),
+        (on_nfs, Version { ctime: 2, mode: 0o644, inode: 2, ..on_nfs }, conflict, (OWNER.uid, 0o640)),
+    ];
+    for (before, after, counts, wanted) in cases {
+        for_each_seed(1, async |_| {
+            let cluster = Cluster::start().await;
+            cluster.import(&before.of_file(1)).await;
+            cluster.move_in("f").await;
+            let id = cluster.imported()["f"].id;
+            assert_eq!(cluster.import(&after.of_file(1)).await, counts);
+            let file = cluster.imported()["f"].clone();
+            assert_eq!((file.id, (file.uid, file.mode)), (id, wanted));
+            assert_eq!(cluster.import(&after.of_file(1)).await, [0, 0, 0, 0, counts[4]]);
+            assert_eq!(cluster.imported()["f"], file);
+
+            cluster.import(&Version { ctime: 3, mode: 0o600, ..after }.of_file(1)).await;
+            assert_eq!(cluster.imported()["f"].mode, 0o600, "narrowing is no edit");
+        });
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_file_that_is_partly_moved_in_follows_only_while_it_can_read_the_rest() {
+    let (cluster, size) = (Cluster::start().await, SEGMENT_BYTES + 1);
+    let run =
+        async |ctime, mode| cluster.import(&Version { ctime, mode, ..Version::FIRST }.of_file(size)).await;
+    let rest = || {
+        let file = cluster.imported()["f"].clone();
+        let object = cluster.server().lock().tables.segments(&file).unwrap().remove(1).object;
+        (*object.original().unwrap().stamp.bare().0.last().unwrap(), file.mode)
+    };
+    run(1, 0o640).await;
+    cluster.move_in("f").await;
+    assert_eq!((run(2, 0o644).await, rest()), ([0, 1, 0, 0, 0], (2, 0o644)));
+    let newcomer = Version { born: Some(2), ctime: 9, mode: 0o666, ..Version::FIRST };
+    assert_eq!((cluster.import(&newcomer.of_file(size)).await, rest()), ([0, 0, 0, 0, 1], (2, 0o644)));
+    // Nothing explains the third ctime, so no later chmod vouches for the bytes.
+    assert_eq!((run(3, 0o644).await, rest()), ([0, 0, 0, 0, 1], (2, 0o644)));
+    assert_eq!((run(4, 0o660).await, rest()), ([0, 0, 0, 0, 1], (2, 0o640)));
 }
 
 #[tokio::test(start_paused = true)]

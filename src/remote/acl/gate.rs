@@ -29,11 +29,9 @@ impl Memberships {
         }
     }
 
-    /// With the owner of `item` in its group, unless more is known about that user.
-    fn presuming(&self, item: &Item) -> Self {
-        let mut known = self.clone();
-        known.0.entry(item.owner.uid).or_insert_with(|| [item.owner.gid].into());
-        known
+    /// Whether the user could be among `outer`. One whom the database does not know could be in any group.
+    fn may_be_among(&self, uid: u32, outer: Principal) -> bool {
+        self.is_among(User(uid), outer) || matches!(outer, Group(_)) && !self.0.contains_key(&uid)
     }
 }
 
@@ -61,8 +59,7 @@ impl Gate {
 
     /// Whether `folder` keeps out all whom this does.
     pub fn is_kept_by(&self, folder: &Item) -> bool {
-        Self::of(folder).as_ref() == Some(self)
-            || self.holds(folder, &Memberships::default().presuming(folder))
+        Self::of(folder).as_ref() == Some(self) || self.holds(folder, &Memberships::default())
     }
 
     /// Whether `item` gives something only to those who are sure to pass.
@@ -81,7 +78,10 @@ impl Gate {
     }
 
     fn admits_owner(&self, item: &Item, known: &Memberships) -> bool {
-        let decisive = self.0.iter().find(|entry| known.is_among(User(item.owner.uid), entry.who));
+        let decisive = self.0.iter().find(|entry| match entry.effect {
+            Allow => known.is_among(User(item.owner.uid), entry.who),
+            Deny => known.may_be_among(item.owner.uid, entry.who),
+        });
         item.owner.uid == ROOT || decisive.is_some_and(|entry| entry.effect == Allow)
     }
 
@@ -144,17 +144,17 @@ impl Item {
 
     /// Takes away what the gates would not let anyone use, and says what that has changed.
     pub fn confine(&mut self, gates: &[Gate], known: &Memberships) -> Option<String> {
-        let (owner, known, mut is_changed) = (self.owner.uid, known.presuming(self), false);
+        let (owner, mut is_changed) = (self.owner.uid, false);
         for gate in gates {
-            if !matches!(self.kind, Kind::Symlink(_)) && !gate.holds(self, &known) {
-                self.confine_to(gate, &known);
+            if !matches!(self.kind, Kind::Symlink(_)) && !gate.holds(self, known) {
+                self.confine_to(gate, known);
                 is_changed = true;
             }
         }
         let news = "a folder above the original keeps people out, so this one does";
         match is_changed {
             true if self.owner.uid != owner => {
-                Some(format!("{news}, and belongs to root and not to user {owner}"))
+                Some(format!("{news}, and belongs to root: user {owner} is not known to get past it"))
             }
             true => Some(news.into()),
             false => None,

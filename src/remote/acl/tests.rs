@@ -147,11 +147,14 @@ proptest! {
         let known = Memberships([(3, [2].into())].into());
         confined.confine(&gates, &known);
         let Ids { uid: owner, gid } = folder.owner;
-        let is_as_known = |(uid, groups): &Caller| (*uid != 3 || groups.contains(&2)) && (*uid != owner || *groups == [gid]);
+        let is_as_known = |(uid, groups): &Caller| *uid != 3 || groups.contains(&2);
         for caller in callers().filter(is_as_known) {
             let passes = above.iter().all(|folder| digit(folder, &caller) & 1 == 1);
             let had = if passes { digit(&folder, &caller) } else { 0 };
-            assert_eq!(digit(&confined, &caller) & !had, 0, "{caller:?} {confined:#?}");
+            // An owner who stays one gets the mode's digit, whatever the list denies to its other groups.
+            if caller.0 != confined.owner.uid || caller == (owner, vec![gid]) {
+                assert_eq!(digit(&confined, &caller) & !had, 0, "{caller:?} {confined:#?}");
+            }
             assert!(passes || caller.0 != confined.owner.uid, "an owner can chmod");
         }
     }
@@ -167,7 +170,15 @@ fn gates_take_no_more_than_they_must() {
     let folder = |mode, uid, gid| item(Kind::Folder, mode, uid, gid);
     assert_eq!(behind((0o711, 2, 2), folder(0o2775, 1, 1)), folder(0o2775, 1, 1));
     assert_eq!(behind((0o700, 1, 1), folder(0o2775, 1, 1)), folder(0o2700, 1, 1));
-    assert_eq!(behind((0o750, 0, 1), folder(0o775, 1, 1)), folder(0o770, 1, 1));
+    assert_eq!(behind((0o750, 0, 2), folder(0o775, 3, 2)), folder(0o770, 3, 2));
+    assert_eq!(
+        behind((0o750, 0, 1), folder(0o775, 1, 1)),
+        folder(0o770, 0, 1),
+        "user 1 may have left group 1"
+    );
+    let owners =
+        [(1, 1), (3, 1), (3, 2)].map(|(uid, shut_out)| behind((0o705, 0, shut_out), folder(0o755, uid, 3)));
+    assert_eq!(owners.map(|it| it.owner.uid), [0, 3, 0]);
     assert_eq!(behind((0o750, 0, 2), folder(0o700, 3, 3)), folder(0o700, 3, 3));
     assert_eq!(behind((0o700, 0, 0), file(0o4755)), Item { owner: Ids { uid: 0, gid: 1 }, ..file(0o700) });
     let shared = behind((0o750, 1, 2), folder(0o755, 1, 1));

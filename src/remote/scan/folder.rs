@@ -53,8 +53,8 @@ pub fn resolve(root: &[u8], drives: &[String]) -> Result<Bytes, RemoteFault> {
     Ok(root.into_os_string().into_vec().into())
 }
 
-pub fn describe_top(top: &Folder) -> Result<Item, RemoteFault> {
-    Ok(Opened::new(top, b"")?.describe(c".")?.item)
+pub fn describe_top(top: &Folder) -> Result<Scanned, RemoteFault> {
+    Opened::new(top, b"")?.describe(c".")
 }
 
 /// The gates of the folders above `root`, whose path has no symbolic link in it.
@@ -135,6 +135,12 @@ fn timestamp(time: StatxTimestamp) -> Timestamp {
     Timestamp { seconds: time.tv_sec, nanoseconds: time.tv_nsec.min(999_999_999) }
 }
 
+/// NFS gives none on Linux 6.12, and some file systems give zero for an old inode.
+fn birth(status: &Statx) -> Option<Timestamp> {
+    let is_known = status.stx_mask & StatxFlags::BTIME.bits() != 0 && status.stx_btime.tv_sec != 0;
+    is_known.then(|| timestamp(status.stx_btime))
+}
+
 fn item_of(kind: Kind, status: &Statx) -> Item {
     Item {
         mode: u32::from(status.stx_mode) & 0o7777,
@@ -168,7 +174,7 @@ impl Opened {
     /// From the NAS itself, not from the client's cache of attributes.
     fn status(&self, name: impl rustix::path::Arg + Copy) -> Result<Statx, Errno> {
         let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::STATX_FORCE_SYNC;
-        again_if_stale(|| statx(&self.folder, name, flags, StatxFlags::BASIC_STATS))
+        again_if_stale(|| statx(&self.folder, name, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME))
     }
 
     fn footing(&self) -> Result<Footing, Errno> {
@@ -212,7 +218,7 @@ impl Opened {
         }
         let holes = List(if item.size() > 0 { holes::find(&self.folder, name, &status) } else { Vec::new() });
         let name = Bytes::copy_from_slice(name.to_bytes());
-        Ok(Scanned { name, item, stamp: Stamp::of_file(&status), holes, warning })
+        Ok(Scanned { name, item, stamp: Stamp::of_file(&status), born: birth(&status), holes, warning })
     }
 }
 

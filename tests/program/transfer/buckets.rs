@@ -166,3 +166,54 @@ fn a_bucket_is_read_with_its_own_keys_which_can_change_and_are_never_stored() {
     assert!(holds(&cluster.mds.folder, "s3://data/set") && !holds(&cluster.mds.folder, "never-stored"));
     assert!(!cluster.servers.iter().any(|server| server.has_logged("never-stored")));
 }
+
+#[test]
+fn buckets_of_one_name_on_two_servers_keep_their_own_keys() {
+    let cluster = Cluster::start();
+    let ((_, first), (policy, second)) = (start_server(&cluster), start_server(&cluster));
+    policy.lock().unwrap().access_key = "SECOND";
+    write_keys(&cluster, "other", "SECOND");
+    let second = second.replace("@keys", "@other");
+    cluster.report(&format!("import s3://data/set /first {first}"));
+    cluster.report(&format!("import s3://data/set /second {second}"));
+    assert_eq!(cluster.report("import s3://data/set /first")["unchanged"], 6);
+    let (endpoint, _) = first.split_once(" --region").unwrap();
+    cluster.report(&format!("import s3://data/set /third {endpoint}/"));
+
+    cluster.command("snapshot create /first v1").succeeds();
+    cluster.report(&format!("import s3://data/set /first {second}"));
+    for (number, top) in ["/first/.snapshot/v1", "/first", "/second", "/third"].iter().enumerate() {
+        cluster.report(&format!("export {top}/warm @out{number}"));
+    }
+}
+
+#[test]
+fn a_public_mode_from_an_earlier_run_is_named_and_can_be_taken_back() {
+    let cluster = Cluster::start();
+    let (policy, options) = start_server(&cluster);
+    policy.lock().unwrap().withholds = false;
+    let warns = |options: &str| {
+        let report = cluster.report(&format!("import s3://data/set /set{options}"));
+        assert_eq!(report["conflicts"], 0, "{report}");
+        report.to_string().contains("--mode 600")
+    };
+    assert!(!warns(&format!(" {options} --mode 644")));
+    cluster.command("source retire /set").succeeds();
+    assert_eq!(["", "", " --mode 600", ""].map(warns), [true, true, false, false]);
+    cluster.report("export /set @out");
+    assert_eq!(mode(&cluster.home.path("out/warm")), 0o600);
+}
+
+#[test]
+fn retiring_names_the_keys_that_are_withheld_and_moves_in_the_rest() {
+    let cluster = Cluster::start();
+    let (policy, options) = start_server(&cluster);
+    cluster.report(&format!("import s3://data/set /set {options}"));
+    let said = cluster.command("source retire /set").fails_with(&["still at risk"]);
+    let names = |key| said.lines().any(|line| line.contains(key) && line.contains("refuses its key"));
+    assert!(names("set/cold") && names("set/denied"), "{said}");
+    assert_eq!(cluster.report("source list")[0]["files_left"], 2);
+
+    policy.lock().unwrap().withholds = false;
+    cluster.command("source retire /set").succeeds();
+}

@@ -5,10 +5,13 @@
 //! same, so that it goes on sharing them with its snapshots.
 
 use super::{Merge, Place, has_bytes};
+use crate::clock;
 use crate::control::import::{Item, Kind, Scanned};
 use crate::mds::error::FsError;
 use crate::mds::import::ledger::{Print, Record, Shape, Twin};
 use crate::mds::namespace::{self, Inode};
+
+const OWNERS_BITS: u32 = 0o700;
 
 impl Inode {
     /// No ACL stays but the source's, not even an inherited one: it could let in someone whom the source keeps out.
@@ -30,10 +33,14 @@ impl Merge<'_> {
     ) -> Result<Option<Record>, FsError> {
         let (mut inode, ledger) = (self.core.tables.inode(record.file)?, self.ledger());
         let is_alike = item.kind == Kind::File { size: inode.size() } && item.modified == inode.modified;
-        if !is_alike
-            || !has_bytes(&inode)
-            || !(self.is_moved_in(place, &inode)? || self.is_restamped(&inode, record, scanned)?)
-        {
+        if !is_alike || !has_bytes(&inode) {
+            return Ok(None);
+        }
+        let can_stay = match self.is_moved_in(place, &inode)? {
+            true => self.is_same_file((place, record), &inode, scanned)?,
+            false => self.is_restamped(&inode, record, scanned)?,
+        };
+        if !can_stay {
             return Ok(None);
         }
         let mut followed = Record { print, ..record.clone() };
@@ -57,5 +64,29 @@ impl Merge<'_> {
         }
         // Its owner or its tags may have changed.
         self.core.review_inode(inode).map(|()| Some(followed))
+    }
+
+    /// For a file that stays although the source's may be another one: shuts out whom that does, and lets in nobody.
+    /// Its owner stays, since the bytes may be that user's alone.
+    pub(super) fn narrow(&mut self, record: Record, item: &Item) -> Result<Record, FsError> {
+        let mut inode = self.core.tables.inode(record.file)?;
+        let mut theirs = inode.clone();
+        theirs.take_permissions(item)?;
+        let mode = match (&inode.acl, &theirs.acl) {
+            _ if !matches!(item.kind, Kind::File { .. }) || theirs == inode => return Ok(record),
+            (None, None) if theirs.gid == inode.gid => inode.mode & (theirs.mode | OWNERS_BITS),
+            _ => inode.mode & OWNERS_BITS,
+        };
+        if mode == inode.mode && inode.acl.is_none() {
+            return Ok(record);
+        }
+        (inode.mode, inode.acl) = (mode, None);
+        inode.note_change(clock::now());
+        self.core.tables.put_inode(&inode);
+        if record.shape == Shape::Linked {
+            self.core.tables.put(&self.ledger().excuse_key(inode.id), &inode.version);
+            return Ok(record);
+        }
+        Ok(Record { baseline: inode.version, ..record })
     }
 }

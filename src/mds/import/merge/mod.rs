@@ -6,6 +6,7 @@
 //! Each function waits, if it must, before it changes anything.
 
 mod attributes;
+mod identity;
 mod inodes;
 mod stamps;
 
@@ -125,7 +126,9 @@ impl Merge<'_> {
                 _ if let Some(followed) = self.follow_attributes((place, &record), scanned, print)? => {
                     (Outcome::Updated, followed)
                 }
-                _ if let Some(outcome) = self.outlasts(place, record.file, scanned)? => (outcome, record),
+                _ if let Some(outcome) = self.outlasts(place, record.file, scanned)? => {
+                    (outcome, self.narrow(record, &scanned.item)?)
+                }
                 _ => (Outcome::Updated, self.replace((place, &record), scanned, print)?),
             },
             _ if self.core.surviving(place.folder)?.is_none() => {
@@ -144,6 +147,9 @@ impl Merge<'_> {
         };
         if known.as_ref() != Some(&record) {
             self.core.tables.put(&key, &record);
+        }
+        if record.print == print {
+            self.note_identity(place, scanned)?;
         }
         let inner = record.is_folder().then(|| below(&place.path, &record.name));
         Ok((outcome, inner.and_then(|path| Place::of(&record, path, known.is_none()))))
@@ -240,6 +246,7 @@ impl Merge<'_> {
             }
         };
         self.core.tables.delete(&ledger.record_key(place.origin, &record.name));
+        self.core.tables.delete(&ledger.identity_key(place.origin, &record.name));
         Ok(outcome)
     }
 
@@ -278,7 +285,9 @@ impl Merge<'_> {
         let outcome = match item.kind {
             // A new hard link on the NAS must not send what is safe here back to a source that may be about to go.
             Kind::File { size } if (size, item.modified) == (inode.size(), inode.modified) => {
-                Outcome::Conflict("it was moved in, and only the source's ctime or inode number has changed")
+                Outcome::Conflict(
+                    "it was moved in, and the source's has its size and mtime, but may be another file",
+                )
             }
             Kind::File { .. } => return Ok(None),
             // Such as a link to its new home, which must not take the place of the only copy.

@@ -26,13 +26,18 @@ pub enum Restamping {
     Always,
 }
 
-fn short_digest(parts: Encoder) -> u64 {
+pub(super) fn short_digest(parts: Encoder) -> u64 {
     u128::from_be_bytes(digest(parts)) as u64
 }
 
 /// Reading a file changes its atime and not its ctime, so that explains nothing.
-fn attributes(item: &Item) -> Witness {
-    Witness::Attributes(short_digest(Encoder::of(&Item { accessed: Timestamp::default(), ..item.clone() })))
+fn attributes(item: &Item) -> u64 {
+    short_digest(Encoder::of(&Item { accessed: Timestamp::default(), ..item.clone() }))
+}
+
+/// Whether a new file has got the inode number of the one that `old` was taken from.
+fn is_reborn(old: &Stamp, scanned: &Scanned) -> bool {
+    matches!((old.witness(), scanned.born), (Some(Witness::Attributes { born: Some(then), .. }), Some(now)) if then != now)
 }
 
 fn unexplained(stamp: &Stamp) -> Witness {
@@ -41,9 +46,9 @@ fn unexplained(stamp: &Stamp) -> Witness {
 
 impl Merge<'_> {
     /// The stamp that a new file's objects get.
-    pub(super) fn stamp_to_keep(&self, Scanned { item, stamp, .. }: &Scanned) -> Stamp {
+    pub(super) fn stamp_to_keep(&self, Scanned { item, stamp, born, .. }: &Scanned) -> Stamp {
         match self.job.source {
-            Source::Folder(_) => stamp.with(attributes(item)),
+            Source::Folder(_) => stamp.with(Witness::Attributes { digest: attributes(item), born: *born }),
             Source::Prefix(_) => stamp.clone(),
         }
     }
@@ -70,8 +75,11 @@ impl Merge<'_> {
         let (path, mut has_left_any) = (below(&place.path, &scanned.name), false);
         for dependent in self.core.tables.dependents_of_file(source, SourceFile::of(source, &path, stamp))? {
             let Some(mut object) = self.core.tables.object(dependent.object)? else { continue };
-            let is_this_file =
-                |it: &&Original| stamp.identity().is_some() && it.stamp.identity() == stamp.identity();
+            let is_this_file = |it: &&Original| {
+                stamp.identity().is_some()
+                    && it.stamp.identity() == stamp.identity()
+                    && (is_vouched_for || !is_reborn(&it.stamp, scanned))
+            };
             let Some(old) = object.original().filter(is_this_file).cloned() else { continue };
             // Any of a file's several names will do, but a new one may have taken the place of the old.
             let is_renamed = old.path != path && (known.is_none() || scanned.item.links == 1);
@@ -131,7 +139,7 @@ impl Merge<'_> {
                 is_renamed && item.links > 1 && !place.is_new && witness == unexplained(&scanned.stamp)
             }
             _ if is_renamed => true,
-            Some(witness) => witness != attributes(item),
+            Some(Witness::Attributes { digest, .. }) => digest != attributes(item),
             // Release 0.1 kept no witness, but its record tells whether more than the stamp differs.
             None => known.filter(|record| record.file == object.home.file).is_some_and(|record| {
                 record.print != self.print(&Scanned { stamp: old.stamp.clone(), ..scanned.clone() })

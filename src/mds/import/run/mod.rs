@@ -368,7 +368,7 @@ impl<'a, S: Scanner> Run<'a, S> {
         let mut entries = Vec::with_capacity(listed.len());
         for entry in self.without_unmounted(&visit.place, listed).await? {
             let mut item = self.job.dressed(entry.item);
-            let confined = self.server.confine(&mut item, visit.gate.as_slice()).await;
+            let confined = self.server.confine(&mut item, visit.gate.as_slice()).await?;
             for warning in entry.warning.iter().chain(&confined) {
                 self.warn(&below(&visit.place.path, &entry.name), warning);
             }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, bail};
 
-use crate::control::import::{Item, Question, Scan, ScanReply};
+use crate::control::import::{Question, Scan, ScanReply, Scanned};
 use crate::control::{Link, Source};
 
 pub const UNEXPECTED: &str = "a data server has given an answer of the wrong kind";
@@ -30,7 +30,7 @@ impl Scanner for DataServer {
     }
 }
 
-pub async fn check_on(scanner: &impl Scanner, source: &Source) -> anyhow::Result<(Source, Item)> {
+pub async fn check_on(scanner: &impl Scanner, source: &Source) -> anyhow::Result<(Source, Scanned)> {
     match ask(scanner, source, Question::Check).await? {
         ScanReply::Checked { source, top } => Ok((source, top)),
         _ => bail!(UNEXPECTED),
