@@ -36,7 +36,8 @@ xdr_struct! {
         pub has_xattrs: bool,
         /// Its newest name. The root has none, nor has what is only kept because it is open.
         pub home: Option<Home>,
-        /// Where a file that is only kept because it is open had its last name. It still counts there.
+        /// Where a file that is only kept because it is open still counts: the folder of its last name, or that of the
+        /// nearest byte quota over it.
         pub last_folder: Option<FileId>,
         /// It is part of a snapshot, or the folder that holds some.
         pub is_frozen: bool,
@@ -165,10 +166,11 @@ impl Inode {
     }
 
     pub fn note_change(&mut self, now: Timestamp) {
-        // `now` may be the time of a write some while ago, so only the clock can show that a wrong one was at work.
-        let is_from_wrong_clock = self.changed > now
-            && self.changed.seconds > clock::now::<Timestamp>().seconds + CTIME_LEAD_SECONDS_MAX;
-        self.changed = if is_from_wrong_clock { now } else { now.but_after(self.changed) };
+        // `now` may be the time of a write some while ago, or any that `utimes` has set. So only the clock can show that
+        // a wrong one was at work, and correct it.
+        let clock = if self.changed > now { clock::now() } else { now };
+        let is_from_wrong_clock = self.changed.seconds > clock.seconds.saturating_add(CTIME_LEAD_SECONDS_MAX);
+        self.changed = if is_from_wrong_clock { clock } else { now.but_after(self.changed) };
         self.version += 1;
     }
 

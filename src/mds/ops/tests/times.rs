@@ -137,6 +137,20 @@ async fn times_that_a_wrong_clock_has_left_end_with_the_next_edit() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_ctime_from_a_wrong_clock_is_not_corrected_to_a_delegated_mtime() {
+    let (cluster, client, _, root) = two_clients().await;
+    let access = ShareAccess::BOTH | ShareAccess::WANT_WRITE_DELEG | ShareAccess::WANT_DELEG_TIMESTAMPS;
+    let File { handle, delegation, .. } = client.open(&root, creating("f", access)).await.unwrap();
+    store_times(&cluster, get(&client, &handle, Attribute::FileId).await, [0, 0, 30 * DAY]);
+    let (began, long_ago) = (from_now(0), from_now(-9000 * DAY));
+    let attributes = attribute(Attribute::TimeDelegModify, long_ago);
+    client.at(&handle, SetAttrArgs { stateid: delegation.unwrap().stateid, attributes }).await.unwrap();
+    assert_eq!(get::<Timestamp>(&client, &handle, Attribute::TimeModify).await, long_ago);
+    let changed: Timestamp = get(&client, &handle, Attribute::TimeMetadata).await;
+    assert!(began <= changed && changed <= from_now(0), "{changed:?}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn status_names_a_node_whose_clock_is_off() {
     let cluster = Cluster::start().await;
     for (seconds, way) in [(30 * DAY, Some("ahead of")), (-6, Some("behind")), (2, None)] {
