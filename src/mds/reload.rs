@@ -8,7 +8,6 @@ use tokio::time::{Instant, sleep, timeout};
 use super::MetadataServer;
 use super::core::Core;
 use super::error::FsError;
-use super::exports::Exports;
 use crate::chance::HashMap;
 use crate::config::{Export, MdsConfig};
 
@@ -31,14 +30,11 @@ impl MetadataServer {
         rules.await.and(exports)
     }
 
-    /// File handles name their export by its path, so they stay good for as long as that is exported to their
-    /// client. Data servers know no exports, so the layouts that the new ones would not grant are revoked.
+    /// The handle of a file stays good for as long as an export holds the file for its client.
+    /// Data servers know no exports, so the layouts that the new ones would not grant are revoked.
     async fn set_exports(&self, exports: &[Export]) -> Result<(), FsError> {
-        let new = Arc::new(Exports::new(exports, self.volume.handle_key));
+        let Some(new) = self.exports.read().replaced_by(exports).map(Arc::new) else { return Ok(()) };
         let old = std::mem::replace(&mut *self.exports.write(), new.clone());
-        if old == new {
-            return Ok(());
-        }
         // A call that began under the old ones may still be granted a layout.
         let old_calls = async {
             while Arc::strong_count(&old) > 1 {

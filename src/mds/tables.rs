@@ -13,7 +13,7 @@ use tracing::error;
 
 use super::damage::{Damage, Symptom, describe};
 use super::error::FsError;
-use super::namespace::{Inode, NewNames, RecentInodes};
+use super::namespace::{Inode, NewNames, PathHeads, RecentInodes};
 use super::quota::{Quotas, Unsettled};
 use super::snapshot::Past;
 use crate::chance::HashSet;
@@ -164,6 +164,7 @@ pub struct Tables {
     failed_reads: u64,
     pub(super) new_names: NewNames,
     pub(super) recent: RecentInodes,
+    pub(super) path_heads: PathHeads,
     pub(super) unsettled: Unsettled,
     pub(super) quotas: Quotas,
     pub(super) damage: Damage,
@@ -184,6 +185,7 @@ impl Tables {
             failed_reads: 0,
             new_names: NewNames::default(),
             recent: RecentInodes::default(),
+            path_heads: PathHeads::default(),
             unsettled: Unsettled::default(),
             quotas: Quotas::default(),
             damage: Damage::default(),

@@ -50,6 +50,7 @@ ROUTINE = {
     "data/striping": BOTH,
     "exports/export_options": ["6.1"],
     "exports/exports_change_under_open_files": ["6.12"],
+    "exports/writers_outlast_their_export": ["6.12"],
     "faults/a_data_server_fails": ["6.12"],
     "faults/copies_heal_and_move": ["6.1"],
     "folders/snapshot_and_quota": ["6.12"],

@@ -2,82 +2,87 @@
 
 use std::net::SocketAddr;
 
-use bytes::Bytes;
-
-use super::{Exports, Place};
-use crate::config::Squash;
+use super::{ExportId, Exports, FORMER_LISTS_MAX, Place, entry_for};
+use crate::config::{Export, Squash};
 use crate::layout::FileId;
 use crate::mds::error::FsError;
-use crate::mds::namespace::{Home, Inode};
+use crate::mds::namespace::{Home, Inode, PathHead};
 use crate::mds::tables::{Table, Tables};
-use crate::mds::volume::ROOT;
 
-/// Bounds the search among hard links. A file with more names than this keeps the terms of its handle.
+/// Bounds the search among hard links.
 const NAMES_MAX: usize = 256;
-/// `.snapshot` and the snapshot's name.
-const SNAPSHOT_NAMES: usize = 2;
 
-/// Where a folder is.
-struct Path {
-    names: Vec<Bytes>,
-    /// How many of them lead to a folder that is in no snapshot.
-    live_depth: usize,
+/// The anonymous user and group, if this user acts as them.
+fn squashes(export: &Export, uid: Option<u32>) -> Option<(u32, u32)> {
+    let is_squashed = match (export.squash, uid) {
+        (Squash::All, _) | (_, None) => true,
+        (squash, Some(uid)) => uid == 0 && squash == Squash::Root,
+    };
+    is_squashed.then_some((export.anonuid, export.anongid))
 }
 
-impl Path {
-    /// `None` if the folder has been removed, or hangs nowhere.
-    fn of(tables: &mut Tables, mut folder: FileId) -> Result<Option<Self>, FsError> {
-        let (mut names, mut live_depth) = (Vec::new(), 0);
-        while folder != ROOT {
-            let inode = match tables.view_inode(folder) {
-                Err(FsError::Stale) => return Ok(None),
-                inode => inode?,
-            };
-            let Some(home) = &inode.home else { return Ok(None) };
-            names.push(home.name.clone());
-            live_depth += usize::from(!inode.is_frozen);
-            folder = home.folder;
-        }
-        names.reverse();
-        Ok(Some(Self { names, live_depth }))
-    }
-
-    /// The path of the folder that a snapshot has copied to here.
-    fn original(&self) -> Vec<Bytes> {
-        let (live, frozen) = self.names.split_at(self.live_depth);
-        live.iter().chain(frozen.iter().skip(SNAPSHOT_NAMES)).cloned().collect()
-    }
-}
-
-impl Place<'_> {
-    /// The anonymous user and group, if this user acts as them.
-    fn squashes(self, uid: Option<u32>) -> Option<(u32, u32)> {
-        let export = self.export?;
-        let is_squashed = match (export.squash, uid) {
-            (Squash::All, _) | (_, None) => true,
-            (squash, Some(uid)) => uid == 0 && squash == Squash::Root,
-        };
-        is_squashed.then_some((export.anonuid, export.anongid))
-    }
+/// Where a file is, for one client.
+enum Whereabouts<'a> {
+    In(&'a Export),
+    OutOfReach,
+    /// It has too many names, or no name, or a damaged folder above it.
+    Unknown,
 }
 
 impl Exports {
-    /// What the client would get if it looked `file` up at `path` now.
-    fn looked_up(&self, peer: SocketAddr, path: &Path, file: FileId) -> Option<Place<'_>> {
+    /// The export that the client would get if it looked `file` up at `path` now.
+    fn looked_up(&self, peer: SocketAddr, path: &PathHead, file: FileId) -> Option<(ExportId, &Export)> {
         let place = self.place_at(peer, &path.names, file).ok()?;
-        let (export, is_in_snapshot) = (place.export?, path.live_depth < path.names.len());
+        let export = place.export?;
         // An export of a snapshot's own folder has the last word.
-        let is_hidden = is_in_snapshot
-            && export.path.names().len() <= path.live_depth
+        let is_hidden = path.live_depth.is_some_and(|depth| export.path.names().len() <= depth)
             && self.place_at(peer, &path.original(), file).map(Place::identities) != Ok(place.identities());
-        (!is_hidden).then_some(place)
+        (!is_hidden).then_some((place.id, export))
+    }
+
+    /// Of a file that is no folder. Among the exports that hold its names, that of the handle comes first.
+    fn whereabouts(
+        &self,
+        tables: &mut Tables,
+        peer: SocketAddr,
+        (id, origin): (ExportId, Option<&Export>),
+        inode: &Inode,
+    ) -> Result<Whereabouts<'_>, FsError> {
+        // A file that is kept only because it is open can outlast its folder.
+        let folder = inode.home.as_ref().map(|home| home.folder).or(inode.last_folder);
+        let Some(path) = folder.map(|folder| tables.path_head(folder, self.depth)).transpose()?.flatten()
+        else {
+            return Ok(Whereabouts::Unknown);
+        };
+        // Under a quota such a file names the quota's folder instead, which may lie above its export.
+        let below = origin.and_then(|it| it.path.names().strip_prefix(&path.names[..]));
+        if inode.home.is_none() && below.is_some_and(|rest| !rest.is_empty()) {
+            return Ok(Whereabouts::Unknown);
+        }
+        let mut best = self.looked_up(peer, &path, inode.id);
+        if inode.links > 1 && best.is_none_or(|best| best.0 != id) {
+            let links = Table::Link.key().number(inode.id.0);
+            let mut homes: Vec<Home> = tables.scan(&links, &links, NAMES_MAX)?;
+            if homes.len() == NAMES_MAX {
+                return Ok(Whereabouts::Unknown);
+            }
+            homes.dedup_by_key(|home| home.folder);
+            for home in homes {
+                let path = tables.path_head(home.folder, self.depth)?;
+                match path.and_then(|path| self.looked_up(peer, &path, inode.id)) {
+                    Some((found, export)) if found == id => return Ok(Whereabouts::In(export)),
+                    other => best = best.or(other),
+                }
+            }
+        }
+        Ok(best.map_or(Whereabouts::OutOfReach, |(_, export)| Whereabouts::In(export)))
     }
 
     /// The place of a handle, on the terms that hold where its file is now. `uid` is that of the caller.
     ///
-    /// A folder that has left its export, or now lies in a deeper one, is stale, so the client looks it up again. A file
-    /// may be open, so its handle goes on under the export that holds it. It is revoked if there is none, or if its user
-    /// has become another, since an open is not checked again.
+    /// A folder that now lies in another export, or has left its own, is stale, so the client looks it up again. A file
+    /// may be open, so its handle goes on under the export that holds it, even if its own is gone. It is revoked if there
+    /// is none, or if its user has become another, since an open is not checked again.
     pub fn locate<'a>(
         &'a self,
         tables: &mut Tables,
@@ -86,38 +91,37 @@ impl Exports {
         inode: &Inode,
     ) -> Result<Place<'a>, FsError> {
         let place = place.holding(inode);
-        if place.is_passage() || self.listing(peer).all(|(_, export)| export.path.names().is_empty()) {
+        let has_only_root = self.listing(peer).all(|(_, export)| export.path.names().is_empty());
+        if !place.is_revoked && (place.is_passage() || has_only_root) {
             return Ok(place);
         }
         if inode.is_folder() {
-            let now = Path::of(tables, inode.id)?.and_then(|path| self.looked_up(peer, &path, inode.id));
-            return if now.is_some_and(|now| now.id == place.id) { Ok(place) } else { Err(FsError::Stale) };
+            let path = tables.path_head(inode.id, self.depth)?;
+            return match path.and_then(|path| self.looked_up(peer, &path, inode.id)) {
+                Some((id, _)) if id == place.id => Ok(place),
+                None if place.is_revoked => Err(FsError::Denied),
+                _ => Err(FsError::Stale),
+            };
         }
-        let folder = inode.home.as_ref().map(|home| home.folder).or(inode.last_folder);
-        // A file that is kept only because it is open can outlast its folder.
-        let Some(path) = folder.map(|folder| Path::of(tables, folder)).transpose()?.flatten() else {
-            return Ok(place);
-        };
-        let mut other = match self.looked_up(peer, &path, inode.id) {
-            Some(now) if now.id == place.id => return Ok(place),
-            other => other,
-        };
-        if inode.links > 1 {
-            let links = Table::Link.key().number(inode.id.0);
-            let mut homes: Vec<Home> = tables.scan(&links, &links, NAMES_MAX)?;
-            if homes.len() == NAMES_MAX {
-                return Ok(place);
+        let origin = place.export.or_else(|| self.former.iter().find_map(|it| entry_for(it, peer, place.id)));
+        let holder = match self.whereabouts(tables, peer, (place.id, origin), inode) {
+            Ok(Whereabouts::In(export)) => Some(export),
+            Ok(Whereabouts::OutOfReach) => None,
+            // The file is taken to be at the top of its handle's export, since a refusal would cost a writer its data.
+            Ok(Whereabouts::Unknown) | Err(FsError::Io) => {
+                let top = origin.map(|it| it.path.names()).or(has_only_root.then_some(&[]));
+                top.and_then(|top| self.place_at(peer, top, inode.id).ok()?.export)
             }
-            homes.dedup_by_key(|home| home.folder);
-            for home in homes {
-                match Path::of(tables, home.folder)?.and_then(|path| self.looked_up(peer, &path, inode.id)) {
-                    Some(now) if now.id == place.id => return Ok(place),
-                    now => other = other.or(now),
-                }
-            }
-        }
-        Ok(match other.filter(|other| other.squashes(uid) == place.squashes(uid)) {
-            Some(Place { export, .. }) => Place { export, ..place },
+            Err(error) => return Err(error),
+        };
+        let is_same_user = |holder: &&Export| match origin {
+            Some(origin) => squashes(origin, uid) == squashes(holder, uid),
+            None if self.former.len() == FORMER_LISTS_MAX => squashes(holder, uid).is_none(),
+            // The export ended before this server began, so every open has been checked since, when it was reclaimed.
+            None => true,
+        };
+        Ok(match holder.filter(is_same_user) {
+            Some(export) => Place { export: Some(export), is_revoked: false, ..place },
             None => Place { is_revoked: true, ..place },
         })
     }

@@ -8,6 +8,7 @@ mod locate;
 mod revocation;
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes};
 use ipnet::IpNet;
@@ -25,10 +26,12 @@ use crate::xdr::nfs4::{FileHandle, Status};
 const HANDLE_FORMAT: u8 = 1;
 const BODY_BYTES: usize = 17;
 const SIGNATURE_BYTES: usize = 8;
+/// How many earlier lists of exports are remembered.
+const FORMER_LISTS_MAX: usize = 64;
 
 /// A digest of an export's path, so that handles survive any edit of the configuration that keeps it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct ExportId(u64);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ExportId(u64);
 
 impl ExportId {
     const PASSAGE: Self = Self(0);
@@ -36,6 +39,11 @@ impl ExportId {
     fn of(path: &NamespacePath) -> Self {
         let digest = blake3::hash(&path.names().join(&b'/'));
         Self(Buf::get_u64(&mut &digest.as_bytes()[..]) | 1)
+    }
+
+    /// The export that one of this server's handles names.
+    pub fn in_handle(handle: &[u8]) -> Self {
+        Self((&handle[BODY_BYTES - size_of::<Self>()..]).get_u64())
     }
 }
 
@@ -55,6 +63,10 @@ pub struct Place<'a> {
 impl<'a> Place<'a> {
     pub fn with(self, file: FileId) -> Self {
         Self { file, ..self }
+    }
+
+    pub fn export_id(self) -> ExportId {
+        self.id
     }
 
     /// Wherever a step may have led into a snapshot or out of one.
@@ -110,9 +122,14 @@ impl<'a> Place<'a> {
     }
 }
 
-#[derive(PartialEq, Eq)]
+type ExportList = Arc<[(ExportId, Export)]>;
+
 pub struct Exports {
-    exports: Vec<(ExportId, Export)>,
+    exports: ExportList,
+    /// The lists that were in force before, newest first. They say as whom the files of a lost export were opened.
+    former: Vec<ExportList>,
+    /// How many names the longest path has.
+    depth: usize,
     key: [u8; 32],
 }
 
@@ -126,6 +143,12 @@ fn closeness(export: &Export, peer: SocketAddr) -> Option<u8> {
         .max()
 }
 
+/// Of several entries for one path, the one that names the client most closely, then the first.
+fn entry_for(list: &ExportList, peer: SocketAddr, id: ExportId) -> Option<&Export> {
+    let entries = list.iter().rev().filter(|entry| entry.0 == id).map(|(_, export)| export);
+    entries.filter(|it| closeness(it, peer).is_some()).max_by_key(|it| closeness(it, peer))
+}
+
 fn check_port(export: &Export, peer: SocketAddr) -> Result<(), Status> {
     if export.secure && peer.port() >= 1024 { Err(Status::Perm) } else { Ok(()) }
 }
@@ -134,8 +157,21 @@ impl Exports {
     pub fn new(exports: &[Export], key: [u8; 32]) -> Self {
         Self {
             exports: exports.iter().map(|export| (ExportId::of(&export.path), export.clone())).collect(),
+            former: Vec::new(),
+            depth: exports.iter().map(|export| export.path.names().len()).max().unwrap_or(0),
             key,
         }
+    }
+
+    /// What a reload makes of these. `None` if it changes nothing.
+    pub fn replaced_by(&self, exports: &[Export]) -> Option<Self> {
+        let mut new = Self::new(exports, self.key);
+        if !new.only_add_clients_to(self) {
+            new.former.push(self.exports.clone());
+        }
+        new.former.extend_from_slice(&self.former);
+        new.former.truncate(FORMER_LISTS_MAX);
+        (new.exports != self.exports).then_some(new)
     }
 
     /// Whether these give every client of `old` what that did, because they differ only in other clients.
@@ -152,7 +188,7 @@ impl Exports {
         terms(self) == terms(old)
     }
 
-    fn listing(&self, peer: SocketAddr) -> impl DoubleEndedIterator<Item = &(ExportId, Export)> {
+    fn listing(&self, peer: SocketAddr) -> impl Iterator<Item = &(ExportId, Export)> {
         self.exports.iter().filter(move |(_, export)| closeness(export, peer).is_some())
     }
 
@@ -162,7 +198,6 @@ impl Exports {
         checks.reduce(Result::or).unwrap_or(Err(Status::Access))
     }
 
-    /// Of several entries for one path, the one that names the client most closely, then the first.
     fn place(&self, peer: SocketAddr, id: ExportId, file: FileId) -> Result<Place<'_>, Status> {
         if id == ExportId::PASSAGE {
             return self.admit(peer).map(|()| Place {
@@ -173,8 +208,7 @@ impl Exports {
                 is_revoked: false,
             });
         }
-        let entries = self.listing(peer).rev().filter(|entry| entry.0 == id);
-        let (_, export) = entries.max_by_key(|(_, export)| closeness(export, peer)).ok_or(Status::Access)?;
+        let export = entry_for(&self.exports, peer, id).ok_or(Status::Access)?;
         check_port(export, peer).map(|()| Place {
             file,
             id,
@@ -305,16 +339,21 @@ impl Exports {
         Opaque(Bytes::copy_from_slice(&self.signed(place)))
     }
 
+    /// If the client has lost the handle's export, the place is revoked unless [`Self::locate`] finds it another.
     pub fn follow(&self, peer: SocketAddr, handle: &[u8]) -> Result<Place<'_>, Status> {
         if handle.len() != BODY_BYTES + SIGNATURE_BYTES || handle[0] != HANDLE_FORMAT {
             return Err(Status::BadHandle);
         }
-        let mut fields = &handle[1..];
-        let (file, id) = (FileId(fields.get_u64()), ExportId(fields.get_u64()));
+        let (file, id) = (FileId((&handle[1..]).get_u64()), ExportId::in_handle(handle));
         // Stale, not bad: the likely cause is a mount that has outlived its volume.
-        if fields.get_u64() != self.signature(&handle[..BODY_BYTES]) {
+        if (&handle[BODY_BYTES..]).get_u64() != self.signature(&handle[..BODY_BYTES]) {
             return Err(Status::Stale);
         }
-        self.place(peer, id, file)
+        match self.place(peer, id, file) {
+            Err(Status::Access) if id != ExportId::PASSAGE => {
+                Ok(Place { file, id, export: None, is_frozen: false, is_revoked: true })
+            }
+            place => place,
+        }
     }
 }

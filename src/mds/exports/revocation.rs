@@ -6,7 +6,7 @@
 
 use std::net::SocketAddr;
 
-use super::Exports;
+use super::{Exports, Place};
 use crate::layout::{Epoch, FileId};
 use crate::mds::core::Core;
 use crate::mds::error::FsError;
@@ -52,22 +52,25 @@ impl Core {
         self.tables.put(&Table::Exports.key(), &in_force);
     }
 
-    /// Ends this client's write layout, unless `exports` would grant it.
+    /// Ends this client's write layout, unless `exports` would grant it to one of the users who asked for it.
     pub fn review_writer(
         &mut self,
         exports: &Exports,
         (client, file): (ClientId, FileId),
     ) -> Result<(), FsError> {
-        let Some((address, uid, handle)) = self.state.layout_terms(client, file) else { return Ok(()) };
+        let Some((address, users, handle)) = self.state.layout_terms(client, file) else { return Ok(()) };
         let Some(inode) = self.surviving(file)? else { return Ok(()) };
         let peer = SocketAddr::new(address, 0);
-        let place = exports.follow(peer, &handle.0).ok();
-        let place =
-            place.map(|place| exports.locate(&mut self.tables, (peer, uid), place, &inode)).transpose()?;
-        if !place.is_some_and(|place| place.usable().is_ok() && place.is_writable()) {
-            self.state.revoke_layout_of(client, file, self.now);
-            self.seal(file)?;
+        if let Ok(place) = exports.follow(peer, &handle.0) {
+            for uid in users {
+                let place = exports.locate(&mut self.tables, (peer, uid), place, &inode)?;
+                if place.usable().is_ok_and(Place::is_writable) {
+                    return Ok(());
+                }
+            }
         }
+        self.state.revoke_layout_of(client, file, self.now);
+        self.seal(file)?;
         Ok(())
     }
 }

@@ -49,6 +49,7 @@ impl Tables {
 
     /// `inode.links` must still count the name.
     pub(super) fn remove_home(&mut self, inode: &mut Inode, home: &Home) -> Result<(), FsError> {
+        self.path_heads.note_detached(inode);
         if inode.home.as_ref() != Some(home) {
             return self.delete_link(inode, home);
         }

@@ -7,6 +7,7 @@ mod folder;
 mod home;
 mod inode;
 mod new_names;
+mod path_heads;
 mod permission;
 mod recent;
 mod remove;
@@ -24,6 +25,7 @@ pub use folder::{Cookie, Entry, FolderChange, NAME_BYTES_MAX, Name, listing_key}
 pub use home::Home;
 pub use inode::{Body, Device, FileBody, FolderBody, Inode, inode_key};
 pub use new_names::NewNames;
+pub use path_heads::{PathHead, PathHeads};
 pub use permission::Caller;
 pub use recent::RecentInodes;
 pub use remove::{Unlinked, remove};

@@ -208,6 +208,7 @@ impl Compound<'_> {
             .run(|core| {
                 core.tables.view_inode(place.file)?.file().map_err(|_| Status::WrongType)?;
                 core.state.check_layout_get(client, place.file, stateid, granting.writes)?;
+                core.state.claim_layout(holder, &granting, core.now)?;
                 let grant = core.grant_for_layout(holder, offset, access);
                 let Access::Write { as_root, .. } = access else {
                     let grant = grant?;

@@ -10,7 +10,7 @@ use crate::mds::cluster::Fence;
 use crate::mds::core::Core;
 use crate::mds::exports::Place;
 use crate::mds::namespace::{self, Body, Caller, FolderChange, Inode, Name, Permission};
-use crate::mds::state::{CallId, DelegationKind, Offer, Share};
+use crate::mds::state::{CallId, DelegationKind, Offer, Owner, Share};
 use crate::xdr::nfs4::*;
 
 /// What to do if the name exists.
@@ -46,6 +46,7 @@ struct Opening<'a> {
     server: &'a MetadataServer,
     arguments: &'a OpenArgs,
     client: ClientId,
+    owner: Owner,
     call: CallId,
     place: Place<'a>,
     caller: Caller,
@@ -88,7 +89,7 @@ impl Opening<'_> {
         if check_permission && !self.share.writes() {
             core.check_end_is_known(inode)?;
         }
-        core.check_open(self.client, &self.arguments.owner.owner, Some(inode.id), self.share)?;
+        core.check_open(&self.owner, Some(inode.id), self.share)?;
         // The other claims are for opens that the client has already.
         if matches!(self.arguments.claim, Claim::Null(_) | Claim::Fh) {
             core.check_certain(inode.id, Some(self.client), inquiry)?;
@@ -115,7 +116,7 @@ impl Opening<'_> {
         creation: &Creation,
     ) -> Result<Found, Status> {
         self.place.writable()?;
-        core.check_open(self.client, &self.arguments.owner.owner, None, self.share)?;
+        core.check_open(&self.owner, None, self.share)?;
         let verifier = match creation.if_present {
             IfPresent::Verify(verifier) => Some(self.own_verifier(core, verifier)?),
             _ => None,
@@ -163,7 +164,7 @@ impl Opening<'_> {
                 self.caller.check(inode, Permission::WRITE)?;
                 self.admit(core, inquiry, inode, true)?;
                 // Truncating is writing, whatever access was asked for.
-                core.check_open(self.client, &self.arguments.owner.owner, Some(inode.id), Share::WRITE)?;
+                core.check_open(&self.owner, Some(inode.id), Share::WRITE)?;
                 found.fences = core.truncate(&self.caller, inode, 0)?;
                 core.tables.put_inode(inode);
                 found.attributes_set.insert(Attribute::Size);
@@ -212,7 +213,13 @@ impl Opening<'_> {
                 self.caller.controls(inode) || self.caller.check(inode, Permission::WRITE).is_ok();
             self.share.writes() || self.place.is_writable() && is_permitted
         };
+        // Under a delegation the client would not see what it does through the file's other handles.
+        let has_other_handle =
+            core.state.held_through_others((client, file), self.place.export_id()).next().is_some();
         let choice = match self.arguments.claim {
+            Claim::Null(_) | Claim::Fh if has_other_handle => {
+                Err(WhyNoDelegation::Contention { will_push: false })
+            }
             Claim::Null(_) | Claim::Fh => {
                 core.state.choose_delegation(&Offer { client, file, share: self.share, wants }, core.now)
             }
@@ -262,19 +269,19 @@ impl Opening<'_> {
 
     fn run(&self, core: &mut Core, inquiry: &mut Inquiry) -> Result<(Found, OpenOk), Status> {
         let found = self.find(core, inquiry)?;
-        let (file, owner) = (found.inode.id, &self.arguments.owner.owner);
+        let file = found.inode.id;
         let mut flags = OpenFlags::LOCKTYPE_POSIX | OpenFlags::PRESERVE_UNLINKED | OpenFlags::MAY_NOTIFY_LOCK;
         let delegation = self.delegate(core, &found.inode);
         let replaces_open = self.arguments.access.contains(ShareAccess::WANT_OPEN_XOR_DELEGATION)
             && matches!(self.arguments.claim, Claim::Null(_) | Claim::Fh)
             && self.arguments.deny.is_empty()
             && delegation_stateid(&delegation).is_some()
-            && !core.state.has_open(self.client, owner, file);
+            && !core.state.has_open(&self.owner, file);
         flags.set(OpenFlags::NO_OPEN_STATEID, replaces_open);
         let stateid = if replaces_open {
             StateId::ANONYMOUS
         } else {
-            core.add_open(self.client, owner, file, self.share)
+            core.add_open(self.owner.clone(), file, self.share)
         };
         if matches!(self.arguments.claim, Claim::Previous(_)) && self.share.writes() {
             core.note_write_reclaimed(self.client, file)?;
@@ -309,6 +316,7 @@ impl Compound<'_> {
             server: self.server,
             arguments: &arguments,
             client: self.client()?,
+            owner: Owner::of_open(self.client()?, place.export_id(), &arguments.owner.owner),
             call: self.turn()?.call_id(),
             place,
             caller: self.caller(place),

@@ -59,7 +59,7 @@ enum Tenure {
 pub struct Delegation {
     pub kind: DelegationKind,
     pub granted_by: CallId,
-    handle: FileHandle,
+    pub(super) handle: FileHandle,
     tenure: Tenure,
     last_view: HolderView,
 }

@@ -13,6 +13,7 @@ use super::{ENTRIES_MAX, ENTRIES_PER_CLIENT_MAX, State};
 use crate::layout::FileId;
 use crate::mds::core::Core;
 use crate::mds::error::FsError;
+use crate::mds::exports::ExportId;
 use crate::xdr::nfs4::{ClientId, StateId, Status};
 
 /// With the term, the unchanging part of a stateid.
@@ -23,12 +24,18 @@ pub struct Serial(u64);
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Owner {
     pub client: ClientId,
+    /// An open-owner has one open of a file for each of its handles, which Linux takes for different files.
+    pub export: Option<ExportId>,
     pub name: Bytes,
 }
 
 impl Owner {
     pub fn new(client: ClientId, name: &[u8]) -> Self {
-        Self { client, name: Bytes::copy_from_slice(name) }
+        Self { client, export: None, name: Bytes::copy_from_slice(name) }
+    }
+
+    pub fn of_open(client: ClientId, export: ExportId, name: &[u8]) -> Self {
+        Self { export: Some(export), ..Self::new(client, name) }
     }
 }
 
@@ -61,7 +68,7 @@ pub struct FileState {
 
 impl FileState {
     pub fn opens_of(&self, client: ClientId) -> impl Iterator<Item = Serial> {
-        let opens = self.opens.range(Owner { client, name: Bytes::new() }..);
+        let opens = self.opens.range(Owner::new(client, &[])..);
         opens.take_while(move |(owner, _)| owner.client == client).map(|(_, &serial)| serial)
     }
 
@@ -103,6 +110,16 @@ impl Holding {
             Self::Open(open) => open.share.writes(),
             Self::Delegation(delegation) => delegation.kind.write,
             Self::Lock(_) | Self::Revoked | Self::Layout(_) => false,
+        }
+    }
+
+    /// The export that its handle names. A file can have a handle for each.
+    pub(super) fn export(&self) -> Option<ExportId> {
+        match self {
+            Self::Open(open) => open.owner.export,
+            Self::Delegation(delegation) => Some(ExportId::in_handle(&delegation.handle)),
+            Self::Layout(layout) => Some(ExportId::in_handle(&layout.handle)),
+            Self::Lock(_) | Self::Revoked => None,
         }
     }
 

@@ -15,12 +15,15 @@ use crate::layout::FileId;
 use crate::mds::cluster::NodeId;
 use crate::mds::core::Core;
 use crate::mds::error::FsError;
+use crate::mds::exports::ExportId;
 use crate::xdr::nfs4::{
     CbLayoutRecallArgs, ClientId, FileHandle, IoMode, LENGTH_ALL, LayoutRecall, LayoutType, StateId, Status,
 };
 
 /// Before Linux 6.1 a recall cancels nothing, so the layout comes back once its calls have timed out after 60 s.
 const WRITER_RETURN_TIME: Duration = Duration::from_secs(75);
+/// Exports tell only root from the other users, so a few stand for all.
+const WRITING_USERS_MAX: usize = 4;
 
 #[derive(Clone, Copy)]
 struct Recall {
@@ -29,13 +32,15 @@ struct Recall {
 }
 
 pub struct Layout {
-    handle: FileHandle,
+    pub(super) handle: FileHandle,
     reads: bool,
     pub writes: bool,
     /// `None` also if it writes, but its handles are no longer honoured.
     pub writer: Option<Writer>,
     /// Who last asked for it.
     pub user: Option<u32>,
+    /// Who asked for it in order to write. A client's users share it.
+    writing_users: Vec<Option<u32>>,
     /// Those that the client calls.
     pub nodes: Vec<NodeId>,
     pub granted_by: CallId,
@@ -112,6 +117,30 @@ impl State {
         }
     }
 
+    /// Gives the client's one layout of a file to one of the file's handles, and to a writer's before a reader's.
+    /// Linux keeps an inode for each handle, and the return of one's layout would end the other's.
+    pub fn claim_layout(
+        &mut self,
+        (client, file): (ClientId, FileId),
+        granting: &Granting,
+        now: Instant,
+    ) -> Result<(), Status> {
+        let export = ExportId::in_handle(granting.handle);
+        let holder = self.layout_of(client, file).and_then(|serial| self.holding(serial)?.export());
+        if holder == Some(export) || holder.is_none() && granting.writes {
+            return Ok(());
+        }
+        let has_other_writer = self.held_through_others((client, file), export).any(Holding::writes);
+        if holder.is_none() && !has_other_writer {
+            return Ok(());
+        }
+        if has_other_writer || !granting.writes {
+            return Err(Status::LayoutUnavailable);
+        }
+        self.recall_layout_of(client, file, now);
+        Err(Status::RecallConflict)
+    }
+
     pub fn add_layout(
         &mut self,
         (client, file): (ClientId, FileId),
@@ -126,6 +155,7 @@ impl State {
                 writes: false,
                 writer: None,
                 user,
+                writing_users: Vec::new(),
                 nodes: Vec::new(),
                 granted_by: call,
                 granted_at: now,
@@ -138,6 +168,12 @@ impl State {
         if let Some(Holding::Layout(layout)) = self.holding_mut(serial) {
             layout.reads |= !writes;
             layout.writes |= writes;
+            if writes
+                && !layout.writing_users.contains(&user)
+                && layout.writing_users.len() < WRITING_USERS_MAX
+            {
+                layout.writing_users.push(user);
+            }
             (layout.user, layout.granted_by, layout.granted_at) = (user, call, now);
             for node in nodes {
                 if !layout.nodes.contains(&node) {
@@ -205,12 +241,18 @@ impl State {
             .collect()
     }
 
-    /// The address, user and file handle for which this client's write layout was granted.
-    pub fn layout_terms(&self, client: ClientId, file: FileId) -> Option<(IpAddr, Option<u32>, FileHandle)> {
+    /// The address, users and file handle for which this client's write layout was granted.
+    pub fn layout_terms(
+        &self,
+        client: ClientId,
+        file: FileId,
+    ) -> Option<(IpAddr, Vec<Option<u32>>, FileHandle)> {
         match self.holding(self.layout_of(client, file)?)? {
-            Holding::Layout(layout) if layout.writes => {
-                Some((self.clients.get(&client)?.address, layout.user, layout.handle.clone()))
-            }
+            Holding::Layout(layout) if layout.writes => Some((
+                self.clients.get(&client)?.address,
+                layout.writing_users.clone(),
+                layout.handle.clone(),
+            )),
             _ => None,
         }
     }
@@ -247,6 +289,7 @@ impl Core {
         }
         let (reads, writes) = (layout.reads, layout.writes);
         if !writes {
+            layout.writing_users.clear();
             self.end_writer(serial)?;
         }
         if reads || writes {

@@ -38,6 +38,7 @@ pub use self::clients::{Principal, SERVER_NAME};
 pub use self::delegations::{DelegationKind, Offer, Use};
 use self::doubts::Doubts;
 use self::grace::Grace;
+pub use self::holdings::Owner;
 use self::holdings::{Entry, FileState, Serial, Tally};
 pub use self::implementation::Fallback;
 pub use self::layouts::Granting;

@@ -7,6 +7,7 @@ use super::{State, Use};
 use crate::layout::FileId;
 use crate::mds::core::Core;
 use crate::mds::error::FsError;
+use crate::mds::exports::ExportId;
 use crate::xdr::nfs4::{ClientId, ShareAccess, ShareDeny, StateId, Status};
 
 const READ: u32 = 1;
@@ -118,8 +119,22 @@ impl State {
         }
     }
 
-    pub fn has_open(&self, client: ClientId, owner: &[u8], file: FileId) -> bool {
-        self.files.get(&file).is_some_and(|state| state.opens.contains_key(&Owner::new(client, owner)))
+    pub fn has_open(&self, owner: &Owner, file: FileId) -> bool {
+        self.files.get(&file).is_some_and(|state| state.opens.contains_key(owner))
+    }
+
+    /// The client's opens and delegation of `file` whose handles name another export than `export`.
+    pub fn held_through_others(
+        &self,
+        (client, file): (ClientId, FileId),
+        export: ExportId,
+    ) -> impl Iterator<Item = &Holding> {
+        let held = self
+            .files
+            .get(&file)
+            .into_iter()
+            .flat_map(move |state| state.opens_of(client).chain(state.delegations.get(&client).copied()));
+        held.filter_map(|serial| self.holding(serial)).filter(move |it| it.export() != Some(export))
     }
 
     /// Whether I/O that was admitted with `stateid` is being fenced, or has been since.
@@ -161,13 +176,8 @@ impl Core {
     }
 
     /// Everything that can refuse an open, so that `add_open` cannot fail after the file was created.
-    pub fn check_open(
-        &mut self,
-        client: ClientId,
-        owner: &[u8],
-        file: Option<FileId>,
-        share: Share,
-    ) -> Result<(), Status> {
+    pub fn check_open(&mut self, owner: &Owner, file: Option<FileId>, share: Share) -> Result<(), Status> {
+        let client = owner.client;
         if !self.state.has_room(client, Kind::Open) {
             // Before the next sweep would: this status reaches the application.
             if self.state.is_crowded() {
@@ -176,16 +186,23 @@ impl Core {
             return Err(Status::NoSpc);
         }
         if let Some(file) = file {
-            self.clear_delegations(Some(client), file, share.as_use())?;
-            if !self.is_shareable(file, share, |other| other.client == client && other.name == owner)? {
+            // A delegation covers only what its client does through the same handle.
+            let own = self
+                .state
+                .files
+                .get(&file)
+                .and_then(|state| self.state.holding(*state.delegations.get(&client)?));
+            let is_covered = own.is_some_and(|delegation| delegation.export() == owner.export);
+            self.clear_delegations(is_covered.then_some(client), file, share.as_use())?;
+            if !self.is_shareable(file, share, |other| other == owner)? {
                 return Err(Status::ShareDenied);
             }
         }
         Ok(self.record(client)?)
     }
 
-    pub fn add_open(&mut self, client: ClientId, owner: &[u8], file: FileId, share: Share) -> StateId {
-        let (state, owner) = (&mut self.state, Owner::new(client, owner));
+    pub fn add_open(&mut self, owner: Owner, file: FileId, share: Share) -> StateId {
+        let (state, client) = (&mut self.state, owner.client);
         let known = state.files.get(&file).and_then(|file| file.opens.get(&owner)).copied();
         if let Some((serial, open)) = known.and_then(|serial| Some((serial, state.open_at(serial)?))) {
             return state.set_share(file, serial, open.share.union(share));

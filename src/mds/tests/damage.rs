@@ -67,6 +67,23 @@ async fn the_totals_of_other_folders_are_still_passed_on() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn open_files_below_a_damaged_folder_are_still_written() {
+    let (mut cluster, client, _) = start().await;
+    let (top, mut files) = (cluster.id_of("/top").await, Vec::new());
+    for folder in ["/top/a", "/top/b"] {
+        let folder = client.handle_at(folder).await.unwrap();
+        files.push(client.open(&folder, opening("f", BOTH)).await.unwrap());
+    }
+    cluster.config.exports.push(export("/elsewhere"));
+    cluster.server().reconfigure(&cluster.config).await.unwrap();
+    cluster.garble(&inode_key(top));
+    for file in &files {
+        client.write(file, 0, b"more").await.unwrap();
+        client.close(file).await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn fsck_makes_damaged_totals_anew() {
     let (cluster, client, _) = start().await;
     cluster.garble(&account_key(cluster.id_of("/top").await));

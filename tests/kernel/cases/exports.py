@@ -71,3 +71,22 @@ def case_exports_change_under_open_files(lab: Lab) -> None:
     client.fails("dd if=/run/a bs=4k count=1 conv=fsync,notrunc status=none >&4", "denied|Input/output")
     client.fails("cold && cat <&3 >/dev/null", "denied|Input/output")
     client.run("exec 3<&- 4>&-; cmp -n 8192 team/log /run/b")
+
+
+def case_writers_outlast_their_export(lab: Lab) -> None:
+    cluster = Cluster(lab, copies=2).start()
+    client, exports = Client(lab).mount(), cluster.mds.config["mds"]["exports"]
+    team = {"path": "/team", "clients": [CLIENTS], "access": "rw", "root_squash": False}
+    client.run("mkdir team")
+
+    # Each change gives the open file a second handle, through which the same user reads it.
+    for name, changed in [("added", [*exports, team]), ("removed", [*exports])]:
+        with client.holding(f"team/{name}", "a"):
+            exports[:] = changed
+            reload(cluster.mds)
+            client.run(f"sleep 1 && cold && cmp team/{name} /run/a")
+            # This ends the writer's handles, so that its next write needs a redirect.
+            exports.append({"path": "/elsewhere", "clients": [CLIENTS]})
+            reload(cluster.mds)
+            client.run("sleep 1")
+        client.run(f"cold && cat /run/a <(printf end) | cmp - team/{name}")
