@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::FORMAT_VERSION;
-use super::postgres::DATABASE_FORMAT;
 
 fn remedy(version: u32) -> &'static str {
     if version > FORMAT_VERSION {
@@ -37,7 +36,7 @@ pub enum StoreError {
     #[error("the metadata store is closed")]
     Closed,
     #[error(
-        "the database has format version {version}, and this fanfs reads version {DATABASE_FORMAT}; {}",
+        "the database has format version {version}, and this fanfs reads version {FORMAT_VERSION}; {}",
         remedy(*.version)
     )]
     OtherDatabase { version: u32 },

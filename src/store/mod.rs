@@ -33,6 +33,7 @@ mod tests;
 mod uncommitted;
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::path::Path;
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -61,11 +62,14 @@ pub use tenure::Tenure;
 use uncommitted::Uncommitted;
 
 /// The version of everything in a store, the metadata server's records included.
-const FORMAT_VERSION: u32 = 2;
+const FORMAT_VERSION: u32 = 3;
+/// Version 3 has further tables and longer stamps, and reads every record of version 2 as it is. The first commit raises
+/// the number, since an older release would leave those tables out of date.
+const READABLE_VERSIONS: RangeInclusive<u32> = 2..=FORMAT_VERSION;
 
 /// Refuses the rows of a backup or a copy that this release cannot read.
 pub fn check_format(version: u32) -> Result<(), StoreError> {
-    if version == FORMAT_VERSION { Ok(()) } else { Err(StoreError::OtherRows { version }) }
+    if READABLE_VERSIONS.contains(&version) { Ok(()) } else { Err(StoreError::OtherRows { version }) }
 }
 
 /// The rest of a server's memory is for its clients' state, its buffers and the allocator's slack.

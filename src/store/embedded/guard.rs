@@ -14,7 +14,7 @@ use bytes::{Buf, BufMut};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Fault;
-use crate::store::FORMAT_VERSION;
+use crate::store::{FORMAT_VERSION, READABLE_VERSIONS};
 
 /// A power cut can leave the guard behind by the commits of this long.
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
@@ -45,7 +45,9 @@ impl Guard {
             let mut block = [0; SLOT_BYTES];
             file.read_at(&mut block, (slot * SLOT_BYTES) as u64)?;
             match decode(&block) {
-                Some((version, _)) if version != FORMAT_VERSION => return Err(Fault::OtherFormat(version)),
+                Some((version, _)) if !READABLE_VERSIONS.contains(&version) => {
+                    return Err(Fault::OtherFormat(version));
+                }
                 decoded => latest = latest.max(decoded.map(|(_, mark)| (mark, slot))),
             }
         }

@@ -10,8 +10,8 @@ use super::journal::{self, Journal};
 use super::space::{Ballast, Measure, Usage};
 use super::upkeep::Upkeep;
 use super::{Fault, StoreError};
-use crate::store::FORMAT_VERSION;
 use crate::store::engine::{Change, Epoch, Space};
+use crate::store::{FORMAT_VERSION, READABLE_VERSIONS};
 
 /// How long a commit waits for space once the ballast is gone, before the store fails.
 const FULL_DISK_PATIENCE: Duration = Duration::from_secs(10);
@@ -194,8 +194,12 @@ fn create(database: &Database, mode: Mode) -> Result<(Journal, Header), Fault> {
 fn recover(database: &Database, mode: Mode, mark: Mark, commit_max: u64) -> Result<(Journal, Header), Fault> {
     let journal = database.reopen(mode, || Journal::recover(&database.path, mark, commit_max))?;
     match database.header()? {
-        Some(header) if header.version != FORMAT_VERSION => Err(Fault::OtherFormat(header.version)),
-        Some(header) if header.commit >= mark.commit => Ok((journal, header)),
+        Some(header) if !READABLE_VERSIONS.contains(&header.version) => {
+            Err(Fault::OtherFormat(header.version))
+        }
+        Some(header) if header.commit >= mark.commit => {
+            Ok((journal, Header { version: FORMAT_VERSION, ..header }))
+        }
         header => Err(Fault::Damaged(format!(
             "commits up to {} were acknowledged, but its database ends at commit {}",
             mark.commit,

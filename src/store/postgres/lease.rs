@@ -15,9 +15,9 @@ use super::channel::{Channel, Claim, Instance, Purpose};
 use super::connection::{Connection, Dialer, Fault, RETRY_PAUSE};
 use super::engine::Postgres;
 use super::journal::Journal;
-use super::{DATABASE_FORMAT, FORMAT_WITHOUT_JOURNAL, Member, THREAD, make_tables};
+use super::{FORMAT_WITHOUT_JOURNAL, Member, THREAD, make_tables};
 use crate::store::tenure::{RENEWAL_INTERVAL, TENURE};
-use crate::store::{Driver, Store, StoreError, Tenure, for_caches};
+use crate::store::{Driver, FORMAT_VERSION, Store, StoreError, Tenure, for_caches};
 
 const SILENCE_BEFORE_TAKEOVER: Duration = TENURE.saturating_add(Duration::from_millis(300));
 /// After a slower answer a rival counts afresh: the holder was probably kept waiting too.
@@ -92,7 +92,7 @@ impl Campaign {
                 rows.first().ok_or_else(|| Fault::passing("its table fanfs_lease or fanfs_head is empty"))?;
             let (beat, owner): (i64, Option<i64>) = (row.try_get(0)?, row.try_get(1)?);
             let (holder, version): (String, i32) = (row.try_get(2)?, row.try_get(3)?);
-            if ![FORMAT_WITHOUT_JOURNAL, DATABASE_FORMAT].contains(&(version as u32)) {
+            if ![FORMAT_WITHOUT_JOURNAL, FORMAT_VERSION].contains(&(version as u32)) {
                 return Ok(Err(StoreError::OtherDatabase { version: version as u32 }));
             }
             let earlier = last_beat.replace(beat);
@@ -117,7 +117,7 @@ impl Campaign {
 
     async fn take(&self, connection: &mut Connection, beat: i64) -> Result<Option<Lease>, Fault> {
         let asked_at = Instant::now();
-        let (Member { name, admin, .. }, format) = (&self.member, DATABASE_FORMAT as i32);
+        let (Member { name, admin, .. }, format) = (&self.member, FORMAT_VERSION as i32);
         let rows = connection.query(TAKE, &[&self.owner, &beat, name, admin, &format]).await?;
         let Some(head) = rows.first() else { return Ok(None) };
         let identity: i64 = head.try_get(0)?;

@@ -31,11 +31,8 @@ pub use self::roster::{Member, Roster};
 use super::{FORMAT_VERSION, StoreError};
 use crate::config::PostgresUrl;
 
-/// The version of the tables. Version 2 had no journal, and its servers must refuse a database that has one.
-pub const DATABASE_FORMAT: u32 = 3;
-/// Taking the lease converts a database of this version.
+/// Taking the lease converts a database of this version, whose servers then refuse it.
 const FORMAT_WITHOUT_JOURNAL: u32 = 2;
-const _: () = assert!(FORMAT_VERSION == 2, "a new format of the records needs a new DATABASE_FORMAT too");
 
 /// Runs the lease holder's connections. Every other thread may be blocked in a read, or behind one.
 static THREAD: LazyLock<Runtime> = LazyLock::new(|| {
@@ -135,7 +132,7 @@ async fn make_tables(connection: &mut Connection) -> Result<(), Fault> {
         CREATE TABLE IF NOT EXISTS fanfs_servers (name text, admin text, policies text NOT NULL,
             exports text NOT NULL, seen_at timestamptz NOT NULL, PRIMARY KEY (name, admin));
         {journal};
-        INSERT INTO fanfs_head VALUES ({DATABASE_FORMAT}, {identity}, 0, 0, 0) ON CONFLICT DO NOTHING;
+        INSERT INTO fanfs_head VALUES ({FORMAT_VERSION}, {identity}, 0, 0, 0) ON CONFLICT DO NOTHING;
         INSERT INTO fanfs_lease VALUES (0, NULL, '', '', now()) ON CONFLICT DO NOTHING"
     );
     connection.script(&script).await

@@ -119,6 +119,17 @@ async fn another_format_is_refused_by_name() {
 }
 
 #[test]
+fn the_first_commit_raises_an_older_format() {
+    let folder = TempDir::new().unwrap();
+    for (version, stored) in [(Some(2), 2), (None, FORMAT_VERSION)] {
+        let engine = Embedded::open(folder.path(), 0).unwrap();
+        version.inspect(|&version| engine.writer.lock().header.version = version);
+        engine.commit(engine.take_epoch().unwrap(), &[]).unwrap();
+        assert_eq!(engine.database.header().unwrap().unwrap().version, stored);
+    }
+}
+
+#[test]
 fn a_newer_format_is_found_in_the_database_too() {
     let folder = TempDir::new().unwrap();
     let engine = Embedded::open(folder.path(), 0).unwrap();
