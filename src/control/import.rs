@@ -178,7 +178,7 @@ xdr_union! {
     #[expect(clippy::large_enum_variant, reason = "there is one for each call, and none is kept")]
     pub enum ScanReply {
         /// `source` is in its one canonical form.
-        Checked { source: Source, top: Scanned } = 0,
+        Checked { source: Source, top: Item, warning: Option<String> } = 0,
         Page(SourcePage) = 1,
         Lacking { footing: Footing, is_lacking: List<bool, PAGE_ITEMS_MAX> } = 2,
         Failed { reason: String } = 3,

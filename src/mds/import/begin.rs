@@ -15,7 +15,7 @@ use crate::clock;
 use crate::control::import::{
     Child, Cursor, Gate, ImportQuery, Item, ProblemKind, Question, ScanReply, Scanned, TransferReport,
 };
-use crate::control::{Link, Source, Stamp};
+use crate::control::{Link, Source};
 use crate::layout::{FileId, NamespacePath};
 use crate::mds::MetadataServer;
 use crate::mds::core::Core;
@@ -214,7 +214,7 @@ impl MetadataServer {
             Job { top, source: source.without_account(), owner, mode, record: None, names: 0 },
             TransferReport::default(),
         );
-        if let Some(loss) = found.warning {
+        if let Some(loss) = &found.warning {
             report.note(ProblemKind::Warning, b"", loss);
         }
         // Release 0.1 has stored its default of 644 as if it had been asked for.
@@ -225,7 +225,7 @@ impl MetadataServer {
             );
             report.note(ProblemKind::Warning, b"", reason);
         }
-        let mut top = Scanned::new(Bytes::new(), job.dressed(found.item), Stamp(Bytes::new()));
+        let mut top = Scanned { item: job.dressed(found.item), ..found };
         top.warning = self.confine(&mut top.item, &gates).await?;
         let begun = self.durably(|core| core.begin_job(job.clone(), &top, &mut report)).await;
         let (job, place, gate) = begun.with_context(named)?.map_err(|other| {

@@ -146,10 +146,7 @@ impl Scanner for Nas {
         ensure!(left != Ok(1), "lost the data server");
         let (tree, text) = (self.tree.lock(), |bytes: &[u8]| String::from_utf8(bytes.to_vec()).unwrap());
         Ok(match question {
-            Question::Check => ScanReply::Checked {
-                source,
-                top: Scanned::new(Bytes::new(), self.item(&tree, None), Stamp(Bytes::new())),
-            },
+            Question::Check => ScanReply::Checked { source, top: self.item(&tree, None), warning: None },
             Question::Gates => ScanReply::Gates(self.parent.lock().iter().filter_map(Gate::of).collect()),
             Question::Probe { .. } => ScanReply::Refused(List::default()),
             Question::List { path, cursor } => {

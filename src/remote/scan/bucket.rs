@@ -148,7 +148,8 @@ pub async fn check(prefix: &Prefix, mut bucket: Bucket) -> Result<ScanReply, Rem
     bucket.url = bucket.url.trim_end_matches('/').to_owned();
     Ok(ScanReply::Checked {
         source: Source::Prefix(bucket),
-        top: Scanned::new(Bytes::new(), Item::bare(Kind::Folder, Timestamp::default()), Stamp(Bytes::new())),
+        top: Item::bare(Kind::Folder, Timestamp::default()),
+        warning: None,
     })
 }
 

@@ -21,7 +21,11 @@ impl Remotes {
                     let resolve = move |_: &_| Ok(folder::resolve(&root, &drives));
                     let root = self.folders.run(&top, resolve).await??;
                     let top = self.folders.run(&root, folder::describe_top).await?;
-                    Ok(ScanReply::Checked { source: Source::Folder(root), top })
+                    Ok(ScanReply::Checked {
+                        source: Source::Folder(root),
+                        top: top.item,
+                        warning: top.warning,
+                    })
                 }
                 (Source::Folder(root), Question::List { path, cursor }) => self
                     .folders

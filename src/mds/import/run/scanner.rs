@@ -1,9 +1,10 @@
 //! Asking a data server about a source.
 
 use anyhow::{Context, bail};
+use bytes::Bytes;
 
 use crate::control::import::{Question, Scan, ScanReply, Scanned};
-use crate::control::{Link, Source};
+use crate::control::{Link, Source, Stamp};
 
 pub const UNEXPECTED: &str = "a data server has given an answer of the wrong kind";
 
@@ -32,7 +33,9 @@ impl Scanner for DataServer {
 
 pub async fn check_on(scanner: &impl Scanner, source: &Source) -> anyhow::Result<(Source, Scanned)> {
     match ask(scanner, source, Question::Check).await? {
-        ScanReply::Checked { source, top } => Ok((source, top)),
+        ScanReply::Checked { source, top, warning } => {
+            Ok((source, Scanned { warning, ..Scanned::new(Bytes::new(), top, Stamp(Bytes::new())) }))
+        }
         _ => bail!(UNEXPECTED),
     }
 }
