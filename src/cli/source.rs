@@ -17,6 +17,9 @@ pub enum Command {
     Retire {
         /// The folder that was imported into, or the source as `fanfs source list` shows it
         path: ClusterPath,
+        /// Go on although the last import was cut short or had failures, and do without what it missed
+        #[arg(long)]
+        accept_incomplete: bool,
         #[command(flatten)]
         options: Options,
     },
@@ -36,8 +39,10 @@ pub fn run(command: Command) -> anyhow::Result<()> {
             let json = options.follow(&Query::Sources, None)?;
             options.show(&json, |sources: &Vec<_>| render(sources))
         }
-        Command::Retire { path, options } => {
-            perform(Task::Retire { path: path.resolve(&options)? }, &options, None)
-        }
+        Command::Retire { path, accept_incomplete, options } => perform(
+            Task::Retire { path: path.resolve(&options)?, accepts_incomplete: accept_incomplete },
+            &options,
+            None,
+        ),
     }
 }

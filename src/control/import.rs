@@ -175,7 +175,6 @@ xdr_union! {
         Probe { path: Bytes, names: List<Bytes, PAGE_ITEMS_MAX> } = 4,
     }
 
-    #[expect(clippy::large_enum_variant, reason = "there is one for each call, and none is kept")]
     pub enum ScanReply {
         /// `source` is in its one canonical form.
         Checked { source: Source, top: Item, warning: Option<String> } = 0,

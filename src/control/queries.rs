@@ -54,7 +54,7 @@ xdr_union! {
         Check { discard_newer: bool } = 5,
         Stage { path: Bytes, target: StageTarget, seconds: u64 } = 6,
         Unstage { path: Bytes } = 7,
-        Retire { path: Bytes } = 8,
+        Retire { path: Bytes, accepts_incomplete: bool } = 8,
     }
 
     pub enum StageTarget {

@@ -111,9 +111,9 @@ impl Core {
             _ => {
                 self.tables.delete(&ledger.mount_key(job.top));
                 self.tables.delete(&ledger.retired_key());
-                self.tables.put(&ledger.unfinished_key(), &());
             }
         }
+        self.tables.put(&ledger.unfinished_key(), &());
         if !self.tables.has_imports()? {
             self.tables.note_dependents_indexed();
         }

@@ -156,7 +156,7 @@ impl Ledger {
         self.key().bytes(b"p")
     }
 
-    /// There from the start of the first run until one has come to its end.
+    /// There from the start of a run until one has come to its end with no failure.
     pub fn unfinished_key(self) -> Key {
         self.key().bytes(b"u")
     }

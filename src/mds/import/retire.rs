@@ -92,9 +92,13 @@ impl Core {
         Ok((usages.into_iter().map(|usage| usage.source).collect(), bytes))
     }
 
-    /// Whether the source may have names that no run has come to.
+    /// Whether the source may have names that are not here.
     fn is_unfinished(&mut self, top: FileId) -> Result<bool, FsError> {
-        Ok(self.surviving(top)?.is_some() && self.tables.get::<()>(&Ledger(top).unfinished_key())?.is_some())
+        let (ledger, Some(job)) = (Ledger(top), self.tables.job(top)?) else { return Ok(false) };
+        // Release 0.1 kept no mark, but counted the names only at the end of a run.
+        let was_cut_short = job.names == 0 && !ledger.records(&mut self.tables, (top, b""), 1)?.is_empty();
+        let is_marked = self.tables.get::<()>(&ledger.unfinished_key())?.is_some();
+        Ok(self.surviving(top)?.is_some() && (is_marked || was_cut_short))
     }
 
     fn note_retired(&mut self, source: &Source) -> Result<(), FsError> {
@@ -211,17 +215,27 @@ impl MetadataServer {
         Ok(named)
     }
 
-    pub(in crate::mds) async fn retire(&self, path: &[u8], meter: &Meter) -> anyhow::Result<TaskReport> {
+    pub(in crate::mds) async fn retire(
+        &self,
+        path: &[u8],
+        accepts_incomplete: bool,
+        meter: &Meter,
+    ) -> anyhow::Result<TaskReport> {
         meter.set("finding what depends on the source", 0, 0);
         self.index_dependents().await?;
         let mut report = TaskReport { succeeded: true, findings: Vec::new() };
-        for Import { source, job, .. } in self.imports_named(path).await? {
+        for Import { source, .. } in self.imports_named(path).await? {
             let (name, holder) = (source.quoted(), Arc::new(()));
-            if let Some(top) = job.map(|job| job.top) {
-                meter.set("waiting for an import into this folder", 0, 0);
-                self.eventually(|core| core.hold_import(top, &holder)).await?;
-                let is_unfinished = self.durably(|core| core.is_unfinished(top)).await?;
-                ensure!(!is_unfinished, "the import of {name} was cut short; run it again first");
+            let jobs = self.durably(|core| core.tables.jobs()).await?;
+            for job in jobs.iter().filter(|job| is_within(job.source.address(), source.address())) {
+                meter.set("waiting for an import from this source", 0, 0);
+                self.eventually(|core| core.hold_import(job.top, &holder)).await?;
+                ensure!(
+                    accepts_incomplete || !self.durably(|core| core.is_unfinished(job.top)).await?,
+                    "the last import of {} was cut short or had failures, so files may be only there. Run it again, \
+                     or do without them with --accept-incomplete",
+                    job.source.quoted()
+                );
             }
             let Some(Remainder { objects, bytes, files, .. }) = self.move_in(&source, meter).await? else {
                 self.durably(|core| core.note_retired(&source)).await?;

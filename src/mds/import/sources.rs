@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::ledger::{Job, Ledger};
+use super::ledger::Ledger;
 use crate::control::Source;
 use crate::control::import::SourceReport;
 use crate::control::reports::SourceStatus;
@@ -17,8 +17,6 @@ pub struct Import {
     /// Where its folder is, or was last imported into if it is gone. Release 0.1 did not note the latter.
     pub path: Option<Bytes>,
     pub source: Source,
-    /// It is missing once another source has been imported into the same folder.
-    pub job: Option<Job>,
 }
 
 fn text(bytes: &[u8]) -> String {
@@ -34,11 +32,11 @@ impl Tables {
                 None if self.source_usage(&job.source)?.is_some() => self.get(&Ledger(job.top).path_key())?,
                 None => continue,
             };
-            imports.push(Import { path, source: job.source.clone(), job: Some(job) });
+            imports.push(Import { path, source: job.source });
         }
         for usage in self.source_usages()? {
             if imports.iter().all(|import| import.source.address() != usage.source.address()) {
-                imports.push(Import { path: None, source: usage.source, job: None });
+                imports.push(Import { path: None, source: usage.source });
             }
         }
         imports.sort_by(|one, other| one.path.cmp(&other.path));
@@ -63,7 +61,7 @@ impl MetadataServer {
         meter.set("finding what depends on sources", 0, 0);
         self.index_dependents().await?;
         let mut reports = Vec::new();
-        for Import { path, source, .. } in self.durably(|core| core.tables.imports()).await? {
+        for Import { path, source } in self.durably(|core| core.tables.imports()).await? {
             let files_left = self.count_files(&source, meter).await?;
             let usage = self.durably(|core| core.tables.source_usage(&source)).await?;
             reports.push(SourceReport {

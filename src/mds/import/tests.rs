@@ -394,14 +394,19 @@ async fn a_store_without_the_index_of_dependents_gets_it() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_source_whose_import_was_cut_short_cannot_be_retired() {
+async fn a_source_whose_import_was_cut_short_or_failed_cannot_be_retired() {
     let (cluster, nas) = (Cluster::start().await, Nas::with(&[("a/empty", Some(0)), ("b/empty", Some(0))]));
     nas.calls_left.store(4, Ordering::Relaxed);
     assert!(cluster.try_import(&nas, query()).await.is_err());
-    let retire = async || cluster.server().retire(b"/old", &Meter::default()).await;
+    let retire = async || cluster.server().retire(b"/old", false, &Meter::default()).await;
     assert!(retire().await.unwrap_err().to_string().contains("cut short"));
     cluster.import(&nas).await;
     assert!(retire().await.unwrap().succeeded);
+
+    nas.put(&"n".repeat(256), Some(0));
+    assert_eq!(cluster.try_import(&nas, query()).await.unwrap().failed, 1);
+    assert!(retire().await.unwrap_err().to_string().contains("had failures"));
+    assert!(cluster.server().retire(b"/old", true, &Meter::default()).await.unwrap().succeeded);
 }
 
 #[tokio::test(start_paused = true)]

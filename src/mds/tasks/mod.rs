@@ -59,7 +59,7 @@ impl MetadataServer {
                 self.stage(&path, target, Duration::from_secs(seconds), meter).await
             }
             Task::Unstage { path } => self.unstage(&path, meter).await,
-            Task::Retire { path } => self.retire(&path, meter).await,
+            Task::Retire { path, accepts_incomplete } => self.retire(&path, accepts_incomplete, meter).await,
             Task::Scrub => self.scrub(meter).await,
             Task::Check { discard_newer } => self.fsck(discard_newer, meter).await,
         }

@@ -140,9 +140,11 @@ impl Merge<'_> {
             }
             _ if is_renamed => true,
             Some(Witness::Attributes { digest, .. }) => digest != attributes(item),
-            // Release 0.1 kept no witness, but its record tells whether more than the stamp differs.
+            // Release 0.1 kept no witness, but its record tells whether more than the stamp differs. Its prints have
+            // no ACL, so with one they differ whatever has happened.
             None => known.filter(|record| record.file == object.home.file).is_some_and(|record| {
-                record.print != self.print(&Scanned { stamp: old.stamp.clone(), ..scanned.clone() })
+                item.acl.is_none()
+                    && record.print != self.print(&Scanned { stamp: old.stamp.clone(), ..scanned.clone() })
                     || (record.shape == Shape::Linked) != (item.links > 1)
             }),
         }

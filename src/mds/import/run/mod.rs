@@ -154,7 +154,9 @@ impl<'a, S: Scanner> Run<'a, S> {
         self.server
             .durably(|core| {
                 core.tables.put_job(&job);
-                core.tables.delete(&Ledger(job.top).unfinished_key());
+                if report.failed == 0 {
+                    core.tables.delete(&Ledger(job.top).unfinished_key());
+                }
                 Ok(())
             })
             .await?;
