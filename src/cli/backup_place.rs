@@ -11,8 +11,8 @@ use object_store::path::Path as Key;
 use object_store::{Error, MultipartUpload, ObjectMeta, ObjectStoreExt, PutMode};
 use tokio::runtime::Handle;
 
-use crate::control::{Bucket, RemoteFault};
-use crate::remote::{Buckets, Prefix, in_time};
+use crate::control::Bucket;
+use crate::remote::{Buckets, Prefix, request};
 
 /// S3 takes 10,000 parts, so a backup in a bucket can have 312 GiB.
 const PART_BYTES: usize = 32 << 20;
@@ -24,10 +24,6 @@ pub enum Place {
     Pipe,
     /// The key is the prefix's root.
     Key(Prefix),
-}
-
-async fn request<T>(bytes: usize, request: impl Future<Output = Result<T, Error>>) -> anyhow::Result<T> {
-    Ok(in_time(bytes as u64, async { request.await.map_err(RemoteFault::from) }).await?)
 }
 
 async fn head(key: &Prefix) -> anyhow::Result<Option<ObjectMeta>> {
@@ -148,7 +144,7 @@ impl Sink<'_> {
                         None => upload.insert(request(0, key.store.put_multipart(&key.root)).await?),
                     };
                     let rest = part.split_off(PART_BYTES);
-                    request(PART_BYTES, upload.put_part(std::mem::replace(part, rest).into())).await?;
+                    request(PART_BYTES as u64, upload.put_part(std::mem::replace(part, rest).into())).await?;
                 }
             }
         }
@@ -167,15 +163,15 @@ impl Sink<'_> {
             Self::Pipe => Ok(io::stdout().flush()?),
             Self::Key { key, part, upload: None } => {
                 let put = key.store.put_opts(&key.root, std::mem::take(part).into(), PutMode::Create.into());
-                request(PART_BYTES, put).await.map(drop)
+                request(PART_BYTES as u64, put).await.map(drop)
             }
             Self::Key { key, part, upload: Some(upload) } => {
-                request(PART_BYTES, upload.put_part(std::mem::take(part).into())).await?;
+                request(PART_BYTES as u64, upload.put_part(std::mem::take(part).into())).await?;
                 ensure!(
                     head(key).await?.is_none(),
                     "the key has appeared meanwhile; a backup replaces nothing"
                 );
-                request(PART_BYTES, upload.complete()).await.map(drop)
+                request(PART_BYTES as u64, upload.complete()).await.map(drop)
             }
         }
     }

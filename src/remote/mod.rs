@@ -51,6 +51,14 @@ pub async fn in_time<T>(
     answer.unwrap_or_else(|_| Err(RemoteFault::away(format!("no answer within {} s", limit.as_secs()))))
 }
 
+/// A command's request to a bucket, [`in_time`] and with the fault in words.
+pub async fn request<T>(
+    bytes: u64,
+    request: impl Future<Output = object_store::Result<T>>,
+) -> anyhow::Result<T> {
+    Ok(in_time(bytes, async { request.await.map_err(RemoteFault::from) }).await?)
+}
+
 impl RemoteFault {
     pub fn bad(reason: impl Display) -> Self {
         Self::Bad { reason: one_line(reason) }

@@ -9,7 +9,7 @@ use bytes::Bytes;
 
 use super::engine::{Change, Key};
 use super::hold::HOLD_KEY;
-use super::{FORMAT_VERSION, Store, StoreError};
+use super::{FORMAT_VERSION, Store, StoreError, key_after};
 use crate::clock;
 use crate::control::{BackupPage, RowChange};
 use crate::xdr::List;
@@ -73,7 +73,7 @@ impl Store {
             && let Some(from) = export.position.take()
         {
             let rows = self.scan(b"", &from, SCAN_ROWS)?;
-            export.position = rows.get(SCAN_ROWS - 1).map(|(last, _)| [&last[..], &[0]].concat());
+            export.position = rows.get(SCAN_ROWS - 1).map(|(last, _)| key_after(last));
             for (key, value) in rows.into_iter().filter(|(key, _)| **key != *HOLD_KEY) {
                 bytes += cost(&key, Some(&value));
                 changes.push(RowChange { key: Bytes::copy_from_slice(&key), value: Some(value) });
@@ -105,7 +105,7 @@ impl Store {
         loop {
             let rows = self.scan(b"", &from, 10 * SCAN_ROWS)?;
             let Some((last, _)) = rows.last() else { return Ok(()) };
-            from = [&last[..], &[0]].concat();
+            from = key_after(last);
             rows.iter().filter(|(key, _)| **key != *HOLD_KEY).for_each(|(key, _)| self.delete(key));
             self.finish();
             self.commits.flush().await?;

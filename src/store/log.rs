@@ -11,7 +11,7 @@ use bytes::Bytes;
 
 use super::commits::{Commits, Receipt};
 use super::engine::{Change, Engine};
-use super::{FORMAT_VERSION, Store, StoreError};
+use super::{FORMAT_VERSION, Store, StoreError, key_after};
 use crate::clock;
 use crate::control::{CommitNumber, ENTRY_BYTES_MAX, EncodedChanges, LogEntry, LogPosition};
 use crate::xdr::Encoder;
@@ -241,7 +241,7 @@ impl CommitLog {
         let full_at = batch.changes.len() + PAGE_BYTES;
         while batch.changes.len() < full_at {
             let rows = self.engine.scan(b"", from, SCAN_ROWS)?;
-            let next = rows.get(SCAN_ROWS - 1).map(|(last, _)| [&last[..], &[0]].concat());
+            let next = rows.get(SCAN_ROWS - 1).map(|(last, _)| key_after(last));
             rows.into_iter().for_each(|(key, value)| encode(&mut batch.changes, &key, &Some(value)));
             let Some(next) = next else {
                 *image = Image::Walked(self.last());

@@ -72,6 +72,11 @@ pub fn check_format(version: u32) -> Result<(), StoreError> {
     if READABLE_VERSIONS.contains(&version) { Ok(()) } else { Err(StoreError::OtherRows { version }) }
 }
 
+/// The first key that sorts after `key`, at which the next page of a scan begins.
+pub fn key_after(key: &[u8]) -> Vec<u8> {
+    [key, &[0]].concat()
+}
+
 /// The rest of a server's memory is for its clients' state, its buffers and the allocator's slack.
 fn for_caches(memory_bytes: u64) -> u64 {
     memory_bytes / 4 * 3

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::ops::Bound;
 
 use super::engine::{Engine, Row};
-use super::{Store, StoreError};
+use super::{Store, StoreError, key_after};
 
 /// The most rows fetched from the engine at once.
 const PAGE_ROWS_MAX: usize = 4096;
@@ -87,7 +87,7 @@ impl<'a> Pages<'a> {
             && let Some(from) = self.from.take()
         {
             let page = self.engine.scan(self.prefix, &from, self.page_rows)?;
-            self.from = page.get(self.page_rows - 1).map(|(last, _)| [&last[..], &[0]].concat());
+            self.from = page.get(self.page_rows - 1).map(|(last, _)| key_after(last));
             // A further page means that deletions hid rows, and they tend to come in runs.
             self.page_rows = (self.page_rows * 2).min(PAGE_ROWS_MAX);
             self.rows = page.into();

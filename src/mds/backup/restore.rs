@@ -14,7 +14,7 @@ use crate::layout::{ObjectId, Timestamp};
 use crate::mds::data::{Object, Phase, Standing};
 use crate::mds::error::FsError;
 use crate::mds::tables::{Table, Tables};
-use crate::store::Hold;
+use crate::store::{Hold, key_after};
 use crate::xdr::Xdr;
 
 const ROWS_PER_COMMIT: usize = 500;
@@ -105,7 +105,7 @@ async fn rewrite(
     loop {
         let rows = store.scan(&[table as u8], &from, ROWS_PER_COMMIT)?;
         let Some((last, _)) = rows.last() else { return Ok(()) };
-        from = [&last[..], &[0]].concat();
+        from = key_after(last);
         for (key, value) in rows {
             match change(value)? {
                 Some(value) => store.put(&key, value),

@@ -11,10 +11,9 @@ use rustix::fs::FileType;
 
 use super::read::{PIECE_BYTES_MIN, Piece};
 use super::{Presence, Spot, Target, Warnings};
-use crate::control::RemoteFault;
 use crate::control::import::{Gate, Item, Kind, below};
 use crate::layout::Timestamp;
-use crate::remote::{Prefix, in_time};
+use crate::remote::{Prefix, request};
 
 /// S3 takes 2 KiB of metadata in all.
 const XATTRS_TEXT_BYTES_MAX: usize = 1800;
@@ -23,10 +22,6 @@ const ACL_WARNING: &str = "a bucket cannot hold its ACL, and its mode gives nobo
 const MODIFIED: Attribute = Attribute::Metadata(std::borrow::Cow::Borrowed("mtime"));
 
 pub struct Objects(Prefix);
-
-async fn request<T>(bytes: u64, request: impl Future<Output = Result<T, Error>>) -> anyhow::Result<T> {
-    Ok(in_time(bytes, async { request.await.map_err(RemoteFault::from) }).await?)
-}
 
 fn seconds(Timestamp { seconds, nanoseconds }: Timestamp) -> String {
     let total = i128::from(seconds) * 1_000_000_000 + i128::from(nanoseconds);
