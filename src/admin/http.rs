@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::future::ready;
 use std::time::Duration;
 
+use fanfs_rpc::net::Stream;
 use http_body_util::Full;
 use hyper::body::Bytes;
 use hyper::header::{ALLOW, CONTENT_TYPE, HeaderValue};
@@ -15,7 +16,6 @@ use prometheus::TextEncoder;
 use tokio::time::timeout;
 
 use super::Node;
-use crate::rpc::net::Stream;
 
 const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
 const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(30);

@@ -11,16 +11,15 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fanfs_control::{BackupReply, Handler, JoinReply, Link, LinkError, Procedure, QueryReply};
+use fanfs_layout::Secret;
+use fanfs_rpc::net::{Listener, Stream};
+use fanfs_rpc::{CloseOnDrop, LogLimit, Rejection};
+use fanfs_xdr::{Decoder, Encoder};
 use prometheus::Registry;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
-
-use crate::control::{self, BackupReply, Handler, JoinReply, Link, LinkError, Procedure, QueryReply};
-use crate::layout::Secret;
-use crate::rpc::net::{Listener, Stream};
-use crate::rpc::{CloseOnDrop, LogLimit, Rejection};
-use crate::xdr::{Decoder, Encoder};
 
 const STRANGERS_MAX: usize = 256;
 /// Each data server and each running command has one.
@@ -73,7 +72,7 @@ impl<H: Handler> Port<H> {
     /// Returns the connection if it became a link.
     async fn greet(self: Arc<Self>, stream: Stream) -> Option<CloseOnDrop> {
         let Ok(Ok(Some(first_byte))) = timeout(FIRST_BYTE_TIMEOUT, stream.peek()).await else { return None };
-        if first_byte != control::FIRST_BYTE {
+        if first_byte != fanfs_control::FIRST_BYTE {
             http::serve(stream, &self.node).await;
             return None;
         }

@@ -1,11 +1,11 @@
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use fanfs_control::{NoHandler, Query};
+use fanfs_rpc::net::{self, SourcePort};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::*;
-use crate::control::{NoHandler, Query};
-use crate::rpc::net::{self, SourcePort};
 
 fn secret(letter: u8) -> Secret {
     Secret::from_text(&[letter; Secret::BYTES_MIN]).unwrap()
@@ -23,7 +23,7 @@ impl TestPort {
         let port =
             Self { address: listener.local_addr(), is_ready: Arc::default(), stop: CancellationToken::new() };
         let (registry, flag) = (Registry::new(), port.is_ready.clone());
-        control::metrics::io_bytes(&registry, "direct").read.inc_by(5);
+        fanfs_control::metrics::io_bytes(&registry, "direct").read.inc_by(5);
         let node =
             Node { secret: secret(b'a'), registry, is_ready: Box::new(move || flag.load(Ordering::Relaxed)) };
         tokio::spawn(serve(

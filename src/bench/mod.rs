@@ -22,13 +22,13 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::value_parser;
+use fanfs_config::MDS_PORT;
 use futures_util::{StreamExt, stream};
 
 use self::catalogue::Workload;
 use self::client::{Client, Options};
 use self::report::{Measurement, Report, Subject, UNOFFICIAL};
 use self::target::Folder;
-use crate::config::MDS_PORT;
 
 const LARGE_BLOCK_BYTES: u64 = 1 << 20;
 /// As many slots as Linux can use.
@@ -55,7 +55,7 @@ pub struct Arguments {
     #[arg(long, short, value_delimiter = ',', value_name = "NAMES")]
     workloads: Vec<Workload>,
     /// How long each workload that only reads runs
-    #[arg(long, default_value = "5s", value_parser = crate::config::parse_duration)]
+    #[arg(long, default_value = "5s", value_parser = fanfs_config::parse_duration)]
     duration: Duration,
     /// Operations in flight [default: 16 for large files, 4 for list, else 64]
     #[arg(long, value_parser = value_parser!(u64).range(1..=DEPTH_MAX))]
@@ -99,7 +99,7 @@ pub struct Arguments {
 }
 
 fn parse_size(text: &str) -> anyhow::Result<u64> {
-    let bytes = crate::config::parse_size(text)?;
+    let bytes = fanfs_config::parse_size(text)?;
     ensure!(bytes > 0, "the file cannot be empty");
     Ok(bytes)
 }

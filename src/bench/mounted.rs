@@ -8,11 +8,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use fanfs_xdr::nfs4::FileType;
 use rustix::fs::{Advice, AtFlags, CWD, OFlags, StatxFlags, fadvise, statx};
 use rustix::io::Errno;
 
 use super::client::{Intent, Stat};
-use crate::xdr::nfs4::FileType;
 
 /// For `O_DIRECT`, of lengths and addresses.
 const ALIGNMENT: usize = 4096;

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Context;
 use clap::ValueEnum;
+use fanfs_xdr::nfs4::FileType;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::Instant;
 
@@ -21,7 +22,6 @@ use super::report::{self, Feeding, Measurement};
 use super::target::Folder;
 use super::workloads::Job;
 use super::{Arguments, CHORE_DEPTH};
-use crate::xdr::nfs4::FileType;
 
 struct Suite<'a> {
     arguments: &'a Arguments,

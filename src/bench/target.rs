@@ -4,10 +4,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use fanfs_xdr::nfs4::{FileHandle, FileType, Stability, Status};
 
 use super::client::{self, Client, Intent, Stat};
 use super::mounted;
-use crate::xdr::nfs4::{FileHandle, FileType, Stability, Status};
 
 #[derive(Clone)]
 pub enum Folder<'a> {

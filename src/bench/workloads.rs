@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use anyhow::{Context, bail, ensure};
+use fanfs_xdr::nfs4::{FileType, Stability};
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 
@@ -15,7 +16,6 @@ use super::driver::{Driver, Limit, Tally, Turn};
 use super::pattern::Pattern;
 use super::target::{File, Folder};
 use super::{Arguments, LARGE_BLOCK_BYTES};
-use crate::xdr::nfs4::{FileType, Stability};
 
 /// In flight within one file, as a client's readahead would have them.
 const READS_PER_FILE: u64 = 4;

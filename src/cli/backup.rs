@@ -4,6 +4,11 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, bail, ensure};
+use fanfs_config::{Config, StoreLocation};
+use fanfs_control::{Backup, BackupPage, BackupReply, NoHandler, Progress};
+use fanfs_layout::Timestamp;
+use fanfs_mds::OfflineStore;
+use fanfs_store::ArchiveWriter;
 use humantime::format_rfc3339_seconds;
 use serde::Serialize;
 
@@ -13,11 +18,6 @@ use super::output::{plain, print_report, size};
 use super::progress::Display;
 use super::runtime;
 use super::transfer::BucketOptions;
-use crate::config::{Config, StoreLocation};
-use crate::control::{Backup, BackupPage, BackupReply, NoHandler, Progress};
-use crate::layout::Timestamp;
-use crate::mds::OfflineStore;
-use crate::store::ArchiveWriter;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:

@@ -7,12 +7,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use bytes::{Buf, Bytes};
+use fanfs_control::Bucket;
+use fanfs_remote::{Buckets, Prefix, request};
 use object_store::path::Path as Key;
 use object_store::{Error, MultipartUpload, ObjectMeta, ObjectStoreExt, PutMode};
 use tokio::runtime::Handle;
-
-use crate::control::Bucket;
-use crate::remote::{Buckets, Prefix, request};
 
 /// S3 takes 10,000 parts, so a backup in a bucket can have 312 GiB.
 const PART_BYTES: usize = 32 << 20;
@@ -188,8 +187,9 @@ impl Sink<'_> {
 
 #[cfg(test)]
 mod tests {
+    use fanfs_remote::memory::MemoryBucket;
+
     use super::*;
-    use crate::remote::memory::MemoryBucket;
 
     #[test]
     fn a_key_of_any_size_comes_back_and_is_not_replaced() {

@@ -7,15 +7,15 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use bytes::Bytes;
+use fanfs_config::{Config, StoreLocation};
+use fanfs_control::{Handler, Link, NoHandler, Query, QueryReply, Request, locate};
+use fanfs_layout::Secret;
+use fanfs_store::lease_holder;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
 use super::output::{plain, print};
 use super::runtime;
-use crate::config::{Config, StoreLocation};
-use crate::control::{Handler, Link, NoHandler, Query, QueryReply, Request, locate};
-use crate::layout::Secret;
-use crate::store::lease_holder;
 
 const DEFAULT_CONFIG: &str = "/etc/fanfs/fanfs.yaml";
 const LOCATE_PATIENCE: Duration = Duration::from_secs(4);
@@ -169,14 +169,14 @@ pub async fn call<R: Request>(link: &Link, request: &R) -> anyhow::Result<R::Rep
 
 #[cfg(test)]
 mod tests {
+    use fanfs_control::{Handler, Procedure};
+    use fanfs_rpc::Rejection;
+    use fanfs_rpc::net::Listener;
+    use fanfs_xdr::{Decoder, Encoder};
     use tokio_util::sync::CancellationToken;
 
     use super::*;
     use crate::admin::{self, Node, NotMetadataServer};
-    use crate::control::{Handler, Procedure};
-    use crate::rpc::Rejection;
-    use crate::rpc::net::Listener;
-    use crate::xdr::{Decoder, Encoder};
 
     struct Reporter;
 

@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
+use fanfs_config::{Access, Config, DsConfig, Engine, Export, MdsConfig, Squash, StoreLocation};
 use serde_json::{Value, json};
 
 use super::output::{plain, print_report};
-use crate::config::{Access, Config, DsConfig, Engine, Export, MdsConfig, Squash, StoreLocation};
 
 #[derive(clap::Subcommand)]
 pub enum Command {

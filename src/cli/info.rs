@@ -1,13 +1,13 @@
 //! `fanfs info`.
 
+use fanfs_control::Query;
+use fanfs_control::policy::PolicyReport;
+use fanfs_control::reports::{CopyReport, InfoReport, SegmentReport};
 use hashlink::LinkedHashMap;
 
 use super::cluster::Options;
 use super::output::{headed, size, table};
 use super::path::ClusterPath;
-use crate::control::Query;
-use crate::control::policy::PolicyReport;
-use crate::control::reports::{CopyReport, InfoReport, SegmentReport};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:

@@ -96,8 +96,9 @@ impl Mounts {
 
 #[cfg(test)]
 mod tests {
+    use fanfs_testkit::fuzz::{damaged, rounds};
+
     use super::*;
-    use crate::fuzz::{damaged, rounds};
 
     const TABLE: &[u8] = br"24 1 8:1 / / rw,relatime shared:1 - ext4 /dev/sda1 rw
 30 24 0:29 / /data rw - autofs systemd-1 rw

@@ -9,11 +9,11 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Component, Path, PathBuf};
 
 use bytes::Bytes;
+use fanfs_control::Query;
+use fanfs_control::activity::{ActivityQuery, PathReport};
 
 use super::cluster::Options;
 use super::mounts::{Mount, Mounts};
-use crate::control::Query;
-use crate::control::activity::{ActivityQuery, PathReport};
 
 #[derive(Clone, Debug)]
 pub struct ClusterPath(PathBuf);

@@ -2,12 +2,13 @@
 
 use std::path::PathBuf;
 
+use fanfs_config::Config;
+use fanfs_control::Query;
+use fanfs_control::policy::{Amount, Change, ChangeKind, CheckReport, PolicyQuery};
+use fanfs_xdr::List;
+
 use super::cluster::Options;
 use super::output::{headed, plain, size};
-use crate::config::Config;
-use crate::control::Query;
-use crate::control::policy::{Amount, Change, ChangeKind, CheckReport, PolicyQuery};
-use crate::xdr::List;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -6,6 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use bytes::Bytes;
+use fanfs_control::{Handler, Link, Procedure, Progress, Query, QueryReply};
+use fanfs_rpc::Rejection;
+use fanfs_xdr::{Decoder, Encoder};
 use indicatif::{ProgressBar, ProgressStyle};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
@@ -13,9 +16,6 @@ use tokio::time::{Instant, timeout};
 use super::cluster::{Options, connect};
 use super::output::plain;
 use super::runtime;
-use crate::control::{Handler, Link, Procedure, Progress, Query, QueryReply};
-use crate::rpc::Rejection;
-use crate::xdr::{Decoder, Encoder};
 
 /// A server at work reports every second.
 const SILENCE_MAX: Duration = Duration::from_secs(30);

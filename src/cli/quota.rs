@@ -1,11 +1,12 @@
 //! `fanfs quota` and `fanfs du`.
 
+use fanfs_config::parse_size;
+use fanfs_control::Query;
+use fanfs_control::quota::{FolderReport, Limits, QuotaList, QuotaQuery};
+
 use super::cluster::Options;
 use super::output::{headed, size};
 use super::path::ClusterPath;
-use crate::config::parse_size;
-use crate::control::Query;
-use crate::control::quota::{FolderReport, Limits, QuotaList, QuotaQuery};
 
 #[derive(clap::Subcommand)]
 pub enum Command {

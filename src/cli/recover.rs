@@ -6,6 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use fanfs_config::{Config, MdsConfig, StoreLocation};
+use fanfs_ds::DataServer;
+use fanfs_mds::{OfflineStore, Recovery, RecoveryOptions, Witnesses};
+use fanfs_rpc::net::Listener;
+use fanfs_rt::clock;
 use futures_util::future::OptionFuture;
 use prometheus::Registry;
 use rustix::process::{Gid, Uid, geteuid};
@@ -20,11 +25,6 @@ use super::progress::Display;
 use super::restore::cuts_warning;
 use super::runtime;
 use crate::admin::{self, Node};
-use crate::clock;
-use crate::config::{Config, MdsConfig, StoreLocation};
-use crate::ds::DataServer;
-use crate::mds::{OfflineStore, Recovery, RecoveryOptions, Witnesses};
-use crate::rpc::net::Listener;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  fanfs recover\n  fanfs recover --timeout 5m --json")]

@@ -4,6 +4,9 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use fanfs_control::{BackupPage, Progress};
+use fanfs_mds::{OfflineStore, Restoration};
+use fanfs_store::ArchiveReader;
 use serde::Serialize;
 use tokio::runtime::{Handle, Runtime};
 
@@ -14,9 +17,6 @@ use super::output::{plain, print_report};
 use super::progress::Display;
 use super::runtime;
 use super::transfer::BucketOptions;
-use crate::control::{BackupPage, Progress};
-use crate::mds::{OfflineStore, Restoration};
-use crate::store::ArchiveReader;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:

@@ -4,12 +4,12 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
 use bytes::Bytes;
+use fanfs_control::Query;
+use fanfs_control::snapshot::{SnapshotList, SnapshotQuery, SnapshotReport};
 
 use super::cluster::Options;
 use super::output::{headed, plain, size};
 use super::path::ClusterPath;
-use crate::control::Query;
-use crate::control::snapshot::{SnapshotList, SnapshotQuery, SnapshotReport};
 
 #[derive(clap::Subcommand)]
 pub enum Command {

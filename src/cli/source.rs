@@ -1,11 +1,12 @@
 //! `fanfs source`.
 
+use fanfs_control::import::SourceReport;
+use fanfs_control::{Query, Task};
+
 use super::cluster::Options;
 use super::output::{headed, size};
 use super::path::ClusterPath;
 use super::tasks::perform;
-use crate::control::import::SourceReport;
-use crate::control::{Query, Task};
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::ensure;
+use fanfs_config::{parse_duration, parse_tier};
+use fanfs_control::{STAGE_NODES_MAX, StageTarget, Task};
+use fanfs_layout::Tier;
 
 use super::cluster::Options;
 use super::path::ClusterPath;
 use super::tasks::perform;
-use crate::config::{parse_duration, parse_tier};
-use crate::control::{STAGE_NODES_MAX, StageTarget, Task};
-use crate::layout::Tier;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use super::cluster::Options;
-use super::output::{headed, plain, size, table, word};
-use crate::control::Query;
-use crate::control::reports::{
+use fanfs_control::Query;
+use fanfs_control::reports::{
     DriveState, DriveStatus, MetadataCopyReport, MetadataCopyState, MetadataServerState, NodeReport,
     StatusReport,
 };
+
+use super::cluster::Options;
+use super::output::{headed, plain, size, table, word};
 
 /// Of 24, one is the prompt's.
 const SCREEN_LINES: usize = 23;
@@ -212,8 +213,9 @@ fn drive_row(drive: &DriveStatus) -> [String; 7] {
 
 #[cfg(test)]
 mod tests {
+    use fanfs_control::reports::NodeState;
+
     use super::*;
-    use crate::control::reports::NodeState;
 
     fn small() -> StatusReport {
         let json = r#"{"health": "degraded", "warnings": ["b\u001b is down"], "clients": 2, "files": 10,

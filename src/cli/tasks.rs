@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use anyhow::ensure;
+use fanfs_config::parse_duration;
+use fanfs_control::reports::TaskReport;
+use fanfs_control::{Drives, Query, Task};
 
 use super::cluster::{Options, decode};
 use super::output::plain;
 use super::path::ClusterPath;
-use crate::config::parse_duration;
-use crate::control::reports::TaskReport;
-use crate::control::{Drives, Query, Task};
 
 #[derive(clap::Args)]
 pub struct NodeArguments {

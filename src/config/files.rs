@@ -5,10 +5,10 @@ use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use fanfs_layout::Secret;
 use rustix::fs::{Access, AtFlags, CWD};
 
 use super::error::Fault;
-use crate::layout::Secret;
 
 const FILE_BYTES_MAX: u64 = 1 << 20;
 

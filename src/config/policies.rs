@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
+use fanfs_control::{Account, Bucket};
+use fanfs_layout::{CHOICES_MAX, COPIES_MAX, Filter, Patterns, RULES_MAX, Rule, Stripe, Tier};
+use fanfs_xdr::List;
+
 use super::document::{Keys, Node, Section};
 use super::error::{Fault, quoted};
 use super::schema::SECTIONS;
 use super::{tiers, units, values};
-use crate::control::{Account, Bucket};
-use crate::layout::{CHOICES_MAX, COPIES_MAX, Filter, Patterns, RULES_MAX, Rule, Stripe, Tier};
-use crate::xdr::List;
 
 pub type Buckets = BTreeMap<Tier, Bucket>;
 
@@ -109,10 +110,10 @@ fn bucket_url(text: &str) -> Result<String, Fault> {
 }
 
 fn endpoint(text: &str) -> Result<String, Fault> {
-    let is_server = |url: &reqwest::Url| {
+    let is_server = |url: &url::Url| {
         ["http", "https"].contains(&url.scheme()) && url.query().or(url.fragment()).is_none()
     };
-    let url = reqwest::Url::parse(text).ok().filter(is_server).ok_or_else(|| {
+    let url = url::Url::parse(text).ok().filter(is_server).ok_or_else(|| {
         Fault::new(
             "it is not the URL of a server",
             "write it as in https://s3.example.org or http://10.0.0.9:9000",

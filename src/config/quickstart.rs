@@ -11,11 +11,11 @@ use std::net::SocketAddr;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use fanfs_layout::Secret;
 use ipnet::IpNet;
 
 use super::error::{ConfigError, Fault};
 use super::{ADMIN_PORT, Config, DS_PORT, MDS_PORT, files, schema, values};
-use crate::layout::Secret;
 
 const CONFIG_FILE: &str = "fanfs.yaml";
 const SECRET_FILE: &str = "secret";
@@ -193,7 +193,7 @@ mod tests {
     use std::os::unix::fs::PermissionsExt;
 
     use super::*;
-    use crate::config::{Access, Squash};
+    use crate::{Access, Squash};
 
     fn start(folder: &Path, allow: &[&str], listen: Option<&str>) -> Result<Config, String> {
         let allow: Vec<_> = allow.iter().map(|text| parse_allow(text).unwrap()).collect();

@@ -5,6 +5,8 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use fanfs_control::LOCAL_CLIENTS_MAX;
+use fanfs_layout::{NamespacePath, Secret};
 use ipnet::IpNet;
 
 use super::document::{Document, Keys, Node, Section};
@@ -15,8 +17,6 @@ use super::{
     ADMIN_PORT, Access, Config, DS_PORT, DsConfig, Engine, Export, Healing, MDS_PORT, MdsConfig, PostgresUrl,
     Squash, StoreLocation, tiers, units, values,
 };
-use crate::control::LOCAL_CLIENTS_MAX;
-use crate::layout::{NamespacePath, Secret};
 
 const LEASE_DEFAULT: Duration = Duration::from_secs(90);
 /// The bounds of the kernel's own server.

@@ -2,12 +2,12 @@
 
 use std::fs;
 
+use fanfs_layout::Destination;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tempfile::TempDir;
 
 use super::*;
-use crate::layout::Destination;
 
 const BOTH_ROLES: &str = "\
 name: node

@@ -3,10 +3,11 @@
 //! Nothing declares a tier of data servers, so any word would make a new one. Words that were most likely meant
 //! otherwise are therefore refused. A bucket is declared, and its data is stored under its name, so it may have them.
 
+use fanfs_layout::{Destination, Tier};
+
 use super::error::{Fault, quoted};
 use super::policies::Buckets;
 use super::{units, values};
-use crate::layout::{Destination, Tier};
 
 const NAME_BYTES_MAX: usize = 63;
 const CACHE_IS_A_TIER: &str =

@@ -2,10 +2,10 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
+use fanfs_layout::NamespacePath;
 use ipnet::IpNet;
 
 use super::error::{Fault, nearest, quoted};
-use crate::layout::NamespacePath;
 
 const NAME_BYTES_MAX: usize = 253;
 const IPV4_MAPPED_PREFIX_BITS: u8 = 96;

@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use bytes::Bytes;
+use fanfs_xdr::{List, xdr_struct, xdr_union};
 use serde::{Deserialize, Serialize};
-
-use crate::xdr::{List, xdr_struct, xdr_union};
 
 /// An RPC program on the NFS port, from the range that RFC 5531 leaves to sites. Its one procedure gives a
 /// [`Briefing`] to any process on a machine that an export names.

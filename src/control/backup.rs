@@ -1,9 +1,8 @@
 //! What `fanfs backup` asks for and gets. The pages are also what its file holds.
 
 use bytes::Bytes;
-
-use crate::layout::Timestamp;
-use crate::xdr::{List, xdr_struct, xdr_union};
+use fanfs_layout::Timestamp;
+use fanfs_xdr::{List, xdr_struct, xdr_union};
 
 const PAGE_CHANGES_MAX: usize = 1 << 17;
 

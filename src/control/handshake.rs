@@ -11,11 +11,11 @@
 
 use std::io;
 
+use fanfs_layout::Secret;
+use fanfs_rpc::RecordKeys;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::LinkError;
-use crate::layout::Secret;
-use crate::rpc::RecordKeys;
 
 /// No HTTP request starts with this byte, so both can share the admin port.
 pub const FIRST_BYTE: u8 = 0xfa;

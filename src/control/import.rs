@@ -3,11 +3,11 @@
 use std::net::SocketAddr;
 
 use bytes::Bytes;
+use fanfs_layout::{ACL_ENTRIES_MAX, AclEntry, FileId, Timestamp};
+use fanfs_xdr::{List, xdr_struct, xdr_union};
 use serde::{Deserialize, Serialize};
 
 use super::{Account, Bucket, Source, Stamp};
-use crate::layout::{ACL_ENTRIES_MAX, AclEntry, FileId, Timestamp};
-use crate::xdr::{List, xdr_struct, xdr_union};
 
 /// The most names that one message about a folder carries.
 pub const PAGE_ITEMS_MAX: usize = 1024;

@@ -7,13 +7,13 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fanfs_layout::Secret;
+use fanfs_rpc::net::{self, SourcePort, Stream};
+use fanfs_rpc::{Call, CallError, Connection, Credential, Limits, RecordKeys, Rejection, Service, Target};
+use fanfs_xdr::{Decoder, Encoder};
 use tokio::time::timeout;
 
 use super::{Procedure, Request, handshake};
-use crate::layout::Secret;
-use crate::rpc::net::{self, SourcePort, Stream};
-use crate::rpc::{Call, CallError, Connection, Credential, Limits, RecordKeys, Rejection, Service, Target};
-use crate::xdr::{Decoder, Encoder};
 
 /// In the range that RFC 5531 section 8.3 leaves to local use.
 const PROGRAM: u32 = 0x2fa9_f500;

@@ -4,14 +4,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fanfs_layout::Secret;
+use fanfs_xdr::{xdr_struct, xdr_union};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::net::lookup_host;
 use tokio::time::timeout;
 
 use super::{Link, NoHandler};
-use crate::layout::Secret;
-use crate::xdr::{xdr_struct, xdr_union};
 
 xdr_struct! {
     pub struct AskRole(pub ());

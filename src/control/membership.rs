@@ -3,11 +3,11 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use fanfs_layout::{ClusterId, DriveId, Epoch, FileId, ObjectId, SegmentIndex, Tier, Timestamp, WriterId};
+use fanfs_xdr::{List, xdr_enum, xdr_struct, xdr_union};
 use ipnet::IpNet;
 
 use super::HeldMetadata;
-use crate::layout::{ClusterId, DriveId, Epoch, FileId, ObjectId, SegmentIndex, Tier, Timestamp, WriterId};
-use crate::xdr::{List, xdr_enum, xdr_struct, xdr_union};
 
 /// A data server serves for this long after it *sent* a heartbeat that was answered with a grant.
 pub const LEASE: Duration = Duration::from_secs(3);

@@ -1,10 +1,10 @@
 //! The copy of the metadata that a data server keeps: how it is written, announced and read back.
 
 use bytes::Bytes;
+use fanfs_layout::{Term, Timestamp};
+use fanfs_xdr::{Decoder, List, XdrError, xdr_struct, xdr_union};
 
 use super::{DriveUuid, RowChange};
-use crate::layout::{Term, Timestamp};
-use crate::xdr::{Decoder, List, XdrError, xdr_struct, xdr_union};
 
 /// A drive has two whole copies only while one replaces the other, or after a crash at that moment.
 pub const COPIES_PER_DRIVE_MAX: usize = 8;

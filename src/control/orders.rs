@@ -3,9 +3,8 @@
 use std::net::SocketAddr;
 
 use bytes::Bytes;
-
-use crate::layout::{DriveId, Epoch, ObjectId, Timestamp};
-use crate::xdr::{List, xdr_enum, xdr_struct, xdr_union};
+use fanfs_layout::{DriveId, Epoch, ObjectId, Timestamp};
+use fanfs_xdr::{List, xdr_enum, xdr_struct, xdr_union};
 
 /// The most objects that one [`Apply`] or [`Probe`] names.
 pub const BATCH_MAX: usize = 1024;

@@ -5,15 +5,15 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fanfs_rpc::net::{self, SourcePort};
+use fanfs_rpc::{Connection, Credential, Limits, NoService, Target};
+use fanfs_rt::rng::HashMap;
+use fanfs_xdr::nfs3::{self, Procedure, Reply, Results};
+use fanfs_xdr::{Decoder, Encoder};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::LEASE;
-use crate::chance::HashMap;
-use crate::rpc::net::{self, SourcePort};
-use crate::rpc::{Connection, Credential, Limits, NoService, Target};
-use crate::xdr::nfs3::{self, Procedure, Reply, Results};
-use crate::xdr::{Decoder, Encoder};
 
 /// Of a data server's READ or WRITE.
 pub const TRANSFER_BYTES_MAX: usize = 1 << 20;
@@ -99,14 +99,14 @@ pub async fn call_nfs3(connection: &Connection, procedure: Procedure, arguments:
 
 #[cfg(test)]
 mod tests {
+    use fanfs_rpc::net::Listener;
+    use fanfs_rpc::net::memory::Network;
+    use fanfs_rpc::{Call, Rejection, Service};
+    use fanfs_xdr::nfs3::{ReadOk, Status};
     use futures_util::future::join_all;
     use tokio::time::sleep;
 
     use super::*;
-    use crate::rpc::net::Listener;
-    use crate::rpc::net::memory::Network;
-    use crate::rpc::{self, Call, Rejection, Service};
-    use crate::xdr::nfs3::{ReadOk, Status};
 
     /// Answers after as many seconds as it is told.
     struct Slow;
@@ -122,7 +122,7 @@ mod tests {
     async fn a_call_is_given_up_only_once_its_peer_has_fallen_silent() {
         let (_network, address) = (Network::install(), "10.0.0.1:2050".parse().unwrap());
         let limits = Limits::new(NFS3_RECORD_BYTES_MAX, BUDGET_BYTES);
-        tokio::spawn(rpc::serve(
+        tokio::spawn(fanfs_rpc::serve(
             Listener::bind(address).await.unwrap(),
             Slow.into(),
             limits,

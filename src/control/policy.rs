@@ -1,9 +1,8 @@
 //! Messages and reports about policies.
 
+use fanfs_layout::{DriveId, FileId, ObjectId, RULES_MAX, Rule, Timestamp};
+use fanfs_xdr::{List, xdr_struct, xdr_union};
 use serde::{Deserialize, Serialize};
-
-use crate::layout::{DriveId, FileId, ObjectId, RULES_MAX, Rule, Timestamp};
-use crate::xdr::{List, xdr_struct, xdr_union};
 
 pub const READS_PER_REPORT_MAX: usize = 4096;
 

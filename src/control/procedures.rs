@@ -2,11 +2,12 @@
 
 use std::net::SocketAddr;
 
+use fanfs_xdr::{Xdr, xdr_enum};
+
 use super::import::{Export, ExportReply, Scan, ScanReply};
 use super::policy::Reads;
 use super::usage::{Charges, CollectUsage};
 use super::*;
-use crate::xdr::{Xdr, xdr_enum};
 
 /// A request, with its procedure number and the type of its answer.
 pub trait Request: Xdr {
@@ -22,7 +23,7 @@ macro_rules! procedures {
             type Reply = $reply;
         })+
         #[cfg(test)]
-        pub const FUZZ_TESTS: &[fn()] = &[$(crate::fuzz::xdr::<$request>, crate::fuzz::xdr::<$reply>),+];
+        pub const FUZZ_TESTS: &[fn()] = &[$(fanfs_testkit::fuzz::xdr::<$request>, fanfs_testkit::fuzz::xdr::<$reply>),+];
     };
 }
 

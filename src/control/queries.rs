@@ -1,14 +1,14 @@
 //! What commands ask of the metadata server.
 
 use bytes::Bytes;
+use fanfs_layout::Tier;
+use fanfs_xdr::{List, xdr_struct, xdr_union};
 
 use super::activity::ActivityQuery;
 use super::import::ImportQuery;
 use super::policy::PolicyQuery;
 use super::quota::QuotaQuery;
 use super::snapshot::SnapshotQuery;
-use crate::layout::Tier;
-use crate::xdr::{List, xdr_struct, xdr_union};
 
 /// Keeps an object's record below 64 KiB, if node names are of the usual length.
 pub const STAGE_NODES_MAX: usize = 256;

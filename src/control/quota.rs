@@ -1,9 +1,8 @@
 //! Messages and reports about quotas and what folders hold.
 
 use bytes::Bytes;
+use fanfs_xdr::{xdr_struct, xdr_union};
 use serde::{Deserialize, Serialize};
-
-use crate::xdr::{xdr_struct, xdr_union};
 
 xdr_struct! {
     #[derive(Copy, Default)]

@@ -1,9 +1,8 @@
 //! What a data server asks when a writer's handle no longer leads to its segment.
 
 use bytes::Bytes;
-
-use crate::layout::Epoch;
-use crate::xdr::{xdr_struct, xdr_union};
+use fanfs_layout::Epoch;
+use fanfs_xdr::{xdr_struct, xdr_union};
 
 xdr_struct! {
     /// Where does this call go now? The metadata server does what it would for a LAYOUTGET.

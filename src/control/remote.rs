@@ -3,10 +3,10 @@
 use std::fmt;
 
 use bytes::Bytes;
+use fanfs_layout::ObjectId;
+use fanfs_xdr::{Decoder, Encoder, Xdr, XdrError, xdr_struct, xdr_union};
 
 use super::Position;
-use crate::layout::ObjectId;
-use crate::xdr::{Decoder, Encoder, Xdr, XdrError, xdr_struct, xdr_union};
 
 xdr_struct! {
     #[derive(Hash)]
@@ -179,7 +179,7 @@ impl Bucket {
     /// The endpoint in one spelling, whatever its case, its default port or its last slash.
     pub fn server(&self) -> Option<String> {
         let given = self.endpoint.as_deref()?;
-        let parsed = reqwest::Url::parse(given);
+        let parsed = url::Url::parse(given);
         Some(parsed.as_ref().map_or(given, |url| url.as_str()).trim_end_matches('/').to_owned())
     }
 }

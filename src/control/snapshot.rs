@@ -1,9 +1,8 @@
 //! Messages and reports about snapshots.
 
 use bytes::Bytes;
+use fanfs_xdr::xdr_union;
 use serde::{Deserialize, Serialize};
-
-use crate::xdr::xdr_union;
 
 xdr_union! {
     /// `List` is answered with a [`SnapshotList`], and the others with a [`SnapshotReport`].

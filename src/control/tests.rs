@@ -1,12 +1,12 @@
 use std::sync::Arc;
 
+use fanfs_layout::Secret;
+use fanfs_rpc::net::{self, Listener, SourcePort};
+use fanfs_rpc::{CallError, Rejection};
+use fanfs_xdr::{Decoder, Encoder};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
 
 use super::*;
-use crate::layout::Secret;
-use crate::rpc::net::{self, Listener, SourcePort};
-use crate::rpc::{CallError, Rejection};
-use crate::xdr::{Decoder, Encoder};
 
 const HELLO_BYTES: usize = 44;
 

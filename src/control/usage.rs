@@ -8,12 +8,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use fanfs_layout::FileId;
+use fanfs_rt::rng::HashMap;
+use fanfs_xdr::{List, xdr_struct};
 use parking_lot::Mutex;
 use tokio::time::Instant;
-
-use crate::chance::HashMap;
-use crate::layout::FileId;
-use crate::xdr::{List, xdr_struct};
 
 /// Recording goes on for this long after a collection.
 pub const RECORDING_TIME: Duration = Duration::from_secs(5);

@@ -4,6 +4,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail};
+use fanfs_control::{DriveReport, JoiningDrive};
+use fanfs_layout::{ClusterId, DriveId, Epoch};
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
@@ -16,8 +18,6 @@ use super::drive::{self, Drive, Loaded, Setting};
 use super::engine::Workers;
 use super::metadata_copy::MetadataFolder;
 use super::metrics::Metrics;
-use crate::control::{DriveReport, JoiningDrive};
-use crate::layout::{ClusterId, DriveId, Epoch};
 
 const DESCRIPTORS_PER_DRIVE_MIN: usize = 8;
 const DESCRIPTORS_PER_DRIVE_MAX: usize = 16 * 1024;

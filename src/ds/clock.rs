@@ -6,8 +6,8 @@
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::Instant;
 
-use crate::clock;
-use crate::layout::Timestamp;
+use fanfs_layout::Timestamp;
+use fanfs_rt::clock;
 
 const NANOSECONDS_PER_SECOND: i64 = 1_000_000_000;
 

@@ -7,16 +7,16 @@ use std::ops::Range;
 use std::pin::pin;
 
 use bytes::Bytes;
+use fanfs_control::{Errand, Outcome, PULL_BYTES_MAX, Peers, Position, Sought, TRANSFER_BYTES_MAX};
+use fanfs_layout::{DataHandle, Rights};
+use fanfs_xdr::nfs3::{Procedure, ReadArgs, ReadOk, Reply, Status};
+use fanfs_xdr::{Encoder, Opaque};
 use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 
 use super::disk::Disk;
 use super::drive::{Drive, DriveError, Persistence, Ticket};
 use super::remote::{Miss, Reading};
 use super::session::Session;
-use crate::control::{Errand, Outcome, PULL_BYTES_MAX, Peers, Position, Sought, TRANSFER_BYTES_MAX};
-use crate::layout::{DataHandle, Rights};
-use crate::xdr::nfs3::{Procedure, ReadArgs, ReadOk, Reply, Status};
-use crate::xdr::{Encoder, Opaque};
 
 const READS_IN_FLIGHT_MAX: usize = 4;
 /// The smallest hole that a drive's file system keeps.

@@ -7,6 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::anyhow;
+use fanfs_control::{
+    Advertised, HEARTBEAT_INTERVAL, Heartbeat, Join, JoinReply, LEASE, Lease, Link, LinkError, Renewal,
+    Request, locate,
+};
+use fanfs_layout::{ClusterId, DriveId, HandleKey, Secret, Tier};
 use futures_util::future::{join_all, try_join_all};
 use ipnet::IpNet;
 use tokio::net::lookup_host;
@@ -23,11 +28,6 @@ use super::reads::ReadLog;
 use super::refit::Refit;
 use super::remote::Gateway;
 use super::session::{Floor, LeaseKeeper, Questions, Session};
-use crate::control::{
-    Advertised, HEARTBEAT_INTERVAL, Heartbeat, Join, JoinReply, LEASE, Lease, Link, LinkError, Renewal,
-    Request, locate,
-};
-use crate::layout::{ClusterId, DriveId, HandleKey, Secret, Tier};
 
 const REDIAL_PAUSE_MIN: Duration = Duration::from_millis(100);
 const REDIAL_PAUSE_MAX: Duration = Duration::from_millis(500);

@@ -2,6 +2,9 @@
 
 use std::cell::Cell;
 
+use fanfs_control::DriveCondition;
+use fanfs_control::metrics::{IoBytes, io_bytes};
+use fanfs_xdr::nfs3::Status;
 use prometheus::core::Collector;
 use prometheus::{
     Histogram, HistogramOpts, HistogramTimer, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec,
@@ -9,9 +12,6 @@ use prometheus::{
 };
 
 use super::drive::Health;
-use crate::control::DriveCondition;
-use crate::control::metrics::{IoBytes, io_bytes};
-use crate::xdr::nfs3::Status;
 
 /// Timing every call would cost small reads two looks at the clock. A prime, so as to follow no job's rhythm.
 const CALLS_PER_TIMING: u32 = 17;

@@ -3,20 +3,20 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use fanfs_control::{
+    Apply, DriveReply, Handler, Link, ListObjects, ListReply, PULL_BYTES_MAX, Peers, PostNotice, Probe,
+    Procedure, RaiseFloor, Trim, Verify,
+};
+use fanfs_layout::DriveId;
+use fanfs_rpc::Rejection;
+use fanfs_rt::watch;
+use fanfs_xdr::{Decoder, Encoder, List};
 use tokio::sync::RwLock;
 
 use super::disk::Disk;
 use super::drive::{Drive, DriveError};
 use super::metadata_copy::MetadataFolders;
 use super::session::Session;
-use crate::chance::watch;
-use crate::control::{
-    Apply, DriveReply, Handler, Link, ListObjects, ListReply, PULL_BYTES_MAX, Peers, PostNotice, Probe,
-    Procedure, RaiseFloor, Trim, Verify,
-};
-use crate::layout::DriveId;
-use crate::rpc::Rejection;
-use crate::xdr::{Decoder, Encoder, List};
 
 /// A pull cannot be given up by the metadata server, and a client may be waiting for it.
 const PULL_READ_TIMEOUT: Duration = Duration::from_secs(10);

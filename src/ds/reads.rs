@@ -8,15 +8,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use fanfs_control::Link;
+use fanfs_control::policy::{READS_PER_REPORT_MAX, Read, Reads, TimedRead};
+use fanfs_layout::{DataHandle, Rights};
+use fanfs_rt::rng::HashSet;
+use fanfs_xdr::List;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::clock::{ClusterClock, timestamp};
-use crate::chance::HashSet;
-use crate::control::Link;
-use crate::control::policy::{READS_PER_REPORT_MAX, Read, Reads, TimedRead};
-use crate::layout::{DataHandle, Rights};
-use crate::xdr::List;
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(250);
 const PAUSE_PER_OBJECT: Duration = Duration::from_millis(1);
@@ -112,8 +112,9 @@ impl ReadLog {
 
 #[cfg(test)]
 mod tests {
+    use fanfs_layout::{DriveId, FileId, ObjectId};
+
     use super::*;
-    use crate::layout::{DriveId, FileId, ObjectId};
 
     fn read(number: usize) -> Read {
         Read { file: FileId(7), object: Some(ObjectId(number as u64)), drive: DriveId(1) }

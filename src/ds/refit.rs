@@ -6,6 +6,7 @@
 use std::mem::swap;
 
 use anyhow::{anyhow, bail};
+use fanfs_layout::Tier;
 use ipnet::IpNet;
 use tokio::sync::oneshot;
 
@@ -13,7 +14,6 @@ use super::bay::Bay;
 use super::disk::Disk;
 use super::engine::Workers;
 use super::membership::Membership;
-use crate::layout::Tier;
 
 pub struct Refit<D: Disk> {
     pub failure_domain: String,

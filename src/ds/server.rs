@@ -5,6 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use fanfs_config::{Config, DsConfig};
+use fanfs_control::{Advertised, Leave};
+use fanfs_remote::Buckets;
+use fanfs_rpc::net::Listener;
+use fanfs_rt::task;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use prometheus::Registry;
@@ -24,11 +29,6 @@ use super::refit::Refit;
 use super::remote::Gateway;
 use super::service::Nfs3Service;
 use super::session::LeaseKeeper;
-use crate::config::{Config, DsConfig};
-use crate::control::{Advertised, Leave};
-use crate::remote::Buckets;
-use crate::rpc::net::Listener;
-use crate::task;
 
 const LEAVE_PATIENCE: Duration = Duration::from_secs(1);
 

@@ -5,6 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use fanfs_control::usage::Recorder;
+use fanfs_control::{Complaint, Link, Request};
+use fanfs_layout::{DataHandle, DriveId, Epoch, HandleKey, ObjectId, Term};
+use fanfs_rt::rng::HashMap;
+use fanfs_rt::watch;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
@@ -13,10 +18,6 @@ use super::drive::{Drive, DriveError};
 use super::pacing::Pacing;
 use super::reads::ReadLog;
 use super::remote::Gateway;
-use crate::chance::{HashMap, watch};
-use crate::control::usage::Recorder;
-use crate::control::{Complaint, Link, Request};
-use crate::layout::{DataHandle, DriveId, Epoch, HandleKey, ObjectId, Term};
 
 /// Half of the calls that a link carries at a time, so that heartbeats always get through.
 const QUESTIONS_MAX: usize = 256;

@@ -1,10 +1,15 @@
 //! A whole data server on disks in memory and on the caller's runtime, for simulations.
 //!
-//! It uses no thread, and no socket while a [`crate::rpc::net::memory::Network`] is installed and the
+//! It uses no thread, and no socket while a [`fanfs_rpc::net::memory::Network`] is installed and the
 //! addresses to join are numeric. So a paused clock is exact.
 
 use std::sync::Arc;
 
+use fanfs_config::{Config, DsConfig};
+use fanfs_remote::Buckets;
+pub use fanfs_remote::memory::{Condition, MemoryBucket};
+use fanfs_rpc::net::Listener;
+use fanfs_rt::task;
 use prometheus::Registry;
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
@@ -18,11 +23,6 @@ use super::drive::Setting;
 use super::engine::Workers;
 use super::metrics::Metrics;
 use super::remote::Gateway;
-use crate::config::{Config, DsConfig};
-use crate::remote::Buckets;
-pub use crate::remote::memory::{Condition, MemoryBucket};
-use crate::rpc::net::Listener;
-use crate::task;
 
 /// All small, so that short runs reach checkpoints and evictions.
 const JOURNAL_BYTES: u64 = 512 << 10;

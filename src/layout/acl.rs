@@ -1,9 +1,8 @@
 //! The entries of access control lists (RFC 8881 section 6.2.1).
 
 use bytes::Bytes;
-
-use crate::xdr::nfs4::{Ace, AceFlags, AceMask, AceType};
-use crate::xdr::{Decoder, Encoder, Xdr, XdrError, xdr_enum, xdr_struct, xdr_union};
+use fanfs_xdr::nfs4::{Ace, AceFlags, AceMask, AceType};
+use fanfs_xdr::{Decoder, Encoder, Xdr, XdrError, xdr_enum, xdr_struct, xdr_union};
 
 /// The most entries in a list that is set. It is read with its inode, so it has to stay short.
 pub const ACL_ENTRIES_MAX: usize = 256;
@@ -120,6 +119,18 @@ impl Principal {
 }
 
 impl AclEntry {
+    /// The entry with no more effect than `kept`. What it hands down stays whole, which may take two.
+    pub fn narrowed(self, kept: Permission) -> impl Iterator<Item = Self> {
+        let here = Self::new(self.effect, self.who, self.permissions & kept);
+        let parts = if !self.is_effective() || here.permissions == self.permissions {
+            [Some(self), None]
+        } else {
+            let below = Self { inheritance: self.inheritance | Inheritance::ONLY, ..self };
+            [(!here.permissions.is_empty()).then_some(here), self.is_inheritable().then_some(below)]
+        };
+        parts.into_iter().flatten()
+    }
+
     pub fn new(effect: Effect, who: Principal, permissions: Permission) -> Self {
         Self { effect, who, permissions, inheritance: Inheritance::empty() }
     }

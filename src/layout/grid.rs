@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use crate::xdr::{Decoder, Encoder, Xdr, XdrError, xdr_struct};
+use fanfs_xdr::{Decoder, Encoder, Xdr, XdrError, xdr_struct};
 
 /// Such a file has at most 3,500 segments, so that deleting all their copies fits one commit.
 pub const FILE_SIZE_MAX: u64 = 1 << 50;

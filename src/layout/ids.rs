@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use crate::xdr::xdr_struct;
+use fanfs_xdr::xdr_struct;
 
 const SERIAL_BITS: u32 = 48;
 const EPOCH_COUNTER_BITS: u32 = 40;

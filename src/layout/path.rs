@@ -3,8 +3,7 @@
 use std::fmt;
 
 use bytes::Bytes;
-
-use crate::xdr::{Decoder, Encoder, Xdr, XdrError};
+use fanfs_xdr::{Decoder, Encoder, Xdr, XdrError};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct NamespacePath(Vec<Bytes>);

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::xdr::{xdr_struct, xdr_union};
+use fanfs_xdr::{xdr_struct, xdr_union};
 
 /// A handle has room for this many drives.
 pub const COPIES_MAX: usize = 4;

@@ -6,6 +6,8 @@
 use std::time::Duration;
 
 use anyhow::bail;
+use fanfs_layout::FileId;
+use fanfs_xdr::nfs4::ClientId;
 use tokio::time::Instant;
 
 use super::MetadataServer;
@@ -14,8 +16,6 @@ use super::core::Core;
 use super::error::FsError;
 use super::mover::OBJECTS_PER_TURN;
 use super::state::Use;
-use crate::layout::FileId;
-use crate::xdr::nfs4::ClientId;
 
 /// One operation's question whether files are in doubt. It lasts over all the operation's tries.
 #[derive(Default)]

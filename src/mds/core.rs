@@ -5,6 +5,8 @@
 
 use std::time::Duration;
 
+use fanfs_rt::watch;
+use fanfs_store::Sequence;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use parking_lot::MutexGuard;
 use tokio::sync::Notify;
@@ -18,8 +20,6 @@ use super::mover::Mover;
 use super::state::State;
 use super::tables::Tables;
 use super::tasks::LostFiles;
-use crate::chance::watch;
-use crate::store::Sequence;
 
 /// How long an operation is held before its client is told to try again. Most waits are one round
 /// trip, and holding the call spares the client its back-off of 0.1 to 15 s.

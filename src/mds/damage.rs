@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use bytes::Buf;
+use fanfs_control::reports::{Health, StatusReport};
 use tracing::error;
 
 use super::core::Core;
 use super::error::FsError;
 use super::tables::{Key, Table};
-use crate::control::reports::{Health, StatusReport};
 
 /// Further ones are neither listed nor logged.
 const RECORDS_MAX: usize = 1000;

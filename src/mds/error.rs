@@ -1,7 +1,6 @@
 //! Why an operation did not happen, and the NFS status that says so.
 
-use crate::xdr::XdrError;
-use crate::xdr::nfs4::Status;
+use fanfs_xdr::nfs4::Status;
 
 /// A refusal by the namespace or the data layer, in POSIX's terms.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -93,12 +92,6 @@ impl From<FsError> for Status {
             // Not LAYOUTTRYLATER, after which Linux would send the data through this server.
             FsError::Wait => Self::Delay,
         }
-    }
-}
-
-impl From<XdrError> for Status {
-    fn from(_: XdrError) -> Self {
-        Self::BadXdr
     }
 }
 

@@ -3,14 +3,14 @@
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use fanfs_control::reports::{Backlog, MetadataCopyReport, MetadataCopyState, NodeState};
+use fanfs_xdr::nfs4::{CbOpcode, Opcode, Status};
 use prometheus::{
     Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
 };
 
 use super::core::Core;
 use super::error::FsError;
-use crate::control::reports::{Backlog, MetadataCopyReport, MetadataCopyState, NodeState};
-use crate::xdr::nfs4::{CbOpcode, Opcode, Status};
 
 const OPCODES: usize = Opcode::RemoveXattr as usize + 1;
 

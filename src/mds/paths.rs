@@ -1,11 +1,11 @@
 //! From the paths that admins give to folders, and from files to the paths that reports show.
 
 use anyhow::Context;
+use fanfs_layout::FileId;
 
 use super::MetadataServer;
 use super::error::{FsError, quoted};
 use super::tables::Tables;
-use crate::layout::FileId;
 
 impl Tables {
     /// What has no name is shown as `/`.

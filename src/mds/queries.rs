@@ -2,11 +2,11 @@
 
 use anyhow::anyhow;
 use bytes::Bytes;
+use fanfs_control::{Link, Query, QueryReply};
 use serde::Serialize;
 
 use super::MetadataServer;
 use super::tasks::Meter;
-use crate::control::{Link, Query, QueryReply};
 
 pub fn json(report: &impl Serialize) -> anyhow::Result<Bytes> {
     Ok(serde_json::to_vec(report)?.into())

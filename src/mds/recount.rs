@@ -6,6 +6,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Buf;
+use fanfs_control::{DriveReply, Link, ObjectState, Probe, Trim};
+use fanfs_layout::{DriveId, FileId, ObjectId};
+use fanfs_xdr::{List, xdr_union};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::MetadataServer;
@@ -14,9 +17,6 @@ use super::data::{Object, object_key};
 use super::error::FsError;
 use super::namespace::{Inode, inode_key};
 use super::tables::{Key, Table, Tables};
-use crate::control::{DriveReply, Link, ObjectState, Probe, Trim};
-use crate::layout::{DriveId, FileId, ObjectId};
-use crate::xdr::{List, xdr_union};
 
 const ROWS_PER_TURN: usize = 256;
 /// XFS sets nothing aside for a smaller file.
@@ -206,7 +206,7 @@ impl MetadataServer {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::mds::harness::*;
+    use crate::harness::*;
 
     const MIB: u64 = 1 << 20;
 

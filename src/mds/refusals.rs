@@ -5,14 +5,14 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use bytes::Bytes;
+use fanfs_layout::FileId;
+use fanfs_xdr::nfs4::{SequenceArgs, SessionId, Status};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tracing::warn;
 
 use super::MetadataServer;
 use super::error::quoted;
-use crate::layout::FileId;
-use crate::xdr::nfs4::{SequenceArgs, SessionId, Status};
 
 /// In each such period a cause is logged once for an address, within the next two limits.
 const PERIOD: Duration = Duration::from_secs(60);

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use fanfs_config::{Export, MdsConfig};
+use fanfs_rt::rng::HashMap;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::MetadataServer;
 use super::core::Core;
 use super::error::FsError;
-use crate::chance::HashMap;
-use crate::config::{Export, MdsConfig};
 
 const OLD_CALLS_PATIENCE: Duration = Duration::from_secs(5);
 const OLD_CALLS_PAUSE: Duration = Duration::from_millis(10);

@@ -4,6 +4,13 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use fanfs_config::MdsConfig;
+use fanfs_control::Link;
+use fanfs_control::reports::StatusReport;
+use fanfs_layout::{ObjectId, Secret, SegmentIndex};
+use fanfs_rpc::net::Listener;
+use fanfs_rt::{clock, rng, task};
+use fanfs_store::Store;
 use prometheus::Registry;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
@@ -15,13 +22,6 @@ use super::data::segment_key;
 use super::error::FsError;
 use super::tables::Table;
 use super::volume::ROOT;
-use crate::config::MdsConfig;
-use crate::control::Link;
-use crate::control::reports::StatusReport;
-use crate::layout::{ObjectId, Secret, SegmentIndex};
-use crate::rpc::net::Listener;
-use crate::store::Store;
-use crate::{chance, clock, task};
 
 impl MetadataServer {
     /// What `open` does, for a store that has no thread to commit for it.
@@ -53,7 +53,7 @@ impl MetadataServer {
                 self.commits.queued().await;
                 self.commits.turn().await;
                 committer.begin_group();
-                sleep(Duration::from_millis(chance::within(0..=commit_ms_max))).await;
+                sleep(Duration::from_millis(rng::within(0..=commit_ms_max))).await;
                 committer.finish_group();
             }
         };
@@ -72,7 +72,7 @@ impl MetadataServer {
         status
     }
 
-    pub fn reload_policies(&self, rules: &[crate::layout::Rule]) {
+    pub fn reload_policies(&self, rules: &[fanfs_layout::Rule]) {
         self.transact(|core| core.set_policies(rules)).0.unwrap();
     }
 

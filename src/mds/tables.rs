@@ -8,6 +8,10 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
+use fanfs_layout::FileId;
+use fanfs_rt::rng::HashSet;
+use fanfs_store::{Caching, Commits, Sequence, Store, StoreError};
+use fanfs_xdr::{Encoder, Xdr};
 use smallvec::SmallVec;
 use tracing::error;
 
@@ -16,10 +20,6 @@ use super::error::FsError;
 use super::namespace::{Inode, NewNames, PathHeads, RecentInodes};
 use super::quota::{Quotas, Unsettled};
 use super::snapshot::Past;
-use crate::chance::HashSet;
-use crate::layout::FileId;
-use crate::store::{Caching, Commits, Sequence, Store, StoreError};
-use crate::xdr::{Encoder, Xdr};
 
 #[derive(Clone, Copy)]
 #[repr(u8)]
@@ -356,7 +356,7 @@ impl Tables {
     }
 }
 
-#[cfg(test)]
+#[cfg(any(test, feature = "sim"))]
 impl Tables {
     pub fn commit_queued(&self) {
         self.store.commit_queued();

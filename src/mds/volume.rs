@@ -3,13 +3,13 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, ensure};
+use fanfs_layout::{ClusterId, DriveId, FileId, ObjectId, Term, Timestamp, VolumeId};
+use fanfs_xdr::xdr_struct;
 
 use super::data::object_key;
 use super::error::FsError;
 use super::namespace;
 use super::tables::{Table, Tables};
-use crate::layout::{ClusterId, DriveId, FileId, ObjectId, Term, Timestamp, VolumeId};
-use crate::xdr::xdr_struct;
 
 pub const ROOT: FileId = VolumeId::ROOT.file(1);
 

@@ -6,10 +6,10 @@ use std::ops::Range;
 
 use bytes::{BufMut, Bytes};
 use crc_fast::{CrcAlgorithm, Digest};
+use fanfs_control::RemoteFault;
 use object_store::path::Path;
 
 use super::Prefix;
-use crate::control::RemoteFault;
 
 const MAGIC: &[u8; 6] = b"fanfs\0";
 const VERSION: u8 = 1;
@@ -115,7 +115,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::remote::memory::MemoryBucket;
+    use crate::memory::MemoryBucket;
 
     fn archive(bucket: &MemoryBucket, name: &str, length: u64) -> Archive {
         Archive::new(Prefix { store: std::sync::Arc::new(bucket.clone()), root: "root".into() }, name, length)

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use fanfs_control::{Bucket, RemoteFault, Stamp};
 use hashlink::LruCache;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::list::{PaginatedListOptions, PaginatedListStore};
@@ -15,7 +16,6 @@ use tokio::time::Instant;
 
 use super::credentials::{Variables, names_credentials, variables_for};
 use super::{in_time, storage_class};
-use crate::control::{Bucket, RemoteFault, Stamp};
 
 /// Beyond this many, the client that was used least recently is dropped.
 const CLIENTS_MAX: usize = 256;
@@ -64,7 +64,7 @@ impl Buckets {
         Self { connect: Box::new(connect), environment, clients: Mutex::new(LruCache::new(CLIENTS_MAX)) }
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, feature = "sim"))]
     pub fn new(
         connect: impl Fn(&str, Option<&str>) -> Result<Arc<dyn Store>, RemoteFault> + Send + Sync + 'static,
     ) -> Self {
@@ -153,7 +153,7 @@ fn connect(name: &str, endpoint: Option<&str>, variables: &Variables) -> Result<
         is_plain = url.scheme() == "http";
         builder = builder.with_config(AmazonS3ConfigKey::S3Endpoint, url.as_str().trim_end_matches('/'));
     }
-    Ok(Arc::new(builder.with_bucket_name(name).with_allow_http(is_plain).build()?))
+    Ok(Arc::new(builder.with_bucket_name(name).with_allow_http(is_plain).build().map_err(bucket_fault)?))
 }
 
 /// A bucket's keys below a prefix.
@@ -186,12 +186,12 @@ impl Prefix {
                 // S3 has one code for a key that is refused, whose readers get an error, and for credentials that have
                 // stopped working, for which they wait. Only in the first case does it still list the key.
                 Err(error) if is_denial(&error) && self.lists(key).await => {
-                    self.store.get_opts(key, options).await.map_err(RemoteFault::of_listed_key)?
+                    self.store.get_opts(key, options).await.map_err(listed_key_fault)?
                 }
-                answer => answer?,
+                answer => answer.map_err(bucket_fault)?,
             };
             let (object, length) = (answer.meta.clone(), answer.range.end - answer.range.start);
-            let data = answer.bytes().await?;
+            let data = answer.bytes().await.map_err(bucket_fault)?;
             if data.len() as u64 != length {
                 return Err(RemoteFault::away("its answer was cut short"));
             }
@@ -211,7 +211,7 @@ impl Prefix {
         let tag = stamp.entity_tag().ok_or_else(RemoteFault::changed)?;
         let (data, object) = self.get(&self.key(path)?, range.clone(), Some(tag)).await?;
         // Not every server heeds the condition.
-        let is_same = Stamp::of_object(&object).as_ref() == Some(stamp) && range.end <= object.size;
+        let is_same = stamp_of_object(&object).as_ref() == Some(stamp) && range.end <= object.size;
         if is_same { Ok(data) } else { Err(RemoteFault::changed()) }
     }
 }
@@ -225,36 +225,39 @@ fn is_denial(error: &Error) -> bool {
     matches!(error, Error::PermissionDenied { .. }) && code_in(&error.to_string()) != Some(ARCHIVED)
 }
 
-impl RemoteFault {
-    fn of_listed_key(error: Error) -> Self {
-        if !is_denial(&error) {
-            return error.into();
+fn listed_key_fault(error: Error) -> RemoteFault {
+    if !is_denial(&error) {
+        return bucket_fault(error);
+    }
+    RemoteFault::refused(format!(
+        "the server refuses it with {}",
+        code_in(&error.to_string()).unwrap_or("status 403")
+    ))
+}
+
+/// Classifies a bucket's error.
+///
+/// A 404 alone may be about the bucket, or come from a proxy. Only S3's code, in the body, says that a key is gone.
+pub fn bucket_fault(error: Error) -> RemoteFault {
+    let text = error.to_string();
+    match (&error, code_in(&text)) {
+        (Error::Precondition { .. }, _) => RemoteFault::changed(),
+        (Error::NotFound { .. }, Some("NoSuchKey")) => RemoteFault::bad("it is missing"),
+        (_, Some(ARCHIVED)) => RemoteFault::refused("it is archived, and has to be restored"),
+        (_, Some("InvalidRange")) => RemoteFault::bad("it is too short"),
+        (_, Some(code)) => RemoteFault::away(format!("the server answers {code}")),
+        (_, None) => {
+            // The library's text lacks the first cause, such as a refused connection or a bad certificate.
+            let error = anyhow::Error::new(error);
+            let cause = error.root_cause().to_string();
+            RemoteFault::away(if text.contains(&cause) { text } else { format!("{cause} ({text})") })
         }
-        Self::refused(format!(
-            "the server refuses it with {}",
-            code_in(&error.to_string()).unwrap_or("status 403")
-        ))
     }
 }
 
-impl From<Error> for RemoteFault {
-    /// A 404 alone may be about the bucket, or come from a proxy. Only S3's code, in the body, says that a key is gone.
-    fn from(error: Error) -> Self {
-        let text = error.to_string();
-        match (&error, code_in(&text)) {
-            (Error::Precondition { .. }, _) => Self::changed(),
-            (Error::NotFound { .. }, Some("NoSuchKey")) => Self::bad("it is missing"),
-            (_, Some(ARCHIVED)) => Self::refused("it is archived, and has to be restored"),
-            (_, Some("InvalidRange")) => Self::bad("it is too short"),
-            (_, Some(code)) => Self::away(format!("the server answers {code}")),
-            (_, None) => {
-                // The library's text lacks the first cause, such as a refused connection or a bad certificate.
-                let error = anyhow::Error::new(error);
-                let cause = error.root_cause().to_string();
-                Self::away(if text.contains(&cause) { text } else { format!("{cause} ({text})") })
-            }
-        }
-    }
+/// An object's stamp, or `None` without an ETag.
+pub fn stamp_of_object(object: &object_store::ObjectMeta) -> Option<Stamp> {
+    Stamp::of_entity_tag(object.size, object.e_tag.as_deref()?)
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
 
-use crate::control::{Account, RemoteFault};
+use fanfs_control::{Account, RemoteFault};
 
 const FILE_BYTES_MAX: u64 = 1 << 20;
 const DEFAULT_PROFILE: &str = "default";

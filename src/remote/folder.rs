@@ -5,9 +5,11 @@ use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Weak, mpsc};
-use std::{io, iter, thread};
+use std::{iter, thread};
 
 use bytes::Bytes;
+use fanfs_control::{Landmarks, RemoteFault, Stamp};
+use fanfs_rt::rng::HashMap;
 use parking_lot::Mutex;
 use rustix::fs::{
     AtFlags, CWD, Dir, FileType, Mode, OFlags, ResolveFlags, Statx, StatxAttributes, StatxFlags, openat2,
@@ -17,8 +19,6 @@ use rustix::io::Errno;
 use tokio::sync::{Semaphore, oneshot};
 
 use super::in_time;
-use crate::chance::HashMap;
-use crate::control::{Landmarks, RemoteFault, Stamp};
 
 /// A call that hangs keeps its thread, so one folder may have only a share of them.
 const THREADS_PER_FOLDER_MAX: usize = 32;
@@ -203,34 +203,6 @@ fn status(file: impl AsFd) -> Result<Statx, Errno> {
 fn compare(status: &Statx, stamp: &Stamp) -> Result<(), RemoteFault> {
     let is_regular = FileType::from_raw_mode(status.stx_mode.into()) == FileType::RegularFile;
     if is_regular && Stamp::of_file(status) == stamp.bare() { Ok(()) } else { Err(RemoteFault::changed()) }
-}
-
-impl RemoteFault {
-    pub(super) fn changed() -> Self {
-        Self::bad("it has changed since it was imported")
-    }
-}
-
-impl From<Errno> for RemoteFault {
-    fn from(error: Errno) -> Self {
-        match error {
-            Errno::LOOP => Self::bad("its path has a symbolic link in it"),
-            Errno::XDEV => Self::bad("its path leads out of the imported folder"),
-            Errno::NOENT | Errno::NOTDIR | Errno::NAMETOOLONG | Errno::INVAL => Self::bad(error),
-            Errno::NOSYS => Self::away("imported folders need openat2, of Linux 5.6"),
-            _ => Self::away(error),
-        }
-    }
-}
-
-impl From<io::Error> for RemoteFault {
-    fn from(error: io::Error) -> Self {
-        match Errno::from_io_error(&error) {
-            Some(error) => error.into(),
-            None if error.kind() == io::ErrorKind::UnexpectedEof => Self::bad("it is shorter than it says"),
-            None => Self::away(error),
-        }
-    }
 }
 
 #[cfg(test)]

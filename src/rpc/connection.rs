@@ -6,9 +6,12 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 
+use fanfs_rt::rng::HashMap;
+use fanfs_rt::task;
+use fanfs_xdr::rpc::{AUTH_TOO_WEAK, Acceptance, Denial, ReplyHeader};
+use fanfs_xdr::{Decoder, Encoder, XdrError};
 use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
-
 use tokio::sync::{Semaphore, oneshot};
 use tokio_util::sync::CancellationToken;
 
@@ -18,10 +21,6 @@ use super::limits::CALLS_IN_FLIGHT_MAX;
 use super::net::{Duplex, Ends, Stream};
 use super::writer::Message;
 use super::{Limits, RecordKeys, Rejection, Service, Target};
-use crate::chance::HashMap;
-use crate::task;
-use crate::xdr::rpc::{AUTH_TOO_WEAK, Acceptance, Denial, ReplyHeader};
-use crate::xdr::{Decoder, Encoder, XdrError};
 
 /// Never used twice in one process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -112,7 +111,7 @@ impl Connection {
             driver: AtomicWaker::new(),
             call_slots: Semaphore::new(CALLS_IN_FLIGHT_MAX),
             // Servers with a duplicate request cache remember xids across connections.
-            next_xid: AtomicU32::new(crate::chance::random()),
+            next_xid: AtomicU32::new(fanfs_rt::rng::random()),
             is_closed: AtomicBool::new(false),
             closed: CancellationToken::new(),
             has_fallen_silent: AtomicBool::new(false),

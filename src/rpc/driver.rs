@@ -17,6 +17,9 @@ use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
+use fanfs_rt::task;
+use fanfs_xdr::rpc::{Acceptance, Denial, Direction, Envelope, HeaderError, ReplyHeader};
+use fanfs_xdr::{Decoder, Encoder, Xdr, XdrError};
 use futures_util::future::BoxFuture;
 use tokio::io::AsyncReadExt;
 use tokio::time::{Instant, Sleep, sleep};
@@ -35,9 +38,6 @@ use super::service::{Enclosures, SharedEnclosures};
 use super::watchdog::Watchdog;
 use super::writer::{Message, Writer};
 use super::{Call, Connection, Limits, RecordKeys, Rejection, Service, Target};
-use crate::task;
-use crate::xdr::rpc::{Acceptance, Denial, Direction, Envelope, HeaderError, ReplyHeader};
-use crate::xdr::{Decoder, Encoder, Xdr, XdrError};
 
 /// Then the thread's other tasks get a turn.
 const ROUNDS_PER_POLL_MAX: usize = 8;

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
+use fanfs_xdr::rpc::{AUTH_TOO_WEAK, Acceptance, Denial, ReplyHeader};
+use fanfs_xdr::{Decoder, Encoder, XdrError};
 use parking_lot::Mutex;
 
 use super::budget::Charge;
 use super::{Connection, Credential, Piped};
-use crate::xdr::rpc::{AUTH_TOO_WEAK, Acceptance, Denial, ReplyHeader};
-use crate::xdr::{Decoder, Encoder, XdrError};
 
 pub trait Service: Send + Sync + 'static {
     /// Returns the results, without an RPC header.

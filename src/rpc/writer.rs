@@ -9,6 +9,8 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes};
+use fanfs_xdr::rpc::{Direction, Envelope, ReplyHeader, Target};
+use fanfs_xdr::{Encoder, padding};
 use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 use tokio::io::Interest;
 
@@ -19,8 +21,6 @@ use super::net::Duplex;
 use super::reader::{LAST_FRAGMENT, MARK_BYTES};
 use super::service::Enclosures;
 use super::watchdog::Watchdog;
-use crate::xdr::rpc::{Direction, Envelope, ReplyHeader, Target};
-use crate::xdr::{Encoder, padding};
 
 const SLICES_PER_WRITE_MAX: usize = 128;
 /// All of a READ's reply but its data.

@@ -6,10 +6,10 @@
 use std::io::{self, Read, Write};
 
 use anyhow::{Context, bail, ensure};
+use fanfs_control::BackupPage;
+use fanfs_xdr::Xdr;
 
 use super::check_format;
-use crate::control::BackupPage;
-use crate::xdr::Xdr;
 
 const MAGIC: &[u8; 13] = b"fanfs backup\n";
 const VERSION: u32 = 1;
@@ -93,10 +93,11 @@ impl<R: Read> ArchiveReader<R> {
 
 #[cfg(test)]
 mod tests {
+    use fanfs_control::RowChange;
+    use fanfs_xdr::List;
+
     use super::*;
-    use crate::control::RowChange;
-    use crate::store::FORMAT_VERSION;
-    use crate::xdr::List;
+    use crate::FORMAT_VERSION;
 
     fn read_all(file: &[u8]) -> anyhow::Result<Vec<BackupPage>> {
         let (mut reader, mut pages) = (ArchiveReader::new(file)?, Vec::<BackupPage>::new());
@@ -127,8 +128,8 @@ mod tests {
         let (header, frames) = file.split_at(MAGIC.len() + 4);
         assert!(read_all(&[header, &frames[frames.len() / 3..]].concat()).is_err());
         assert!(read_all(&[&file[..], &[0]].concat()).is_err());
-        crate::fuzz::rounds(100, |_| {
-            let changed = crate::fuzz::damaged(&file);
+        fanfs_testkit::fuzz::rounds(100, |_| {
+            let changed = fanfs_testkit::fuzz::damaged(&file);
             assert!(changed == file || read_all(&changed).is_err());
         });
     }

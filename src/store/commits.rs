@@ -38,7 +38,7 @@ pub(super) enum Work {
 struct Shared {
     queue: Mutex<Queue>,
     has_work: Condvar,
-    #[cfg(test)]
+    #[cfg(any(test, feature = "sim"))]
     queued: Notify,
     log_changed: Notify,
     /// Changes only under `queue`'s lock, so that a waiter cannot miss its commit.
@@ -153,19 +153,19 @@ impl Commits {
         if has_work {
             self.0.has_work.notify_one();
         }
-        #[cfg(test)]
+        #[cfg(any(test, feature = "sim"))]
         self.0.queued.notify_one();
         unit
     }
 
     /// For whoever commits in place of a thread.
-    #[cfg(test)]
+    #[cfg(any(test, feature = "sim"))]
     pub async fn queued(&self) {
         self.0.queued.notified().await;
     }
 
     /// For whoever commits in place of a thread: returns once no commit waits for its copy.
-    #[cfg(test)]
+    #[cfg(any(test, feature = "sim"))]
     pub async fn turn(&self) {
         self.await_log(|log| !log.is_holding()).await;
     }
@@ -247,7 +247,7 @@ impl Commits {
         {
             self.acknowledge(queue, receipt);
             self.0.has_work.notify_one();
-            #[cfg(test)]
+            #[cfg(any(test, feature = "sim"))]
             self.0.log_changed.notify_waiters();
         }
         outcome

@@ -19,7 +19,7 @@ pub struct Committer {
     commits: Commits,
     metrics: Metrics,
     /// The group between [`Self::begin_group`] and [`Self::finish_group`].
-    #[cfg(test)]
+    #[cfg(any(test, feature = "sim"))]
     begun: Arc<parking_lot::Mutex<Vec<Unit>>>,
 }
 
@@ -33,7 +33,7 @@ impl Committer {
             epoch,
             commits,
             metrics,
-            #[cfg(test)]
+            #[cfg(any(test, feature = "sim"))]
             begun: Arc::default(),
         })
     }
@@ -50,7 +50,7 @@ impl Committer {
 
     /// Commits the next group, if there is one, and keeps house.
     pub fn commit_group(&self) {
-        #[cfg(test)]
+        #[cfg(any(test, feature = "sim"))]
         self.finish_group();
         if let Err(error) = self.commit(&self.commits.take_group()).and_then(|()| self.maintain()) {
             self.commits.fail(error);
@@ -92,7 +92,7 @@ impl Committer {
     }
 }
 
-#[cfg(test)]
+#[cfg(any(test, feature = "sim"))]
 impl Committer {
     /// Gives the next group to the log, and not yet to the engine.
     pub fn begin_group(&self) {

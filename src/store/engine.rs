@@ -6,9 +6,9 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use fanfs_control::CommitNumber;
 
 use super::{Sequence, StoreError, Tenure};
-use crate::control::CommitNumber;
 
 pub const KEY_BYTES_MAX: usize = 2_000;
 pub const VALUE_BYTES_MAX: usize = 100_000;

@@ -6,13 +6,13 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
+use fanfs_control::{BackupPage, RowChange};
+use fanfs_rt::clock;
+use fanfs_xdr::List;
 
 use super::engine::{Change, Key};
 use super::hold::HOLD_KEY;
 use super::{FORMAT_VERSION, Store, StoreError, key_after};
-use crate::clock;
-use crate::control::{BackupPage, RowChange};
-use crate::xdr::List;
 
 /// New rows in one page, about. They are read under the metadata server's lock.
 const PAGE_ROWS_BYTES: usize = 256 << 10;
@@ -119,7 +119,7 @@ mod tests {
     use rand::{RngExt, SeedableRng};
 
     use super::*;
-    use crate::store::{MemoryDisk, Sequence};
+    use crate::{MemoryDisk, Sequence};
 
     #[tokio::test]
     async fn the_pages_add_up_to_the_store_at_the_last_one() {

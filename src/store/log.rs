@@ -8,13 +8,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use fanfs_control::{CommitNumber, ENTRY_BYTES_MAX, EncodedChanges, LogEntry, LogPosition};
+use fanfs_rt::clock;
+use fanfs_xdr::Encoder;
 
 use super::commits::{Commits, Receipt};
 use super::engine::{Change, Engine};
 use super::{FORMAT_VERSION, Store, StoreError, key_after};
-use crate::clock;
-use crate::control::{CommitNumber, ENTRY_BYTES_MAX, EncodedChanges, LogEntry, LogPosition};
-use crate::xdr::Encoder;
 
 /// A copy that falls further behind is made anew.
 const KEPT_BYTES_MAX: usize = 32 << 20;
@@ -260,7 +260,7 @@ mod tests {
     use rand::{RngExt, SeedableRng};
 
     use super::*;
-    use crate::store::MemoryDisk;
+    use crate::MemoryDisk;
 
     #[test]
     fn a_required_copy_holds_the_reply_and_the_next_commit() {

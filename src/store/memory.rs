@@ -5,12 +5,12 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use fanfs_control::CommitNumber;
 use parking_lot::Mutex;
 use prometheus::Registry;
 
 use super::engine::{Change, Engine, Epoch, Row, Space};
 use super::{Committer, Driver, Store, StoreError};
-use crate::control::CommitNumber;
 
 const CACHE_BYTES: u64 = 1 << 20;
 

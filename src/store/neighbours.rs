@@ -56,7 +56,7 @@ impl Store {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::store::{Cache, Caching, MemoryDisk};
+    use crate::{Cache, Caching, MemoryDisk};
 
     fn key(id: u16) -> [u8; 2] {
         id.to_be_bytes()

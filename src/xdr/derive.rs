@@ -1,6 +1,7 @@
 //! Macros that declare a type together with its XDR form.
 
 /// A struct whose fields follow each other on the wire, or a newtype with the form of its content.
+#[macro_export]
 macro_rules! xdr_struct {
     () => {};
     ($(#[$meta:meta])* $vis:vis struct $name:ident($field_vis:vis $inner:ty); $($rest:tt)*) => {
@@ -8,18 +9,18 @@ macro_rules! xdr_struct {
         #[derive(Clone, Debug, PartialEq, Eq)]
         $vis struct $name($field_vis $inner);
 
-        impl $crate::xdr::Xdr for $name {
+        impl $crate::Xdr for $name {
             #[inline]
-            fn encode(&self, out: &mut $crate::xdr::Encoder) {
+            fn encode(&self, out: &mut $crate::Encoder) {
                 out.put(&self.0);
             }
 
             #[inline]
-            fn decode(input: &mut $crate::xdr::Decoder) -> ::std::result::Result<Self, $crate::xdr::XdrError> {
+            fn decode(input: &mut $crate::Decoder) -> ::std::result::Result<Self, $crate::XdrError> {
                 input.get().map(Self)
             }
         }
-        $crate::xdr::xdr_struct!($($rest)*);
+        $crate::xdr_struct!($($rest)*);
     };
     (
         $(#[$meta:meta])* $vis:vis struct $name:ident {
@@ -31,22 +32,23 @@ macro_rules! xdr_struct {
         #[derive(Clone, Debug, PartialEq, Eq)]
         $vis struct $name { $($(#[$field_meta])* $field_vis $field: $type),+ }
 
-        impl $crate::xdr::Xdr for $name {
+        impl $crate::Xdr for $name {
             #[inline]
-            fn encode(&self, out: &mut $crate::xdr::Encoder) {
+            fn encode(&self, out: &mut $crate::Encoder) {
                 $(out.put(&self.$field);)+
             }
 
             #[inline]
-            fn decode(input: &mut $crate::xdr::Decoder) -> ::std::result::Result<Self, $crate::xdr::XdrError> {
+            fn decode(input: &mut $crate::Decoder) -> ::std::result::Result<Self, $crate::XdrError> {
                 Ok(Self { $($field: input.get()?),+ })
             }
         }
-        $crate::xdr::xdr_struct!($($rest)*);
+        $crate::xdr_struct!($($rest)*);
     };
 }
 
 /// An enum of plain numbers. `as u32` and `from_number` convert.
+#[macro_export]
 macro_rules! xdr_enum {
     ($(
         $(#[$meta:meta])* $vis:vis enum $name:ident {
@@ -67,22 +69,23 @@ macro_rules! xdr_enum {
             }
         }
 
-        impl $crate::xdr::Xdr for $name {
+        impl $crate::Xdr for $name {
             #[inline]
-            fn encode(&self, out: &mut $crate::xdr::Encoder) {
+            fn encode(&self, out: &mut $crate::Encoder) {
                 out.put(&(*self as u32));
             }
 
             #[inline]
-            fn decode(input: &mut $crate::xdr::Decoder) -> ::std::result::Result<Self, $crate::xdr::XdrError> {
+            fn decode(input: &mut $crate::Decoder) -> ::std::result::Result<Self, $crate::XdrError> {
                 let value = input.get()?;
-                Self::from_number(value).ok_or($crate::xdr::XdrError::BadValue { name: stringify!($name), value })
+                Self::from_number(value).ok_or($crate::XdrError::BadValue { name: stringify!($name), value })
             }
         }
     )+};
 }
 
 /// A discriminated union. An arm is `Name = 1`, `Name(Type) = 1` or `Name { field: Type } = 1`.
+#[macro_export]
 macro_rules! xdr_union {
     (@bind $name:ident $type:ty) => { $name };
     ($(
@@ -99,11 +102,11 @@ macro_rules! xdr_union {
             $($(#[$variant_meta])* $variant $(($inner))? $({ $($(#[$field_meta])* $field: $type),+ })?),+
         }
 
-        impl $crate::xdr::Xdr for $name {
+        impl $crate::Xdr for $name {
             #[inline]
-            fn encode(&self, out: &mut $crate::xdr::Encoder) {
+            fn encode(&self, out: &mut $crate::Encoder) {
                 match self {$(
-                    Self::$variant $(($crate::xdr::xdr_union!(@bind value $inner)))? $({ $($field),+ })? => {
+                    Self::$variant $(($crate::xdr_union!(@bind value $inner)))? $({ $($field),+ })? => {
                         out.put::<u32>(&$number);
                         $(out.put::<$inner>(value);)?
                         $($(out.put($field);)+)?
@@ -112,14 +115,12 @@ macro_rules! xdr_union {
             }
 
             #[inline]
-            fn decode(input: &mut $crate::xdr::Decoder) -> ::std::result::Result<Self, $crate::xdr::XdrError> {
+            fn decode(input: &mut $crate::Decoder) -> ::std::result::Result<Self, $crate::XdrError> {
                 match input.get::<u32>()? {
                     $($number => Ok(Self::$variant $((input.get::<$inner>()?))? $({ $($field: input.get()?),+ })?),)+
-                    value => Err($crate::xdr::XdrError::BadValue { name: stringify!($name), value }),
+                    value => Err($crate::XdrError::BadValue { name: stringify!($name), value }),
                 }
             }
         }
     )+};
 }
-
-pub(crate) use {xdr_enum, xdr_struct, xdr_union};

@@ -49,6 +49,11 @@ impl Encoder {
     }
 
     #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    #[inline]
     pub fn len(&self) -> usize {
         self.bytes_before_tail + self.tail.len()
     }

@@ -3,10 +3,10 @@
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 
+use fanfs_testkit::Database;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::database::Database;
 use crate::harness::{Home, Node, Process, connect, fanfs, http_get, until};
 
 fn sharing(home: &Home, name: &str, database: &Database) -> Node {

@@ -4,10 +4,10 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Stdio;
 
+use fanfs_testkit::Database;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::database::Database;
 use crate::harness::{Home, Node, PATIENCE, fanfs, is_empty};
 
 #[test]

@@ -4,8 +4,6 @@ mod availability;
 mod backup;
 mod bench;
 mod commands;
-mod database;
-mod fields;
 mod harness;
 mod malformed;
 mod names;

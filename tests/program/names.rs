@@ -4,11 +4,11 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::time::Instant;
 
+use fanfs_testkit::Database;
+use fanfs_testkit::fields::{DOCTOR, Names, PINNED, add_fields};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::database::Database;
-use crate::fields::{DOCTOR, Names, PINNED, add_fields};
 use crate::harness::{Home, Node, PATIENCE, Process, fanfs, free_address, http_get, until};
 
 /// Run in this order, again and again, on a cluster with one busy client.

@@ -2,10 +2,10 @@
 
 use std::fs;
 
+use fanfs_testkit::Database;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::database::Database;
 use crate::harness::{Home, Node, Process, fanfs, http_get, until};
 
 /// Returns what the log says of it.

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use fanfs_xdr::nfs4::Attribute::*;
+use fanfs_xdr::nfs4::{Attributes, Bitmap, FileType, LayoutType};
+use fanfs_xdr::{Decoder, Xdr};
+
 use super::Error;
 use super::compound::IO_BYTES_MAX;
-use crate::xdr::nfs4::Attribute::*;
-use crate::xdr::nfs4::{Attributes, Bitmap, FileType, LayoutType};
-use crate::xdr::{Decoder, Xdr};
 
 const LAYOUT_TYPES_MAX: usize = 16;
 

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
+use fanfs_rpc::{Call, Rejection, Service};
+use fanfs_xdr::nfs4::*;
+use fanfs_xdr::{Decoder, Encoder, XdrError};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use super::layout::Held;
 use super::session::CALLBACK_PROGRAM;
-use crate::rpc::{Call, Rejection, Service};
-use crate::xdr::nfs4::*;
-use crate::xdr::{Decoder, Encoder, XdrError};
 
 #[derive(Default)]
 pub struct Callbacks {

@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use crate::rpc::net::{self, SourcePort};
-use crate::rpc::{CallError, Connection, Credential, Limits, Service, Target};
-use crate::xdr::nfs4::*;
-use crate::xdr::{Decoder, Encoder, Opaque, Xdr, XdrError};
+use fanfs_rpc::net::{self, SourcePort};
+use fanfs_rpc::{CallError, Connection, Credential, Limits, Service, Target};
+use fanfs_xdr::nfs4::*;
+use fanfs_xdr::{Decoder, Encoder, Opaque, Xdr, XdrError};
 
 /// The largest READ or WRITE, as in Linux.
 pub const IO_BYTES_MAX: u32 = 1 << 20;
@@ -24,7 +24,7 @@ pub enum Error {
     #[error("{opcode:?} failed with {status:?}")]
     Status { opcode: Opcode, status: Status },
     #[error("the data server {address} answered {status:?}")]
-    DataServer { address: SocketAddr, status: crate::xdr::nfs3::Status },
+    DataServer { address: SocketAddr, status: fanfs_xdr::nfs3::Status },
     #[error("cannot connect to {0}")]
     Connect(SocketAddr, #[source] io::Error),
     #[error("a call to {0} failed")]

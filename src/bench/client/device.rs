@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
+use fanfs_rpc::{Credential, NoService, Target};
+use fanfs_xdr::nfs4::*;
+use fanfs_xdr::{Encoder, Xdr, nfs3};
 use foldhash::HashMap;
 use tokio::sync::Mutex;
 
 use super::compound::{Endpoint, IO_BYTES_MAX};
 use super::session::Backoff;
 use super::{Compound, Error, Session};
-use crate::rpc::{Credential, NoService, Target};
-use crate::xdr::nfs4::*;
-use crate::xdr::{Encoder, Xdr, nfs3};
 
 const ADDRESS_BYTES_MAX: u32 = 4096;
 

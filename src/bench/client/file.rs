@@ -7,6 +7,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
+use fanfs_xdr::nfs4::*;
+use fanfs_xdr::{Opaque, nfs3};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::RwLock;
@@ -17,8 +19,6 @@ use super::layout::{self, Held, PAGE_BYTES, Segment, Unstable};
 use super::namespace::component;
 use super::session::Backoff;
 use super::{Client, Compound, Error, Stat};
-use crate::xdr::nfs4::*;
-use crate::xdr::{Opaque, nfs3};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Intent {

@@ -4,14 +4,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use fanfs_rpc::Credential;
+use fanfs_xdr::nfs4::*;
+use fanfs_xdr::{Encoder, Opaque, Xdr, nfs3};
 use parking_lot::Mutex;
 
 use super::device::Device;
 use super::session::credential;
 use super::{Client, Error};
-use crate::rpc::Credential;
-use crate::xdr::nfs4::*;
-use crate::xdr::{Encoder, Opaque, Xdr, nfs3};
 
 /// Linux asks for a page of the file and has a page for the reply.
 pub const PAGE_BYTES: u64 = 4096;

@@ -21,6 +21,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use anyhow::Context;
+use fanfs_xdr::nfs4::*;
 
 pub use self::attributes::Stat;
 use self::attributes::{VOLUME, Volume};
@@ -29,7 +30,6 @@ pub use self::compound::{Compound, Error};
 use self::device::Devices;
 pub use self::file::{File, Intent};
 pub use self::session::{Session, SessionOptions};
-use crate::xdr::nfs4::*;
 
 pub struct Options {
     pub server: SocketAddr,

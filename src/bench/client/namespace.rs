@@ -1,10 +1,10 @@
 //! Looking up, listing, making and removing names.
 
 use bytes::Bytes;
+use fanfs_xdr::nfs4::*;
 
 use super::attributes::{ENTRY, STAT, mode};
 use super::{Client, Compound, Error, Session, Stat};
-use crate::xdr::nfs4::*;
 
 /// What Linux starts a listing with.
 const LISTING_BYTES: u32 = 64 * 1024;

@@ -5,15 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use fanfs_rpc::{Credential, Service};
+use fanfs_xdr::nfs4::*;
+use fanfs_xdr::rpc::AuthSys;
+use fanfs_xdr::{List, Opaque};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
 
 use super::compound::{Compound, Endpoint, Error, MESSAGE_BYTES_MAX, Results};
-use crate::rpc::{Credential, Service};
-use crate::xdr::nfs4::*;
-use crate::xdr::rpc::AuthSys;
-use crate::xdr::{List, Opaque};
 
 /// The first of the program numbers that RFC 5531 leaves for transient use.
 pub const CALLBACK_PROGRAM: u32 = 0x4000_0000;

@@ -1,14 +1,14 @@
 //! The client against a scripted server with one file, for the turns that a healthy server rarely takes.
 
 use bytes::Bytes;
+use fanfs_rpc::net::Listener;
+use fanfs_rpc::{Call, Connection, Credential, Limits, Rejection, Service, Target};
+use fanfs_xdr::{Decoder, Encoder, List, Opaque, Xdr, XdrError, nfs3};
 use parking_lot::Mutex;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::session::CALLBACK_PROGRAM;
 use super::*;
-use crate::rpc::net::Listener;
-use crate::rpc::{self, Call, Connection, Credential, Limits, Rejection, Service, Target};
-use crate::xdr::{Decoder, Encoder, List, Opaque, Xdr, XdrError, nfs3};
 
 const SEGMENT_BYTES: u64 = 8192;
 const SESSION: SessionId = SessionId([1; 16]);
@@ -217,7 +217,12 @@ impl Server {
             slots: 4,
             use_layouts: true,
         };
-        tokio::spawn(rpc::serve(listener, server.clone(), Limits::new(1 << 20, 64 << 20), stop.clone()));
+        tokio::spawn(fanfs_rpc::serve(
+            listener,
+            server.clone(),
+            Limits::new(1 << 20, 64 << 20),
+            stop.clone(),
+        ));
         (server, Client::mount(&options).await.unwrap(), stop.drop_guard())
     }
 

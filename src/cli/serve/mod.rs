@@ -13,6 +13,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use fanfs_config::{Config, MDS_PORT, MdsConfig};
+use fanfs_ds::DataServer;
+use fanfs_mds::Leadership;
+use fanfs_rpc::net::{self, Listener};
 use futures_util::future::{FutureExt, OptionFuture};
 use ipnet::IpNet;
 use prometheus::Registry;
@@ -24,10 +28,6 @@ use self::reload::Reloader;
 use super::logging::LogFormat;
 use super::output::{plain, print};
 use crate::admin::{self, Node, NotMetadataServer};
-use crate::config::{self, Config, MDS_PORT, MdsConfig};
-use crate::ds::DataServer;
-use crate::mds::Leadership;
-use crate::rpc::net::{self, Listener};
 
 const READY_POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// Once the roles have stopped, for blocking work that nobody waits for, such as a name look-up.
@@ -45,10 +45,10 @@ pub struct Arguments {
     #[arg(value_name = "DIR", required_unless_present = "config")]
     folder: Option<PathBuf>,
     /// Clients that may mount, such as 10.0.0.0/16; may be repeated [default: only this machine]
-    #[arg(long, value_name = "CIDR", value_parser = config::parse_allow)]
+    #[arg(long, value_name = "CIDR", value_parser = fanfs_config::parse_allow)]
     allow: Vec<IpNet>,
     /// The NFS address, as IP or IP:PORT [default: loopback, or every address with --allow]
-    #[arg(long, value_name = "ADDRESS", value_parser = config::parse_listen)]
+    #[arg(long, value_name = "ADDRESS", value_parser = fanfs_config::parse_listen)]
     listen: Option<SocketAddr>,
     /// Run the roles that this file has
     #[arg(long, value_name = "FILE", conflicts_with_all = ["folder", "allow", "listen"])]
@@ -70,7 +70,7 @@ async fn serve(arguments: Arguments) -> anyhow::Result<()> {
     let hangups = signal(SignalKind::hangup())?;
     let (file, config, ports, greeting) = match (&arguments.folder, &arguments.config) {
         (Some(folder), _) => {
-            let quickstart = config::quickstart(folder, &arguments.allow, arguments.listen)?;
+            let quickstart = fanfs_config::quickstart(folder, &arguments.allow, arguments.listen)?;
             let ports = Ports::bind(&quickstart.config).await?;
             quickstart.create()?;
             let file = plain(&quickstart.file.to_string_lossy());
@@ -269,8 +269,8 @@ mod tests {
             ("127.0.0.0/8", "0.0.0.0", "mount -t nfs -o vers=4.2 127.0.0.1:/ /mnt"),
         ] {
             let (allow, listen) =
-                (config::parse_allow(allow).unwrap(), config::parse_listen(listen).unwrap());
-            let config = config::quickstart(folder.path(), &[allow], Some(listen)).unwrap().config;
+                (fanfs_config::parse_allow(allow).unwrap(), fanfs_config::parse_listen(listen).unwrap());
+            let config = fanfs_config::quickstart(folder.path(), &[allow], Some(listen)).unwrap().config;
             assert_eq!(mount_command(&config.mds.unwrap()), expected);
         }
     }

@@ -5,13 +5,13 @@
 use std::path::PathBuf;
 
 use anyhow::ensure;
+use fanfs_config::{Config, DsConfig};
+use fanfs_layout::SecretChange;
 use prometheus::IntGauge;
 use tokio::signal::unix::Signal;
 use tracing::{error, info, warn};
 
 use super::Roles;
-use crate::config::{Config, DsConfig};
-use crate::layout::SecretChange;
 
 pub struct Reloader {
     file: PathBuf,

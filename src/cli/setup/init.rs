@@ -8,11 +8,11 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
+use fanfs_config::{ADMIN_PORT, Config, DS_PORT, MDS_PORT, random_secret};
 use ipnet::IpNet;
 use serde_json::Value;
 
 use crate::cli::output::{plain, print, quoted};
-use crate::config::{self, ADMIN_PORT, Config, DS_PORT, MDS_PORT, random_secret};
 
 /// The package's /etc/fanfs passes its group on to new files, so a plain copy is readable by the service alone.
 /// It is set whatever the umask. Until then, the folder's own mode keeps others out.
@@ -35,7 +35,7 @@ pub struct Arguments {
     #[arg(long, value_name = "PATH,...", required = true, value_delimiter = ',', value_parser = parse_drive)]
     drive: Vec<String>,
     /// Clients that may mount, such as 10.0.0.0/16
-    #[arg(long, value_name = "CIDR,...", required = true, value_delimiter = ',', value_parser = config::parse_allow)]
+    #[arg(long, value_name = "CIDR,...", required = true, value_delimiter = ',', value_parser = fanfs_config::parse_allow)]
     allow: Vec<IpNet>,
     /// Where the metadata is kept: a folder on a fast disk, or a PostgreSQL URL
     #[arg(long, value_name = "PATH|URL", default_value = "/var/lib/fanfs/store")]

@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 use std::fs;
 
+use fanfs_testkit::Database;
+use fanfs_xdr::nfs4::{Stability, Status};
+
 use super::site::{FILE_BYTES, Site, contents, until};
 use crate::bench::client::{Client, Error, Intent};
-use crate::store::Database;
-use crate::xdr::nfs4::{Stability, Status};
 
 impl Site {
     /// Which of these files' contents some object on the drive has.

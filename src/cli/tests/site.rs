@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use clap::Parser;
+use fanfs_config::Config;
+use fanfs_control::Query;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
@@ -15,8 +17,6 @@ use tokio_util::sync::CancellationToken;
 
 use crate::bench::client::{Client, Options};
 use crate::cli::{Command, cluster, runtime, serve};
-use crate::config::Config;
-use crate::control::Query;
 
 pub const FILE_BYTES: usize = 100_000;
 

@@ -6,18 +6,18 @@ use std::sync::Arc;
 use std::{fs, process};
 
 use bytes::Bytes;
+use fanfs_control::Query;
+use fanfs_control::quota::{QuotaList, QuotaQuery};
+use fanfs_rpc::NoService;
+use fanfs_xdr::nfs4::{Attributes, CreateArgs, CreateType, LinkArgs, PutFhArgs, SaveFhArgs};
+use fanfs_xdr::nfs4::{
+    FileHandle, GetXattrArgs, ReadLinkArgs, SetXattrArgs, SetXattrMode, Stability, Status,
+};
+use fanfs_xdr::{Opaque, Xdr};
 
 use super::site::{FILE_BYTES, Site, contents};
 use crate::bench::client::{Client, Compound, Intent, Session, SessionOptions};
 use crate::cli::cluster;
-use crate::control::Query;
-use crate::control::quota::{QuotaList, QuotaQuery};
-use crate::rpc::NoService;
-use crate::xdr::nfs4::{Attributes, CreateArgs, CreateType, LinkArgs, PutFhArgs, SaveFhArgs};
-use crate::xdr::nfs4::{
-    FileHandle, GetXattrArgs, ReadLinkArgs, SetXattrArgs, SetXattrMode, Stability, Status,
-};
-use crate::xdr::{Opaque, Xdr};
 
 const FIXTURES: &str = "tests/fixtures";
 /// In the second segment, behind a hole.

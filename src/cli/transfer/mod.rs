@@ -7,13 +7,13 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use fanfs_config::Config;
+use fanfs_control::import::{ImportQuery, Outside, Owner, ProblemKind, TransferReport};
+use fanfs_control::{Account, Bucket, Query, Source};
 
 use super::cluster::{Options, decode};
 use super::output::{plain, size};
 use super::path::{ClusterPath, from_root, in_namespace, real_path};
-use crate::config::Config;
-use crate::control::import::{ImportQuery, Outside, Owner, ProblemKind, TransferReport};
-use crate::control::{Account, Bucket, Query, Source};
 
 const ENDPOINT_VARIABLES: [&str; 3] = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"];
 const PRIVATE_HINT: &str = "A bucket is root's alone until a run gives it an --owner or a --mode.\n";

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use fanfs_control::Query;
+use fanfs_control::activity::{ActivityQuery, ClientReport, ClientsReport, HoldingReport, HoldingsReport};
+
 use crate::cli::cluster::Options;
 use crate::cli::output::{headed, plain, size, word};
 use crate::cli::path::ClusterPath;
-use crate::control::Query;
-use crate::control::activity::{ActivityQuery, ClientReport, ClientsReport, HoldingReport, HoldingsReport};
 
 const EXAMPLES: &str = "Examples:
   fanfs clients

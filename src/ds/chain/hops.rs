@@ -9,20 +9,20 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fanfs_control::{FIRST_BYTE, LEASE, Link, Locate, NFS3_RECORD_BYTES_MAX, call_nfs3, handshake};
+use fanfs_layout::{COPIES_MAX, DriveId, ObjectId, Secret};
+use fanfs_rpc::net::{self, SourcePort, Stream};
+use fanfs_rpc::{CloseOnDrop, Connection, Limits, NoService, Service};
+use fanfs_rt::rng::HashMap;
+use fanfs_xdr::Encoder;
+use fanfs_xdr::nfs3::Procedure;
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, timeout};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::CHECK_INTERVAL;
-use crate::chance::HashMap;
-use crate::control::{FIRST_BYTE, LEASE, Link, Locate, NFS3_RECORD_BYTES_MAX, call_nfs3, handshake};
-use crate::ds::pacing::Pacing;
-use crate::layout::{COPIES_MAX, DriveId, ObjectId, Secret};
-use crate::rpc::net::{self, SourcePort, Stream};
-use crate::rpc::{CloseOnDrop, Connection, Limits, NoService, Service};
-use crate::xdr::Encoder;
-use crate::xdr::nfs3::Procedure;
+use crate::pacing::Pacing;
 
 /// For calls, and as much again for replies.
 const CLIENTS_BUDGET_BYTES: usize = 256 << 20;

@@ -9,6 +9,10 @@ mod ranges;
 
 use std::time::Duration;
 
+use fanfs_control::{Complaint, call_nfs3};
+use fanfs_layout::{DataHandle, DriveId};
+use fanfs_xdr::nfs3::{Procedure, Reply, Results, Status};
+use fanfs_xdr::{Encoder, Opaque};
 use tokio::time::{Instant, sleep};
 
 pub use self::hops::Hops;
@@ -16,10 +20,6 @@ pub use self::ranges::RangeLocks;
 use super::disk::Disk;
 use super::service::{Access, Caller};
 use super::session::Session;
-use crate::control::{Complaint, call_nfs3};
-use crate::layout::{DataHandle, DriveId};
-use crate::xdr::nfs3::{Procedure, Reply, Results, Status};
-use crate::xdr::{Encoder, Opaque};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// After this long without an answer it is worth asking whether one can still come.

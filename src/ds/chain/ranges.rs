@@ -3,11 +3,10 @@
 use std::ops::Range;
 use std::pin::pin;
 
+use fanfs_layout::ObjectId;
+use fanfs_rt::rng::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-
-use crate::chance::HashMap;
-use crate::layout::ObjectId;
 
 /// As large as the number of calls in flight.
 #[derive(Default)]

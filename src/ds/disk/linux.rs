@@ -6,12 +6,11 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
+use fanfs_rpc::Piped;
 use rustix::fs::{self, FallocateFlags, SeekFrom};
 use rustix::io::{Errno, pread};
 use rustix::ioctl::{Getter, Opcode, ioctl, opcode};
 use rustix::param::page_size;
-
-use crate::rpc::Piped;
 
 /// The same on every architecture that Rust supports but MIPS. Linux has it from 6.5.
 const SYS_CACHESTAT: libc::c_long = 451;

@@ -10,14 +10,14 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use bytes::{Buf, Bytes};
+use fanfs_control::Sought;
+use fanfs_rpc::Piped;
 use rustix::fs::{self, Access, Advice, AtFlags, FallocateFlags, FlockOperation, Mode, OFlags, SeekFrom};
 use rustix::io::{Errno, pread, retry_on_intr};
 use tokio::time::{Instant, sleep};
 
 use super::{Disk, DiskSpace, Durability, FileStatus, IfMissing, linux, zero_data};
-use crate::control::Sought;
-use crate::ds::engine::{Operation, blocking, perform};
-use crate::rpc::Piped;
+use crate::engine::{Operation, blocking, perform};
 
 /// A killed server's io_uring can hold its descriptors, and so its lock, for a moment.
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use fanfs_control::Sought;
 use parking_lot::{Mutex, MutexGuard};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
@@ -14,7 +15,6 @@ use rustix::io::Errno;
 use tokio::sync::Notify;
 
 use super::{Disk, DiskSpace, Durability, FileStatus, IfMissing, zero_data};
-use crate::control::Sought;
 
 const SECTOR_BYTES: usize = 512;
 const STALL_POLL: Duration = Duration::from_millis(100);

@@ -2,7 +2,7 @@
 
 mod linux;
 mod local;
-#[cfg(test)]
+#[cfg(any(test, feature = "sim"))]
 pub mod memory;
 mod watched;
 
@@ -10,12 +10,12 @@ use std::io;
 use std::ops::Range;
 
 use bytes::Bytes;
+use fanfs_control::Sought;
+use fanfs_rpc::Piped;
 
 pub use self::local::LocalDisk;
 pub use self::watched::{GivenUp, Watched};
 pub use super::engine::Durability;
-use crate::control::Sought;
-use crate::rpc::Piped;
 
 /// For zeroing where the file system has no call for it.
 const BUFFER_BYTES: u64 = 1 << 20;

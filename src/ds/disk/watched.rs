@@ -11,14 +11,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
+use fanfs_control::Sought;
+use fanfs_rpc::Piped;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::{Disk, DiskSpace, Durability, FileStatus, IfMissing, Pending};
-use crate::control::Sought;
-use crate::rpc::Piped;
 
 const OPERATIONS_MAX: u32 = 128;
 /// A frame and a snapshot, which must not queue behind clients.
@@ -89,7 +89,7 @@ impl<T: Send + 'static> Drop for Underway<'_, T> {
             && self.given_up.is_cancelled()
             && let Ok(runtime) = Handle::try_current()
         {
-            crate::task::spawn_on(&runtime, change);
+            fanfs_rt::task::spawn_on(&runtime, change);
         }
     }
 }

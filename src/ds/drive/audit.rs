@@ -2,6 +2,9 @@
 
 use std::ops::Range;
 
+use fanfs_control::{ListedObject, ObjectRef, ObjectState, PAGE_OBJECTS_MAX, Page};
+use fanfs_layout::ObjectId;
+
 use super::error::as_damage;
 use super::identity::{SHARDS, object_name, shard_name, shard_of};
 use super::integrity::Guarded;
@@ -9,9 +12,7 @@ use super::intents::state_of;
 use super::resum::CHUNK_BLOCKS;
 use super::sums::{Head, Source, blocks_of, bytes_of};
 use super::{Drive, DriveError};
-use crate::control::{ListedObject, ObjectRef, ObjectState, PAGE_OBJECTS_MAX, Page};
-use crate::ds::disk::{Disk, IfMissing};
-use crate::layout::ObjectId;
+use crate::disk::{Disk, IfMissing};
 
 impl<D: Disk> Drive<D> {
     /// Reads `range` and its checksums from the medium.

@@ -6,10 +6,11 @@
 use std::io;
 use std::ops::Range;
 
+use fanfs_control::Sought;
+
 use super::error::is_out_of_space;
 use super::{Drive, DriveError, Found, Persistence, Ticket};
-use crate::control::Sought;
-use crate::ds::disk::{Disk, zero_data};
+use crate::disk::{Disk, zero_data};
 
 const CHUNK_BYTES: u64 = 1 << 20;
 

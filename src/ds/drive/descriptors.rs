@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use fanfs_layout::ObjectId;
+use fanfs_rt::rng::HashMap;
 use hashlink::LinkedHashMap;
 use parking_lot::Mutex;
 
 use super::sums::Sums;
-use crate::chance::HashMap;
-use crate::layout::ObjectId;
 
 #[derive(Clone)]
 pub enum Checksums<F> {

@@ -4,8 +4,8 @@ use std::io;
 
 use rustix::io::Errno;
 
-use crate::ds::disk::GivenUp;
-use crate::ds::journal::Closed;
+use crate::disk::GivenUp;
+use crate::journal::Closed;
 
 #[derive(Debug, thiserror::Error)]
 pub enum DriveError {

@@ -6,12 +6,12 @@
 use std::io;
 
 use anyhow::{Context, bail, ensure};
+use fanfs_control::{DriveIdentity, DriveUuid};
+use fanfs_layout::{ClusterId, ObjectId};
 use serde::{Deserialize, Serialize};
 
-use crate::control::{DriveIdentity, DriveUuid};
-use crate::ds::disk::{Disk, Durability, IfMissing};
-use crate::ds::journal::{self, Shape};
-use crate::layout::{ClusterId, ObjectId};
+use crate::disk::{Disk, Durability, IfMissing};
+use crate::journal::{self, Shape};
 
 const FORMAT: u32 = 1;
 pub const IDENTITY: &str = "identity";

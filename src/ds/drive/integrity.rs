@@ -10,14 +10,14 @@
 use std::ops::Range;
 
 use bytes::Bytes;
+use fanfs_layout::ObjectId;
 
 use super::descriptors::{Checksums, Slot};
 use super::identity::object_name;
 use super::sums::{BLOCK_BYTES, Source, Sum, Sums, ZEROS, blocks_of, bytes_of, whole};
 use super::{Drive, DriveError};
-use crate::ds::disk::Disk;
-use crate::ds::journal::{Blocks, Redo};
-use crate::layout::ObjectId;
+use crate::disk::Disk;
+use crate::journal::{Blocks, Redo};
 
 /// An object's file, and a working copy of its checksums.
 #[derive(Clone)]

@@ -4,6 +4,8 @@
 
 use std::ops::Range;
 
+use fanfs_control::{Action, Contents, Intent, ObjectRef, ObjectState};
+use fanfs_layout::{Epoch, ObjectId};
 use futures_util::{StreamExt, stream};
 use hashlink::LinkedHashMap;
 
@@ -12,10 +14,8 @@ use super::error::is_shortage;
 use super::integrity::{Guarded, Zeroing};
 use super::sums::{BLOCK_BYTES, blocks_of};
 use super::{Drive, DriveError, Found, PARALLEL_OBJECTS_MAX};
-use crate::control::{Action, Contents, Intent, ObjectRef, ObjectState};
-use crate::ds::disk::{Disk, IfMissing};
-use crate::ds::journal::{Blocks, Entry, Redo};
-use crate::layout::{Epoch, ObjectId};
+use crate::disk::{Disk, IfMissing};
+use crate::journal::{Blocks, Entry, Redo};
 
 impl Entry {
     fn fence_writes(&mut self, epoch: Epoch) {

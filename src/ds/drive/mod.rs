@@ -31,6 +31,8 @@ use std::fmt::Display;
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
+use fanfs_control::{DriveCondition, DriveIdentity};
+use fanfs_layout::{Epoch, ObjectId};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 
@@ -47,8 +49,6 @@ use super::clock::ClusterClock;
 use super::disk::{Disk, Watched};
 use super::journal::{Entry, Journal, Record, Redo, Shape};
 use super::metrics::DriveMetrics;
-use crate::control::{DriveCondition, DriveIdentity};
-use crate::layout::{Epoch, ObjectId};
 
 /// How many objects' cuts, removals and syncs overlap.
 const PARALLEL_OBJECTS_MAX: usize = 64;

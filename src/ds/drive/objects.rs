@@ -3,6 +3,8 @@
 use std::io;
 use std::sync::Arc;
 
+use fanfs_control::{Contents, ObjectRef, ObjectState};
+use fanfs_layout::{DataHandle, Epoch, ObjectId, Rights, Timestamp};
 use tokio::sync::MutexGuard;
 use tokio::time::{Instant, timeout_at};
 
@@ -11,10 +13,8 @@ use super::identity::object_name;
 use super::integrity::Guarded;
 use super::sums::Sums;
 use super::{Drive, DriveError};
-use crate::control::{Contents, ObjectRef, ObjectState};
-use crate::ds::disk::{Disk, IfMissing};
-use crate::ds::journal::Entry;
-use crate::layout::{DataHandle, Epoch, ObjectId, Rights, Timestamp};
+use crate::disk::{Disk, IfMissing};
+use crate::journal::Entry;
 
 /// The part of a verified handle that concerns the drive.
 #[derive(Clone, Copy, Debug)]

@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
+use fanfs_layout::ObjectId;
+use fanfs_rpc::Piped;
+
 use super::sums::{BLOCK_BYTES, Source, Sum, blocks_of, bytes_of};
 use super::{Drive, DriveError, Found, Ticket};
-use crate::ds::disk::{Disk, IfMissing};
-use crate::layout::ObjectId;
-use crate::rpc::Piped;
+use crate::disk::{Disk, IfMissing};
 
 impl<D: Disk> Drive<D> {
     /// The first half of a READ.

@@ -6,6 +6,8 @@ use std::sync::OnceLock;
 
 use anyhow::Context;
 use bytes::Bytes;
+use fanfs_control::DriveIdentity;
+use fanfs_layout::ObjectId;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 
@@ -15,10 +17,8 @@ use super::identity::{self, JOURNAL, NEW_JOURNAL, object_name, sums_name};
 use super::sums::Packs;
 use super::table::Table;
 use super::{Drive, DriveError, PARALLEL_OBJECTS_MAX, Setting, TableLimits};
-use crate::control::DriveIdentity;
-use crate::ds::disk::{Disk, Durability, IfMissing, Watched};
-use crate::ds::journal::{self, End, Journal, Record, Redo, Shape};
-use crate::layout::ObjectId;
+use crate::disk::{Disk, Durability, IfMissing, Watched};
+use crate::journal::{self, End, Journal, Record, Redo, Shape};
 
 const OBJECTS_PER_OPEN_PACK: usize = 16;
 

@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use fanfs_control::{ObjectRef, Sought};
+use fanfs_layout::ObjectId;
 use futures_util::{StreamExt, stream};
 use tokio::time::sleep;
 
@@ -12,10 +14,8 @@ use super::identity::object_name;
 use super::integrity::Guarded;
 use super::sums::{BLOCK_BYTES, Head, Source, Sum, Sums, blocks_of, bytes_of, whole};
 use super::{Drive, DriveError};
-use crate::control::{ObjectRef, Sought};
-use crate::ds::disk::{Disk, IfMissing};
-use crate::ds::journal::{Blocks, Redo};
-use crate::layout::ObjectId;
+use crate::disk::{Disk, IfMissing};
+use crate::journal::{Blocks, Redo};
 
 pub const CHUNK_BLOCKS: u64 = 256;
 /// Bounds how long blocks stay unsure if nobody syncs their object, as after small stable overwrites.

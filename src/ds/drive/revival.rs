@@ -10,8 +10,8 @@ use tokio::time::sleep;
 
 use super::identity::JOURNAL;
 use super::{Drive, DriveError, Failure, Loaded};
-use crate::ds::disk::Disk;
-use crate::ds::journal::Record;
+use crate::disk::Disk;
+use crate::journal::Record;
 
 /// Keeps a disk that hangs again and again from coming back each time at once.
 const REST: Duration = Duration::from_secs(5);

@@ -3,8 +3,9 @@
 //! A drive is full or it is not, whatever the size of a write. A write that was refused is redirected, and the
 //! metadata server moves its segment only off a drive that is reported full.
 
-use crate::control::TRANSFER_BYTES_MAX;
-use crate::ds::disk::DiskSpace;
+use fanfs_control::TRANSFER_BYTES_MAX;
+
+use crate::disk::DiskSpace;
 
 const MIB: u64 = 1 << 20;
 /// The reserve leaves room for the file system's own needs, and for a metadata store on the same disk.

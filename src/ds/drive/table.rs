@@ -6,11 +6,11 @@
 //! redirected.
 
 use bytes::Bytes;
+use fanfs_layout::{Epoch, ObjectId};
+use fanfs_rt::rng::{HashMap, HashSet};
 
 use super::sums::Change;
-use crate::chance::{HashMap, HashSet};
-use crate::ds::journal::{Blocks, Entry, Record, Redo};
-use crate::layout::{Epoch, ObjectId};
+use crate::journal::{Blocks, Entry, Record, Redo};
 
 #[derive(Clone, Default)]
 pub struct Table {

@@ -10,8 +10,8 @@ use super::identity::IDENTITY;
 use super::space::ROOM_BYTES_MIN;
 use super::sums::{Change, pack_of};
 use super::{Drive, DriveError, PARALLEL_OBJECTS_MAX};
-use crate::ds::disk::{Disk, Durability, IfMissing};
-use crate::ds::journal::Record;
+use crate::disk::{Disk, Durability, IfMissing};
+use crate::journal::Record;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 /// Bounds how long a failed write-back of journalled bytes goes unnoticed on a quiet drive.

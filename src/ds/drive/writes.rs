@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
+use fanfs_control::ObjectRef;
+use fanfs_layout::ObjectId;
 use futures_util::future::{OptionFuture, join};
 
 use super::descriptors::{Checksums, Slot};
@@ -11,10 +13,8 @@ use super::error::is_out_of_space;
 use super::integrity::{Guarded, Summed};
 use super::sums::{BLOCK_BYTES, Sums};
 use super::{Drive, DriveError, Found, Ticket};
-use crate::control::ObjectRef;
-use crate::ds::disk::{Disk, Durability, IfMissing};
-use crate::ds::journal::{Blocks, Entry, Record, Redo};
-use crate::layout::ObjectId;
+use crate::disk::{Disk, Durability, IfMissing};
+use crate::journal::{Blocks, Entry, Record, Redo};
 
 /// While a drive is idle, the journal makes a write stable sooner than a sync of its file. Once the drive is
 /// busy, writing this much twice costs more than that saves.

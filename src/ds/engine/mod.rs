@@ -14,12 +14,12 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use anyhow::Context;
+use fanfs_config::Engine;
 use tokio::runtime::{self, Handle};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 pub use self::operation::{Durability, Operation, read_from_cache};
 use self::ring::Ring;
-use crate::config::Engine;
 
 /// How many operations of one worker may wait for the disk at once. Well above what one drive may
 /// have in progress, so that a drive that hangs leaves threads for the others.
@@ -75,7 +75,7 @@ impl Workers {
     }
 
     /// No threads: every task runs on the caller's runtime, whose clock may be paused.
-    #[cfg(test)]
+    #[cfg(any(test, feature = "sim"))]
     pub fn on_this_runtime() -> Self {
         let worker = Worker { runtime: Handle::current(), load: Arc::new(()), thread: None };
         Self { workers: vec![worker], uses_rings: false, stop: CancellationToken::new().drop_guard() }
@@ -94,7 +94,7 @@ impl Workers {
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         if let Some(worker) = self.workers.iter().min_by_key(|worker| Arc::strong_count(&worker.load)) {
             let (load, stop) = (worker.load.clone(), self.stop.token().clone());
-            crate::task::spawn_on(&worker.runtime, async move {
+            fanfs_rt::task::spawn_on(&worker.runtime, async move {
                 stop.run_until_cancelled(task).await;
                 drop(load);
             });

@@ -4,10 +4,10 @@
 //! harm an earlier frame. It names its position in an endless log, which tells it from an earlier lap's.
 
 use bytes::{Buf, BufMut, Bytes};
+use fanfs_xdr::{Decoder, Encoder, XdrError};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
 
 use super::record::{PLAIN_RECORD_BYTES_MAX, Record};
-use crate::xdr::{Decoder, Encoder, XdrError};
 
 pub const BLOCK_BYTES: u64 = 4096;
 pub const HEADER_BYTES: usize = 32;

@@ -6,11 +6,11 @@
 use std::io;
 
 use bytes::Bytes;
+use fanfs_xdr::XdrError;
 
 use super::frame::{Area, BLOCK_BYTES, HEADER_BYTES, Header, Mark, Shape, records};
 use super::record::Record;
-use crate::ds::disk::Disk;
-use crate::xdr::XdrError;
+use crate::disk::Disk;
 
 /// No drive gets this far, and counting on from it cannot overflow.
 const MARK_MAX: u64 = 1 << 62;

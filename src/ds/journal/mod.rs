@@ -15,6 +15,8 @@ use std::io;
 use std::time::Duration;
 
 use bytes::Bytes;
+use fanfs_rt::watch;
+use fanfs_xdr::Encoder;
 use parking_lot::Mutex;
 use prometheus::IntCounter;
 use tokio::sync::Notify;
@@ -24,8 +26,6 @@ pub use self::frame::{BLOCK_BYTES, Framing, HEADER_BYTES, Header, Mark, Shape};
 pub use self::load::{End, load};
 pub use self::record::{Blocks, Entry, Record, Redo};
 use super::disk::{Disk, Durability};
-use crate::chance::watch;
-use crate::xdr::Encoder;
 
 /// Up to here, one sync of the journal is quicker than one of the file and another of the journal.
 const DATA_BYTES_MAX: u64 = 128 << 10;

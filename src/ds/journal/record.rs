@@ -1,9 +1,8 @@
 //! What the journal stores. Changing any of it makes a new drive format.
 
 use bytes::Bytes;
-
-use crate::layout::{Epoch, ObjectId, Timestamp};
-use crate::xdr::{xdr_struct, xdr_union};
+use fanfs_layout::{Epoch, ObjectId, Timestamp};
+use fanfs_xdr::{xdr_struct, xdr_union};
 
 /// The size of the largest record that carries no data.
 pub const PLAIN_RECORD_BYTES_MAX: u64 = 100;

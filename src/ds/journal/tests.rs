@@ -1,12 +1,12 @@
+use fanfs_layout::{Epoch, ObjectId};
+use fanfs_testkit::fuzz::{cases, rounds};
 use proptest::prelude::*;
 
 use super::load::LoadError;
 use super::record::PLAIN_RECORD_BYTES_MAX;
 use super::*;
-use crate::ds::disk::IfMissing;
-use crate::ds::disk::memory::MemoryDisk;
-use crate::fuzz::{cases, rounds};
-use crate::layout::{Epoch, ObjectId};
+use crate::disk::IfMissing;
+use crate::disk::memory::MemoryDisk;
 
 const NAME: &str = "journal";
 const BLOCK: usize = BLOCK_BYTES as usize;

@@ -7,11 +7,11 @@ use std::io;
 
 use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
+use fanfs_control::{DriveUuid, EntriesReply, HeldCopy, LogEntry, LogPosition, Serial, StoredImage};
+use fanfs_xdr::{Decoder, Encoder, List, Xdr, xdr_struct};
 
-use crate::control::{DriveUuid, EntriesReply, HeldCopy, LogEntry, LogPosition, Serial, StoredImage};
-use crate::ds::disk::{Disk, Durability, IfMissing};
-use crate::ds::journal::{BLOCK_BYTES, Framing, HEADER_BYTES, Header, Mark};
-use crate::xdr::{Decoder, Encoder, List, Xdr, xdr_struct};
+use crate::disk::{Disk, Durability, IfMissing};
+use crate::journal::{BLOCK_BYTES, Framing, HEADER_BYTES, Header, Mark};
 
 /// The format of a frame's body, which is this number and a [`Body`].
 const FORMAT: u32 = 1;
@@ -99,7 +99,7 @@ impl<D: Disk> CopyFile<D> {
         Ok(self.framing.body(&frame.into()).map(|body| (body, bytes)))
     }
 
-    /// Returns once the entry is durable. See [`crate::control::AppendEntry`] for `after`.
+    /// Returns once the entry is durable. See [`fanfs_control::AppendEntry`] for `after`.
     pub async fn append(&mut self, after: Option<LogPosition>, entry: &LogEntry) -> anyhow::Result<()> {
         ensure!(!self.is_broken, "an earlier write has failed");
         let (offset, previous_end) = match self.last {

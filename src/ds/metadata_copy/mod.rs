@@ -12,6 +12,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use fanfs_control::{
+    AppendEntry, AppendReply, COPIES_PER_DRIVE_MAX, CopyNotice, DriveUuid, EntriesReply, HeldMetadata,
+    ReadEntries, Serial,
+};
+use fanfs_layout::Term;
+use fanfs_rt::task;
+use fanfs_xdr::{Encoder, Xdr};
 use futures_util::future::join_all;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
@@ -20,13 +27,6 @@ use tracing::warn;
 use self::file::CopyFile;
 use super::disk::{Disk, Durability, IfMissing};
 use super::journal::{BLOCK_BYTES, Framing, Mark};
-use crate::control::{
-    AppendEntry, AppendReply, COPIES_PER_DRIVE_MAX, CopyNotice, DriveUuid, EntriesReply, HeldMetadata,
-    ReadEntries, Serial,
-};
-use crate::layout::Term;
-use crate::task;
-use crate::xdr::{Encoder, Xdr};
 
 const FOLDER: &str = "metadata";
 /// It is one frame, whose body fits in a sector, so a power cut leaves the old notice or the new.

@@ -1,9 +1,9 @@
+use fanfs_control::{CommitNumber, CurrentCopy, EncodedChanges, Lineage, LogEntry, LogPosition};
+use fanfs_rt::rng::{one_in, pick, within};
 use tokio::time::sleep;
 
 use super::*;
-use crate::chance::{one_in, pick, within};
-use crate::control::{CommitNumber, CurrentCopy, EncodedChanges, Lineage, LogEntry, LogPosition};
-use crate::ds::disk::memory::MemoryDisk;
+use crate::disk::memory::MemoryDisk;
 
 const DRIVE: DriveUuid = DriveUuid([7; 16]);
 
@@ -58,7 +58,7 @@ fn on_paused_clock(test: impl Future<Output = ()>) {
 
 #[test]
 fn a_power_cut_keeps_every_acknowledged_entry_and_a_last_one_can_be_replaced() {
-    crate::fuzz::rounds(40, |seed| {
+    fanfs_testkit::fuzz::rounds(40, |seed| {
         on_paused_clock(async {
             let (disk, mut model) = (MemoryDisk::new(seed), vec![entry(0, true, 10)]);
             let mut folders = open(&disk).await;
@@ -85,14 +85,16 @@ fn a_power_cut_keeps_every_acknowledged_entry_and_a_last_one_can_be_replaced() {
 
 #[test]
 fn a_damaged_copy_gives_no_wrong_entry() {
-    crate::fuzz::rounds(100, |seed| {
+    fanfs_testkit::fuzz::rounds(100, |seed| {
         on_paused_clock(async {
             let (disk, entries) = (MemoryDisk::new(seed), [1, 2, 3].map(|commit| entry(commit, true, 3000)));
             let folders = open(&disk).await;
             for (index, entry) in entries.iter().enumerate() {
                 assert!(append(&folders, 1, entries[..index].last(), entry).await);
             }
-            disk.tamper(&copy_name(serial(1)), |bytes| *bytes = crate::fuzz::damaged(&bytes[..3 * 4096]));
+            disk.tamper(&copy_name(serial(1)), |bytes| {
+                *bytes = fanfs_testkit::fuzz::damaged(&bytes[..3 * 4096])
+            });
             assert!(entries.starts_with(&read_all(&open(&disk).await, 1).await.0));
         });
     });

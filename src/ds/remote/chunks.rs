@@ -7,6 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use fanfs_control::{RemoteCopy, RemoteFault};
+use fanfs_remote::FRAME_BYTES;
+use fanfs_rt::rng::HashMap;
+use fanfs_rt::task;
 use futures_util::FutureExt;
 use futures_util::future::{self, BoxFuture, Shared};
 use hashlink::LinkedHashMap;
@@ -15,10 +19,6 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep};
 
 use super::{DOWNLOADS_MAX, Gateway, Remote, take};
-use crate::chance::HashMap;
-use crate::control::{RemoteCopy, RemoteFault};
-use crate::remote::FRAME_BYTES;
-use crate::task;
 
 pub const CHUNK_BYTES: u64 = if cfg!(test) { 256 << 10 } else { 4 << 20 };
 const _: () = assert!(CHUNK_BYTES.is_multiple_of(FRAME_BYTES));

@@ -2,33 +2,21 @@
 
 use std::ops::Range;
 
+use fanfs_control::{
+    Location, Original, Outcome, PULL_BYTES_MAX, Position, RemoteCopy, RemoteErrand, RemoteFault,
+    RemoteOutcome, Source,
+};
+use fanfs_layout::Rights;
+use fanfs_remote::in_time;
 use object_store::ObjectStoreExt;
 
 use super::metrics::Request;
 use super::places::Queue;
 use super::{Gateway, Remote};
-use crate::control::{
-    Location, Original, Outcome, PULL_BYTES_MAX, Position, RemoteCopy, RemoteErrand, RemoteFault,
-    RemoteOutcome, Source,
-};
-use crate::ds::disk::Disk;
-use crate::ds::drive::DriveError;
-use crate::ds::errands::failed;
-use crate::ds::session::Session;
-use crate::layout::Rights;
-use crate::remote::in_time;
-
-impl From<RemoteFault> for RemoteOutcome {
-    fn from(fault: RemoteFault) -> Self {
-        Self::Remote(fault)
-    }
-}
-
-impl From<Outcome> for RemoteOutcome {
-    fn from(outcome: Outcome) -> Self {
-        Self::Local(outcome)
-    }
-}
+use crate::disk::Disk;
+use crate::drive::DriveError;
+use crate::errands::failed;
+use crate::session::Session;
 
 impl From<DriveError> for RemoteOutcome {
     fn from(error: DriveError) -> Self {
@@ -101,7 +89,7 @@ impl Gateway {
     async fn erase(&self, copy: &RemoteCopy) -> Result<(), RemoteOutcome> {
         let erase = async {
             let archive = self.archive(copy)?;
-            match archive.prefix.store.delete(&archive.key).await.map_err(RemoteFault::from) {
+            match archive.prefix.store.delete(&archive.key).await.map_err(fanfs_remote::bucket_fault) {
                 // Most servers call it a success if there is no such key, but not all.
                 Err(RemoteFault::Bad { .. }) => Ok(()),
                 erased => erased,

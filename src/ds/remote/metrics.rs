@@ -1,9 +1,9 @@
 //! Requests and bytes, by the kind of source. Names of buckets and folders would be labels without a bound.
 
+use fanfs_control::{Location, Original, RemoteFault, Source};
 use prometheus::{IntCounterVec, Opts, Registry};
 
-use crate::control::{Location, Original, RemoteFault, Source};
-use crate::ds::metrics::register;
+use crate::metrics::register;
 
 /// With the bytes of the object that it carries.
 #[derive(Clone, Copy)]

@@ -15,6 +15,10 @@ use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
+use fanfs_control::{Landmarks, Location, Original, RemoteCopy, RemoteFault, Source};
+use fanfs_remote::{Archive, Buckets, Remotes};
+use fanfs_rpc::LogLimit;
+use fanfs_rt::rng::HashMap;
 use parking_lot::Mutex;
 use prometheus::Registry;
 use tokio::runtime::Handle;
@@ -25,10 +29,6 @@ use self::metrics::{Metrics, Request};
 use self::places::Places;
 use self::through::Descriptions;
 pub use self::through::{Miss, Reading};
-use crate::chance::HashMap;
-use crate::control::{Landmarks, Location, Original, RemoteCopy, RemoteFault, Source};
-use crate::remote::{Archive, Buckets, Remotes};
-use crate::rpc::LogLimit;
 
 /// For each source.
 const DOWNLOADS_MAX: usize = 32;

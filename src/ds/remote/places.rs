@@ -3,10 +3,9 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use fanfs_control::Source;
+use fanfs_rt::rng::HashMap;
 use parking_lot::Mutex;
-
-use crate::chance::HashMap;
-use crate::control::Source;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Queue {

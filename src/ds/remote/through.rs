@@ -9,6 +9,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use fanfs_control::{Describe, Link, RemoteFault, RemoteTrouble};
+use fanfs_layout::{Epoch, ObjectId};
+use fanfs_rpc::LogLimit;
+use fanfs_rt::task;
 use hashlink::LruCache;
 use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
@@ -16,11 +20,7 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::places::Queue;
 use super::{Gateway, Remote, name, take};
-use crate::control::{Describe, Link, RemoteFault, RemoteTrouble};
-use crate::ds::drive::Ticket;
-use crate::layout::{Epoch, ObjectId};
-use crate::rpc::LogLimit;
-use crate::task;
+use crate::drive::Ticket;
 
 /// Well below the time after which clients and pulling data servers give up on a connection.
 const HOLD_FOR: Duration = Duration::from_secs(5);

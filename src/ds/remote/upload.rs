@@ -4,6 +4,10 @@ use std::ops::Range;
 use std::time::Duration;
 
 use bytes::Bytes;
+use fanfs_control::{Position, RemoteCopy, RemoteOutcome, TRANSFER_BYTES_MAX};
+use fanfs_layout::Rights;
+use fanfs_remote::{Archive, FRAME_BYTES, bucket_fault, in_time};
+use fanfs_rt::task;
 use futures_util::stream::{self, FuturesUnordered};
 use futures_util::{TryFutureExt, TryStreamExt};
 use object_store::{MultipartUpload, ObjectStoreExt};
@@ -11,13 +15,9 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::metrics::Request;
 use super::{Remote, take};
-use crate::control::{Position, RemoteCopy, RemoteFault, RemoteOutcome, TRANSFER_BYTES_MAX};
-use crate::ds::disk::Disk;
-use crate::ds::errands::{Part, failed};
-use crate::ds::session::Session;
-use crate::layout::Rights;
-use crate::remote::{Archive, FRAME_BYTES, in_time};
-use crate::task;
+use crate::disk::Disk;
+use crate::errands::{Part, failed};
+use crate::session::Session;
 
 /// S3 takes no part below 5 MiB but the last, and at most [`PARTS_MAX`].
 const PART_BYTES_MIN: u64 = 8 << 20;
@@ -107,7 +107,7 @@ impl<D: Disk> Upload<'_, D> {
         patience_bytes: u64,
         request: impl Future<Output = object_store::Result<T>>,
     ) -> Result<T, RemoteOutcome> {
-        let request = in_time(patience_bytes, request.err_into());
+        let request = in_time(patience_bytes, request.map_err(bucket_fault));
         Ok(self.session.gateway.request(self.copy, Request::Write(bytes), request).await?)
     }
 
@@ -143,7 +143,7 @@ async fn abort(mut upload: Box<dyn MultipartUpload>) {
         let aborted = in_time(0, async {
             match upload.abort().await {
                 Ok(()) | Err(object_store::Error::NotFound { .. }) => Ok(()),
-                Err(error) => Err(RemoteFault::from(error)),
+                Err(error) => Err(bucket_fault(error)),
             }
         });
         match aborted.await {

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
+use fanfs_control::usage::Tab;
+use fanfs_layout::{DataHandle, Rights};
+use fanfs_xdr::nfs3::Status;
+
 use super::Caller;
-use crate::control::usage::Tab;
-use crate::ds::disk::Disk;
-use crate::ds::drive::{Drive, DriveError, Ticket};
-use crate::ds::session::Session;
-use crate::layout::{DataHandle, Rights};
-use crate::xdr::nfs3::Status;
+use crate::disk::Disk;
+use crate::drive::{Drive, DriveError, Ticket};
+use crate::session::Session;
 
 /// A handle with a good signature, under the present lease.
 pub struct Access<D: Disk> {

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
+use fanfs_control::Purpose;
+use fanfs_layout::{DataHandle, Epoch};
 use hashlink::LruCache;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::control::Purpose;
-use crate::ds::chain::RangeLocks;
-use crate::layout::{DataHandle, Epoch};
+use crate::chain::RangeLocks;
 
 /// A few hundred bytes each. One that is forgotten costs one more question.
 const DETOURS_MAX: usize = 65_536;
@@ -17,7 +17,7 @@ const DETOURS_MAX: usize = 65_536;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Target {
     pub handle: DataHandle,
-    /// As in [`crate::control::Route`].
+    /// As in [`fanfs_control::Route`].
     pub lost_at: Epoch,
 }
 

@@ -8,12 +8,11 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fanfs_rpc::{Connection, ConnectionId};
+use fanfs_xdr::nfs3::Status;
 use hashlink::LruCache;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
-
-use crate::rpc::{Connection, ConnectionId};
-use crate::xdr::nfs3::Status;
 
 const HOLD_TIME_MAX: Duration = Duration::from_secs(20);
 /// The calls behind one that was held for too long are as old as that, and wait only this much more.

@@ -15,6 +15,13 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fanfs_control::{Complaint, LEASE};
+use fanfs_layout::{DataHandle, Rights};
+use fanfs_rpc::net::Stream;
+use fanfs_rpc::{Call, LogLimit, Rejection, Service};
+use fanfs_rt::task;
+use fanfs_xdr::Encoder;
+use fanfs_xdr::nfs3::{self, Procedure, Reply, Results, Status};
 use tokio::time::{timeout, timeout_at};
 
 pub use self::access::Access;
@@ -28,13 +35,6 @@ use super::drive::{DriveError, Ticket};
 use super::metrics::{Calls, Metrics};
 use super::pacing::Pacing;
 use super::session::{LeaseKeeper, Session};
-use crate::control::{Complaint, LEASE};
-use crate::layout::{DataHandle, Rights};
-use crate::rpc::net::Stream;
-use crate::rpc::{Call, LogLimit, Rejection, Service};
-use crate::task;
-use crate::xdr::Encoder;
-use crate::xdr::nfs3::{self, Procedure, Reply, Results, Status};
 
 /// A client that cannot be heard for this long is reported, well before it gives up a call without telling anyone.
 const CLIENT_SILENCE_MAX: Duration = Duration::from_secs(20);

@@ -4,18 +4,18 @@ use std::ops::Range;
 use std::time::Duration;
 
 use bytes::Bytes;
+use fanfs_control::{FileEnd, FindEnd, Purpose, TRANSFER_BYTES_MAX};
+use fanfs_layout::{DataHandle, Rights};
+use fanfs_rpc::{Call, Piped};
+use fanfs_xdr::nfs3::{Attributes, Procedure, ReadArgs, ReadOk, Status, Time};
+use fanfs_xdr::{Encoder, Opaque};
 
 use super::redirect::{Redirectable, Served};
 use super::{Access, Caller, Nfs3Service};
-use crate::control::{FileEnd, FindEnd, Purpose, TRANSFER_BYTES_MAX};
-use crate::ds::disk::Disk;
-use crate::ds::drive::Found;
-use crate::ds::remote::{Miss, Reading};
-use crate::ds::session::Session;
-use crate::layout::{DataHandle, Rights};
-use crate::rpc::{Call, Piped};
-use crate::xdr::nfs3::{Attributes, Procedure, ReadArgs, ReadOk, Status, Time};
-use crate::xdr::{Encoder, Opaque};
+use crate::disk::Disk;
+use crate::drive::Found;
+use crate::remote::{Miss, Reading};
+use crate::session::Session;
 
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(200);
 const REGULAR_FILE: u32 = 1;

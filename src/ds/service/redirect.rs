@@ -6,16 +6,16 @@
 
 use std::time::Duration;
 
+use fanfs_control::{Directions, Purpose, Redirect, Route};
+use fanfs_layout::{DataHandle, Epoch, Rights};
+use fanfs_xdr::nfs3::{Procedure, Results, Status};
+use fanfs_xdr::{Encoder, Opaque};
 use tokio::time::{Instant, sleep};
 
 use super::detours::{Detour, Target};
 use super::{Access, Caller, Nfs3Service};
-use crate::control::{Directions, Purpose, Redirect, Route};
-use crate::ds::chain::CHECK_INTERVAL;
-use crate::ds::disk::Disk;
-use crate::layout::{DataHandle, Epoch, Rights};
-use crate::xdr::nfs3::{Procedure, Results, Status};
-use crate::xdr::{Encoder, Opaque};
+use crate::chain::CHECK_INTERVAL;
+use crate::disk::Disk;
 
 /// Between tries that fail alike: the metadata server may have yet to hear that a drive is full or has failed.
 const RETRY_PAUSE_MIN: Duration = Duration::from_millis(10);

@@ -3,16 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use fanfs_control::{Complaint, Purpose, TRANSFER_BYTES_MAX};
+use fanfs_layout::{DataHandle, Epoch, Rights};
+use fanfs_xdr::nfs3::{CommitArgs, CommitOk, Procedure, Stability, Status, Wcc, WriteArgs, WriteOk};
+use fanfs_xdr::{Encoder, Opaque};
 use tokio::time::sleep;
 
 use super::redirect::{Redirectable, Served};
 use super::{Access, Caller, Nfs3Service};
-use crate::control::{Complaint, Purpose, TRANSFER_BYTES_MAX};
-use crate::ds::disk::Disk;
-use crate::ds::drive::{Drive, DriveError, Persistence, Ticket};
-use crate::layout::{DataHandle, Epoch, Rights};
-use crate::xdr::nfs3::{CommitArgs, CommitOk, Procedure, Stability, Status, Wcc, WriteArgs, WriteOk};
-use crate::xdr::{Encoder, Opaque};
+use crate::disk::Disk;
+use crate::drive::{Drive, DriveError, Persistence, Ticket};
 
 /// While a drive is at its limit of open objects, and the metadata server seals some.
 const SATURATED_PAUSE: Duration = Duration::from_millis(50);

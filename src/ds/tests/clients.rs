@@ -1,15 +1,15 @@
 //! What NFSv3 clients see.
 
+use fanfs_control::{Action, DriveReply, FileEnd, ObjectRef, ObjectState, Probe};
+use fanfs_layout::{Epoch, Term, Timestamp, WriterId};
+use fanfs_rpc::net::{SourcePort, connect};
+use fanfs_rpc::{CallError, Connection, Credential, Limits, NoService, Rejection, Target};
+use fanfs_xdr::{Encoder, List};
 use futures_util::future::join_all;
 use nfsstat3::{NFS3ERR_ACCES, NFS3ERR_BADHANDLE, NFS3ERR_INVAL, NFS3ERR_IO, NFS3ERR_STALE};
 use stable_how::{FILE_SYNC, UNSTABLE};
 
 use super::*;
-use crate::control::{Action, DriveReply, FileEnd, ObjectRef, ObjectState, Probe};
-use crate::layout::{Epoch, Term, Timestamp, WriterId};
-use crate::rpc::net::{SourcePort, connect};
-use crate::rpc::{CallError, Connection, Credential, Limits, NoService, Rejection, Target};
-use crate::xdr::{Encoder, List};
 
 const START: u64 = SEGMENT_BYTES;
 const END: u64 = 2 * SEGMENT_BYTES;
@@ -252,7 +252,7 @@ async fn writes_are_stamped_by_the_metadata_servers_clock_also_when_that_steps()
             panic!("the seal has failed")
         };
         let ObjectState::Present(contents) = states[0] else { panic!("{states:?}") };
-        let ahead = contents.written_at.seconds - crate::clock::now::<Timestamp>().seconds;
+        let ahead = contents.written_at.seconds - fanfs_rt::clock::now::<Timestamp>().seconds;
         let is_about = |seconds: i64, expected: i64| seconds.abs_diff(expected) <= PATIENCE.as_secs();
         assert!(is_about(ahead, shift) && is_about(mds.script().clock_offset_seconds, -shift), "{ahead} s");
     }

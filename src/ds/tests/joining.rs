@@ -1,9 +1,10 @@
 //! Joining, the lease, and folders that cannot be used.
 
+use fanfs_control::{Action, Advertised, DriveCondition, DriveReply, ObjectState};
+use fanfs_layout::Secret;
+use fanfs_xdr::List;
+
 use super::*;
-use crate::control::{Action, Advertised, DriveCondition, DriveReply, ObjectState};
-use crate::layout::Secret;
-use crate::xdr::List;
 
 fn is_empty(folder: &TempDir) -> bool {
     std::fs::read_dir(folder.path()).unwrap().next().is_none()

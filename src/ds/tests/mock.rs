@@ -4,18 +4,18 @@ use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use fanfs_control::{
+    Action, Apply, Describe, DriveReply, DriveReport, FileEnd, Handler, Heartbeat, Intent, Join, JoinReply,
+    Lease, Link, ObjectRef, Procedure, RemoteCopy, RemoteTrouble, Renewal,
+};
+use fanfs_layout::{ClusterId, DriveId, Epoch, ObjectId, Secret, Timestamp};
+use fanfs_rpc::Rejection;
+use fanfs_rt::clock;
+use fanfs_xdr::{Decoder, Encoder, List};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::RwLock;
 
 use super::loopback;
-use crate::clock;
-use crate::control::{
-    Action, Apply, Describe, DriveReply, DriveReport, FileEnd, Handler, Heartbeat, Intent, Join, JoinReply,
-    Lease, Link, ObjectRef, Procedure, RemoteCopy, RemoteTrouble, Renewal,
-};
-use crate::layout::{ClusterId, DriveId, Epoch, ObjectId, Secret, Timestamp};
-use crate::rpc::Rejection;
-use crate::xdr::{Decoder, Encoder, List};
 
 pub const CLUSTER: ClusterId = ClusterId([9; 16]);
 pub const FLOOR: Epoch = Epoch(10);

@@ -11,6 +11,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fanfs_config::{Config, DsConfig, Engine};
+use fanfs_layout::{DataHandle, DriveId, FileId, HandleKey, ObjectId, Rights, SegmentIndex, Stripe};
+use fanfs_rpc::net::Listener;
 use nfs3_client::Nfs3Client;
 use nfs3_client::tokio::TokioIo;
 use nfs3_types::nfs3::{
@@ -26,10 +29,7 @@ use tokio_util::sync::CancellationToken;
 use self::mock::{CLUSTER, FLOOR, MockMds, secret};
 use super::DataServer;
 use super::drive::format;
-use crate::config::{Config, DsConfig, Engine};
-use crate::ds::disk::LocalDisk;
-use crate::layout::{DataHandle, DriveId, FileId, HandleKey, ObjectId, Rights, SegmentIndex, Stripe};
-use crate::rpc::net::Listener;
+use crate::disk::LocalDisk;
 
 const MIB: u64 = 1 << 20;
 const SEGMENT_BYTES: u64 = 2 * MIB;

@@ -1,12 +1,13 @@
 //! The whole server on disks and a network in memory.
 
+use fanfs_control::{DriveCondition, LEASE, ListObjects, ListReply, Peers};
+use fanfs_rpc::net::memory::Network;
+use fanfs_xdr::Encoder;
+use fanfs_xdr::nfs3::{Procedure, ReadArgs, ReadOk, Stability, WriteArgs, WriteOk};
+
 use super::*;
-use crate::control::{DriveCondition, LEASE, ListObjects, ListReply, Peers};
-use crate::ds::disk::memory::Stall;
-use crate::ds::simulated::{MemoryDisk, SimulatedServer};
-use crate::rpc::net::memory::Network;
-use crate::xdr::nfs3::{Procedure, ReadArgs, ReadOk, Stability, WriteArgs, WriteOk};
-use crate::xdr::{self, Encoder};
+use crate::disk::memory::Stall;
+use crate::simulated::{MemoryDisk, SimulatedServer};
 
 #[tokio::test(start_paused = true)]
 async fn a_simulated_server_keeps_a_stable_write_through_a_power_cut_and_a_hang() {
@@ -30,7 +31,7 @@ async fn a_simulated_server_keeps_a_stable_write_through_a_power_cut_and_a_hang(
         until(|| server.is_ready()).await;
         server
     };
-    let signed = || xdr::Opaque(signed(handle(1, Rights::WRITE)).data.to_vec().into());
+    let signed = || fanfs_xdr::Opaque(signed(handle(1, Rights::WRITE)).data.to_vec().into());
 
     let server = start().await;
     let (offset, stable) = (SEGMENT_BYTES, Stability::FileSync);

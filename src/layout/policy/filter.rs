@@ -5,9 +5,8 @@ use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 
 use bytes::Bytes;
+use fanfs_xdr::{Decoder, Encoder, List, Xdr, XdrError, xdr_struct};
 use globset::{Glob, GlobSet};
-
-use crate::xdr::{Decoder, Encoder, List, Xdr, XdrError, xdr_struct};
 
 /// The most names, owners, groups or tags in one rule.
 pub const CHOICES_MAX: usize = 256;

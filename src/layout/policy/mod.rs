@@ -5,9 +5,10 @@ mod filter;
 mod tests;
 mod text;
 
+use fanfs_xdr::xdr_struct;
+
 pub use self::filter::{CHOICES_MAX, FileFacts, Filter, Patterns, Subject, split_tags};
 use super::{Destination, NamespacePath, Placement, Stripe, Tier};
-use crate::xdr::xdr_struct;
 
 /// Every review of a file tries each.
 pub const RULES_MAX: usize = 1024;

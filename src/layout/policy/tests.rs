@@ -1,7 +1,7 @@
 use bytes::Bytes;
+use fanfs_xdr::List;
 
 use super::*;
-use crate::xdr::List;
 
 fn path(text: impl AsRef<[u8]>) -> NamespacePath {
     NamespacePath::parse(text.as_ref()).unwrap()

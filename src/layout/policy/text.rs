@@ -3,7 +3,7 @@
 use std::fmt::{self, Debug};
 
 use super::Rule;
-use crate::layout::Destination;
+use crate::Destination;
 
 /// In the largest unit that divides it. Each unit comes with how many of it make the next.
 fn in_units(mut number: u64, units: &[(&str, u64)], largest: &str) -> String {

@@ -8,19 +8,19 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fanfs_control::activity::{JobLoad, Load, NamedLoad, TopReport};
+use fanfs_control::usage::{Charge, Source, Usage};
+use fanfs_layout::FileId;
+use fanfs_rt::rng::HashMap;
+use fanfs_xdr::nfs4::ClientId;
 use hashlink::LruCache;
 use tokio::task::yield_now;
 
 use super::sampler::Frame;
 use super::{PAGE_FILES, path_text};
-use crate::chance::HashMap;
-use crate::control::activity::{JobLoad, Load, NamedLoad, TopReport};
-use crate::control::usage::{Charge, Source, Usage};
-use crate::layout::FileId;
-use crate::mds::MetadataServer;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::xdr::nfs4::ClientId;
+use crate::MetadataServer;
+use crate::core::Core;
+use crate::error::FsError;
 
 /// About 20 MiB, and a second's worth of small files.
 const RETURNED_LAYOUTS_MAX: usize = 1 << 18;
@@ -38,12 +38,7 @@ pub struct ActivityState(Option<LruCache<(IpAddr, FileId), u32>>);
 
 impl MetadataServer {
     /// A small file is closed long before its data server is asked.
-    pub(in crate::mds) fn before_layout_return(
-        &self,
-        core: &mut Core,
-        from: (ClientId, IpAddr),
-        file: FileId,
-    ) {
+    pub(crate) fn before_layout_return(&self, core: &mut Core, from: (ClientId, IpAddr), file: FileId) {
         if !self.sampler.recorder.is_on() {
             core.activity.0 = None;
         } else if let Some(user) = core.state.layout_user(from.0, file) {

@@ -1,15 +1,15 @@
 //! Lists clients and what they hold, and evicts one.
 
 use anyhow::{Context, bail};
+use fanfs_control::activity::{ClientReport, ClientsReport, HoldingReport, HoldingsReport};
+use fanfs_layout::FileId;
+use fanfs_xdr::nfs4::ClientId;
 use tokio::task::yield_now;
 
 use super::{PAGE_FILES, path_text};
-use crate::control::activity::{ClientReport, ClientsReport, HoldingReport, HoldingsReport};
-use crate::layout::FileId;
-use crate::mds::MetadataServer;
-use crate::mds::error::{FsError, quoted};
-use crate::mds::state::Listing;
-use crate::xdr::nfs4::ClientId;
+use crate::MetadataServer;
+use crate::error::{FsError, quoted};
+use crate::state::Listing;
 
 /// With the longest paths, as many as fit one reply.
 const HOLDINGS_MAX: usize = if cfg!(test) { 16 } else { 2000 };

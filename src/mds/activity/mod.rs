@@ -9,6 +9,13 @@ mod tests;
 use std::net::SocketAddr;
 
 use bytes::{Buf, Bytes};
+use fanfs_control::activity::{
+    ActivityQuery, BRIEFED_SERVERS_MAX, BRIEFING_PROCEDURE, BRIEFING_PROGRAM, BRIEFING_VERSION,
+    BriefedServer, Briefing, PathReport,
+};
+use fanfs_layout::FileId;
+use fanfs_rpc::{Call, Rejection};
+use fanfs_xdr::Encoder;
 
 pub use self::attribution::ActivityState;
 pub use self::sampler::Sampler;
@@ -18,13 +25,6 @@ use super::queries::json;
 use super::tables::Tables;
 use super::tasks::Meter;
 use super::volume::ROOT;
-use crate::control::activity::{
-    ActivityQuery, BRIEFED_SERVERS_MAX, BRIEFING_PROCEDURE, BRIEFING_PROGRAM, BRIEFING_VERSION,
-    BriefedServer, Briefing, PathReport,
-};
-use crate::layout::FileId;
-use crate::rpc::{Call, Rejection};
-use crate::xdr::Encoder;
 
 /// Paths have no limit of their own, and reports have one.
 const PATH_CHARACTERS_MAX: usize = 1024;

@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::ensure;
+use fanfs_control::activity::{FOLDER_DEPTH_MAX, SAMPLE_SECONDS_MAX, TopReport};
+use fanfs_control::usage::{CHARGES_MAX, Charges, CollectUsage, RECORDING_TIME, Recorder};
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::attribution::Tally;
-use crate::control::activity::{FOLDER_DEPTH_MAX, SAMPLE_SECONDS_MAX, TopReport};
-use crate::control::usage::{CHARGES_MAX, Charges, CollectUsage, RECORDING_TIME, Recorder};
-use crate::mds::MetadataServer;
+use crate::MetadataServer;
 
 const FRAME_TIME: Duration = Duration::from_secs(1);
 /// Asked of all data servers together, since each may cost a look-up.

@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
+use fanfs_control::activity::*;
+use fanfs_control::{Link, NoHandler, Query, QueryReply};
+use fanfs_rpc::net::memory::Network;
+use fanfs_rpc::{Connection, Credential, NoService, Target};
+use fanfs_xdr::nfs4::{LockType, Status};
+use fanfs_xdr::{Encoder, nfs3};
 use serde_json::{Value, json};
 
-use crate::control::activity::*;
-use crate::control::{Link, NoHandler, Query, QueryReply};
-use crate::mds::harness::*;
-use crate::rpc::net::memory::Network;
-use crate::rpc::{Connection, Credential, NoService, Target};
-use crate::xdr::nfs4::{LockType, Status};
-use crate::xdr::{Encoder, nfs3};
+use crate::harness::*;
 
 async fn ask(query: ActivityQuery) -> Result<Value, String> {
     let link = Link::connect(CONTROL_ADDRESS, &secret(), Arc::new(NoHandler)).await.unwrap();

@@ -12,6 +12,9 @@ mod witnesses;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use fanfs_config::{MdsConfig, StoreLocation};
+use fanfs_control::{Backup, BackupPage, BackupReply, Progress};
+use fanfs_store::{Hold, Lease, Member, Rival, SharedStore, Store, StoreError};
 use futures_util::{StreamExt, stream};
 use prometheus::Registry;
 
@@ -21,9 +24,6 @@ pub use self::witnesses::Witnesses;
 use super::MetadataServer;
 use super::error::FsError;
 use super::tables::Tables;
-use crate::config::{MdsConfig, StoreLocation};
-use crate::control::{Backup, BackupPage, BackupReply, Progress};
-use crate::store::{Hold, Lease, Member, Rival, SharedStore, Store, StoreError};
 
 const REFRESHES_AT_ONCE: usize = 64;
 const REFRESH_TIME_MAX: Duration = Duration::from_secs(10);
@@ -81,7 +81,7 @@ impl OfflineStore {
         Ok(Self { tables: Tables::new(store), lease })
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, feature = "sim"))]
     pub fn of(store: Store) -> Self {
         Self { tables: Tables::new(store), lease: None }
     }
@@ -101,7 +101,7 @@ impl OfflineStore {
         &mut self,
         pages: impl FnMut() -> anyhow::Result<BackupPage>,
     ) -> anyhow::Result<Restoration> {
-        restore::restore(&mut self.tables, pages, crate::clock::now()).await
+        restore::restore(&mut self.tables, pages, fanfs_rt::clock::now()).await
     }
 
     /// `witnesses` must be answering on the admin address.

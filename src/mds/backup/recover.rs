@@ -6,16 +6,16 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, bail, ensure};
+use fanfs_control::{EntriesReply, Progress, ReadEntries, Serial};
+use fanfs_layout::Timestamp;
+use fanfs_store::check_format;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::restore::{self, Restoration};
 use super::witnesses::{FoundCopy, Testimony, Witnesses};
-use crate::control::{EntriesReply, Progress, ReadEntries, Serial};
-use crate::layout::Timestamp;
-use crate::mds::cluster::Cluster;
-use crate::mds::shipping::Origin;
-use crate::mds::tables::Tables;
-use crate::store::check_format;
+use crate::cluster::Cluster;
+use crate::shipping::Origin;
+use crate::tables::Tables;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const READ_TIMEOUT: Duration = Duration::from_secs(60);

@@ -8,14 +8,14 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
+use fanfs_control::{Action, BackupPage, Intent};
+use fanfs_layout::{ObjectId, Timestamp};
+use fanfs_store::{Hold, key_after};
+use fanfs_xdr::Xdr;
 
-use crate::control::{Action, BackupPage, Intent};
-use crate::layout::{ObjectId, Timestamp};
-use crate::mds::data::{Object, Phase, Standing};
-use crate::mds::error::FsError;
-use crate::mds::tables::{Table, Tables};
-use crate::store::{Hold, key_after};
-use crate::xdr::Xdr;
+use crate::data::{Object, Phase, Standing};
+use crate::error::FsError;
+use crate::tables::{Table, Tables};
 
 const ROWS_PER_COMMIT: usize = 500;
 /// Between the clocks of the machines that took the backup and that restore it.
@@ -149,17 +149,18 @@ fn disarm_object(tables: &mut Tables, old: Object) -> Result<(), FsError> {
 
 #[cfg(test)]
 mod tests {
+    use fanfs_control::{Backup, ObjectRef};
+    use fanfs_layout::Epoch;
+    use fanfs_store::{MemoryDisk, Store};
+
     use super::*;
-    use crate::control::{Backup, ObjectRef};
-    use crate::layout::Epoch;
-    use crate::mds::volume::Volume;
-    use crate::store::{MemoryDisk, Store};
+    use crate::volume::Volume;
 
     const DAY: Duration = Duration::from_secs(86_400);
 
     fn backup_with(actions: &[Action]) -> BackupPage {
         let mut tables = Tables::new(Store::in_memory());
-        Volume::begin_term(&mut tables, 90, crate::clock::now()).unwrap();
+        Volume::begin_term(&mut tables, 90, fanfs_rt::clock::now()).unwrap();
         for (number, &action) in (1..).zip(actions) {
             let target = ObjectRef { object: ObjectId(number), stored_length: 0 };
             let intent = Intent { epoch: Epoch(number), target, action };

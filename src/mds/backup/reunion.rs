@@ -3,18 +3,18 @@
 //! The restore chose its term by the clock. Another restore a moment earlier may have chosen the same, and only
 //! the drives can tell.
 
+use fanfs_control::Join;
+use fanfs_layout::Timestamp;
 use tracing::info;
 
-use crate::control::Join;
-use crate::layout::Timestamp;
-use crate::mds::MetadataServer;
-use crate::mds::error::FsError;
-use crate::mds::tables::{Table, Tables};
-use crate::mds::volume::Volume;
+use crate::MetadataServer;
+use crate::error::FsError;
+use crate::tables::{Table, Tables};
+use crate::volume::Volume;
 
 impl MetadataServer {
     /// Whether this term must end before the node may join. The next one then passes its drives' epochs.
-    pub(in crate::mds) async fn is_outrun_by(&self, join: &Join) -> Result<bool, FsError> {
+    pub(crate) async fn is_outrun_by(&self, join: &Join) -> Result<bool, FsError> {
         self.durably(|core| meet(&mut core.tables, &self.volume, join)).await
     }
 }

@@ -4,15 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::bail;
-use parking_lot::Mutex;
-
-use crate::control::{
+use fanfs_control::{
     CopyNotice, DriveUuid, Handler, HeldCopy, Join, JoinReply, JoiningDrive, Link, Procedure, QueryReply,
     Role,
 };
-use crate::layout::ClusterId;
-use crate::rpc::Rejection;
-use crate::xdr::{Decoder, Encoder};
+use fanfs_layout::ClusterId;
+use fanfs_rpc::Rejection;
+use fanfs_xdr::{Decoder, Encoder};
+use parking_lot::Mutex;
 
 #[derive(Default)]
 pub struct Witnesses {

@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use fanfs_control::{Apply, DriveReply, Link};
+use fanfs_layout::DriveId;
 use tracing::warn;
 
-use crate::control::{Apply, DriveReply, Link};
-use crate::layout::DriveId;
-use crate::mds::MetadataServer;
-use crate::mds::error::FsError;
+use crate::MetadataServer;
+use crate::error::FsError;
 
 const RETRY_PAUSE_MIN: Duration = Duration::from_millis(200);
 const RETRY_PAUSE_MAX: Duration = Duration::from_secs(60);

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
+use fanfs_control::Drives;
+use fanfs_layout::DriveId;
+use fanfs_xdr::xdr_enum;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::{Cluster, Reach};
-use crate::control::Drives;
-use crate::layout::DriveId;
-use crate::mds::tables::Tables;
-use crate::xdr::xdr_enum;
+use crate::tables::Tables;
 
 xdr_enum! {
     pub enum Duty {

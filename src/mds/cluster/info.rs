@@ -1,18 +1,18 @@
 //! The report for `info`.
 
 use anyhow::Context;
+use fanfs_control::reports::{CopyReport, InfoReport, SegmentReport};
+use fanfs_layout::FileId;
 
 use super::Drive;
-use crate::control::reports::{CopyReport, InfoReport, SegmentReport};
-use crate::layout::FileId;
-use crate::mds::MetadataServer;
-use crate::mds::core::Core;
-use crate::mds::data::{Object, Site, Standing};
-use crate::mds::error::{FsError, quoted};
-use crate::mds::namespace::Body;
+use crate::MetadataServer;
+use crate::core::Core;
+use crate::data::{Object, Site, Standing};
+use crate::error::{FsError, quoted};
+use crate::namespace::Body;
 
 impl MetadataServer {
-    pub(in crate::mds) async fn info(&self, path: &[u8]) -> anyhow::Result<InfoReport> {
+    pub(crate) async fn info(&self, path: &[u8]) -> anyhow::Result<InfoReport> {
         let file = self.named(path).await?.id;
         // An admin wants to see where a file lies most of all when a server of it is down.
         let _ = self.refresh(file).await;

@@ -1,14 +1,14 @@
 //! Changes to objects that are recorded here first, and repeated until their drive acknowledges them.
 
+use fanfs_control::{Action, BATCH_MAX, Intent, ObjectRef};
+use fanfs_layout::{DriveId, Epoch};
+use fanfs_xdr::xdr_struct;
 use tokio::time::Instant;
 
 use super::{Cluster, Duty};
-use crate::control::{Action, BATCH_MAX, Intent, ObjectRef};
-use crate::layout::{DriveId, Epoch};
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::tables::{Key, Table, Tables};
-use crate::xdr::xdr_struct;
+use crate::core::Core;
+use crate::error::FsError;
+use crate::tables::{Key, Table, Tables};
 
 xdr_struct! {
     /// An intent that someone waits to see in force.

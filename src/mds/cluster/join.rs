@@ -2,17 +2,17 @@
 
 use std::sync::Arc;
 
+use fanfs_control::{
+    DriveCondition, DriveUuid, Heartbeat, Join, JoinReply, JoiningDrive, LEASE, Lease, Link,
+};
+use fanfs_layout::{ClusterId, DriveId, Epoch, ObjectId};
 use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::{Address, Cluster, Drive, DriveRecord, Duty, Node, NodeId};
-use crate::control::{
-    DriveCondition, DriveUuid, Heartbeat, Join, JoinReply, JoiningDrive, LEASE, Lease, Link,
-};
-use crate::layout::{ClusterId, DriveId, Epoch, ObjectId};
-use crate::mds::error::FsError;
-use crate::mds::shipping::Shipping;
-use crate::mds::tables::Tables;
+use crate::error::FsError;
+use crate::shipping::Shipping;
+use crate::tables::Tables;
 
 const DRIVES_MAX: usize = 65_536;
 /// What a node is told for a drive that was removed. No handle names it.

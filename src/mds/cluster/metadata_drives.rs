@@ -1,10 +1,10 @@
 //! Which drives can keep the copy of the metadata, and which are the better ones for it.
 
+use fanfs_control::{DriveCondition, DriveUuid, Link};
+use fanfs_layout::DriveId;
 use tokio::time::Instant;
 
 use super::{Cluster, Drive, Duty, Node, SILENCE_MAX};
-use crate::control::{DriveCondition, DriveUuid, Link};
-use crate::layout::DriveId;
 
 /// How well a drive suits the copy. The fields are in the order of their weight.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

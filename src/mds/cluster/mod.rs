@@ -22,6 +22,12 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use fanfs_control::{Advertised, DriveCondition, DriveReport, DriveUuid, HEARTBEAT_INTERVAL, LEASE, Link};
+use fanfs_layout::{DriveId, Epoch, Term, Tier};
+use fanfs_rpc::LogLimit;
+use fanfs_rt::rng::HashSet;
+use fanfs_rt::watch;
+use fanfs_xdr::xdr_struct;
 use ipnet::IpNet;
 use tokio::sync::Notify;
 use tokio::time::Instant;
@@ -34,11 +40,6 @@ use self::tiers::Outlook;
 pub use self::tiers::{Room, Zone};
 use super::error::FsError;
 use super::tables::{Table, Tables};
-use crate::chance::{HashSet, watch};
-use crate::control::{Advertised, DriveCondition, DriveReport, DriveUuid, HEARTBEAT_INTERVAL, LEASE, Link};
-use crate::layout::{DriveId, Epoch, Term, Tier};
-use crate::rpc::LogLimit;
-use crate::xdr::xdr_struct;
 
 /// A node that has been silent for this long gets no new clients: a client caught in its first
 /// connection to a dead node waits a minute, and no recall frees it.

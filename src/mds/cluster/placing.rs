@@ -3,14 +3,14 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
+use fanfs_control::{DriveCondition, DriveReport};
+use fanfs_layout::{Candidate, DriveId, FileId, Placement, SegmentIndex, place, scatter};
 use tokio::time::Instant;
 use tracing::warn;
 
 use super::{Cluster, NodeId, Reach, Zone};
-use crate::control::{DriveCondition, DriveReport};
-use crate::layout::{Candidate, DriveId, FileId, Placement, SegmentIndex, place, scatter};
-use crate::mds::data::Object;
-use crate::mds::error::FsError;
+use crate::data::Object;
+use crate::error::FsError;
 
 /// How long two nodes that could not reach each other share no chain and no move.
 const BROKEN_PAIR_KEPT: Duration = Duration::from_secs(60);

@@ -2,24 +2,25 @@
 
 use std::collections::BTreeSet;
 
-use super::{Drive, Duty, Node};
-use crate::control::DriveCondition;
-use crate::control::reports::{
+use fanfs_control::DriveCondition;
+use fanfs_control::reports::{
     BucketReport, DriveState, DriveStatus, Health, MetadataCopyReport, MetadataCopyState, NodeReport,
     NodeState, StatusReport,
 };
-use crate::layout::ObjectId;
-use crate::mds::MetadataServer;
-use crate::mds::core::Core;
-use crate::mds::error::{FsError, quoted};
-use crate::mds::mover::{Chore, OBJECTS_PER_TURN, Rank};
+use fanfs_layout::ObjectId;
+
+use super::{Drive, Duty, Node};
+use crate::MetadataServer;
+use crate::core::Core;
+use crate::error::{FsError, quoted};
+use crate::mover::{Chore, OBJECTS_PER_TURN, Rank};
 
 const UNDRAINED_FILES_MAX: usize = 100;
 /// A slow heartbeat can put the figure out by a lease at most. `FanfsClockOff` has the same limit.
 const CLOCK_OFFSET_SECONDS_MAX: u64 = 5;
 
 impl MetadataServer {
-    pub(in crate::mds) async fn answer_status(&self) -> Result<StatusReport, FsError> {
+    pub(crate) async fn answer_status(&self) -> Result<StatusReport, FsError> {
         self.await_lost_files().await;
         let report =
             |core: &mut Core| Ok(StatusReport { undrained_files: core.undrained_files()?, ..core.status()? });
@@ -87,7 +88,7 @@ impl Core {
         Ok(reports)
     }
 
-    pub(in crate::mds) fn status(&mut self) -> Result<StatusReport, FsError> {
+    pub(crate) fn status(&mut self) -> Result<StatusReport, FsError> {
         let nodes = self.node_reports()?;
         let (mut warnings, mut degraded) = (Vec::new(), false);
         for NodeReport { name, state, drives, clock_offset_seconds, .. } in &nodes {

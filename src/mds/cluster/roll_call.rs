@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 use std::convert::Infallible;
 
+use fanfs_control::{Link, Ping};
+use fanfs_layout::DriveId;
 use tokio::time::Instant;
 
 use super::{Cluster, Duty, NodeId, Reach};
-use crate::control::{Link, Ping};
-use crate::layout::DriveId;
-use crate::mds::MetadataServer;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
+use crate::MetadataServer;
+use crate::core::Core;
+use crate::error::FsError;
 
 /// A point in time. A node that has answered one was alive after it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,7 +43,7 @@ impl Cluster {
 impl MetadataServer {
     /// Those of `drives` that serve on a node that was alive after this call began. When it returns, the others are
     /// known to be out of reach.
-    pub(in crate::mds) async fn living_among(
+    pub(crate) async fn living_among(
         &self,
         drives: &BTreeSet<DriveId>,
     ) -> Result<BTreeSet<DriveId>, FsError> {
@@ -60,7 +60,7 @@ impl MetadataServer {
     }
 
     /// As [`Self::living_among`], for all drives.
-    pub(in crate::mds) async fn living_drives(&self) -> Result<BTreeSet<DriveId>, FsError> {
+    pub(crate) async fn living_drives(&self) -> Result<BTreeSet<DriveId>, FsError> {
         let drives = self.lock().cluster.drives_with(|duty| duty != Duty::Removed);
         self.living_among(&BTreeSet::from_iter(drives)).await
     }

@@ -4,19 +4,20 @@ use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use crate::clock;
-use crate::control::{
+use fanfs_control::{
     Complaint, Describe, Handler, Heartbeat, Join, JoinReply, Link, Locate, Procedure, RaiseFloor,
     RemoteTrouble, Renewal,
 };
-use crate::layout::{Epoch, ObjectId};
-use crate::mds::MetadataServer;
-use crate::mds::core::Core;
-use crate::mds::data::{Object, Phase};
-use crate::mds::error::FsError;
-use crate::rpc::Rejection;
-use crate::task;
-use crate::xdr::{Decoder, Encoder};
+use fanfs_layout::{Epoch, ObjectId};
+use fanfs_rpc::Rejection;
+use fanfs_rt::clock;
+use fanfs_rt::task;
+use fanfs_xdr::{Decoder, Encoder};
+
+use crate::MetadataServer;
+use crate::core::Core;
+use crate::data::{Object, Phase};
+use crate::error::FsError;
 
 impl Handler for MetadataServer {
     async fn handle(

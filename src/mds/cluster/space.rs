@@ -3,11 +3,11 @@
 //! A data server can fail a write only with EIO, and this server with ENOSPC. So when a tier nears full, its writers
 //! get no more layouts, and send their writes here.
 
+use fanfs_control::DriveReport;
+use fanfs_layout::{DriveId, Placement};
 use tokio::time::Instant;
 
 use super::{Cluster, Drive, Reach, Zone};
-use crate::control::DriveReport;
-use crate::layout::{DriveId, Placement};
 
 /// Of a drive's headroom, this much is kept from layouts, for the writes that come before the drive next reports.
 const MARGIN_BYTES_MAX: u64 = 1 << 30;

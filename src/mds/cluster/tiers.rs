@@ -5,12 +5,12 @@
 use std::fmt;
 use std::net::IpAddr;
 
+use fanfs_layout::{Candidate, Destination, DriveId, Tier, place};
 use tokio::time::Instant;
 
 use super::placing::Spot;
 use super::{Cluster, Drive, Duty};
-use crate::layout::{Candidate, Destination, DriveId, Tier, place};
-use crate::mds::tables::Tables;
+use crate::tables::Tables;
 
 const HEADROOM_SHARE: u64 = 50;
 const HEADROOM_BYTES_MIN: u64 = 16 << 20;

@@ -5,10 +5,9 @@
 
 use std::time::Duration;
 
+use fanfs_layout::FileId;
 use hashlink::LinkedHashMap;
 use tokio::time::Instant;
-
-use crate::layout::FileId;
 
 /// A point in the order of all events that may have ended a write.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

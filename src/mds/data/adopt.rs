@@ -1,13 +1,14 @@
 //! Giving an imported file its segments, whose bytes stay in the source.
 
+use fanfs_control::Original;
+use fanfs_control::import::Hole;
+use fanfs_layout::{FILE_SIZE_MAX, SegmentIndex};
+use fanfs_xdr::Xdr;
+
 use super::{Object, Phase, Remote, Site};
-use crate::control::Original;
-use crate::control::import::Hole;
-use crate::layout::{FILE_SIZE_MAX, SegmentIndex};
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::namespace::Inode;
-use crate::xdr::Xdr;
+use crate::core::Core;
+use crate::error::FsError;
+use crate::namespace::Inode;
 
 /// Each of a file's objects repeats its path, and all of them must fit one unit of the store.
 const RECORDS_BYTES_MAX: usize = 2_500_000;

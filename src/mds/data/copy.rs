@@ -4,14 +4,15 @@
 //! segments and covers both objects is shared. Any other is pulled by the target's data server, or
 //! punched if it is a hole.
 
+use fanfs_control::{PULL_BYTES_MAX, Sought};
+use fanfs_layout::{DataHandle, FileId, SegmentIndex};
+
 use super::holes::{SEGMENTS_PER_STEP, note_written};
 use super::{Access, Phase, Segment};
-use crate::control::{PULL_BYTES_MAX, Sought};
-use crate::layout::{DataHandle, FileId, SegmentIndex};
-use crate::mds::MetadataServer;
-use crate::mds::cluster::Fence;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
+use crate::MetadataServer;
+use crate::cluster::Fence;
+use crate::core::Core;
+use crate::error::FsError;
 
 /// The ranges lie within the source and below the largest size, and do not overlap.
 #[derive(Clone, Copy, Debug)]

@@ -3,15 +3,15 @@
 //! It follows the data: an object is listed whatever has become of the names of its files. A store of release 0.1
 //! has no such index, and gets it in the background.
 
+use fanfs_control::{Original, Source, Stamp};
+use fanfs_layout::ObjectId;
+use fanfs_xdr::{xdr_struct, xdr_union};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Object, Site};
-use crate::control::{Original, Source, Stamp};
-use crate::layout::ObjectId;
-use crate::mds::error::FsError;
-use crate::mds::mover::OBJECTS_PER_TURN;
-use crate::mds::tables::{Key, Table, Tables};
-use crate::xdr::{xdr_struct, xdr_union};
+use crate::error::FsError;
+use crate::mover::OBJECTS_PER_TURN;
+use crate::tables::{Key, Table, Tables};
 
 xdr_struct! {
     /// A digest that stands for one file of a source.

@@ -3,13 +3,14 @@
 //! While a tree is being copied, a file there may be about to change or drop an object that the copy has yet to
 //! reach. A *pin* is a reference that keeps the object as it is until the copy is complete.
 
+use fanfs_layout::ObjectId;
+
 use super::{Object, Segment, SegmentRow, Standing, segment_key};
-use crate::layout::ObjectId;
-use crate::mds::cluster::Reach;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::namespace::Inode;
-use crate::mds::tables::{Key, Table};
+use crate::cluster::Reach;
+use crate::core::Core;
+use crate::error::FsError;
+use crate::namespace::Inode;
+use crate::tables::{Key, Table};
 
 fn pin_key(object: ObjectId) -> Key {
     Table::Pin.key().number(object.0)

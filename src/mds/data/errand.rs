@@ -1,15 +1,15 @@
 //! Having a data server seek, allocate or copy, under the same handles and fences as a client.
 
+use fanfs_control::{Errand, HEARTBEAT_INTERVAL, Outcome, Position};
+use fanfs_layout::{DataHandle, FileId, Rights};
 use futures_util::future::join_all;
 use tokio::time::sleep;
 use tracing::error;
 
 use super::{Access, Grant};
-use crate::control::{Errand, HEARTBEAT_INTERVAL, Outcome, Position};
-use crate::layout::{DataHandle, FileId, Rights};
-use crate::mds::MetadataServer;
-use crate::mds::core::{Core, Patience};
-use crate::mds::error::FsError;
+use crate::MetadataServer;
+use crate::core::{Core, Patience};
+use crate::error::FsError;
 
 /// Well below the calls that a link carries at a time, so that intents and probes always get through.
 pub(super) const ERRANDS_MAX: usize = 128;
@@ -22,7 +22,7 @@ impl Core {
 }
 
 impl MetadataServer {
-    pub(in crate::mds) fn position(&self, handle: DataHandle, offset: u64) -> Position {
+    pub(crate) fn position(&self, handle: DataHandle, offset: u64) -> Position {
         let handle = DataHandle { rights: handle.rights | Rights::PROXY, ..handle };
         Position { handle: handle.sign(&self.data_key), offset }
     }
@@ -41,11 +41,7 @@ impl MetadataServer {
     }
 
     /// Acts on what went wrong in an errand.
-    pub(in crate::mds) async fn heed(
-        &self,
-        handles: &[DataHandle],
-        outcome: Outcome,
-    ) -> Result<Outcome, FsError> {
+    pub(crate) async fn heed(&self, handles: &[DataHandle], outcome: Outcome) -> Result<Outcome, FsError> {
         let (first, last) = handles.first().zip(handles.last()).ok_or(FsError::Io)?;
         match outcome {
             Outcome::Again => {}
@@ -74,7 +70,7 @@ impl MetadataServer {
         Err(FsError::Wait)
     }
 
-    pub(in crate::mds) async fn set_aside(
+    pub(crate) async fn set_aside(
         &self,
         handle: DataHandle,
         offset: u64,
@@ -84,7 +80,7 @@ impl MetadataServer {
     }
 
     /// Each of `target` and `source` has an offset in its own file.
-    pub(in crate::mds) async fn pull(
+    pub(crate) async fn pull(
         &self,
         (target, target_offset): (DataHandle, u64),
         (source, source_offset): (DataHandle, u64),
@@ -125,7 +121,7 @@ impl MetadataServer {
     }
 
     /// Tries again, with new handles, while a fence or an absent server is in the way.
-    pub(in crate::mds) async fn insist<T, F>(&self, mut attempt: impl FnMut() -> F) -> Result<T, FsError>
+    pub(crate) async fn insist<T, F>(&self, mut attempt: impl FnMut() -> F) -> Result<T, FsError>
     where
         F: Future<Output = Result<T, FsError>>,
     {

@@ -2,12 +2,13 @@
 
 use std::net::IpAddr;
 
+use fanfs_layout::{DataHandle, DriveId, FILE_SIZE_MAX, Followers, Rights, SegmentIndex};
+
 use super::{Object, Phase, Segment};
-use crate::layout::{DataHandle, DriveId, FILE_SIZE_MAX, Followers, Rights, SegmentIndex};
-use crate::mds::cluster::{Address, NodeId, Zone};
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::namespace::Inode;
+use crate::cluster::{Address, NodeId, Zone};
+use crate::core::Core;
+use crate::error::FsError;
+use crate::namespace::Inode;
 
 /// An object may be staged on hundreds of nodes. A reader whose mirrors all fail asks again.
 const MIRRORS_MAX: usize = 6;

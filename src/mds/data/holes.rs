@@ -2,15 +2,16 @@
 
 use std::ops::Range;
 
+use fanfs_control::{Action, Errand, Outcome, Sought};
+use fanfs_layout::{DataHandle, FILE_SIZE_MAX, FileId};
+use fanfs_rt::clock;
+
 use super::{Access, Segment};
-use crate::clock;
-use crate::control::{Action, Errand, Outcome, Sought};
-use crate::layout::{DataHandle, FILE_SIZE_MAX, FileId};
-use crate::mds::MetadataServer;
-use crate::mds::cluster::Fence;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::namespace::{Inode, drop_privileges};
+use crate::MetadataServer;
+use crate::cluster::Fence;
+use crate::core::Core;
+use crate::error::FsError;
+use crate::namespace::{Inode, drop_privileges};
 
 /// Keeps a transaction short, however many segments a range has.
 pub(super) const SEGMENTS_PER_STEP: usize = 256;

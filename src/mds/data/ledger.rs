@@ -1,15 +1,15 @@
 //! Storing an object together with everything that is derived from it: which drive holds what and how
 //! much, and what the mover has to do.
 
+use fanfs_layout::{DriveId, ObjectId, Placement, Tier, Timestamp};
+use fanfs_xdr::{Xdr, xdr_struct};
 use tracing::error;
 
 use super::{Object, Site};
-use crate::layout::{DriveId, ObjectId, Placement, Tier, Timestamp};
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::mover::Rank;
-use crate::mds::tables::{Key, Table, Tables};
-use crate::xdr::{Xdr, xdr_struct};
+use crate::core::Core;
+use crate::error::FsError;
+use crate::mover::Rank;
+use crate::tables::{Key, Table, Tables};
 
 xdr_struct! {
     #[derive(Copy, Default)]

@@ -3,15 +3,16 @@
 //! Every current copy holds all that was acknowledged. A copy that stops being current is fenced, and the
 //! object does not change until that fence is in force. So no handle ever reads stale bytes.
 
-use super::{Remote, Wish};
-use crate::control::{Contents, Digest, ObjectRef, TRANSFER_BYTES_MAX};
-use crate::layout::{
+use fanfs_control::{Contents, Digest, ObjectRef, TRANSFER_BYTES_MAX};
+use fanfs_layout::{
     DataHandle, DriveId, Epoch, FileId, Followers, ObjectId, Placement, Rights, SegmentIndex, Stripe,
     Timestamp,
 };
-use crate::mds::cluster::Fence;
-use crate::mds::mover::Rank;
-use crate::xdr::{List, xdr_enum, xdr_struct, xdr_union};
+use fanfs_xdr::{List, xdr_enum, xdr_struct, xdr_union};
+
+use super::{Remote, Wish};
+use crate::cluster::Fence;
+use crate::mover::Rank;
 
 const BLOCK_BYTES: u64 = 4096;
 

@@ -6,19 +6,19 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use fanfs_control::Peers;
+use fanfs_control::metrics::{IoBytes, io_bytes};
+use fanfs_layout::FileId;
+use fanfs_xdr::nfs3::{self, Procedure, ReadArgs, ReadOk, Reply, Results, Stability, WriteArgs, WriteOk};
+use fanfs_xdr::{Encoder, Opaque, Xdr};
 use prometheus::Registry;
 use tokio::sync::Semaphore;
 
 use super::errand::ERRANDS_MAX;
 use super::{Access, Route};
-use crate::control::Peers;
-use crate::control::metrics::{IoBytes, io_bytes};
-use crate::layout::FileId;
-use crate::mds::MetadataServer;
-use crate::mds::core::{Core, Patience};
-use crate::mds::error::FsError;
-use crate::xdr::nfs3::{self, Procedure, ReadArgs, ReadOk, Reply, Results, Stability, WriteArgs, WriteOk};
-use crate::xdr::{Encoder, Opaque, Xdr};
+use crate::MetadataServer;
+use crate::core::{Core, Patience};
+use crate::error::FsError;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// How often a call that gets no answer looks for another copy. No recall ends its wait.

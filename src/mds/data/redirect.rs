@@ -1,13 +1,14 @@
 //! Telling a data server where a writer's call goes now that its handle is out of date.
 
+use fanfs_control::{Directions, Purpose, Redirect, Route};
+use fanfs_layout::{DataHandle, Epoch, FileId, Rights, WriterId};
+
 use super::{Access, Answer, Grant, Object, Phase, Segment};
-use crate::control::{Directions, Purpose, Redirect, Route};
-use crate::layout::{DataHandle, Epoch, FileId, Rights, WriterId};
-use crate::mds::MetadataServer;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::quota::Admission;
-use crate::mds::state::WriterRights;
+use crate::MetadataServer;
+use crate::core::Core;
+use crate::error::FsError;
+use crate::quota::Admission;
+use crate::state::WriterRights;
 
 /// [`Directions`] before they are signed.
 enum Verdict {
@@ -160,7 +161,7 @@ impl Core {
 }
 
 impl MetadataServer {
-    pub(in crate::mds) async fn redirect(&self, Redirect { handle, purpose }: Redirect) -> Directions {
+    pub(crate) async fn redirect(&self, Redirect { handle, purpose }: Redirect) -> Directions {
         let handle = DataHandle::verify(&handle, &self.data_key);
         let Some((handle, writer)) = handle.and_then(|handle| Some((handle, handle.writer?))) else {
             return Directions::Refused;

@@ -5,16 +5,16 @@
 
 use std::collections::BTreeMap;
 
+use fanfs_control::{BATCH_MAX, DriveReply, FileEnd, FindEnd, LEASE, Link, ObjectState, Probe};
+use fanfs_layout::{DriveId, FileId};
 use futures_util::future::try_join_all;
 
 use super::activity::Moment;
 use super::{Object, Segment};
-use crate::control::{BATCH_MAX, DriveReply, FileEnd, FindEnd, LEASE, Link, ObjectState, Probe};
-use crate::layout::{DriveId, FileId};
-use crate::mds::MetadataServer;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::namespace::Inode;
+use crate::MetadataServer;
+use crate::core::Core;
+use crate::error::FsError;
+use crate::namespace::Inode;
 
 /// Some of a file's objects, as one drive has them.
 struct Question {

@@ -3,13 +3,14 @@
 //! An object that has one never changes: a write gives its segment a private copy, as for a shared object.
 //! Clients read it through one drive, its window. That drive holds nothing, but keeps the fences.
 
+use fanfs_control::{Action, Link, Original, RemoteFault};
+use fanfs_layout::{DriveId, Epoch, ObjectId, Tier};
+use fanfs_xdr::{xdr_struct, xdr_union};
+
 use super::{Cause, Object};
-use crate::control::{Action, Link, Original, RemoteFault};
-use crate::layout::{DriveId, Epoch, ObjectId, Tier};
-use crate::mds::cluster::{Reach, Zone};
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::xdr::{xdr_struct, xdr_union};
+use crate::cluster::{Reach, Zone};
+use crate::core::Core;
+use crate::error::FsError;
 
 xdr_union! {
     pub enum Site {

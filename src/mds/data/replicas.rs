@@ -1,15 +1,15 @@
 //! How a copy gains and loses its standing. The caller stores the object, unless it is passed by value.
 
+use fanfs_control::{Action, Contents};
+use fanfs_layout::{DriveId, ObjectId};
+use fanfs_rt::clock;
 use tracing::{error, warn};
 
 use super::{Answer, Object, Phase, Standing};
-use crate::clock;
-use crate::control::{Action, Contents};
-use crate::layout::{DriveId, ObjectId};
-use crate::mds::cluster::{Fence, Reach};
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::namespace::Inode;
+use crate::cluster::{Fence, Reach};
+use crate::core::Core;
+use crate::error::FsError;
+use crate::namespace::Inode;
 
 impl Core {
     /// Queues an intent that must be in force before the object next changes.

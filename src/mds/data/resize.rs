@@ -1,13 +1,14 @@
 //! Making a file longer or shorter without writing, and deleting it.
 
+use fanfs_control::Action;
+use fanfs_layout::{FILE_SIZE_MAX, FileId, SegmentIndex};
+
 use super::Standing;
-use crate::control::Action;
-use crate::layout::{FILE_SIZE_MAX, FileId, SegmentIndex};
-use crate::mds::cluster::Fence;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::namespace::{Body, Inode, Unlinked};
-use crate::mds::tables::Table;
+use crate::cluster::Fence;
+use crate::core::Core;
+use crate::error::FsError;
+use crate::namespace::{Body, Inode, Unlinked};
+use crate::tables::Table;
 
 impl Core {
     /// Waits until the first segment's drives know that the file may end beyond its object. Otherwise

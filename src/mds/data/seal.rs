@@ -5,14 +5,15 @@
 
 use std::time::Duration;
 
+use fanfs_control::{Action, Contents, Intent, ObjectState};
+use fanfs_layout::{DriveId, FileId};
+
 use super::{Answer, Object, Phase, Segment, Standing};
-use crate::control::{Action, Contents, Intent, ObjectState};
-use crate::layout::{DriveId, FileId};
-use crate::mds::cluster::{Fence, Reach};
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::namespace::Inode;
-use crate::mds::state::Use;
+use crate::cluster::{Fence, Reach};
+use crate::core::Core;
+use crate::error::FsError;
+use crate::namespace::Inode;
+use crate::state::Use;
 
 /// Bounds how long the sealer holds the lock.
 const FILES_PER_TURN: usize = 256;

@@ -2,15 +2,16 @@
 
 use std::ops::Range;
 
+use fanfs_control::Contents;
+use fanfs_layout::{DriveId, FileId, ObjectId, SegmentIndex};
+use fanfs_rt::clock;
+use fanfs_xdr::xdr_struct;
+
 use super::{Home, Object};
-use crate::clock;
-use crate::control::Contents;
-use crate::layout::{DriveId, FileId, ObjectId, SegmentIndex};
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::namespace::{Inode, drop_privileges};
-use crate::mds::tables::{Key, Table, Tables};
-use crate::xdr::xdr_struct;
+use crate::core::Core;
+use crate::error::FsError;
+use crate::namespace::{Inode, drop_privileges};
+use crate::tables::{Key, Table, Tables};
 
 /// Up to this many segments, cached point reads beat a scan of the engine.
 const POINT_READS_MAX: u32 = 16;

@@ -6,12 +6,13 @@
 //! Fences and `outgrown` are the object's, not a file's. What one user sets off makes the clients of the
 //! others get a new handle, or ask where their file ends, and both are always safe.
 
+use fanfs_control::Action;
+
 use super::{Object, Segment, Standing};
-use crate::control::Action;
-use crate::mds::cluster::Fence;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::namespace::Inode;
+use crate::cluster::Fence;
+use crate::core::Core;
+use crate::error::FsError;
+use crate::namespace::Inode;
 
 impl Core {
     /// The segment's object, if it may be changed. That can take a copy, and so a wait.

@@ -7,19 +7,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use fanfs_layout::{FileId, SegmentIndex};
+use fanfs_rt::rng::HashMap;
 use futures_util::future::join_all;
 use futures_util::{FutureExt, StreamExt};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::{Object, Phase, Replica, Segment, Standing};
-use crate::chance::HashMap;
-use crate::layout::{FileId, SegmentIndex};
-use crate::mds::MetadataServer;
-use crate::mds::cluster::Zone;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::namespace::Inode;
+use crate::MetadataServer;
+use crate::cluster::Zone;
+use crate::core::Core;
+use crate::error::FsError;
+use crate::namespace::Inode;
 
 /// Copies that run, and failures that wait to be reported.
 const COPIES_MAX: usize = 64;
@@ -124,7 +124,7 @@ impl Core {
 
 impl MetadataServer {
     /// Runs for as long as the server does.
-    pub(in crate::mds) async fn make_private_copies(&self) {
+    pub(crate) async fn make_private_copies(&self) {
         let queued = self.lock().private_copies.queued.clone();
         let jobs = self.queue_of(&queued, |core| core.private_copies.queue.pop());
         jobs.for_each_concurrent(None, |job| self.make_private_copy(job)).boxed().await;

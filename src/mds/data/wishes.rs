@@ -6,14 +6,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use fanfs_control::STAGE_NODES_MAX;
+use fanfs_layout::{Destination, DriveId, ObjectId, Placement, Tier, Timestamp};
+use fanfs_rt::clock;
+use fanfs_xdr::{xdr_struct, xdr_union};
+
 use super::{Object, Remote, Replica, Site, Standing};
-use crate::clock;
-use crate::control::STAGE_NODES_MAX;
-use crate::layout::{Destination, DriveId, ObjectId, Placement, Tier, Timestamp};
-use crate::mds::cluster::{Cluster, Zone};
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::xdr::{xdr_struct, xdr_union};
+use crate::cluster::{Cluster, Zone};
+use crate::core::Core;
+use crate::error::FsError;
 
 /// A drive's order of use is kept so coarsely that it costs at most this many writes a second.
 const READS_NOTED_PER_SECOND: u64 = 1000;

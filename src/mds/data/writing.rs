@@ -2,13 +2,14 @@
 
 use std::net::IpAddr;
 
+use fanfs_layout::{DriveId, Epoch, FILE_SIZE_MAX, SegmentIndex};
+use fanfs_xdr::List;
+
 use super::{Object, Phase, Replica, Segment, Standing};
-use crate::layout::{DriveId, Epoch, FILE_SIZE_MAX, SegmentIndex};
-use crate::mds::cluster::Reach;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::namespace::Inode;
-use crate::xdr::List;
+use crate::cluster::Reach;
+use crate::core::Core;
+use crate::error::FsError;
+use crate::namespace::Inode;
 
 /// How many segments a sequential writer gets placed in one commit.
 const SEGMENTS_AHEAD: u32 = 4;

@@ -2,12 +2,13 @@
 
 use std::net::SocketAddr;
 
+use fanfs_config::{Export, Squash};
+use fanfs_layout::FileId;
+
 use super::{ExportId, Exports, FORMER_LISTS_MAX, Place, entry_for};
-use crate::config::{Export, Squash};
-use crate::layout::FileId;
-use crate::mds::error::FsError;
-use crate::mds::namespace::{Home, Inode, PathHead};
-use crate::mds::tables::{Table, Tables};
+use crate::error::FsError;
+use crate::namespace::{Home, Inode, PathHead};
+use crate::tables::{Table, Tables};
 
 /// Bounds the search among hard links.
 const NAMES_MAX: usize = 256;

@@ -11,17 +11,17 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes};
+use fanfs_config::{Access, Export, Squash};
+use fanfs_layout::{FileId, NamespacePath};
+use fanfs_rpc::Credential;
+use fanfs_xdr::Opaque;
+use fanfs_xdr::nfs4::{FileHandle, Status};
 use ipnet::IpNet;
 
 use super::error::FsError;
 use super::namespace::{Caller, Inode};
 use super::tables::Tables;
 use super::volume::ROOT;
-use crate::config::{Access, Export, Squash};
-use crate::layout::{FileId, NamespacePath};
-use crate::rpc::Credential;
-use crate::xdr::Opaque;
-use crate::xdr::nfs4::{FileHandle, Status};
 
 const HANDLE_FORMAT: u8 = 1;
 const BODY_BYTES: usize = 17;

@@ -6,13 +6,14 @@
 
 use std::net::SocketAddr;
 
+use fanfs_layout::{Epoch, FileId};
+use fanfs_xdr::nfs4::ClientId;
+use fanfs_xdr::xdr_struct;
+
 use super::{Exports, Place};
-use crate::layout::{Epoch, FileId};
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::tables::Table;
-use crate::xdr::nfs4::ClientId;
-use crate::xdr::xdr_struct;
+use crate::core::Core;
+use crate::error::FsError;
+use crate::tables::Table;
 
 xdr_struct! {
     /// The exports that layouts were last granted under. Those outlive a restart, by its grace period.

@@ -12,6 +12,9 @@ use std::time::Duration;
 use std::{io, thread};
 
 use anyhow::{Context, bail};
+use fanfs_rpc::LogLimit;
+use fanfs_rt::nss;
+pub use fanfs_rt::nss::user_name;
 use hashlink::LruCache;
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -19,9 +22,6 @@ use tokio::time::{Instant, timeout};
 use tracing::warn;
 
 use super::error::FsError;
-use crate::nss;
-pub use crate::nss::user_name;
-use crate::rpc::LogLimit;
 
 /// How long a change of membership may go unnoticed.
 const LIFETIME: Duration = Duration::from_secs(60);

@@ -1,13 +1,13 @@
 //! A client's everyday operations, and the arguments that they are built from.
 
 use bytes::Bytes;
+use fanfs_rpc::net::{self, SourcePort};
+use fanfs_rpc::{Connection, Credential, NoService, Target};
+use fanfs_xdr::nfs4::*;
+use fanfs_xdr::{Decoder, Encoder, Opaque, Xdr, nfs3};
 
 use super::client::limits;
 use super::{Client, Delegated, Request};
-use crate::rpc::net::{self, SourcePort};
-use crate::rpc::{Connection, Credential, NoService, Target};
-use crate::xdr::nfs4::*;
-use crate::xdr::{Decoder, Encoder, Opaque, Xdr, nfs3};
 
 /// These three decline a delegation.
 pub const READ: ShareAccess = ShareAccess::READ.union(ShareAccess::WANT_NO_DELEG);

@@ -5,17 +5,17 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use fanfs_rpc::net::memory::Network;
+use fanfs_rpc::{Call, Connection, Credential, Limits, Rejection, Service, Target};
+use fanfs_xdr::nfs4::*;
+use fanfs_xdr::rpc::AuthSys;
+use fanfs_xdr::{Encoder, List, Opaque};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
 use super::{LEASE, NFS_ADDRESS, Request, Results, address, until};
-use crate::mds::{BUFFER_BUDGET_BYTES, RECORD_BYTES_MAX};
-use crate::rpc::net::memory::Network;
-use crate::rpc::{Call, Connection, Credential, Limits, Rejection, Service, Target};
-use crate::xdr::nfs4::*;
-use crate::xdr::rpc::AuthSys;
-use crate::xdr::{Encoder, List, Opaque};
+use crate::{BUFFER_BUDGET_BYTES, RECORD_BYTES_MAX};
 
 pub const SLOTS: u32 = 8;
 const CALLBACK_PROGRAM: u32 = 0x4000_0000;

@@ -4,19 +4,19 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use fanfs_control::*;
+use fanfs_layout::{ClusterId, DataHandle, DriveId, Epoch, HandleKey, ObjectId, Rights, Timestamp};
+use fanfs_rpc::net::Listener;
+use fanfs_rpc::{Call, Rejection, Service};
+use fanfs_rt::clock;
+use fanfs_xdr::nfs3::{self, ReadArgs, ReadOk, Reply, Stability, Status, WriteArgs, WriteOk};
+use fanfs_xdr::{Decoder, Encoder, List};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use super::client::limits;
 use super::{CONTROL_ADDRESS, Segment, address, secret, until};
-use crate::clock;
-use crate::control::*;
-use crate::layout::{ClusterId, DataHandle, DriveId, Epoch, HandleKey, ObjectId, Rights, Timestamp};
-use crate::rpc::net::Listener;
-use crate::rpc::{self, Call, Rejection, Service};
-use crate::xdr::nfs3::{self, ReadArgs, ReadOk, Reply, Stability, Status, WriteArgs, WriteOk};
-use crate::xdr::{Decoder, Encoder, List};
 
 const ADDRESS: SocketAddr = address(2, 2050);
 
@@ -160,7 +160,7 @@ impl DataServer {
     pub(super) async fn start() -> Arc<Self> {
         let server = Arc::new(Self(Mutex::default()));
         let listener = Listener::bind(ADDRESS).await.unwrap();
-        tokio::spawn(rpc::serve(listener, server.clone(), limits(), CancellationToken::new()));
+        tokio::spawn(fanfs_rpc::serve(listener, server.clone(), limits(), CancellationToken::new()));
         let member = server.clone();
         tokio::spawn(async move {
             loop {

@@ -1,13 +1,13 @@
 //! The commands on snapshots and quotas, and whole files by their paths.
 
+use fanfs_control::Task;
+use fanfs_control::quota::{FolderReport, Limits, QuotaQuery};
+use fanfs_control::snapshot::{SnapshotQuery, SnapshotReport};
+use fanfs_xdr::nfs4::{Claim, FileHandle, Status};
 use serde::de::DeserializeOwned;
 
 use super::{BOTH, Client, Cluster, READ, bytes, claiming, creating};
-use crate::control::Task;
-use crate::control::quota::{FolderReport, Limits, QuotaQuery};
-use crate::control::snapshot::{SnapshotQuery, SnapshotReport};
-use crate::mds::tasks::Meter;
-use crate::xdr::nfs4::{Claim, FileHandle, Status};
+use crate::tasks::Meter;
 
 fn parsed<T: DeserializeOwned>(answer: anyhow::Result<bytes::Bytes>) -> Result<T, String> {
     answer.map(|json| serde_json::from_slice(&json).unwrap()).map_err(|error| format!("{error:#}"))

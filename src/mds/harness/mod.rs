@@ -15,6 +15,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use fanfs_config::{Access, Export, Healing, MdsConfig, Squash, StoreLocation};
+use fanfs_control::{Directions, Link, Purpose, Redirect};
+use fanfs_layout::{NamespacePath, Rule, Secret, Stripe};
+use fanfs_rpc::net::Listener;
+use fanfs_rpc::net::memory::{Installation, Network};
+use fanfs_store::MemoryDisk;
+use fanfs_xdr::nfs4::{ClientId, StateId, Status};
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
@@ -27,13 +34,6 @@ pub use self::folders::*;
 pub use self::request::{Request, Results};
 use super::MetadataServer;
 use super::tables::Table;
-use crate::config::{Access, Export, Healing, MdsConfig, Squash, StoreLocation};
-use crate::control::{Directions, Link, Purpose, Redirect};
-use crate::layout::{NamespacePath, Rule, Secret, Stripe};
-use crate::rpc::net::Listener;
-use crate::rpc::net::memory::{Installation, Network};
-use crate::store::MemoryDisk;
-use crate::xdr::nfs4::{ClientId, StateId, Status};
 
 pub const LEASE: Duration = Duration::from_secs(15);
 pub const SECOND: Duration = Duration::from_secs(1);
@@ -220,9 +220,10 @@ pub async fn until(what: &str, condition: impl Fn() -> bool) {
     assert!(tokio::time::timeout(4 * LEASE, wait).await.is_ok(), "it never came true that {what}");
 }
 
-/// Runs `test` once for each seed of [`crate::fuzz::rounds`], on a paused clock of its own.
+/// Runs `test` once for each seed of [`fanfs_testkit::fuzz::rounds`], on a paused clock of its own.
+#[cfg(test)]
 pub fn for_each_seed(count: u64, test: impl AsyncFn(u64)) {
-    crate::fuzz::rounds(count, |seed| {
+    fanfs_testkit::fuzz::rounds(count, |seed| {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
         runtime.unwrap().block_on(test(seed));
     });

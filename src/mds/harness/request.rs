@@ -1,9 +1,8 @@
 //! Building a COMPOUND, and reading its results in order.
 
 use bytes::Bytes;
-
-use crate::xdr::nfs4::{CompoundArgs, CompoundReply, FileHandle, Opcode, Operation, PutFhArgs, Status};
-use crate::xdr::{Decoder, Encoder, Opaque};
+use fanfs_xdr::nfs4::{CompoundArgs, CompoundReply, FileHandle, Opcode, Operation, PutFhArgs, Status};
+use fanfs_xdr::{Decoder, Encoder, Opaque};
 
 #[derive(Clone, Default)]
 pub struct Request {

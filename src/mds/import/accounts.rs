@@ -3,13 +3,14 @@
 //! An imported bucket's account is a row of its own, and no part of its files' records. So a new one holds for all
 //! of them at once, in snapshots too, and changes none.
 
-use crate::control::import::Outside;
-use crate::control::{Account, Bucket, Location, Original, RemoteCopy, Source};
-use crate::mds::core::Core;
-use crate::mds::data::Object;
-use crate::mds::error::FsError;
-use crate::mds::tables::{Key, Table};
-use crate::xdr::Encoder;
+use fanfs_control::import::Outside;
+use fanfs_control::{Account, Bucket, Location, Original, RemoteCopy, Source};
+use fanfs_xdr::Encoder;
+
+use crate::core::Core;
+use crate::data::Object;
+use crate::error::FsError;
+use crate::tables::{Key, Table};
 
 /// Another server's bucket of the same name has another account. A file's record names its endpoint, so a snapshot
 /// keeps its account when a later run goes to a new one.

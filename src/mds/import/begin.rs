@@ -4,6 +4,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use bytes::Bytes;
+use fanfs_control::import::{
+    Child, Cursor, Gate, ImportQuery, Item, ProblemKind, Question, ScanReply, Scanned, TransferReport,
+};
+use fanfs_control::{Link, Source};
+use fanfs_layout::{FileId, NamespacePath};
+use fanfs_rt::clock;
 use futures_util::future::try_join_all;
 
 use super::ledger::{Job, Ledger};
@@ -11,18 +17,12 @@ use super::merge::{Merge, Outcome, Place};
 use super::quoted;
 use super::run::Run;
 use super::run::scanner::{DataServer, Scanner, UNEXPECTED, ask, check_on};
-use crate::clock;
-use crate::control::import::{
-    Child, Cursor, Gate, ImportQuery, Item, ProblemKind, Question, ScanReply, Scanned, TransferReport,
-};
-use crate::control::{Link, Source};
-use crate::layout::{FileId, NamespacePath};
-use crate::mds::MetadataServer;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::namespace::{self, Body, Caller, Changes, Name};
-use crate::mds::tasks::Meter;
-use crate::mds::volume::ROOT;
+use crate::MetadataServer;
+use crate::core::Core;
+use crate::error::FsError;
+use crate::namespace::{self, Body, Caller, Changes, Name};
+use crate::tasks::Meter;
+use crate::volume::ROOT;
 
 /// So many of the source's first names are looked for on the other data servers.
 const SAMPLE_NAMES: usize = 16;
@@ -50,7 +50,10 @@ async fn check(
         && page.next.is_none()
         && !accepts_empty
     {
-        bail!("no key lies below {}; if that is as it should be, add --accept-empty", source.quoted());
+        bail!(
+            "no key lies below {}; if that is as it should be, add --accept-empty",
+            quoted(source.address())
+        );
     }
     let child = |entry: &Scanned| Child { name: entry.name.clone(), is_folder: entry.item.is_folder() };
     let children = page.entries.iter().take(SAMPLE_NAMES).map(child).collect();
@@ -59,7 +62,7 @@ async fn check(
         let is_same = check_on(other, checked).await?.0 == *checked
             && matches!(ask(other, checked, lacks.clone()).await?,
                 ScanReply::Lacking { is_lacking, .. } if is_lacking.is_empty() || is_lacking.contains(&false));
-        let (one, other, source) = (first.name(), other.name(), checked.quoted());
+        let (one, other, source) = (first.name(), other.name(), quoted(checked.address()));
         ensure!(is_same, "{source} is not the same on the data servers {one:?} and {other:?}; is it mounted on both?");
         Ok(())
     });
@@ -232,7 +235,7 @@ impl MetadataServer {
             anyhow!(
                 "{} was imported from {}; import another source into another folder",
                 named(),
-                other.quoted()
+                quoted(other.address())
             )
         })?;
         let remember = |core: &mut Core| {
@@ -264,7 +267,9 @@ impl MetadataServer {
             _ => core.doubt_mount(job, (job.top, &page)),
         };
         match self.durably(doubt).await? {
-            Some(reason) => bail!("nothing was changed, because of {}: {reason}", job.source.quoted()),
+            Some(reason) => {
+                bail!("nothing was changed, because of {}: {reason}", quoted(job.source.address()))
+            }
             None => Ok(()),
         }
     }

@@ -6,22 +6,22 @@ use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
-
-use super::quoted;
-use crate::control::import::{
+use fanfs_control::import::{
     Export, ExportReply, Exported, GATES_MAX, Gate, Item, Kind, Listed, Outside, Owner, ReadRoute,
 };
-use crate::control::{Link, Sought, Source};
-use crate::layout::{DataHandle, FileId, NamespacePath, Rights};
-use crate::mds::MetadataServer;
-use crate::mds::certainty::Inquiry;
-use crate::mds::core::Core;
-use crate::mds::data::Access;
-use crate::mds::error::FsError;
-use crate::mds::namespace::{Body, Cookie, Device, Inode};
-use crate::mds::state::Use;
-use crate::mds::volume::ROOT;
-use crate::xdr::List;
+use fanfs_control::{Link, Sought, Source};
+use fanfs_layout::{DataHandle, FileId, NamespacePath, Rights};
+use fanfs_xdr::List;
+
+use super::quoted;
+use crate::MetadataServer;
+use crate::certainty::Inquiry;
+use crate::core::Core;
+use crate::data::Access;
+use crate::error::FsError;
+use crate::namespace::{Body, Cookie, Device, Inode};
+use crate::state::Use;
+use crate::volume::ROOT;
 
 const ENTRIES_PER_PAGE: usize = 256;
 
@@ -104,7 +104,7 @@ impl Core {
 }
 
 impl MetadataServer {
-    pub(in crate::mds) async fn export(&self, request: Export, link: &Link) -> ExportReply {
+    pub(crate) async fn export(&self, request: Export, link: &Link) -> ExportReply {
         let reply = tokio::select! {
             biased;
             reply = Box::pin(self.answer_export(request, link)) => reply,
@@ -199,7 +199,10 @@ impl MetadataServer {
         self.index_dependents().await?;
         for source in sources {
             if self.durably(|core| core.tables.source_usage(&source)).await?.is_some() {
-                bail!("that would write into {}, which imported files are still read from", source.quoted());
+                bail!(
+                    "that would write into {}, which imported files are still read from",
+                    quoted(source.address())
+                );
             }
         }
         Ok(ExportReply::Begun { top, target, gates: List(gates) })

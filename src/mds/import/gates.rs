@@ -1,11 +1,12 @@
 //! Keeping out of a copy those whom the folders above its original keep out.
 
+use fanfs_control::acl::Memberships;
+use fanfs_control::import::{Gate, Item};
+
 use super::merge::Place;
-use crate::control::import::{Gate, Item};
-use crate::mds::MetadataServer;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::remote::acl::Memberships;
+use crate::MetadataServer;
+use crate::core::Core;
+use crate::error::FsError;
 
 impl Core {
     /// For a folder that does not have the attributes of its `original`: the gate that its entries have to keep in

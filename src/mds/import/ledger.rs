@@ -4,14 +4,14 @@
 //! first folder that was made for its parent, the *origin*, which outlives a rename or a removal.
 
 use bytes::Bytes;
+use fanfs_control::Source;
+use fanfs_control::import::{Item, Owner};
+use fanfs_layout::{FileId, Timestamp};
+use fanfs_xdr::xdr_struct;
 
-use crate::control::Source;
-use crate::control::import::{Item, Owner};
-use crate::layout::{FileId, Timestamp};
-use crate::mds::error::FsError;
-use crate::mds::namespace::Inode;
-use crate::mds::tables::{Key, Table, Tables};
-use crate::xdr::xdr_struct;
+use crate::error::FsError;
+use crate::namespace::Inode;
+use crate::tables::{Key, Table, Tables};
 
 xdr_struct! {
     /// One source and the folder that it is imported into. It outlives that folder, as files may have left it.
@@ -56,7 +56,7 @@ xdr_struct! {
     }
 }
 
-crate::xdr::xdr_union! {
+fanfs_xdr::xdr_union! {
     #[derive(Copy)]
     pub enum Shape {
         Single = 0,

@@ -21,15 +21,14 @@ mod tests;
 use std::sync::Weak;
 
 use bytes::Bytes;
+use fanfs_control::import::ImportQuery;
+use fanfs_layout::FileId;
+use fanfs_rt::rng::HashMap;
 
 use super::MetadataServer;
 use super::error::quoted;
 use super::queries::json;
 use super::tasks::Meter;
-use crate::chance::HashMap;
-use crate::control::Source;
-use crate::control::import::ImportQuery;
-use crate::layout::FileId;
 
 /// Its state in memory, as a part of the core.
 #[derive(Default)]
@@ -38,12 +37,6 @@ pub struct ImportState {
     running: HashMap<FileId, Weak<()>>,
     /// What the ledgers say about the imported folders that have been read from, by their paths.
     mounts: HashMap<Bytes, mounts::Mounts>,
-}
-
-impl Source {
-    fn quoted(&self) -> String {
-        quoted(self.address())
-    }
 }
 
 impl MetadataServer {

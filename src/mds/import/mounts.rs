@@ -6,15 +6,15 @@
 use std::collections::BTreeSet;
 
 use bytes::{Buf, Bytes};
+use fanfs_control::import::{Footing, SourcePage};
+use fanfs_control::{Landmarks, Original, Source};
+use fanfs_layout::FileId;
 
 use super::ledger::{Job, Ledger, Record};
 use super::merge::Place;
-use crate::control::import::{Footing, SourcePage};
-use crate::control::{Landmarks, Original, Source};
-use crate::layout::FileId;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::tables::{Tables, unreadable};
+use crate::core::Core;
+use crate::error::FsError;
+use crate::tables::{Tables, unreadable};
 
 pub const NO_MOUNT_POINT: &str = "it is no longer a mount point";
 const IS_EMPTY: &str = "it has become empty, as a NAS is when not mounted";

@@ -8,6 +8,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::ensure;
+use fanfs_control::reports::TaskReport;
+use fanfs_control::{Location, Source};
+use fanfs_layout::{Destination, FileId, NamespacePath, ObjectId, Tier};
 use futures_util::future::join_all;
 use indicatif::HumanBytes;
 use tokio::time::{Instant, sleep};
@@ -16,16 +19,13 @@ use super::ledger::Ledger;
 use super::mounts::is_within;
 use super::quoted;
 use super::sources::Import;
-use crate::control::reports::TaskReport;
-use crate::control::{Location, Source};
-use crate::layout::{Destination, FileId, NamespacePath, ObjectId, Tier};
-use crate::mds::MetadataServer;
-use crate::mds::cluster::Duty;
-use crate::mds::core::Core;
-use crate::mds::data::{Dependent, Object};
-use crate::mds::error::FsError;
-use crate::mds::mover::{OBJECTS_PER_TURN, Rank};
-use crate::mds::tasks::Meter;
+use crate::MetadataServer;
+use crate::cluster::Duty;
+use crate::core::Core;
+use crate::data::{Dependent, Object};
+use crate::error::FsError;
+use crate::mover::{OBJECTS_PER_TURN, Rank};
+use crate::tasks::Meter;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// While the mover works, looking at each object takes at most one part in this many of the time.
@@ -140,7 +140,7 @@ impl MetadataServer {
     pub(super) async fn move_in(&self, source: &Source, meter: &Meter) -> Result<Option<Remainder>, FsError> {
         let address = source.address();
         let bytes_left = || self.transact(|core| core.sources_touching(address)).0.map(|(_, bytes)| bytes);
-        let (total, activity) = (bytes_left()?, format!("moving in from {}", source.quoted()));
+        let (total, activity) = (bytes_left()?, format!("moving in from {}", quoted(source.address())));
         meter.set(&activity, 0, total);
         let (mut least, mut moved, mut is_first) = (u64::MAX, 0, true);
         let (mut unblocked_at, mut moved_at) = (Instant::now(), Instant::now());
@@ -215,7 +215,7 @@ impl MetadataServer {
         Ok(named)
     }
 
-    pub(in crate::mds) async fn retire(
+    pub(crate) async fn retire(
         &self,
         path: &[u8],
         accepts_incomplete: bool,
@@ -225,7 +225,7 @@ impl MetadataServer {
         self.index_dependents().await?;
         let mut report = TaskReport { succeeded: true, findings: Vec::new() };
         for Import { source, .. } in self.imports_named(path).await? {
-            let (name, holder) = (source.quoted(), Arc::new(()));
+            let (name, holder) = (quoted(source.address()), Arc::new(()));
             let jobs = self.durably(|core| core.tables.jobs()).await?;
             for job in jobs.iter().filter(|job| is_within(job.source.address(), source.address())) {
                 meter.set("waiting for an import from this source", 0, 0);
@@ -234,7 +234,7 @@ impl MetadataServer {
                     accepts_incomplete || !self.durably(|core| core.is_unfinished(job.top)).await?,
                     "the last import of {} was cut short or had failures, so files may be only there. Run it again, \
                      or do without them with --accept-incomplete",
-                    job.source.quoted()
+                    quoted(job.source.address())
                 );
             }
             let Some(Remainder { objects, bytes, files, .. }) = self.move_in(&source, meter).await? else {

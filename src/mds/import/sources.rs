@@ -1,16 +1,16 @@
 //! `source list`, and what `status` says of the same: the imports, and how much still depends on each one's source.
 
 use bytes::Bytes;
+use fanfs_control::Source;
+use fanfs_control::import::SourceReport;
+use fanfs_control::reports::SourceStatus;
 
 use super::ledger::Ledger;
-use crate::control::Source;
-use crate::control::import::SourceReport;
-use crate::control::reports::SourceStatus;
-use crate::mds::MetadataServer;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::tables::Tables;
-use crate::mds::tasks::Meter;
+use crate::MetadataServer;
+use crate::core::Core;
+use crate::error::FsError;
+use crate::tables::Tables;
+use crate::tasks::Meter;
 
 /// An import whose folder exists, or whose source is still needed.
 pub struct Import {
@@ -57,7 +57,7 @@ impl Core {
 }
 
 impl MetadataServer {
-    pub(in crate::mds) async fn list_sources(&self, meter: &Meter) -> Result<Vec<SourceReport>, FsError> {
+    pub(crate) async fn list_sources(&self, meter: &Meter) -> Result<Vec<SourceReport>, FsError> {
         meter.set("finding what depends on sources", 0, 0);
         self.index_dependents().await?;
         let mut reports = Vec::new();

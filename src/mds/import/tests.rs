@@ -5,23 +5,23 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::ensure;
 use bytes::Bytes;
+use fanfs_control::import::*;
+use fanfs_control::{Source, Stamp};
+use fanfs_layout::{Destination, DriveId, FileId, NamespacePath, Rule, Tier, Timestamp};
+use fanfs_xdr::List;
+use fanfs_xdr::nfs4::{FileHandle, ShareAccess, Status};
 use parking_lot::Mutex;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use super::run::scanner::Scanner;
-use crate::control::import::*;
-use crate::control::{Source, Stamp};
-use crate::layout::{Destination, DriveId, FileId, NamespacePath, Rule, Tier, Timestamp};
-use crate::mds::core::Core;
-use crate::mds::data::{Replica, Site, Standing};
-use crate::mds::error::FsError;
-use crate::mds::harness::*;
-use crate::mds::namespace::{Cookie, Inode};
-use crate::mds::tables::Table;
-use crate::mds::tasks::Meter;
-use crate::xdr::List;
-use crate::xdr::nfs4::{FileHandle, ShareAccess, Status};
+use crate::core::Core;
+use crate::data::{Replica, Site, Standing};
+use crate::error::FsError;
+use crate::harness::*;
+use crate::namespace::{Cookie, Inode};
+use crate::tables::Table;
+use crate::tasks::Meter;
 
 const NAMES_PER_PAGE: usize = 3;
 const THEN: Timestamp = Timestamp { seconds: 1_000_000_000, nanoseconds: 123_456_789 };

@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
+use fanfs_control::reports::{Health, MetadataServerReport, MetadataServerState, StatusReport};
+use fanfs_control::{BackupReply, Handler, JoinReply, Link, Procedure, Query, QueryReply, Role};
+use fanfs_rpc::Rejection;
+use fanfs_store::{Member, Roster};
+use fanfs_xdr::{Decoder, Encoder, Xdr};
+
 use super::Leadership;
 use super::term::Active;
-use crate::control::reports::{Health, MetadataServerReport, MetadataServerState, StatusReport};
-use crate::control::{BackupReply, Handler, JoinReply, Link, Procedure, Query, QueryReply, Role};
-use crate::mds::queries;
-use crate::rpc::Rejection;
-use crate::store::{Member, Roster};
-use crate::xdr::{Decoder, Encoder, Xdr};
+use crate::queries;
 
 impl Handler for Leadership {
     async fn handle(

@@ -13,6 +13,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use fanfs_config::{Config, MdsConfig, StoreLocation};
+use fanfs_layout::Secret;
+use fanfs_rpc::net::{Listener, PortInUse};
+use fanfs_store::{Lease, Member, Rival, SharedStore, Store, StoreError};
 use futures_util::future::{BoxFuture, FutureExt};
 use parking_lot::Mutex;
 use prometheus::Registry;
@@ -20,10 +24,6 @@ use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
 use self::term::{Active, Threads};
-use crate::config::{Config, MdsConfig, StoreLocation};
-use crate::layout::Secret;
-use crate::rpc::net::{Listener, PortInUse};
-use crate::store::{Lease, Member, Rival, SharedStore, Store, StoreError};
 
 /// How long a stopping leader waits for the database to take changes that nobody has been promised.
 const STOP_PATIENCE: Duration = Duration::from_secs(2);
@@ -86,7 +86,7 @@ impl Leadership {
         let config = config.clone();
         let apply = threads.spawn(async move {
             if has_new_secret {
-                crate::task::spawn(server.clone().renew_layouts());
+                fanfs_rt::task::spawn(server.clone().renew_layouts());
             }
             if let Some(shipping) = &mut server.lock().shipping {
                 shipping.set_failure_domain(&config.failure_domain);

@@ -9,14 +9,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use fanfs_config::MdsConfig;
+use fanfs_layout::Secret;
+use fanfs_store::{Store, StoreError};
 use prometheus::Registry;
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio_util::sync::CancellationToken;
 
-use crate::config::MdsConfig;
-use crate::layout::Secret;
-use crate::mds::MetadataServer;
-use crate::store::{Store, StoreError};
+use crate::MetadataServer;
 
 /// For blocking work that nobody waits for, such as a look-up of groups.
 const END_PATIENCE: Duration = Duration::from_secs(1);

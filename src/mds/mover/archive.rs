@@ -6,20 +6,20 @@
 
 use std::time::Duration;
 
+use fanfs_control::{Location, RemoteCopy, RemoteErrand, RemoteFault};
+use fanfs_layout::{DataHandle, Epoch, ObjectId, Rights, Tier};
+use fanfs_xdr::xdr_struct;
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, stream};
 use tokio::time::sleep;
 
 use super::remotes::Runner;
 use super::{Chore, OBJECTS_PER_TURN, REST_MAX, REST_PER_WORK, Rank};
-use crate::control::{Location, RemoteCopy, RemoteErrand, RemoteFault};
-use crate::layout::{DataHandle, Epoch, ObjectId, Rights, Tier};
-use crate::mds::MetadataServer;
-use crate::mds::core::Core;
-use crate::mds::data::{Object, Remote, Site};
-use crate::mds::error::FsError;
-use crate::mds::tables::{Key, Table, Tables};
-use crate::xdr::xdr_struct;
+use crate::MetadataServer;
+use crate::core::Core;
+use crate::data::{Object, Remote, Site};
+use crate::error::FsError;
+use crate::tables::{Key, Table, Tables};
 
 const ERASURE_INTERVAL: Duration = Duration::from_secs(1);
 /// A PUT may land after its sender has given it up, so the key of a failed upload is erased again after this long.
@@ -136,7 +136,7 @@ impl MetadataServer {
     }
 
     /// A restored store does not know what was archived after its backup. Gives how many lost objects were found.
-    pub(in crate::mds) async fn find_archived(&self) -> Result<u64, FsError> {
+    pub(crate) async fn find_archived(&self) -> Result<u64, FsError> {
         let (mut after, mut found) = (Chore { rank: Rank::Lost, object: ObjectId::default() }, 0);
         let buckets: Vec<_> = self.lock().mover.remotes.buckets.keys().cloned().collect();
         while let page = self.in_turn(|core| core.tables.chores(Some(after), ERRANDS_AT_ONCE)).await?

@@ -3,18 +3,18 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use fanfs_control::HEARTBEAT_INTERVAL;
+use fanfs_layout::{DriveId, Timestamp};
+use fanfs_rt::clock;
 use tokio::time::{Instant, sleep};
 
 use super::OBJECTS_PER_TURN;
-use crate::clock;
-use crate::control::HEARTBEAT_INTERVAL;
-use crate::layout::{DriveId, Timestamp};
-use crate::mds::MetadataServer;
-use crate::mds::cluster::{Duty, Fence, Reach};
-use crate::mds::core::Core;
-use crate::mds::data::{Cached, Expiry, Standing};
-use crate::mds::error::FsError;
-use crate::mds::tables::Table;
+use crate::MetadataServer;
+use crate::cluster::{Duty, Fence, Reach};
+use crate::core::Core;
+use crate::data::{Cached, Expiry, Standing};
+use crate::error::FsError;
+use crate::tables::Table;
 
 const TICK: Duration = Duration::from_millis(250);
 /// By then a drive has reported the space that was freed.

@@ -1,11 +1,12 @@
 //! What is still to happen to an object, and what keeps that from happening, in words for `info` and `status`.
 
+use fanfs_layout::Destination;
+
 use super::Rank;
 use super::goal::Goal;
-use crate::layout::Destination;
-use crate::mds::cluster::Zone;
-use crate::mds::core::Core;
-use crate::mds::data::{Object, Site, Wish};
+use crate::cluster::Zone;
+use crate::core::Core;
+use crate::data::{Object, Site, Wish};
 
 impl Core {
     pub fn pending(&self, object: &Object) -> Vec<String> {

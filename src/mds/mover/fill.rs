@@ -1,13 +1,14 @@
 //! Making one copy: the new drive pulls the bytes, and the copy counts once its digest is found equal.
 
+use fanfs_control::{Action, RemoteErrand};
+use fanfs_layout::{DataHandle, DriveId, Rights};
+
 use super::remotes::Runner;
-use crate::control::{Action, RemoteErrand};
-use crate::layout::{DataHandle, DriveId, Rights};
-use crate::mds::MetadataServer;
-use crate::mds::cluster::{Reach, Zone};
-use crate::mds::core::Core;
-use crate::mds::data::{Answer, Object, Standing};
-use crate::mds::error::FsError;
+use crate::MetadataServer;
+use crate::cluster::{Reach, Zone};
+use crate::core::Core;
+use crate::data::{Answer, Object, Standing};
+use crate::error::FsError;
 
 /// For one chunk. A fence that another file sets off, or a damaged source, is worth another try.
 const ATTEMPTS_MAX: usize = 4;
@@ -88,12 +89,7 @@ impl Core {
 impl MetadataServer {
     /// Gives `drive`'s copy of `target` the bytes of `source`, which is the same object or an equal one.
     /// The error is `Wait` if a change or a failure elsewhere has got in the way.
-    pub(in crate::mds) async fn fill(
-        &self,
-        target: &Object,
-        drive: DriveId,
-        source: &Object,
-    ) -> Result<(), FsError> {
+    pub(crate) async fn fill(&self, target: &Object, drive: DriveId, source: &Object) -> Result<(), FsError> {
         let filled = async {
             let chunk_bytes = self.lock().mover.pace.chunk_bytes();
             for offset in (0..target.length).step_by(chunk_bytes as usize) {

@@ -1,8 +1,9 @@
 //! Which durable copies an object should have on drives, given its policy and its remote copy.
 
-use crate::layout::{Destination, Tier};
-use crate::mds::cluster::Zone;
-use crate::mds::data::{Object, Site};
+use fanfs_layout::{Destination, Tier};
+
+use crate::cluster::Zone;
+use crate::data::{Object, Site};
 
 pub struct Goal<'a> {
     pub copies: usize,

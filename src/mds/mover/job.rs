@@ -1,16 +1,16 @@
 //! One object's job: taking the steps that are planned for it until none is left.
 
+use fanfs_layout::{DriveId, ObjectId};
+use fanfs_rt::clock;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::archive::Upload;
 use super::plan::{Role, Step};
 use super::{Effect, Lane, Verdict};
-use crate::clock;
-use crate::layout::{DriveId, ObjectId};
-use crate::mds::MetadataServer;
-use crate::mds::core::Core;
-use crate::mds::data::{Cause, Object, Phase, Replica, Standing};
-use crate::mds::error::FsError;
+use crate::MetadataServer;
+use crate::core::Core;
+use crate::data::{Cause, Object, Phase, Replica, Standing};
+use crate::error::FsError;
 
 /// More than a job takes that seals, replaces four damaged copies and drops the rest.
 const STEPS_MAX: usize = 32;

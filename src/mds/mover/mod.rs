@@ -27,6 +27,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use fanfs_config::MdsConfig;
+use fanfs_layout::{ClusterId, DriveId, ObjectId};
+use fanfs_rt::rng::{HashMap, HashSet};
 use futures_util::FutureExt;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use hashlink::LruCache;
@@ -41,9 +44,6 @@ use super::MetadataServer;
 use super::core::Core;
 use super::data::Object;
 use super::error::FsError;
-use crate::chance::{HashMap, HashSet};
-use crate::config::MdsConfig;
-use crate::layout::{ClusterId, DriveId, ObjectId};
 
 /// Objects in the background at a time. As many again may hold up writers.
 const JOBS_MAX: usize = 64;

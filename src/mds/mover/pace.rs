@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
+use fanfs_layout::{DriveId, ObjectId};
+use fanfs_rt::rng::HashMap;
 use tokio::time::{Instant, sleep};
 
 use super::Rank;
-use crate::chance::HashMap;
-use crate::layout::{DriveId, ObjectId};
-use crate::mds::MetadataServer;
-use crate::mds::cluster::NodeId;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
+use crate::MetadataServer;
+use crate::cluster::NodeId;
+use crate::core::Core;
+use crate::error::FsError;
 
 /// A chunk takes about this share of a second, within the bounds below.
 const CHUNKS_PER_SECOND: u64 = 16;

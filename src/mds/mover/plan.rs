@@ -1,13 +1,14 @@
 //! Deciding one object's next step. Durable copies come first, and nothing is dropped before its successor is good.
 
+use fanfs_layout::{DriveId, Tier};
+
 use super::goal::Goal;
 use super::rank::one_per_domain;
-use crate::layout::{DriveId, Tier};
-use crate::mds::cluster::{Duty, Reach, Room, Zone};
-use crate::mds::core::Core;
-use crate::mds::data::{Cause, Object, Phase, Replica, Standing, Wish};
-use crate::mds::error::FsError;
-use crate::mds::volume::Restored;
+use crate::cluster::{Duty, Reach, Room, Zone};
+use crate::core::Core;
+use crate::data::{Cause, Object, Phase, Replica, Standing, Wish};
+use crate::error::FsError;
+use crate::volume::Restored;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {

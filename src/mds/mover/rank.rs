@@ -1,13 +1,14 @@
 //! How urgently an object needs the mover, and the index of those that do.
 
+use fanfs_control::reports::Backlog;
+use fanfs_layout::{Destination, DriveId, ObjectId};
+use fanfs_xdr::{xdr_enum, xdr_struct};
+
 use super::goal::Goal;
-use crate::control::reports::Backlog;
-use crate::layout::{Destination, DriveId, ObjectId};
-use crate::mds::cluster::Cluster;
-use crate::mds::data::{Cause, Object, Standing};
-use crate::mds::error::FsError;
-use crate::mds::tables::{Key, Table, Tables};
-use crate::xdr::{xdr_enum, xdr_struct};
+use crate::cluster::Cluster;
+use crate::data::{Cause, Object, Standing};
+use crate::error::FsError;
+use crate::tables::{Key, Table, Tables};
 
 xdr_enum! {
     /// In the order in which the mover works. The first three have fewer copies than policy asks for.

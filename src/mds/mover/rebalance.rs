@@ -3,16 +3,15 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use fanfs_layout::{DriveId, ObjectId};
 use futures_util::{StreamExt, stream};
-
 use tokio::time::Instant;
 
 use super::{Effect, JOBS_MAX, Lane, PASS_TIME_MAX};
-use crate::layout::{DriveId, ObjectId};
-use crate::mds::MetadataServer;
-use crate::mds::cluster::{Duty, Reach};
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
+use crate::MetadataServer;
+use crate::cluster::{Duty, Reach};
+use crate::core::Core;
+use crate::error::FsError;
 
 const OBJECTS_PER_DONOR: usize = 16;
 /// Long enough for a file that was being written to be sealed.

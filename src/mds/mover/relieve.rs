@@ -1,11 +1,12 @@
 //! Moving data off a drive that is full or nearly so, while others of its tier have room.
 
+use fanfs_layout::{DriveId, ObjectId};
+
 use super::JOBS_MAX;
 use super::rebalance::{Move, Moves};
-use crate::layout::{DriveId, ObjectId};
-use crate::mds::cluster::{Duty, Room, Zone};
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
+use crate::cluster::{Duty, Room, Zone};
+use crate::core::Core;
+use crate::error::FsError;
 
 /// The crowded drive whose objects are being looked through, and the last of those.
 #[derive(Default)]

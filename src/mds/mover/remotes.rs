@@ -5,20 +5,20 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fanfs_control::{Bucket, Location, RemoteCopy, RemoteErrand, RemoteFault, RemoteOutcome, Source};
+use fanfs_layout::{ClusterId, DataHandle, Epoch, FileId, ObjectId, SegmentIndex, Tier};
+use fanfs_rt::rng::HashMap;
 use hashlink::LinkedHashMap;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 use tracing::warn;
 
 use super::sources::Outages;
-use crate::chance::HashMap;
-use crate::control::{Bucket, Location, RemoteCopy, RemoteErrand, RemoteFault, RemoteOutcome, Source};
-use crate::layout::{ClusterId, DataHandle, Epoch, FileId, ObjectId, SegmentIndex, Tier};
-use crate::mds::MetadataServer;
-use crate::mds::cluster::Zone;
-use crate::mds::core::Core;
-use crate::mds::data::{Object, Site};
-use crate::mds::error::{FsError, quoted};
+use crate::MetadataServer;
+use crate::cluster::Zone;
+use crate::core::Core;
+use crate::data::{Object, Site};
+use crate::error::{FsError, quoted};
 
 /// For each bucket or source, so that one that hangs leaves the others their turn.
 const ERRANDS_PER_SITE: usize = 32;

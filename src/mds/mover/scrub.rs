@@ -2,20 +2,20 @@
 
 use std::time::Duration;
 
+use fanfs_control::{Contents, DriveReply, ObjectState, RemoteErrand, Verify};
+use fanfs_layout::{DriveId, ObjectId};
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use tokio::time::sleep;
 
 use super::remotes::Runner;
 use super::{OBJECTS_PER_TURN, Rank};
-use crate::control::{Contents, DriveReply, ObjectState, RemoteErrand, Verify};
-use crate::layout::{DriveId, ObjectId};
-use crate::mds::MetadataServer;
-use crate::mds::cluster::Duty;
-use crate::mds::core::Core;
-use crate::mds::data::{Answer, Object, Site, Standing};
-use crate::mds::error::FsError;
-use crate::mds::tables::Table;
+use crate::MetadataServer;
+use crate::cluster::Duty;
+use crate::core::Core;
+use crate::data::{Answer, Object, Site, Standing};
+use crate::error::FsError;
+use crate::tables::Table;
 
 const OBJECTS_AT_ONCE: usize = 16;
 /// What opening an object or checking a key costs, for the pace.
@@ -90,7 +90,7 @@ pub struct Scrubbed {
 
 impl MetadataServer {
     /// Reads one copy whole, and acts on what it finds. With a `job`, that is paced as the job is.
-    pub(in crate::mds) async fn verify(
+    pub(crate) async fn verify(
         &self,
         id: ObjectId,
         drive: DriveId,
@@ -147,7 +147,7 @@ impl MetadataServer {
     }
 
     /// `None` after the last object.
-    pub(in crate::mds) async fn scrub_page(&self, after: ObjectId) -> Result<Option<Scrubbed>, FsError> {
+    pub(crate) async fn scrub_page(&self, after: ObjectId) -> Result<Option<Scrubbed>, FsError> {
         let objects = self.in_turn(|core| core.tables.objects_after(after, OBJECTS_AT_ONCE)).await?;
         let Some(last) = objects.last().map(|object| object.id) else { return Ok(None) };
         let (mut copies, mut bytes) = (Vec::new(), 0);
@@ -167,7 +167,7 @@ impl MetadataServer {
     }
 
     /// A restored store does not know which remote copies have gone since its backup.
-    pub(in crate::mds) async fn check_remotes(&self) -> Result<(), FsError> {
+    pub(crate) async fn check_remotes(&self) -> Result<(), FsError> {
         let mut after = ObjectId::default();
         while let objects = self.in_turn(|core| core.tables.objects_after(after, OBJECTS_PER_TURN)).await?
             && let Some(last) = objects.last()
@@ -183,7 +183,7 @@ impl MetadataServer {
     }
 
     /// A bucket charges for reading and keeps checksums of its own, so only a copy that was found bad is read.
-    pub(in crate::mds) async fn check_remote(&self, object: &Object) -> Result<Verdict, FsError> {
+    pub(crate) async fn check_remote(&self, object: &Object) -> Result<Verdict, FsError> {
         let errand = if object.sound_site().is_some() { RemoteErrand::Check } else { RemoteErrand::Verify };
         match self.consult_remote(object, Runner::Any(object.id), errand).await {
             Ok(()) if object.sound_site().is_some() => Ok(Verdict::Good),

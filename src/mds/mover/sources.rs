@@ -6,20 +6,18 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
+use fanfs_control::{Link, Location, Original, RemoteCopy, RemoteErrand, RemoteFault, RemoteOutcome, Source};
+use fanfs_layout::{DriveId, FileId, ObjectId, SegmentIndex};
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
 use super::{Chore, OBJECTS_PER_TURN, REST_PER_WORK, Rank, Verdict};
-use crate::control::{
-    Link, Location, Original, RemoteCopy, RemoteErrand, RemoteFault, RemoteOutcome, Source,
-};
-use crate::layout::{DriveId, FileId, ObjectId, SegmentIndex};
-use crate::mds::MetadataServer;
-use crate::mds::cluster::{Duty, NodeId, Reach, Zone};
-use crate::mds::core::Core;
-use crate::mds::data::{Object, Site};
-use crate::mds::error::{FsError, quoted};
+use crate::MetadataServer;
+use crate::cluster::{Duty, NodeId, Reach, Zone};
+use crate::core::Core;
+use crate::data::{Object, Site};
+use crate::error::{FsError, quoted};
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// A mount that hangs must not hold up the probes of others for long.
@@ -154,7 +152,7 @@ impl MetadataServer {
     }
 
     /// Returns once the index of dependents is complete.
-    pub(in crate::mds) async fn index_dependents(&self) -> Result<(), FsError> {
+    pub(crate) async fn index_dependents(&self) -> Result<(), FsError> {
         while self.in_turn(|core| core.tables.index_older_dependents()).await? {}
         Ok(())
     }

@@ -1,11 +1,12 @@
 //! Ranking the objects on a drive afresh, after a change to what its copies count for.
 
+use fanfs_layout::{DriveId, ObjectId};
+
 use super::{COPIES_PER_TURN, OBJECTS_PER_TURN};
-use crate::layout::{DriveId, ObjectId};
-use crate::mds::MetadataServer;
-use crate::mds::cluster::Duty;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
+use crate::MetadataServer;
+use crate::cluster::Duty;
+use crate::core::Core;
+use crate::error::FsError;
 
 impl Core {
     /// Until this is false, the index of chores is incomplete.

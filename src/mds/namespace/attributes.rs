@@ -1,10 +1,11 @@
 //! chmod, chown, utimes and the setting of an ACL.
 
+use fanfs_layout::Timestamp;
+
 use super::acl::{apply_mode, set_acl};
 use super::permission::{GROUP_EXECUTE, SET_GID, SET_UID};
 use super::{AclEntry, Body, Caller, Inode, Permission};
-use crate::layout::Timestamp;
-use crate::mds::error::FsError;
+use crate::error::FsError;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NewTime {

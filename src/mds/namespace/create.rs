@@ -1,14 +1,15 @@
 //! New inodes, and new names for old ones.
 
+use fanfs_layout::{FileId, Timestamp};
+use fanfs_rt::clock;
+
 use super::acl::{inherit, set_acl};
 use super::permission::{GROUP_EXECUTE, SET_GID, STICKY};
 use super::{Body, Caller, Changes, FolderChange, Inode, Name, change_attributes};
-use crate::clock;
-use crate::layout::{FileId, Timestamp};
-use crate::mds::error::FsError;
-use crate::mds::quota::account_key;
-use crate::mds::tables::Tables;
-use crate::mds::volume::ROOT;
+use crate::error::FsError;
+use crate::quota::account_key;
+use crate::tables::Tables;
+use crate::volume::ROOT;
 
 pub const LINKS_MAX: u32 = i32::MAX as u32;
 /// Linux's `PATH_MAX`, less the NUL.

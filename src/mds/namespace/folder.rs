@@ -4,13 +4,13 @@
 //! order. A listing resumes after a cookie, so it stays valid while other entries come and go.
 
 use bytes::{Buf, Bytes};
+use fanfs_layout::{FileId, Timestamp};
+use fanfs_xdr::xdr_struct;
 
 use super::{Body, Caller, FolderBody, Home, Inode, Permission};
-use crate::layout::{FileId, Timestamp};
-use crate::mds::error::FsError;
-use crate::mds::tables::{Key, Table, Tables};
-use crate::mds::volume::ROOT;
-use crate::xdr::xdr_struct;
+use crate::error::FsError;
+use crate::tables::{Key, Table, Tables};
+use crate::volume::ROOT;
 
 pub const NAME_BYTES_MAX: usize = 255;
 

@@ -3,13 +3,13 @@
 //! The inode holds its newest name. Only a file with hard links has rows for the others.
 
 use bytes::Bytes;
+use fanfs_layout::FileId;
+use fanfs_xdr::xdr_struct;
 
 use super::{Inode, inode_key};
-use crate::layout::FileId;
-use crate::mds::error::FsError;
-use crate::mds::tables::{Key, Table, Tables};
-use crate::mds::volume::ROOT;
-use crate::xdr::xdr_struct;
+use crate::error::FsError;
+use crate::tables::{Key, Table, Tables};
+use crate::volume::ROOT;
 
 xdr_struct! {
     pub struct Home {

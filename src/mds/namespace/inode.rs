@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use fanfs_layout::{FileId, Placement, Settings, Stripe, Timestamp};
+use fanfs_rt::clock;
+use fanfs_xdr::{xdr_struct, xdr_union};
 
 use super::Home;
 use super::acl::Acl;
-use crate::clock;
-use crate::layout::{FileId, Placement, Settings, Stripe, Timestamp};
-use crate::mds::error::FsError;
-use crate::mds::tables::{Key, Table, Tables};
-use crate::xdr::{xdr_struct, xdr_union};
+use crate::error::FsError;
+use crate::tables::{Key, Table, Tables};
 
 /// RFC 8881 section 18.23.3.
 const LAST_RESERVED_COOKIE: u64 = 2;

@@ -21,6 +21,7 @@ mod xattrs;
 pub use acl::set_acl;
 pub use attributes::{Changes, NewTime, change_attributes, drop_privileges};
 pub use create::{LINKS_MAX, create, link, make_root};
+pub use fanfs_layout::{AclEntry, Effect, Inheritance, Permission, Principal};
 pub use folder::{Cookie, Entry, FolderChange, NAME_BYTES_MAX, Name, listing_key};
 pub use home::Home;
 pub use inode::{Body, Device, FileBody, FolderBody, Inode, inode_key};
@@ -33,5 +34,3 @@ pub use rename::rename;
 pub use shelf::NOWHERE;
 pub use walk::Walk;
 pub use xattrs::{Expect, XattrEntry, XattrName};
-
-pub use crate::layout::{AclEntry, Effect, Inheritance, Permission, Principal};

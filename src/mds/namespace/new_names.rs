@@ -5,9 +5,8 @@
 
 use std::hash::BuildHasher;
 
+use fanfs_layout::FileId;
 use foldhash::fast::FixedState;
-
-use crate::layout::FileId;
 
 /// 16 MiB. Tests get a filter that they can fill.
 const WORDS: usize = if cfg!(test) { 4 } else { 1 << 21 };

@@ -5,13 +5,13 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use fanfs_layout::FileId;
+use fanfs_rt::rng::HashMap;
 
 use super::Inode;
-use crate::chance::HashMap;
-use crate::layout::FileId;
-use crate::mds::error::FsError;
-use crate::mds::tables::Tables;
-use crate::mds::volume::ROOT;
+use crate::error::FsError;
+use crate::tables::Tables;
+use crate::volume::ROOT;
 
 const REMEMBERED_FOLDERS_MAX: usize = 1 << 16;
 /// `.snapshot` and the snapshot's name.

@@ -1,9 +1,10 @@
 //! Who may do what to an inode.
 
+use fanfs_layout::Permission;
+
 use super::Inode;
 use super::acl::Verdict;
-use crate::layout::Permission;
-use crate::mds::error::FsError;
+use crate::error::FsError;
 
 pub const SET_UID: u32 = 0o4000;
 pub const SET_GID: u32 = 0o2000;

@@ -5,10 +5,11 @@
 
 use std::sync::Arc;
 
+use fanfs_layout::FileId;
+use fanfs_rt::rng::HashMap;
+use fanfs_store::Sequence;
+
 use super::Inode;
-use crate::chance::HashMap;
-use crate::layout::FileId;
-use crate::store::Sequence;
 
 /// Enough for the files of a few hundred calls in flight. All leave together then, which costs a hit nothing.
 const INODES_MAX: usize = if cfg!(test) { 8 } else { 512 };
@@ -59,13 +60,14 @@ impl RecentInodes {
 
 #[cfg(test)]
 mod tests {
+    use fanfs_layout::Timestamp;
+    use fanfs_store::MemoryDisk;
+
     use super::*;
-    use crate::layout::Timestamp;
-    use crate::mds::error::FsError;
-    use crate::mds::namespace::{inode_key, make_root};
-    use crate::mds::tables::Tables;
-    use crate::mds::volume::ROOT;
-    use crate::store::MemoryDisk;
+    use crate::error::FsError;
+    use crate::namespace::{inode_key, make_root};
+    use crate::tables::Tables;
+    use crate::volume::ROOT;
 
     /// Nothing is committed unless the test says so.
     fn tables() -> Tables {

@@ -1,9 +1,10 @@
 //! Taking a name away.
 
+use fanfs_layout::Timestamp;
+
 use super::{Caller, Entry, FolderChange, Inode, Name};
-use crate::layout::Timestamp;
-use crate::mds::error::FsError;
-use crate::mds::tables::Tables;
+use crate::error::FsError;
+use crate::tables::Tables;
 
 /// An inode that has lost a name. If that was its last, it is still stored: someone may have it open.
 #[must_use]

@@ -1,10 +1,11 @@
 //! Moving a name, perhaps over another, in one step.
 
+use fanfs_layout::Timestamp;
+
 use super::remove::unlink;
 use super::{Body, Caller, FolderBody, FolderChange, Inode, Name, Permission, Unlinked};
-use crate::layout::Timestamp;
-use crate::mds::error::FsError;
-use crate::mds::tables::Tables;
+use crate::error::FsError;
+use crate::tables::Tables;
 
 pub struct Renamed {
     pub source: FolderChange,

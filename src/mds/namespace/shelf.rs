@@ -4,13 +4,13 @@
 //! listing, so it is found only by those who ask for it.
 
 use bytes::Bytes;
+use fanfs_layout::{FileId, Timestamp};
 
 use super::create::new_inode;
 use super::folder::name_key;
 use super::{Body, Caller, Cookie, Entry, FolderBody, Home, Inode};
-use crate::layout::{FileId, Timestamp};
-use crate::mds::error::FsError;
-use crate::mds::tables::Tables;
+use crate::error::FsError;
+use crate::tables::Tables;
 
 pub const SHELF_NAME: &[u8] = b".snapshot";
 /// The parent of a tree that is being built or deleted. No inode has this id.

@@ -1,14 +1,14 @@
 //! A volume in memory, and the rules of extended attributes.
 
 use bytes::Bytes;
+use fanfs_layout::{Settings, Timestamp};
+use fanfs_store::MemoryDisk;
 
 use super::xattrs::{TOTAL_BYTES_MAX, VALUE_BYTES_MAX, XATTRS_MAX};
 use super::*;
-use crate::layout::{Settings, Timestamp};
-use crate::mds::error::FsError;
-use crate::mds::tables::{Table, Tables};
-use crate::mds::volume::ROOT;
-use crate::store::MemoryDisk;
+use crate::error::FsError;
+use crate::tables::{Table, Tables};
+use crate::volume::ROOT;
 
 pub const NOW: Timestamp = Timestamp { seconds: 1, nanoseconds: 0 };
 

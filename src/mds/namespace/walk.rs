@@ -1,12 +1,12 @@
 //! Walks over files, a page at a time, while they may change.
 
 use bytes::Bytes;
+use fanfs_layout::FileId;
 
 use super::shelf::SHELF_NAME;
 use super::{Cookie, Inode, inode_key};
-use crate::layout::FileId;
-use crate::mds::error::FsError;
-use crate::mds::tables::{Table, Tables};
+use crate::error::FsError;
+use crate::tables::{Table, Tables};
 
 const ENTRIES_PER_PAGE: usize = 256;
 /// A page ends with the file that reaches this, so that its segments too can be read in one transaction.
@@ -73,11 +73,12 @@ impl Walk {
 
 #[cfg(test)]
 mod tests {
+    use fanfs_layout::{Settings, Timestamp};
+    use fanfs_store::Store;
+
     use super::*;
-    use crate::layout::{Settings, Timestamp};
-    use crate::mds::namespace::{Body, Caller, Changes, Name, create, make_root};
-    use crate::mds::volume::ROOT;
-    use crate::store::Store;
+    use crate::namespace::{Body, Caller, Changes, Name, create, make_root};
+    use crate::volume::ROOT;
 
     #[test]
     fn a_page_of_large_files_is_short_and_the_next_goes_on_after_it() {

@@ -4,13 +4,13 @@
 //! check of the limits reads a value. The inode says whether there are any: other files pay nothing.
 
 use bytes::Bytes;
+use fanfs_layout::{FileId, Timestamp};
+use fanfs_xdr::{List, xdr_struct};
 
 use super::permission::STICKY;
 use super::{Caller, Cookie, Inode, Permission};
-use crate::layout::{FileId, Timestamp};
-use crate::mds::error::FsError;
-use crate::mds::tables::{Key, Table, Tables};
-use crate::xdr::{List, xdr_struct};
+use crate::error::FsError;
+use crate::tables::{Key, Table, Tables};
 
 /// Linux's `XATTR_NAME_MAX`, less the prefix.
 const NAME_BYTES_MAX: usize = 255 - "user.".len();

@@ -1,8 +1,9 @@
 //! The wire form of the `acl` attribute (RFC 8881 section 6.2.1).
 
+use fanfs_xdr::nfs4::{Ace, AceFlags, AceType, Acl, Status};
+
 use super::set_attributes::id;
-use crate::mds::namespace::{AclEntry, Effect, Inheritance, Inode, Permission, Principal};
-use crate::xdr::nfs4::{Ace, AceFlags, AceType, Acl, Status};
+use crate::namespace::{AclEntry, Effect, Inheritance, Inode, Permission, Principal};
 
 pub fn encode(inode: &Inode) -> Acl {
     inode.acl_entries().into_iter().map(Ace::from).collect()

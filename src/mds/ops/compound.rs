@@ -3,22 +3,22 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use fanfs_control::usage::Tab;
+use fanfs_layout::FileId;
+use fanfs_rpc::{Call, Credential, Rejection};
+use fanfs_store::Sequence;
+use fanfs_xdr::nfs4::{Bitmap, ClientId, CompoundArgs, Opcode, Operation, StateId, Status, VERSION};
+use fanfs_xdr::{Decoder, Encoder, Xdr};
 use tokio::time::Instant;
 
-use crate::control::usage::Tab;
-use crate::layout::FileId;
-use crate::mds::MetadataServer;
-use crate::mds::certainty::Inquiry;
-use crate::mds::core::Core;
-use crate::mds::exports::{Exports, Place};
-use crate::mds::groups::Membership;
-use crate::mds::namespace::Caller;
-use crate::mds::refusals::Refusal;
-use crate::mds::state::Turn;
-use crate::rpc::{Call, Credential, Rejection};
-use crate::store::Sequence;
-use crate::xdr::nfs4::{Bitmap, ClientId, CompoundArgs, Opcode, Operation, StateId, Status, VERSION};
-use crate::xdr::{Decoder, Encoder, Xdr};
+use crate::MetadataServer;
+use crate::certainty::Inquiry;
+use crate::core::Core;
+use crate::exports::{Exports, Place};
+use crate::groups::Membership;
+use crate::namespace::Caller;
+use crate::refusals::Refusal;
+use crate::state::Turn;
 
 /// An accepted RPC reply's header, which a session's limits include.
 const RPC_HEADER_BYTES: usize = 24;

@@ -1,10 +1,11 @@
 //! CLONE and COPY (RFC 7862 sections 15.13 and 15.2), from the saved file handle to the current one.
 
+use fanfs_layout::FILE_SIZE_MAX;
+use fanfs_xdr::nfs4::*;
+
 use super::compound::Compound;
-use crate::layout::FILE_SIZE_MAX;
-use crate::mds::data::Transfer;
-use crate::mds::state::Share;
-use crate::xdr::nfs4::*;
+use crate::data::Transfer;
+use crate::state::Share;
 
 pub const CLONE_BLOCK_BYTES: u32 = 4096;
 /// Bounds the time of one COPY. A client asks again for the rest.

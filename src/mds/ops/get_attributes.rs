@@ -2,23 +2,24 @@
 
 use std::sync::Arc;
 
-use super::acl;
-use super::compound::Compound;
-use crate::clock;
-use crate::layout::{FILE_SIZE_MAX, FileId};
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::exports::Place;
-use crate::mds::namespace::{Body, Inode, LINKS_MAX, NAME_BYTES_MAX};
-use crate::mds::quota::Allowance;
-use crate::mds::state::Use;
-use crate::mds::{IO_BYTES_MAX, MetadataServer};
-use crate::xdr::nfs4::Attribute::{self, *};
-use crate::xdr::nfs4::{
+use fanfs_layout::{FILE_SIZE_MAX, FileId};
+use fanfs_rt::clock;
+use fanfs_xdr::nfs4::Attribute::{self, *};
+use fanfs_xdr::nfs4::{
     self, Attributes, Bitmap, ChangeAttrType, FileType, GetAttrArgs, LayoutType, NVerifyArgs, Status, Time,
     VerifyArgs,
 };
-use crate::xdr::{Encoder, List};
+use fanfs_xdr::{Encoder, List};
+
+use super::acl;
+use super::compound::Compound;
+use crate::core::Core;
+use crate::error::FsError;
+use crate::exports::Place;
+use crate::namespace::{Body, Inode, LINKS_MAX, NAME_BYTES_MAX};
+use crate::quota::Allowance;
+use crate::state::Use;
+use crate::{IO_BYTES_MAX, MetadataServer};
 
 /// Those that a write to a data server changes.
 pub const FROM_DATA_SERVERS: Bitmap = Bitmap::of(&[Change, Size, SpaceUsed, TimeMetadata, TimeModify]);

@@ -1,14 +1,14 @@
 //! The operations that move the current file handle, and ACCESS.
 
 use bytes::Bytes;
+use fanfs_xdr::List;
+use fanfs_xdr::nfs4::*;
 
 use super::compound::Compound;
-use crate::mds::exports::Place;
-use crate::mds::namespace::{Body, FolderBody, Inode, Name, Permission};
-use crate::mds::refusals::Refusal;
-use crate::mds::volume::ROOT;
-use crate::xdr::List;
-use crate::xdr::nfs4::*;
+use crate::exports::Place;
+use crate::namespace::{Body, FolderBody, Inode, Name, Permission};
+use crate::refusals::Refusal;
+use crate::volume::ROOT;
 
 /// For a symbolic link NFS has a status of its own, on which a client may go and read it.
 pub fn searchable(inode: &Inode) -> Result<FolderBody, Status> {

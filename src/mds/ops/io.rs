@@ -1,14 +1,15 @@
 //! READ, WRITE and COMMIT, for clients that have no layout.
 
+use fanfs_layout::{Epoch, FILE_SIZE_MAX};
+use fanfs_xdr::nfs4::*;
+
 use super::compound::Compound;
-use crate::layout::{Epoch, FILE_SIZE_MAX};
-use crate::mds::IO_BYTES_MAX;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::exports::Place;
-use crate::mds::namespace::Permission;
-use crate::mds::state::Share;
-use crate::xdr::nfs4::*;
+use crate::IO_BYTES_MAX;
+use crate::core::Core;
+use crate::error::FsError;
+use crate::exports::Place;
+use crate::namespace::Permission;
+use crate::state::Share;
 
 /// `eof` and the data's length.
 const READ_HEADER_BYTES: usize = 8;

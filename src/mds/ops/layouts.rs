@@ -6,21 +6,21 @@
 use std::net::IpAddr;
 
 use bytes::{Buf, BufMut};
+use fanfs_layout::{DataHandle, FileId, Rights, WriterId};
+use fanfs_xdr::nfs4::*;
+use fanfs_xdr::{List, Opaque, Xdr};
 use tokio::time::Instant;
 use tracing::debug;
 
 use super::compound::Compound;
-use crate::layout::{DataHandle, FileId, Rights, WriterId};
-use crate::mds::IO_BYTES_MAX;
-use crate::mds::cluster::{Address, NodeId};
-use crate::mds::core::Core;
-use crate::mds::data::{Access, Grant, Route};
-use crate::mds::error::FsError;
-use crate::mds::namespace::Inode;
-use crate::mds::quota::Admission;
-use crate::mds::state::{Fallback, Granting};
-use crate::xdr::nfs4::*;
-use crate::xdr::{List, Opaque, Xdr};
+use crate::IO_BYTES_MAX;
+use crate::cluster::{Address, NodeId};
+use crate::core::Core;
+use crate::data::{Access, Grant, Route};
+use crate::error::FsError;
+use crate::namespace::Inode;
+use crate::quota::Admission;
+use crate::state::{Fallback, Granting};
 
 /// The data servers go by the handle alone. These differ only because RFC 8435 section 2.2.2 has a
 /// reader lack the owner's uid.

@@ -2,16 +2,16 @@
 
 use std::time::Duration;
 
+use fanfs_xdr::Encoder;
+use fanfs_xdr::nfs4::{Attribute, Bitmap, DirectoryItem, ReadDirArgs, ReadDirOk, Status, Verifier};
 use futures_util::future::join_all;
 use tokio::time::{Instant, timeout_at};
 
 use super::compound::Compound;
 use super::get_attributes::{FROM_DATA_SERVERS, Subject, Usage, readable};
-use crate::mds::error::FsError;
-use crate::mds::exports::Place;
-use crate::mds::namespace::{Cookie, Entry, Inode, Permission};
-use crate::xdr::Encoder;
-use crate::xdr::nfs4::{Attribute, Bitmap, DirectoryItem, ReadDirArgs, ReadDirOk, Status, Verifier};
+use crate::error::FsError;
+use crate::exports::Place;
+use crate::namespace::{Cookie, Entry, Inode, Permission};
 
 const REPLY_BYTES_MAX: usize = 1 << 20;
 /// Bounds how long one listing holds the lock.

@@ -1,10 +1,11 @@
 //! LOCK, LOCKT and LOCKU. A denial is an answer, so these are never held back to wait.
 
+use fanfs_xdr::Xdr;
+use fanfs_xdr::nfs4::*;
+
 use super::compound::Compound;
-use crate::mds::core::Core;
-use crate::mds::state::Span;
-use crate::xdr::Xdr;
-use crate::xdr::nfs4::*;
+use crate::core::Core;
+use crate::state::Span;
 
 fn span(kind: LockType, offset: u64, length: u64) -> Result<Span, Status> {
     Span::new(offset, length, matches!(kind, LockType::Write | LockType::WriteWait))

@@ -20,14 +20,14 @@ mod xattrs;
 
 use std::sync::Arc;
 
+use fanfs_rpc::{Call, Connection, Rejection, Service};
+use fanfs_xdr::Encoder;
+use fanfs_xdr::nfs4::{PROGRAM, Procedure, VERSION};
 use tokio::time::Instant;
 
 use self::compound::Compound;
 use super::MetadataServer;
 use super::refusals::Refusal;
-use crate::rpc::{Call, Connection, Rejection, Service};
-use crate::xdr::Encoder;
-use crate::xdr::nfs4::{PROGRAM, Procedure, VERSION};
 
 /// An NFSv3 mount begins with a call to this program (RFC 1813 appendix I).
 const MOUNT_PROGRAM: u32 = 100_005;

@@ -1,14 +1,15 @@
 //! CREATE, LINK, REMOVE, RENAME and READLINK.
 
+use fanfs_layout::FileId;
+use fanfs_rt::clock;
+use fanfs_xdr::nfs4::*;
+
 use super::compound::Compound;
 use super::set_attributes::Wanted;
-use crate::clock;
-use crate::layout::FileId;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::namespace::{self, Body, Device, FolderChange, Name};
-use crate::mds::state::Use;
-use crate::xdr::nfs4::*;
+use crate::core::Core;
+use crate::error::FsError;
+use crate::namespace::{self, Body, Device, FolderChange, Name};
+use crate::state::Use;
 
 impl From<FolderChange> for ChangeInfo {
     fn from(FolderChange { before, after }: FolderChange) -> Self {

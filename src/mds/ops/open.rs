@@ -1,17 +1,18 @@
 //! OPEN and its kin (RFC 8881 section 18.16).
 
+use fanfs_rt::clock;
+use fanfs_xdr::nfs4::*;
+
 use super::compound::Compound;
 use super::handles::searchable;
 use super::set_attributes::Wanted;
-use crate::clock;
-use crate::mds::MetadataServer;
-use crate::mds::certainty::Inquiry;
-use crate::mds::cluster::Fence;
-use crate::mds::core::Core;
-use crate::mds::exports::Place;
-use crate::mds::namespace::{self, Body, Caller, FolderChange, Inode, Name, Permission};
-use crate::mds::state::{CallId, DelegationKind, Offer, Owner, Share};
-use crate::xdr::nfs4::*;
+use crate::MetadataServer;
+use crate::certainty::Inquiry;
+use crate::cluster::Fence;
+use crate::core::Core;
+use crate::exports::Place;
+use crate::namespace::{self, Body, Caller, FolderChange, Inode, Name, Permission};
+use crate::state::{CallId, DelegationKind, Offer, Owner, Share};
 
 /// What to do if the name exists.
 #[derive(Clone, Copy, PartialEq, Eq)]

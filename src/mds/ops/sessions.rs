@@ -3,13 +3,13 @@
 use std::hash::BuildHasher;
 
 use bytes::Bytes;
+use fanfs_rpc::Credential;
+use fanfs_xdr::Opaque;
+use fanfs_xdr::nfs4::*;
 
 use super::compound::{Compound, Standing};
-use crate::mds::state::Fallback;
-use crate::mds::state::{Principal, Request, SERVER_NAME, Sequenced};
-use crate::rpc::Credential;
-use crate::xdr::Opaque;
-use crate::xdr::nfs4::*;
+use crate::state::Fallback;
+use crate::state::{Principal, Request, SERVER_NAME, Sequenced};
 
 /// How much of a request tells it from another. The operations and the file handle come first.
 const FINGERPRINT_BYTES: usize = 256;

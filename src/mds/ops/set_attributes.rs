@@ -1,20 +1,18 @@
 //! SETATTR, and the decoding of attributes that a client sets.
 
 use bytes::Bytes;
+use fanfs_layout::Timestamp;
+use fanfs_rt::clock;
+use fanfs_xdr::Decoder;
+use fanfs_xdr::nfs4::{Attribute, Attributes, ModeUmask, SetAttrArgs, SetAttrOk, SetTime, Status, Time};
 
 use super::acl;
 use super::compound::Compound;
 use super::get_attributes::supported;
-use crate::clock;
-use crate::layout::Timestamp;
-use crate::mds::cluster::Fence;
-use crate::mds::core::Core;
-use crate::mds::namespace::{
-    Caller, Changes, Inode, NewTime, Permission, change_attributes, drop_privileges,
-};
-use crate::mds::state::{Share, Use};
-use crate::xdr::Decoder;
-use crate::xdr::nfs4::{Attribute, Attributes, ModeUmask, SetAttrArgs, SetAttrOk, SetTime, Status, Time};
+use crate::cluster::Fence;
+use crate::core::Core;
+use crate::namespace::{Caller, Changes, Inode, NewTime, Permission, change_attributes, drop_privileges};
+use crate::state::{Share, Use};
 
 #[derive(Clone, Debug, Default)]
 pub struct Wanted {

@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
+use fanfs_control::Sought;
+use fanfs_layout::FileId;
+use fanfs_xdr::List;
+use fanfs_xdr::nfs4::*;
+
 use super::compound::Compound;
-use crate::control::Sought;
-use crate::layout::FileId;
-use crate::mds::state::Share;
-use crate::xdr::List;
-use crate::xdr::nfs4::*;
+use crate::state::Share;
 
 impl Compound<'_> {
     pub async fn seek(&mut self, SeekArgs { stateid, offset, what }: SeekArgs) -> Result<SeekOk, Status> {

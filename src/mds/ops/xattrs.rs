@@ -1,12 +1,13 @@
 //! GETXATTR, SETXATTR, LISTXATTRS and REMOVEXATTR (RFC 8276 section 8.4).
 
+use fanfs_rt::clock;
+use fanfs_xdr::nfs4::*;
+
 use super::compound::Compound;
-use crate::clock;
-use crate::mds::error::FsError;
-use crate::mds::namespace::{Caller, Expect, Inode, XattrEntry, XattrName};
-use crate::mds::state::Use;
-use crate::mds::tables::Tables;
-use crate::xdr::nfs4::*;
+use crate::error::FsError;
+use crate::namespace::{Caller, Expect, Inode, XattrEntry, XattrName};
+use crate::state::Use;
+use crate::tables::Tables;
 
 /// A listing's cookie, count and end flag.
 const LISTING_FRAME_BYTES: usize = 16;

@@ -5,14 +5,14 @@
 
 use std::time::Duration;
 
+use fanfs_layout::{FileId, Timestamp};
+use fanfs_rt::clock;
 use hashlink::LruCache;
 
 use super::idle::time_between;
-use crate::clock;
-use crate::layout::{FileId, Timestamp};
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::namespace::Inode;
+use crate::core::Core;
+use crate::error::FsError;
+use crate::namespace::Inode;
 
 const DAY: Duration = Duration::from_hours(24);
 /// More than clients can set between a read and its report.

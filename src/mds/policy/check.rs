@@ -2,19 +2,20 @@
 
 use std::collections::BTreeMap;
 
+use fanfs_control::policy::{Amount, Change, ChangeKind, CheckReport};
+use fanfs_layout::{Destination, Placement, Rule, Tier};
+
 use super::sweep::{Bookmark, Page};
 use super::{RuleSet, WORK_PER_TURN};
-use crate::control::policy::{Amount, Change, ChangeKind, CheckReport};
-use crate::layout::{Destination, Placement, Rule, Tier};
-use crate::mds::MetadataServer;
-use crate::mds::cluster::Zone;
-use crate::mds::core::Core;
-use crate::mds::data::{Segment, Site};
-use crate::mds::error::FsError;
-use crate::mds::namespace::Inode;
-use crate::mds::tables::Tables;
-use crate::mds::tasks::Meter;
-use crate::mds::volume::ROOT;
+use crate::MetadataServer;
+use crate::cluster::Zone;
+use crate::core::Core;
+use crate::data::{Segment, Site};
+use crate::error::FsError;
+use crate::namespace::Inode;
+use crate::tables::Tables;
+use crate::tasks::Meter;
+use crate::volume::ROOT;
 
 #[derive(Default)]
 struct Survey {

@@ -2,14 +2,15 @@
 
 use std::collections::BTreeSet;
 
+use fanfs_control::policy::{MatchedRule, PolicyReport};
+use fanfs_layout::{Destination, Placement, Ruling};
+use fanfs_rt::clock;
+
 use super::idle::idle_seconds;
 use super::review::facts;
-use crate::clock;
-use crate::control::policy::{MatchedRule, PolicyReport};
-use crate::layout::{Destination, Placement, Ruling};
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::namespace::Inode;
+use crate::core::Core;
+use crate::error::FsError;
+use crate::namespace::Inode;
 
 impl Core {
     /// `None` unless it is a file or a folder.

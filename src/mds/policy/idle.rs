@@ -5,16 +5,17 @@
 
 use std::time::Duration;
 
+use fanfs_control::policy::{Read, Reads, TimedRead};
+use fanfs_layout::{FileId, Timestamp};
+use fanfs_rt::clock;
+use fanfs_xdr::xdr_struct;
+
 use super::WORK_PER_TURN;
-use crate::clock;
-use crate::control::policy::{Read, Reads, TimedRead};
-use crate::layout::{FileId, Timestamp};
-use crate::mds::MetadataServer;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::namespace::{FileBody, Inode};
-use crate::mds::tables::{Key, Table, Tables};
-use crate::xdr::xdr_struct;
+use crate::MetadataServer;
+use crate::core::Core;
+use crate::error::FsError;
+use crate::namespace::{FileBody, Inode};
+use crate::tables::{Key, Table, Tables};
 
 /// A use is stored only if the last is older than this part of the shortest `idle_for`.
 const GRAINS_PER_PERIOD: u32 = 16;
@@ -159,7 +160,7 @@ impl Core {
 
 impl MetadataServer {
     /// Nobody waits for these commits: a crash may forget the last reads.
-    pub(in crate::mds) async fn hear_reads(&self, Reads(reads): Reads) {
+    pub(crate) async fn hear_reads(&self, Reads(reads): Reads) {
         for turn in reads.chunks(WORK_PER_TURN / 4) {
             let _ = self.transact(|core| {
                 turn.iter().try_for_each(|&read| core.keep_or_skip(|core| core.hear_read(read)))

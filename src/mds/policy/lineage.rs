@@ -1,12 +1,12 @@
 //! The path and the tags of a file, which come from the folders above it.
 
 use bytes::Bytes;
+use fanfs_layout::{FileFacts, Subject, split_tags};
 
-use crate::layout::{FileFacts, Subject, split_tags};
-use crate::mds::error::FsError;
-use crate::mds::namespace::{Caller, Inode, XattrName};
-use crate::mds::tables::Tables;
-use crate::mds::volume::ROOT;
+use crate::error::FsError;
+use crate::namespace::{Caller, Inode, XattrName};
+use crate::tables::Tables;
+use crate::volume::ROOT;
 
 /// Without Linux's `user.`.
 pub const TAGS_NAME: &[u8] = b"fanfs.tags";

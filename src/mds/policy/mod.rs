@@ -18,6 +18,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use fanfs_control::policy::PolicyQuery;
+use fanfs_layout::{FileId, Rule, Ruling, Settings, Subject, Timestamp};
+use fanfs_xdr::Encoder;
 
 use self::atime::AccessTimes;
 use super::MetadataServer;
@@ -28,9 +31,6 @@ use super::queries::json;
 use super::tables::Table;
 use super::tasks::Meter;
 use super::volume::ROOT;
-use crate::control::policy::PolicyQuery;
-use crate::layout::{FileId, Rule, Ruling, Settings, Subject, Timestamp};
-use crate::xdr::Encoder;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 /// How many files and segments one transaction reviews. It finishes the file that it has begun.

@@ -1,16 +1,16 @@
 //! Applying the rules to one file, and the events that call for it.
 
 use bytes::Bytes;
+use fanfs_layout::{FileFacts, FileId, Ruling, Timestamp};
+use fanfs_rt::clock;
 
 use super::RuleSet;
 use super::idle::idle_seconds;
 use super::lineage::{Lineage, TAGS_BYTES_MAX, TAGS_NAME};
-use crate::clock;
-use crate::layout::{FileFacts, FileId, Ruling, Timestamp};
-use crate::mds::core::Core;
-use crate::mds::data::{Object, Segment, SegmentRow, segment_key};
-use crate::mds::error::FsError;
-use crate::mds::namespace::{Inode, Unlinked};
+use crate::core::Core;
+use crate::data::{Object, Segment, SegmentRow, segment_key};
+use crate::error::FsError;
+use crate::namespace::{Inode, Unlinked};
 
 pub(super) fn facts(inode: &Inode, now: Timestamp) -> Result<FileFacts, FsError> {
     let file = inode.file()?;

@@ -1,12 +1,13 @@
 //! Reviewing everything below a folder, in the background. The queue is stored, so a restart resumes it.
 
+use fanfs_layout::FileId;
+use fanfs_xdr::xdr_struct;
+
 use super::WORK_PER_TURN;
-use crate::layout::FileId;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::namespace::{Cookie, Inode, inode_key};
-use crate::mds::tables::{Key, Table, Tables};
-use crate::xdr::xdr_struct;
+use crate::core::Core;
+use crate::error::FsError;
+use crate::namespace::{Cookie, Inode, inode_key};
+use crate::tables::{Key, Table, Tables};
 
 xdr_struct! {
     /// A folder, and how far it has been listed.

@@ -1,15 +1,15 @@
 //! Random changes to names, owners, tags and rules, against a plain model. The simulation has the tests that
 //! need data.
 
+use fanfs_layout::{Destination, Filter, NamespacePath, Patterns, Placement, Rule, Tier};
+use fanfs_rt::rng::{one_in, pick, reseed, within};
+use fanfs_xdr::List;
+use fanfs_xdr::nfs4::*;
 use tokio::time::sleep;
 
 use super::lineage::DEPTH_MAX;
-use crate::chance::{one_in, pick, reseed, within};
-use crate::layout::{Destination, Filter, NamespacePath, Patterns, Placement, Rule, Tier};
-use crate::mds::harness::*;
-use crate::mds::volume::ROOT;
-use crate::xdr::List;
-use crate::xdr::nfs4::*;
+use crate::harness::*;
+use crate::volume::ROOT;
 
 const NAMES: [&str; 4] = ["a", "b", "c.pt", "d"];
 const TAGS: &str = "fanfs.tags";

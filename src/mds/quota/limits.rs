@@ -2,17 +2,17 @@
 
 use std::collections::BTreeMap;
 
+use fanfs_control::quota::Limits;
+use fanfs_layout::FileId;
+use fanfs_rt::rng::HashMap;
+use fanfs_xdr::xdr_struct;
 use smallvec::SmallVec;
 
 use super::Totals;
 use super::links::Recheck;
-use crate::chance::HashMap;
-use crate::control::quota::Limits;
-use crate::layout::FileId;
-use crate::mds::error::FsError;
-use crate::mds::namespace::{Inode, inode_key};
-use crate::mds::tables::{Key, Table, Tables};
-use crate::xdr::xdr_struct;
+use crate::error::FsError;
+use crate::namespace::{Inode, inode_key};
+use crate::tables::{Key, Table, Tables};
 
 const REMEMBERED_FOLDERS_MAX: usize = 1 << 18;
 const ARRIVALS_MAX: usize = 4096;
@@ -44,7 +44,7 @@ pub struct Quotas {
     pub(super) arrivals: Vec<FileId>,
     /// Any file may have.
     pub(super) has_unknown_arrivals: bool,
-    pub(in crate::mds) recheck: Recheck,
+    pub(crate) recheck: Recheck,
 }
 
 impl Quotas {

@@ -6,13 +6,13 @@
 //! moves between quotas, or a quota changes, a pass over the hard links follows in the background.
 
 use bytes::Buf;
+use fanfs_layout::FileId;
+use fanfs_xdr::{List, xdr_struct};
 
 use super::limits::{Covering, Quota};
-use crate::layout::FileId;
-use crate::mds::error::FsError;
-use crate::mds::namespace::{Home, Inode, inode_key};
-use crate::mds::tables::{Key, Table, Tables};
-use crate::xdr::{List, xdr_struct};
+use crate::error::FsError;
+use crate::namespace::{Home, Inode, inode_key};
+use crate::tables::{Key, Table, Tables};
 
 /// A file's row with this many still fits a value of the store.
 const QUOTAS_PER_FILE_MAX: usize = 4096;

@@ -18,6 +18,8 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use bytes::Bytes;
+use fanfs_control::quota::{FolderReport, Limits, QuotaList, QuotaQuery};
+use fanfs_layout::FileId;
 
 pub use self::limits::{Allowance, Quotas};
 use self::limits::{Quota, quota_key};
@@ -30,8 +32,6 @@ use super::error::{FsError, quoted};
 use super::queries::json;
 use super::tables::{Table, Tables};
 use super::tasks::Meter;
-use crate::control::quota::{FolderReport, Limits, QuotaList, QuotaQuery};
-use crate::layout::FileId;
 
 /// So many fit one reply.
 const QUOTAS_MAX: usize = 50_000;

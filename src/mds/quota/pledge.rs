@@ -2,14 +2,15 @@
 
 use std::ops::Range;
 
+use fanfs_layout::FileId;
+
 use super::limits::Covering;
-use crate::layout::FileId;
-use crate::mds::MetadataServer;
-use crate::mds::core::Core;
-use crate::mds::data::Transfer;
-use crate::mds::error::FsError;
-use crate::mds::namespace::Inode;
-use crate::mds::tables::Tables;
+use crate::MetadataServer;
+use crate::core::Core;
+use crate::data::Transfer;
+use crate::error::FsError;
+use crate::namespace::Inode;
+use crate::tables::Tables;
 
 /// Room that is set aside until this is dropped.
 pub struct Pledge<'a> {

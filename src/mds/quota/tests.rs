@@ -1,12 +1,12 @@
 //! The rules of quotas, one to a test. `mds::tests::folders` checks totals and names under random changes.
 
+use fanfs_control::{Directions, Purpose};
+use fanfs_xdr::Decoder;
+use fanfs_xdr::nfs4::*;
 use tokio::time::{Instant, sleep};
 
 use super::*;
-use crate::control::{Directions, Purpose};
-use crate::mds::harness::*;
-use crate::xdr::Decoder;
-use crate::xdr::nfs4::*;
+use crate::harness::*;
 
 async fn start(bytes: Option<u64>, files: Option<u64>) -> (Cluster, Client, FileHandle) {
     let (cluster, client) = (Cluster::start().await, Client::mount("client").await);

@@ -8,13 +8,13 @@
 use std::collections::BTreeSet;
 
 use bytes::Buf;
+use fanfs_layout::FileId;
+use fanfs_rt::rng::HashMap;
+use fanfs_xdr::xdr_struct;
 
-use crate::chance::HashMap;
-use crate::layout::FileId;
-use crate::mds::error::FsError;
-use crate::mds::namespace::{Body, Inode, inode_key};
-use crate::mds::tables::{Key, Table, Tables};
-use crate::xdr::xdr_struct;
+use crate::error::FsError;
+use crate::namespace::{Body, Inode, inode_key};
+use crate::tables::{Key, Table, Tables};
 
 const FOLDERS_PER_TURN: usize = 256;
 

@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use fanfs_layout::{FileId, SegmentIndex};
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::limits::{Covering, Quota};
 use super::writers::ROUND_INTERVAL;
-use crate::layout::{FileId, SegmentIndex};
-use crate::mds::MetadataServer;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::mover::OBJECTS_PER_TURN;
-use crate::mds::namespace::Inode;
+use crate::MetadataServer;
+use crate::core::Core;
+use crate::error::FsError;
+use crate::mover::OBJECTS_PER_TURN;
+use crate::namespace::Inode;
 
 /// For a file that waits for a layout.
 const URGENT_INTERVAL: Duration = Duration::from_millis(20);

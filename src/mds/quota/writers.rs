@@ -12,13 +12,13 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::time::Duration;
 
+use fanfs_layout::SegmentIndex;
 use tokio::time::Instant;
 
-use crate::layout::SegmentIndex;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::namespace::Inode;
-use crate::mds::tables::Tables;
+use crate::core::Core;
+use crate::error::FsError;
+use crate::namespace::Inode;
+use crate::tables::Tables;
 
 pub const ROUND_INTERVAL: Duration = Duration::from_millis(500);
 

@@ -10,18 +10,18 @@ mod stream;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use fanfs_control::reports::{MetadataCopyReport, MetadataCopyState};
+use fanfs_control::{
+    CommitNumber, CopyNotice, CurrentCopy, HeldCopy, HeldMetadata, Join, Lineage, Link, LogPosition, Serial,
+};
+use fanfs_layout::{DriveId, Term};
+use fanfs_store::CommitLog;
+use fanfs_xdr::xdr_struct;
 use tokio::sync::Notify;
 
 use super::cluster::Cluster;
 use super::error::FsError;
 use super::tables::{Table, Tables};
-use crate::control::reports::{MetadataCopyReport, MetadataCopyState};
-use crate::control::{
-    CommitNumber, CopyNotice, CurrentCopy, HeldCopy, HeldMetadata, Join, Lineage, Link, LogPosition, Serial,
-};
-use crate::layout::{DriveId, Term};
-use crate::store::CommitLog;
-use crate::xdr::xdr_struct;
 
 xdr_struct! {
     /// Where a store comes from. `restore` drops this row, and `recover` writes it anew.

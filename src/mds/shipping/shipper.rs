@@ -7,6 +7,12 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fanfs_control::{CommitNumber, CurrentCopy, Link, PostNotice, Serial, StoredImage};
+use fanfs_layout::{DriveId, Timestamp};
+use fanfs_rt::clock;
+use fanfs_rt::rng::HashMap;
+use fanfs_rt::task;
+use fanfs_store::CommitLog;
 use futures_util::future::join_all;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
@@ -14,15 +20,9 @@ use tracing::{info, warn};
 
 use super::stream::{Stream, Target};
 use super::{Positions, Shipping};
-use crate::chance::HashMap;
-use crate::clock;
-use crate::control::{CommitNumber, CurrentCopy, Link, PostNotice, Serial, StoredImage};
-use crate::layout::{DriveId, Timestamp};
-use crate::mds::MetadataServer;
-use crate::mds::cluster::{Cluster, Fitness};
-use crate::mds::core::Core;
-use crate::store::CommitLog;
-use crate::task;
+use crate::MetadataServer;
+use crate::cluster::{Cluster, Fitness};
+use crate::core::Core;
 
 const TICK: Duration = Duration::from_millis(250);
 /// How long commits wait for a copy before they go on with none.
@@ -64,7 +64,7 @@ struct Shipper<'a> {
 }
 
 impl MetadataServer {
-    pub(in crate::mds) async fn ship_log(&self) -> Infallible {
+    pub(crate) async fn ship_log(&self) -> Infallible {
         let shared = self.lock().shipping.as_ref().map(|it| (it.log.clone(), it.positions, it.wake.clone()));
         let Some((log, positions, wake)) = shared else { return std::future::pending().await };
         let mut shipper = Shipper {
@@ -86,7 +86,7 @@ impl MetadataServer {
     }
 
     /// Comes once the term is stored here, and before anything is served.
-    pub(in crate::mds) fn begin_shipping(&self) {
+    pub(crate) fn begin_shipping(&self) {
         let core = &mut *self.lock();
         if let Some(shipping) = &mut core.shipping {
             shipping.begin(&core.cluster);
@@ -94,7 +94,7 @@ impl MetadataServer {
     }
 
     /// Returns once the copy has this term, or has been given up. Otherwise a recovered store could use the term again.
-    pub(in crate::mds) async fn copy_term(&self) {
+    pub(crate) async fn copy_term(&self) {
         let commit = |core: &mut Core| {
             if let Some(shipping) = &core.shipping {
                 shipping.origin.store(&mut core.tables);
@@ -106,7 +106,7 @@ impl MetadataServer {
 
     /// For a server that stops: returns once the copy has kept one commit waiting for long. Closing the store then commits
     /// the rest, of which nobody has been told.
-    pub(in crate::mds) async fn await_held_commit(&self) {
+    pub(crate) async fn await_held_commit(&self) {
         let held = || self.lock().shipping.as_ref().and_then(|it| it.log.held());
         loop {
             let before = held();
@@ -118,7 +118,7 @@ impl MetadataServer {
     }
 
     /// Gives a node that joins the latest notice, before its drives act on any commit.
-    pub(in crate::mds) async fn pass_notice_on(&self, link: &Link) {
+    pub(crate) async fn pass_notice_on(&self, link: &Link) {
         let notice = match &self.lock().shipping {
             Some(Shipping { notice: None, .. }) => return,
             shipping => shipping.as_ref().and_then(|it| it.notice.clone()),
@@ -127,7 +127,7 @@ impl MetadataServer {
     }
 
     /// Waits for the copy to leave drives that are being drained. False if it has nowhere to go.
-    pub(in crate::mds) async fn await_copy_off(&self, drives: &[DriveId]) -> bool {
+    pub(crate) async fn await_copy_off(&self, drives: &[DriveId]) -> bool {
         let mut has_had_a_round = false;
         loop {
             let places = self.lock().shipping.as_ref().and_then(|it| Some((it.current?, it.upcoming)));

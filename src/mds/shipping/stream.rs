@@ -4,16 +4,16 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use anyhow::{Context, bail};
+use fanfs_control::{AppendEntry, AppendReply, CommitNumber, DriveUuid, Link, Serial, StoredImage};
+use fanfs_layout::DriveId;
+use fanfs_rt::task;
+use fanfs_store::{CommitLog, Image};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::Positions;
-use crate::control::{AppendEntry, AppendReply, CommitNumber, DriveUuid, Link, Serial, StoredImage};
-use crate::layout::DriveId;
-use crate::store::{CommitLog, Image};
-use crate::task;
 
 /// The copy that a stream writes to.
 #[derive(Clone)]

@@ -3,15 +3,15 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::anyhow;
+use fanfs_control::snapshot::SnapshotReport;
+use fanfs_layout::{FileId, Timestamp};
+use fanfs_rt::clock;
+use fanfs_xdr::xdr_struct;
 
 use super::trash::trash_key;
-use crate::clock;
-use crate::control::snapshot::SnapshotReport;
-use crate::layout::{FileId, Timestamp};
-use crate::mds::error::{FsError, quoted};
-use crate::mds::namespace::{Cookie, Entry, Inode, Name};
-use crate::mds::tables::{Key, Table, Tables};
-use crate::xdr::xdr_struct;
+use crate::error::{FsError, quoted};
+use crate::namespace::{Cookie, Entry, Inode, Name};
+use crate::tables::{Key, Table, Tables};
 
 const SNAPSHOTS_PER_FOLDER_MAX: u64 = 10_000;
 /// The report on each can cost a look at every unsettled folder.

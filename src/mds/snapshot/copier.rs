@@ -5,15 +5,15 @@
 use std::collections::BTreeSet;
 
 use bytes::Buf;
+use fanfs_layout::{FileId, ObjectId, SegmentIndex};
+use fanfs_rt::rng::HashMap;
+use fanfs_xdr::Xdr;
 
-use crate::chance::HashMap;
-use crate::layout::{FileId, ObjectId, SegmentIndex};
-use crate::mds::core::Core;
-use crate::mds::data::{SegmentRow, Standing, segment_key};
-use crate::mds::error::FsError;
-use crate::mds::namespace::{Body, Cookie, Entry, FileBody, Inode, NOWHERE, Name, inode_key, listing_key};
-use crate::mds::tables::{Table, decode};
-use crate::xdr::Xdr;
+use crate::core::Core;
+use crate::data::{SegmentRow, Standing, segment_key};
+use crate::error::FsError;
+use crate::namespace::{Body, Cookie, Entry, FileBody, Inode, NOWHERE, Name, inode_key, listing_key};
+use crate::tables::{Table, decode};
 
 /// A file, a segment and this many bytes of attributes each count as one row.
 const BYTES_PER_ROW: usize = 1024;

@@ -4,16 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use fanfs_layout::{FileId, ObjectId};
+use fanfs_store::Sequence;
 use tokio::sync::{Mutex, MutexGuard, Notify};
 use tokio::time::{Instant, sleep};
 
 use super::copier::Copier;
-use crate::layout::{FileId, ObjectId};
-use crate::mds::MetadataServer;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::tasks::Meter;
-use crate::store::Sequence;
+use crate::MetadataServer;
+use crate::core::Core;
+use crate::error::FsError;
+use crate::tasks::Meter;
 
 /// The copy rests for the calls that clients have made during a turn, and so leaves them up to two thirds of the time.
 const REST_PER_CALL: Duration = Duration::from_micros(100);

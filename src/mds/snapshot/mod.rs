@@ -15,6 +15,9 @@ mod trash;
 
 use anyhow::{Context, ensure};
 use bytes::Bytes;
+use fanfs_control::snapshot::{SnapshotList, SnapshotQuery, SnapshotReport};
+use fanfs_layout::{FileId, NamespacePath};
+use fanfs_rt::clock;
 
 use self::catalog::Snapshot;
 use self::job::Job;
@@ -26,9 +29,6 @@ use super::error::{FsError, quoted};
 use super::namespace::Name;
 use super::queries::json;
 use super::tasks::Meter;
-use crate::clock;
-use crate::control::snapshot::{SnapshotList, SnapshotQuery, SnapshotReport};
-use crate::layout::{FileId, NamespacePath};
 
 /// What one reply holds.
 const LISTED_MAX: usize = 40_000;

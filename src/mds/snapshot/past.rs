@@ -7,14 +7,14 @@ use std::collections::BTreeMap;
 use std::ops::Bound;
 
 use bytes::{Buf, Bytes};
+use fanfs_layout::FileId;
+use fanfs_rt::rng::HashSet;
+use fanfs_xdr::Xdr;
 
-use crate::chance::HashSet;
-use crate::layout::FileId;
-use crate::mds::error::FsError;
-use crate::mds::namespace::{Home, Inode, inode_key};
-use crate::mds::tables::{Key, Table, Tables, decode, unreadable};
-use crate::mds::volume::ROOT;
-use crate::xdr::Xdr;
+use crate::error::FsError;
+use crate::namespace::{Home, Inode, inode_key};
+use crate::tables::{Key, Table, Tables, decode, unreadable};
+use crate::volume::ROOT;
 
 /// Enough for about a million files that change while the tree is copied.
 const KEPT_BYTES_MAX: usize = 1 << 30;

@@ -7,17 +7,17 @@
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use fanfs_layout::FileId;
 use tokio::time::Instant;
 
-use crate::layout::FileId;
-use crate::mds::MetadataServer;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::mover::OBJECTS_PER_TURN;
-use crate::mds::namespace::Inode;
-use crate::mds::state::Use;
-use crate::mds::tables::Tables;
-use crate::mds::tasks::Meter;
+use crate::MetadataServer;
+use crate::core::Core;
+use crate::error::FsError;
+use crate::mover::OBJECTS_PER_TURN;
+use crate::namespace::Inode;
+use crate::state::Use;
+use crate::tables::Tables;
+use crate::tasks::Meter;
 
 /// Without a file getting sealed. It is enough for a silent data server and a hung drive together.
 const STALL_TIME_MAX: Duration = Duration::from_secs(15);

@@ -1,15 +1,15 @@
 //! The rules of snapshots, one to a test. `mds::tests::folders` takes them under random changes.
 
+use fanfs_config::{Export, Squash};
+use fanfs_control::{Directions, Purpose};
+use fanfs_layout::Rule;
+use fanfs_xdr::List;
+use fanfs_xdr::nfs4::*;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::copier::Copier;
 use super::*;
-use crate::config::{Export, Squash};
-use crate::control::{Directions, Purpose};
-use crate::layout::Rule;
-use crate::mds::harness::*;
-use crate::xdr::List;
-use crate::xdr::nfs4::*;
+use crate::harness::*;
 
 /// `/set` holds the file `f` and the folder `sub`, and has the snapshot `v1`.
 async fn start() -> (Cluster, Client) {

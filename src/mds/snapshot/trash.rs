@@ -3,18 +3,18 @@
 use std::time::Duration;
 
 use bytes::Buf;
+use fanfs_layout::{FileId, ObjectId};
+use fanfs_xdr::xdr_struct;
 use tracing::error;
 
 use super::job::Workshop;
-use crate::layout::{FileId, ObjectId};
-use crate::mds::MetadataServer;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::mover::OBJECTS_PER_TURN;
-use crate::mds::namespace::{Cookie, Entry, Inode, NOWHERE, Unlinked};
-use crate::mds::state::Use;
-use crate::mds::tables::{Key, Table, Tables};
-use crate::xdr::xdr_struct;
+use crate::MetadataServer;
+use crate::core::Core;
+use crate::error::FsError;
+use crate::mover::OBJECTS_PER_TURN;
+use crate::namespace::{Cookie, Entry, Inode, NOWHERE, Unlinked};
+use crate::state::Use;
+use crate::tables::{Key, Table, Tables};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// What was passed over is tried again this often, since a store's error may pass.
@@ -170,7 +170,7 @@ impl MetadataServer {
     }
 
     /// Runs for as long as the server does.
-    pub(in crate::mds) async fn empty_trash(&self) {
+    pub(crate) async fn empty_trash(&self) {
         let workshop = self.lock().snapshot.workshop.clone();
         loop {
             let outcome = self.drop_all(&workshop).await;

@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use fanfs_rpc::{Connection, Credential, Target};
+use fanfs_xdr::nfs4::{
+    CALLBACK_VERSION, CallbackSecurity, CbCompoundArgs, CbOpcode, CbSequenceArgs, CbSequenceOk,
+    ChannelAttributes, CompoundReply, Procedure, ReferringCall, ReferringCalls, SessionId, Status,
+};
+use fanfs_xdr::{Decoder, Encoder, List, Opaque, Xdr};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use super::CallId;
-use crate::rpc::{Connection, Credential, Target};
-use crate::xdr::nfs4::{
-    CALLBACK_VERSION, CallbackSecurity, CbCompoundArgs, CbOpcode, CbSequenceArgs, CbSequenceOk,
-    ChannelAttributes, CompoundReply, Procedure, ReferringCall, ReferringCalls, SessionId, Status,
-};
-use crate::xdr::{Decoder, Encoder, List, Opaque, Xdr};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// Linux's most for `nconnect`. The newest are kept.

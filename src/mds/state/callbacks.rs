@@ -4,15 +4,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use fanfs_xdr::nfs4::{CbNotifyLockArgs, CbOpcode, ClientId, Status};
+use fanfs_xdr::{Decoder, Xdr};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::sleep;
 
 use super::back_channel::BackChannel;
 use super::holdings::{Holding, Serial};
 use super::{CallId, State};
-use crate::mds::MetadataServer;
-use crate::xdr::nfs4::{CbNotifyLockArgs, CbOpcode, ClientId, Status};
-use crate::xdr::{Decoder, Xdr};
+use crate::MetadataServer;
 
 const RETRY_PAUSE_MIN: Duration = Duration::from_millis(10);
 const RETRY_PAUSE_MAX: Duration = Duration::from_secs(1);

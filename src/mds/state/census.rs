@@ -2,18 +2,18 @@
 
 use std::net::IpAddr;
 
+use fanfs_control::activity::{ClientReport, ClientState, HoldingKind, HoldingReport, HoldingsReport};
+use fanfs_layout::FileId;
+use fanfs_rt::rng::HashMap;
+use fanfs_xdr::nfs4::ClientId;
 use tokio::time::Instant;
 use tracing::warn;
 
 use super::State;
 use super::clients::Client;
 use super::holdings::{Holding, Kind, Serial};
-use crate::chance::HashMap;
-use crate::control::activity::{ClientReport, ClientState, HoldingKind, HoldingReport, HoldingsReport};
-use crate::layout::FileId;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::xdr::nfs4::ClientId;
+use crate::core::Core;
+use crate::error::FsError;
 
 const NAME_CHARACTERS_MAX: usize = 64;
 

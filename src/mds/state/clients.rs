@@ -3,6 +3,9 @@
 use std::net::IpAddr;
 
 use bytes::Bytes;
+use fanfs_layout::FileId;
+use fanfs_rt::rng::HashSet;
+use fanfs_xdr::nfs4::{ClientId, CreateSessionOk, SessionId, Status, Verifier};
 use hashlink::LruCache;
 use tokio::time::Instant;
 use tracing::warn;
@@ -11,11 +14,8 @@ use super::holdings::{Kind, Serial, Tally};
 use super::implementation::Fallback;
 use super::reach::Unreachable;
 use super::{CLIENTS_MAX, State};
-use crate::chance::HashSet;
-use crate::layout::FileId;
-use crate::mds::cluster::Fence;
-use crate::mds::core::Core;
-use crate::xdr::nfs4::{ClientId, CreateSessionOk, SessionId, Status, Verifier};
+use crate::cluster::Fence;
+use crate::core::Core;
 
 pub const SERVER_NAME: &str = concat!("fanfs ", env!("CARGO_PKG_VERSION"));
 /// Just under the 5,000 delegations beyond which Linux returns one with every close.

@@ -6,12 +6,12 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use fanfs_xdr::Xdr;
+use fanfs_xdr::nfs4::CbOpcode;
 use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
 
-use crate::mds::MetadataServer;
-use crate::xdr::Xdr;
-use crate::xdr::nfs4::CbOpcode;
+use crate::MetadataServer;
 
 /// A call that takes longer is waiting for something, and has changed nothing yet or may be repeated.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -22,13 +22,13 @@ const TARGET_HIGHEST_SLOT: u32 = 1;
 
 impl MetadataServer {
     /// A new call is left for the next server. NFS4ERR_DELAY in its place would make Linux rest for 15 s.
-    pub(in crate::mds) async fn hold_if_closing(&self) {
+    pub(crate) async fn hold_if_closing(&self) {
         if self.is_closing.load(Ordering::Relaxed) {
             std::future::pending().await
         }
     }
 
-    pub(in crate::mds) async fn wind_down(&self) {
+    pub(crate) async fn wind_down(&self) {
         self.is_closing.store(true, Ordering::Relaxed);
         let finish_calls = async {
             sleep(PAUSE).await;

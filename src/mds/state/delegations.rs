@@ -6,21 +6,21 @@
 
 use std::time::Duration;
 
+use fanfs_layout::{FileId, Timestamp};
+use fanfs_xdr::nfs4::{
+    Attribute, Bitmap, CbGetAttrArgs, CbGetAttrOk, CbOpcode, CbRecallArgs, ClientId, FileHandle, ShareAccess,
+    StateId, Status, WhyNoDelegation,
+};
+use fanfs_xdr::{Decoder, Xdr};
 use tokio::time::Instant;
 use tracing::warn;
 
 use super::holdings::{Holding, Kind, Serial};
 use super::{CallId, Callback, Share, State};
-use crate::layout::{FileId, Timestamp};
-use crate::mds::MetadataServer;
-use crate::mds::cluster::Fence;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::xdr::nfs4::{
-    Attribute, Bitmap, CbGetAttrArgs, CbGetAttrOk, CbOpcode, CbRecallArgs, ClientId, FileHandle, ShareAccess,
-    StateId, Status, WhyNoDelegation,
-};
-use crate::xdr::{Decoder, Xdr};
+use crate::MetadataServer;
+use crate::cluster::Fence;
+use crate::core::Core;
+use crate::error::FsError;
 
 /// After a recall a file is taken to be shared for this long.
 const CONTENTION_MEMORY: Duration = Duration::from_secs(60);

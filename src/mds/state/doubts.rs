@@ -7,11 +7,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use fanfs_layout::FileId;
+use fanfs_xdr::nfs4::ClientId;
 use tokio::time::Instant;
 
-use crate::layout::FileId;
-use crate::mds::cluster::NodeId;
-use crate::xdr::nfs4::ClientId;
+use crate::cluster::NodeId;
 
 /// By default Linux writes a page back once it has been dirty for 30 s, and looks every 5 s. The rest is for writing.
 const WRITE_BACK_TIME: Duration = Duration::from_secs(40);

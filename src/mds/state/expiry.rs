@@ -3,13 +3,13 @@
 
 use std::time::Duration;
 
+use fanfs_xdr::nfs4::ClientId;
 use tracing::info;
 
 use super::clients::Incarnations;
 use super::holdings::Holding;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::xdr::nfs4::ClientId;
+use crate::core::Core;
+use crate::error::FsError;
 
 /// A silent client's opens keep deleted files' space and stop sealing, so courtesy has an end.
 const COURTESY: Duration = Duration::from_secs(24 * 3600);

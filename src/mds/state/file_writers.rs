@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use fanfs_layout::WriterId;
+
 use super::holdings::Serial;
-use crate::layout::WriterId;
-use crate::mds::cluster::NodeId;
+use crate::cluster::NodeId;
 
 struct Member {
     layout: Serial,

@@ -7,18 +7,18 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use fanfs_layout::{FileId, Term};
+use fanfs_rt::rng::HashSet;
+use fanfs_xdr::nfs4::{ClientId, Status};
 use tokio::time::Instant;
 use tracing::info;
 
 use super::State;
 use super::clients::Client;
-use crate::chance::HashSet;
-use crate::layout::{FileId, Term};
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::tables::{Key, Table, Tables};
-use crate::mds::volume::Volume;
-use crate::xdr::nfs4::{ClientId, Status};
+use crate::core::Core;
+use crate::error::FsError;
+use crate::tables::{Key, Table, Tables};
+use crate::volume::Volume;
 
 /// Grace does not run out within this of the last reclaim, unless it has lasted two leases.
 const QUIET_BEFORE_END: Duration = Duration::from_secs(2);

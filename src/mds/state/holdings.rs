@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
+use fanfs_layout::FileId;
+use fanfs_xdr::nfs4::{ClientId, StateId, Status};
 
 use super::delegations::Delegation;
 use super::file_writers::FileWriters;
@@ -10,11 +12,9 @@ use super::layouts::Layout;
 use super::locks::{Lock, Waiter};
 use super::opens::{Open, Shares};
 use super::{ENTRIES_MAX, ENTRIES_PER_CLIENT_MAX, State};
-use crate::layout::FileId;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::exports::ExportId;
-use crate::xdr::nfs4::{ClientId, StateId, Status};
+use crate::core::Core;
+use crate::error::FsError;
+use crate::exports::ExportId;
 
 /// With the term, the unchanging part of a stateid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

@@ -6,19 +6,19 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
+use fanfs_layout::FileId;
+use fanfs_xdr::nfs4::{
+    CbLayoutRecallArgs, ClientId, FileHandle, IoMode, LENGTH_ALL, LayoutRecall, LayoutType, StateId, Status,
+};
 use tokio::time::Instant;
 
 use super::holdings::{Entry, Holding, Kind, Serial};
 use super::writers::Writer;
 use super::{CallId, Callback, State};
-use crate::layout::FileId;
-use crate::mds::cluster::NodeId;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::exports::ExportId;
-use crate::xdr::nfs4::{
-    CbLayoutRecallArgs, ClientId, FileHandle, IoMode, LENGTH_ALL, LayoutRecall, LayoutType, StateId, Status,
-};
+use crate::cluster::NodeId;
+use crate::core::Core;
+use crate::error::FsError;
+use crate::exports::ExportId;
 
 /// Before Linux 6.1 a recall cancels nothing, so the layout comes back once its calls have timed out after 60 s.
 const WRITER_RETURN_TIME: Duration = Duration::from_secs(75);

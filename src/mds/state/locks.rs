@@ -4,18 +4,18 @@
 
 use std::time::Duration;
 
+use fanfs_layout::FileId;
+use fanfs_xdr::Opaque;
+use fanfs_xdr::nfs4::{
+    CbNotifyLockArgs, ClientId, FileHandle, LockDenied, LockType, Locker, StateId, StateOwner, Status,
+};
 use tokio::time::Instant;
 
 use super::holdings::{Holding, Kind, Owner, Serial};
 use super::ranges::{Ranges, Span};
 use super::{Callback, State, Use};
-use crate::layout::FileId;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::xdr::Opaque;
-use crate::xdr::nfs4::{
-    CbNotifyLockArgs, ClientId, FileHandle, LockDenied, LockType, Locker, StateId, StateOwner, Status,
-};
+use crate::core::Core;
+use crate::error::FsError;
 
 /// Beyond these a waiter is not told, and finds out by polling.
 const WAITERS_PER_FILE_MAX: usize = 16_384;

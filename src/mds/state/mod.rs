@@ -27,6 +27,11 @@ mod writers;
 use std::time::Duration;
 
 use bytes::Bytes;
+use fanfs_layout::{FileId, Term, WriterId};
+use fanfs_rpc::LogLimit;
+use fanfs_rt::rng::{HashMap, HashSet};
+use fanfs_store::Sequence;
+use fanfs_xdr::nfs4::{ClientId, SessionId};
 use hashlink::LruCache;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::Instant;
@@ -51,11 +56,6 @@ pub use self::writers::WriterRights;
 use super::error::FsError;
 use super::tables::Tables;
 use super::volume::Volume;
-use crate::chance::{HashMap, HashSet};
-use crate::layout::{FileId, Term, WriterId};
-use crate::rpc::LogLimit;
-use crate::store::Sequence;
-use crate::xdr::nfs4::{ClientId, SessionId};
 
 // Tests get limits that they can reach.
 const CLIENTS_MAX: usize = if cfg!(test) { 64 } else { 32_768 };
@@ -159,7 +159,7 @@ impl State {
     }
 
     /// The size of the indexes behind those tables.
-    #[cfg(test)]
+    #[cfg(any(test, feature = "sim"))]
     pub fn index_census(&self) -> [(&'static str, usize); 7] {
         [
             ("owners", self.owners.len()),

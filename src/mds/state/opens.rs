@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 
+use fanfs_layout::FileId;
+use fanfs_xdr::nfs4::{ClientId, ShareAccess, ShareDeny, StateId, Status};
+
 use super::holdings::{Holding, Kind, Owner, Serial};
 use super::{State, Use};
-use crate::layout::FileId;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::exports::ExportId;
-use crate::xdr::nfs4::{ClientId, ShareAccess, ShareDeny, StateId, Status};
+use crate::core::Core;
+use crate::error::FsError;
+use crate::exports::ExportId;
 
 const READ: u32 = 1;
 const WRITE: u32 = 2;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::xdr::nfs4::{LENGTH_ALL, Status};
+use fanfs_xdr::nfs4::{LENGTH_ALL, Status};
 
 /// Bytes `first` to `last`, locked for writing or only for reading.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use fanfs_xdr::nfs4::ClientId;
 use hashlink::LruCache;
 use tokio::time::Instant;
 
 use super::State;
 use super::holdings::Holding;
-use crate::mds::cluster::NodeId;
-use crate::xdr::nfs4::ClientId;
+use crate::cluster::NodeId;
 
 /// How long a client that could not reach a node writes through this server instead. Linux shuns a device for as long.
 const UNREACHABLE_TIME: Duration = Duration::from_secs(120);

@@ -3,19 +3,19 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use fanfs_rpc::Connection;
+use fanfs_xdr::nfs4::{
+    BackchannelCtlArgs, ChannelAttributes, ClientId, CreateSessionArgs, CreateSessionOk, SequenceArgs,
+    SequenceFlags, SequenceOk, SessionFlags, SessionId, Status,
+};
 use tokio::time::Instant;
 
 use super::back_channel::BackChannel;
 use super::clients::{Incarnations, Principal};
 use super::slots::{Arrival, Slot};
 use super::{SESSIONS_PER_CLIENT_MAX, SLOTS_MAX, SLOTS_PER_SESSION_MAX, State};
-use crate::mds::RECORD_BYTES_MAX;
-use crate::mds::core::Core;
-use crate::rpc::Connection;
-use crate::xdr::nfs4::{
-    BackchannelCtlArgs, ChannelAttributes, ClientId, CreateSessionArgs, CreateSessionOk, SequenceArgs,
-    SequenceFlags, SequenceOk, SessionFlags, SessionId, Status,
-};
+use crate::RECORD_BYTES_MAX;
+use crate::core::Core;
 
 const OPERATIONS_MAX: u32 = 256;
 const CACHED_REPLY_BYTES_MAX: u32 = 8192;
@@ -245,7 +245,7 @@ impl Core {
         }
         let (owner, confirmed) = (client.owner.clone(), client.confirmed);
         let (fore, back) = self.state.negotiate(asked)?;
-        let id = SessionId(crate::chance::random());
+        let id = SessionId(fanfs_rt::rng::random());
         let channel = BackChannel::new(id, minor_version, &back);
         channel.redirect(asked.callback_program, &asked.callback_security)?;
         if !confirmed {

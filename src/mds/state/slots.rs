@@ -2,8 +2,7 @@
 //! (RFC 8881 section 2.10.6).
 
 use bytes::Bytes;
-
-use crate::xdr::nfs4::Status;
+use fanfs_xdr::nfs4::Status;
 
 #[derive(Clone, Default)]
 enum Progress {

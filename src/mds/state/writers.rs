@@ -7,16 +7,16 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
+use fanfs_layout::{DriveId, Epoch, FileId, WriterId};
+use fanfs_xdr::nfs4::ClientId;
 use tokio::time::Instant;
 
 use super::State;
 use super::holdings::{Entry, Holding, Serial};
 use super::layouts::Layout;
-use crate::layout::{DriveId, Epoch, FileId, WriterId};
-use crate::mds::cluster::NodeId;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::xdr::nfs4::ClientId;
+use crate::cluster::NodeId;
+use crate::core::Core;
+use crate::error::FsError;
 
 pub struct Writer {
     pub id: WriterId,

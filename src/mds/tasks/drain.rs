@@ -1,16 +1,16 @@
 //! `drain`, `undrain` and `remove`.
 
 use anyhow::{bail, ensure};
+use fanfs_control::Drives;
+use fanfs_control::reports::TaskReport;
+use fanfs_layout::{DriveId, ObjectId};
 
 use super::Meter;
-use crate::control::Drives;
-use crate::control::reports::TaskReport;
-use crate::layout::{DriveId, ObjectId};
-use crate::mds::MetadataServer;
-use crate::mds::cluster::{Duty, Reach};
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::mover::OBJECTS_PER_TURN;
+use crate::MetadataServer;
+use crate::cluster::{Duty, Reach};
+use crate::core::Core;
+use crate::error::FsError;
+use crate::mover::OBJECTS_PER_TURN;
 
 impl Core {
     fn objects_on(&mut self, drives: &[DriveId]) -> Result<u64, FsError> {

@@ -6,22 +6,22 @@
 
 use anyhow::ensure;
 use bytes::Buf;
+use fanfs_control::reports::TaskReport;
+use fanfs_layout::{FileId, ObjectId};
+use fanfs_rt::rng::{HashMap, HashSet};
+use fanfs_xdr::Xdr;
 
 use super::Meter;
-use crate::chance::{HashMap, HashSet};
-use crate::control::reports::TaskReport;
-use crate::layout::{FileId, ObjectId};
-use crate::mds::MetadataServer;
-use crate::mds::core::Core;
-use crate::mds::damage::describe;
-use crate::mds::data::{Object, SegmentRow, object_key};
-use crate::mds::error::{FsError, quoted};
-use crate::mds::mover::OBJECTS_PER_TURN;
-use crate::mds::namespace::{Cookie, Inode, inode_key};
-use crate::mds::quota::{Account, Totals, account_key};
-use crate::mds::tables::{Key, Table};
-use crate::mds::volume::ROOT;
-use crate::xdr::Xdr;
+use crate::MetadataServer;
+use crate::core::Core;
+use crate::damage::describe;
+use crate::data::{Object, SegmentRow, object_key};
+use crate::error::{FsError, quoted};
+use crate::mover::OBJECTS_PER_TURN;
+use crate::namespace::{Cookie, Inode, inode_key};
+use crate::quota::{Account, Totals, account_key};
+use crate::tables::{Key, Table};
+use crate::volume::ROOT;
 
 const FAULTS_SHOWN_MAX: usize = 100;
 

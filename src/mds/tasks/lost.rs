@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
+use fanfs_rt::rng::HashSet;
 use tokio::time::{Instant, sleep};
 
-use crate::chance::HashSet;
-use crate::mds::MetadataServer;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::mover::Rank;
-use crate::mds::namespace::{Inode, Walk};
-use crate::mds::volume::ROOT;
+use crate::MetadataServer;
+use crate::core::Core;
+use crate::error::FsError;
+use crate::mover::Rank;
+use crate::namespace::{Inode, Walk};
+use crate::volume::ROOT;
 
 const NAMES_MAX: usize = 1000;
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
@@ -28,7 +28,7 @@ pub struct LostFiles {
 impl MetadataServer {
     /// Gives the names a moment to catch up with a loss that was just found. `status` must answer even if the walk
     /// takes long.
-    pub(in crate::mds) async fn await_lost_files(&self) {
+    pub(crate) async fn await_lost_files(&self) {
         let are_named = |core: &mut Core| match core.tables.tally(Rank::Lost)?.objects {
             count if count == 0 || count == core.lost_files.segment_count => Ok(()),
             _ => Err(FsError::Wait),
@@ -37,7 +37,7 @@ impl MetadataServer {
     }
 
     /// Runs for as long as the server does. A step that fails has logged why.
-    pub(in crate::mds) async fn name_lost_files(&self) {
+    pub(crate) async fn name_lost_files(&self) {
         let mut named_at = Instant::now();
         loop {
             sleep(CHECK_INTERVAL).await;

@@ -12,6 +12,8 @@ mod wait;
 use std::convert::Infallible;
 use std::time::Duration;
 
+use fanfs_control::reports::TaskReport;
+use fanfs_control::{Link, Progress, Task};
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
@@ -19,8 +21,6 @@ pub use self::lost::LostFiles;
 use super::MetadataServer;
 use super::core::Core;
 use super::error::FsError;
-use crate::control::reports::TaskReport;
-use crate::control::{Link, Progress, Task};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 const POLL_INTERVAL: Duration = Duration::from_millis(200);

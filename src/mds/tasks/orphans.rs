@@ -3,18 +3,19 @@
 
 use std::collections::BTreeSet;
 
-use super::Meter;
-use crate::control::reports::TaskReport;
-use crate::control::{
+use fanfs_control::reports::TaskReport;
+use fanfs_control::{
     Action, BATCH_MAX, DriveReply, ListObjects, ListReply, ListedObject, ObjectRef, ObjectState, Probe,
 };
-use crate::layout::{DriveId, ObjectId};
-use crate::mds::MetadataServer;
-use crate::mds::cluster::Duty;
-use crate::mds::core::Core;
-use crate::mds::data::{Object, Replica, Standing};
-use crate::mds::error::FsError;
-use crate::mds::mover::{OBJECTS_PER_TURN, Rank, Verdict};
+use fanfs_layout::{DriveId, ObjectId};
+
+use super::Meter;
+use crate::MetadataServer;
+use crate::cluster::Duty;
+use crate::core::Core;
+use crate::data::{Object, Replica, Standing};
+use crate::error::FsError;
+use crate::mover::{OBJECTS_PER_TURN, Rank, Verdict};
 
 #[derive(Default)]
 struct Tally {

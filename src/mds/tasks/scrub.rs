@@ -1,11 +1,12 @@
 //! `scrub`: one whole pass of the mover's, at once.
 
+use fanfs_control::reports::TaskReport;
+use fanfs_layout::ObjectId;
+
 use super::Meter;
-use crate::control::reports::TaskReport;
-use crate::layout::ObjectId;
-use crate::mds::MetadataServer;
-use crate::mds::core::Core;
-use crate::mds::mover::Verdict;
+use crate::MetadataServer;
+use crate::core::Core;
+use crate::mover::Verdict;
 
 impl MetadataServer {
     pub(super) async fn scrub(&self, meter: &Meter) -> anyhow::Result<TaskReport> {

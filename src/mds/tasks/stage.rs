@@ -8,19 +8,19 @@ use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{bail, ensure};
+use fanfs_control::StageTarget;
+use fanfs_control::reports::TaskReport;
+use fanfs_layout::{DriveId, Timestamp};
+use fanfs_rt::clock;
 use indicatif::HumanBytes;
 use tokio::time::Instant;
 
 use super::Meter;
-use crate::clock;
-use crate::control::StageTarget;
-use crate::control::reports::TaskReport;
-use crate::layout::{DriveId, Timestamp};
-use crate::mds::MetadataServer;
-use crate::mds::core::Core;
-use crate::mds::data::{Cause, Coverage, Object, Place, Replica, Segment, Wish};
-use crate::mds::error::FsError;
-use crate::mds::namespace::Inode;
+use crate::MetadataServer;
+use crate::core::Core;
+use crate::data::{Cause, Coverage, Object, Place, Replica, Segment, Wish};
+use crate::error::FsError;
+use crate::namespace::Inode;
 
 const PERIOD_MAX: Duration = Duration::from_hours(3650 * 24);
 /// Outlasts a node's restart.

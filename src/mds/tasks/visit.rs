@@ -1,13 +1,13 @@
 //! Going through many files for a command, in short transactions.
 
 use anyhow::Context;
+use fanfs_layout::{FileId, NamespacePath};
 
-use crate::layout::{FileId, NamespacePath};
-use crate::mds::MetadataServer;
-use crate::mds::core::Core;
-use crate::mds::error::{FsError, quoted};
-use crate::mds::mover::OBJECTS_PER_TURN;
-use crate::mds::namespace::{Inode, Walk};
+use crate::MetadataServer;
+use crate::core::Core;
+use crate::error::{FsError, quoted};
+use crate::mover::OBJECTS_PER_TURN;
+use crate::namespace::{Inode, Walk};
 
 /// It is asked about a file again for as long as it gives `Wait`, and the later files wait their turn.
 pub(super) trait Visitor: FnMut(&mut Core, &Inode) -> Result<(), FsError> {}

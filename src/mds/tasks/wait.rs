@@ -9,21 +9,21 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use fanfs_control::reports::TaskReport;
+use fanfs_layout::{DriveId, FileId, ObjectId};
 use indicatif::HumanBytes;
 use tokio::time::{Instant, sleep};
 
 use super::{Meter, POLL_INTERVAL};
-use crate::control::reports::TaskReport;
-use crate::layout::{DriveId, FileId, ObjectId};
-use crate::mds::MetadataServer;
-use crate::mds::cluster::{Duty, Reach};
-use crate::mds::core::Core;
-use crate::mds::data::{Object, Phase, Segment};
-use crate::mds::error::{FsError, quoted};
-use crate::mds::mover::{Chore, OBJECTS_PER_TURN, Rank};
-use crate::mds::namespace::{Inode, Walk};
-use crate::mds::state::Use;
-use crate::mds::volume::ROOT;
+use crate::MetadataServer;
+use crate::cluster::{Duty, Reach};
+use crate::core::Core;
+use crate::data::{Object, Phase, Segment};
+use crate::error::{FsError, quoted};
+use crate::mover::{Chore, OBJECTS_PER_TURN, Rank};
+use crate::namespace::{Inode, Walk};
+use crate::state::Use;
+use crate::volume::ROOT;
 
 /// A writer is left alone for this long between two moves that hold it up.
 const WRITERS_TURN: Duration = Duration::from_millis(500);

@@ -1,17 +1,17 @@
 //! One record of the store is damaged. What needs it fails aloud, and all else goes on.
 
+use fanfs_control::Query;
+use fanfs_control::reports::{Health, StatusReport};
+use fanfs_layout::FileId;
+use fanfs_xdr::Decoder;
+use fanfs_xdr::nfs4::*;
 use tokio::time::sleep;
 
-use crate::control::Query;
-use crate::control::reports::{Health, StatusReport};
-use crate::layout::FileId;
-use crate::mds::harness::*;
-use crate::mds::namespace::{Cookie, inode_key, listing_key};
-use crate::mds::quota::account_key;
-use crate::mds::tables::{Key, Table};
-use crate::mds::tasks::Meter;
-use crate::xdr::Decoder;
-use crate::xdr::nfs4::*;
+use crate::harness::*;
+use crate::namespace::{Cookie, inode_key, listing_key};
+use crate::quota::account_key;
+use crate::tables::{Key, Table};
+use crate::tasks::Meter;
 
 impl Cluster {
     async fn id_of(&self, path: &str) -> FileId {

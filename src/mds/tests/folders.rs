@@ -6,12 +6,12 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 
+use fanfs_xdr::nfs4::*;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use crate::mds::harness::*;
-use crate::mds::tables::Table;
-use crate::xdr::nfs4::*;
+use crate::harness::*;
+use crate::tables::Table;
 
 const NAMES: [&str; 4] = ["a", "b", "c", "d"];
 /// The folder that has the snapshots and the quota on files, and one beside it.

@@ -3,12 +3,12 @@
 //! Each begins as a request that would work, so that the damage reaches the code behind the decoder. A
 //! handler that panics sends no reply, which fails the test.
 
+use fanfs_xdr::List;
+use fanfs_xdr::nfs4::*;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use crate::mds::harness::*;
-use crate::xdr::List;
-use crate::xdr::nfs4::*;
+use crate::harness::*;
 
 const SEEDS: u64 = 4;
 const ROUNDS: usize = 20;
@@ -123,11 +123,11 @@ async fn remove_all(client: &Client, folder: &FileHandle) {
 /// The records that are left out are plain structs of the parts of these.
 #[test]
 fn stored_records_are_refused_or_read_exactly() {
-    use crate::mds::{cluster, data, mover, namespace, quota, volume};
+    use crate::{cluster, data, mover, namespace, quota, volume};
     macro_rules! each {
-        ($($type:ty),+) => { $(crate::fuzz::xdr::<$type>();)+ };
+        ($($type:ty),+) => { $(fanfs_testkit::fuzz::xdr::<$type>();)+ };
     }
-    crate::fuzz::rounds(20, |_| {
+    fanfs_testkit::fuzz::rounds(20, |_| {
         each!(volume::Volume, volume::Counters, volume::Restored, cluster::Duty, quota::Totals);
         each!(
             namespace::Inode,
@@ -145,7 +145,7 @@ fn stored_records_are_refused_or_read_exactly() {
             data::Cached,
             data::Expiry
         );
-        each!(mover::Chore, crate::control::Intent, crate::layout::Rule);
+        each!(mover::Chore, fanfs_control::Intent, fanfs_layout::Rule);
     });
 }
 
@@ -154,8 +154,10 @@ fn damaged_file_handles_lead_nowhere() {
     for_each_seed(1, async |_| {
         let (_cluster, client) = (Cluster::start().await, Client::mount("client").await);
         let handle = client.create("file").await.handle;
-        for bytes in (0..200).map(|_| crate::fuzz::damaged(&handle.0)).filter(|bytes| *bytes != handle.0) {
-            let outcome = client.stat(&crate::xdr::Opaque(bytes.into())).await;
+        for bytes in
+            (0..200).map(|_| fanfs_testkit::fuzz::damaged(&handle.0)).filter(|bytes| *bytes != handle.0)
+        {
+            let outcome = client.stat(&fanfs_xdr::Opaque(bytes.into())).await;
             assert!(matches!(outcome, Err(Status::BadHandle | Status::Stale)));
         }
     });

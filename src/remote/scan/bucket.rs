@@ -3,19 +3,19 @@
 use std::collections::BTreeSet;
 
 use bytes::Bytes;
+use fanfs_control::import::{
+    Child, Cursor, Footing, Item, Kind, ScanReply, Scanned, Skipped, SourcePage, below,
+};
+use fanfs_control::{Bucket, RemoteFault, Source, Stamp};
+use fanfs_layout::Timestamp;
+use fanfs_xdr::List;
 use futures_util::{StreamExt, stream};
 use object_store::list::{PaginatedListOptions, PaginatedListResult};
 use object_store::path::{self, Path};
 use object_store::{Error, ObjectMeta};
 
-use crate::control::import::{
-    Child, Cursor, Footing, Item, Kind, ScanReply, Scanned, Skipped, SourcePage, below,
-};
-use crate::control::{Bucket, RemoteFault, Source, Stamp};
-use crate::layout::Timestamp;
-use crate::remote::storage_class::ArchivedKeys;
-use crate::remote::{Prefix, in_time};
-use crate::xdr::List;
+use crate::storage_class::ArchivedKeys;
+use crate::{Prefix, bucket_fault, in_time};
 
 /// S3's own limit.
 const KEYS_PER_PAGE: usize = 1000;
@@ -38,7 +38,7 @@ async fn has_keys_below(prefix: &Prefix, key: &Path) -> Result<bool, RemoteFault
     match in_time(0, async { Ok(prefix.store.list_paginated(Some(&stem), options).await) }).await? {
         Err(Error::InvalidPath { .. }) => Ok(true),
         listed => {
-            let PaginatedListResult { result, page_token } = listed?;
+            let PaginatedListResult { result, page_token } = listed.map_err(bucket_fault)?;
             let goes_on = page_token.is_some_and(|token| !token.is_empty());
             Ok(goes_on || !result.objects.is_empty() || !result.common_prefixes.is_empty())
         }
@@ -71,7 +71,7 @@ async fn page(
             Err(Error::InvalidPath {
                 source: path::Error::EmptySegment { path } | path::Error::BadSegment { path, .. },
             }) => path,
-            listed => break listed?,
+            listed => break listed.map_err(bucket_fault)?,
         };
         // One such key fails its whole page. Shorter pages close in on it, and the next begins behind it.
         if count == 1 {
@@ -119,7 +119,7 @@ async fn page(
             Kind::File { size: *size },
             Timestamp { seconds, nanoseconds: nanoseconds % 1_000_000_000 },
         );
-        match (name_of(location), Stamp::of_object(object)) {
+        match (name_of(location), crate::stamp_of_object(object)) {
             (Some(name), Some(stamp)) => {
                 let class = archived.and_then(|keys| keys.0.get(location.as_ref())).filter(|_| *size > 0);
                 let warning = class.map(|class| {
@@ -210,7 +210,7 @@ mod tests {
     use object_store::ObjectStoreExt;
 
     use super::*;
-    use crate::remote::memory::MemoryBucket;
+    use crate::memory::MemoryBucket;
 
     #[tokio::test]
     async fn files_and_folders_are_told_apart_wherever_they_sort() {

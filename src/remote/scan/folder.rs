@@ -8,6 +8,15 @@ use std::path::Path;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
+use fanfs_control::acl::nfs4::Names;
+use fanfs_control::import::{
+    Child, Cursor, Footing, GATES_MAX, Gate, Hole, Item, Kind, Owner, PAGE_ITEMS_MAX, ScanReply, Scanned,
+    Skipped, SourcePage, XATTRS_MAX, Xattr,
+};
+use fanfs_control::{RemoteFault, Stamp};
+use fanfs_layout::{AclEntry, Timestamp};
+use fanfs_rt::clock;
+use fanfs_xdr::List;
 use rustix::fs::{
     Access, AtFlags, CWD, FileType, OFlags, RawDir, SeekFrom, Statx, StatxAttributes, StatxFlags,
     StatxTimestamp, accessat, lgetxattr, llistxattr, readlinkat, seek, statx,
@@ -15,16 +24,7 @@ use rustix::fs::{
 use rustix::io::Errno;
 
 use super::holes;
-use crate::clock;
-use crate::control::import::{
-    Child, Cursor, Footing, GATES_MAX, Gate, Hole, Item, Kind, Owner, PAGE_ITEMS_MAX, ScanReply, Scanned,
-    Skipped, SourcePage, XATTRS_MAX, Xattr,
-};
-use crate::control::{RemoteFault, Stamp};
-use crate::layout::{AclEntry, Timestamp};
-use crate::remote::acl::nfs4::Names;
-use crate::remote::folder::{Folder, again_if_stale};
-use crate::xdr::List;
+use crate::folder::{Folder, again_if_stale};
 
 /// A page ends once its extended attributes, ACLs and lists of holes have this many bytes. It is also the most
 /// for the attributes of one file.

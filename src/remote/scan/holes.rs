@@ -2,11 +2,10 @@
 
 use std::os::fd::OwnedFd;
 
+use fanfs_control::Stamp;
+use fanfs_control::import::{HOLES_MAX, Hole};
 use rustix::fs::{AtFlags, Mode, OFlags, SeekFrom, Statx, StatxFlags, openat, seek, statx};
 use rustix::io::Errno;
-
-use crate::control::Stamp;
-use crate::control::import::{HOLES_MAX, Hole};
 
 /// The unit of `stx_blocks`.
 const STAT_BLOCK_BYTES: u64 = 512;

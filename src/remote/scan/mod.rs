@@ -5,11 +5,11 @@ mod folder;
 mod holes;
 
 use bytes::Bytes;
+use fanfs_control::import::{Question, Scan, ScanReply};
+use fanfs_control::{RemoteFault, Source};
+use fanfs_xdr::List;
 
 use super::Remotes;
-use crate::control::import::{Question, Scan, ScanReply};
-use crate::control::{RemoteFault, Source};
-use crate::xdr::List;
 
 impl Remotes {
     /// `drives` are this node's, by their paths.

@@ -17,7 +17,7 @@ use std::time::Duration;
 use super::Client;
 use super::recent::Recent;
 use super::ticket::Ticket;
-use crate::rpc::net::{Duplex, tuning};
+use crate::net::{Duplex, tuning};
 
 /// Within a cluster, only a queue makes a round trip this long.
 const QUEUEING_ROUND_TRIP: Duration = Duration::from_millis(1);

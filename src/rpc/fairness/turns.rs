@@ -12,7 +12,7 @@ use std::task::Context;
 use tokio::sync::Semaphore;
 
 use super::ticket::Ticket;
-use crate::rpc::limits::{BYTES_PER_CALL, QUANTUM_CALLS};
+use crate::limits::{BYTES_PER_CALL, QUANTUM_CALLS};
 
 #[derive(Debug)]
 pub struct Turns {

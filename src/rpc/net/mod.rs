@@ -1,6 +1,6 @@
 //! The one place where sockets are opened.
 
-#[cfg(test)]
+#[cfg(any(test, feature = "sim"))]
 pub mod memory;
 pub(super) mod tuning;
 
@@ -38,7 +38,7 @@ pub struct PortInUse(SocketAddr);
 #[derive(Debug)]
 enum Port {
     Tcp(TcpListener),
-    #[cfg(test)]
+    #[cfg(any(test, feature = "sim"))]
     Memory(memory::Port),
 }
 
@@ -82,7 +82,7 @@ impl Listener {
     }
 
     fn try_bind(address: SocketAddr, is_floating: bool) -> io::Result<Self> {
-        #[cfg(test)]
+        #[cfg(any(test, feature = "sim"))]
         if let Some(network) = memory::Network::current() {
             return network.bind(address);
         }
@@ -108,7 +108,7 @@ impl Listener {
     pub async fn accept(&self) -> Stream {
         match &self.port {
             Port::Tcp(socket) => self.accept_on(socket).await,
-            #[cfg(test)]
+            #[cfg(any(test, feature = "sim"))]
             Port::Memory(port) => port.accept().await,
         }
     }
@@ -140,7 +140,7 @@ pub enum SourcePort {
 }
 
 pub async fn connect(address: SocketAddr, source: SourcePort) -> io::Result<Stream> {
-    #[cfg(test)]
+    #[cfg(any(test, feature = "sim"))]
     if let Some(network) = memory::Network::current() {
         return network.connect(address, source).await;
     }
@@ -203,7 +203,7 @@ pub(super) struct Ends {
 #[derive(Debug)]
 enum Socket<Tcp> {
     Tcp(Tcp),
-    #[cfg(test)]
+    #[cfg(any(test, feature = "sim"))]
     Memory(memory::Pipe),
 }
 
@@ -233,7 +233,7 @@ impl Stream {
                 SockRef::from(&*socket).set_tcp_keepalive(&probes)?;
                 SockRef::from(&*socket).set_tcp_user_timeout(Some(silence_max))
             }
-            #[cfg(test)]
+            #[cfg(any(test, feature = "sim"))]
             Socket::Memory(pipe) => {
                 pipe.limit_silence(silence_max);
                 Ok(())
@@ -246,7 +246,7 @@ impl Stream {
         let mut byte = [0];
         match &self.socket {
             Socket::Tcp(socket) => Ok((socket.peek(&mut byte).await? > 0).then_some(byte[0])),
-            #[cfg(test)]
+            #[cfg(any(test, feature = "sim"))]
             Socket::Memory(pipe) => pipe.peek().await,
         }
     }
@@ -274,7 +274,7 @@ impl<Tcp> Socket<Tcp> {
     fn convert<Other>(self, convert: impl FnOnce(Tcp) -> io::Result<Other>) -> io::Result<Socket<Other>> {
         match self {
             Self::Tcp(socket) => convert(socket).map(Socket::Tcp),
-            #[cfg(test)]
+            #[cfg(any(test, feature = "sim"))]
             Self::Memory(pipe) => Ok(Socket::Memory(pipe)),
         }
     }
@@ -294,14 +294,14 @@ pub(super) trait Duplex: AsyncRead + AsyncWrite + Unpin {
 
 impl Duplex for TcpStream {}
 
-#[cfg(test)]
+#[cfg(any(test, feature = "sim"))]
 impl Duplex for memory::Pipe {}
 
 impl Duplex for Stream {
     fn tcp(&self) -> Option<&TcpStream> {
         match &self.socket {
             Socket::Tcp(socket) => Some(socket),
-            #[cfg(test)]
+            #[cfg(any(test, feature = "sim"))]
             Socket::Memory(_) => None,
         }
     }
@@ -311,7 +311,7 @@ impl Socket<TcpStream> {
     fn pinned(&mut self) -> Pin<&mut dyn Duplex> {
         Pin::new(match self {
             Self::Tcp(socket) => socket as &mut dyn Duplex,
-            #[cfg(test)]
+            #[cfg(any(test, feature = "sim"))]
             Self::Memory(pipe) => pipe,
         })
     }

@@ -12,13 +12,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
+use fanfs_xdr::{Encoder, Xdr};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 use tokio_util::sync::CancellationToken;
 
 use super::net::Ends;
 use super::reader::LAST_FRAGMENT;
 use super::*;
-use crate::xdr::{Encoder, Xdr};
 
 const PROGRAM: u32 = 77;
 const MIB: usize = 1 << 20;

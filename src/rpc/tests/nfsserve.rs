@@ -3,11 +3,11 @@
 use ::nfsserve::nfs::{fattr3, fileid3, filename3, nfspath3, nfsstat3, sattr3};
 use ::nfsserve::tcp::{NFSTcp, NFSTcpListener};
 use ::nfsserve::vfs::{NFSFileSystem, ReadDirResult, VFSCapabilities};
+use fanfs_xdr::rpc::AuthSys;
+use fanfs_xdr::{Opaque, nfs3};
 
 use super::net::SourcePort;
 use super::*;
-use crate::xdr::rpc::AuthSys;
-use crate::xdr::{Opaque, nfs3};
 
 #[tokio::test]
 async fn null_and_read() {

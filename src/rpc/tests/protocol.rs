@@ -1,11 +1,11 @@
 //! What RFC 5531 asks of both ends, with the expected bytes written out.
 
+use fanfs_xdr::rpc::AuthSys;
 use futures_util::future::join_all;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use super::*;
-use crate::xdr::rpc::AuthSys;
 
 #[tokio::test(start_paused = true)]
 async fn each_fault_of_a_header_has_its_reply_and_the_connection_goes_on() {
@@ -187,7 +187,7 @@ async fn every_damaged_call_is_answered_or_ends_its_connection() {
         match peer.receive().await {
             Some(reply) => {
                 assert_eq!(reply[..8], words(&[9, 1]));
-                crate::xdr::rpc::ReplyHeader::from_bytes(Bytes::from(reply).slice(8..)).unwrap();
+                fanfs_xdr::rpc::ReplyHeader::from_bytes(Bytes::from(reply).slice(8..)).unwrap();
                 answered += 1;
             }
             None => closed += 1,

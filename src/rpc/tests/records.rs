@@ -1,13 +1,13 @@
 //! The reader against a plain model of record marking, however the stream is cut into reads.
 
 use bytes::BufMut;
+use fanfs_testkit::fuzz::{cases, rounds};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
 use super::limits::SMALL_RECORD_BYTES_MAX;
 use super::reader::{Next, Reader};
 use super::*;
-use crate::fuzz::{cases, rounds};
 
 const LIMIT: usize = 150_000;
 

@@ -14,7 +14,7 @@ use fjall::{AbstractTree, CompressionType, Keyspace, KeyspaceCreateOptions, Pers
 use parking_lot::{MappedRwLockReadGuard, RwLock, RwLockReadGuard};
 
 use super::Fault;
-use crate::store::engine::{Change, Epoch, Row};
+use crate::engine::{Change, Epoch, Row};
 
 pub const HEADER_KEY: &[u8] = &[0];
 const ROW_TAG: &[u8] = &[1];

@@ -14,7 +14,7 @@ use bytes::{Buf, BufMut};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Fault;
-use crate::store::{FORMAT_VERSION, READABLE_VERSIONS};
+use crate::{FORMAT_VERSION, READABLE_VERSIONS};
 
 /// A power cut can leave the guard behind by the commits of this long.
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);

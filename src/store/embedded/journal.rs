@@ -22,7 +22,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::Fault;
 use super::database::{HEADER_KEY, Header};
 use super::guard::Mark;
-use crate::store::engine::Change;
+use crate::engine::Change;
 
 const START_BYTES: usize = 13;
 const ITEM_HEAD_BYTES: usize = 21;

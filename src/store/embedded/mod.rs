@@ -19,14 +19,14 @@ mod writer;
 use std::path::Path;
 
 use bytes::Bytes;
+use database::Database;
+use fanfs_control::CommitNumber;
 use parking_lot::Mutex;
+use space::{Measure, Usage};
+use writer::Writer;
 
 use super::StoreError;
 use super::engine::{BACKLOG_BYTES_MAX, Change, Engine, Epoch, Row, Space};
-use crate::control::CommitNumber;
-use database::Database;
-use space::{Measure, Usage};
-use writer::Writer;
 
 pub struct Embedded {
     database: Database,

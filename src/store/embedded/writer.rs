@@ -10,8 +10,8 @@ use super::journal::{self, Journal};
 use super::space::{Ballast, Measure, Usage};
 use super::upkeep::Upkeep;
 use super::{Fault, StoreError};
-use crate::store::engine::{Change, Epoch, Space};
-use crate::store::{FORMAT_VERSION, READABLE_VERSIONS};
+use crate::engine::{Change, Epoch, Space};
+use crate::{FORMAT_VERSION, READABLE_VERSIONS};
 
 /// How long a commit waits for space once the ballast is gone, before the store fails.
 const FULL_DISK_PATIENCE: Duration = Duration::from_secs(10);

@@ -14,8 +14,8 @@ use tokio_postgres::Row;
 
 use super::connection::{Connection, Dialer, Fault, Parameters, RETRY_PAUSE};
 use super::journal::Journal;
-use crate::store::hold::HOLD_KEY;
-use crate::store::{Hold, StoreError, Tenure};
+use crate::hold::HOLD_KEY;
+use crate::{Hold, StoreError, Tenure};
 
 const HEAD: &str = "
     SELECT identity, owner, coalesce((SELECT max(number) FROM fanfs_journal), commits), pg_postmaster_start_time()

@@ -12,8 +12,8 @@ use super::THREAD;
 use super::channel::{Channel, Claim, Purpose};
 use super::connection::Fault;
 use super::journal::{Columns, Plan};
-use crate::store::engine::{Change, Engine, Epoch, KEY_BYTES_MAX, Row, Space};
-use crate::store::{StoreError, Tenure};
+use crate::engine::{Change, Engine, Epoch, KEY_BYTES_MAX, Row, Space};
+use crate::{StoreError, Tenure};
 
 const GET: &str = "SELECT value FROM fanfs_rows WHERE key = $1";
 const SCAN: &str = "SELECT key, value FROM fanfs_rows WHERE key >= $1 AND key < $2 ORDER BY key LIMIT $3";

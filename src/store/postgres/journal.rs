@@ -10,8 +10,8 @@ use std::ops::Bound;
 use bytes::Bytes;
 
 use super::connection::{Connection, Fault};
-use crate::store::engine::{Change, GROUP_BYTES_MAX, Key, Row};
-use crate::store::hold::HOLD_KEY;
+use crate::engine::{Change, GROUP_BYTES_MAX, Key, Row};
+use crate::hold::HOLD_KEY;
 
 /// A commit that would take the journal beyond one of these is a checkpoint. They bound its pause, and a takeover's.
 pub const COMMITS_MAX: i64 = 1024;

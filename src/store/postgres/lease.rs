@@ -16,8 +16,8 @@ use super::connection::{Connection, Dialer, Fault, RETRY_PAUSE};
 use super::engine::Postgres;
 use super::journal::Journal;
 use super::{FORMAT_WITHOUT_JOURNAL, Member, THREAD, make_tables};
-use crate::store::tenure::{RENEWAL_INTERVAL, TENURE};
-use crate::store::{Driver, FORMAT_VERSION, Store, StoreError, Tenure, for_caches};
+use crate::tenure::{RENEWAL_INTERVAL, TENURE};
+use crate::{Driver, FORMAT_VERSION, Store, StoreError, Tenure, for_caches};
 
 const SILENCE_BEFORE_TAKEOVER: Duration = TENURE.saturating_add(Duration::from_millis(300));
 /// After a slower answer a rival counts afresh: the holder was probably kept waiting too.
@@ -162,7 +162,7 @@ impl Lease {
         &self.0.tenure
     }
 
-    pub(in crate::store) fn engine(&self) -> Postgres {
+    pub(crate) fn engine(&self) -> Postgres {
         Postgres::new(self.0.clone())
     }
 

@@ -22,6 +22,7 @@ use std::convert::Infallible;
 use std::sync::{Arc, LazyLock};
 
 use anyhow::Context;
+use fanfs_config::PostgresUrl;
 use parking_lot::Mutex;
 use tokio::runtime::Runtime;
 
@@ -29,7 +30,6 @@ use self::connection::{Connection, Dialer, Fault};
 pub use self::lease::{Lease, Rival};
 pub use self::roster::{Member, Roster};
 use super::{FORMAT_VERSION, StoreError};
-use crate::config::PostgresUrl;
 
 /// Taking the lease converts a database of this version, whose servers then refuse it.
 const FORMAT_WITHOUT_JOURNAL: u32 = 2;

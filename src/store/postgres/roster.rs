@@ -3,11 +3,11 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
+use fanfs_control::reports::MetadataServerState;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use super::connection::{Connection, Dialer, Fault};
-use crate::control::reports::MetadataServerState;
 
 const INTERVAL: Duration = Duration::from_millis(500);
 

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
+use fanfs_config::{PostgresUrl, TlsMode};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{self, WebPkiSupportedAlgorithms};
 use rustls::pki_types::pem::PemObject;
@@ -14,8 +15,6 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 use x509_cert::Certificate;
 use x509_cert::der::{Decode, Encode};
 use x509_cert::spki::SubjectPublicKeyInfoOwned;
-
-use crate::config::{PostgresUrl, TlsMode};
 
 pub fn connector(url: &PostgresUrl) -> anyhow::Result<MakeRustlsConnect> {
     #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds in seconds")]

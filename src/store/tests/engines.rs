@@ -8,9 +8,9 @@ use prometheus::Registry;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use crate::store::embedded::Embedded;
-use crate::store::engine::{Change, Engine, KEY_BYTES_MAX, Key, VALUE_BYTES_MAX};
-use crate::store::{Database, Driver, MemoryDisk, Store, StoreError};
+use crate::embedded::Embedded;
+use crate::engine::{Change, Engine, KEY_BYTES_MAX, Key, VALUE_BYTES_MAX};
+use crate::{Driver, MemoryDisk, Store, StoreError};
 
 /// Opens the same database each time.
 type Open = dyn Fn() -> Arc<dyn Engine>;
@@ -34,7 +34,7 @@ macro_rules! on_every_engine {
 
             #[test]
             fn postgres() {
-                $test(&Database::new().into_opener());
+                $test(&crate::postgres::tests::opener(fanfs_testkit::Database::new()));
             }
         }
     )*};

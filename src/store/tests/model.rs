@@ -10,8 +10,8 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::store::engine::{Key, Row, VALUE_BYTES_MAX};
-use crate::store::{Driver, MemoryDisk, Sequence, Store};
+use crate::engine::{Key, Row, VALUE_BYTES_MAX};
+use crate::{Driver, MemoryDisk, Sequence, Store};
 
 type State = BTreeMap<Key, Bytes>;
 

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use crate::xdr::{List, xdr_enum, xdr_struct};
+use crate::{List, xdr_enum, xdr_struct};
 
 /// About as many entries as fit the 64 KiB that Linux allows an ACL.
 pub const ACES_MAX: usize = 2048;

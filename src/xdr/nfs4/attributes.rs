@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::{Bitmap, StateId, Time};
-use crate::xdr::{xdr_enum, xdr_struct, xdr_union};
+use crate::{xdr_enum, xdr_struct, xdr_union};
 
 xdr_enum! {
     pub enum Attribute {

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use crate::xdr::{Opaque, xdr_struct};
+use crate::{Opaque, xdr_struct};
 
 pub const HANDLE_BYTES_MAX: usize = 128;
 /// `NFS4_OPAQUE_LIMIT`.

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::Attribute;
-use crate::xdr::{Decoder, Encoder, Xdr, XdrError};
+use crate::{Decoder, Encoder, Xdr, XdrError};
 
 /// Room for attributes that later RFCs may define.
 const WORDS_MAX: u32 = 8;

@@ -4,7 +4,7 @@ use super::{
     Attributes, Bitmap, FileHandle, Fsid, IoMode, LayoutType, OPAQUE_BYTES_MAX, SessionId, StateId,
     StateOwner,
 };
-use crate::xdr::{List, Opaque, xdr_enum, xdr_struct, xdr_union};
+use crate::{List, Opaque, xdr_enum, xdr_struct, xdr_union};
 
 /// The client picks the program number; the version is fixed.
 pub const CALLBACK_VERSION: u32 = 1;

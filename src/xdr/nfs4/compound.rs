@@ -1,7 +1,7 @@
 //! COMPOUND, the numbers of its operations, and which arguments go with which result.
 
 use super::*;
-use crate::xdr::{Opaque, Xdr, xdr_enum, xdr_struct};
+use crate::{Opaque, Xdr, xdr_enum, xdr_struct};
 
 pub const PROGRAM: u32 = 100_003;
 pub const VERSION: u32 = 4;

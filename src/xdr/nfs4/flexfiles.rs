@@ -1,7 +1,7 @@
 //! The bodies of the flexible-files layout type (RFC 8435).
 
 use super::{DeviceId, FileHandle, LayoutErrorArgs, NetAddress, StateId};
-use crate::xdr::{List, xdr_struct};
+use crate::{List, xdr_struct};
 
 /// Linux cannot write to more.
 pub const MIRRORS_MAX: usize = 16;

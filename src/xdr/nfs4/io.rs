@@ -3,8 +3,8 @@
 use bytes::Bytes;
 
 use super::{StateId, Verifier};
-pub use crate::xdr::nfs3::Stability;
-use crate::xdr::xdr_struct;
+pub use crate::nfs3::Stability;
+use crate::xdr_struct;
 
 xdr_struct! {
     pub struct ReadArgs {

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::{Bitmap, DeviceId, StateId, Time};
-use crate::xdr::{List, xdr_enum, xdr_struct, xdr_union};
+use crate::{List, xdr_enum, xdr_struct, xdr_union};
 
 pub const LAYOUTS_MAX: usize = 64;
 pub const DEVICE_ERRORS_MAX: usize = 64;

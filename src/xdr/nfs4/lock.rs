@@ -1,7 +1,7 @@
 //! Byte-range locks: LOCK, LOCKT and LOCKU (RFC 8881 sections 18.10 to 18.12).
 
 use super::{StateId, StateOwner};
-use crate::xdr::{xdr_enum, xdr_struct, xdr_union};
+use crate::{xdr_enum, xdr_struct, xdr_union};
 
 xdr_enum! {
     pub enum LockType {

@@ -13,12 +13,12 @@ macro_rules! xdr_flags {
             pub struct $name: u32 { $($flags)* }
         }
 
-        impl $crate::xdr::Xdr for $name {
-            fn encode(&self, out: &mut $crate::xdr::Encoder) {
+        impl $crate::Xdr for $name {
+            fn encode(&self, out: &mut $crate::Encoder) {
                 out.put(&self.bits());
             }
 
-            fn decode(input: &mut $crate::xdr::Decoder) -> Result<Self, $crate::xdr::XdrError> {
+            fn decode(input: &mut $crate::Decoder) -> Result<Self, $crate::XdrError> {
                 input.get().map(Self::from_bits_retain)
             }
         }
@@ -40,8 +40,6 @@ mod open;
 mod session;
 mod sparse;
 mod status;
-#[cfg(test)]
-mod tests;
 mod xattr;
 
 pub use self::{

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::{Attributes, Bitmap, ChangeInfo, DeviceNumbers, FileHandle, SECURITY_CHOICES_MAX, Verifier};
-use crate::xdr::{Decoder, Encoder, List, Xdr, XdrError, xdr_enum, xdr_struct, xdr_union};
+use crate::{Decoder, Encoder, List, Xdr, XdrError, xdr_enum, xdr_struct, xdr_union};
 
 macro_rules! no_arguments {
     ($($name:ident),+) => {$(

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::{Ace, Attributes, Bitmap, ChangeInfo, StateId, StateOwner, Verifier};
-use crate::xdr::{xdr_enum, xdr_struct, xdr_union};
+use crate::{xdr_enum, xdr_struct, xdr_union};
 
 xdr_flags! {
     /// The bits under `WANT_MASK` are a number: compare them, as `WANT_CANCEL` contains other values.

@@ -3,8 +3,8 @@
 use bytes::Bytes;
 
 use super::{Bitmap, ClientId, OPAQUE_BYTES_MAX, SessionId, StateId, Status, Time, Verifier};
-use crate::xdr::rpc::AuthSys;
-use crate::xdr::{List, Opaque, xdr_enum, xdr_struct, xdr_union};
+use crate::rpc::AuthSys;
+use crate::{List, Opaque, xdr_enum, xdr_struct, xdr_union};
 
 /// The longest list of flavours, algorithms or GSS handles.
 pub const SECURITY_CHOICES_MAX: usize = 16;

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::{NetAddress, Stability, StateId, Verifier};
-use crate::xdr::{List, xdr_enum, xdr_struct, xdr_union};
+use crate::{List, xdr_enum, xdr_struct, xdr_union};
 
 pub const READ_PLUS_EXTENTS_MAX: usize = 1024;
 pub const COPY_SOURCES_MAX: usize = 16;

@@ -1,6 +1,6 @@
 //! Status codes (RFC 8881 section 15, RFC 7862 section 11, RFC 8276 section 8.3).
 
-use crate::xdr::xdr_enum;
+use crate::{XdrError, xdr_enum};
 
 xdr_enum! {
     /// `nfsstat4`. The names stay close to the RFCs', so that they can be looked up.
@@ -118,5 +118,11 @@ xdr_enum! {
         OffloadNoReqs = 10094,
         NoXattr = 10095,
         XattrTooBig = 10096,
+    }
+}
+
+impl From<XdrError> for Status {
+    fn from(_: XdrError) -> Self {
+        Self::BadXdr
     }
 }

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::ChangeInfo;
-use crate::xdr::{List, xdr_enum, xdr_struct};
+use crate::{List, xdr_enum, xdr_struct};
 
 /// As many names as fit the 64 KiB that Linux allows a listing.
 pub const XATTR_NAMES_MAX: usize = 8192;

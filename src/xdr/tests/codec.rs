@@ -1,9 +1,8 @@
 use bytes::Bytes;
+use fanfs_xdr::{Decoder, Encoder, List, Opaque, Xdr, XdrError, xdr_enum, xdr_struct, xdr_union};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use xdr_codec::{pack, pack_flex, pack_opaque_array, pack_opaque_flex, pack_string};
-
-use crate::xdr::{Decoder, Encoder, List, Opaque, Xdr, XdrError, xdr_enum, xdr_struct, xdr_union};
 
 xdr_enum! {
     enum Colour { Red = 0, Blue = 70_000 }

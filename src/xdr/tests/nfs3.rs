@@ -1,14 +1,13 @@
 use std::fmt::Debug;
 
 use bytes::Bytes;
+use fanfs_xdr::nfs3::*;
+use fanfs_xdr::{Decoder, Opaque, Xdr};
 use nfs3_types::nfs3 as other;
 use nfs3_types::nfs3::{Nfs3Option, Nfs3Result};
 use nfs3_types::xdr_codec::{Opaque as OtherOpaque, Pack, Unpack};
 use proptest::collection::vec;
 use proptest::prelude::*;
-
-use crate::xdr::nfs3::*;
-use crate::xdr::{Decoder, Opaque, Xdr};
 
 fn packed(theirs: &impl Pack) -> Bytes {
     let mut bytes = Vec::new();

@@ -4,13 +4,12 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use anyhow::Context;
 use bytes::Bytes;
+use fanfs_control::acl::nfs4;
+use fanfs_control::acl::posix::{self, ACCESS_XATTR_NAME, DEFAULT_XATTR_NAME};
+use fanfs_control::import::Item;
 use rustix::buffer::spare_capacity;
 use rustix::fs::{XattrFlags, fgetxattr, fremovexattr, fsetxattr, lgetxattr, lremovexattr, lsetxattr};
 use rustix::io::Errno;
-
-use crate::control::import::Item;
-use crate::remote::acl::nfs4;
-use crate::remote::acl::posix::{self, ACCESS_XATTR_NAME, DEFAULT_XATTR_NAME};
 
 /// Linux's limit for the value of an extended attribute.
 const VALUE_BYTES_MAX: usize = 64 << 10;

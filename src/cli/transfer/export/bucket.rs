@@ -2,6 +2,9 @@
 
 use anyhow::bail;
 use bytes::Bytes;
+use fanfs_control::import::{Gate, Item, Kind, below};
+use fanfs_layout::Timestamp;
+use fanfs_remote::{Prefix, request};
 use futures_util::{Stream, TryStreamExt};
 use object_store::list::PaginatedListOptions;
 use object_store::path::Path;
@@ -11,9 +14,6 @@ use rustix::fs::FileType;
 
 use super::read::{PIECE_BYTES_MIN, Piece};
 use super::{Presence, Spot, Target, Warnings};
-use crate::control::import::{Gate, Item, Kind, below};
-use crate::layout::Timestamp;
-use crate::remote::{Prefix, request};
 
 /// S3 takes 2 KiB of metadata in all.
 const XATTRS_TEXT_BYTES_MAX: usize = 1800;

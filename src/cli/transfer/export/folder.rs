@@ -13,6 +13,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
+use fanfs_control::acl::nfs4::Names;
+use fanfs_control::acl::posix::Lists;
+use fanfs_control::import::{Gate, Item, Kind, Owner, Xattr};
+use fanfs_layout::Timestamp;
 use futures_util::{Stream, TryStreamExt};
 use rustix::fs::{
     AtFlags, CWD, FileType, FlockOperation, Gid, Mode, OFlags, RenameFlags, ResolveFlags, Stat, Timespec,
@@ -25,10 +29,6 @@ use rustix::io::Errno;
 use super::acl::Holder;
 use super::read::Piece;
 use super::{Presence, Spot, Target, Warnings};
-use crate::control::import::{Gate, Item, Kind, Owner, Xattr};
-use crate::layout::Timestamp;
-use crate::remote::acl::nfs4::Names;
-use crate::remote::acl::posix::Lists;
 
 /// A folder's mode until it is full. A later run knows by it that the folder is its own to finish.
 const UNFINISHED: u32 = 0o1700;

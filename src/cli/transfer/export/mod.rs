@@ -16,22 +16,22 @@ use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use bytes::Bytes;
+use fanfs_control::import::{
+    Export, ExportReply, Exported, Gate, Item, Listed, Outside, ProblemKind, TransferReport, below,
+};
+use fanfs_control::{NoHandler, Progress, Source};
+use fanfs_layout::FileId;
+use fanfs_remote::Buckets;
+use fanfs_rt::rng::HashMap;
 use futures_util::stream::{self, Stream, StreamExt};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use self::read::{Changed, Piece, Reader};
-use crate::chance::HashMap;
 use crate::cli::cluster::{Options, connect};
 use crate::cli::output::{plain, size};
 use crate::cli::path::{from_root, in_namespace, real_path};
 use crate::cli::progress::Display;
-use crate::control::import::{
-    Export, ExportReply, Exported, Gate, Item, Listed, Outside, ProblemKind, TransferReport, below,
-};
-use crate::control::{NoHandler, Progress, Source};
-use crate::layout::FileId;
-use crate::remote::Buckets;
 
 const FILES_AT_A_TIME: usize = 64;
 /// How often a file that changes while it is read is begun again.

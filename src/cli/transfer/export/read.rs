@@ -7,16 +7,15 @@ use std::time::Duration;
 
 use anyhow::{anyhow, bail, ensure};
 use bytes::Bytes;
+use fanfs_control::import::{Export, ExportReply, Exported, Gate, Item, Listed, ReadRoute};
+use fanfs_control::{Link, Peers};
+use fanfs_layout::FileId;
+use fanfs_xdr::nfs3::{Procedure, ReadArgs, ReadOk, Reply, Status};
+use fanfs_xdr::{Encoder, List, Opaque};
 use futures_util::future::{ready, try_join_all};
 use futures_util::stream::{self, Stream, StreamExt, TryStreamExt};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep, timeout};
-
-use crate::control::import::{Export, ExportReply, Exported, Gate, Item, Listed, ReadRoute};
-use crate::control::{Link, Peers};
-use crate::layout::FileId;
-use crate::xdr::nfs3::{Procedure, ReadArgs, ReadOk, Reply, Status};
-use crate::xdr::{Encoder, List, Opaque};
 
 const READ_BYTES: u64 = 1 << 20;
 /// A piece is also a part of an upload, of which S3 takes 10,000.

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use fanfs_xdr::nfs4::Stability;
 use futures_util::TryStreamExt;
 use futures_util::future::try_join;
 use tokio::sync::Semaphore;
@@ -11,7 +12,6 @@ use super::read::PIECE_BYTES_MIN;
 use super::*;
 use crate::bench::client::{Client, Intent};
 use crate::cli::tests::site::Site;
-use crate::xdr::nfs4::Stability;
 
 async fn write(client: &Client, offset: u64) {
     let file = client.open(client.root(), "file", Intent::Write).await.unwrap();

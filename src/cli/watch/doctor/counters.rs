@@ -130,9 +130,10 @@ impl TcpCounters {
 
 #[cfg(test)]
 mod tests {
+    use fanfs_rt::rng::pick;
+    use fanfs_testkit::fuzz::{damaged, rounds};
+
     use super::*;
-    use crate::chance::pick;
-    use crate::fuzz::{damaged, rounds};
 
     /// Shortened from Linux 6.12.
     const MOUNTSTATS: &str = "device systemd-1 mounted on /my\\040data with fstype autofs

@@ -12,6 +12,9 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
+use fanfs_config::MDS_PORT;
+use fanfs_control::Query;
+use fanfs_control::activity::{ActivityQuery, TopReport};
 use indicatif::ProgressBar;
 
 use self::counters::{MountCounters, TcpCounters};
@@ -21,9 +24,6 @@ use crate::cli::cluster::Options;
 use crate::cli::mounts::{Mount, Mounts};
 use crate::cli::output::print_report;
 use crate::cli::runtime;
-use crate::config::MDS_PORT;
-use crate::control::Query;
-use crate::control::activity::{ActivityQuery, TopReport};
 
 const BUSIEST_SHOWN: usize = 3;
 const SPINNER_INTERVAL: Duration = Duration::from_millis(100);

@@ -9,16 +9,16 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
+use fanfs_control::activity::{
+    BRIEFING_PROCEDURE, BRIEFING_PROGRAM, BRIEFING_VERSION, BriefedServer, Briefing,
+};
+use fanfs_rpc::net::{self, SourcePort};
+use fanfs_rpc::{Connection, Credential, Limits, NoService, Target};
+use fanfs_xdr::{Decoder, Encoder, nfs3};
 use futures_util::{StreamExt, stream};
 use tokio::time::timeout;
 
 use super::report::{DataProbe, Reach, ServerProbe};
-use crate::control::activity::{
-    BRIEFING_PROCEDURE, BRIEFING_PROGRAM, BRIEFING_VERSION, BriefedServer, Briefing,
-};
-use crate::rpc::net::{self, SourcePort};
-use crate::rpc::{Connection, Credential, Limits, NoService, Target};
-use crate::xdr::{Decoder, Encoder, nfs3};
 
 pub const PATIENCE: Duration = Duration::from_secs(4);
 const REPLY_BYTES_MAX: usize = 4 << 20;

@@ -243,12 +243,9 @@ impl Report {
 }
 
 #[cfg(test)]
-#[path = "../../../../tests/program/fields.rs"]
-mod fields;
-
-#[cfg(test)]
 mod tests {
-    use super::fields::{DOCTOR, Names, PINNED, add_fields};
+    use fanfs_testkit::fields::{DOCTOR, Names, PINNED, add_fields};
+
     use super::*;
 
     #[test]

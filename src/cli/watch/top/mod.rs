@@ -8,6 +8,9 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
+use fanfs_config::{Config, parse_duration};
+use fanfs_control::activity::{ActivityQuery, FOLDER_DEPTH_MAX, SAMPLE_SECONDS_MAX, TopReport};
+use fanfs_control::{NoHandler, Query, QueryReply};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event};
 
@@ -15,9 +18,6 @@ use self::screen::Screen;
 use crate::cli::cluster::{Options, call, connect, decode};
 use crate::cli::output::plain;
 use crate::cli::runtime;
-use crate::config::{Config, parse_duration};
-use crate::control::activity::{ActivityQuery, FOLDER_DEPTH_MAX, SAMPLE_SECONDS_MAX, TopReport};
-use crate::control::{NoHandler, Query, QueryReply};
 
 const KEY_POLL_INTERVAL: Duration = Duration::from_millis(100);
 const RECONNECT_PAUSE: Duration = Duration::from_secs(1);

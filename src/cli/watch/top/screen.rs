@@ -3,6 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::ops::ControlFlow;
 
+use fanfs_control::activity::{Load, TopReport};
 use ratatui::Frame;
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use ratatui::layout::Constraint::{Fill, Length, Min};
@@ -14,7 +15,6 @@ use ratatui::widgets::{Row, Table};
 use super::text::{Group, cells, headline, silence};
 use crate::cli::output::plain;
 use crate::cli::watch::figures::{count, throughput};
-use crate::control::activity::{Load, TopReport};
 
 const SAMPLES_KEPT: usize = 120;
 const ROW_GRAPH_SAMPLES: usize = 20;
@@ -179,11 +179,11 @@ impl Screen {
 
 #[cfg(test)]
 mod tests {
+    use fanfs_control::activity::NamedLoad;
     use ratatui::Terminal;
     use ratatui::backend::TestBackend;
 
     use super::*;
-    use crate::control::activity::NamedLoad;
 
     fn sample(read_bytes_per_second: f64) -> TopReport {
         let bulk = Load { read_bytes_per_second, data_calls_per_second: 1.0, busy: 0.5, ..Load::default() };

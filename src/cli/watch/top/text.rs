@@ -1,9 +1,10 @@
 //! The words and rows of a sample, for the live screen and for one that is printed.
 
+use fanfs_control::activity::{JobLoad, Load, NamedLoad, TopReport};
+use fanfs_mds::user_name;
+
 use crate::cli::output::{plain, table};
 use crate::cli::watch::figures::{count, latency, percent, throughput};
-use crate::control::activity::{JobLoad, Load, NamedLoad, TopReport};
-use crate::mds::user_name;
 
 const ROWS_PRINTED_MAX: usize = 10;
 const NAMED_SERVERS_MAX: usize = 3;

@@ -1,9 +1,9 @@
 //! The part of an object's checksums that changes at once: all of them, if the object is small.
 
 use bytes::{Buf, BufMut, Bytes};
+use fanfs_layout::ObjectId;
 
 use super::block::{BLOCK_BYTES, SUM_BYTES, Sum};
-use crate::layout::ObjectId;
 
 /// A sector, which a power cut does not tear.
 pub const HEAD_BYTES_MAX: usize = 512;

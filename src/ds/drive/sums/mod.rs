@@ -11,6 +11,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use fanfs_control::{Digest, Sought};
+use fanfs_layout::ObjectId;
 use xxhash_rust::xxh3::xxh3_64;
 
 pub use self::block::{BLOCK_BYTES, Sum, ZEROS, blocks_of, bytes_of};
@@ -21,9 +23,7 @@ pub use self::packs::{Change, Packs, pack_of};
 use super::DriveError;
 use super::error::as_damage;
 use super::identity::sums_name;
-use crate::control::{Digest, Sought};
-use crate::ds::disk::{Disk, Durability, IfMissing};
-use crate::layout::ObjectId;
+use crate::disk::{Disk, Durability, IfMissing};
 
 const SCAN_BLOCKS_MAX: u64 = 64 << 10;
 

@@ -6,15 +6,15 @@ use std::collections::BTreeMap;
 use std::io;
 
 use bytes::Bytes;
+use fanfs_control::Sought;
+use fanfs_layout::ObjectId;
 use hashlink::LinkedHashMap;
 use parking_lot::Mutex;
 
 use super::head::HEAD_BYTES_MAX;
-use crate::control::Sought;
-use crate::ds::disk::{Disk, Durability, IfMissing};
-use crate::ds::drive::error::is_unreadable;
-use crate::ds::drive::identity::pack_name;
-use crate::layout::ObjectId;
+use crate::disk::{Disk, Durability, IfMissing};
+use crate::drive::error::is_unreadable;
+use crate::drive::identity::pack_name;
 
 const HEADS_PER_PACK: u64 = 1024;
 const PAGE_BYTES: u64 = 4096;

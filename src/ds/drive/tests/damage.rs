@@ -3,15 +3,15 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
+use fanfs_rt::rng::{pick, random, within};
+use fanfs_testkit::fuzz::{damaged, rounds};
 use futures_util::future::join_all;
 
 use super::Persistence::{Stable, Unstable};
 use super::*;
-use crate::chance::{pick, random, within};
-use crate::ds::disk::LocalDisk;
-use crate::ds::drive::identity::{IDENTITY, pack_name, sums_name};
-use crate::ds::drive::sums::{Head, Sum};
-use crate::fuzz::{damaged, rounds};
+use crate::disk::LocalDisk;
+use crate::drive::identity::{IDENTITY, pack_name, sums_name};
+use crate::drive::sums::{Head, Sum};
 
 const OBJECT: ObjectId = ObjectId(1);
 /// More than a head covers.

@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::Persistence::{Stable, Unstable};
 use super::*;
-use crate::ds::disk::memory::Stall;
+use crate::disk::memory::Stall;
 
 const LONG: Duration = Duration::from_secs(120);
 

@@ -7,7 +7,7 @@ use tempfile::TempDir;
 
 use super::Persistence::Unstable;
 use super::*;
-use crate::ds::disk::LocalDisk;
+use crate::disk::LocalDisk;
 
 const MIB: u64 = 1 << 20;
 

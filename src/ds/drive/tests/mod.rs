@@ -8,14 +8,14 @@ mod rules;
 
 use std::sync::Arc;
 
+use fanfs_control::{Action, Digest, Intent, ObjectRef, ObjectState};
+use fanfs_layout::ClusterId;
 use prometheus::Registry;
 
 use super::identity::object_name;
 use super::*;
-use crate::control::{Action, Digest, Intent, ObjectRef, ObjectState};
-use crate::ds::disk::memory::MemoryDisk;
-use crate::ds::metrics::Metrics;
-use crate::layout::ClusterId;
+use crate::disk::memory::MemoryDisk;
+use crate::metrics::Metrics;
 
 /// A ring of eight blocks, which takes writes of up to one block.
 const JOURNAL_BYTES: u64 = 64 << 10;

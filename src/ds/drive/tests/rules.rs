@@ -7,7 +7,7 @@ use tokio::time::sleep;
 
 use super::Persistence::{Stable, Unstable};
 use super::*;
-use crate::ds::disk::IfMissing;
+use crate::disk::IfMissing;
 
 impl TestDrive {
     async fn assert_lost(&self, ticket: Ticket) {

@@ -1,7 +1,7 @@
+use fanfs_control::Sought;
 use futures_util::future::join_all;
 
 use super::*;
-use crate::control::Sought;
 
 /// More parts than are sent at once.
 const LONG: u64 = 33 * MIB + 5;

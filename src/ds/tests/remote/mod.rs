@@ -5,21 +5,21 @@ mod reads;
 mod seaweed;
 
 use bytes::Bytes;
+use fanfs_control::{
+    Action, Bucket, DriveReply, Errand, FileEnd, Location, Original, Outcome, Peers, Position, RemoteCopy,
+    RemoteErrand, RemoteFault, RemoteOutcome, Source, Stamp,
+};
+use fanfs_layout::Epoch;
+use fanfs_remote::Buckets;
+use fanfs_rpc::net::memory::{Installation, Network};
+use fanfs_xdr::Encoder;
+use fanfs_xdr::nfs3::{Procedure, ReadArgs, ReadOk, Stability, Status, WriteArgs, WriteOk};
 use object_store::ObjectStoreExt;
 use object_store::path::Path;
 use tokio::time::{Instant, sleep};
 
 use super::*;
-use crate::control::{
-    Action, Bucket, DriveReply, Errand, FileEnd, Location, Original, Outcome, Peers, Position, RemoteCopy,
-    RemoteErrand, RemoteFault, RemoteOutcome, Source, Stamp,
-};
-use crate::ds::simulated::{Condition, MemoryBucket, MemoryDisk, SimulatedServer};
-use crate::layout::Epoch;
-use crate::remote::Buckets;
-use crate::rpc::net::memory::{Installation, Network};
-use crate::xdr::nfs3::{Procedure, ReadArgs, ReadOk, Stability, Status, WriteArgs, WriteOk};
-use crate::xdr::{self, Encoder};
+use crate::simulated::{Condition, MemoryBucket, MemoryDisk, SimulatedServer};
 
 /// The file offset of the objects' first byte, and the length of their segment.
 const BASE: u64 = 64 * MIB;
@@ -74,7 +74,7 @@ impl Rig {
                 .await
                 .unwrap();
         until(|| server.is_ready()).await;
-        let crate::control::Advertised::At(address) = mds.script().joins[0].address else { unreachable!() };
+        let fanfs_control::Advertised::At(address) = mds.script().joins[0].address else { unreachable!() };
         let bucket = Bucket::at("s3://cold/fanfs");
         Self { mds, server, disk, address, registry, peers: Peers::new(PATIENCE), bucket }
     }
@@ -84,13 +84,14 @@ impl Rig {
             let data = data.slice(start..data.len().min(start + MIB as usize));
             let Position { handle, offset } = at(object, Rights::WRITE, offset + start as u64);
             let (count, stable) = (data.len() as u32, Stability::FileSync);
-            let write = Encoder::of(&WriteArgs { handle: xdr::Opaque(handle), offset, count, stable, data });
+            let write =
+                Encoder::of(&WriteArgs { handle: fanfs_xdr::Opaque(handle), offset, count, stable, data });
             self.peers.call::<WriteOk>(self.address, Procedure::Write, write).await.unwrap().0.unwrap();
         }
     }
 
     async fn read_at(&self, Position { handle, offset }: Position, count: u64) -> Result<ReadOk, Status> {
-        let read = Encoder::of(&ReadArgs { handle: xdr::Opaque(handle), offset, count: count as u32 });
+        let read = Encoder::of(&ReadArgs { handle: fanfs_xdr::Opaque(handle), offset, count: count as u32 });
         self.peers.call::<ReadOk>(self.address, Procedure::Read, read).await.unwrap().0
     }
 

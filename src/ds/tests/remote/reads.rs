@@ -17,9 +17,9 @@ async fn any_range_reads_as_in_a_plain_file_and_is_downloaded_once() {
     bucket.set(Condition::Slow(Duration::from_millis(50)));
     let before = bucket.counts().bytes_got;
 
-    crate::chance::reseed(1);
+    fanfs_rt::rng::reseed(1);
     let mut ranges = vec![(0, 0), (length - 1, 1), (length - 1, 2), (length, MIB), (size + 1, 1)];
-    ranges.extend((0..60).map(|_| (crate::chance::within(0..size), crate::chance::within(1..=MIB))));
+    ranges.extend((0..60).map(|_| (fanfs_rt::rng::within(0..size), fanfs_rt::rng::within(1..=MIB))));
     let reads = ranges.iter().map(|&(offset, count)| rig.read_at(at(1, Rights::REMOTE, offset), count));
     let (reads, fetched) = tokio::join!(join_all(reads), rig.fetch(2, &copy));
     let mut read_bytes = 0;
@@ -168,7 +168,7 @@ async fn an_imported_object_is_never_mixed_with_its_successor() {
     let (path, data) = (Path::from("fanfs/file"), pattern(2 * MIB));
     bucket.contents.put(&path, data.clone().into()).await.unwrap();
     let describe = async || {
-        let stamp = Stamp::of_object(&bucket.contents.head(&path).await.unwrap()).unwrap();
+        let stamp = fanfs_remote::stamp_of_object(&bucket.contents.head(&path).await.unwrap()).unwrap();
         rig.describe(1, imported(Source::Prefix(rig.bucket.clone()), stamp, 7, MIB))
     };
     let copy = describe().await;

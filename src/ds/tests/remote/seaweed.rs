@@ -107,7 +107,8 @@ async fn a_real_server_keeps_objects_and_its_errors_are_understood() {
     let path = prefix.key(b"file").unwrap();
     prefix.store.put(&path, "first".into()).await.unwrap();
     let listed = prefix.store.list_with_delimiter(Some(&prefix.root)).await.unwrap().objects;
-    let stamp = Stamp::of_object(listed.iter().find(|object| object.location == path).unwrap()).unwrap();
+    let stamp =
+        fanfs_remote::stamp_of_object(listed.iter().find(|object| object.location == path).unwrap()).unwrap();
     let original = rig.describe(5, imported(Source::Prefix(rig.bucket.clone()), stamp, 0, 5));
     assert_eq!(rig.read_through(5, 1, 3).await.unwrap(), "irs");
     prefix.store.put(&path, "other".into()).await.unwrap();

@@ -4,12 +4,13 @@
 //! source has since shut out must not go on reading it here. Nor is a file replaced whose bytes are known to be the
 //! same, so that it goes on sharing them with its snapshots.
 
+use fanfs_control::import::{Item, Kind, Scanned};
+use fanfs_rt::clock;
+
 use super::{Merge, Place, has_bytes};
-use crate::clock;
-use crate::control::import::{Item, Kind, Scanned};
-use crate::mds::error::FsError;
-use crate::mds::import::ledger::{Print, Record, Shape, Twin};
-use crate::mds::namespace::{self, Inode};
+use crate::error::FsError;
+use crate::import::ledger::{Print, Record, Shape, Twin};
+use crate::namespace::{self, Inode};
 
 const OWNERS_BITS: u32 = 0o700;
 

@@ -3,14 +3,15 @@
 //! Size and mtime prove nothing: whoever may write to the folder can put another file there with both. Nor does the
 //! inode number alone, which ext4 and XFS give to the next file that is made.
 
+use fanfs_control::Source;
+use fanfs_control::import::{Item, Scanned};
+use fanfs_xdr::Encoder;
+
 use super::stamps::short_digest;
 use super::{Merge, Place};
-use crate::control::Source;
-use crate::control::import::{Item, Scanned};
-use crate::mds::error::FsError;
-use crate::mds::import::ledger::{Identity, Record};
-use crate::mds::namespace::Inode;
-use crate::xdr::Encoder;
+use crate::error::FsError;
+use crate::import::ledger::{Identity, Record};
+use crate::namespace::Inode;
 
 impl Merge<'_> {
     /// Only a folder's file with bytes in it has one.

@@ -1,16 +1,16 @@
 //! Carrying a decision out: making, linking and unlinking inodes, and giving them the source's attributes.
 
 use bytes::Bytes;
+use fanfs_control::import::{Item, Kind, Scanned, XATTRS_MAX, Xattr, below};
+use fanfs_control::{Original, Source};
+use fanfs_rt::clock;
+use fanfs_xdr::{Encoder, List};
 
 use super::{Merge, Place, digest};
-use crate::clock;
-use crate::control::import::{Item, Kind, Scanned, XATTRS_MAX, Xattr, below};
-use crate::control::{Original, Source};
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::import::ledger::{Print, Record, Shape, Twin};
-use crate::mds::namespace::{self, Body, Caller, Changes, Device, Expect, Inode, Name, Unlinked, XattrName};
-use crate::xdr::{Encoder, List};
+use crate::core::Core;
+use crate::error::FsError;
+use crate::import::ledger::{Print, Record, Shape, Twin};
+use crate::namespace::{self, Body, Caller, Changes, Device, Expect, Inode, Name, Unlinked, XattrName};
 
 impl Merge<'_> {
     /// Runs `change` on the folder, and takes back what that does to its mtime.
@@ -147,10 +147,7 @@ impl Merge<'_> {
 }
 
 impl Core {
-    pub(in crate::mds::import) fn xattrs_of(
-        &mut self,
-        inode: &Inode,
-    ) -> Result<List<Xattr, XATTRS_MAX>, FsError> {
+    pub(in crate::import) fn xattrs_of(&mut self, inode: &Inode) -> Result<List<Xattr, XATTRS_MAX>, FsError> {
         let names = self.tables.xattr_names(inode)?.into_iter().map(|entry| entry.name);
         let with_value = |name: Bytes| {
             let value = self.tables.xattr(&Caller::default(), inode, &XattrName::new(name.clone())?)?;
@@ -159,7 +156,7 @@ impl Core {
         names.map(with_value).collect()
     }
 
-    pub(in crate::mds::import) fn set_xattrs(
+    pub(in crate::import) fn set_xattrs(
         &mut self,
         inode: &mut Inode,
         xattrs: &[Xattr],

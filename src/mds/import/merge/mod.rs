@@ -11,19 +11,19 @@ mod inodes;
 mod stamps;
 
 use bytes::Bytes;
+use fanfs_control::Source;
+use fanfs_control::import::{Kind, Scanned, below};
+use fanfs_layout::{FileId, Rule, Timestamp};
+use fanfs_rt::clock;
+use fanfs_xdr::Encoder;
 
 pub use self::stamps::Restamping;
 use super::ledger::{Job, Ledger, Print, Record, Shape, Twin};
-use crate::clock;
-use crate::control::Source;
-use crate::control::import::{Kind, Scanned, below};
-use crate::layout::{FileId, Rule, Timestamp};
-use crate::mds::core::Core;
-use crate::mds::data::{Segment, Site};
-use crate::mds::error::FsError;
-use crate::mds::namespace::{Inode, Name};
-use crate::mds::state::Use;
-use crate::xdr::Encoder;
+use crate::core::Core;
+use crate::data::{Segment, Site};
+use crate::error::FsError;
+use crate::namespace::{Inode, Name};
+use crate::state::Use;
 
 /// A folder of the source, and its counterpart here, which may be gone.
 #[derive(Clone)]

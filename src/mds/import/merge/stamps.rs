@@ -5,16 +5,17 @@
 //! explains it: other attributes, another count of links, or another name. Once a change has gone unexplained, no
 //! later one makes up for it.
 
+use fanfs_control::Witness;
+use fanfs_control::import::{Item, Kind, Scanned, below};
+use fanfs_control::{Original, Source, Stamp};
+use fanfs_layout::Timestamp;
+use fanfs_xdr::Encoder;
+
 use super::{Merge, Place, digest};
-use crate::control::import::{Item, Kind, Scanned, below};
-use crate::control::{Original, Source, Stamp};
-use crate::layout::Timestamp;
-use crate::mds::data::{Object, Remote, Site, SourceFile};
-use crate::mds::error::FsError;
-use crate::mds::import::ledger::{Record, Shape};
-use crate::mds::namespace::Inode;
-use crate::remote::Witness;
-use crate::xdr::Encoder;
+use crate::data::{Object, Remote, Site, SourceFile};
+use crate::error::FsError;
+use crate::import::ledger::{Record, Shape};
+use crate::namespace::Inode;
 
 /// What a run does about the objects that are read from a file with a new ctime.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -12,6 +12,13 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use bytes::Bytes;
+use fanfs_control::Source;
+use fanfs_control::import::{
+    Cursor, Footing, Gate, ImportQuery, Item, ProblemKind, Question, Scan, ScanReply, Scanned, Skipped,
+    SourcePage, TransferReport, below,
+};
+use fanfs_store::Sequence;
+use fanfs_xdr::List;
 use futures_util::StreamExt;
 use futures_util::future::{OptionFuture, join};
 use futures_util::stream::FuturesUnordered;
@@ -22,17 +29,10 @@ use self::scanner::{Scanner, UNEXPECTED, check_on};
 use super::ledger::{Job, Ledger};
 use super::merge::{Merge, Outcome, Place, Restamping};
 use super::mounts::{ACCEPT_EMPTY, Mounts, NO_MOUNT_POINT};
-use crate::control::Source;
-use crate::control::import::{
-    Cursor, Footing, Gate, ImportQuery, Item, ProblemKind, Question, Scan, ScanReply, Scanned, Skipped,
-    SourcePage, TransferReport, below,
-};
-use crate::mds::MetadataServer;
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::mds::tasks::Meter;
-use crate::store::Sequence;
-use crate::xdr::List;
+use crate::MetadataServer;
+use crate::core::Core;
+use crate::error::{FsError, quoted};
+use crate::tasks::Meter;
 
 const FOLDERS_AT_A_TIME: usize = 16;
 /// Holds the core for a millisecond or two.
@@ -244,7 +244,10 @@ impl<'a, S: Scanner> Run<'a, S> {
         while let Some(mut page) = listed {
             if let Some(reason) = self.doubt(&visit, &page).await? {
                 if path.is_empty() {
-                    bail!("nothing more was changed, because of {}: {reason}", self.job.source.quoted());
+                    bail!(
+                        "nothing more was changed, because of {}: {reason}",
+                        quoted(self.job.source.address())
+                    );
                 }
                 self.fail(&path, reason);
                 break;

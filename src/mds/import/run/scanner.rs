@@ -2,9 +2,10 @@
 
 use anyhow::{Context, bail};
 use bytes::Bytes;
+use fanfs_control::import::{Question, Scan, ScanReply, Scanned};
+use fanfs_control::{Link, Source, Stamp};
 
-use crate::control::import::{Question, Scan, ScanReply, Scanned};
-use crate::control::{Link, Source, Stamp};
+use crate::error::quoted;
 
 pub const UNEXPECTED: &str = "a data server has given an answer of the wrong kind";
 
@@ -44,7 +45,7 @@ pub async fn check_on(scanner: &impl Scanner, source: &Source) -> anyhow::Result
 pub async fn ask(scanner: &impl Scanner, source: &Source, question: Question) -> anyhow::Result<ScanReply> {
     match scanner.scan(Scan { source: source.clone(), question }).await? {
         ScanReply::Failed { reason } => {
-            bail!("the data server {:?} cannot import {}: {reason}", scanner.name(), source.quoted())
+            bail!("the data server {:?} cannot import {}: {reason}", scanner.name(), quoted(source.address()))
         }
         reply => Ok(reply),
     }

@@ -2,13 +2,13 @@
 
 use anyhow::bail;
 use bytes::Bytes;
+use fanfs_control::import::{Child, PAGE_ITEMS_MAX, Question, ScanReply, below};
 
 use super::scanner::{Scanner, UNEXPECTED};
 use super::{IS_UNMOUNTED, NAMES_PER_TURN, Run, Visit};
-use crate::control::import::{Child, PAGE_ITEMS_MAX, Question, ScanReply, below};
-use crate::mds::import::ledger::{Ledger, Record};
-use crate::mds::import::merge::Place;
-use crate::mds::import::mounts::{ACCEPT_EMPTY, NO_MOUNT_POINT};
+use crate::import::ledger::{Ledger, Record};
+use crate::import::merge::Place;
+use crate::import::mounts::{ACCEPT_EMPTY, NO_MOUNT_POINT};
 
 /// One question to the data server has them all.
 const RECORDS_PER_TURN: usize = 512;

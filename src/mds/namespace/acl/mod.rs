@@ -12,12 +12,12 @@ mod mode;
 #[cfg(test)]
 mod tests;
 
-use super::{Caller, Inode};
-use crate::layout::{ACL_ENTRIES_MAX, AclEntry, Effect, Inheritance, Permission, Principal};
-use crate::mds::error::FsError;
-use crate::xdr::{List, xdr_struct};
-
+use fanfs_layout::{ACL_ENTRIES_MAX, AclEntry, Effect, Inheritance, Permission, Principal};
+use fanfs_xdr::{List, xdr_struct};
 pub(super) use mode::{apply_mode, inherit};
+
+use super::{Caller, Inode};
+use crate::error::FsError;
 
 /// A chmod may split each entry in two, and add some for the owner, the group and everyone.
 const STORED_ENTRIES_MAX: usize = 4 * ACL_ENTRIES_MAX;
@@ -27,20 +27,6 @@ xdr_struct! {
         entries: List<AclEntry, STORED_ENTRIES_MAX>,
         /// The most that an entry for a named user or group allows.
         limit: Permission,
-    }
-}
-
-impl AclEntry {
-    /// The entry with no more effect than `kept`. What it hands down stays whole, which may take two.
-    fn narrowed(self, kept: Permission) -> impl Iterator<Item = Self> {
-        let here = Self::new(self.effect, self.who, self.permissions & kept);
-        let parts = if !self.is_effective() || here.permissions == self.permissions {
-            [Some(self), None]
-        } else {
-            let below = Self { inheritance: self.inheritance | Inheritance::ONLY, ..self };
-            [(!here.permissions.is_empty()).then_some(here), self.is_inheritable().then_some(below)]
-        };
-        parts.into_iter().flatten()
     }
 }
 

@@ -3,7 +3,7 @@
 use super::Effect::{Allow, Deny};
 use super::Principal::{self, Everyone, Owner, OwningGroup};
 use super::{Acl, AclEntry, Inheritance, Verdict};
-use crate::mds::namespace::{Inode, Permission};
+use crate::namespace::{Inode, Permission};
 
 const NINE_BITS: u32 = 0o777;
 

@@ -1,3 +1,4 @@
+use fanfs_xdr::Xdr;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
@@ -5,9 +6,8 @@ use proptest::test_runner::{Config, RngSeed};
 use super::Effect::{Allow, Deny};
 use super::Principal::{Everyone, Group, Owner, OwningGroup, User};
 use super::*;
-use crate::mds::namespace::tests::{NOW, file, folder, make, user, with_mode};
-use crate::mds::namespace::{Body, Changes, NewTime, change_attributes};
-use crate::xdr::Xdr;
+use crate::namespace::tests::{NOW, file, folder, make, user, with_mode};
+use crate::namespace::{Body, Changes, NewTime, change_attributes};
 
 const RWX: Permission = Permission::of_digit(7, true);
 

@@ -1,7 +1,8 @@
 //! Granting, recalling and revoking delegations.
 
+use fanfs_xdr::Encoder;
+
 use super::*;
-use crate::xdr::Encoder;
 
 const DELEGATED_READ: ShareAccess = ShareAccess::READ.union(ShareAccess::WANT_READ_DELEG);
 const DELEGATED_WRITE: ShareAccess = ShareAccess::BOTH.union(ShareAccess::WANT_WRITE_DELEG);

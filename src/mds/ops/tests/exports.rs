@@ -1,8 +1,9 @@
 //! Who may reach what, and that a file handle is no way around it.
 
+use fanfs_config::{Access, Export, Squash};
+use fanfs_xdr::Opaque;
+
 use super::*;
-use crate::config::{Access, Export, Squash};
-use crate::xdr::Opaque;
 
 const ADMIN: u8 = 100;
 const GUEST: u8 = 101;

@@ -1,8 +1,9 @@
 //! A handle gives what the exports give now, for where its file is now.
 
+use fanfs_config::{Access, Export, Squash};
+use fanfs_control::{Directions, Purpose};
+
 use super::*;
-use crate::config::{Access, Export, Squash};
-use crate::control::{Directions, Purpose};
 
 async fn reload(cluster: &mut Cluster, exports: &[Export]) {
     cluster.config.exports = exports.to_vec();

@@ -12,11 +12,11 @@ mod sessions;
 mod times;
 mod writers;
 
+use fanfs_xdr::nfs3;
+use fanfs_xdr::nfs4::*;
 use tokio::time::{Instant, sleep};
 
-use crate::mds::harness::*;
-use crate::xdr::nfs3;
-use crate::xdr::nfs4::*;
+use crate::harness::*;
 
 /// A cluster, two clients and the root folder.
 async fn two_clients() -> (Cluster, Client, Client, FileHandle) {

@@ -1,12 +1,13 @@
 //! A file's times: which clock they follow, and what reading does to them.
 
+use fanfs_control::policy::{Read, Reads, TimedRead};
+use fanfs_layout::{DriveId, FileId, Timestamp};
+use fanfs_rt::clock;
+use fanfs_xdr::{List, Xdr};
+
 use super::*;
-use crate::clock;
-use crate::control::policy::{Read, Reads, TimedRead};
-use crate::layout::{DriveId, FileId, Timestamp};
-use crate::mds::core::Core;
-use crate::mds::error::FsError;
-use crate::xdr::{List, Xdr};
+use crate::core::Core;
+use crate::error::FsError;
 
 const HOUR: i64 = 3600;
 const DAY: i64 = 24 * HOUR;

@@ -1,7 +1,8 @@
 //! What a writer's handle is good for once its segment has changed, and when its file is in doubt.
 
+use fanfs_control::{Complaint, Directions, Purpose};
+
 use super::*;
-use crate::control::{Complaint, Directions, Purpose};
 
 const ONE_BYTE: Purpose = Purpose::Write { offset: 0, count: 1 };
 

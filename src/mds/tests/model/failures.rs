@@ -1,11 +1,11 @@
 //! Steps in which time passes, clients vanish and return, and the server crashes.
 
+use fanfs_xdr::nfs4::{Claim, DelegationType, FreeStateIdArgs, LockArgs, OpenArgs, Status};
 use rand::RngExt;
 use tokio::time::sleep;
 
 use super::World;
-use crate::mds::harness::{LEASE, SECOND, claiming, locking, owner, until};
-use crate::xdr::nfs4::{Claim, DelegationType, FreeStateIdArgs, LockArgs, OpenArgs, Status};
+use crate::harness::{LEASE, SECOND, claiming, locking, owner, until};
 
 impl World {
     /// Perhaps long enough for files to be sealed.

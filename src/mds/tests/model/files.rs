@@ -1,12 +1,12 @@
 //! Steps on open files: share reservations, data and locks.
 
+use fanfs_xdr::nfs3;
+use fanfs_xdr::nfs4::*;
 use rand::RngExt;
 
 use super::tree::{MAY_READ, MAY_WRITE, NodeId, Refusals, refuse_if};
 use super::{Actor, World};
-use crate::mds::harness::*;
-use crate::xdr::nfs3;
-use crate::xdr::nfs4::*;
+use crate::harness::*;
 
 /// All I/O is this close to the start of one of the first segments.
 const REACH_BYTES: u64 = 12;

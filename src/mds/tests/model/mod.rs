@@ -13,6 +13,7 @@ mod tree;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 
+use fanfs_xdr::nfs4::{FileHandle, FileType, StateId, Status};
 use parking_lot::Mutex;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
@@ -20,8 +21,7 @@ use rand::{RngExt, SeedableRng};
 use self::files::{Open, OpenKey};
 use self::names::Listing;
 use self::tree::{NodeId, ROOT, Refusals, Tree, refuse_if};
-use crate::mds::harness::{Client, Cluster, Commits, Segment, for_each_seed};
-use crate::xdr::nfs4::{FileHandle, FileType, StateId, Status};
+use crate::harness::{Client, Cluster, Commits, Segment, for_each_seed};
 
 const SEEDS: u64 = 12;
 const STEPS: usize = 500;

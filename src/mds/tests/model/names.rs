@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use fanfs_xdr::nfs4::{CreateType, FileType, ReadLinkArgs, Status};
+
 use super::tree::{MAY_READ, NodeId, Tree, refuse_if};
 use super::{Actor, World};
-use crate::mds::harness::{bytes, listing, making};
-use crate::xdr::nfs4::{CreateType, FileType, ReadLinkArgs, Status};
+use crate::harness::{bytes, listing, making};
 
 const MODES: [u32; 8] = [0o777, 0o777, 0o1777, 0o770, 0o755, 0o700, 0o666, 0o444];
 /// Room for two entries.

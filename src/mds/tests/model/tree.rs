@@ -4,8 +4,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::mds::harness::Stat;
-use crate::xdr::nfs4::{FileHandle, FileType, Status};
+use fanfs_xdr::nfs4::{FileHandle, FileType, Status};
+
+use crate::harness::Stat;
 
 pub type NodeId = usize;
 pub type Refusals = Vec<Status>;

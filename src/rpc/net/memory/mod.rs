@@ -13,13 +13,14 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use fanfs_rt::rng;
+use fanfs_rt::task::Process;
 use parking_lot::Mutex;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use self::pipe::Flow;
 pub(super) use self::pipe::Pipe;
 use super::{Ends, Listener, PRIVILEGED_PORTS, Socket, SourcePort, Stream};
-use crate::task::Process;
 
 const UNPRIVILEGED_PORT: u16 = 40_000;
 const SYN_INTERVAL: Duration = Duration::from_secs(1);
@@ -65,7 +66,11 @@ impl Drop for Installation {
 }
 
 impl Network {
+    /// Gives this thread a network in memory, and makes it a simulation if it is none yet.
     pub fn install() -> Installation {
+        if !rng::is_seeded() {
+            rng::reseed(rng::random());
+        }
         assert!(INSTALLED.replace(Some(Self::default())).is_none(), "this thread has a network already");
         Installation(())
     }

@@ -9,12 +9,12 @@ use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
+use fanfs_rt::rng;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Sleep, sleep};
 
 use super::{Network, Path};
-use crate::chance;
 
 const WINDOW_BYTES: usize = 256 << 10;
 
@@ -95,9 +95,8 @@ impl Pipe {
             flow.reader = Some(context.waker().clone());
             return Poll::Pending;
         }
-        if flow.delay.is_none() && network.delay_ms_max > 0 && chance::one_in(2) {
-            flow.delay =
-                Some(Box::pin(sleep(Duration::from_millis(chance::within(1..=network.delay_ms_max)))));
+        if flow.delay.is_none() && network.delay_ms_max > 0 && rng::one_in(2) {
+            flow.delay = Some(Box::pin(sleep(Duration::from_millis(rng::within(1..=network.delay_ms_max)))));
         }
         flow.delay.as_mut().map_or(Poll::Ready(()), |delay| delay.as_mut().poll(context))
     }

@@ -10,11 +10,11 @@ use rand::{RngExt, SeedableRng};
 use tempfile::TempDir;
 
 use super::{assert_holds, open, put};
-use crate::store::embedded::folder::{DATABASE, GUARD};
-use crate::store::embedded::guard::{self, Guard, Mark, SLOT_BYTES};
-use crate::store::embedded::{Embedded, journal};
-use crate::store::engine::Engine;
-use crate::store::{FORMAT_VERSION, StoreError};
+use crate::embedded::folder::{DATABASE, GUARD};
+use crate::embedded::guard::{self, Guard, Mark, SLOT_BYTES};
+use crate::embedded::{Embedded, journal};
+use crate::engine::Engine;
+use crate::{FORMAT_VERSION, StoreError};
 
 const ROWS: u32 = 40;
 
@@ -76,8 +76,8 @@ async fn a_fuzzed_journal_gives_only_commits_that_it_had() {
         batches.map(|(commit, _)| commit).collect()
     };
     let (whole, used) = (commits(&contents), &contents[..batch_ends(&contents).pop().unwrap()]);
-    crate::fuzz::rounds(200, |_| {
-        assert!(commits(&crate::fuzz::damaged(used)).iter().all(|commit| whole.contains(commit)));
+    fanfs_testkit::fuzz::rounds(200, |_| {
+        assert!(commits(&fanfs_testkit::fuzz::damaged(used)).iter().all(|commit| whole.contains(commit)));
     });
 }
 

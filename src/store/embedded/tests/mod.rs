@@ -8,7 +8,7 @@ use std::path::Path;
 use bytes::Bytes;
 use prometheus::Registry;
 
-use crate::store::{Store, StoreError};
+use crate::{Store, StoreError};
 
 fn open(folder: &Path) -> Result<Store, StoreError> {
     Store::open(folder, 8 << 20, &Registry::new())

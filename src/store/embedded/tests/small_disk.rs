@@ -12,10 +12,10 @@ use prometheus::Registry;
 use tempfile::TempDir;
 
 use super::{assert_holds, key, open, put};
-use crate::store::embedded::Embedded;
-use crate::store::embedded::folder::{BALLAST, DATABASE};
-use crate::store::embedded::space::Usage;
-use crate::store::{Driver, Store};
+use crate::embedded::Embedded;
+use crate::embedded::folder::{BALLAST, DATABASE};
+use crate::embedded::space::Usage;
+use crate::{Driver, Store};
 
 const MIB: u64 = 1 << 20;
 

@@ -117,7 +117,7 @@ fn a_failover_that_loses_commits_is_noticed_and_marks_the_store() {
     assert!(matches!(commit(&mut store, "c", "refused"), Err(StoreError::Behind)));
     wait(lease.release());
     let (_lease, mut store) = lead(&url);
-    assert_eq!(store.hold().unwrap(), Some(crate::store::Hold::Behind));
+    assert_eq!(store.hold().unwrap(), Some(crate::Hold::Behind));
     assert_eq!(store.get(b"c").unwrap(), None);
 }
 
@@ -132,5 +132,5 @@ fn a_loss_of_commits_is_noticed_under_a_later_lease_too() {
     let lease = wait(server.campaign(Rival::Standby)).unwrap();
     assert!(matches!(wait(lease.tenure().ended()), StoreError::Behind));
     wait(lease.release());
-    assert_eq!(lead(&database.url()).1.hold().unwrap(), Some(crate::store::Hold::Behind));
+    assert_eq!(lead(&database.url()).1.hold().unwrap(), Some(crate::Hold::Behind));
 }

@@ -4,7 +4,7 @@ use futures_util::FutureExt;
 
 use super::relay::Relay;
 use super::*;
-use crate::store::Sequence;
+use crate::Sequence;
 
 #[test]
 fn a_commit_whose_answer_is_lost_is_settled_and_never_undoes_a_later_one() {

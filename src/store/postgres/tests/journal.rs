@@ -7,13 +7,13 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use super::*;
-use crate::store::engine::{Change, Key};
-use crate::store::hold::HOLD_KEY;
-use crate::store::postgres::journal::COMMITS_MAX;
+use crate::engine::{Change, Key};
+use crate::hold::HOLD_KEY;
+use crate::postgres::journal::COMMITS_MAX;
 
 #[test]
 fn reads_are_exact_over_checkpoints_and_takeovers() {
-    let (open, mut model) = (Database::new().into_opener(), BTreeMap::<Key, Bytes>::new());
+    let (open, mut model) = (opener(Database::new()), BTreeMap::<Key, Bytes>::new());
     let mut random = StdRng::seed_from_u64(1);
     for _ in 0..8 {
         let engine = open();

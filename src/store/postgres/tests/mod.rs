@@ -1,7 +1,5 @@
 //! Against a real server.
 
-#[path = "../../../../tests/program/database.rs"]
-mod database;
 mod failover;
 mod fencing;
 mod journal;
@@ -11,12 +9,12 @@ mod security;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use fanfs_testkit::Database;
 use prometheus::Registry;
 
-pub use self::database::Database;
 use super::*;
-use crate::store::Store;
-use crate::store::engine::Engine;
+use crate::Store;
+use crate::engine::Engine;
 
 /// Only ends a hang.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -70,18 +68,18 @@ fn checkpoint(store: &mut Store, key: &str, value: &str) -> Result<(), StoreErro
     wait(store.commits().flush())
 }
 
-impl Database {
-    fn sql(&self, statement: &str) -> String {
-        let (home, port) = (self.home().to_str().unwrap(), self.address.port().to_string());
-        self.run("psql", &["-XAt", "-h", home, "-p", &port, "-U", "fanfs", "-c", statement, "postgres"])
-    }
+trait Rows {
+    /// The table of rows as `key=value`, with spaces between.
+    fn rows(&self) -> String;
+    /// As `rows`, with what the journal has put since.
+    fn contents(&self) -> String;
+}
 
-    /// As `key=value`, with spaces between.
+impl Rows for Database {
     fn rows(&self) -> String {
         self.sql("SELECT string_agg(encode(key, 'escape') || '=' || encode(value, 'escape'), ' ' ORDER BY key) FROM fanfs_rows")
     }
 
-    /// As `rows`, with what the journal has put since.
     fn contents(&self) -> String {
         self.sql(
             "SELECT string_agg(encode(key, 'escape') || '=' || encode(value, 'escape'), ' ' ORDER BY key) FROM (
@@ -93,15 +91,15 @@ impl Database {
             ) AS latest",
         )
     }
+}
 
-    /// Each call gives the lease up and wins it again.
-    pub fn into_opener(self) -> impl Fn() -> Arc<dyn Engine> {
-        let held = Mutex::new(None::<Lease>);
-        move || {
-            let mut held = held.lock();
-            held.take().into_iter().for_each(|lease| wait(lease.release()));
-            Arc::new(held.insert(campaign(&self.url(), Rival::Standby).unwrap()).engine())
-        }
+/// Each call gives the lease up and wins it again.
+pub fn opener(database: Database) -> impl Fn() -> Arc<dyn Engine> {
+    let held = Mutex::new(None::<Lease>);
+    move || {
+        let mut held = held.lock();
+        held.take().into_iter().for_each(|lease| wait(lease.release()));
+        Arc::new(held.insert(campaign(&database.url(), Rival::Standby).unwrap()).engine())
     }
 }
 

@@ -2,15 +2,6 @@
 
 use super::*;
 
-impl Database {
-    /// Makes `NAME.crt` and `NAME.key`.
-    fn certify(&self, name: &str, more: &str) {
-        let key = "-newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes";
-        let words = format!("req -x509 {key} -subj /CN={name} -keyout {name}.key -out {name}.crt {more}");
-        self.run("openssl", &words.split_whitespace().collect::<Vec<_>>());
-    }
-}
-
 #[test]
 fn a_url_gets_the_protection_that_it_asks_for_or_fails() {
     let database = Database::new();

@@ -12,7 +12,7 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use super::*;
-use crate::ds::drive::sums::digest_of;
+use crate::drive::sums::digest_of;
 
 mod rot;
 

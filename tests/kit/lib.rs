@@ -1,0 +1,7 @@
+//! What the tests of several crates share.
+
+mod database;
+pub mod fields;
+pub mod fuzz;
+
+pub use database::Database;
