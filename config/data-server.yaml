@@ -4,7 +4,7 @@
 #   fanfs config check data-server.yaml
 #   fanfs serve --config data-server.yaml
 #
-# docs/configuration.md lists every key.
+# docs/reference/configuration.md lists every key.
 
 # Unique in the cluster. The default is the host name.
 #name: gpu-07
@@ -23,7 +23,7 @@ ds:
   #advertise: 10.0.0.7:2050
   # The metadata server's `admin` address.
   join: [10.0.0.1:9049]
-  # One folder on each mounted drive.
+  # One directory on each mounted drive.
   drives: [/nvme0, /nvme1]
   # Policies place data by this name. Use `gpu`, say, on compute nodes.
   tier: default

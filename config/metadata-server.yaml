@@ -3,7 +3,7 @@
 #   fanfs config check metadata-server.yaml
 #   fanfs serve --config metadata-server.yaml
 #
-# docs/configuration.md lists every key.
+# docs/reference/configuration.md lists every key.
 
 name: mds-1
 
@@ -42,12 +42,12 @@ mds:
       clients: [10.1.0.5]
       access: rw
       root_squash: false
-    # Another network may read one folder, as the anonymous user.
+    # Another network may read one directory, as the anonymous user.
     - path: /datasets
       clients: [10.2.0.0/16]
       all_squash: true
 
-  # For each setting, the last matching rule wins. docs/policies.md lists the keys.
+  # For each setting, the last matching rule wins. docs/reference/configuration.md lists the keys.
   policies:
     # A file moves on to the next data server every `stripe` bytes.
     # Writes go on while `min_copies` of the `copies` can be had.
@@ -60,7 +60,7 @@ mds:
     - {path: /checkpoints, write: local, tier: default}
     # After a month without reads or writes, they go to the bucket below.
     - {path: /checkpoints, idle_for: 30d, tier: archive}
-    # setfattr -n user.fanfs.tags -v hot FILE_OR_FOLDER keeps a copy on the nodes with `tier: gpu`.
+    # setfattr -n user.fanfs.tags -v hot PATH keeps a copy on the nodes with `tier: gpu`.
     - {tag: hot, cache: gpu}
 
   # The data servers take the keys from AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.

@@ -1,5 +1,5 @@
 # One of several metadata servers that share a PostgreSQL store. One is active and the others stand by.
-# Only `name` and `admin` differ between them. docs/high-availability.md has the steps.
+# Only `name` and `admin` differ between them. docs/admin/high-availability.md has the steps.
 #
 # Give each data server all of their admin addresses:
 #   join: [10.0.0.2:9049, 10.0.0.3:9049]

@@ -3,7 +3,7 @@
 #   fanfs config check single-machine.yaml
 #   fanfs serve --config single-machine.yaml
 #
-# docs/configuration.md lists every key.
+# docs/reference/configuration.md lists every key.
 
 # Any text of 32 bytes or more. To make one:
 #   (umask 077; head -c 32 /dev/urandom | base64 >/etc/fanfs/secret)
@@ -29,5 +29,5 @@ mds:
 ds:
   # Clients read and write here, so they must reach this port too.
   listen: 0.0.0.0:2050
-  # One folder on each mounted drive.
+  # One directory on each mounted drive.
   drives: [/nvme0, /nvme1]

@@ -2,7 +2,7 @@
 # It has not been run on a cluster.
 #
 # The nodes' kernels do the mounting, so export to the nodes' addresses, and let them reach every data server.
-# The driver makes a folder under `share` for each claim, as root. So make /kubernetes first, and export it:
+# The driver makes a directory under `share` for each claim, as root. So make /kubernetes first, and export it:
 #   - {path: /kubernetes, clients: [10.0.0.0/16], access: rw, root_squash: false}
 apiVersion: storage.k8s.io/v1
 kind: StorageClass
@@ -15,7 +15,7 @@ parameters:
 reclaimPolicy: Retain
 mountOptions: [vers=4.2, hard, nconnect=4]
 ---
-# The driver does not enforce the size. `fanfs quota set` on the claim's folder does.
+# The driver does not enforce the size. `fanfs quota set` on the claim's directory does.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -26,7 +26,7 @@ spec:
   resources:
     requests: {storage: 1Ti}
 ---
-# A folder that exists already, for a claim with `volumeName: datasets` and `storageClassName: ""`.
+# A directory that exists already, for a claim with `volumeName: datasets` and `storageClassName: ""`.
 apiVersion: v1
 kind: PersistentVolume
 metadata:

@@ -29,7 +29,7 @@ def tally(cluster: Cluster) -> Counter[str]:
 
 
 def case_calls_per_file(lab: Lab) -> None:
-    """Prints the counts in docs/delegations.md."""
+    """Prints the counts in docs/reference/performance.md."""
     cluster = Cluster(lab)
     # Linux returns idle delegations as it renews its lease, which would make the counts depend on speed.
     cluster.mds.config["mds"]["lease"] = "600s"

@@ -1,4 +1,4 @@
-"""Outside suites, which scripts/test installs. docs/conformance.md has their full runs."""
+"""Outside suites, which scripts/test installs. docs/reference/conformance.md has their full runs."""
 
 import os
 import re
