@@ -6,6 +6,7 @@ mod bench;
 mod commands;
 mod harness;
 mod malformed;
+mod manual;
 mod names;
 mod reload;
 mod setup;

@@ -64,7 +64,7 @@ fn add_commands(names: &mut Names, words: &[&str]) {
 }
 
 /// Each section's keys, as the refusal of an unknown one lists them.
-fn add_keys(names: &mut Names, home: &Home) {
+pub fn add_keys(names: &mut Names, home: &Home) {
     for (section, text) in [
         ("", "UNKNOWN"),
         ("mds.", "mds: UNKNOWN"),
@@ -224,7 +224,7 @@ fn observe(mut is_enough: impl FnMut(&Names) -> bool) -> Names {
     }
 }
 
-fn pinned() -> Names {
+pub fn pinned() -> Names {
     fs::read_to_string(PINNED).unwrap().lines().map(str::to_owned).collect()
 }
 

@@ -1,4 +1,4 @@
-"""The Debian package under a real systemd, following docs/install.md. It needs Debian's systemd and dpkg-dev."""
+"""The Debian package under a real systemd, following docs/admin/install.md. It needs Debian's systemd and dpkg-dev."""
 
 import shlex
 import subprocess
@@ -48,6 +48,7 @@ def case_package_under_systemd(lab: Lab) -> None:
 
     until(lambda: client.attempt(on_server("systemctl start systemd-journald"))[0] == 0, "systemd runs")
     client.run(on_server(f"mkdir /run/dpkg; {DPKG} --install {package}; systemd-analyze --man=no verify fanfs.service"))
+    client.run(on_server(f"{DPKG} --listfiles fanfs | grep man5/fanfs.yaml.5.gz"))
     client.run(
         on_server(
             f"""cd /run; fanfs init cluster --mds {HOST} --ds {HOST} --drive /nvme0 --allow {CLIENTS}
