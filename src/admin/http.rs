@@ -1,6 +1,5 @@
 //! `/metrics` and `/ready`, which need no secret. One request to a connection.
 
-use std::convert::Infallible;
 use std::future::ready;
 use std::time::Duration;
 
@@ -23,9 +22,9 @@ const HEADER_BYTES_MAX: usize = 16 * 1024;
 const PLAIN_TEXT: &str = "text/plain; charset=utf-8";
 
 pub async fn serve(stream: Stream, node: &Node) {
-    let peer = stream.peer();
+    let (peer, usage) = (stream.peer(), stream.usage());
     let service = service_fn(|request| {
-        ready(Ok::<_, Infallible>(respond(node, request.method(), request.uri().path())))
+        ready(usage.mark_busy().map(|()| respond(node, request.method(), request.uri().path())))
     });
     let exchange = http1::Builder::new()
         .timer(TokioTimer::new())

@@ -1,23 +1,22 @@
 //! The admin port: control links, and HTTP for `/metrics` and `/ready`. The first byte tells them apart.
 //!
-//! Anyone may connect, so a connection that has not proved the secret gets a few seconds and a place in a
-//! bounded queue. When that is full the oldest goes, or idle strangers could keep data servers from joining.
+//! Anyone may connect, so a connection that has not proved the secret gets a few seconds, and counts against a
+//! limit of the port's own. At that limit the listener evicts idle ones, or they could keep data servers from joining.
 
 mod http;
 #[cfg(test)]
 mod tests;
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
 use fanfs_control::{BackupReply, Handler, JoinReply, Link, LinkError, Procedure, QueryReply};
 use fanfs_layout::Secret;
-use fanfs_rpc::net::{Listener, Stream};
+use fanfs_rpc::net::{Listener, Stream, descriptor_limit};
 use fanfs_rpc::{CloseOnDrop, LogLimit, Rejection};
 use fanfs_xdr::{Decoder, Encoder};
 use prometheus::Registry;
-use tokio::task::{AbortHandle, JoinSet};
+use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
@@ -38,7 +37,7 @@ pub struct Node {
 pub async fn serve(listener: Listener, node: Node, handler: Arc<impl Handler>, stop: CancellationToken) {
     let port = Arc::new(Port { node, handler, refusals: LogLimit::default() });
     let (mut strangers, mut links) = (JoinSet::<Option<CloseOnDrop>>::new(), JoinSet::new());
-    let mut oldest_first = VecDeque::<AbortHandle>::new();
+    let listener = listener.with_own_limit((descriptor_limit() / 16).clamp(1, STRANGERS_MAX));
     loop {
         tokio::select! {
             biased;
@@ -50,11 +49,7 @@ pub async fn serve(listener: Listener, node: Node, handler: Arc<impl Handler>, s
                 _ => {}
             },
             stream = listener.accept() => {
-                oldest_first.retain(|stranger| !stranger.is_finished());
-                if oldest_first.len() == STRANGERS_MAX && let Some(oldest) = oldest_first.pop_front() {
-                    oldest.abort();
-                }
-                oldest_first.push_back(strangers.spawn(port.clone().greet(stream)));
+                strangers.spawn(port.clone().greet(stream));
             }
         }
     }

@@ -111,6 +111,21 @@ async fn idle_strangers_give_way_and_do_not_displace_links() {
 }
 
 #[tokio::test]
+async fn idle_strangers_of_one_host_do_not_displace_those_of_another() {
+    let port = TestPort::start().await;
+    let mut slow = port.send("GET /metrics HTT").await;
+    let mut held = Vec::new();
+    for _ in 0..STRANGERS_MAX + 50 {
+        let socket = tokio::net::TcpSocket::new_v4().unwrap();
+        socket.bind(([127, 0, 0, 9], 0).into()).unwrap();
+        held.push(socket.connect(port.address).await.unwrap());
+    }
+    port.link(b'a').await.unwrap();
+    slow.write_all(b"P/1.1\r\n\r\n").await.unwrap();
+    assert!(answer(slow).await.starts_with("HTTP/1.1 200"));
+}
+
+#[tokio::test]
 async fn silence_and_an_unfinished_header_time_out() {
     let port = TestPort::start().await;
     let (silent, unfinished) = (port.send("").await, port.send("GET /ready HTTP/1.1\r\nHo").await);

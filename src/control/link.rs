@@ -79,6 +79,7 @@ impl Link {
     ) -> Result<Self, LinkError> {
         let attempt = handshake::as_listener(&mut stream, secret);
         let keys = timeout(HANDSHAKE_TIMEOUT, attempt).await.map_err(|_| LinkError::TimedOut)??;
+        stream.trust();
         Ok(Self::start(stream, keys, handler))
     }
 

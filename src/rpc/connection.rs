@@ -232,7 +232,11 @@ struct Awaited<'a> {
 
 impl Drop for Awaited<'_> {
     fn drop(&mut self) {
-        self.connection.0.mailbox.lock().awaited.remove(&self.xid);
+        let was_unanswered = self.connection.0.mailbox.lock().awaited.remove(&self.xid).is_some();
+        if was_unanswered {
+            // The connection may have become idle.
+            self.connection.0.driver.wake();
+        }
     }
 }
 

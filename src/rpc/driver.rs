@@ -32,7 +32,7 @@ use super::limits::{
     UNRESERVED_REPLY_BYTES_MAX,
 };
 use super::mac::Mac;
-use super::net::Duplex;
+use super::net::{Duplex, Usage};
 use super::reader::{Next, Reader, RecordError};
 use super::service::{Enclosures, SharedEnclosures};
 use super::watchdog::Watchdog;
@@ -101,6 +101,9 @@ enum Need {
 pub struct Driver<Socket, S> {
     connection: CloseOnDrop,
     socket: Socket,
+    usage: Usage,
+    /// Whether `usage` has been told that a call is in flight.
+    is_busy: bool,
     service: Arc<S>,
     reader: Reader,
     mac: Option<Mac>,
@@ -135,6 +138,8 @@ impl<Socket: Duplex, S: Service> Driver<Socket, S> {
     ) -> Self {
         Self {
             connection: connection.close_on_drop(),
+            usage: socket.usage(),
+            is_busy: false,
             socket,
             service,
             reader: Reader::new(limits.record_bytes_max),
@@ -184,7 +189,30 @@ impl<Socket: Duplex, S: Service> Driver<Socket, S> {
             }
         }
         self.turn.end(context);
+        if self.has_call_in_flight() {
+            self.mark_busy()?;
+        } else if std::mem::take(&mut self.is_busy) {
+            self.usage.mark_idle();
+        }
         self.watch(context)
+    }
+
+    /// Whether a call of either end has begun and is not answered in full. A part of a record is no call yet.
+    fn has_call_in_flight(&self) -> bool {
+        self.running_calls > 0
+            || !self.backlog.is_empty()
+            || self.unpaid.is_some()
+            || !self.writer.is_empty()
+            || self.awaits_reply()
+    }
+
+    /// Keeps the listener from evicting the connection, or fails if it has.
+    fn mark_busy(&mut self) -> io::Result<()> {
+        if !self.is_busy {
+            self.usage.mark_busy()?;
+            self.is_busy = true;
+        }
+        Ok(())
     }
 
     /// Calls tend to finish together, after one commit or one ring completion, but tokio runs the task that
@@ -304,6 +332,7 @@ impl<Socket: Duplex, S: Service> Driver<Socket, S> {
     }
 
     fn take_record(&mut self, mut record: Bytes) -> Result<(), Ending> {
+        self.mark_busy()?;
         self.read_watchdog.reset();
         if let Some(mac) = &mut self.mac {
             record = mac.verify(record).ok_or(Ending::WrongTag)?;

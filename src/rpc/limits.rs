@@ -11,7 +11,9 @@ use super::budget::{Account, Budget};
 use super::fairness::{Client, Clients};
 
 /// Enough for two thousand clients with `nconnect=16`. An idle connection takes about 2 KiB.
-pub(super) const CONNECTIONS_MAX: usize = 32 * 1024;
+pub(super) const ACCEPTED_MAX: usize = 32 * 1024;
+/// The bound for connections that no listener bounds. It is higher, so that a listener evicts before this refuses.
+pub(super) const CONNECTIONS_MAX: usize = ACCEPTED_MAX + 1024;
 /// On one connection, in each direction.
 pub(super) const CALLS_IN_FLIGHT_MAX: usize = 512;
 /// No further call starts while this much of a connection's replies is unsent and outside the budget.

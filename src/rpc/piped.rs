@@ -20,8 +20,11 @@ const IDLE_PIPES_MAX: usize = 32;
 
 static IDLE: Mutex<Vec<Pipe>> = Mutex::new(Vec::new());
 static PIPE_COUNT: AtomicUsize = AtomicUsize::new(0);
-static PIPE_COUNT_MAX: LazyLock<usize> =
-    LazyLock::new(|| if rustix::process::geteuid().is_root() { PIPES_MAX } else { UNPRIVILEGED_PIPES_MAX });
+static PIPE_COUNT_MAX: LazyLock<usize> = LazyLock::new(|| {
+    let count = if rustix::process::geteuid().is_root() { PIPES_MAX } else { UNPRIVILEGED_PIPES_MAX };
+    // A pipe takes two descriptors, and all pipes together at most a sixteenth.
+    count.min(crate::net::descriptor_limit() / 32)
+});
 
 #[derive(Debug)]
 struct Pipe {

@@ -1,12 +1,14 @@
-//! Bad bytes on a port cost the sender its connection at most. Others go on.
+//! Bad bytes on a port, or none at all, cost the sender its connections at most. Others go on.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::process::Command;
 
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
+use socket2::{Domain, Socket, Type};
 
-use crate::harness::{Home, Node, Process, connect};
+use crate::harness::{Home, Node, Process, connect, until};
 
 const LAST_FRAGMENT: u32 = 1 << 31;
 const NFS_PROGRAM: u32 = 100_003;
@@ -115,4 +117,45 @@ fn oversized_and_stalled_records_take_bounded_memory() {
         let growth = process.peak_resident_bytes().saturating_sub(before);
         assert!(growth < 100 << 20, "memory grew by {growth} bytes");
     });
+}
+
+#[test]
+fn idle_connections_of_one_host_take_no_port_and_no_descriptor_from_others() {
+    const DESCRIPTORS: usize = 200;
+    let home = Home::new();
+    let mds = home.metadata_server("mds");
+    let ds = home.data_server("ds", &mds);
+    let processes = [&mds, &ds].map(|node| {
+        let mut command = Command::new("prlimit");
+        command.arg(format!("--nofile={DESCRIPTORS}")).args([
+            env!("CARGO_BIN_EXE_fanfs"),
+            "serve",
+            "--config",
+        ]);
+        let process = Process::spawn(command.arg(node.write_config()));
+        until("the node is ready", || node.is_ready());
+        process
+    });
+    for (node, version) in [(&mds, 4), (&ds, 3)] {
+        let mut bystander = connect(node.listen).unwrap();
+        let mut held = Vec::new();
+        for address in [node.listen, node.admin] {
+            for _ in 0..DESCRIPTORS + 20 {
+                let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+                socket.bind(&SocketAddr::from(([127, 0, 0, 9], 0)).into()).unwrap();
+                socket.connect(&address.into()).unwrap();
+                held.push(socket);
+            }
+        }
+        assert_eq!(call(&mut connect(node.listen).unwrap(), NFS_PROGRAM, version, 0), SUCCESS);
+        assert_eq!(call(&mut bystander, NFS_PROGRAM, version, 0), SUCCESS);
+        assert!(node.is_ready());
+        mds.await_nodes(&["ds:up"]);
+    }
+    for process in &processes {
+        assert!(process.has_logged("closing idle connections of 127.0.0.9"));
+        assert!(
+            !process.has_logged("Too many open files") && !process.has_logged("lost the metadata server")
+        );
+    }
 }

@@ -147,6 +147,7 @@ impl Hops {
         }
         let greeting = async {
             handshake::as_listener(&mut stream, &self.secret).await.ok()?;
+            stream.trust();
             let (sender, behind) =
                 (stream.read_u128().await.ok()?, usize::from(stream.read_u8().await.ok()?));
             let limits = self.receiving.get(behind)?.clone();

@@ -1,22 +1,28 @@
 //! The one place where sockets are opened.
 
+mod admission;
 #[cfg(any(test, feature = "sim"))]
 pub mod memory;
 pub(super) mod tuning;
 
+use std::future::poll_fn;
 use std::io::{self, ErrorKind, IoSlice};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::ops::Range;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use anyhow::anyhow;
+use rustix::io::Errno;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
+use self::admission::{Admission, Slot};
+pub use self::admission::{Usage, descriptor_limit};
 use super::LogLimit;
 
 /// A killed process's io_uring can hold its port for a moment.
@@ -37,7 +43,7 @@ pub struct PortInUse(SocketAddr);
 
 #[derive(Debug)]
 enum Port {
-    Tcp(TcpListener),
+    Tcp(TcpListener, Arc<Admission>),
     #[cfg(any(test, feature = "sim"))]
     Memory(memory::Port),
 }
@@ -97,30 +103,48 @@ impl Listener {
         }
         socket.bind(address)?;
         let socket = socket.listen(BACKLOG)?;
-        Ok(Self { address: socket.local_addr()?, port: Port::Tcp(socket), failures: LogLimit::default() })
+        let address = socket.local_addr()?;
+        Ok(Self { address, port: Port::Tcp(socket, Admission::of_process()), failures: LogLimit::default() })
+    }
+
+    /// Takes this listener's connections out of the limit that the process's listeners share, and bounds them alone.
+    pub fn with_own_limit(mut self, connections_max: usize) -> Self {
+        match &mut self.port {
+            Port::Tcp(_, admission) => *admission = Admission::new(connections_max),
+            #[cfg(any(test, feature = "sim"))]
+            Port::Memory(_) => {}
+        }
+        self
     }
 
     pub fn local_addr(&self) -> SocketAddr {
         self.address
     }
 
-    /// Cancel-safe. Waits out failures, such as a lack of file descriptors.
+    /// Returns the next connection, for which an idle one may have to go. It is cancel-safe, and waits out failures.
     pub async fn accept(&self) -> Stream {
         match &self.port {
-            Port::Tcp(socket) => self.accept_on(socket).await,
+            Port::Tcp(socket, admission) => self.accept_on(socket, admission).await,
             #[cfg(any(test, feature = "sim"))]
             Port::Memory(port) => port.accept().await,
         }
     }
 
-    async fn accept_on(&self, socket: &TcpListener) -> Stream {
+    async fn accept_on(&self, socket: &TcpListener, admission: &Arc<Admission>) -> Stream {
         loop {
+            // Otherwise a burst would take descriptors faster than the evicted connections give them back.
+            let _ = timeout(RETRY_PAUSE, admission.drained()).await;
             match socket.accept().await {
                 Ok((socket, peer)) => match Stream::new(socket, peer) {
-                    Ok(stream) => return stream,
+                    Ok(stream) => {
+                        if let Some(slot) = admission.admit(stream.peer().ip()) {
+                            return Stream { slot: Some(slot), ..stream };
+                        }
+                    }
                     Err(error) => tracing::debug!(%peer, %error, "a connection ended as it was accepted"),
                 },
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
+                Err(error) if is_out_of_descriptors(&error) && admission.free_descriptors() => {}
                 Err(error) => {
                     if self.failures.allows() {
                         tracing::warn!(address = %self.address, %error, "cannot accept connections");
@@ -130,6 +154,10 @@ impl Listener {
             }
         }
     }
+}
+
+fn is_out_of_descriptors(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -211,6 +239,8 @@ enum Socket<Tcp> {
 pub struct Stream {
     socket: Socket<TcpStream>,
     pub(super) ends: Ends,
+    /// Only for a connection that a listener may evict. It is dropped after the socket, whose descriptor it stands for.
+    slot: Option<Slot>,
 }
 
 impl Stream {
@@ -218,11 +248,26 @@ impl Stream {
         socket.set_nodelay(true)?;
         SockRef::from(&socket).set_tcp_keepalive(&KEEPALIVE)?;
         let ends = Ends { local: canonical(socket.local_addr()?), peer: canonical(peer) };
-        Ok(Self { socket: Socket::Tcp(socket), ends })
+        Ok(Self { socket: Socket::Tcp(socket), ends, slot: None })
     }
 
     pub fn peer(&self) -> SocketAddr {
         self.ends.peer
+    }
+
+    /// Takes a peer that has proved the cluster's secret out of its listener's limit, so that it is never evicted.
+    pub fn trust(&mut self) {
+        self.slot = None;
+    }
+
+    /// The means to keep this connection from being evicted during a call.
+    pub fn usage(&self) -> Usage {
+        self.slot.as_ref().map(Slot::usage).unwrap_or_default()
+    }
+
+    /// For a read that has to wait: it fails if the connection is evicted meanwhile.
+    fn wait_unless_evicted<T>(&self, context: &Context) -> Poll<io::Result<T>> {
+        self.slot.as_ref().map_or(Poll::Pending, |slot| slot.poll_evicted(context).map(Err))
     }
 
     /// Has reads fail once the peer's machine has not answered for this long, whether or not anything is being sent.
@@ -245,7 +290,13 @@ impl Stream {
     pub async fn peek(&self) -> io::Result<Option<u8>> {
         let mut byte = [0];
         match &self.socket {
-            Socket::Tcp(socket) => Ok((socket.peek(&mut byte).await? > 0).then_some(byte[0])),
+            Socket::Tcp(socket) => {
+                let peek = poll_fn(|context| match socket.poll_peek(context, &mut ReadBuf::new(&mut byte)) {
+                    Poll::Pending => self.wait_unless_evicted(context),
+                    peeked => peeked,
+                });
+                Ok((peek.await? > 0).then_some(byte[0]))
+            }
             #[cfg(any(test, feature = "sim"))]
             Socket::Memory(pipe) => pipe.peek().await,
         }
@@ -253,7 +304,11 @@ impl Stream {
 
     /// Takes the stream off this runtime, so that another can drive it.
     pub fn detach(self) -> io::Result<DetachedStream> {
-        Ok(DetachedStream { socket: self.socket.convert(TcpStream::into_std)?, ends: self.ends })
+        Ok(DetachedStream {
+            socket: self.socket.convert(TcpStream::into_std)?,
+            ends: self.ends,
+            slot: self.slot,
+        })
     }
 }
 
@@ -261,12 +316,13 @@ impl Stream {
 pub struct DetachedStream {
     socket: Socket<std::net::TcpStream>,
     ends: Ends,
+    slot: Option<Slot>,
 }
 
 impl DetachedStream {
     /// Puts the stream on the current runtime.
     pub fn attach(self) -> io::Result<Stream> {
-        Ok(Stream { socket: self.socket.convert(TcpStream::from_std)?, ends: self.ends })
+        Ok(Stream { socket: self.socket.convert(TcpStream::from_std)?, ends: self.ends, slot: self.slot })
     }
 }
 
@@ -287,6 +343,10 @@ pub(super) trait Duplex: AsyncRead + AsyncWrite + Unpin {
         None
     }
 
+    fn usage(&self) -> Usage {
+        Usage::default()
+    }
+
     fn round_trip(&self) -> Option<Duration> {
         self.tcp().map(tuning::round_trip)
     }
@@ -298,6 +358,10 @@ impl Duplex for TcpStream {}
 impl Duplex for memory::Pipe {}
 
 impl Duplex for Stream {
+    fn usage(&self) -> Usage {
+        Self::usage(self)
+    }
+
     fn tcp(&self) -> Option<&TcpStream> {
         match &self.socket {
             Socket::Tcp(socket) => Some(socket),
@@ -323,7 +387,10 @@ impl AsyncRead for Stream {
         context: &mut Context,
         buffer: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
-        self.socket.pinned().poll_read(context, buffer)
+        match self.socket.pinned().poll_read(context, buffer) {
+            Poll::Pending => self.wait_unless_evicted(context),
+            read => read,
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod bounds;
 mod fairness;
+mod idle;
 mod nfsserve;
 mod protocol;
 mod records;

@@ -106,7 +106,11 @@ impl Network {
     }
 
     pub fn connect_from(&self, source: SocketAddr, address: SocketAddr) -> io::Result<Stream> {
-        let end = |pipe, local, peer| Stream { socket: Socket::Memory(pipe), ends: Ends { local, peer } };
+        let end = |pipe, local, peer| Stream {
+            socket: Socket::Memory(pipe),
+            ends: Ends { local, peer },
+            slot: None,
+        };
         let port = self.0.lock().ports.get(&address).cloned().ok_or(ErrorKind::ConnectionRefused)?;
         let (near, far) = Pipe::pair(self, (source.ip(), address.ip()));
         port.send(end(far, address, source)).map_err(|_| ErrorKind::ConnectionRefused)?;
