@@ -6,15 +6,15 @@ use std::sync::Arc;
 use anyhow::{Context, anyhow, bail};
 use fanfs_control::{DriveReport, JoiningDrive};
 use fanfs_layout::{ClusterId, DriveId, Epoch};
+use fanfs_rpc::net::descriptor_limit;
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
-use rustix::process::{Resource, getrlimit};
 use tokio::sync::Notify;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::clock::ClusterClock;
 use super::disk::{Disk, LocalDisk};
-use super::drive::{self, Drive, Loaded, Setting};
+use super::drive::{self, Drive, Journalling, Loaded, Setting};
 use super::engine::Workers;
 use super::metadata_copy::MetadataFolder;
 use super::metrics::Metrics;
@@ -72,17 +72,13 @@ pub async fn open_all(
             descriptors_max,
             open_entries_max: OPEN_ENTRIES_MAX,
             closed_entries_max: CLOSED_ENTRIES_MAX,
+            journalling: Journalling::default(),
             changed: changed.clone(),
             clock: clock.clone(),
         };
         Bay::open(disk.filesystem(), disk, drive::journal_bytes(space), setting).await
     }))
     .await
-}
-
-/// The usual soft limit of 1024 is there for programs that call `select`. Returns the limit in force.
-fn descriptor_limit() -> usize {
-    getrlimit(Resource::Nofile).current.and_then(|count| count.try_into().ok()).unwrap_or(usize::MAX)
 }
 
 impl<D: Disk> Bay<D> {

@@ -26,7 +26,7 @@ use super::engine::Workers;
 use super::membership::Membership;
 use super::metrics::Metrics;
 use super::refit::Refit;
-use super::remote::Gateway;
+use super::remote::{CHUNK_BYTES, Gateway};
 use super::service::Nfs3Service;
 use super::session::LeaseKeeper;
 
@@ -62,7 +62,7 @@ impl DataServer {
         let metrics = Metrics::new(registry)?;
         let (changed, clock) = (Arc::new(Notify::new()), Arc::default());
         let bays = bay::open_all(&ds.drives, ds.drives.len(), &changed, &clock, &metrics).await?;
-        let gateway = Gateway::new(Buckets::from_environment(), registry)?;
+        let gateway = Gateway::new(Buckets::from_environment(), CHUNK_BYTES, registry)?;
         Ok(Self::assemble(
             config,
             ds,

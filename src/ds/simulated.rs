@@ -19,7 +19,8 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::DataServer;
 use super::bay::Bay;
 pub use super::disk::memory::{MemoryDisk, Stall};
-use super::drive::Setting;
+pub use super::drive::HEAD_COVERS_BYTES;
+use super::drive::{Journalling, Setting};
 use super::engine::Workers;
 use super::metrics::Metrics;
 use super::remote::Gateway;
@@ -27,6 +28,8 @@ use super::remote::Gateway;
 /// All small, so that short runs reach checkpoints and evictions.
 const JOURNAL_BYTES: u64 = 512 << 10;
 const DESCRIPTORS_MAX: usize = 16;
+const JOURNALLING: Journalling = Journalling { bulky_bytes_min: 2 << 10, busy_objects_min: 2 };
+const CHUNK_BYTES: u64 = 256 << 10;
 
 /// How many objects each drive keeps entries for.
 #[derive(Clone, Copy, Debug)]
@@ -68,7 +71,7 @@ impl SimulatedServer {
         registry: &Registry,
         buckets: impl Into<Buckets>,
     ) -> anyhow::Result<Self> {
-        let gateway = Gateway::new(buckets.into(), registry)?;
+        let gateway = Gateway::new(buckets.into(), CHUNK_BYTES, registry)?;
         assert_eq!(disks.len(), ds.drives.len());
         let listener = Listener::bind(ds.listen).await?;
         let (metrics, changed) = (Metrics::new(registry)?, Arc::new(Notify::new()));
@@ -82,6 +85,7 @@ impl SimulatedServer {
                 descriptors_max: DESCRIPTORS_MAX,
                 open_entries_max: tables.open_max,
                 closed_entries_max: tables.closed_max,
+                journalling: JOURNALLING,
                 changed: changed.clone(),
                 clock: Arc::clone(&clock),
             };

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use tracing::info;
 
 use super::client::{File, Machine};
-use super::model::{Contents, any_range, runs, windows};
+use super::model::{Contents, any_range, runs, window_start, windows};
 
 const FILES: usize = 2;
 
@@ -197,7 +197,8 @@ impl Job {
             Operation::Copy(range, segment) => {
                 other.flush().await;
                 let (source, data) = (other.open(machines, machine).await, other.contents.read(&range));
-                let offset = segment * SEGMENT_BYTES + range.start % SEGMENT_BYTES / 2;
+                let offset =
+                    window_start(segment) + (range.start - window_start(range.start / SEGMENT_BYTES)) / 2;
                 if !data.is_empty() {
                     file.copy(offset, &source, range.start, data.len() as u64).await;
                     subject.contents.write(offset, data);

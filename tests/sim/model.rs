@@ -1,13 +1,16 @@
-//! What a file should hold. Only the start of each of its first segments is ever written, which keeps runs cheap.
+//! What a file should hold. Only a window in each of its first segments is ever written, which keeps runs cheap.
 
 use std::ops::Range;
 
+use fanfs_ds::simulated::HEAD_COVERS_BYTES;
 use fanfs_mds::harness::SEGMENT_BYTES;
 use fanfs_rt::rng;
 
 const SEGMENTS: u64 = 3;
 /// Several blocks of checksums.
 const WINDOW_BYTES: u64 = 16 << 10;
+/// Where each window begins in its segment. The last lies across the point at which checksums move to a file.
+const WINDOW_OFFSETS: [u64; SEGMENTS as usize] = [0, 0, HEAD_COVERS_BYTES - 4096];
 
 #[derive(Clone)]
 pub struct Contents {
@@ -16,20 +19,24 @@ pub struct Contents {
     windows: Vec<u8>,
 }
 
+pub fn window_start(segment: u64) -> u64 {
+    segment * SEGMENT_BYTES + WINDOW_OFFSETS[segment as usize]
+}
+
 pub fn windows() -> impl Iterator<Item = Range<u64>> {
-    (0..SEGMENTS).map(|index| index * SEGMENT_BYTES..index * SEGMENT_BYTES + WINDOW_BYTES)
+    (0..SEGMENTS).map(|segment| window_start(segment)..window_start(segment) + WINDOW_BYTES)
 }
 
 /// Not empty, and within one window.
 pub fn any_range() -> Range<u64> {
-    let (start, unit) = (rng::pick(&[0, 0, 1, 2]) * SEGMENT_BYTES, rng::pick(&[1, 4096]));
+    let (start, unit) = (window_start(rng::pick(&[0, 0, 1, 2, 2])), rng::pick(&[1, 4096]));
     let first = rng::within(0..WINDOW_BYTES / unit);
     start + first * unit..start + rng::within(first + 1..=WINDOW_BYTES / unit) * unit
 }
 
 /// Where the first byte from `offset` on lies among the windows.
 fn index(offset: u64) -> usize {
-    (offset / SEGMENT_BYTES * WINDOW_BYTES + WINDOW_BYTES.min(offset % SEGMENT_BYTES)) as usize
+    windows().map(|window| offset.clamp(window.start, window.end) - window.start).sum::<u64>() as usize
 }
 
 impl Contents {

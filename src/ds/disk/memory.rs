@@ -39,13 +39,21 @@ enum Change {
 impl Change {
     fn apply(&self, bytes: &mut Vec<u8>) {
         match self {
-            Self::Resize(length) => bytes.resize(*length, 0),
+            Self::Resize(length) => {
+                bytes.truncate(*length);
+                lengthen(bytes, *length);
+            }
             Self::Write(offset, data) => {
-                bytes.resize(bytes.len().max(offset + data.len()), 0);
+                lengthen(bytes, offset + data.len());
                 bytes[*offset..][..data.len()].copy_from_slice(data);
             }
         }
     }
+}
+
+/// Appends zeros up to `length`. Without optimisation, `resize` is slow for a long hole.
+pub fn lengthen(bytes: &mut Vec<u8>, length: usize) {
+    bytes.extend_from_slice(&vec![0; length.saturating_sub(bytes.len())]);
 }
 
 #[derive(Default)]

@@ -42,8 +42,11 @@ pub use self::objects::{Found, Ticket};
 pub use self::recovery::{Loaded, format};
 use self::space::Space;
 pub use self::space::journal_bytes;
+#[cfg(any(test, feature = "sim"))]
+pub use self::sums::HEAD_COVERS_BYTES;
 use self::sums::Packs;
 use self::table::Table;
+pub use self::writes::Journalling;
 pub use self::writes::Persistence;
 use super::clock::ClusterClock;
 use super::disk::{Disk, Watched};
@@ -63,6 +66,7 @@ pub struct Setting {
     pub open_entries_max: usize,
     /// More of them cost memory, and fewer put handles out of date more often.
     pub closed_entries_max: usize,
+    pub journalling: Journalling,
     /// Told when the drive's condition changes.
     pub changed: Arc<Notify>,
     pub clock: Arc<ClusterClock>,

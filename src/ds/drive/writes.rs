@@ -16,11 +16,21 @@ use super::{Drive, DriveError, Found, Ticket};
 use crate::disk::{Disk, Durability, IfMissing};
 use crate::journal::{Blocks, Entry, Record, Redo};
 
-/// While a drive is idle, the journal makes a write stable sooner than a sync of its file. Once the drive is
-/// busy, writing this much twice costs more than that saves.
-const BULKY_BYTES_MIN: u64 = if cfg!(test) { 2 << 10 } else { 32 << 10 };
-/// A drive with so many objects that await a sync is busy.
-const BUSY_OBJECTS_MIN: usize = if cfg!(test) { 2 } else { 4 };
+/// Which stable writes go through the journal. While a drive is idle, the journal makes a write stable sooner than a
+/// sync of its file.
+#[derive(Clone, Copy, Debug)]
+pub struct Journalling {
+    /// On a busy drive a write of this size bypasses the journal, as writing it twice costs more than that saves.
+    pub bulky_bytes_min: u64,
+    /// A drive with so many objects that await a sync is busy.
+    pub busy_objects_min: usize,
+}
+
+impl Default for Journalling {
+    fn default() -> Self {
+        Self { bulky_bytes_min: 32 << 10, busy_objects_min: 4 }
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Persistence {
@@ -98,7 +108,7 @@ impl<D: Disk> Drive<D> {
         let is_journalled = written.is_ok()
             && persistence == Persistence::Stable
             && self.journal.takes_data(bytes)
-            && (bytes < BULKY_BYTES_MIN || !self.is_busy());
+            && (bytes < self.setting.journalling.bulky_bytes_min || !self.is_busy());
         if is_journalled {
             // No record needs it: recovery sums the bytes that it writes again.
             self.table.lock().set_head(object, guarded.sums.publish());
@@ -122,7 +132,8 @@ impl<D: Disk> Drive<D> {
     }
 
     fn is_busy(&self) -> bool {
-        self.descriptors.lock().unstable_count() >= BUSY_OBJECTS_MIN || self.journal.has_backlog()
+        self.descriptors.lock().unstable_count() >= self.setting.journalling.busy_objects_min
+            || self.journal.has_backlog()
     }
 
     /// The object, which is created unless `length_before` says that it existed.

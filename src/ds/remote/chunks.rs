@@ -20,10 +20,10 @@ use tokio::time::{Instant, sleep};
 
 use super::{DOWNLOADS_MAX, Gateway, Remote, take};
 
-pub const CHUNK_BYTES: u64 = if cfg!(test) { 256 << 10 } else { 4 << 20 };
-const _: () = assert!(CHUNK_BYTES.is_multiple_of(FRAME_BYTES));
+pub const CHUNK_BYTES: u64 = 4 << 20;
 const READAHEAD_CHUNKS: u64 = 8;
-const KEPT_BYTES_MAX: usize = 128 * CHUNK_BYTES as usize;
+/// The cache holds as many bytes as so many whole chunks.
+const KEPT_CHUNKS_MAX: u64 = 128;
 /// What a chunk costs besides its bytes.
 const OVERHEAD_BYTES: usize = 4096;
 /// Long enough for the copy that the metadata server orders after a first read.
@@ -32,8 +32,17 @@ const KEEP_FOR: Duration = Duration::from_secs(60);
 type Key = (Arc<RemoteCopy>, u64);
 type Download = Shared<BoxFuture<'static, Result<Bytes, RemoteFault>>>;
 
-#[derive(Default)]
-pub struct Chunks(Mutex<State>);
+pub struct Chunks {
+    chunk_bytes: u64,
+    state: Mutex<State>,
+}
+
+impl Chunks {
+    pub fn new(chunk_bytes: u64) -> Self {
+        assert!(chunk_bytes.is_multiple_of(FRAME_BYTES), "a frame is checked as a whole");
+        Self { chunk_bytes, state: Mutex::default() }
+    }
+}
 
 #[derive(Default)]
 struct State {
@@ -55,9 +64,9 @@ impl State {
         Some(future::ok(data.clone()).boxed().shared())
     }
 
-    fn trim(&mut self) {
+    fn trim(&mut self, chunk_bytes: u64) {
         while let Some((_, (data, used_at))) = self.kept.front()
-            && (self.kept_bytes > KEPT_BYTES_MAX || used_at.elapsed() >= KEEP_FOR)
+            && (self.kept_bytes as u64 > KEPT_CHUNKS_MAX * chunk_bytes || used_at.elapsed() >= KEEP_FOR)
         {
             self.kept_bytes -= data.len() + OVERHEAD_BYTES;
             self.kept.pop_front();
@@ -72,15 +81,16 @@ impl Gateway {
         remote: &Remote,
         range: Range<u64>,
     ) -> Result<Bytes, RemoteFault> {
+        let chunk_bytes = self.chunks.chunk_bytes;
         let mut data = Vec::new();
-        for index in range.start / CHUNK_BYTES..range.end.div_ceil(CHUNK_BYTES) {
-            let found = self.chunks.0.lock().get(&(remote.copy.clone(), index));
+        for index in range.start / chunk_bytes..range.end.div_ceil(chunk_bytes) {
+            let found = self.chunks.state.lock().get(&(remote.copy.clone(), index));
             let download = match found {
                 Some(download) => download,
                 None => self.download(remote, index, take(&remote.lane.downloads, 1).await),
             };
             self.read_ahead(remote, index);
-            let (chunk, start) = (download.await?, index * CHUNK_BYTES);
+            let (chunk, start) = (download.await?, index * chunk_bytes);
             let end = chunk.len().min((range.end - start) as usize);
             data.extend_from_slice(&chunk[range.start.saturating_sub(start) as usize..end]);
         }
@@ -89,13 +99,14 @@ impl Gateway {
 
     /// For a reader that seems to go on in order. It leaves a part of the source's downloads to those that wait.
     fn read_ahead(self: &Arc<Self>, remote: &Remote, index: u64) {
-        let has = |index| self.chunks.0.lock().has(&(remote.copy.clone(), index));
+        let chunk_bytes = self.chunks.chunk_bytes;
+        let has = |index| self.chunks.state.lock().has(&(remote.copy.clone(), index));
         let count = match index.checked_sub(1) {
             None => 1,
             Some(previous) if has(previous) => READAHEAD_CHUNKS,
             Some(_) => 0,
         };
-        let end = remote.copy.length.div_ceil(CHUNK_BYTES).min(index + 1 + count);
+        let end = remote.copy.length.div_ceil(chunk_bytes).min(index + 1 + count);
         let downloads = &remote.lane.downloads;
         for index in (index + 1..end).filter(|&index| !has(index)) {
             if downloads.available_permits() > DOWNLOADS_MAX / 4
@@ -107,14 +118,15 @@ impl Gateway {
     }
 
     fn download(self: &Arc<Self>, remote: &Remote, index: u64, permit: OwnedSemaphorePermit) -> Download {
-        let (key, state) = ((remote.copy.clone(), index), &mut *self.chunks.0.lock());
+        let (key, state) = ((remote.copy.clone(), index), &mut *self.chunks.state.lock());
         if let Some(download) = state.get(&key) {
             return download;
         }
+        let chunk_bytes = self.chunks.chunk_bytes;
         let (gateway, remote) = (self.clone(), remote.clone());
         let task = task::spawn_on(&self.runtime, async move {
-            let start = index * CHUNK_BYTES;
-            let loaded = gateway.load(&remote.copy, start..remote.copy.length.min(start + CHUNK_BYTES)).await;
+            let start = index * chunk_bytes;
+            let loaded = gateway.load(&remote.copy, start..remote.copy.length.min(start + chunk_bytes)).await;
             gateway.settle((remote.copy.clone(), index), loaded.as_ref().ok());
             drop((permit, remote));
             loaded
@@ -125,12 +137,12 @@ impl Gateway {
     }
 
     fn settle(self: &Arc<Self>, key: Key, data: Option<&Bytes>) {
-        let state = &mut *self.chunks.0.lock();
+        let state = &mut *self.chunks.state.lock();
         state.arriving.remove(&key);
         let Some(data) = data else { return };
         state.kept_bytes += data.len() + OVERHEAD_BYTES;
         state.kept.insert(key, (data.clone(), Instant::now()));
-        state.trim();
+        state.trim(self.chunks.chunk_bytes);
         if !std::mem::replace(&mut state.is_swept, true) {
             task::spawn(self.clone().sweep());
         }
@@ -140,8 +152,8 @@ impl Gateway {
     async fn sweep(self: Arc<Self>) {
         loop {
             sleep(KEEP_FOR).await;
-            let state = &mut *self.chunks.0.lock();
-            state.trim();
+            let state = &mut *self.chunks.state.lock();
+            state.trim(self.chunks.chunk_bytes);
             if state.kept.is_empty() {
                 state.is_swept = false;
                 return;

@@ -24,6 +24,7 @@ use prometheus::Registry;
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+pub use self::chunks::CHUNK_BYTES;
 use self::chunks::Chunks;
 use self::metrics::{Metrics, Request};
 use self::places::Places;
@@ -67,13 +68,13 @@ struct Remote {
 }
 
 impl Gateway {
-    pub fn new(buckets: Buckets, registry: &Registry) -> prometheus::Result<Arc<Self>> {
+    pub fn new(buckets: Buckets, chunk_bytes: u64, registry: &Registry) -> prometheus::Result<Arc<Self>> {
         Ok(Arc::new(Self {
             remotes: Remotes::new(buckets),
             runtime: Handle::current(),
             lanes: Mutex::default(),
             places: Places::default(),
-            chunks: Chunks::default(),
+            chunks: Chunks::new(chunk_bytes),
             descriptions: Descriptions::default(),
             metrics: Metrics::new(registry)?,
             complaints: LogLimit::default(),

@@ -248,6 +248,11 @@ fn a_backup_in_the_middle_of_a_snapshot_restores_without_it() {
         cluster.commit_ms_max = 20;
         let site = Site::around(cluster, 2).await;
         let paths = site.fill("", 12).await;
+        // More than the snapshot copies in one transaction.
+        let padding = Vec::from_iter((0..600).map(|number| format!("/empty{number}")));
+        for path in &padding {
+            site.machine.make_folder(path).await;
+        }
         let in_the_middle = async {
             while !site.metadata().leftovers().iter().any(|&(table, _)| table == "stored trash") {
                 sleep(SECOND / 1000).await;
@@ -260,7 +265,7 @@ fn a_backup_in_the_middle_of_a_snapshot_restores_without_it() {
         assert!(list.snapshots.is_empty());
         check_store().await;
         site.assert_intact(&paths).await;
-        site.remove_all(&Vec::from_iter(paths.iter().map(String::as_str))).await;
+        site.remove_all(&Vec::from_iter(paths.iter().chain(&padding).map(String::as_str))).await;
         site.assert_empty().await;
     });
 }

@@ -7,8 +7,8 @@ use super::block::{BLOCK_BYTES, SUM_BYTES, Sum};
 
 /// A sector, which a power cut does not tear.
 pub const HEAD_BYTES_MAX: usize = 512;
-/// In unit tests, so few that their small objects have a rest too.
-pub const HEAD_BLOCKS: u64 = if cfg!(test) { 1 } else { 120 };
+/// The number of blocks whose checksums are in the head. It is a part of the disk format.
+pub const HEAD_BLOCKS: u64 = 120;
 const FIXED_BYTES: usize = 24;
 const CHECK_BYTES: usize = 4;
 const _: () = assert!(FIXED_BYTES + (HEAD_BLOCKS * SUM_BYTES) as usize <= HEAD_BYTES_MAX);
@@ -72,9 +72,14 @@ mod tests {
 
     use super::*;
 
+    /// Short ones, and those around the longest that a head covers.
+    fn lengths() -> impl Strategy<Value = u64> {
+        prop_oneof![0..3 * BLOCK_BYTES, (HEAD_BLOCKS - 1) * BLOCK_BYTES..(HEAD_BLOCKS + 2) * BLOCK_BYTES]
+    }
+
     proptest! {
         #[test]
-        fn only_a_whole_head_of_the_same_object_decodes(length in 0..3 * BLOCK_BYTES, at: usize, noise: Vec<u8>) {
+        fn only_a_whole_head_of_the_same_object_decodes(length in lengths(), at: usize, noise: Vec<u8>) {
             let (object, mut head) = (ObjectId(7), Head::default());
             head.resize(length);
             let mut bytes = head.encode(object).to_vec();

@@ -49,6 +49,10 @@ fn digest(length: u64, fingerprint: u64) -> Digest {
     Digest(xxh3_64([length, fingerprint].map(u64::to_be_bytes).as_flattened()))
 }
 
+/// The length up to which an object needs no file for its checksums.
+#[cfg(any(test, feature = "sim"))]
+pub const HEAD_COVERS_BYTES: u64 = HEAD_BLOCKS * BLOCK_BYTES;
+
 #[cfg(test)]
 pub fn digest_of(data: &[u8]) -> Digest {
     digest(data.len() as u64, fingerprint(0, &Vec::from_iter(Sum::of_each(data))))

@@ -76,9 +76,10 @@ fn fuzzed_identity_and_checksum_files_never_give_wrong_bytes() {
     const HEAD_AT: usize = 512;
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-    let bytes: Vec<u8> = (0..20_000).map(|at| (at % 251) as u8).collect();
+    let covered = HEAD_COVERS_BYTES as usize;
+    let bytes: Vec<u8> = (0..covered + 16_000).map(|at| (at % 251) as u8).collect();
     let round = async |seed| {
-        let (disk, data) = (formatted(seed).await, &bytes[..within(4097..=bytes.len())]);
+        let (disk, data) = (formatted(seed).await, &bytes[..within(covered + 1..=bytes.len())]);
         serve(&disk, async |drive| {
             drive.put(ticket(OBJECT.0, 1), 0, data, Unstable).await.unwrap();
             drive.stop().await.unwrap();
@@ -92,7 +93,12 @@ fn fuzzed_identity_and_checksum_files_never_give_wrong_bytes() {
                 let mut head = Head::decode(OBJECT, &pack.split_off(HEAD_AT)).unwrap();
                 if is_forged {
                     // Under a good check, so that the code behind the decoder meets it.
-                    head.resize(pick(&[head.length, within(0..40_000), random(), u64::MAX]));
+                    head.resize(pick(&[
+                        head.length,
+                        within(0..HEAD_COVERS_BYTES + 36_000),
+                        random(),
+                        u64::MAX,
+                    ]));
                     head.last = pick(&[head.last, Sum::HOLE, Sum::DAMAGED]);
                     pack.extend(head.encode(OBJECT));
                 } else {
@@ -120,7 +126,7 @@ fn fuzzed_identity_and_checksum_files_never_give_wrong_bytes() {
 
 #[tokio::test]
 async fn a_scrub_sees_the_medium_and_only_its_range() {
-    for (name, at) in [(object_name(OBJECT), 550_000), (sums_name(OBJECT), 532), (pack_name(0), 538)] {
+    for (name, at) in [(object_name(OBJECT), 550_000), (sums_name(OBJECT), 56), (pack_name(0), 538)] {
         let (disk, digest) = sealed().await;
         serve(&disk, async |drive| {
             let verify = async |range| drive.verify(stored(2).target(), range).await.unwrap();
@@ -138,43 +144,51 @@ async fn a_scrub_sees_the_medium_and_only_its_range() {
 
 #[tokio::test]
 async fn no_change_makes_damage_look_sound() {
-    let (disk, _) = sealed().await;
-    disk.tamper(&object_name(OBJECT), |bytes| bytes[5000] = 0);
-    serve(&disk, async |drive| {
-        let is_damaged = |outcome| matches!(outcome, Err(DriveError::Damaged));
-        let read = async |epoch, at| {
-            drive.read(ticket(1, epoch), &drive.find(ticket(1, epoch)).await?, at, 1).await.map(drop)
-        };
-        assert!(is_damaged(drive.put(stored(2), 4100, b"x", Stable).await.map(drop)));
-        assert!(is_damaged(drive.write_zeros(stored(2), 0..4100).await));
-        assert!(is_damaged(drive.copy((ticket(2, 2), 0..9000), (drive, stored(2), 0)).await));
-        assert_eq!(
-            drive.order(stored(3), Action::Punch { offset: 4000, length: 200 }).await,
-            ObjectState::Lost
-        );
-        assert!(is_damaged(read(3, 4096).await));
-        assert_eq!(drive.order(stored(4), Action::Cut { length: 6000 }).await, ObjectState::Lost);
-        assert!(is_damaged(read(4, 4096).await));
+    // The damaged block has its checksum in the head, and then in the file.
+    for base in [0, HEAD_COVERS_BYTES - 4096] {
+        let (disk, _) = sealed().await;
+        disk.tamper(&object_name(OBJECT), |bytes| bytes[base as usize + 5000] = 0);
+        serve(&disk, async |drive| {
+            let is_damaged = |outcome| matches!(outcome, Err(DriveError::Damaged));
+            let read = async |epoch, at: u64| {
+                drive
+                    .read(ticket(1, epoch), &drive.find(ticket(1, epoch)).await?, base + at, 1)
+                    .await
+                    .map(drop)
+            };
+            assert!(is_damaged(drive.put(stored(2), base + 4100, b"x", Stable).await.map(drop)));
+            assert!(is_damaged(drive.write_zeros(stored(2), base..base + 4100).await));
+            assert!(is_damaged(drive.copy((ticket(2, 2), 0..9000), (drive, stored(2), base)).await));
+            assert_eq!(
+                drive.order(stored(3), Action::Punch { offset: base + 4000, length: 200 }).await,
+                ObjectState::Lost
+            );
+            assert!(is_damaged(read(3, 4096).await));
+            assert_eq!(drive.order(stored(4), Action::Cut { length: base + 6000 }).await, ObjectState::Lost);
+            assert!(is_damaged(read(4, 4096).await));
 
-        // Its neighbours are served, and a write of the whole block heals it.
-        read(4, 4095).await.unwrap();
-        drive.put(ticket(1, 4), 4096, &[1; 4096], Stable).await.unwrap();
-        assert!(digest_in(drive.scrub(ticket(1, 4)).await).is_some());
-    })
-    .await;
+            // Its neighbours are served, and a write of the whole block heals it.
+            read(4, 4095).await.unwrap();
+            drive.put(ticket(1, 4), base + 4096, &[1; 4096], Stable).await.unwrap();
+            assert!(digest_in(drive.scrub(ticket(1, 4)).await).is_some());
+        })
+        .await;
+    }
 }
 
 #[tokio::test]
 async fn an_append_that_a_crash_cut_short_does_not_hide_damage_before_it() {
-    let disk = formatted(0).await;
-    serve(&disk, async |drive| {
-        drive.put(ticket(1, 1), 0, &[1; 5000], Stable).await.unwrap();
-        drive.put(ticket(1, 1), 5000, b"unstable", Unstable).await.unwrap();
-    })
-    .await;
-    disk.tamper(&object_name(OBJECT), |bytes| bytes[4999] = 0);
-    let read = serve(&disk, async |drive| drive.read_all(ticket(1, 1)).await).await;
-    assert!(matches!(read, Err(DriveError::Damaged)));
+    for length in [5000, HEAD_COVERS_BYTES as usize + 904] {
+        let disk = formatted(0).await;
+        serve(&disk, async |drive| {
+            drive.put(ticket(1, 1), 0, &vec![1; length], Stable).await.unwrap();
+            drive.put(ticket(1, 1), length as u64, b"unstable", Unstable).await.unwrap();
+        })
+        .await;
+        disk.tamper(&object_name(OBJECT), |bytes| bytes[length - 1] = 0);
+        let read = serve(&disk, async |drive| drive.read_all(ticket(1, 1)).await).await;
+        assert!(matches!(read, Err(DriveError::Damaged)), "{length}");
+    }
 }
 
 #[tokio::test]

@@ -22,6 +22,8 @@ const JOURNAL_BYTES: u64 = 64 << 10;
 const JOURNALLED_BYTES_MAX: usize = 4096;
 const DESCRIPTORS_MAX: usize = 4;
 const CLOSED_ENTRIES_MAX: usize = 4;
+/// Low, so that writes which fit the journal both take it and bypass it.
+const JOURNALLING: Journalling = Journalling { bulky_bytes_min: 2 << 10, busy_objects_min: 2 };
 
 type TestDrive = Drive<MemoryDisk>;
 
@@ -38,6 +40,7 @@ async fn serve<D: Disk, T>(disk: &D, work: impl AsyncFnOnce(&Drive<D>) -> T) -> 
         descriptors_max: DESCRIPTORS_MAX,
         open_entries_max: usize::MAX,
         closed_entries_max: CLOSED_ENTRIES_MAX,
+        journalling: JOURNALLING,
         changed: Arc::default(),
         clock: Arc::default(),
         metrics: Metrics::new(&Registry::new()).unwrap().for_drive("test"),

@@ -12,13 +12,17 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use super::*;
+use crate::disk::memory::lengthen;
 use crate::drive::sums::digest_of;
 
 mod rot;
 
 const USERS: usize = 4;
 const CRASHES: usize = 24;
-const OBJECT_BYTES_MAX: usize = 3 * JOURNALLED_BYTES_MAX;
+/// Each user changes only so many bytes of its objects.
+const WINDOW_BYTES: usize = 3 * JOURNALLED_BYTES_MAX;
+/// Where windows begin. The second has the checksum of its first block in the head, and the others in a file.
+const WINDOW_STARTS: [usize; 2] = [0, HEAD_COVERS_BYTES as usize - JOURNALLED_BYTES_MAX];
 
 /// Plays both a client and the metadata server for one object at a time.
 struct User<'a> {
@@ -26,6 +30,7 @@ struct User<'a> {
     /// Gives out epochs and object ids.
     counter: &'a Cell<u64>,
     handle: Ticket,
+    window_start: usize,
     /// What a read must return while the server lives.
     current: Vec<u8>,
     /// After a crash each byte must be as here, or as in one of the unstable writes.
@@ -43,7 +48,7 @@ struct User<'a> {
 }
 
 fn overwrite(bytes: &mut Vec<u8>, offset: usize, data: &[u8]) {
-    bytes.resize(bytes.len().max(offset + data.len()), 0);
+    lengthen(bytes, offset + data.len());
     bytes[offset..][..data.len()].copy_from_slice(data);
 }
 
@@ -53,7 +58,7 @@ fn next(counter: &Cell<u64>) -> u64 {
 }
 
 impl<'a> User<'a> {
-    fn new(seed: u64, counter: &'a Cell<u64>) -> Self {
+    fn new(seed: u64, window_start: usize, counter: &'a Cell<u64>) -> Self {
         Self {
             random: StdRng::seed_from_u64(seed),
             counter,
@@ -64,6 +69,7 @@ impl<'a> User<'a> {
                 stored_length: 0,
                 is_reserved: false,
             },
+            window_start,
             current: Vec::new(),
             stable: Vec::new(),
             unstable: Vec::new(),
@@ -100,7 +106,7 @@ impl<'a> User<'a> {
 
     async fn write(&mut self, drive: &TestDrive, asked: Persistence) {
         let length = self.random.random_range(1..JOURNALLED_BYTES_MAX * 3 / 2);
-        let offset = self.random.random_range(0..OBJECT_BYTES_MAX - length);
+        let offset = self.window_start + self.random.random_range(0..WINDOW_BYTES - length);
         let data = vec![self.random.random_range(1..=u8::MAX); length];
         self.unstable.push((offset, vec![Some(data[0]); length]));
         let write = async |handle| {
@@ -128,20 +134,20 @@ impl<'a> User<'a> {
 
     fn some_range(&mut self, length_max: usize) -> Range<usize> {
         let length = self.random.random_range(1..=length_max);
-        let start = self.random.random_range(0..=OBJECT_BYTES_MAX - length);
+        let start = self.window_start + self.random.random_range(0..=WINDOW_BYTES - length);
         start..start + length
     }
 
     async fn allocate(&mut self, drive: &TestDrive) {
-        let Range { start, end } = self.some_range(OBJECT_BYTES_MAX / 2);
-        self.unstable.push((0, vec![None; end]));
+        let Range { start, end } = self.some_range(WINDOW_BYTES / 2);
+        self.unstable.push((self.window_start, vec![None; end - self.window_start]));
         self.with_handle(drive, async |handle| drive.allocate(handle, start as u64..end as u64).await).await;
-        self.current.resize(self.current.len().max(end), 0);
+        lengthen(&mut self.current, end);
     }
 
     /// Within the object, which may end before the source does.
     async fn copy(&mut self, drive: &TestDrive) {
-        let (to, source) = (self.some_range(OBJECT_BYTES_MAX / 3), self.some_range(1).start);
+        let (to, source) = (self.some_range(WINDOW_BYTES / 3), self.some_range(1).start);
         if source.abs_diff(to.start) < to.len() {
             return;
         }
@@ -183,14 +189,14 @@ impl<'a> User<'a> {
                 self.outgrown.push(old);
                 return Some(state);
             }
-            Action::Seal | Action::Release => OBJECT_BYTES_MAX,
+            Action::Seal | Action::Release => usize::MAX,
             Action::Punch { offset, length } => {
                 let range = offset as usize..(offset + length) as usize;
                 for bytes in [&mut self.current, &mut self.stable] {
                     bytes.iter_mut().take(range.end).skip(range.start).for_each(|byte| *byte = 0);
                 }
                 self.supersede(range);
-                OBJECT_BYTES_MAX
+                usize::MAX
             }
             Action::Cut { length } => length as usize,
             Action::Delete => 0,
@@ -224,7 +230,9 @@ impl<'a> User<'a> {
         let was_cut_into_a_gap = found.len() as u64 == self.handle.stored_length;
         assert!(found.len() >= self.stable.len(), "stable bytes are gone");
         assert!(found.len() <= length_max || was_cut_into_a_gap, "bytes have come back");
-        for (at, &byte) in found.iter().enumerate() {
+        let hole = &found[..found.len().min(self.window_start)];
+        assert!(hole == vec![0; hole.len()], "a hole has bytes");
+        for (at, &byte) in found.iter().enumerate().skip(self.window_start) {
             let wrote_it = |(start, bytes): &(usize, Vec<Option<u8>>)| {
                 at.checked_sub(*start).and_then(|at| bytes.get(at)) == Some(&Some(byte))
             };
@@ -278,13 +286,13 @@ impl<'a> User<'a> {
                 }
                 11..13 => self.intend(drive, Action::Seal).await,
                 13..15 => {
-                    let length = self.random.random_range(0..OBJECT_BYTES_MAX as u64);
+                    let length = self.some_range(1).start as u64;
                     self.intend(drive, Action::Cut { length }).await;
                 }
                 15 => self.intend(drive, Action::Delete).await,
                 16 => self.intend(drive, Action::Outgrow).await,
                 20..22 => {
-                    let range = self.some_range(OBJECT_BYTES_MAX / 2);
+                    let range = self.some_range(WINDOW_BYTES / 2);
                     self.intend(
                         drive,
                         Action::Punch { offset: range.start as u64, length: range.len() as u64 },
@@ -326,7 +334,8 @@ async fn crash_repeatedly(seed: u64) {
     let journal_bytes = if random.random() { JOURNAL_BYTES } else { 16 * JOURNAL_BYTES };
     format(&disk, ClusterId([1; 16]), journal_bytes).await.unwrap();
     let counter = Cell::new(0);
-    let mut users: Vec<_> = (0..USERS).map(|_| User::new(random.random(), &counter)).collect();
+    let mut users: Vec<_> =
+        (0..USERS).map(|user| User::new(random.random(), WINDOW_STARTS[user % 2], &counter)).collect();
     for _ in 0..CRASHES {
         let work = serve(&disk, async |drive| join_all(users.iter_mut().map(|user| user.work(drive))).await);
         let steps_max = [60, 400, 800, 1200][random.random_range(0..4)];
