@@ -74,8 +74,12 @@ impl Site {
     }
 
     async fn back_up(&self) -> Vec<BackupPage> {
-        let mut pages = Vec::<BackupPage>::new();
-        while pages.last().is_none_or(|page| !page.is_last) {
+        self.go_on_backing_up(Vec::new(), usize::MAX).await
+    }
+
+    /// Adds to a backup's `pages` until it ends, or has `count_max` of them.
+    async fn go_on_backing_up(&self, mut pages: Vec<BackupPage>, count_max: usize) -> Vec<BackupPage> {
+        while pages.len() < count_max && pages.last().is_none_or(|page| !page.is_last) {
             match self.metadata().backup_page(Backup { id: 1, is_first: pages.is_empty() }).await {
                 BackupReply::Page(page) => pages.push(page),
                 BackupReply::Failed { reason } => panic!("{reason}"),
@@ -248,16 +252,20 @@ fn a_backup_in_the_middle_of_a_snapshot_restores_without_it() {
         cluster.commit_ms_max = 20;
         let site = Site::around(cluster, 2).await;
         let paths = site.fill("", 12).await;
-        // More than the snapshot copies in one transaction.
-        let padding = Vec::from_iter((0..600).map(|number| format!("/empty{number}")));
+        // So many that copying them takes more commits than the end of the backup waits for.
+        let padding = Vec::from_iter((0..3000).map(|number| format!("/empty{number}")));
         for path in &padding {
             site.machine.make_folder(path).await;
         }
+        let all_but_one = site.back_up().await.len() - 1;
+        let first_pages = site.go_on_backing_up(Vec::new(), all_but_one).await;
         let in_the_middle = async {
+            let began = tokio::time::Instant::now();
             while !site.metadata().leftovers().iter().any(|&(table, _)| table == "stored trash") {
+                assert!(began.elapsed() < 2 * SECOND, "the snapshot was never seen half done");
                 sleep(SECOND / 1000).await;
             }
-            site.back_up().await
+            site.go_on_backing_up(first_pages, usize::MAX).await
         };
         let ((), backup) = tokio::join!(biased; snapshot(taking("/", "v1")), in_the_middle);
         let site = site.restore(backup).await;
