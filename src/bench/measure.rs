@@ -3,41 +3,30 @@
 use std::time::Duration;
 
 use anyhow::Context;
+use hdrhistogram::Histogram;
 
-/// Each power of two is cut into 64 buckets, so a quantile is within 2%.
-const PRECISION_BITS: u32 = 6;
-const BUCKETS: usize = ((u64::BITS - PRECISION_BITS + 1) << PRECISION_BITS) as usize;
+/// With these a quantile is within 1%.
+const SIGNIFICANT_DIGITS: u8 = 2;
 /// The unit of times in `/proc`, whatever the kernel's own tick.
 const PROC_TICK: Duration = Duration::from_millis(10);
 
-pub struct Latencies {
-    counts: Vec<u64>,
-}
+/// A histogram of latencies, in nanoseconds.
+pub struct Latencies(Histogram<u64>);
 
 impl Default for Latencies {
     fn default() -> Self {
-        Self { counts: vec![0; BUCKETS] }
+        Self(Histogram::new_with_max(u64::MAX, SIGNIFICANT_DIGITS).expect("the bounds are valid"))
     }
 }
 
 impl Latencies {
     pub fn record(&mut self, latency: Duration) {
-        let nanoseconds = u64::try_from(latency.as_nanos()).unwrap_or(u64::MAX);
-        let shift = nanoseconds.max(1).ilog2().saturating_sub(PRECISION_BITS);
-        self.counts[((shift as usize) << PRECISION_BITS) + (nanoseconds >> shift) as usize] += 1;
+        self.0.saturating_record(u64::try_from(latency.as_nanos()).unwrap_or(u64::MAX));
     }
 
     /// The latency that `per_mille` of the operations did not exceed; zero if there were none.
     pub fn quantile(&self, per_mille: u64) -> Duration {
-        let rank = (self.counts.iter().sum::<u64>() * per_mille).div_ceil(1000);
-        let mut seen = 0;
-        let bucket = self.counts.iter().take_while(|count| {
-            seen += **count;
-            seen < rank
-        });
-        let bucket = bucket.count() as u64;
-        let shift = (bucket >> PRECISION_BITS).saturating_sub(1);
-        Duration::from_nanos((bucket - (shift << PRECISION_BITS)) << shift)
+        Duration::from_nanos(self.0.lowest_equivalent(self.0.value_at_quantile(per_mille as f64 / 1000.0)))
     }
 }
 

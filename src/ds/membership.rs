@@ -12,6 +12,7 @@ use fanfs_control::{
     Request, locate,
 };
 use fanfs_layout::{ClusterId, DriveId, HandleKey, Secret, Tier};
+use fanfs_rt::Backoff;
 use futures_util::future::{join_all, try_join_all};
 use ipnet::IpNet;
 use tokio::net::lookup_host;
@@ -78,14 +79,14 @@ enum Parting<D: Disk> {
 impl<D: Disk> Membership<D> {
     /// Returns only if the first join is refused, or a drive cannot be formatted.
     pub async fn run(&mut self, workers: &Workers) -> anyhow::Result<Infallible> {
-        let mut pause = REDIAL_PAUSE_MIN;
+        let mut backoff = Backoff::new(REDIAL_PAUSE_MIN, REDIAL_PAUSE_MAX);
         let mut last_complaints = HashMap::new();
         loop {
             for target in locate(&self.targets, &self.secret, LOCATE_PATIENCE).await {
                 let complaint = match self.attempt(&target, workers).await? {
                     Ending::Left(reason) => {
                         tracing::warn!("lost the metadata server at {target:?}: {reason}; holding requests");
-                        pause = REDIAL_PAUSE_MIN;
+                        backoff.reset();
                         last_complaints.clear();
                         continue;
                     }
@@ -104,8 +105,7 @@ impl<D: Disk> Membership<D> {
                     "the data server's settings can change only while it has joined a metadata server"
                 ));
             }
-            sleep(pause).await;
-            pause = (pause * 2).min(REDIAL_PAUSE_MAX);
+            sleep(backoff.next_pause()).await;
         }
     }
 

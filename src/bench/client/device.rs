@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use tokio::sync::Mutex;
 
 use super::compound::{Endpoint, IO_BYTES_MAX};
-use super::session::Backoff;
+use super::session::RetryBudget;
 use super::{Compound, Error, Session};
 
 const ADDRESS_BYTES_MAX: u32 = 4096;
@@ -29,11 +29,11 @@ impl Device {
     ) -> Result<T, Error> {
         let (procedure, credential) = (procedure as u32, credential.clone());
         let target = Target { program: nfs3::PROGRAM, version: nfs3::VERSION, procedure, credential };
-        let mut backoff = Backoff::default();
+        let mut retries = RetryBudget::default();
         loop {
             match self.endpoint.call(&target, Encoder::of(arguments)).await?.get::<nfs3::Reply<T>>()?.0 {
                 Ok(reply) => return Ok(reply),
-                Err(nfs3::Status::Jukebox) if backoff.pause().await => {}
+                Err(nfs3::Status::Jukebox) if retries.pause().await => {}
                 Err(status) => return Err(Error::DataServer { address: self.endpoint.address, status }),
             }
         }

@@ -17,7 +17,7 @@ use super::attributes::{CONSISTENCY, STAT, mode};
 use super::compound::Results;
 use super::layout::{self, Held, PAGE_BYTES, Segment, Unstable};
 use super::namespace::component;
-use super::session::Backoff;
+use super::session::RetryBudget;
 use super::{Client, Compound, Error, Stat};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -200,7 +200,7 @@ impl File<'_> {
         io: impl AsyncFn(Option<&Segment>) -> Result<T, Error>,
     ) -> Result<T, Error> {
         use nfs3::Status::{Access, BadHandle, Stale};
-        let mut backoff = Backoff::default();
+        let mut retries = RetryBudget::default();
         loop {
             if self.layout.lock().withdrawn {
                 Box::pin(self.return_withdrawn_layout()).await?;
@@ -220,7 +220,7 @@ impl File<'_> {
                 }
             };
             drop(shared);
-            if !backoff.pause().await {
+            if !retries.pause().await {
                 return Err(error);
             }
         }

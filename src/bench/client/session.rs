@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use fanfs_rpc::{Credential, Service};
+use fanfs_rt::Backoff;
 use fanfs_xdr::nfs4::*;
 use fanfs_xdr::rpc::AuthSys;
 use fanfs_xdr::{List, Opaque};
@@ -48,19 +49,25 @@ fn auth_sys(uid: u32, gid: u32) -> AuthSys {
     AuthSys { stamp: 0, machine: Opaque(Bytes::from_static(b"fanfs-bench")), uid, gid, gids: List::default() }
 }
 
-/// Growing pauses between tries.
-#[derive(Default)]
-pub struct Backoff {
+/// Paces the tries of one call, and ends them once the pauses add up to too much.
+pub struct RetryBudget {
+    backoff: Backoff,
     total: Duration,
 }
 
-impl Backoff {
+impl Default for RetryBudget {
+    fn default() -> Self {
+        Self { backoff: Backoff::new(PAUSE_MIN, PAUSE_MAX), total: Duration::ZERO }
+    }
+}
+
+impl RetryBudget {
     /// Returns false, at once, when it is time to give up.
     pub async fn pause(&mut self) -> bool {
         if self.total >= PAUSES_TOTAL_MAX {
             return false;
         }
-        let pause = self.total.clamp(PAUSE_MIN, PAUSE_MAX);
+        let pause = self.backoff.next_pause();
         self.total += pause;
         Box::pin(sleep(pause)).await;
         true
@@ -203,11 +210,11 @@ impl Session {
 
     /// Like [`Self::call_once`], but sends all of it again while the server answers DELAY or GRACE.
     pub async fn call(&self, compound: &Compound) -> Result<Results, Error> {
-        let mut backoff = Backoff::default();
+        let mut retries = RetryBudget::default();
         loop {
             let outcome = self.call_once(compound).await;
             let status = outcome.as_ref().map_or_else(Error::status, |results| Some(results.status));
-            if !matches!(status, Some(Status::Delay | Status::Grace)) || !backoff.pause().await {
+            if !matches!(status, Some(Status::Delay | Status::Grace)) || !retries.pause().await {
                 return outcome;
             }
         }
@@ -237,10 +244,10 @@ async fn call_alone<O: Operation>(
     arguments: O,
 ) -> Result<O::Ok, Error> {
     let compound = Compound::new().then(arguments);
-    let mut backoff = Backoff::default();
+    let mut retries = RetryBudget::default();
     loop {
         let mut results = compound.send(endpoint, (credential, minor_version), None).await?;
-        if !matches!(results.status, Status::Delay | Status::BackChanBusy) || !backoff.pause().await {
+        if !matches!(results.status, Status::Delay | Status::BackChanBusy) || !retries.pause().await {
             return results.take::<O>();
         }
     }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use fanfs_control::{Directions, Purpose, Redirect, Route};
 use fanfs_layout::{DataHandle, Epoch, Rights};
+use fanfs_rt::Backoff;
 use fanfs_xdr::nfs3::{Procedure, Results, Status};
 use fanfs_xdr::{Encoder, Opaque};
 use tokio::time::{Instant, sleep};
@@ -93,20 +94,20 @@ impl<D: Disk> Nfs3Service<D> {
             }
             _ => None,
         };
-        let (mut failed, mut pause) = (None, Duration::ZERO);
+        let (mut failed, mut backoff) = (None, Backoff::new(RETRY_PAUSE_MIN, RETRY_PAUSE_MAX));
         loop {
             let target = match caller.hold(self.find_target(&detour, handle, purpose, failed)).await?? {
                 Ok(target) => target,
                 Err(ending) => return Ok(ending),
             };
+            let has_failed_before = failed.is_some();
             match self.follow(call, caller, (handle, &detour), target.handle).await {
                 Err(status) if is_curable(status) => failed = Some(target),
                 outcome => return outcome.map(|outcome| Served::Run(outcome, target.lost_at)),
             }
-            if !pause.is_zero() {
-                caller.hold(sleep(pause)).await?;
+            if has_failed_before {
+                caller.hold(sleep(backoff.next_pause())).await?;
             }
-            pause = (pause * 2).clamp(RETRY_PAUSE_MIN, RETRY_PAUSE_MAX);
         }
     }
 

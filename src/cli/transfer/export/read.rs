@@ -10,6 +10,7 @@ use bytes::Bytes;
 use fanfs_control::import::{Export, ExportReply, Exported, Gate, Item, Listed, ReadRoute};
 use fanfs_control::{Link, Peers};
 use fanfs_layout::FileId;
+use fanfs_rt::Backoff;
 use fanfs_xdr::nfs3::{Procedure, ReadArgs, ReadOk, Reply, Status};
 use fanfs_xdr::{Encoder, List, Opaque};
 use futures_util::future::{ready, try_join_all};
@@ -52,20 +53,20 @@ pub struct Reader {
     bytes_read: AtomicU64,
 }
 
-struct Backoff {
-    pause: Duration,
+/// Paces the tries of one request, and ends them at a deadline.
+struct RetryBudget {
+    backoff: Backoff,
     deadline: Instant,
 }
 
-impl Backoff {
+impl RetryBudget {
     fn new() -> Self {
-        Self { pause: PAUSE_MIN, deadline: Instant::now() + PATIENCE }
+        Self { backoff: Backoff::new(PAUSE_MIN, PAUSE_MAX), deadline: Instant::now() + PATIENCE }
     }
 
     async fn wait(&mut self) -> anyhow::Result<()> {
         ensure!(Instant::now() < self.deadline, "the servers that hold it do not answer; see `fanfs status`");
-        sleep(self.pause).await;
-        self.pause = PAUSE_MAX.min(2 * self.pause);
+        sleep(self.backoff.next_pause()).await;
         Ok(())
     }
 }
@@ -94,11 +95,11 @@ impl Reader {
     }
 
     async fn ask(&self, request: Export) -> anyhow::Result<ExportReply> {
-        let mut backoff = Backoff::new();
+        let mut retries = RetryBudget::new();
         loop {
             let reply = timeout(PATIENCE, self.link.call(&request)).await;
             match reply.inspect_err(|_| self.link.connection().close())?? {
-                ExportReply::Again => backoff.wait().await?,
+                ExportReply::Again => retries.wait().await?,
                 ExportReply::Gone => {
                     bail!("it was deleted or replaced during the export; run the command again")
                 }
@@ -214,7 +215,7 @@ impl Reader {
         mut chunk: &mut [u8],
         mut routes: Vec<ReadRoute>,
     ) -> anyhow::Result<()> {
-        let (mut backoff, mut refusals, mut io_errors) = (Backoff::new(), 0, 0);
+        let (mut retries, mut refusals, mut io_errors) = (RetryBudget::new(), 0, 0);
         while !chunk.is_empty() {
             let ReadRoute { address, handle } = &routes[refusals % routes.len()];
             let arguments =
@@ -235,7 +236,7 @@ impl Reader {
             };
             (refusals, io_errors) = (refusals + 1, io_errors + usize::from(has_failed));
             ensure!(io_errors < IO_ERRORS_MAX, "input/output error; the data server's log has the cause");
-            backoff.wait().await?;
+            retries.wait().await?;
             routes = self.grant(file, offset, has_failed).await?.0;
         }
         Ok(())
