@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 
 type Answer<T> = Result<T, nfsstat3>;
 
-/// A file's id is its inode number.
+/// An exported directory. A file's id is its inode number.
 struct Nas {
     root: fileid3,
     paths: Mutex<HashMap<fileid3, PathBuf>>,
@@ -65,7 +65,7 @@ impl NFSFileSystem for Nas {
         Ok((data, is_end))
     }
 
-    /// The cookie is the last entry's id, so a page must not end between two names of one file.
+    /// Lists a page. The cookie is the last entry's id, so a page must not end between two names of one file.
     async fn readdir(&self, folder: fileid3, after: fileid3, count: usize) -> Answer<ReadDirResult> {
         let mut entries = Vec::new();
         for entry in fs::read_dir(self.path(folder)?).map_err(|_| NFS3ERR_IO)?.flatten() {

@@ -21,7 +21,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 const STRANGERS_MAX: usize = 256;
-/// Each data server and each running command has one.
+/// The most control links. Each data server and each running command has one.
 const LINKS_MAX: usize = 16 * 1024;
 const FIRST_BYTE_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -64,7 +64,7 @@ struct Port<H> {
 }
 
 impl<H: Handler> Port<H> {
-    /// Returns the connection if it became a link.
+    /// Serves a new connection, and returns it if it became a link.
     async fn greet(self: Arc<Self>, stream: Stream) -> Option<CloseOnDrop> {
         let Ok(Ok(Some(first_byte))) = timeout(FIRST_BYTE_TIMEOUT, stream.peek()).await else { return None };
         if first_byte != fanfs_control::FIRST_BYTE {

@@ -6,7 +6,7 @@ use serde::Serialize;
 use super::{Arguments, LARGE_BLOCK_BYTES};
 
 pub const RANDOM_BLOCK_BYTES: u64 = 4 * 1024;
-/// About the mean size of an ImageNet picture.
+/// The size of a small file: about the mean of an ImageNet picture.
 const SMALL_FILE_BYTES: u64 = 110 * 1024;
 const MIB: u64 = 1 << 20;
 
@@ -59,7 +59,7 @@ pub struct Model {
     pub gpu: &'static str,
     /// What one GPU takes while it never waits.
     bytes_per_second: f64,
-    /// The share of the time for which the GPUs must be busy to pass.
+    /// The bytes a second that one GPU takes while it never waits.
     pub busy_share: f64,
 }
 

@@ -16,7 +16,7 @@ use super::measure::Latencies;
 const BAR_STEPS: u64 = 1000;
 const BAR_INTERVAL: Duration = Duration::from_millis(200);
 
-/// No operation starts once either is reached.
+/// A count and a deadline. No operation starts once either is reached.
 #[derive(Clone, Copy)]
 pub struct Limit {
     pub operations: Option<u64>,
@@ -36,11 +36,11 @@ impl Limit {
 
 #[derive(Clone, Copy)]
 pub struct Turn {
-    /// Counts all operations, from 0.
+    /// The operation's number among all, from 0.
     pub index: u64,
-    /// Below the depth. No two operations in flight share a lane.
+    /// A number below the depth. No two operations in flight share a lane.
     pub lane: u64,
-    /// Counts the lane's operations, from 0.
+    /// The operation's number within its lane, from 0.
     pub round: u64,
 }
 
@@ -54,7 +54,7 @@ pub struct Tally {
 
 pub struct Driver {
     pub interrupted: Arc<AtomicBool>,
-    /// Shown only on a terminal.
+    /// The progress bar, which is shown only on a terminal.
     pub bar: ProgressBar,
 }
 
@@ -64,7 +64,8 @@ impl Driver {
         Ok(Self { interrupted, bar: ProgressBar::new(BAR_STEPS).with_style(style) })
     }
 
-    /// After an error or an interruption, operations in flight still finish, so that files get closed.
+    /// Runs operations until the limit. After an error or an interruption, operations in flight still finish, so that
+    /// files get closed.
     pub async fn drive(
         &self,
         depth: u64,

@@ -40,7 +40,7 @@ pub fn cpu_time(processes: &[u32]) -> anyhow::Result<Duration> {
     processes.iter().map(of).sum()
 }
 
-/// `utime` and `stime` are the 12th and 13th fields after the command, which may hold any character.
+/// Adds up `utime` and `stime`, the 12th and 13th fields after the command, which may hold any character.
 fn parse_cpu_time(stat: &str) -> Option<Duration> {
     let mut fields = stat.rsplit_once(')')?.1.split_whitespace().skip(11);
     let mut time = || Some(PROC_TICK * fields.next()?.parse::<u32>().ok()?);
@@ -55,7 +55,9 @@ mod tests {
     fn percentiles_are_within_two_percent() {
         for step in [Duration::from_nanos(1), Duration::from_micros(37), Duration::from_secs(1)] {
             let mut latencies = Latencies::default();
-            (1..=1000).for_each(|steps| latencies.record(step * steps));
+            for steps in 1..=1000 {
+                latencies.record(step * steps);
+            }
             for percent in [1, 50, 99, 100] {
                 let ratio = latencies.quantile((percent * 10).into()).div_duration_f64(step * percent * 10);
                 assert!((0.98..=1.0).contains(&ratio), "p{percent} in steps of {step:?}: {ratio}");

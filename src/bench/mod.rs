@@ -31,11 +31,11 @@ use self::report::{Measurement, Report, Subject, UNOFFICIAL};
 use self::target::Folder;
 
 const LARGE_BLOCK_BYTES: u64 = 1 << 20;
-/// As many slots as Linux can use.
+/// The most operations in flight: as many slots as Linux can use.
 const DEPTH_MAX: u64 = 1024;
 const CLIENTS_MAX: u64 = 4096;
 const RANKS_MAX: u64 = 256;
-/// For making and removing files outside a measurement.
+/// The operations in flight while files are made and removed outside a measurement.
 const CHORE_DEPTH: u64 = 64;
 
 #[derive(Debug, clap::Args)]

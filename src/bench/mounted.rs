@@ -14,7 +14,7 @@ use rustix::io::Errno;
 
 use super::client::{Intent, Stat};
 
-/// For `O_DIRECT`, of lengths and addresses.
+/// The alignment that `O_DIRECT` needs, of lengths and addresses.
 const ALIGNMENT: usize = 4096;
 
 async fn blocking<T: Send + 'static>(call: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
@@ -28,7 +28,7 @@ fn stat_of(metadata: &fs::Metadata) -> Stat {
     }
 }
 
-/// Asks the server, whatever this machine has cached.
+/// Asks the server for a file's attributes, whatever this machine has cached.
 pub async fn stat(path: PathBuf) -> io::Result<Stat> {
     blocking(move || {
         let found = statx(CWD, &path, AtFlags::STATX_FORCE_SYNC, StatxFlags::BASIC_STATS)?;
@@ -58,7 +58,9 @@ pub async fn list(folder: Arc<Path>, mut visit: impl FnMut(&[u8], Stat)) -> io::
         fs::read_dir(folder)?.map(|found| entry(found?)).collect()
     };
     let entries: Vec<_> = blocking(read).await?;
-    entries.into_iter().for_each(|(name, stat)| visit(name.as_bytes(), stat));
+    for (name, stat) in entries {
+        visit(name.as_bytes(), stat);
+    }
     Ok(())
 }
 
@@ -112,7 +114,7 @@ impl File {
         blocking(move || file.write_all_at(&data, offset)).await
     }
 
-    /// What was written is durable afterwards.
+    /// Closes the file. What was written is durable afterwards.
     pub async fn close(self) -> io::Result<()> {
         let Self { file, intent, .. } = self;
         blocking(move || {

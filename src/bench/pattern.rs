@@ -10,7 +10,7 @@ use bytes::Bytes;
 use super::LARGE_BLOCK_BYTES;
 
 const RING_BYTES: u64 = 1_048_583;
-/// Between the starts of consecutive files. Any large number below the ring's length does.
+/// The distance between the starts of consecutive files. Any large number below the ring's length does.
 const FILE_STRIDE: u64 = 648_059;
 
 const SPOT_DISTANCE: usize = 64 << 10;
@@ -22,7 +22,7 @@ pub struct Pattern {
 }
 
 impl Pattern {
-    /// Each folder has its own ring, so that blocks left by an earlier run cannot pass.
+    /// Makes a directory's pattern. Each has its own ring, so that blocks left by an earlier run cannot pass.
     pub fn new(folder: &str) -> Self {
         let mut bytes = vec![0; RING_BYTES as usize];
         blake3::Hasher::new().update(folder.as_bytes()).finalize_xof().fill(&mut bytes);
@@ -36,7 +36,7 @@ impl Pattern {
         spots.try_for_each(|(offset, rest)| self.check(file, offset, &rest[..rest.len().min(SPOT_BYTES)]))
     }
 
-    /// `count` is at most a large block.
+    /// The bytes of a file at `offset`. `count` is at most a large block.
     pub fn block(&self, file: u64, offset: u64, count: usize) -> Bytes {
         let start = ((file % RING_BYTES * FILE_STRIDE + offset % RING_BYTES) % RING_BYTES) as usize;
         self.bytes.slice(start..start + count)

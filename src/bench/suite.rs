@@ -48,7 +48,7 @@ pub async fn run(arguments: &Arguments, root: Folder<'_>) -> anyhow::Result<Vec<
     }
 }
 
-/// The first SIGINT or SIGTERM asks for a stop with cleaning; the second stops at once.
+/// Watches for signals. The first SIGINT or SIGTERM asks for a stop with cleaning; the second stops at once.
 fn watch_signals() -> anyhow::Result<Arc<AtomicBool>> {
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let interrupted = Arc::new(AtomicBool::new(false));

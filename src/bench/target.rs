@@ -11,7 +11,7 @@ use super::mounted;
 
 #[derive(Clone)]
 pub enum Folder<'a> {
-    /// The lanes of a workload are dealt out to the clients.
+    /// A directory on a server. The lanes of a workload are dealt out to the clients.
     Wire(&'a [Client], FileHandle),
     Mounted(Arc<Path>),
 }
@@ -48,7 +48,7 @@ impl<'a> Folder<'a> {
         })
     }
 
-    /// `None` if there is no such folder.
+    /// Enters a directory, or returns `None` if there is none of this name.
     pub async fn enter(&self, name: &str) -> anyhow::Result<Option<Self>> {
         Ok(match self {
             Self::Wire(clients, handle) => match clients[0].lookup(handle, name).await {
@@ -103,7 +103,7 @@ impl<'a> Folder<'a> {
 }
 
 impl File<'_> {
-    /// As of the open.
+    /// The attributes as of the open.
     pub fn stat(&self) -> Stat {
         match self {
             Self::Wire(file) => file.stat,
@@ -111,7 +111,7 @@ impl File<'_> {
         }
     }
 
-    /// May be short. No bytes mean the end of the file.
+    /// Reads a range, which may be short. No bytes mean the end of the file.
     pub async fn read(&self, offset: u64, count: u32) -> anyhow::Result<Bytes> {
         Ok(match self {
             Self::Wire(file) => file.read(offset, count).await?,
@@ -127,7 +127,7 @@ impl File<'_> {
         Ok(())
     }
 
-    /// What was written is durable afterwards.
+    /// Closes the file. What was written is durable afterwards.
     pub async fn close(self) -> anyhow::Result<()> {
         match self {
             Self::Wire(file) => file.close().await?,

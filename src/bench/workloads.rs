@@ -17,7 +17,7 @@ use super::pattern::Pattern;
 use super::target::{File, Folder};
 use super::{Arguments, LARGE_BLOCK_BYTES};
 
-/// In flight within one file, as a client's readahead would have them.
+/// The reads in flight within one file, as a client's readahead would have them.
 const READS_PER_FILE: u64 = 4;
 
 fn file_name(number: u64) -> String {
@@ -83,7 +83,7 @@ impl<'a> Job<'a> {
         }
     }
 
-    /// `pass` operations read everything once.
+    /// The limit of a workload that only reads. `pass` operations read everything once.
     fn reading(&self, pass: u64) -> Limit {
         Limit { operations: self.arguments.once.then_some(pass), time: Some(self.arguments.duration) }
     }
@@ -121,7 +121,7 @@ impl<'a> Job<'a> {
         outcome.and_then(|value| closed.map(|()| value))
     }
 
-    /// As `with_files`, for one.
+    /// Does what `with_files` does, for one file.
     async fn with_file<T>(
         &self,
         (lane, number): (u64, u64),
@@ -189,7 +189,7 @@ impl<'a> Job<'a> {
         Ok(end - bytes.start)
     }
 
-    /// Every client reads the one file. `choose` gives an operation's block, from the operation's index.
+    /// Has every client read the one file. `choose` gives an operation's block, from the operation's index.
     async fn read_shared(&self, block_bytes: u64, choose: impl Fn(u64) -> u64) -> anyhow::Result<Tally> {
         let limit = self.reading(self.files.file_bytes.div_ceil(block_bytes));
         let read = async |files: &[File]| {
@@ -208,7 +208,7 @@ impl<'a> Job<'a> {
         self.with_files(lanes.map(|lane| (lane, 0)), Intent::ReadDirect, read).await
     }
 
-    /// As a data loader's workers do. Each lane has files of its own, so that none is open twice.
+    /// Reads whole files, as a data loader's workers do. Each lane has files of its own, so that none is open twice.
     async fn read_whole(&self, read_bytes: u64) -> anyhow::Result<Tally> {
         let FileSet { count, file_bytes, .. } = self.files;
         let depth = self.depth.min(count);

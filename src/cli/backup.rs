@@ -45,7 +45,7 @@ pub struct BackupReport {
     pub taken_at: String,
 }
 
-/// RFC 3339 has no later time.
+/// The last time that RFC 3339 can express.
 const END_OF_9999: i64 = 253_402_300_799;
 
 pub fn rfc3339(time: Timestamp) -> String {
@@ -107,7 +107,7 @@ async fn from_store(config: &Config, sink: &mut Sink<'_>) -> anyhow::Result<(u64
     outcome.and_then(|copied| closed.map(|()| copied))
 }
 
-/// Returns the backup's size and its last page.
+/// Copies a backup's pages, and returns its size and its last page.
 async fn copy(
     sink: &mut Sink<'_>,
     mut next: impl AsyncFnMut(Backup) -> anyhow::Result<BackupPage>,

@@ -13,7 +13,7 @@ use object_store::path::Path as Key;
 use object_store::{Error, MultipartUpload, ObjectMeta, ObjectStoreExt, PutMode};
 use tokio::runtime::Handle;
 
-/// S3 takes 10,000 parts, so a backup in a bucket can have 312 GiB.
+/// The size of a part of an upload. S3 takes 10,000, so a backup in a bucket can have 312 GiB.
 const PART_BYTES: usize = 32 << 20;
 const RANGE_BYTES: u64 = 8 << 20;
 
@@ -21,7 +21,7 @@ pub enum Place {
     File(PathBuf),
     /// Standard output for a backup, and standard input for a restore.
     Pipe,
-    /// The key is the prefix's root.
+    /// A key in a bucket, which is the prefix's root.
     Key(Prefix),
 }
 
@@ -36,7 +36,7 @@ async fn head(key: &Prefix) -> anyhow::Result<Option<ObjectMeta>> {
 }
 
 impl Place {
-    /// `bucket` is what `name` stands for, if it is a URL.
+    /// The location that `name` stands for. `bucket` is its bucket, if it is a URL.
     pub fn new(name: &Path, bucket: Option<Bucket>) -> anyhow::Result<Self> {
         let Some(bucket) = bucket else {
             return Ok(if name == Path::new("-") { Self::Pipe } else { Self::File(name.into()) });
@@ -47,7 +47,7 @@ impl Place {
         Ok(Self::Key(key))
     }
 
-    /// Fails if something is there already.
+    /// Begins to write a backup, and fails if something is there already.
     pub async fn create(&self) -> anyhow::Result<Sink<'_>> {
         const EXISTS: &str = "exists; a backup replaces nothing";
         Ok(match self {
@@ -71,7 +71,7 @@ impl Place {
         })
     }
 
-    /// Also gives the length, or 0 if it is unknown. The calling thread must be free to block.
+    /// Opens a backup, and gives its length, or 0 if that is unknown. The calling thread must be free to block.
     pub fn open(&self, network: &Handle) -> anyhow::Result<(Box<dyn Read>, u64)> {
         Ok(match self {
             Self::File(file) => {
@@ -116,7 +116,7 @@ impl Read for Download {
             let (key, range) = (self.key.clone(), self.next..self.length.min(self.next + RANGE_BYTES));
             self.next = range.end;
             let answer = wait_on(&self.network, async move { key.get(&key.root, range, None).await });
-            (self.fetched, _) = answer.map_err(io::Error::other)?;
+            self.fetched = answer.map_err(io::Error::other)?.0;
         }
         (&mut self.fetched).reader().read(buffer)
     }

@@ -59,7 +59,7 @@ fn policy_rows(policy: &PolicyReport) -> Vec<[String; 2]> {
     rows.into_iter().filter_map(|(name, value)| Some([name.into(), value?])).chain(rules).collect()
 }
 
-/// In its two largest units. Days are the largest, as in rules.
+/// Writes a period in its two largest units. Days are the largest, as in rules.
 fn period(seconds: u64) -> String {
     const DAY: u64 = 24 * 3600;
     match seconds {

@@ -4,7 +4,8 @@ use std::io::{self, IsTerminal, Write};
 
 use tracing_subscriber::EnvFilter;
 
-/// `RUST_LOG` is applied on top. The storage engine narrates its routine work at the level `info`.
+/// The default filter, on top of which `RUST_LOG` is applied. The storage engine narrates its routine work at the level
+/// `info`.
 const LOG_FILTER: &str = "info,fjall=warn,lsm_tree=warn,tokio_postgres=warn";
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
@@ -31,7 +32,7 @@ impl LogFormat {
         }
     }
 
-    /// The error that ends the program.
+    /// Prints the error that ends the program.
     pub fn report(self, error: &anyhow::Error) {
         match self {
             Self::Text => _ = writeln!(io::stderr(), "fanfs: {error:#}"),

@@ -113,12 +113,13 @@ pub fn run() -> ExitCode {
     }
 }
 
-/// One thread is enough for a command that only asks.
+/// A runtime of one thread, which is enough for a command that only asks.
 fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()
 }
 
-/// Every connection and every open object takes a descriptor, and the usual soft limit is 1,024.
+/// Raises the limit on open files. Every connection and every open object takes a descriptor, and the usual soft limit
+/// is 1,024.
 fn raise_file_limit() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {

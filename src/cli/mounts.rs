@@ -10,22 +10,22 @@ use anyhow::Context;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Mount {
     pub point: PathBuf,
-    /// `major:minor`. Mounts that share it share their caches, options and statistics.
+    /// The device, as `major:minor`. Mounts that share it share their caches, options and statistics.
     pub device: String,
     pub kind: String,
-    /// For NFS, `server:/path`. That of a bind mount has the whole path.
+    /// What is mounted: for NFS, `server:/path`. That of a bind mount has the whole path.
     pub source: OsString,
-    /// Those of the file system, not of this one mount of it.
+    /// The options of the file system, not of this one mount of it.
     pub options: String,
     /// The id that an NFS server gave its file system, as two hexadecimal numbers.
     pub volume: Option<String>,
 }
 
-/// In the order of mounting.
+/// This machine's mounts, in the order of mounting.
 #[derive(Default)]
 pub struct Mounts(pub Vec<Mount>);
 
-/// The kernel writes white space and backslashes in octal.
+/// Undoes the octal escapes in which the kernel writes white space and backslashes.
 pub fn unescape(mut field: &[u8]) -> OsString {
     let mut bytes = Vec::new();
     loop {
@@ -42,7 +42,7 @@ pub fn unescape(mut field: &[u8]) -> OsString {
 }
 
 impl Mount {
-    /// A line of `mountinfo`: see proc(5).
+    /// Parses a line of `mountinfo`: see proc(5).
     fn parse(line: &[u8], volumes: &str) -> Option<Self> {
         let fields: Vec<_> = line.split(|&byte| byte == b' ').collect();
         let text = |field: &[u8]| String::from_utf8_lossy(field).into_owned();
@@ -56,7 +56,7 @@ impl Mount {
         Some(Self { point, device, kind, source, options, volume })
     }
 
-    /// Its value, which is empty for a flag.
+    /// The value of an option, which is empty for a flag.
     pub fn option(&self, name: &str) -> Option<&str> {
         let mut options =
             self.options.split(',').map(|option| option.split_once('=').unwrap_or((option, "")));
@@ -87,7 +87,7 @@ impl Mounts {
         Self(table.split(|&byte| byte == b'\n').filter_map(|line| Mount::parse(line, volumes)).collect())
     }
 
-    /// `path` is absolute, and has no symbolic link.
+    /// The mount that holds `path`, which is absolute and has no symbolic link.
     pub fn holding(&self, path: &Path) -> Option<&Mount> {
         let above = self.0.iter().filter(|mount| path.starts_with(&mount.point));
         above.max_by_key(|mount| mount.point.as_os_str().len())

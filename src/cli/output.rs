@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use anyhow::Context;
 use serde::Serialize;
 
-/// A reader that has gone, as `head` does, is no failure.
+/// Prints to standard output. A reader that has gone, as `head` does, is no failure.
 pub fn print(text: &str) -> anyhow::Result<()> {
     let mut out = io::stdout().lock();
     match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
@@ -35,14 +35,14 @@ pub fn plain(text: &str) -> String {
     shown
 }
 
-/// As one word for a shell.
+/// Quotes `text` as one word for a shell.
 pub fn quoted(text: &str) -> String {
     let is_plain =
         text.chars().all(|character| character.is_ascii_alphanumeric() || "/:._-".contains(character));
     if is_plain { text.to_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }
 
-/// In binary units, with one decimal unless the number is whole.
+/// Writes a size in binary units, with one decimal unless the number is whole.
 pub fn size(bytes: u64) -> String {
     const UNITS: [&str; 7] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
     let power = bytes.max(1).ilog(1024);

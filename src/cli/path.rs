@@ -28,7 +28,7 @@ fn bytes(path: PathBuf) -> Bytes {
     path.into_os_string().into_vec().into()
 }
 
-/// In full and without symbolic links. It need not exist, but then has no `..` in the part that does not.
+/// The full form of `path`, without symbolic links. It need not exist, but then has no `..` in the part that does not.
 pub fn real_path(path: &Path) -> Option<PathBuf> {
     let path = std::path::absolute(path).ok()?;
     let (real, rest) =

@@ -17,9 +17,9 @@ use super::cluster::{Options, connect};
 use super::output::plain;
 use super::runtime;
 
-/// A server at work reports every second.
+/// How long a server may be silent. One at work reports every second.
 const SILENCE_MAX: Duration = Duration::from_secs(30);
-/// Between lines of progress in a log.
+/// The time between lines of progress in a log.
 const LINE_INTERVAL: Duration = Duration::from_secs(5);
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -36,7 +36,7 @@ fn describe(Progress { activity, done, total }: &Progress) -> String {
     }
 }
 
-/// The first news comes only after a second.
+/// The message for a task that has timed out. The first news comes only after a second.
 fn timed_out(last: &Progress) -> String {
     match last.activity.is_empty() {
         true => "timed out before the metadata server had answered".to_owned(),
@@ -68,7 +68,8 @@ impl Display {
 
     pub fn show(&self, news: Progress) {
         let (progress, heard_at, printed_at) = &mut *self.last.lock();
-        (*progress, *heard_at) = (news, Instant::now());
+        *progress = news;
+        *heard_at = Instant::now();
         if io::stderr().is_terminal() {
             self.bar.set_message(describe(progress));
             self.bar.set_length(progress.total.max(1));
@@ -102,7 +103,7 @@ impl Display {
 }
 
 impl Options {
-    /// The report, as JSON.
+    /// Runs a query, shows its progress, and returns its report as JSON.
     pub fn follow(&self, query: &Query, limit: Option<Duration>) -> anyhow::Result<Bytes> {
         let config = self.config.load()?;
         runtime()?.block_on(async {

@@ -78,8 +78,8 @@ pub fn run(Arguments { timeout, lose_data, options }: Arguments) -> anyhow::Resu
     print_report(&report, options.json, render)
 }
 
-/// Files that root made in the store or on a drive would be closed to the server. Threads that start later inherit the
-/// user, so this comes before any.
+/// Becomes the user who owns the store. Files that root made in the store or on a drive would be closed to the server.
+/// Threads that start later inherit the user, so this comes before any.
 fn become_owner(config: &Config, store: &Path) -> anyhow::Result<()> {
     let identities = config.ds.iter().flat_map(|ds| &ds.drives).map(|drive| drive.join("identity"));
     let mut models = identities.chain(store.ancestors().map(Path::to_owned));

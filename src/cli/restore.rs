@@ -91,7 +91,7 @@ struct Pages<'a> {
     reader: ArchiveReader<Box<dyn Read>>,
     display: Display,
     progress: Progress,
-    /// Set at the last page.
+    /// The backup's report, which is set at the last page.
     report: Option<BackupReport>,
 }
 

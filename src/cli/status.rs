@@ -11,10 +11,10 @@ use fanfs_control::reports::{
 use super::cluster::Options;
 use super::output::{headed, plain, size, table, word};
 
-/// Of 24, one is the prompt's.
+/// The lines that fit a screen. Of 24, one is the prompt's.
 const SCREEN_LINES: usize = 23;
 const SCREEN_COLUMNS: usize = 80;
-/// Lost or undrained ones.
+/// The most lost or undrained files that are named.
 const FILES_SHOWN_MAX: usize = 3;
 const SEE_ALL: &str = "`fanfs status --all` lists everything.\n";
 
@@ -30,7 +30,7 @@ pub struct Arguments {
     options: Options,
 }
 
-/// Succeeds whenever it got an answer, however bad the health.
+/// Prints the status. It succeeds whenever it got an answer, however bad the health.
 pub fn run(Arguments { all, options }: Arguments) -> anyhow::Result<()> {
     options.report(&Query::Status, if all { render_all } else { render })
 }
@@ -49,7 +49,7 @@ fn render_all(report: &StatusReport) -> String {
     paragraphs([&summary(report)[..], &metadata_table(report), &node_table(&report.nodes), &notes])
 }
 
-/// What needs an admin comes before what only describes the cluster.
+/// Renders the report, with what needs an admin before what only describes the cluster.
 fn render(report: &StatusReport) -> String {
     let all = render_all(report);
     if height(&all) <= SCREEN_LINES {
@@ -72,10 +72,12 @@ fn render(report: &StatusReport) -> String {
     paragraphs([&summary[..], &tiers.unwrap_or_default(), &notes, &footer])
 }
 
-/// As in `2 down, 998 up`.
+/// Counts states, as in `2 down, 998 up`.
 fn census(states: impl Iterator<Item = String>) -> String {
     let mut counts = BTreeMap::<_, usize>::new();
-    states.for_each(|state| *counts.entry(state).or_default() += 1);
+    for state in states {
+        *counts.entry(state).or_default() += 1;
+    }
     counts.iter().map(|(state, count)| format!("{count} {state}")).collect::<Vec<_>>().join(", ")
 }
 
@@ -121,7 +123,7 @@ fn summary(report: &StatusReport) -> String {
     table(rows.into_iter().filter(|(_, text)| !text.is_empty()).map(|(title, text)| [title.into(), text]))
 }
 
-/// It names the source that holds most.
+/// Says what is left in imported sources, and names the one that holds most.
 fn sources_left(report: &StatusReport) -> String {
     let Some(most) = report.sources.iter().max_by_key(|it| it.bytes_left) else { return String::new() };
     let total = size(report.sources.iter().map(|it| it.bytes_left).fold(0, u64::saturating_add));
@@ -132,7 +134,7 @@ fn sources_left(report: &StatusReport) -> String {
     format!("{total} still in {}{others}", most.source)
 }
 
-/// One for each kind. Warnings of a kind differ only in their quoted names.
+/// One line for each kind of warning. Warnings of a kind differ only in their quoted names.
 fn warning_lines(warnings: &[String]) -> impl Iterator<Item = String> {
     let mut kinds = BTreeMap::<String, (usize, usize)>::new();
     for (index, warning) in warnings.iter().enumerate() {
@@ -166,7 +168,9 @@ fn metadata_table(report: &StatusReport) -> String {
 
 fn tier_table(nodes: &[NodeReport]) -> String {
     let mut tiers = BTreeMap::<_, Vec<_>>::new();
-    nodes.iter().for_each(|node| tiers.entry(&node.tier).or_default().push(node));
+    for node in nodes.iter() {
+        tiers.entry(&node.tier).or_default().push(node);
+    }
     let rows = tiers.into_iter().map(|(tier, nodes)| {
         let sum = |bytes: fn(&NodeReport) -> u64| size(nodes.iter().map(|node| bytes(node)).sum());
         let drives = nodes.iter().flat_map(|node| node.drives.iter().map(move |drive| (node, drive)));
@@ -192,7 +196,7 @@ fn node_table(nodes: &[NodeReport]) -> String {
     section(["NODE / DRIVE", "STATE", "USED", "FREE", "SIZE", "TIER", "ADDRESS"], rows)
 }
 
-/// Without free space and size: drives may share a file system, so theirs do not add up.
+/// A node's row. It has no free space and size: drives may share a file system, so theirs do not add up.
 fn node_row(node: &NodeReport) -> [String; 7] {
     let tier = match node.cached_bytes {
         0 => node.tier.clone(),

@@ -10,14 +10,14 @@ use serde_saphyr::{Error, MessageFormatter, Spanned, UserMessageFormatter};
 
 use super::error::{Fault, nearest, quoted};
 
-/// The tree is built by recursion. A valid file is five levels deep.
+/// The deepest nesting that is read, as the tree is built by recursion. A valid file is five levels deep.
 const DEPTH_MAX: usize = 10;
 const QUOTE_IPV6: &str = "put an IPv6 address in quotes, as in \"[::1]:2049\"";
 
 enum Value {
     Empty,
     Text(String),
-    /// No key takes one, and its spelling is lost: `1.10` arrives as 1.1.
+    /// A number with a fraction. No key takes one, and its spelling is lost: `1.10` arrives as 1.1.
     Fraction(f64),
     List(Vec<Spanned<Value>>),
     Map(Vec<(Spanned<String>, Spanned<Value>)>),
@@ -35,7 +35,7 @@ pub struct Node<'a> {
 
 /// The keys of one kind of section.
 pub struct Keys {
-    /// Completes "this key belongs ...".
+    /// The words that complete "this key belongs ...".
     pub place: &'static str,
     pub known: &'static [&'static str],
     /// What other programs call a setting, and what to write here.
@@ -68,7 +68,7 @@ impl Document {
     }
 }
 
-/// What pasting from a web page leaves behind. The parser would blame another line, or take it for text.
+/// Refuses what pasting from a web page leaves behind. The parser would blame another line, or take it for text.
 fn check_pasting(text: &str) -> Result<(), Fault> {
     for (number, line) in (1..).zip(text.lines()) {
         let content = line.split('#').next().unwrap_or_default();
@@ -158,7 +158,7 @@ impl<'a> Node<'a> {
         }
     }
 
-    /// Like [`Self::items`], for a list that must not be empty.
+    /// The items of a list that must not be empty, as [`Self::items`] reads them.
     pub fn some_items(self, suggestion: &str) -> Result<Vec<Self>, Fault> {
         Some(self.items())
             .filter(|items| !items.is_empty())
@@ -181,7 +181,7 @@ impl<'a> Node<'a> {
         }
     }
 
-    /// A map with the given `keys`. `others` serve to tell where a stray key belongs.
+    /// Reads a map with the given `keys`. `others` serve to tell where a stray key belongs.
     pub fn section(self, keys: &Keys, others: &[&Keys]) -> Result<Section<'a>, Fault> {
         let Value::Map(pairs) = self.value else {
             let known = keys.known.join(", ");

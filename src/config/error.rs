@@ -25,7 +25,7 @@ impl Fault {
         Self { line: None, cause: cause.into(), suggestion: suggestion.into() }
     }
 
-    /// Lines count from 1. The parser gives 0 where it knows none.
+    /// Gives the fault its line. Lines count from 1, and the parser gives 0 where it knows none.
     pub(super) fn at(self, line: u64) -> Self {
         Self { line: (line > 0).then_some(line), ..self }
     }

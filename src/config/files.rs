@@ -107,7 +107,8 @@ impl Folders {
     }
 }
 
-/// The store makes its own folder but no parent, whose absence may mean a disk that is not mounted.
+/// Checks that a store can be made or opened at `path`. The store makes its own folder but no parent, whose absence may
+/// mean a disk that is not mounted.
 fn check_store(path: &Path) -> Result<(), Fault> {
     let missing = path.symlink_metadata().is_err_and(|error| error.kind() == io::ErrorKind::NotFound);
     let folder = path.parent().filter(|_| missing).unwrap_or(path);

@@ -50,19 +50,20 @@ pub struct Config {
 }
 
 impl Config {
-    /// For commands that only talk to a server: reads the file and the secret, and no other path.
+    /// Reads the file and the secret, and no other path. It is for commands that only talk to a server.
     pub fn load(file: &Path) -> Result<Self, ConfigError> {
         Self::read(file).map(|(config, _)| config).map_err(|fault| fault.in_file(file))
     }
 
-    /// For `serve` and `config check`: also makes sure that the store and the drives are usable.
+    /// Loads the file, and makes sure that the store and the drives are usable. It is for `serve` and `config check`.
     pub fn load_to_serve(file: &Path) -> Result<Self, ConfigError> {
         Self::read(file)
             .and_then(|(config, folders)| folders.check().map(|()| config))
             .map_err(|fault| fault.in_file(file))
     }
 
-    /// For a file that is not yet in use, and may be meant for another machine: its secret is not read.
+    /// Reads the rules of a file that is not yet in use. It may be meant for another machine, so its secret is not
+    /// read.
     pub fn load_policies(file: &Path) -> Result<Vec<Rule>, ConfigError> {
         let read = || {
             let any_secret =
@@ -88,7 +89,7 @@ pub struct MdsConfig {
     pub policies: Vec<Rule>,
     pub buckets: BTreeMap<Tier, Bucket>,
     pub cache_bytes: u64,
-    /// An embedded store has its copy in another one.
+    /// The server's failure domain. An embedded store has its copy in another one.
     pub failure_domain: String,
     pub healing: Healing,
 }
@@ -116,7 +117,7 @@ impl Default for Healing {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum StoreLocation {
-    /// It may be missing, but its parent exists.
+    /// An embedded store in this directory, which may be missing if its parent exists.
     Folder(PathBuf),
     Postgres(Box<PostgresUrl>),
 }
@@ -136,9 +137,9 @@ pub struct Export {
     pub squash: Squash,
     pub anonuid: u32,
     pub anongid: u32,
-    /// Only calls from source ports below 1024 are served.
+    /// Whether only calls from source ports below 1024 are served.
     pub secure: bool,
-    /// A user's supplementary groups are looked up on the server.
+    /// Whether a user's supplementary groups are looked up on the server.
     pub manage_gids: bool,
 }
 
@@ -160,14 +161,14 @@ pub enum Squash {
 pub struct DsConfig {
     pub listen: SocketAddr,
     pub advertise: Option<SocketAddr>,
-    /// Each is `host:port`, to be resolved at every try. Never empty.
+    /// The metadata servers' admin addresses, each as `host:port`, to be resolved at every try. Never empty.
     pub join: Vec<String>,
     pub drives: Vec<PathBuf>,
     pub engine: Engine,
     pub tier: Tier,
-    /// `None` stands for the node's name.
+    /// The node's failure domain. `None` stands for its name.
     pub failure_domain: Option<String>,
-    /// None stand for the node's own addresses.
+    /// The clients that run on this node. An empty list stands for the node's own addresses.
     pub local_clients: Vec<IpNet>,
 }
 

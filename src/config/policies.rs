@@ -17,7 +17,7 @@ pub type Buckets = BTreeMap<Tier, Bucket>;
 const BUCKETS_MAX: usize = 64;
 const WORD_BYTES_MAX: usize = 255;
 const PATH_BYTES_MAX: usize = 4095;
-/// YAML takes them for a part of the text, which would then match no file.
+/// Typographic quotes. YAML takes them for a part of the text, which would then match no file.
 const CURLY_QUOTES: [char; 4] = ['“', '”', '‘', '’'];
 const IDLE_SECONDS: RangeInclusive<u64> = 1..=3650 * 24 * 3600;
 
@@ -88,7 +88,7 @@ pub fn read_buckets(mds: &Section) -> Result<Buckets, Fault> {
     Ok(buckets)
 }
 
-/// A URL may hold keys, so no message repeats it.
+/// Checks a bucket's URL. It may hold keys, so no message repeats it.
 fn bucket_url(text: &str) -> Result<String, Fault> {
     let fault = |cause| Fault::new(cause, "write it as in s3://bucket/prefix; the server goes in `endpoint`");
     let rest = text.strip_prefix("s3://").ok_or_else(|| fault("it does not start with s3://"))?;
@@ -144,7 +144,7 @@ fn profile(text: &str) -> Result<String, Fault> {
     Ok(text.into())
 }
 
-/// Keys may have been written in its place, so no message repeats it.
+/// Checks the path of a file with keys. Keys may have been written in its place, so no message repeats it.
 fn credentials_file(text: &str) -> Result<String, Fault> {
     if !text.starts_with('/') || text.len() > PATH_BYTES_MAX || text.contains(char::is_control) {
         let advice = "write it as in /etc/fanfs/credentials; each data server reads its own";
@@ -222,7 +222,7 @@ fn read_filter(section: &Section) -> Result<Filter, Fault> {
     })
 }
 
-/// One value or a list, of which a file must match any.
+/// Reads one value or a list, of which a file must match any.
 fn choices<T>(
     section: &Section,
     key: &str,

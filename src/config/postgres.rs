@@ -36,7 +36,7 @@ pub enum TlsMode {
 }
 
 impl PostgresUrl {
-    /// `rest` follows the scheme. Relative paths start at `base`.
+    /// Parses `rest`, which follows the URL's scheme. Relative paths start at `base`.
     pub fn parse(rest: &str, base: &Path) -> Result<Self, Fault> {
         let (rest, parameters) = rest.split_once('?').unwrap_or((rest, ""));
         let (authority, database) = rest.split_once('/').unwrap_or((rest, ""));
@@ -118,7 +118,7 @@ fn host(text: &str) -> Result<(String, u16), Fault> {
     }
 }
 
-/// Without the password.
+/// Shows the URL without its password.
 impl fmt::Debug for PostgresUrl {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "database {:?} of user {:?} at {:?}", self.database, self.user, self.hosts)

@@ -32,16 +32,16 @@ pub struct Quickstart {
 struct Unwritten {
     folder: PathBuf,
     text: String,
-    /// `None` if an earlier start left one.
+    /// The secret to write, or `None` if an earlier start left one.
     secret: Option<String>,
 }
 
-/// The value of `--allow`.
+/// Parses the value of `--allow`.
 pub fn parse_allow(text: &str) -> Result<IpNet, Fault> {
     values::network(text.trim())
 }
 
-/// The value of `--listen`, with or without a port.
+/// Parses the value of `--listen`, with or without a port.
 pub fn parse_listen(text: &str) -> Result<SocketAddr, Fault> {
     let address = values::socket_address(text.trim(), MDS_PORT)?;
     if [DS_PORT, ADMIN_PORT].contains(&address.port()) {
@@ -119,7 +119,8 @@ pub fn random_secret() -> String {
     format!("{:032x}{:032x}\n", rand::random::<u128>(), rand::random::<u128>())
 }
 
-/// Flags only shape a new file. To ignore them later would leave the admin wrong about who has access.
+/// Refuses flags that differ from an existing file. They only shape a new one, and to ignore them later would leave the
+/// admin wrong about who has access.
 fn check_flags(config: &Config, allow: &[IpNet], listen: Option<SocketAddr>) -> Result<(), Fault> {
     let Some(mds) = &config.mds else {
         return Err(Fault::new("it has no `mds` section", "run it with `fanfs serve --config FILE`"));
@@ -176,7 +177,7 @@ impl Unwritten {
     }
 }
 
-/// After a crash the file is complete or absent.
+/// Writes a file so that after a crash it is complete or absent.
 fn write_whole(path: &Path, text: &str, mode: u32) -> io::Result<()> {
     let draft = path.with_added_extension("fanfs-draft");
     if !is_absent(&draft) {

@@ -19,7 +19,7 @@ use super::{
 };
 
 const LEASE_DEFAULT: Duration = Duration::from_secs(90);
-/// The bounds of the kernel's own server.
+/// The lengths that a lease may have, which are those of the kernel's own server.
 const LEASE_SECONDS: RangeInclusive<u64> = 10..=3600;
 const CACHE_BYTES_DEFAULT: u64 = 2 << 30;
 const CACHE_BYTES: RangeInclusive<u64> = 16 << 20..=1 << 40;
@@ -84,7 +84,8 @@ const DS: Keys = Keys {
 };
 pub const SECTIONS: &[&Keys] = &[&TOP, &MDS, &EXPORT, &POLICY, &BUCKET, &DS];
 
-/// Relative paths start at `base`. The secret is read last, so that faults in the text show anywhere.
+/// Reads a whole configuration. Relative paths start at `base`. The secret is read last, so that faults in the text
+/// show anywhere.
 pub fn read(
     text: &str,
     base: &Path,
@@ -156,7 +157,7 @@ fn failure_domain(section: &Section) -> Result<Option<String>, Fault> {
     section.optional("failure_domain", values::node_name)
 }
 
-/// `own_domain` is the node's failure domain, for a section that names none.
+/// Reads the section `mds`. `own_domain` is the node's failure domain, for a section that names none.
 fn read_mds(
     section: &Section,
     own_domain: String,
@@ -240,7 +241,7 @@ fn read_healing(section: &Section) -> Result<Healing, Fault> {
     })
 }
 
-/// For a key of which only the default value is built.
+/// Refuses any value but the default, for a key whose other values are not built.
 fn only(text: &str, default: &str, feature: &str) -> Result<(), Fault> {
     if text == default {
         return Ok(());
@@ -346,7 +347,7 @@ fn read_export(node: Node) -> Result<Export, Fault> {
     })
 }
 
-/// `mds` gives the NFS and admin addresses of a metadata server in the same file.
+/// Reads the section `ds`. `mds` gives the NFS and admin addresses of a metadata server in the same file.
 fn read_ds(
     section: &Section,
     mds: Option<(&MdsConfig, SocketAddr)>,

@@ -55,7 +55,8 @@ impl Home {
     }
 }
 
-/// Each case replaces a piece of [`BOTH_ROLES`], and gives the line and the words of the message.
+/// Checks that each faulty file is refused. Each case replaces a piece of [`BOTH_ROLES`], and gives the line and the
+/// words of the message.
 fn assert_faults(cases: &[(&str, &str, u32, &str)]) {
     let home = Home::new();
     let wrong = cases.iter().filter_map(|(old, new, line, words)| {

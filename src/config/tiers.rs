@@ -13,7 +13,7 @@ const NAME_BYTES_MAX: usize = 63;
 const CACHE_IS_A_TIER: &str =
     "name the tier of data servers that holds the cache, as in `cache: gpu`, or write `none`";
 
-/// Any word that could name a tier or a bucket.
+/// Parses a word that could name a tier or a bucket.
 pub fn name(text: &str) -> Result<Tier, Fault> {
     if text == "none" {
         return Err(Fault::new("`none` cannot name a tier", "drives without a tier are in `default`"));
@@ -31,7 +31,7 @@ pub fn name(text: &str) -> Result<Tier, Fault> {
     Ok(Tier(text.to_owned()))
 }
 
-/// A tier of data servers, where no bucket is known. Names such as `1` and `100g` are taken at their word.
+/// Parses a tier of data servers, where no bucket is known. Names such as `1` and `100g` are taken at their word.
 pub fn parse_tier(text: &str) -> Result<Tier, Fault> {
     let tier = name(text)?;
     let suggestion = "name the `ds.tier` of some data servers; those without one are in `default`";
@@ -65,7 +65,7 @@ pub fn of_drives(text: &str, buckets: &Buckets) -> Result<Tier, Fault> {
     }
 }
 
-/// The value of a rule's `tier`.
+/// Parses the value of a rule's `tier`.
 pub fn destination(text: &str, buckets: &Buckets) -> Result<Destination, Fault> {
     let tier = name(text)?;
     if buckets.contains_key(&tier) {
@@ -77,7 +77,7 @@ pub fn destination(text: &str, buckets: &Buckets) -> Result<Destination, Fault> 
     }
 }
 
-/// The value of a rule's `cache`. It is easily taken for a switch, or for a size like `mds.cache`.
+/// Parses the value of a rule's `cache`. It is easily taken for a switch, or for a size like `mds.cache`.
 pub fn cache(text: &str, buckets: &Buckets) -> Result<Option<Tier>, Fault> {
     let is_numbered_tier = matches!(text.as_bytes(), [b'1'..=b'9']);
     if text == "none" {

@@ -9,10 +9,10 @@ const PREFIXES: [&str; 6] = ["", "K", "M", "G", "T", "P"];
 /// A number with the prefix of its unit, and whatever follows that.
 struct Quantity<'a> {
     number: &'a str,
-    /// The number is `digits / scale`.
+    /// The number without its decimal point, so that it is `digits / scale`.
     digits: u128,
     scale: u128,
-    /// The prefix's place in [`PREFIXES`].
+    /// The prefix's index in [`PREFIXES`].
     power: u32,
     /// The prefix as it was typed, with its `i`.
     prefix: &'a str,
@@ -49,7 +49,8 @@ impl<'a> Quantity<'a> {
         self.prefix.len() == 2
     }
 
-    /// A small `b` counts only beside a capital, since `64 mib` was typed with no regard to case.
+    /// Whether the unit means bits. A small `b` counts only beside a capital, since `64 mib` was typed with no regard
+    /// to case.
     fn counts_bits(&self) -> bool {
         let is_bit =
             |unit: &str| ["bit", "bits", "bitps", "be"].iter().any(|it| unit.eq_ignore_ascii_case(it));
@@ -89,7 +90,7 @@ fn comma(text: &str) -> Option<Fault> {
     Some(Fault::new(format!("{} has a comma", quoted(text)), suggestion))
 }
 
-/// Every unit is a power of 1024 however it is spelled: `64M`, `64MB` and `64 mib` are one size.
+/// Parses a size. Every unit is a power of 1024 however it is spelled: `64M`, `64MB` and `64 mib` are one size.
 pub fn size(text: &str) -> Result<u64, Fault> {
     let quantity = Quantity::parse(text);
     if let Some(bits) = quantity.as_ref().filter(|it| it.counts_bits()) {
@@ -111,7 +112,7 @@ pub fn resembles_size(text: &str) -> bool {
     Quantity::parse(&text.replace(',', ".")).is_some_and(|it| matches!(it.unit, "" | "b" | "B"))
 }
 
-/// Bytes a second. Links are rated in bits, so here `2gb` is in doubt too.
+/// Parses a rate in bytes a second. Links are rated in bits, so here `2gb` is in doubt too.
 pub fn rate(text: &str) -> Result<u64, Fault> {
     let quantity = Quantity::parse(text.strip_suffix("/s").unwrap_or(text).trim_end());
     let may_count_bits = |it: &&Quantity| it.counts_bits() || it.unit == "b" && !it.is_binary();
@@ -145,7 +146,7 @@ pub fn duration(text: &str) -> Result<Duration, Fault> {
     })
 }
 
-/// For a key that may well span months, where `6M` must not pass for six minutes.
+/// Parses a duration that may well span months, where `6M` must not pass for six minutes.
 pub fn long_duration(text: &str) -> Result<Duration, Fault> {
     if text.split(|letter: char| !letter.is_alphabetic()).any(|unit| unit == "M") {
         return Err(Fault::new(
@@ -156,7 +157,7 @@ pub fn long_duration(text: &str) -> Result<Duration, Fault> {
     duration(text)
 }
 
-/// The value of a flag such as `--timeout`, where zero needs no unit.
+/// Parses the value of a flag such as `--timeout`, where zero needs no unit.
 pub fn parse_duration(text: &str) -> Result<Duration, Fault> {
     if text == "0" { Ok(Duration::ZERO) } else { long_duration(text) }
 }

@@ -18,13 +18,13 @@ pub fn boolean(text: &str) -> Result<bool, Fault> {
     }
 }
 
-/// Whether it is one of the words with which people turn something off.
+/// Whether `text` is one of the words with which people turn something off.
 pub fn means_off(text: &str) -> bool {
     let words = ["off", "no", "false", "none", "never", "null", "nil", "disable", "disabled"];
     words.iter().any(|word| text.eq_ignore_ascii_case(word))
 }
 
-/// A user or group id.
+/// Parses a user or group id.
 pub fn id(text: &str) -> Result<u32, Fault> {
     // chown takes the largest value to mean "unchanged".
     text.parse().ok().filter(|&id| id != u32::MAX).ok_or_else(|| {
@@ -101,7 +101,7 @@ fn ip_address(host: &str) -> Option<IpAddr> {
     host.parse::<IpAddr>().ok().map(|address| address.to_canonical())
 }
 
-/// An IP address, with or without a port.
+/// Parses an IP address, with or without a port.
 pub fn socket_address(text: &str, default_port: u16) -> Result<SocketAddr, Fault> {
     let (host, port) = host_and_port(text, default_port)?;
     ip_address(host).map(|address| SocketAddr::new(address, port)).ok_or_else(|| {
@@ -112,7 +112,7 @@ pub fn socket_address(text: &str, default_port: u16) -> Result<SocketAddr, Fault
     })
 }
 
-/// Another server, by address or host name, as `host:port`.
+/// Parses another server's address or host name into `host:port`.
 pub fn peer(text: &str, default_port: u16) -> Result<String, Fault> {
     let (host, port) = host_and_port(text, default_port)?;
     if let Some(address) = ip_address(host) {
@@ -128,7 +128,7 @@ pub fn peer(text: &str, default_port: u16) -> Result<String, Fault> {
     ))
 }
 
-/// An address, or a network with a prefix length or a netmask as in exports(5).
+/// Parses an address, or a network with a prefix length or a netmask as in exports(5).
 pub fn network(text: &str) -> Result<IpNet, Fault> {
     let parsed = match text.split_once('/') {
         None => ip_address(text).map(IpNet::from),

@@ -18,7 +18,7 @@ pub const SAMPLE_SECONDS_MAX: u32 = 20;
 pub const FOLDER_DEPTH_MAX: u32 = 8;
 
 xdr_union! {
-    /// A client is named by its id, its address or its host name.
+    /// A question about clients and their load. A client is named by its id, its address or its host name.
     pub enum ActivityQuery {
         /// How much of this path exists?
         Path(Bytes) = 0,
@@ -34,7 +34,7 @@ xdr_union! {
 xdr_struct! {
     /// What a client needs to check its own mount. It tells nothing of other clients or of files.
     pub struct Briefing {
-        /// As in [`PathReport`].
+        /// The file system's id, as in [`PathReport`].
         pub volume: String,
         pub in_grace: bool,
         /// File data that the caller's machine has sent through the metadata server.
@@ -44,7 +44,7 @@ xdr_struct! {
 
     pub struct BriefedServer {
         pub name: String,
-        /// As in a layout. `None` while it is down.
+        /// The server's address, as in a layout. It is `None` while the server is down.
         pub address: Option<SocketAddr>,
     }
 }
@@ -61,14 +61,14 @@ pub struct PathReport {
 #[serde(rename_all = "lowercase")]
 pub enum ClientState {
     Active,
-    /// Its lease has run out. It keeps what it holds until another client needs that.
+    /// The client's lease has run out. It keeps what it holds until another client needs that.
     Silent,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ClientReport {
     pub id: String,
-    /// The host name that it gave.
+    /// The host name that the client gave.
     pub name: String,
     pub address: IpAddr,
     pub state: ClientState,
@@ -100,7 +100,7 @@ pub struct HoldingReport {
     /// A lock's first and last byte.
     pub range: Option<(u64, u64)>,
     pub inode: u64,
-    /// `None` once the file has been deleted.
+    /// The file's path, or `None` once it has been deleted.
     pub path: Option<String>,
     pub client: String,
     pub address: IpAddr,
@@ -108,9 +108,9 @@ pub struct HoldingReport {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct HoldingsReport {
-    /// Locks first.
+    /// The locks, and then the open files and delegations.
     pub holdings: Vec<HoldingReport>,
-    /// How many more there are.
+    /// How many more there are than are listed.
     pub omitted: usize,
 }
 
@@ -143,16 +143,16 @@ pub struct JobLoad {
     pub load: Load,
 }
 
-/// Each list has the busiest first.
+/// One sample of the load. Each list has the busiest first.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct TopReport {
     pub volume: String,
     pub seconds: f64,
     pub total: Load,
     pub jobs: Vec<JobLoad>,
-    /// By address.
+    /// The load of each client, named by its address.
     pub clients: Vec<NamedLoad>,
-    /// By uid.
+    /// The load of each user, named by uid.
     pub users: Vec<NamedLoad>,
     pub folders: Vec<NamedLoad>,
     pub servers: Vec<NamedLoad>,

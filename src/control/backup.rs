@@ -7,17 +7,17 @@ use fanfs_xdr::{List, xdr_struct, xdr_union};
 const PAGE_CHANGES_MAX: usize = 1 << 17;
 
 xdr_struct! {
-    /// Asks for the next page.
+    /// Asks for the next page of a backup.
     #[derive(Copy)]
     pub struct Backup {
-        /// Drawn at random, so that two backups cannot take each other's pages.
+        /// Names the backup. It is drawn at random, so that two backups cannot take each other's pages.
         pub id: u64,
         pub is_first: bool,
     }
 
     pub struct RowChange {
         pub key: Bytes,
-        /// `None` deletes a row of an earlier page.
+        /// The row's value. `None` deletes a row of an earlier page.
         pub value: Option<Bytes>,
     }
 

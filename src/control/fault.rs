@@ -7,7 +7,7 @@ use rustix::io::Errno;
 
 use crate::{Outcome, RemoteFault, RemoteOutcome};
 
-/// Reasons quote other servers, which may say a lot.
+/// The length at which a reason is truncated. Reasons quote other servers, which may say a lot.
 const REASON_CHARACTERS_MAX: usize = 500;
 
 impl RemoteFault {

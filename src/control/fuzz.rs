@@ -19,7 +19,9 @@ fn secret() -> Secret {
 #[test]
 fn control_messages() {
     rounds(10, |_| {
-        FUZZ_TESTS.iter().for_each(|test| test());
+        for test in FUZZ_TESTS.iter() {
+            test();
+        }
         xdr::<Briefing>();
     });
 }
@@ -47,7 +49,8 @@ fn access_lists() {
     rounds(200, |_| damaged_access_lists());
 }
 
-/// Whatever a list says, it can be converted back, and leaving it behind only takes from the group and others.
+/// Reads damaged ACLs. Whatever a list says, it can be converted back, and leaving it behind only takes from the group
+/// and others.
 fn damaged_access_lists() {
     let access: Vec<u8> = [2, 0x6_0001, 0, 0x4_0002, 17, 0x4_0004, 0, 0x6_0010, 0, 0x4_0020, 0]
         .into_iter()

@@ -17,11 +17,11 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::LinkError;
 
-/// No HTTP request starts with this byte, so both can share the admin port.
+/// The first byte of a handshake. No HTTP request starts with it, so both can share the admin port.
 pub const FIRST_BYTE: u8 = 0xfa;
-/// The line ends make an HTTP server answer at once, instead of waiting for more.
+/// The start of a handshake. Its line ends make an HTTP server answer at once, instead of waiting for more.
 const MAGIC: [u8; 8] = [FIRST_BYTE, b'f', b'a', b'n', b'f', b's', b'\n', b'\n'];
-/// Raised with every incompatible change to the handshake or the messages.
+/// The protocol's version. It is raised with every incompatible change to the handshake or the messages.
 pub const VERSION: u32 = 4;
 
 const CALLER_PROOF: &str = "fanfs 1 control link: caller's proof";
@@ -81,7 +81,7 @@ fn check_version(theirs: u32) -> Result<(), LinkError> {
     if theirs == VERSION { Ok(()) } else { Err(LinkError::Version { ours: VERSION, theirs }) }
 }
 
-/// Comparing a `blake3::Hash` takes constant time.
+/// Reads the peer's proof as a `blake3::Hash`, whose comparison takes constant time.
 async fn read_proof(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<blake3::Hash> {
     read_array(stream).await.map(blake3::Hash::from_bytes)
 }

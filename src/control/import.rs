@@ -16,17 +16,17 @@ pub const XATTRS_MAX: usize = 255;
 pub const HOLES_MAX: usize = 4096;
 /// The most folders above a source, or above what is exported, that keep somebody out.
 pub const GATES_MAX: usize = 256;
-/// Of each kind, a report names this many.
+/// The most problems of each kind that a report names.
 const PROBLEMS_MAX: u64 = 50;
 
-/// A chmod can make a list four times as long as it was set, and showing it twice as long again.
+/// An ACL as it is shown. A chmod can make a list four times as long as it was set, and showing it twice as long again.
 pub type AclEntries = List<AclEntry, { 8 * ACL_ENTRIES_MAX }>;
 
 xdr_struct! {
     /// A folder or a bucket, as a command names it.
     pub struct Outside {
         pub place: Source,
-        /// From the command's environment: for a bucket that neither it nor the configuration gives an endpoint.
+        /// The endpoint in the command's environment, for a bucket that neither it nor the configuration gives one.
         pub default_endpoint: Option<String>,
     }
 
@@ -39,20 +39,21 @@ xdr_struct! {
     pub struct ImportQuery {
         pub source: Outside,
         pub path: Bytes,
-        /// This and the mode are for objects, which have none. If not given, they stay as in the last run.
+        /// The owner of a bucket's objects, which have none. If this or the mode is not given, it stays as in the last
+        /// run.
         pub owner: Option<Owner>,
         pub mode: Option<u32>,
-        /// Believes a source that has become empty, or is no mount point any more.
+        /// Whether to believe a source that has become empty, or is no mount point any more.
         pub accepts_empty: bool,
-        /// Brings back what was deleted or renamed since an earlier run.
+        /// Whether to bring back what was deleted or renamed since an earlier run.
         pub restores: bool,
-        /// Takes a file for unchanged if its size, inode number and mtime are, whatever its ctime says.
+        /// Whether to take a file for unchanged if its size, inode number and mtime are, whatever its ctime says.
         pub trusts_mtime: bool,
-        /// Also takes the folders in which a NAS shows its snapshots.
+        /// Whether to take the directories in which a NAS shows its snapshots too.
         pub takes_snapshots: bool,
     }
 
-    /// In the `user.` namespace, and without that prefix.
+    /// An extended attribute in the `user.` namespace, named without that prefix.
     pub struct Xattr {
         pub name: Bytes,
         pub value: Bytes,
@@ -62,7 +63,7 @@ xdr_struct! {
     pub struct Item {
         pub kind: Kind,
         pub mode: u32,
-        /// Unless the mode says it all.
+        /// The file's ACL, unless its mode says it all.
         pub acl: Option<AclEntries>,
         pub owner: Owner,
         pub links: u32,
@@ -77,7 +78,7 @@ xdr_struct! {
         pub stamp: Stamp,
         /// When the inode was made, if the file system tells. A new file may get the number of a deleted one.
         pub born: Option<Timestamp>,
-        /// In order. A file system that cannot tell gives none.
+        /// The file's holes, in order. A file system that cannot tell gives none.
         pub holes: List<Hole, HOLES_MAX>,
         pub warning: Option<String>,
     }
@@ -119,7 +120,7 @@ xdr_struct! {
         pub footing: Footing,
         pub entries: List<Scanned, PAGE_ITEMS_MAX>,
         pub skipped: List<Skipped, PAGE_ITEMS_MAX>,
-        /// `None` on the last page.
+        /// Where the next page begins, or `None` on the last page.
         pub next: Option<Cursor>,
     }
 
@@ -131,7 +132,7 @@ xdr_struct! {
 
     pub struct Exported {
         pub item: Item,
-        /// Rises with every change.
+        /// A number that rises with every change to the file.
         pub version: u64,
         pub may_have_holes: bool,
         pub is_being_written: bool,
@@ -156,15 +157,15 @@ xdr_union! {
 
     pub enum Cursor {
         Start = 0,
-        /// As `telldir` gives it.
+        /// A position in a directory, as `telldir` gives it.
         Offset(u64) = 1,
         Token(String) = 2,
         AfterKey(String) = 3,
     }
 
-    /// Paths are below the source, without a leading slash.
+    /// What a data server is asked about a source. Paths are below the source, without a leading slash.
     pub enum Question {
-        /// Can it be imported? Only here may a folder's path have symbolic links in it.
+        /// Can the source be imported? Only here may a directory's path have symbolic links in it.
         Check = 0,
         List { path: Bytes, cursor: Cursor } = 1,
         /// Which of these is the folder sure not to have?
@@ -176,7 +177,7 @@ xdr_union! {
     }
 
     pub enum ScanReply {
-        /// `source` is in its one canonical form.
+        /// The source can be imported. `source` is in its one canonical form.
         Checked { source: Source, top: Item, warning: Option<String> } = 0,
         Page(SourcePage) = 1,
         Lacking { footing: Footing, is_lacking: List<bool, PAGE_ITEMS_MAX> } = 2,
@@ -185,26 +186,28 @@ xdr_union! {
         Refused(List<Skipped, PAGE_ITEMS_MAX>) = 5,
     }
 
-    /// From `fanfs export` to the metadata server.
+    /// A request from `fanfs export` to the metadata server.
     pub enum Export {
-        /// Fails if writing `path` out to `target` could change an imported file that is still needed.
+        /// Begins an export. Fails if writing `path` out to `target` could change an imported file that is still
+        /// needed.
         Begin { path: Bytes, target: Outside } = 0,
         List { folder: FileId, after: u64 } = 1,
-        /// The answer reflects every write that a client has flushed.
+        /// Asks for a file's attributes. The answer reflects every write that a client has flushed.
         Look(FileId) = 2,
         FindData { file: FileId, offset: u64 } = 3,
-        /// `has_failed`: a READ there has just given an I/O error.
+        /// Asks for handles to read the segment at `offset`. `has_failed` says that a READ there has just given an I/O
+        /// error.
         Grant { file: FileId, offset: u64, has_failed: bool } = 4,
         /// What is left of these permissions for those who pass the gates?
         Confine { item: Item, gates: List<Gate, GATES_MAX> } = 5,
     }
 
     pub enum ExportReply {
-        /// `gates` are those of the folders above `top`.
+        /// The export may begin. `gates` are those of the directories above `top`.
         Begun { top: Listed, target: Source, gates: List<Gate, GATES_MAX> } = 0,
         Page { entries: List<Listed, PAGE_ITEMS_MAX>, next: Option<u64> } = 1,
         Found(Exported) = 2,
-        /// Empty if only a hole follows.
+        /// The next range of data, which is empty if only a hole follows.
         Data { start: u64, end: u64 } = 3,
         /// The copies of a segment, best first, and where in the file it ends.
         Granted { routes: List<ReadRoute, PAGE_ITEMS_MAX>, end: u64 } = 4,
@@ -258,7 +261,7 @@ impl Item {
         self.kind == Kind::Folder
     }
 
-    /// Zero for all but regular files.
+    /// The size of a regular file, or zero for anything else.
     pub fn size(&self) -> u64 {
         if let Kind::File { size } = self.kind { size } else { 0 }
     }
@@ -273,9 +276,9 @@ pub fn below(path: &[u8], name: &[u8]) -> Bytes {
 #[serde(rename_all = "lowercase")]
 pub enum ProblemKind {
     Failed,
-    /// It has changed on both sides, and stays as it is here.
+    /// The file has changed on both sides, and stays as it is here.
     Conflict,
-    /// It is gone from the source, and stays because this may be its only copy.
+    /// The file is gone from the source, and stays because this may be its only copy.
     Kept,
     Warning,
 }
@@ -283,7 +286,7 @@ pub enum ProblemKind {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Problem {
     pub kind: ProblemKind,
-    /// Below the top, which is `.`.
+    /// The file's path below the top, which is `.`.
     pub path: String,
     pub reason: String,
 }
@@ -291,7 +294,7 @@ pub struct Problem {
 /// One line of `source list`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SourceReport {
-    /// Where it was imported to. It is unknown for some imports whose folder is gone.
+    /// Where the source was imported to. It is unknown for some imports whose directory is gone.
     pub path: Option<String>,
     pub source: String,
     /// The source's files that something here is still read from.
@@ -299,7 +302,7 @@ pub struct SourceReport {
     pub bytes_left: u64,
 }
 
-/// Counts names, of folders too.
+/// What an import or an export has done. It counts names, those of directories too.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct TransferReport {
     pub added: u64,
@@ -313,7 +316,7 @@ pub struct TransferReport {
     /// The sizes of the files that were added or updated.
     pub bytes: u64,
     pub seconds: f64,
-    /// The first of each kind.
+    /// The first problems of each kind.
     pub problems: Vec<Problem>,
 }
 

@@ -15,7 +15,7 @@ use tokio::time::timeout;
 
 use super::{Procedure, Request, handshake};
 
-/// In the range that RFC 5531 section 8.3 leaves to local use.
+/// The control protocol's RPC program, in the range that RFC 5531 section 8.3 leaves to local use.
 const PROGRAM: u32 = 0x2fa9_f500;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const RECORD_BYTES_MAX: usize = 16 << 20;
@@ -45,7 +45,7 @@ pub trait Handler: Send + Sync + 'static {
     ) -> impl Future<Output = Result<Encoder, Rejection>> + Send + 'static;
 }
 
-/// For a link that only makes calls.
+/// The handler of a link that only makes calls.
 pub struct NoHandler;
 
 impl Handler for NoHandler {
@@ -54,7 +54,7 @@ impl Handler for NoHandler {
     }
 }
 
-/// Like its connection, it lasts until either end closes it.
+/// A handle to a control link. Like its connection, the link lasts until either end closes it.
 #[derive(Clone, Debug)]
 pub struct Link(Connection);
 
@@ -88,7 +88,7 @@ impl Link {
         Self(Connection::start_authenticated(stream, Arc::new(Dispatcher(handler)), limits, keys))
     }
 
-    /// Cancel-safe, and without a timeout.
+    /// Sends a request and returns its reply. It is cancel-safe, and has no timeout.
     pub async fn call<R: Request>(&self, request: &R) -> Result<R::Reply, CallError> {
         let target = Target {
             program: PROGRAM,

@@ -20,7 +20,7 @@ xdr_struct! {
 xdr_union! {
     pub enum Role {
         Active = 0,
-        /// With the admin address of the active one, if it knows of one.
+        /// A standby, with the admin address of the active server if it knows of one.
         Standby { active: Option<String> } = 1,
     }
 }
@@ -52,7 +52,8 @@ pub async fn locate(targets: &[String], secret: &Secret, patience: Duration) -> 
     if prompt.is_empty() { targets.to_vec() } else { prompt }
 }
 
-/// A name may stand for several servers. The active one's answer goes before the others'.
+/// Asks `target` for its role. A name may stand for several servers, and the active one's answer goes before the
+/// others'.
 async fn ask(target: &str, secret: &Secret) -> Option<(SocketAddr, Role)> {
     let mut asks = FuturesUnordered::new();
     for address in lookup_host(target).await.ok()? {

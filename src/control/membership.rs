@@ -9,14 +9,14 @@ use ipnet::IpNet;
 
 use super::HeldMetadata;
 
-/// A data server serves for this long after it *sent* a heartbeat that was answered with a grant.
+/// How long a data server serves after it *sent* a heartbeat that was answered with a grant.
 pub const LEASE: Duration = Duration::from_secs(3);
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 pub const DRIVES_PER_NODE_MAX: usize = 256;
 pub const LOCAL_CLIENTS_MAX: usize = 256;
 
 xdr_struct! {
-    /// Drawn at random when a drive is formatted, and kept in its identity file.
+    /// Names a drive. It is drawn at random when the drive is formatted, and kept in its identity file.
     #[derive(Copy, Hash)]
     pub struct DriveUuid(pub [u8; 16]);
 
@@ -27,15 +27,15 @@ xdr_struct! {
     }
 
     pub struct JoiningDrive {
-        /// As in the node's configuration.
+        /// The drive's path, as in the node's configuration.
         pub path: String,
-        /// `None` if the folder has no identity file.
+        /// The drive's identity, or `None` if its directory has no identity file.
         pub identity: Option<DriveIdentity>,
         /// The highest epoch in the drive's journal. A store that has not reached it is out of date.
         pub epoch: Epoch,
-        /// The highest id that was written lately. A store that has not issued it would do so again.
+        /// The highest object id that was written lately. A store that has not issued it would do so again.
         pub newest_object: ObjectId,
-        /// This process has not served it yet, so it may have lost unstable data.
+        /// Whether this process has yet to serve the drive, which may then have lost unstable data.
         pub has_restarted: bool,
         pub metadata: HeldMetadata,
     }
@@ -44,11 +44,13 @@ xdr_struct! {
     pub struct Join {
         pub name: String,
         pub address: Advertised,
-        /// It shares a process with a metadata server that other machines can join, and was perhaps lost with it.
+        /// Whether the node shares a process with a metadata server that other machines can join, and was perhaps lost
+        /// with it.
         pub is_beside_metadata: bool,
         pub failure_domain: String,
         pub tier: Tier,
-        /// If there are none: the addresses that it is advertised at and joined from.
+        /// The clients that run on the node. An empty list stands for the addresses that it is advertised at and joined
+        /// from.
         pub local_clients: List<IpNet, LOCAL_CLIENTS_MAX>,
         pub drives: List<JoiningDrive, DRIVES_PER_NODE_MAX>,
     }
@@ -57,16 +59,17 @@ xdr_struct! {
     pub struct DriveReport {
         pub drive: DriveId,
         pub condition: DriveCondition,
-        /// Equal for drives that share one file system, so that `df` counts its space once.
+        /// An id that is equal for drives that share one file system, so that `df` counts its space once.
         pub filesystem: u64,
         pub total_bytes: u64,
         /// What clients may still write: the file system's free space less the reserve.
         pub free_bytes: u64,
-        /// It is at its limit of open objects, and holds writes to others until some are sealed.
+        /// Whether the drive is at its limit of open objects, and holds writes to others until some are sealed.
         pub is_saturated: bool,
     }
 
-    /// Sent every [`HEARTBEAT_INTERVAL`], and at once when a drive's condition changes.
+    /// A node's request for its lease. It is sent every [`HEARTBEAT_INTERVAL`], and at once when a drive's condition
+    /// changes.
     pub struct Heartbeat {
         pub drives: List<DriveReport, DRIVES_PER_NODE_MAX>,
         /// How far the node's wall clock is ahead of the metadata server's, as of the last answer.
@@ -78,7 +81,7 @@ xdr_struct! {
         pub lease: Lease,
         /// The metadata server's wall clock, which file times follow.
         pub now: Timestamp,
-        /// Clients' handles below this are from before the exports last took something away.
+        /// The epoch at which the exports last took something away. Clients' handles below it are from before.
         pub revoked_below: Epoch,
     }
 
@@ -101,15 +104,15 @@ xdr_struct! {
 xdr_enum! {
     pub enum DriveCondition {
         Healthy = 0,
-        /// Refuses writes for lack of space.
+        /// The drive refuses writes for lack of space.
         Full = 1,
-        /// Serves nothing: its journal cannot be written, its identity file is gone, or its disk hangs.
+        /// The drive serves nothing: its journal cannot be written, its identity file is gone, or its disk hangs.
         Failed = 2,
     }
 
     pub enum Lease {
         Granted = 0,
-        /// Intents from the node's absence are still on their way. Ask again soon.
+        /// There is no lease yet, as intents from the node's absence are still on their way. Ask again soon.
         Withheld = 1,
     }
 }
@@ -119,15 +122,15 @@ xdr_union! {
     #[derive(Copy)]
     pub enum Advertised {
         At(SocketAddr) = 0,
-        /// At the address that it joined from.
+        /// At the address that the node joined from.
         JoinedFrom { port: u32 } = 1,
         /// In the metadata server's process: at whichever address the client reached that.
         BesideMetadata { port: u32 } = 2,
     }
 
     pub enum JoinReply {
-        /// `drives` are in the order of the request. Handles below `floor` are refused. `epoch` is above that of every
-        /// handle so far, and a drive that has restarted takes no writes below it.
+        /// The node has joined. `drives` are in the order of the request. Handles below `floor` are refused. `epoch` is
+        /// above that of every handle so far, and a drive that has restarted takes no writes below it.
         Accepted { cluster: ClusterId, floor: Epoch, epoch: Epoch, drives: List<DriveId, DRIVES_PER_NODE_MAX> } = 0,
         /// Every drive without an identity is new: format those, then join again.
         Format { cluster: ClusterId } = 1,
@@ -140,7 +143,7 @@ xdr_union! {
 
     #[derive(Copy)]
     pub enum FileEnd {
-        /// The file's size, or any value up to it that is beyond `read_end`.
+        /// The size of the file, or any value up to it that is beyond `read_end`.
         Size(u64) = 0,
         /// The segment has another object now, or the file is gone.
         Stale = 1,
@@ -148,19 +151,20 @@ xdr_union! {
         Unknown = 2,
     }
 
-    /// Answered once the metadata server has acted, so that a client's retry gets another copy.
+    /// A data server's report of trouble. It is answered once the metadata server has acted, so that a client's retry
+    /// gets another replica.
     #[derive(Copy)]
     pub enum Complaint {
         Damaged { object: ObjectId, drive: DriveId } = 0,
-        /// Calls cannot be passed on between these two.
+        /// Calls cannot be passed on between these two drives.
         Unreachable { object: Option<ObjectId>, from: DriveId, to: DriveId } = 1,
         /// A call along this object's chain has no answer yet.
         Stalled { object: ObjectId } = 2,
         /// A COMMIT is about to show this writer another verifier. `granted_at` is the epoch of its handle.
         NewVerifier { file: FileId, writer: WriterId, granted_at: Epoch } = 3,
-        /// A connection from there has fallen silent, so calls that it carried may be given up.
+        /// A connection from this address has fallen silent, so calls that it carried may be given up.
         ClientLost(SocketAddr) = 4,
-        /// A write of this writer has arrived from there, which need not be the address that it mounted from.
+        /// A write of this writer has arrived from `from`, which need not be the address that it mounted from.
         Introduction { file: FileId, writer: WriterId, granted_at: Epoch, from: SocketAddr } = 5,
     }
 }

@@ -6,7 +6,8 @@ use fanfs_xdr::{Decoder, List, XdrError, xdr_struct, xdr_union};
 
 use super::{DriveUuid, RowChange};
 
-/// A drive has two whole copies only while one replaces the other, or after a crash at that moment.
+/// The most copies of the metadata on a drive. It has two whole ones only while one replaces the other, or after a
+/// crash at that moment.
 pub const COPIES_PER_DRIVE_MAX: usize = 8;
 /// The most that one entry's changes take. It leaves room in a record of the control link.
 pub const ENTRY_BYTES_MAX: usize = 12 << 20;
@@ -17,7 +18,8 @@ xdr_struct! {
     #[derive(Copy, Default, PartialOrd, Ord)]
     pub struct CommitNumber(pub u64);
 
-    /// Drawn at random for each store. One that is restored or recovered has a new one, as its commits are counted anew.
+    /// Names a store's history, and is drawn at random. A store that is restored or recovered has a new one, as its
+    /// commits are counted anew.
     #[derive(Copy, PartialOrd, Ord)]
     pub struct Lineage(pub u64);
 
@@ -41,7 +43,7 @@ xdr_struct! {
     pub struct CopyNotice {
         pub issued: Serial,
         pub lineage: Lineage,
-        /// `None` while commits go on without a copy.
+        /// The copy that commits wait for, or `None` while they go on without one.
         pub current: Option<CurrentCopy>,
     }
 
@@ -55,7 +57,8 @@ xdr_struct! {
     pub struct HeldCopy {
         pub id: Serial,
         pub end: LogPosition,
-        /// Where it ended before its last entry, if it was whole then. The store may have crashed without that entry.
+        /// Where the copy ended before its last entry, if it was whole then. The store may have crashed without that
+        /// entry.
         pub previous_end: Option<LogPosition>,
     }
 
@@ -81,43 +84,45 @@ xdr_struct! {
         /// The store's format version.
         pub format: u32,
         pub written_at: Timestamp,
-        /// The last commit that it includes.
+        /// The last commit that the entry includes.
         pub end: LogPosition,
         /// Whether the image is complete by now, so that the copy equals the store as it was at `end`.
         pub is_whole: bool,
         pub changes: EncodedChanges,
     }
 
-    /// Answered once the entry is durable, or with the reason why it is not.
+    /// Appends an entry to a copy. It is answered once the entry is durable, or with the reason why it is not.
     pub struct AppendEntry {
         pub drive: DriveUuid,
         pub copy: Serial,
-        /// `None` begins the copy. A [`HeldCopy::previous_end`] has the entry replace the last one.
+        /// The end of the copy that the entry follows. `None` begins the copy, and a [`HeldCopy::previous_end`] has the
+        /// entry replace the last one.
         pub after: Option<LogPosition>,
         pub entry: LogEntry,
     }
 
-    /// `None` says that the store needs no copies, as a database has replicas of its own.
+    /// Has a node's drives store a notice. `None` says that the store needs no copies, as a database has replicas of
+    /// its own.
     pub struct PostNotice(pub Option<CopyNotice>);
 
     #[derive(Copy)]
     pub struct ReadEntries {
         pub drive: DriveUuid,
         pub copy: Serial,
-        /// 0, or the `next` of the last answer.
+        /// Where to read: 0, or the `next` of the last answer.
         pub offset: u64,
     }
 }
 
 xdr_union! {
     pub enum AppendReply {
-        /// With the size that the copy has now, and its image once that is complete.
+        /// The entry is durable. This gives the size that the copy has now, and its image once that is complete.
         Stored { bytes: u64, image: Option<StoredImage> } = 0,
         Failed { reason: String } = 1,
     }
 
     pub enum EntriesReply {
-        /// The copy ends where `next` is `total`.
+        /// The next entries. The copy ends where `next` is `total`.
         Entries { entries: List<LogEntry, ENTRIES_PER_READ_MAX>, next: u64, total: u64 } = 0,
         /// The entry at the offset cannot be read.
         Damaged { reason: String } = 1,

@@ -14,16 +14,16 @@ pub const PAGE_OBJECTS_MAX: usize = 8192;
 pub const PULL_BYTES_MAX: u64 = 64 << 20;
 
 xdr_struct! {
-    /// From now on handles below this epoch are refused.
+    /// Has a node refuse handles below this epoch from now on.
     pub struct RaiseFloor(pub Epoch);
 
-    /// The answer shows that the process at the other end of the link still runs.
+    /// Asks for an answer, which shows that the process at the other end of the link still runs.
     pub struct Ping(pub ());
 
     #[derive(Copy)]
     pub struct ObjectRef {
         pub object: ObjectId,
-        /// As in a handle: an object shorter than this is lost.
+        /// The length that is known to be durable, as in a handle. An object shorter than this is lost.
         pub stored_length: u64,
     }
 
@@ -55,14 +55,14 @@ xdr_struct! {
         pub drive: DriveId,
         pub target: ObjectRef,
         pub offset: u64,
-        /// At most [`PULL_BYTES_MAX`].
+        /// The length of the range, which is at most [`PULL_BYTES_MAX`].
         pub length: u64,
     }
 
     /// Asks which objects have a file on the drive. One that exists throughout is in exactly one page.
     pub struct ListObjects {
         pub drive: DriveId,
-        /// `None` at first, then the last page's `next`.
+        /// Where the page begins: `None` at first, then the last page's `next`.
         pub cursor: Option<ObjectId>,
     }
 
@@ -73,13 +73,13 @@ xdr_struct! {
     }
 
     pub struct Page {
-        /// Not in the order of their ids. There may be none although more pages follow.
+        /// The objects, not in the order of their ids. There may be none although more pages follow.
         pub objects: List<ListedObject, PAGE_OBJECTS_MAX>,
-        /// `None` on the last page.
+        /// The cursor of the next page, or `None` on the last.
         pub next: Option<ObjectId>,
     }
 
-    /// Depends on an object's length and bytes alone, with holes as zeros: equal copies have equal digests.
+    /// A hash of an object's length and bytes alone, with holes as zeros. Equal replicas have equal digests.
     #[derive(Copy, Hash)]
     pub struct Digest(pub u64);
 
@@ -93,9 +93,10 @@ xdr_struct! {
     pub struct Contents {
         pub length: u64,
         pub allocated_bytes: u64,
-        /// Rises with every WRITE and with nothing else. Zero if the drive no longer remembers one.
+        /// A time that rises with every WRITE and with nothing else. It is zero if the drive no longer remembers one.
         pub written_at: Timestamp,
-        /// Given for `Seal`, `Cut` and `Punch`, also repeated ones, and by the [`Verify`] that reaches the end.
+        /// The object's digest. It is given for `Seal`, `Truncate` and `Punch`, also repeated ones, and by the
+        /// [`Verify`] that reaches the end.
         pub digest: Option<Digest>,
     }
 }
@@ -134,7 +135,7 @@ xdr_union! {
     }
 
     pub enum Outcome {
-        /// Of a seek: the offset in the file, or `None` if no more data follows in this object.
+        /// The answer to a seek: the offset in the file, or `None` if no more data follows in this object.
         Found(Option<u64>) = 0,
         Stored(Contents) = 1,
         /// A handle is fenced, the drive has failed, or the peer cannot read its copy. A part may have been done.
@@ -149,10 +150,10 @@ xdr_union! {
 
     #[derive(Copy)]
     pub enum ObjectState {
-        /// Never written, or deleted.
+        /// The object was never written, or has been deleted.
         Absent = 0,
         Present(Contents) = 1,
-        /// It existed, and is now missing, too short or unreadable.
+        /// The object existed, and is now missing, too short or unreadable.
         Lost = 2,
     }
 

@@ -15,9 +15,9 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::LEASE;
 
-/// Of a data server's READ or WRITE.
+/// The most bytes in a data server's READ or WRITE.
 pub const TRANSFER_BYTES_MAX: usize = 1 << 20;
-/// A transfer with its RPC header and arguments.
+/// The largest record of a data server: a transfer with its RPC header and arguments.
 pub const NFS3_RECORD_BYTES_MAX: usize = TRANSFER_BYTES_MAX + 4096;
 const BUDGET_BYTES: usize = 128 << 20;
 
@@ -30,13 +30,16 @@ struct Peer {
 pub struct Peers {
     connections: Mutex<HashMap<SocketAddr, Peer>>,
     limits: Limits,
-    /// A peer that answers other calls is not silent: on a slow link a call can queue for much longer.
+    /// How long a peer may be silent. One that answers other calls is not: on a slow link a call can queue for much
+    /// longer.
     silence_max: Duration,
 }
 
 impl Drop for Peers {
     fn drop(&mut self) {
-        self.connections.get_mut().values().for_each(|peer| peer.connection.close());
+        for peer in self.connections.get_mut().values() {
+            peer.connection.close();
+        }
     }
 }
 
@@ -64,7 +67,7 @@ impl Peers {
         Some(connections.entry(address).or_insert_with(start).clone())
     }
 
-    /// `None` if there was no answer.
+    /// Calls a data server, and returns `None` if there was no answer.
     pub async fn call<T: Results>(
         &self,
         address: SocketAddr,
@@ -88,7 +91,7 @@ impl Peers {
     }
 }
 
-/// The results, or `None` if the connection closes first.
+/// Makes an NFSv3 call, and returns its results, or `None` if the connection closes first.
 pub async fn call_nfs3(connection: &Connection, procedure: Procedure, arguments: Encoder) -> Option<Decoder> {
     let (program, version, procedure) = (nfs3::PROGRAM, nfs3::VERSION, procedure as u32);
     connection

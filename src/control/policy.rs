@@ -18,7 +18,7 @@ xdr_struct! {
     #[derive(Copy, Hash)]
     pub struct Read {
         pub file: FileId,
-        /// `None` for a hole.
+        /// The object that was read, or `None` for a hole.
         pub object: Option<ObjectId>,
         pub drive: DriveId,
     }
@@ -26,7 +26,7 @@ xdr_struct! {
     #[derive(Copy)]
     pub struct TimedRead {
         pub read: Read,
-        /// The last such READ before the report, by the metadata server's clock.
+        /// The time of the last such READ before the report, by the metadata server's clock.
         pub at: Timestamp,
     }
 
@@ -40,22 +40,22 @@ pub struct PolicyReport {
     pub rules: Vec<MatchedRule>,
     pub copies: u32,
     pub min_copies: u32,
-    /// `None` if no rule names one.
+    /// The durable tier, or `None` if no rule names one.
     pub tier: Option<String>,
     pub tier_is_bucket: bool,
     pub cache: Option<String>,
-    /// `local` or `durable`.
+    /// How new segments are written: `local` or `durable`.
     pub write: String,
-    /// Its own, and those of the folders above it.
+    /// The file's own tags, and those of the directories above it.
     pub tags: Vec<String>,
     pub idle_seconds: Option<u64>,
-    /// If the file stays idle, another rule matches after this long.
+    /// How long until another rule matches, if the file stays idle.
     pub next_rule_in_seconds: Option<u64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MatchedRule {
-    /// Its place in the configuration, from 1.
+    /// The rule's position in the configuration, from 1.
     pub number: usize,
     pub text: String,
 }
@@ -63,14 +63,14 @@ pub struct MatchedRule {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Amount {
     pub files: u64,
-    /// Of one copy, without holes.
+    /// The bytes of one replica, without holes.
     pub bytes: u64,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct CheckReport {
     pub examined: Amount,
-    /// Each file counts once here, though it may count in several `changes`.
+    /// The files that would change. Each counts once here, though it may count in several `changes`.
     pub changed: Amount,
     pub changes: Vec<Change>,
     pub warnings: Vec<String>,

@@ -10,11 +10,12 @@ use super::policy::PolicyQuery;
 use super::quota::QuotaQuery;
 use super::snapshot::SnapshotQuery;
 
-/// Keeps an object's record below 64 KiB, if node names are of the usual length.
+/// The most nodes that one `stage` names. It keeps an object's record below 64 KiB, if their names are of the usual
+/// length.
 pub const STAGE_NODES_MAX: usize = 256;
 
 xdr_struct! {
-    /// Sent about every second while a [`Task`] runs.
+    /// How far a [`Task`] has got. It is sent about every second while that runs.
     #[derive(Default)]
     pub struct Progress {
         pub activity: String,
@@ -39,7 +40,7 @@ xdr_union! {
         Snapshot(SnapshotQuery) = 13,
         Quota(QuotaQuery) = 14,
         Activity(ActivityQuery) = 15,
-        /// It is answered with a list of [`super::import::SourceReport`].
+        /// Asks for a list of [`super::import::SourceReport`].
         Sources = 16,
     }
 
@@ -50,7 +51,7 @@ xdr_union! {
         Undrain(Drives) = 2,
         Remove { drives: Drives, lose_data: bool } = 3,
         Scrub = 4,
-        /// `discard_newer` also collects orphans that may hold data from after a restored backup.
+        /// Runs `fsck`. `discard_newer` also collects orphans that may hold data from after a restored backup.
         Check { discard_newer: bool } = 5,
         Stage { path: Bytes, target: StageTarget, seconds: u64 } = 6,
         Unstage { path: Bytes } = 7,
@@ -60,7 +61,7 @@ xdr_union! {
     pub enum StageTarget {
         /// One copy, spread over the tier's nodes.
         Tier(Tier) = 0,
-        /// A whole copy on each.
+        /// A whole copy on each of these nodes.
         Nodes(List<String, STAGE_NODES_MAX>) = 1,
     }
 

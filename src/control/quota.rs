@@ -13,9 +13,9 @@ xdr_struct! {
 }
 
 xdr_union! {
-    /// `List` is answered with a [`QuotaList`], and the others with a [`FolderReport`].
+    /// A request about quotas. `List` is answered with a [`QuotaList`], and the others with a [`FolderReport`].
     pub enum QuotaQuery {
-        /// A limit that is not given stays as it is.
+        /// Sets a directory's limits. A limit that is not given stays as it is.
         Set { path: Bytes, limits: Limits } = 0,
         List = 1,
         Remove(Bytes) = 2,
@@ -26,11 +26,11 @@ xdr_union! {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FolderReport {
     pub path: String,
-    /// The space of one copy of every file below it.
+    /// The space of one replica of every file below the directory.
     pub bytes: u64,
-    /// The names below it, of any kind.
+    /// The number of names below the directory, of any kind.
     pub files: u64,
-    /// Its own quota.
+    /// The limit of the directory's own quota.
     pub bytes_limit: Option<u64>,
     pub files_limit: Option<u64>,
 }

@@ -12,11 +12,11 @@ xdr_struct! {
         pub purpose: Purpose,
     }
 
-    /// The place of a segment, for the calls that come with one writer's handle.
+    /// Where a segment is, for the calls that come with one writer's handle.
     pub struct Route {
         /// A signed handle to the head of the chain, or to a copy to read.
         pub handle: Bytes,
-        /// Whether later calls may take it without asking.
+        /// Whether later calls may take this route without asking.
         pub is_reusable: bool,
         /// The last restart, since the writer got its handle, of a drive that may have held its unstable data; zero
         /// if there was none. It goes into the write verifier.

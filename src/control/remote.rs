@@ -11,7 +11,7 @@ use super::Position;
 xdr_struct! {
     #[derive(Hash)]
     pub struct Bucket {
-        /// `s3://bucket/prefix`
+        /// The bucket and a prefix in it, as `s3://bucket/prefix`.
         pub url: String,
         pub endpoint: Option<String>,
         pub account: Account,
@@ -23,11 +23,11 @@ xdr_struct! {
     pub struct Account {
         pub region: Option<String>,
         pub profile: Option<String>,
-        /// An absolute path on the caller's machine.
+        /// The file with the keys, by its absolute path on the caller's machine.
         pub credentials_file: Option<String>,
     }
 
-    /// Differs between any two versions of a source's file, and is the same on every data server.
+    /// The version of a source's file. It differs between any two versions, and is the same on every data server.
     #[derive(Hash)]
     pub struct Stamp(pub Bytes);
 
@@ -35,7 +35,7 @@ xdr_struct! {
     #[derive(Hash)]
     pub struct Original {
         pub source: Source,
-        /// Below the source, without a leading slash.
+        /// The file's path below the source, without a leading slash.
         pub path: Bytes,
         pub offset: u64,
         pub stamp: Stamp,
@@ -44,7 +44,7 @@ xdr_struct! {
     #[derive(Hash)]
     pub struct RemoteCopy {
         pub location: Location,
-        /// The object's.
+        /// The length of the object.
         pub length: u64,
         pub landmarks: Landmarks,
     }
@@ -61,7 +61,7 @@ xdr_struct! {
     /// A READ has a handle to this object's remote copy: where is that? `None` if it has none any more.
     pub struct Describe(pub ObjectId);
 
-    /// A READ of the object's remote copy has failed. It is answered once a client's retry will be told.
+    /// Reports that a READ of the object's remote copy has failed. It is answered once a client's retry will be told.
     pub struct RemoteTrouble {
         pub object: ObjectId,
         pub fault: RemoteFault,
@@ -70,7 +70,7 @@ xdr_struct! {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Source {
-    /// An absolute path on every data server.
+    /// A directory, by its absolute path on every data server.
     Folder(Bytes),
     Prefix(Bucket),
 }
@@ -104,31 +104,32 @@ impl Xdr for Source {
 xdr_union! {
     #[derive(Hash)]
     pub enum Location {
-        /// Written by fanfs, below the bucket's prefix. No key is ever written with other bytes.
+        /// A key that fanfs wrote, below the bucket's prefix. No key is ever written with other bytes.
         Archived { bucket: Bucket, key: String } = 0,
         Imported(Original) = 1,
     }
 
     pub enum RemoteFault {
-        /// It is missing, has changed, or fails its checksums.
+        /// The copy is missing, has changed, or fails its checksums.
         Bad { reason: String } = 0,
-        /// Slow, throttling, refusing everything or absent. Waiting may help.
+        /// The source is slow, throttling, refusing everything or absent. Waiting may help.
         Away { reason: String } = 1,
         /// The bucket answers, but withholds this key until someone restores it or changes a policy.
         Refused { reason: String } = 2,
     }
 
-    /// Each ends within a bounded time, and at once if its link closes.
+    /// A data server's task on a remote copy. Each ends within a bounded time, and at once if its link closes.
     pub enum RemoteErrand {
         /// Writes an object that this node holds to a bucket. It is done only once that has been verified.
         Upload { source: Position, to: RemoteCopy } = 0,
-        /// Makes `length` bytes from the target's position on stable there. At most [`super::PULL_BYTES_MAX`].
+        /// Copies `length` bytes to the target, from its position on, and makes them stable. They are at most
+        /// [`super::PULL_BYTES_MAX`].
         Fetch { target: Position, from: RemoteCopy, length: u64 } = 1,
-        /// Is it there, and as it was? Reads no data.
+        /// Checks that the copy is there, and as it was. It reads no data.
         Check(RemoteCopy) = 2,
         /// Deletes a key that fanfs wrote, if it exists.
         Erase { bucket: Bucket, key: String } = 3,
-        /// As `Check`, but reads all of a key that fanfs wrote against its checksums.
+        /// Does what `Check` does, and reads all of a key that fanfs wrote against its checksums.
         Verify(RemoteCopy) = 4,
     }
 
@@ -140,7 +141,7 @@ xdr_union! {
     }
 }
 
-/// A URL or a path. It may hold control characters.
+/// Shows a URL or a path, which may hold control characters.
 impl fmt::Display for Location {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let (top, below) = match self {
@@ -160,7 +161,7 @@ impl fmt::Display for Location {
 }
 
 impl RemoteCopy {
-    /// For a copy that is in no imported folder.
+    /// Describes a copy that is in no imported directory.
     pub fn at(location: Location, length: u64) -> Self {
         Self { location, length, landmarks: Landmarks::default() }
     }

@@ -16,7 +16,7 @@ pub enum Health {
 pub enum NodeState {
     Up,
     Down,
-    /// Up, and being emptied or kept empty.
+    /// The node is up, and being emptied or kept empty.
     Draining,
 }
 
@@ -26,7 +26,7 @@ pub enum DriveState {
     Up,
     Full,
     Failed,
-    /// Its node is down, or runs without it.
+    /// The drive's node is down, or runs without it.
     Absent,
 }
 
@@ -41,7 +41,7 @@ pub enum MetadataServerState {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MetadataServerReport {
     pub name: String,
-    /// Its admin address.
+    /// The server's admin address.
     pub address: String,
     pub state: MetadataServerState,
     /// Which of `policies` and `exports` are not the active server's.
@@ -51,11 +51,11 @@ pub struct MetadataServerReport {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum MetadataCopyState {
-    /// Commits wait for it.
+    /// The copy is up to date, and commits wait for it.
     Current,
-    /// It is being made, or is catching up.
+    /// The copy is being made, or is catching up.
     Copying,
-    /// No drive in another failure domain takes it.
+    /// No drive in another failure domain takes a copy.
     Missing,
     /// The cluster has no other failure domain.
     OneDomain,
@@ -79,10 +79,10 @@ pub struct StatusReport {
     pub total_bytes: u64,
     pub free_bytes: u64,
     pub nodes: Vec<NodeReport>,
-    /// Those that share a store, with the one that answers first.
+    /// The metadata servers that share a store. The one that answers comes first.
     #[serde(default)]
     pub metadata_servers: Vec<MetadataServerReport>,
-    /// `None` for a store in a database.
+    /// The copy of an embedded store, or `None` for a store in a database.
     #[serde(default)]
     pub metadata_copy: Option<MetadataCopyReport>,
     #[serde(default)]
@@ -90,10 +90,10 @@ pub struct StatusReport {
     /// The first of the files with lost segments.
     #[serde(default)]
     pub lost_files: Vec<String>,
-    /// Written with `write: local`, and not yet where policy wants them.
+    /// The bytes that were written with `write: local`, and are not yet where policy wants them.
     #[serde(default)]
     pub undrained_bytes: u64,
-    /// The first of the files with such bytes.
+    /// The first of the files with undrained bytes.
     #[serde(default)]
     pub undrained_files: Vec<String>,
     #[serde(default)]
@@ -121,15 +121,15 @@ pub struct SourceStatus {
 /// Segments that are not as their policy asks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Backlog {
-    /// No good copy is left.
+    /// Segments of which no good replica is left.
     pub lost: u64,
     pub short_of_copies: u64,
-    /// They have enough copies, but some are to be moved or dropped.
+    /// Segments that have enough replicas, of which some are to be moved or dropped.
     pub misplaced: u64,
-    /// They were written to their writer's node alone, and are not yet where they belong.
+    /// Segments that were written to their writer's node alone, and are not yet where they belong.
     #[serde(default)]
     pub undrained: u64,
-    /// They lack a cached copy that policy or `stage` asks for.
+    /// Segments that lack a cached copy that policy or `stage` asks for.
     #[serde(default)]
     pub uncached: u64,
 }
@@ -155,7 +155,7 @@ pub struct NodeReport {
     /// The part of `used_bytes` that may be evicted.
     #[serde(default)]
     pub cached_bytes: u64,
-    /// How far its clock is ahead of the metadata server's. It is zero while the node is down.
+    /// How far the node's clock is ahead of the metadata server's. It is zero while the node is down.
     #[serde(default)]
     pub clock_offset_seconds: i64,
     pub drives: Vec<DriveStatus>,
@@ -174,11 +174,11 @@ pub struct DriveStatus {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct InfoReport {
-    /// `file`, `folder`, `symlink` or `special`.
+    /// The kind of file: `file`, `folder`, `symlink` or `special`.
     pub kind: String,
     pub size: u64,
     pub stripe: Option<u64>,
-    /// Only those below the size. Holes have no segment.
+    /// The segments below the file's size. Holes have none.
     pub segments: Vec<SegmentReport>,
     #[serde(default)]
     pub policy: Option<super::policy::PolicyReport>,
@@ -198,9 +198,9 @@ pub struct SegmentReport {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CopyReport {
     pub node: Option<String>,
-    /// A bucket's name, or `source` for imported data that is still in place.
+    /// The copy's tier or bucket, or `source` for imported data that is still in place.
     pub tier: String,
-    /// Or the URL or path of a copy that is on no node.
+    /// The drive's path, or the URL or path of a copy that is on no node.
     pub drive: String,
     #[serde(default)]
     pub cached: bool,

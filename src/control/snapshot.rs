@@ -5,7 +5,7 @@ use fanfs_xdr::xdr_union;
 use serde::{Deserialize, Serialize};
 
 xdr_union! {
-    /// `List` is answered with a [`SnapshotList`], and the others with a [`SnapshotReport`].
+    /// A request about snapshots. `List` is answered with a [`SnapshotList`], and the others with a [`SnapshotReport`].
     pub enum SnapshotQuery {
         Create { path: Bytes, name: Bytes } = 0,
         List(Option<Bytes>) = 1,
@@ -16,12 +16,12 @@ xdr_union! {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SnapshotReport {
-    /// Of the folder that it belongs to.
+    /// The path of the directory that the snapshot belongs to.
     pub path: String,
     pub name: String,
-    /// In RFC 3339's form, in UTC.
+    /// When the snapshot was taken, in RFC 3339's form and in UTC.
     pub taken_at: String,
-    /// As `fanfs du` counts, so including what it shares.
+    /// The snapshot's size as `fanfs du` counts, so including what it shares.
     pub bytes: u64,
     pub files: u64,
     /// The imported sources that hold some of its data. Only `create` and `clone` find them.
@@ -31,6 +31,6 @@ pub struct SnapshotReport {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SnapshotList {
-    /// By folder, and then oldest first.
+    /// The snapshots by directory, and then oldest first.
     pub snapshots: Vec<SnapshotReport>,
 }

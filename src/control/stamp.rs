@@ -7,9 +7,9 @@ use rustix::fs::Statx;
 
 use crate::Stamp;
 
-/// A file's stamp begins with its size, inode number and mtime.
+/// The length of the first part of a file's stamp: its size, inode number and mtime.
 const IDENTITY_BYTES: usize = 28;
-/// Its ctime follows, and after that perhaps a witness.
+/// The length of a file's stamp, which ends with its ctime. A witness may follow.
 const FILE_STAMP_BYTES: usize = 40;
 
 xdr_union! {
@@ -24,8 +24,8 @@ xdr_union! {
 }
 
 impl Stamp {
-    /// A rewrite can restore the size and mtime, but not the ctime. So that counts, although a chmod or a new
-    /// hard link changes it too. The device does not, as it differs between the nodes that mount a NAS.
+    /// The stamp of a file. A rewrite can restore the size and mtime, but not the ctime. So that counts, although a
+    /// chmod or a new hard link changes it too. The device does not, as it differs between the nodes that mount a NAS.
     pub fn of_file(status: &Statx) -> Self {
         let mut stamp = Vec::with_capacity(FILE_STAMP_BYTES);
         stamp.put_u64(status.stx_size);
@@ -62,7 +62,7 @@ impl Stamp {
         (!tag.is_empty()).then(|| Self([&size.to_be_bytes(), tag.as_bytes()].concat().into()))
     }
 
-    /// Of an object's stamp: the value for `If-Match`.
+    /// The value for `If-Match`, if this is an object's stamp.
     pub fn entity_tag(&self) -> Option<String> {
         let tag = str::from_utf8(self.0.get(size_of::<u64>()..)?).ok()?;
         tag.bytes().all(|byte| byte.is_ascii_graphic()).then(|| format!("\"{tag}\""))

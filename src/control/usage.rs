@@ -14,21 +14,21 @@ use fanfs_xdr::{List, xdr_struct};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// Recording goes on for this long after a collection.
+/// How long recording goes on after a collection.
 pub const RECORDING_TIME: Duration = Duration::from_secs(5);
-/// The most that a collection may ask for. It gets at most twice as many.
+/// The most charges that a collection may ask for. It gets at most twice as many.
 pub const CHARGES_MAX: usize = 2048;
 const SHARDS: usize = 16;
-/// About 300 KiB. A shard that reaches it is thinned to half or less.
+/// The most charges in a shard, which take about 300 KiB. A shard that reaches it is thinned to half or less.
 const CHARGES_PER_SHARD_MAX: usize = 4096;
-/// When thinning, a call counts for as much as this payload.
+/// The payload that a call counts for when charges are thinned.
 const CALL_WEIGHT_BYTES: u64 = 64 << 10;
 
 xdr_struct! {
     #[derive(Copy, Hash, PartialOrd, Ord)]
     pub struct Source {
         pub client: IpAddr,
-        /// A data server is not told.
+        /// The caller's uid, which a data server is not told.
         pub user: Option<u32>,
         pub file: Option<FileId>,
     }
@@ -38,7 +38,7 @@ xdr_struct! {
         pub calls: u64,
         pub read_bytes: u64,
         pub write_bytes: u64,
-        /// From each call's arrival until its reply was ready.
+        /// The time from each call's arrival until its reply was ready, added up.
         pub microseconds: u64,
     }
 
@@ -69,9 +69,9 @@ impl Usage {
     }
 }
 
-/// At most twice `count` charges with the same sum. A heavy one stays as it is. Light ones are added up in runs,
-/// and a run goes to the one that completes it, which is each by its weight: so every user and folder keeps about
-/// its share of a million small files. Unless clients outnumber `count`, each keeps exactly its own.
+/// Thins charges to at most twice `count` with the same sum. A heavy one stays as it is. Light ones are added up in
+/// runs, and a run goes to the one that completes it, which is each by its weight: so every user and directory keeps
+/// about its share of a million small files. Unless clients outnumber `count`, each keeps exactly its own.
 fn thin(charges: HashMap<Source, Usage>, count: usize) -> Vec<Charge> {
     let mut charges: Vec<_> = charges.into_iter().map(|(source, usage)| Charge { source, usage }).collect();
     if charges.len() <= count {
@@ -104,7 +104,7 @@ struct Shard {
 #[derive(Default)]
 pub struct Recorder {
     is_on: AtomicBool,
-    /// By connection, so that cores seldom meet.
+    /// The charges, divided by connection so that cores seldom meet.
     shards: [Mutex<Shard>; SHARDS],
 }
 
@@ -113,7 +113,7 @@ impl Recorder {
         self.is_on.load(Ordering::Relaxed)
     }
 
-    /// A call from `peer` begins.
+    /// Begins the sample of a call from `peer`.
     #[inline]
     pub fn open(self: &Arc<Self>, peer: SocketAddr, file: Option<FileId>) -> Tab {
         Tab(self.is_on().then(|| {
@@ -128,7 +128,10 @@ impl Recorder {
         if shard.until.is_none_or(|until| now > until) {
             drop(shard);
             self.is_on.store(false, Ordering::Relaxed);
-            return self.shards.iter().for_each(|shard| *shard.lock() = Shard::default());
+            for shard in &self.shards {
+                *shard.lock() = Shard::default();
+            }
+            return;
         }
         *shard.charges.entry(source).or_default() += usage;
         if shard.charges.len() >= CHARGES_PER_SHARD_MAX {
@@ -143,7 +146,9 @@ impl Recorder {
             let fresh = Shard { until: Some(now + RECORDING_TIME), ..Shard::default() };
             let Shard { charges, until } = std::mem::replace(&mut *shard.lock(), fresh);
             if until.is_some_and(|until| now <= until) {
-                charges.into_iter().for_each(|(source, usage)| *all.entry(source).or_default() += usage);
+                for (source, usage) in charges {
+                    *all.entry(source).or_default() += usage;
+                }
             }
         }
         self.is_on.store(true, Ordering::Relaxed);
@@ -158,7 +163,7 @@ struct Running {
     charge: Charge,
 }
 
-/// One call, which is recorded when this is dropped. The default one records nothing.
+/// The usage of one call, which is recorded when this is dropped. The default one records nothing.
 #[derive(Default)]
 pub struct Tab(Option<Box<Running>>);
 

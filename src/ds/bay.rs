@@ -27,18 +27,18 @@ const CLOSED_ENTRIES_MAX: usize = 128 * 1024;
 pub struct Bay<D: Disk> {
     disk: D,
     filesystem: u64,
-    /// For formatting.
+    /// The size of the journal, should the drive have to be formatted.
     journal_bytes: u64,
     setting: Setting,
-    /// Set from reading the folder until it is recovered.
+    /// The drive as it was read, until it is recovered.
     loaded: Option<Loaded<D>>,
     drive: Option<Arc<Drive<D>>>,
     metadata: Option<Arc<MetadataFolder<D>>>,
-    /// Of a drive that hung. It takes over at the next join.
+    /// The successor of a drive that hung. It takes over at the next join.
     successor: Arc<Mutex<Option<Arc<Drive<D>>>>>,
-    /// The epoch of the first join with it. Older handles may have written bytes that are lost.
+    /// The epoch of the first join with the drive. Older handles may have written bytes that are lost.
     joined_at: Option<Epoch>,
-    /// Ends the drive's own tasks with the bay, which frees the folder.
+    /// Ends the drive's own tasks when this is dropped, which frees the directory.
     running: DropGuard,
 }
 
@@ -181,7 +181,7 @@ impl<D: Disk> Bay<D> {
         }
     }
 
-    /// Gives the epoch below which the drive takes no writes.
+    /// Notes a join, and returns the epoch below which the drive takes no writes.
     pub fn note_joined(&mut self, epoch: Epoch) -> Epoch {
         *self.joined_at.get_or_insert(epoch)
     }

@@ -26,12 +26,13 @@ pub fn timestamp(time: Nanoseconds) -> Timestamp {
 }
 
 pub struct ClusterClock {
-    /// Not the timers' instant: when a test pauses those, the metadata server's wall clock runs on.
+    /// When the clock was last set. It is not the timers' instant: when a test pauses those, the metadata server's wall
+    /// clock runs on.
     origin: Instant,
     time_at_origin: AtomicI64,
 }
 
-/// It begins as this machine's wall clock. No client is served before the first correction.
+/// Begins with this machine's wall clock. No client is served before the first correction.
 impl Default for ClusterClock {
     fn default() -> Self {
         Self { time_at_origin: nanoseconds(clock::now()).into(), origin: Instant::now() }
@@ -55,13 +56,13 @@ impl ClusterClock {
         timestamp(self.now_nanoseconds())
     }
 
-    /// How far this machine's wall clock is ahead.
+    /// How far this machine's wall clock is ahead of the cluster's.
     pub fn own_offset_seconds(&self) -> i64 {
         nanoseconds(clock::now()).saturating_sub(self.now_nanoseconds()) / NANOSECONDS_PER_SECOND
     }
 
-    /// The metadata server's clock showed `told` at some moment between `asked` and `answered`. This one changes only
-    /// if that proves it wrong, so a slow answer does not undo what a quick one has taught.
+    /// Corrects the clock. The metadata server's clock showed `told` at some moment between `asked` and `answered`.
+    /// This one changes only if that proves it wrong, so a slow answer does not undo what a quick one has taught.
     pub fn correct(&self, told: Timestamp, asked: Instant, answered: Instant) {
         let told = nanoseconds(told);
         if !(self.at(asked)..=self.at(answered)).contains(&told) {

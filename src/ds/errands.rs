@@ -50,7 +50,7 @@ impl From<DriveError> for Outcome {
 }
 
 impl From<Miss> for Outcome {
-    /// The metadata server has heard of any trouble, and there may be another copy.
+    /// Asks for another try. The metadata server has heard of any trouble, and there may be another replica.
     fn from(_: Miss) -> Self {
         Self::Again
     }
@@ -65,7 +65,7 @@ pub struct Part<'a, D: Disk> {
     pub drive: &'a Drive<D>,
     pub ticket: Ticket,
     pub range: Range<u64>,
-    /// The drive only keeps its fences.
+    /// Whether the bytes are in a remote copy, so that the drive only keeps the object's fences.
     pub is_remote: bool,
     /// The file offset of the object's first byte.
     base: u64,
@@ -139,7 +139,7 @@ impl<D: Disk> Session<D> {
         }
     }
 
-    /// For waits on other servers: the node cannot join again until its errands have ended.
+    /// Waits on another server, but only while the link lasts: the node cannot join again until its tasks have ended.
     pub(super) async fn while_joined<T, E: From<Outcome>>(
         &self,
         wait: impl Future<Output = Result<T, E>>,
@@ -188,7 +188,7 @@ impl<D: Disk> Session<D> {
         Ok(data.into())
     }
 
-    /// A remote copy has no holes.
+    /// Seeks in a remote copy, which has no holes.
     async fn seek_remote(&self, part: &Part<'_, D>, sought: Sought) -> Result<Option<u64>, Outcome> {
         let (offset, length) = (part.range.start, self.reading(part.ticket).object_length().await?);
         part.drive.check_readable(part.ticket)?;

@@ -32,7 +32,8 @@ use super::session::{Floor, LeaseKeeper, Questions, Session};
 
 const REDIAL_PAUSE_MIN: Duration = Duration::from_millis(100);
 const REDIAL_PAUSE_MAX: Duration = Duration::from_millis(500);
-/// Short, so that a metadata server that hangs does not keep this one from its successor for a whole lease.
+/// How long to look for the active metadata server. It is short, so that one that hangs does not keep this node from
+/// its successor for a whole lease.
 const LOCATE_PATIENCE: Duration = Duration::from_secs(1);
 const WITHHELD_PAUSE: Duration = Duration::from_millis(50);
 
@@ -48,7 +49,7 @@ pub struct Membership<D: Disk> {
     pub is_beside_metadata: bool,
     pub targets: Vec<String>,
     pub bays: Vec<Bay<D>>,
-    /// Told when a drive's condition changes.
+    /// Is notified when a drive's condition changes.
     pub changed: Arc<Notify>,
     pub clock: Arc<ClusterClock>,
     pub lease: Arc<LeaseKeeper<D>>,
@@ -56,17 +57,17 @@ pub struct Membership<D: Disk> {
     pub orders: Arc<Orders<D>>,
     pub has_joined: bool,
     pub refits: mpsc::Receiver<Refit<D>>,
-    /// Set until a join has settled whether a refit stays.
+    /// A reconfiguration that is pending until a join has settled whether it stays.
     pub trial: Option<Refit<D>>,
 }
 
 /// How an attempt to join ended.
 enum Ending {
-    /// It had succeeded, and the link was lost later.
+    /// The join had succeeded, and the link was lost later.
     Left(String),
-    /// Trying again may help.
+    /// No metadata server took the join. Trying again may help.
     Unreachable(String),
-    /// It takes an admin.
+    /// The join was refused, and it takes an admin to change that.
     Refused(String),
 }
 
@@ -77,7 +78,7 @@ enum Parting<D: Disk> {
 }
 
 impl<D: Disk> Membership<D> {
-    /// Returns only if the first join is refused, or a drive cannot be formatted.
+    /// Keeps the node joined. Returns only if the first join is refused, or a drive cannot be formatted.
     pub async fn run(&mut self, workers: &Workers) -> anyhow::Result<Infallible> {
         let mut backoff = Backoff::new(REDIAL_PAUSE_MIN, REDIAL_PAUSE_MAX);
         let mut last_complaints = HashMap::new();
@@ -146,7 +147,8 @@ impl<D: Disk> Membership<D> {
         self.orders.finish().await;
     }
 
-    /// The whole life of one link. `None` if the node has changed, and the next link is to follow at once.
+    /// Runs one link for its whole life. Returns `None` if the node has changed, and the next link is to follow at
+    /// once.
     async fn join(&mut self, address: SocketAddr, workers: &Workers) -> anyhow::Result<Option<Ending>> {
         self.orders = Arc::default();
         let link = match Link::connect(address, &self.secret, self.orders.clone()).await {

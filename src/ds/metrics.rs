@@ -13,7 +13,8 @@ use prometheus::{
 
 use super::drive::Health;
 
-/// Timing every call would cost small reads two looks at the clock. A prime, so as to follow no job's rhythm.
+/// One call in so many is timed, as timing all would cost small reads two looks at the clock. It is a prime, so as to
+/// follow no job's rhythm.
 const CALLS_PER_TIMING: u32 = 17;
 const CONDITIONS: [(DriveCondition, &str); 3] = [
     (DriveCondition::Healthy, "healthy"),
@@ -53,7 +54,7 @@ impl Calls {
         Self { procedure, all: all.clone(), succeeded, seconds: seconds.with_label_values(&[procedure]) }
     }
 
-    /// Times the call until this is dropped, if it is its turn.
+    /// Times the call until the result is dropped, if it is one of those that are timed.
     pub fn time(&self) -> Option<Box<HistogramTimer>> {
         thread_local!(static TURN: Cell<u32> = const { Cell::new(0) });
         let turn = TURN.replace((TURN.get() + 1) % CALLS_PER_TIMING);
@@ -156,7 +157,7 @@ impl Metrics {
         self.engine.with_label_values(&[name]).set(1);
     }
 
-    /// So that a drive that the node no longer has sets off no alert.
+    /// Removes a drive's metrics, so that one that the node no longer has sets off no alert.
     pub fn forget_drive(&self, path: &str) {
         for kind in ["total", "free"] {
             let _ = self.drive_bytes.remove_label_values(&[path, kind]);

@@ -18,16 +18,16 @@ use super::drive::{Drive, DriveError};
 use super::metadata_copy::MetadataFolders;
 use super::session::Session;
 
-/// A pull cannot be given up by the metadata server, and a client may be waiting for it.
+/// The timeout of a pull's READ. A pull cannot be given up by the metadata server, and a client may be waiting for it.
 const PULL_READ_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Orders<D: Disk> {
-    /// A request can overtake the reply to the join, which names the drives.
+    /// The session, once there is one. A request can overtake the reply to the join, which names the drives.
     session: watch::Sender<Option<Arc<Session<D>>>>,
-    /// Read by each request at work.
+    /// A lock that each request holds for reading while it is at work.
     working: RwLock<()>,
     peers: Peers,
-    /// Set before the join is sent.
+    /// The drives' directories of metadata, which are set before the join is sent.
     metadata: OnceLock<MetadataFolders<D>>,
 }
 
@@ -61,7 +61,7 @@ impl<D: Disk> Orders<D> {
         drop(self.working.write().await);
     }
 
-    /// `None` if the link closes first.
+    /// Waits for the session. Returns `None` if the link closes first.
     async fn joined(&self, link: &Link) -> Option<Arc<Session<D>>> {
         let mut session = self.session.subscribe();
         tokio::select! {
@@ -71,7 +71,7 @@ impl<D: Disk> Orders<D> {
         }
     }
 
-    /// The error is the reason to give.
+    /// Runs a request on one drive. The error is the reason to give.
     async fn on_drive<T, F: Future<Output = Result<T, DriveError>>>(
         &self,
         link: &Link,

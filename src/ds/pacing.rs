@@ -7,7 +7,7 @@ use hashlink::LruCache;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// A subject that is forgotten comes up once more than it need.
+/// The most subjects that are remembered. One that is forgotten comes up once more than it need.
 const SUBJECTS_MAX: usize = 65_536;
 
 /// When each subject last came up.
@@ -21,7 +21,7 @@ impl<K: Eq + Hash> Pacing<K> {
         Self { interval, raised: LruCache::new(SUBJECTS_MAX).into() }
     }
 
-    /// True for one caller in each interval.
+    /// Whether `subject` is due, which is true for one caller in each interval.
     pub fn is_due(&self, subject: K) -> bool {
         let (raised, now) = (&mut *self.raised.lock(), Instant::now());
         let is_due = raised.peek(&subject).is_none_or(|&at| now >= at + self.interval);

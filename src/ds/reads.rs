@@ -20,15 +20,16 @@ use super::clock::{ClusterClock, timestamp};
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(250);
 const PAUSE_PER_OBJECT: Duration = Duration::from_millis(1);
-/// Also bounds the pause, to about a minute.
+/// The most reads that are remembered as seen. It also bounds the pause, to about a minute.
 const SEEN_MAX: usize = 1 << 16;
-/// 8 MiB. While the metadata server is this far behind, reads go uncounted.
+/// The most reads that await a report, which take 8 MiB. While the metadata server is this far behind, reads go
+/// uncounted.
 const UNREPORTED_MAX: usize = 1 << 18;
 const SLOT_BITS: u32 = 12;
 
 pub struct ReadLog {
     clock: Arc<ClusterClock>,
-    /// Some of `seen`. Most READs find theirs here, and so take no lock.
+    /// A cache of some of `seen`. Most READs find theirs here, and so take no lock.
     slots: Box<[Slot]>,
     lists: Mutex<Lists>,
 }
@@ -75,16 +76,20 @@ impl ReadLog {
                 self.forget(lists);
             }
             slot.hash.store(hash, Relaxed);
-            lists.unreported.extend(lists.seen.insert(read).then_some(read));
+            if lists.seen.insert(read) {
+                lists.unreported.push(read);
+            }
         }
     }
 
     fn forget(&self, lists: &mut Lists) {
         lists.seen.clear();
-        self.slots.iter().for_each(|slot| slot.hash.store(0, Relaxed));
+        for slot in self.slots.iter() {
+            slot.hash.store(0, Relaxed);
+        }
     }
 
-    /// What has not been reported. The present pause began at `paused_at`.
+    /// Takes the reads that have not been reported. The present pause began at `paused_at`.
     fn take(&self, paused_at: &mut Instant) -> Vec<TimedRead> {
         let lists = &mut *self.lists.lock();
         if paused_at.elapsed() >= PAUSE_PER_OBJECT * lists.seen.len() as u32 {
@@ -98,7 +103,7 @@ impl ReadLog {
         std::mem::take(&mut lists.unreported).into_iter().map(timed).collect()
     }
 
-    /// Runs for as long as the link is in use. What is lost with it, the next READ reports again.
+    /// Reports reads for as long as the link is in use. What is lost with it, the next READ reports again.
     pub async fn report(&self, link: &Link) -> Infallible {
         let mut paused_at = Instant::now();
         loop {
@@ -124,7 +129,9 @@ mod tests {
     async fn each_object_is_reported_at_once_and_a_large_set_is_repeated_slowly() {
         let (log, mut paused_at, mut counts) = (ReadLog::new(Arc::default()), Instant::now(), Vec::new());
         for _ in 0..6 {
-            (0..20_000).for_each(|number| log.add(read(number % 10_000)));
+            for number in 0..20_000 {
+                log.add(read(number % 10_000));
+            }
             sleep(Duration::from_secs(4)).await;
             counts.push(log.take(&mut paused_at).len());
         }
@@ -145,7 +152,9 @@ mod tests {
     #[test]
     fn the_log_is_bounded() {
         let log = ReadLog::new(Arc::default());
-        (0..UNREPORTED_MAX + 9).for_each(|number| log.add(read(number)));
+        for number in 0..UNREPORTED_MAX + 9 {
+            log.add(read(number));
+        }
         let lists = log.lists.lock();
         assert!(lists.unreported.len() == UNREPORTED_MAX && lists.seen.len() <= SEEN_MAX);
     }

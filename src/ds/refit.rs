@@ -19,9 +19,9 @@ pub struct Refit<D: Disk> {
     pub failure_domain: String,
     pub tier: Tier,
     pub local_clients: Vec<IpNet>,
-    /// Of all the drives that the node is to have.
+    /// The paths of all the drives that the node is to have.
     pub paths: Vec<String>,
-    /// Those that it lacks.
+    /// The slots of the drives that the node lacks so far.
     pub bays: Vec<Bay<D>>,
     pub verdict: oneshot::Sender<anyhow::Result<()>>,
 }
@@ -43,10 +43,12 @@ impl<D: Disk> Membership<D> {
         let spare =
             self.bays.extract_if(.., |bay| !refit.paths.iter().any(|path| path == bay.path())).collect();
         self.bays.append(&mut refit.bays);
-        (refit.paths, refit.bays) = (paths, spare);
+        refit.paths = paths;
+        refit.bays = spare;
     }
 
-    /// Between two links, so that nothing can be written to a drive after it was found empty.
+    /// Makes a reconfiguration pending. This happens between two links, so that nothing can be written to a drive after
+    /// it was found empty.
     pub(super) async fn begin_trial(&mut self, mut refit: Refit<D>) {
         match self.check_spare_drives(&refit.paths).await {
             Ok(()) => {
@@ -57,7 +59,7 @@ impl<D: Disk> Membership<D> {
         }
     }
 
-    /// A line that was lost in an edit must not take files out of service.
+    /// Refuses to drop a drive that holds objects. A line that was lost in an edit must not take files out of service.
     async fn check_spare_drives(&self, kept: &[String]) -> anyhow::Result<()> {
         for bay in self.bays.iter().filter(|bay| !kept.iter().any(|path| path == bay.path())) {
             let Some(drive) = bay.drive() else { continue };
@@ -73,7 +75,7 @@ impl<D: Disk> Membership<D> {
         Ok(())
     }
 
-    /// Keeps the change that is on trial, unless there is an objection. Says whether there was one on trial.
+    /// Keeps the pending reconfiguration, unless there is an objection. Returns whether one was pending.
     pub(super) fn end_trial(&mut self, objection: Option<&str>, workers: &Workers) -> bool {
         let Some(mut refit) = self.trial.take() else { return false };
         if objection.is_some() {

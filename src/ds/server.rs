@@ -40,7 +40,7 @@ pub struct DataServer<D: Disk = LocalDisk> {
     clock: Arc<ClusterClock>,
     refits: mpsc::Sender<Refit<D>>,
     lease: Arc<LeaseKeeper<D>>,
-    /// Taken by `run`, so that the port and the drives are free once that returns.
+    /// The parts that `run` takes, so that the port and the drives are free once that returns.
     parts: Mutex<Option<Parts<D>>>,
 }
 
@@ -99,7 +99,7 @@ impl DataServer {
 }
 
 impl<D: Disk> DataServer<D> {
-    /// `changed` and `clock` are those that the bays were opened with.
+    /// Puts a server together. `changed` and `clock` are those that the drive slots were opened with.
     pub(super) fn assemble(
         config: &Config,
         ds: &DsConfig,
@@ -176,7 +176,7 @@ impl<D: Disk> DataServer<D> {
         join_all(self.runtimes.iter().map(|runtime| task::spawn_on(runtime, async {}))).await;
     }
 
-    /// Once the clients' connections have been told to close.
+    /// Gives the lease back, once the clients' connections have been told to close.
     async fn give_up_lease(&self) {
         let Some(session) = self.lease.current() else { return };
         self.lease.revoke();

@@ -19,9 +19,10 @@ use super::pacing::Pacing;
 use super::reads::ReadLog;
 use super::remote::Gateway;
 
-/// Half of the calls that a link carries at a time, so that heartbeats always get through.
+/// The most questions in flight: half of the calls that a link carries at a time, so that heartbeats always get
+/// through.
 const QUESTIONS_MAX: usize = 256;
-/// An address may pass to another machine.
+/// The time after which a writer's address is reported again, since it may pass to another machine.
 const INTRODUCTION_INTERVAL: Duration = Duration::from_secs(600);
 
 /// The calls to the metadata server that clients' calls give rise to.
@@ -43,13 +44,14 @@ impl Default for Introductions {
 }
 
 impl Introductions {
-    /// A handle of an earlier term names no writer that the metadata server knows, so it does not count for this one.
+    /// Whether the metadata server is to be told of this address now. A handle of an earlier term names no writer that
+    /// the metadata server knows, so it does not count for this one.
     pub fn is_due(&self, address: IpAddr, granted_at: Epoch) -> bool {
         self.0.is_due((address, granted_at.term()))
     }
 }
 
-/// Lasts as long as one link to the metadata server.
+/// What the node serves under. It lasts as long as one link to the metadata server.
 pub struct Session<D: Disk> {
     pub link: Link,
     pub questions: Questions,
@@ -65,13 +67,13 @@ pub struct Session<D: Disk> {
 }
 
 impl<D: Disk> Session<D> {
-    /// `None` if the link is lost.
+    /// Asks the metadata server, and returns `None` if the link is lost.
     pub async fn ask<R: Request>(&self, request: &R) -> Option<R::Reply> {
         let _permit = self.questions.0.acquire().await;
         self.link.call(request).await.ok()
     }
 
-    /// If the link is lost, the client's retry brings the matter up again.
+    /// Sends a complaint. If the link is lost, the client's retry brings the matter up again.
     pub async fn complain(&self, complaint: Complaint) {
         self.ask(&complaint).await;
     }
@@ -86,10 +88,10 @@ impl<D: Disk> Session<D> {
 
 /// The epochs below which this node refuses handles, whatever their objects.
 pub struct Floor {
-    /// Handles below it are from a term whose clients have had their time to notice that it is over.
+    /// The epoch below which handles are from a term whose clients have had their time to notice that it is over.
     term: AtomicU64,
-    /// A client's handle below it may belong to an export that the client has lost. The metadata server decides, when
-    /// a reader asks for a new layout or a writer is redirected.
+    /// The epoch below which a client's handle may belong to an export that the client has lost. The metadata server
+    /// decides, when a reader asks for a new layout or a writer is redirected.
     revoked: AtomicU64,
 }
 
@@ -117,7 +119,8 @@ impl Floor {
         granted_at < revoked && (handle.writer.is_none() || handle.epoch.term() == revoked.term())
     }
 
-    /// Whether such a writer's READs have to wait for that term's end. A refusal would cancel its WRITEs.
+    /// Whether the READs of an earlier term's writer have to wait for that term's end. A refusal would cancel its
+    /// WRITEs.
     pub fn delays_reads(&self, handle: &DataHandle) -> bool {
         let revoked = Epoch(self.revoked.load(Ordering::SeqCst));
         handle.writer.is_some() && handle.epoch.term().0 < revoked.term().0 && !self.refuses(handle.epoch)

@@ -25,7 +25,7 @@ use super::engine::Workers;
 use super::metrics::Metrics;
 use super::remote::Gateway;
 
-/// All small, so that short runs reach checkpoints and evictions.
+/// The journal's size. It and the limits below are small, so that short runs reach checkpoints and evictions.
 const JOURNAL_BYTES: u64 = 512 << 10;
 const DESCRIPTORS_MAX: usize = 16;
 const JOURNALLING: Journalling = Journalling { bulky_bytes_min: 2 << 10, busy_objects_min: 2 };
@@ -44,7 +44,7 @@ impl Default for Tables {
     }
 }
 
-/// Dropping this kills the server: its connections close, and its disks keep their caches.
+/// A running data server. Dropping this kills it: its connections close, and its disks keep their caches.
 pub struct SimulatedServer {
     server: Arc<DataServer<MemoryDisk>>,
     disks: Vec<MemoryDisk>,
@@ -53,7 +53,7 @@ pub struct SimulatedServer {
 }
 
 impl SimulatedServer {
-    /// There is a disk for each of `ds.drives`. Blank ones are formatted when the metadata server says so.
+    /// Starts a server with a disk for each of `ds.drives`. Blank ones are formatted when the metadata server says so.
     pub async fn start(
         config: &Config,
         ds: &DsConfig,
@@ -63,7 +63,7 @@ impl SimulatedServer {
         Self::start_with(config, ds, (disks, Tables::default()), registry, &MemoryBucket::default()).await
     }
 
-    /// With buckets that outlast the server, or that it shares with others.
+    /// Starts a server with buckets that outlast it, or that it shares with others.
     pub async fn start_with(
         config: &Config,
         ds: &DsConfig,
@@ -103,12 +103,12 @@ impl SimulatedServer {
         self.server.is_ready()
     }
 
-    /// As a reload does, for all but the drives.
+    /// Reconfigures the server as a reload does, for all but the drives.
     pub async fn refit(&self, ds: &DsConfig) -> anyhow::Result<()> {
         self.server.join_as(ds, Vec::new()).await
     }
 
-    /// As on SIGTERM. Also gives the error of a server that has ended by itself.
+    /// Stops the server as SIGTERM does. It also gives the error of a server that has ended by itself.
     pub async fn stop(mut self) -> anyhow::Result<()> {
         self.stop.cancel();
         (&mut self.running).await?

@@ -8,13 +8,14 @@ use fanfs_xdr::{Decoder, Encoder, Xdr, XdrError, xdr_enum, xdr_struct, xdr_union
 pub const ACL_ENTRIES_MAX: usize = 256;
 
 bitflags::bitflags! {
-    /// The numbers are those of `acemask4`.
+    /// The permissions that an ACL entry allows or denies. The numbers are those of `acemask4`.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct Permission: u32 {
         const READ = 0x1;
-        /// On a folder: add anything but a folder.
+        /// Allows writing a file, or adding anything but a directory to a directory.
         const WRITE = 0x2;
-        /// On a folder: add a folder. Alone it opens no file, as a layout could not be held to appending.
+        /// Allows adding a directory to a directory. Alone it opens no file, as a layout could not be held to
+        /// appending.
         const APPEND = 0x4;
         const READ_NAMED_ATTRIBUTES = 0x8;
         const WRITE_NAMED_ATTRIBUTES = 0x10;
@@ -33,12 +34,12 @@ bitflags::bitflags! {
 }
 
 impl Permission {
-    /// Everybody has these, whatever an ACL says.
+    /// The permissions that everybody has, whatever an ACL says.
     pub const ANYONES: Self = Self::READ_ATTRIBUTES.union(Self::READ_ACL).union(Self::SYNCHRONIZE);
-    /// So has the owner these.
+    /// The permissions that the owner has, whatever an ACL says.
     pub const OWNERS: Self = Self::WRITE_TIMES.union(Self::WRITE_ACL);
     pub const BEYOND_THE_MODE: Self = Self::OWNERS.union(Self::DELETE).union(Self::WRITE_OWNER);
-    /// The rest are only stored.
+    /// The permissions that are checked. The others are only stored.
     pub const ENFORCED: Self = Self::of_digit(7, true).union(Self::BEYOND_THE_MODE);
 
     /// What the lowest three bits of a mode allow.
@@ -57,7 +58,7 @@ impl Permission {
 }
 
 bitflags::bitflags! {
-    /// The numbers are those of `aceflag4`.
+    /// How an ACL entry is passed on to new files and directories. The numbers are those of `aceflag4`.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct Inheritance: u32 {
         const FILES = 0x1;
@@ -95,7 +96,7 @@ xdr_union! {
     pub enum Principal {
         Owner = 0,
         OwningGroup = 1,
-        /// Unlike a mode's others, it includes the owner and the group.
+        /// Any user. Unlike a mode's others, this includes the owner and the group.
         Everyone = 2,
         User(u32) = 3,
         Group(u32) = 4,

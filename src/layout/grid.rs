@@ -8,13 +8,15 @@ use std::ops::Range;
 
 use fanfs_xdr::{Decoder, Encoder, Xdr, XdrError, xdr_struct};
 
-/// Such a file has at most 3,500 segments, so that deleting all their copies fits one commit.
+/// The size of the largest file. Such a file has at most 3,500 segments, so that deleting all their copies fits one
+/// commit.
 pub const FILE_SIZE_MAX: u64 = 1 << 50;
 
-/// The client does not split a folio at a segment's start, and the largest folio is 2 MiB.
+/// Segments begin at multiples of this. The client does not split a folio at a segment's start, and the largest folio
+/// is 2 MiB.
 const ALIGNMENT_BYTES: u64 = 2 << 20;
 const STRIPE_BYTES_MAX: u64 = 64 << 30;
-/// Segments stop doubling here, well below the largest file that ext4 holds.
+/// The length at which segments stop doubling, well below the largest file that ext4 holds.
 const SEGMENT_BYTES_MAX: u64 = 1 << 40;
 const FIRST_RUN_SEGMENTS: u64 = 64;
 const LATER_RUN_SEGMENTS: u64 = 128;
@@ -44,7 +46,7 @@ struct Run {
 impl Stripe {
     pub const DEFAULT: Self = Self { units: 32 };
 
-    /// `None` unless `bytes` is a multiple of 2 MiB, from 2 MiB to 64 GiB.
+    /// The stripe of this length, or `None` unless that is a multiple of 2 MiB, from 2 MiB to 64 GiB.
     pub fn from_bytes(bytes: u64) -> Option<Self> {
         (bytes.is_multiple_of(ALIGNMENT_BYTES) && (1..=STRIPE_BYTES_MAX).contains(&bytes))
             .then_some(Self { units: (bytes / ALIGNMENT_BYTES) as u16 })

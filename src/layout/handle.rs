@@ -15,28 +15,28 @@ const STORED_LENGTH_BYTES: usize = 6;
 const DRIVE_BYTES: usize = 3;
 const BODY_BYTES: usize = 34 + COPIES_MAX * DRIVE_BYTES + STORED_LENGTH_BYTES;
 const SIGNATURE_BYTES: usize = Secret::SIGNATURE_BYTES;
-/// As much of the cluster's id as fits one block of the hash, beside the body.
+/// How much of the cluster's id is signed: what fits one block of the hash, beside the body.
 const CLUSTER_BYTES: usize = 64 - BODY_BYTES;
 const _: () = assert!(BODY_BYTES + SIGNATURE_BYTES <= 64, "NFS3_FHSIZE");
 
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
     pub struct Rights: u8 {
-        /// May write as well as read.
+        /// The holder may write as well as read.
         const WRITE = 1;
         /// When the handle was made, the file ended where this object does.
         const ENDS_FILE = 2;
-        /// A server's handle, for a client without layouts or one whose own handle is out of date.
+        /// The handle is a server's, for a client without layouts or one whose own handle is out of date.
         const PROXY = 4;
         /// The stored length has its blocks set aside, so it may be written on a full drive.
         const RESERVED = 8;
-        /// Made by a data server, to pass a call on to the next copy.
+        /// A data server has made the handle, to pass a call on to the next replica.
         const FORWARDED = 16;
         /// Reads go to the object's copy in a bucket or an imported source. The drive only keeps its fences.
         const REMOTE = 32;
         /// The file is in doubt, and the metadata server is to be told of the first write that arrives.
         const AWAITED = 64;
-        /// Its quota is used up, so every write asks the metadata server first.
+        /// The file's quota is used up, so every write asks the metadata server first.
         const CHECKED = 128;
     }
 }
@@ -61,15 +61,17 @@ pub struct DataHandle {
     pub file: FileId,
     pub segment: SegmentIndex,
     pub stripe: Stripe,
-    /// `None` for a hole. Such a handle only reads, and only while the metadata server confirms the hole.
+    /// The segment's object, or `None` for a hole. A hole's handle only reads, and only while the metadata server
+    /// confirms the hole.
     pub object: Option<ObjectId>,
     pub drive: DriveId,
     pub followers: Followers,
     pub epoch: Epoch,
     pub rights: Rights,
-    /// The object is known to hold this many bytes durably. If it is shorter or absent, it is lost.
+    /// How many bytes the object is known to hold durably. If it is shorter or absent, it is lost.
     pub stored_length: u64,
-    /// Set in a client's write layout. Such a handle is good for as long as that is held, wherever its segment goes.
+    /// The write layout that the handle is from, if any. Such a handle is good for as long as that is held, wherever
+    /// its segment goes.
     pub writer: Option<WriterId>,
 }
 
@@ -80,12 +82,12 @@ pub struct HandleKey {
 }
 
 impl HandleKey {
-    /// It follows changes of `secret`.
+    /// Derives the cluster's key for handles, which follows changes of `secret`.
     pub fn new(secret: &Secret, cluster: ClusterId) -> Self {
         Self { secret: secret.clone(), cluster }
     }
 
-    /// A handle whose body has these bytes, by their place.
+    /// Signs a body that has these bytes, by their index, whether or not they make a handle.
     #[cfg(test)]
     pub fn sign_anything(&self, byte_at: impl FnMut(usize) -> u8) -> Vec<u8> {
         self.with_signature((0..BODY_BYTES).map(byte_at).collect())
@@ -96,7 +98,7 @@ impl HandleKey {
         body
     }
 
-    /// What is signed.
+    /// The bytes that a handle's signature covers.
     fn message(&self, body: &[u8]) -> [u8; BODY_BYTES + CLUSTER_BYTES] {
         let mut message = [0; _];
         message[..BODY_BYTES].copy_from_slice(body);
@@ -141,7 +143,7 @@ impl DataHandle {
         key.with_signature(out).into()
     }
 
-    /// `None` unless `key` signed exactly these bytes.
+    /// Decodes a handle, or returns `None` unless `key` signed exactly these bytes.
     pub fn verify(signed: &[u8], key: &HandleKey) -> Option<Self> {
         let (mut body, signature) = signed.split_at_checked(BODY_BYTES)?;
         let mut word = [0; size_of::<u128>()];

@@ -9,11 +9,11 @@ const SERIAL_BITS: u32 = 48;
 const EPOCH_COUNTER_BITS: u32 = 40;
 
 xdr_struct! {
-    /// Drawn at random when a store is made. It ties drives and handles to that store.
+    /// Names a cluster. It is drawn at random when a store is made, and ties drives and handles to that store.
     #[derive(Copy)]
     pub struct ClusterId(pub [u8; 16]);
 
-    /// A volume in the top 16 bits, and a serial number that is never used again.
+    /// Names a file: a volume in the top 16 bits, and a serial number that is never used again.
     #[derive(Copy, Hash, PartialOrd, Ord)]
     pub struct FileId(pub u64);
 

@@ -9,7 +9,7 @@ use fanfs_xdr::{Decoder, Encoder, Xdr, XdrError};
 pub struct NamespacePath(Vec<Bytes>);
 
 impl NamespacePath {
-    /// Repeated slashes and `.` are dropped. `None` if the path has a `..` or a NUL.
+    /// Parses a path, dropping repeated slashes and `.`. Returns `None` if it has a `..` or a NUL.
     pub fn parse(path: &[u8]) -> Option<Self> {
         let names = path.split(|&byte| byte == b'/').filter(|name| !matches!(*name, b"" | b"."));
         let checked =

@@ -32,9 +32,9 @@ fn walk<T>(items: &[T], weight: impl Fn(&T) -> u128, start: u64, steps: u64) -> 
     items.iter().find(|item| point.checked_sub(weight(item)).map(|rest| point = rest).is_none())
 }
 
-/// `candidates` must list each node's drives together. Those without room for `wanted_bytes` are
-/// used only if no other has it, since most files never fill their last segment. Each `draw` walks from
-/// another point, so that the partners of one node's copies are spread over all the others.
+/// Chooses the drive for one replica. `candidates` must list each node's drives together. Those without room for
+/// `wanted_bytes` are used only if no other has it, since most files never fill their last segment. Each `draw` walks
+/// from another point, so that the partners of one node's copies are spread over all the others.
 pub fn place<Node: Copy + Eq>(
     candidates: &[Candidate<Node>],
     (file, segment): (FileId, SegmentIndex),

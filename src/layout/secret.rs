@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use parking_lot::RwLock;
 
-/// Only digests are kept, so the text cannot reach a log. Clones share them, and so follow a change.
+/// The cluster's shared secret. Only digests are kept, so the text cannot reach a log. Clones share them, and so follow
+/// a change.
 #[derive(Clone)]
 pub struct Secret(Arc<RwLock<Digests>>);
 
@@ -28,9 +29,9 @@ pub enum SecretChange {
     None,
     /// Only the second secret came or went.
     Accepted,
-    /// What was signed so far will stop working once the old secret is dropped.
+    /// The node's own secret changed. What was signed so far will stop working once the old one is dropped.
     Own,
-    /// Other nodes, which cannot all change at the same instant, would be shut out.
+    /// The change would shut out other nodes, which cannot all change at the same instant.
     Abrupt,
 }
 
@@ -66,7 +67,8 @@ impl Secret {
         *self.0.read()
     }
 
-    /// `None` if the text is too short. White space around it does not count, as editors add some.
+    /// Makes a secret, or returns `None` if the text is too short. White space around it does not count, as editors add
+    /// some.
     pub fn from_text(text: &[u8]) -> Option<Self> {
         let text = Some(text.trim_ascii()).filter(|text| text.len() >= Self::BYTES_MIN)?;
         let root = blake3::derive_key("fanfs 1 cluster secret", text);
@@ -80,12 +82,12 @@ impl Secret {
         Self::new(self.digests().own, Some(second.digests().own))
     }
 
-    /// The node's own secret as it is now, for an exchange that a change must not cut in two.
+    /// The node's own secret as it is now, for an exchange that must use one secret throughout.
     pub fn own(&self) -> Self {
         Self::new(self.digests().own, None)
     }
 
-    /// As [`Self::own`], for each that a peer may use.
+    /// Each secret that a peer may use, fixed as by [`Self::own`].
     pub fn accepted(&self) -> impl Iterator<Item = Self> + use<> {
         self.digests().accepted().map(|digest| Self::new(digest, None))
     }
@@ -114,7 +116,7 @@ impl Secret {
         }
     }
 
-    /// For this and all its clones.
+    /// Changes this secret and all its clones to `new`.
     pub fn replace(&self, new: &Self) {
         let digests = new.digests();
         *self.0.write() = digests;

@@ -4,7 +4,7 @@ use std::fmt;
 
 use fanfs_xdr::{xdr_struct, xdr_union};
 
-/// A handle has room for this many drives.
+/// The most replicas of an object. A handle has room for this many drives.
 pub const COPIES_MAX: usize = 4;
 
 xdr_struct! {
@@ -14,12 +14,12 @@ xdr_struct! {
 
     pub struct Placement {
         pub copies: u32,
-        /// With fewer copies within reach, writes wait. Never above `copies`.
+        /// The number of replicas that must be within reach, or writes wait. It is never above `copies`.
         pub min_copies: u32,
         pub destination: Destination,
         /// The tier that also gets a copy, which may be evicted.
         pub cache: Option<Tier>,
-        /// New segments get one copy, on the writer's node, and the others only once they are sealed.
+        /// Whether new segments get one replica, on the writer's node, and the others only once they are sealed.
         pub writes_locally: bool,
     }
 }
@@ -61,7 +61,7 @@ impl Default for Placement {
 }
 
 impl Placement {
-    /// For an object that several files share: it keeps the higher counts, and goes where `latest` says.
+    /// The placement of an object that several files share: it keeps the higher counts, and goes where `latest` says.
     pub fn for_both(&self, latest: &Self) -> Self {
         Self {
             copies: self.copies.max(latest.copies),

@@ -14,14 +14,14 @@ use super::Prefix;
 const MAGIC: &[u8; 6] = b"fanfs\0";
 const VERSION: u8 = 1;
 const HEADER_BYTES: u64 = 16;
-/// Of the object, in every frame but the last.
+/// The object's bytes in every frame but the last.
 pub const FRAME_BYTES: u64 = 64 << 10;
 
-/// One object's key.
+/// The key in a bucket that holds one object.
 pub struct Archive {
     pub prefix: Prefix,
     pub key: Path,
-    /// Without the prefix, so that the keys can be copied to another.
+    /// The key without the prefix, so that the keys can be copied to another.
     name: String,
     length: u64,
 }
@@ -36,7 +36,7 @@ impl Archive {
         Ok(Self { key: prefix.key(name.as_bytes())?, prefix, name: name.into(), length })
     }
 
-    /// The checksum also fails for a sound frame in the wrong place, or of another object.
+    /// Makes a frame's header. Its checksum also fails for a sound frame at the wrong offset, or of another object.
     fn header(&self, offset: u64, data: &[u8]) -> Vec<u8> {
         let mut sum = Digest::new(CrcAlgorithm::Crc64Nvme);
         for part in [self.name.as_bytes(), &self.length.to_be_bytes(), &offset.to_be_bytes(), data] {
@@ -56,7 +56,7 @@ impl Archive {
         frames.into()
     }
 
-    /// `range` begins a frame and ends one.
+    /// Reads and checks `range`, which begins a frame and ends one.
     pub async fn read(&self, range: Range<u64>) -> Result<Bytes, RemoteFault> {
         match self.read_once(range.clone()).await {
             // A newer format looks like damage, and so does a bit that was changed on the way.

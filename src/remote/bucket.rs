@@ -17,11 +17,11 @@ use tokio::time::Instant;
 use super::credentials::{Variables, names_credentials, variables_for};
 use super::{in_time, storage_class};
 
-/// Beyond this many, the client that was used least recently is dropped.
+/// The most clients that are kept. Beyond it, the one that was used least recently is dropped.
 const CLIENTS_MAX: usize = 256;
-/// For a request that nothing else limits.
+/// The timeout of a request that nothing else limits.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(600);
-/// Callers try again themselves, and should hear of trouble soon.
+/// The most retries by the library. Callers try again themselves, and should hear of trouble soon.
 const RETRIES_MAX: usize = 3;
 /// How long new keys in a file may go unnoticed.
 const REREAD_AFTER: Duration = Duration::from_secs(5);
@@ -32,7 +32,7 @@ pub trait Store: ObjectStore + PaginatedListStore {}
 
 impl<T: ObjectStore + PaginatedListStore> Store for T {}
 
-/// From a bucket's name, its endpoint and the variables for it.
+/// Makes a client from a bucket's name, its endpoint and the variables for it.
 type Connect = dyn Fn(&str, Option<&str>, &Variables) -> Result<Arc<dyn Store>, RemoteFault> + Send + Sync;
 
 #[derive(Clone)]
@@ -74,7 +74,7 @@ impl Buckets {
         }
     }
 
-    /// Sends no request, but may read the file that has the bucket's keys.
+    /// Opens a bucket. This sends no request, but may read the file that has the bucket's keys.
     pub fn open(&self, bucket: &Bucket) -> Result<Prefix, RemoteFault> {
         let known = self.clients.lock().get(bucket).cloned();
         if let Some(client) = known.as_ref().filter(|client| client.read_at.elapsed() < REREAD_AFTER) {
@@ -104,7 +104,7 @@ fn is_plain_name(name: &str) -> bool {
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte))
 }
 
-/// object_store panics on what it cannot put into a header or an address, such as a secret's last newline.
+/// Refuses what object_store would panic on in a header or an address, such as a secret's last newline.
 fn check_characters(variables: &Variables) -> Result<(), RemoteFault> {
     for (name, value) in variables {
         let is_fit = match name.as_str() {
@@ -165,7 +165,8 @@ pub struct Prefix {
 }
 
 impl Prefix {
-    /// Fails for what object_store cannot name: bad UTF-8, control characters, and empty, `.` or `..` parts.
+    /// The key for `below`. It fails for what object_store cannot name: bad UTF-8, control characters, and empty, `.`
+    /// or `..` parts.
     pub fn key(&self, below: &[u8]) -> Result<Path, RemoteFault> {
         let below = str::from_utf8(below).ok().filter(|below| !below.is_empty());
         let below = below.and_then(|below| Path::parse(below).ok().filter(|path| path.as_ref() == below));
@@ -173,7 +174,7 @@ impl Prefix {
         Ok(self.root.parts().chain(below.parts()).collect())
     }
 
-    /// Ends with the object if that is shorter than `range`.
+    /// Reads `range` of a key. The bytes end with the object if that is shorter.
     pub async fn get(
         &self,
         key: &Path,
@@ -206,7 +207,7 @@ impl Prefix {
         matches!(listed, Ok(_) | Err(Error::InvalidPath { .. }))
     }
 
-    /// All of `range`, from the version of an imported object that has this stamp.
+    /// Reads all of `range`, from the version of an imported object that has this stamp.
     pub async fn read(&self, path: &[u8], stamp: &Stamp, range: Range<u64>) -> Result<Bytes, RemoteFault> {
         let tag = stamp.entity_tag().ok_or_else(RemoteFault::changed)?;
         let (data, object) = self.get(&self.key(path)?, range.clone(), Some(tag)).await?;

@@ -16,7 +16,7 @@ const SETTINGS: [(&str, &str); 5] = [
     ("aws_skip_signature", "AWS_SKIP_SIGNATURE"),
     ("region", "AWS_REGION"),
 ];
-/// The variables that begin like this say who the caller is, and do not mix with a profile.
+/// The beginnings of the variables that say who the caller is. They do not mix with a profile.
 const IDENTITY_VARIABLES: [&str; 9] = [
     "AWS_ACCESS_KEY_ID",
     "AWS_SECRET_ACCESS_KEY",
@@ -32,7 +32,8 @@ const IDENTITY_VARIABLES: [&str; 9] = [
 /// `AWS_*` variables, and `HOME`.
 pub type Variables = BTreeMap<String, String>;
 
-/// Without any of these, object_store would ask the instance metadata service of its own accord.
+/// Whether any variable names credentials. Without one, object_store would ask the instance metadata service of its own
+/// accord.
 pub fn names_credentials(variables: &Variables) -> bool {
     let has = |name: &str| variables.contains_key(name);
     let is = |name: &str, value| variables.get(name).is_some_and(|found| found.eq_ignore_ascii_case(value));

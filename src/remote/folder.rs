@@ -20,7 +20,7 @@ use tokio::sync::{Semaphore, oneshot};
 
 use super::in_time;
 
-/// A call that hangs keeps its thread, so one folder may have only a share of them.
+/// The most threads for one imported directory. A call that hangs keeps its thread, so each may have only a share.
 const THREADS_PER_FOLDER_MAX: usize = 32;
 const THREADS_MAX: usize = 512;
 
@@ -33,7 +33,8 @@ pub struct Folders {
 }
 
 type Call = Box<dyn FnOnce() + Send>;
-/// Starting a thread costs more than listing a small folder. Each ends when its sender is dropped.
+/// The threads that await a call, since starting one costs more than listing a small directory. Each ends when its
+/// sender is dropped.
 type IdleThreads = Mutex<Vec<mpsc::SyncSender<Call>>>;
 
 impl Default for Folders {
@@ -56,8 +57,8 @@ fn next_call(idle: &Weak<IdleThreads>) -> Option<Call> {
 }
 
 impl Folders {
-    /// Opens `root` afresh, so that a NAS can be unmounted and mounted again. `work` cannot be stopped, but
-    /// nobody waits for it beyond 30 s.
+    /// Runs `work` on a thread. It opens `root` afresh, so that a NAS can be unmounted and mounted again. `work` cannot
+    /// be stopped, but nobody waits for it beyond 30 s.
     pub async fn run<T: Send + 'static>(
         &self,
         root: &Bytes,
@@ -101,7 +102,7 @@ impl Folders {
 pub struct Folder(OwnedFd);
 
 impl Folder {
-    /// `root` has no symbolic link in it either, or one could be put in its place.
+    /// Opens `root`, which must have no symbolic link in it either, or one could be put in its place.
     fn open(root: &[u8]) -> Result<Self, RemoteFault> {
         if !root.starts_with(b"/") {
             return Err(RemoteFault::bad("the path is not absolute"));
@@ -154,7 +155,8 @@ impl Folder {
         Ok(true)
     }
 
-    /// For reading or `O_PATH`. An empty path is the folder itself. Access times are kept where that is allowed.
+    /// Opens `path` for reading or as `O_PATH`. An empty path is the directory itself. Access times are kept where that
+    /// is allowed.
     pub fn open_beneath(&self, path: &[u8], flags: OFlags) -> Result<OwnedFd, Errno> {
         let path = if path.is_empty() { b"." } else { path };
         let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
@@ -174,7 +176,7 @@ impl Folder {
         compare(&again_if_stale(|| status(self.open_beneath(path, OFlags::PATH)?))?, stamp)
     }
 
-    /// All of `range`, from the version of the file that has this stamp.
+    /// Reads all of `range`, from the version of the file that has this stamp.
     pub fn read(&self, path: &[u8], stamp: &Stamp, range: Range<u64>) -> Result<Bytes, RemoteFault> {
         self.check(path, stamp)?;
         let file = File::from(self.open_beneath(path, OFlags::RDONLY)?);
@@ -190,12 +192,12 @@ fn unmounted(sign: &str) -> RemoteFault {
     RemoteFault::away(format!("{sign}; is it mounted?"))
 }
 
-/// An NFS client learns that a name it has cached is gone by failing once.
+/// Repeats a call that fails with ESTALE. An NFS client learns that a name it has cached is gone by failing once.
 pub(super) fn again_if_stale<T>(call: impl Fn() -> Result<T, Errno>) -> Result<T, Errno> {
     call().or_else(|error| if error == Errno::STALE { call() } else { Err(error) })
 }
 
-/// From the NAS itself, not from the client's cache of attributes.
+/// A file's status from the NAS itself, not from the client's cache of attributes.
 fn status(file: impl AsFd) -> Result<Statx, Errno> {
     statx(file, c"", AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC, StatxFlags::BASIC_STATS)
 }

@@ -21,7 +21,7 @@ fn buckets_and_imported_sources() {
     });
 }
 
-/// Each frame reads as it was written, or not at all.
+/// Checks that each frame of a damaged key reads as it was written, or not at all.
 async fn damaged_key(prefix: &Prefix, data: &[u8]) {
     let length = data.len() as u64;
     let archive = Archive::new(prefix.clone(), "archived", length).unwrap();

@@ -47,7 +47,7 @@ pub async fn in_time<T>(
     answer.unwrap_or_else(|_| Err(RemoteFault::away(format!("no answer within {} s", limit.as_secs()))))
 }
 
-/// A command's request to a bucket, [`in_time`] and with the fault in words.
+/// Runs a command's request to a bucket, [`in_time`] and with the fault in words.
 pub async fn request<T>(
     bytes: u64,
     request: impl Future<Output = object_store::Result<T>>,

@@ -49,7 +49,8 @@ pub struct Counts {
     pub open_uploads: u64,
 }
 
-/// Clones are the same bucket. As an [`ObjectStore`] it is subject to its condition; its own methods are not.
+/// A bucket in memory. Clones are the same bucket. As an [`ObjectStore`] it is subject to its condition; its own
+/// methods are not.
 #[derive(Clone, Debug, Default)]
 pub struct MemoryBucket {
     pub contents: Arc<InMemory>,
@@ -60,7 +61,7 @@ pub struct MemoryBucket {
 }
 
 impl MemoryBucket {
-    /// In which every name stands for this bucket.
+    /// Buckets in which every name stands for this one.
     pub fn buckets(&self) -> Buckets {
         let bucket = self.clone();
         Buckets::new(move |_, _| Ok(Arc::new(bucket.clone())))
@@ -205,7 +206,7 @@ impl ObjectStore for MemoryBucket {
 
 #[async_trait]
 impl PaginatedListStore for MemoryBucket {
-    /// Always with the delimiter `/`.
+    /// Lists a page, always with the delimiter `/`.
     async fn list_paginated(
         &self,
         prefix: Option<&str>,

@@ -11,7 +11,7 @@ use object_store::client::{
 };
 use serde::Deserialize;
 
-/// `GLACIER_IR` is read like any other class.
+/// The storage classes that need a restore. `GLACIER_IR` is read like any other class.
 const ARCHIVE_CLASSES: [&str; 2] = ["GLACIER", "DEEP_ARCHIVE"];
 
 /// The classes of a listing's archived keys, among the `extensions` of its result.
@@ -34,7 +34,7 @@ struct Listed {
 }
 
 impl ArchivedKeys {
-    /// object_store reports a listing that is malformed.
+    /// Finds the archived keys in a listing. A malformed one gives none, and object_store reports it.
     fn of(listing: &[u8]) -> Self {
         let listed = quick_xml::de::from_reader(listing).map_or(Vec::new(), |it: Listing| it.contents);
         let archived = listed.into_iter().filter(|it| ARCHIVE_CLASSES.contains(&it.storage_class.as_str()));

@@ -19,7 +19,7 @@ pub struct Budget {
 }
 
 impl Budget {
-    /// The budget and each share are raised to hold one message of `message_bytes_max`.
+    /// Makes a budget. It and each share are raised to hold one message of `message_bytes_max`.
     pub fn new(bytes: usize, message_bytes_max: usize) -> Self {
         let share_bytes = (bytes / SHARES_PER_BUDGET).max(message_bytes_max).min(u32::MAX as usize);
         Self { bytes: Arc::new(Semaphore::new(bytes.max(share_bytes))), share_bytes, waiters: 0.into() }
@@ -91,7 +91,7 @@ impl Account {
         Self { allowance: Arc::new(Semaphore::new(ALLOWANCE_BYTES)), share, ration, budget }
     }
 
-    /// More than a share could never be granted, so it takes the whole share instead.
+    /// The permits that `bytes` cost. More than a share could never be granted, so that takes the whole share instead.
     fn permits(&self, bytes: usize) -> u32 {
         bytes.min(self.budget.share_bytes) as u32
     }

@@ -22,13 +22,13 @@ use super::net::{Duplex, Ends, Stream};
 use super::writer::Message;
 use super::{Limits, RecordKeys, Rejection, Service, Target};
 
-/// Never used twice in one process.
+/// Names a connection. No id is used twice in one process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ConnectionId(u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum CallError {
-    /// The call may or may not have been carried out.
+    /// The connection has closed. The call may or may not have been carried out.
     #[error("the connection is closed")]
     Closed,
     #[error("the call was rejected: {0}")]
@@ -67,13 +67,14 @@ pub(super) struct Shared {
     pub driver: AtomicWaker,
     call_slots: Semaphore,
     next_xid: AtomicU32,
-    /// Set under the mailbox's lock, so that nothing is left in it afterwards.
+    /// Whether the connection has closed. It is set under the mailbox's lock, so that nothing is left in that
+    /// afterwards.
     is_closed: AtomicBool,
     closed: CancellationToken,
     pub has_fallen_silent: AtomicBool,
 }
 
-/// Dropping it changes nothing: a connection lasts until either end closes it.
+/// A handle to an RPC connection. Dropping it changes nothing: a connection lasts until either end closes it.
 #[derive(Clone)]
 pub struct Connection(pub(super) Arc<Shared>);
 
@@ -83,7 +84,7 @@ impl Connection {
         Self::start_on(stream.ends, stream, service, limits, None)
     }
 
-    /// As [`Self::start`], with a tag on every record. A wrong tag closes the connection.
+    /// Runs the connection as [`Self::start`] does, with a tag on every record. A wrong tag closes it.
     pub fn start_authenticated(
         stream: Stream,
         service: Arc<impl Service>,
@@ -145,12 +146,12 @@ impl Connection {
         self.0.is_closed.load(Ordering::Acquire)
     }
 
-    /// Whether it has ended because nothing more was heard of the peer, which may not know that it has.
+    /// Whether the connection has ended because nothing more was heard of the peer, which may not know that it has.
     pub fn has_fallen_silent(&self) -> bool {
         self.0.has_fallen_silent.load(Ordering::Acquire)
     }
 
-    /// Fails our calls and drops the replies that are not sent yet.
+    /// Closes the connection, fails our calls and drops the replies that are not sent yet.
     pub fn close(&self) {
         let mut mailbox = self.0.mailbox.lock();
         self.0.is_closed.store(true, Ordering::Release);
@@ -169,7 +170,8 @@ impl Connection {
         CloseOnDrop(self)
     }
 
-    /// Returns the results. It has no timeout; dropping the future forgets the call, which may still be sent.
+    /// Makes a call and returns its results. It has no timeout; dropping the future forgets the call, which may still
+    /// be sent.
     pub async fn call(&self, target: &Target, arguments: Encoder) -> Result<Decoder, CallError> {
         let _slot = self.0.call_slots.acquire().await.map_err(|_| CallError::Closed)?;
         let xid = self.0.next_xid.fetch_add(1, Ordering::Relaxed);

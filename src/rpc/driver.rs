@@ -39,9 +39,9 @@ use super::watchdog::Watchdog;
 use super::writer::{Message, Writer};
 use super::{Call, Connection, Limits, RecordKeys, Rejection, Service, Target};
 
-/// Then the thread's other tasks get a turn.
+/// The most rounds in one poll. After them the thread's other tasks run.
 const ROUNDS_PER_POLL_MAX: usize = 8;
-/// Replies wait for those of the connection's next turn until they come to this much: a write costs more than a call.
+/// How many bytes of replies are gathered across the connection's quanta before a write, which costs more than a call.
 const GATHERED_BYTES_MAX: usize = 16 * 1024;
 
 #[derive(Debug, thiserror::Error)]
@@ -94,7 +94,7 @@ enum Purchase {
 enum Need {
     Input,
     Budget,
-    /// Calls must finish, replies be sent, or its turn come.
+    /// Calls must finish, replies be sent, or the connection's next quantum begin.
     Room,
 }
 
@@ -112,13 +112,13 @@ pub struct Driver<Socket, S> {
     link: LinkShare,
     requests: Account,
     unpaid: Option<(Purchase, BoxFuture<'static, Charge>)>,
-    /// For the large record that is being read.
+    /// The charge for the large record that is being read.
     prepaid: Option<Charge>,
     backlog: VecDeque<(Request, Charge)>,
-    /// At least the mailbox's count, which other tasks only lower.
+    /// An upper bound on the mailbox's count of running calls, which other tasks only lower.
     running_calls: usize,
     writer: Writer,
-    /// Swapped with the mailbox's list, to keep both allocations.
+    /// The messages taken from the mailbox. It is swapped with the mailbox's list, to keep both allocations.
     collected: Vec<Message>,
     has_yielded: bool,
     need: Need,
@@ -215,15 +215,16 @@ impl<Socket: Duplex, S: Service> Driver<Socket, S> {
         Ok(())
     }
 
-    /// Calls tend to finish together, after one commit or one ring completion, but tokio runs the task that
-    /// was woken last first. Going to the back of its queue once lets their messages share a write.
+    /// Whether more messages are likely to be queued at once. Calls tend to finish together, after one commit or one
+    /// ring completion, but tokio runs the task that was woken last first. Going to the back of its queue once lets
+    /// their messages share a write.
     fn expects_more_messages(&self) -> bool {
         let mailbox = self.connection.0.mailbox.lock();
         !mailbox.messages.is_empty()
             && (mailbox.running_calls > 0 || mailbox.awaited.len() > mailbox.messages.len())
     }
 
-    /// Returns whether another round would find work.
+    /// Starts calls, sends and reads once. Returns whether another round would find work.
     fn round(&mut self, context: &mut Context) -> Result<bool, Ending> {
         if self.connection.is_closed() {
             return Err(Ending::Closed);
@@ -261,7 +262,9 @@ impl<Socket: Duplex, S: Service> Driver<Socket, S> {
         std::mem::swap(&mut mailbox.messages, &mut self.collected);
         self.running_calls = mailbox.running_calls;
         drop(mailbox);
-        self.collected.drain(..).for_each(|message| self.writer.push(message));
+        for message in self.collected.drain(..) {
+            self.writer.push(message);
+        }
     }
 
     fn read(&mut self, context: &mut Context) -> Result<bool, Ending> {
@@ -350,7 +353,9 @@ impl<Socket: Duplex, S: Service> Driver<Socket, S> {
             (Direction::Reply, _) => {
                 let caller = self.connection.0.mailbox.lock().awaited.remove(&xid);
                 // The caller may have stopped waiting, before or since.
-                let _ = caller.map(|caller| caller.send(rest));
+                if let Some(caller) = caller {
+                    let _ = caller.send(rest);
+                }
             }
         }
         Ok(())
@@ -425,7 +430,7 @@ impl<Socket: Duplex, S: Service> Driver<Socket, S> {
         Ok(())
     }
 
-    /// Ticks from any activity until nothing is under way, so that an idle connection has no timer.
+    /// Runs the watchdogs' timer from any activity until nothing is under way, so that an idle connection has no timer.
     fn watch(&mut self, context: &mut Context) -> Result<(), Ending> {
         if !self.is_ticking {
             self.timer.as_mut().reset(Instant::now() + TICK);
@@ -440,7 +445,7 @@ impl<Socket: Duplex, S: Service> Driver<Socket, S> {
         Ok(())
     }
 
-    /// Returns whether anything is left to watch.
+    /// Fails if a transfer has stalled, and frees spare buffers. Returns whether anything is left to watch.
     fn tick(&mut self) -> Result<bool, Ending> {
         let is_contended = self.requests.is_contended() || self.connection.0.replies.is_contended();
         let ticks_max = if is_contended { CONTENDED_STALL_TICKS_MAX } else { STALL_TICKS_MAX };

@@ -11,10 +11,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use parking_lot::Mutex;
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
 
-/// The most that Linux allows without privileges.
+/// The size of a pipe: the most that Linux allows without privileges.
 const PIPE_BYTES: usize = 1 << 20;
 const PIPES_MAX: usize = 256;
-/// Once another user than root has 64 such pipes, all its new ones are tiny.
+/// The most pipes for another user than root. Once such a user has 64 large pipes, all its new ones are tiny.
 const UNPRIVILEGED_PIPES_MAX: usize = 48;
 const IDLE_PIPES_MAX: usize = 32;
 
@@ -52,13 +52,13 @@ impl Drop for Pipe {
 
 #[derive(Debug)]
 pub struct Piped {
-    /// `None` only while it is dropped.
+    /// The pipe, which is `None` only while this is dropped.
     pipe: Option<Pipe>,
     bytes: usize,
 }
 
 impl Piped {
-    /// `None` if no pipe is to be had, or it cannot take all of the bytes.
+    /// Puts a range of a file in a pipe. Returns `None` if no pipe is to be had, or it cannot take all of the bytes.
     pub fn from_file(file: BorrowedFd, mut offset: u64, bytes: usize) -> Option<Self> {
         if offset as usize % rustix::param::page_size() + bytes > PIPE_BYTES {
             return None;

@@ -28,7 +28,7 @@ pub enum Next {
         bytes_max: usize,
         start: [u8; 8],
     },
-    /// Read more into [`Reader::space`].
+    /// No record is whole yet. Read more into [`Reader::space`].
     Incomplete,
 }
 
@@ -108,7 +108,9 @@ impl Reader {
     }
 
     fn finish(&mut self, record: BytesMut) -> Next {
-        (self.fragment, self.fragment_count, self.is_admitted) = (None, 0, false);
+        self.fragment = None;
+        self.fragment_count = 0;
+        self.is_admitted = false;
         Next::Record(record.freeze())
     }
 

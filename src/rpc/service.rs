@@ -10,18 +10,18 @@ use super::budget::Charge;
 use super::{Connection, Credential, Piped};
 
 pub trait Service: Send + Sync + 'static {
-    /// Returns the results, without an RPC header.
+    /// Runs a call and returns its results, without an RPC header.
     ///
-    /// The future is first polled on the connection's own task, so it must not block. It is never
-    /// cancelled, even if the connection closes.
+    /// The future is first polled on the connection's own task, so it must not block. It is never cancelled, even if
+    /// the connection closes.
     fn call(self: Arc<Self>, call: Call)
     -> impl Future<Output = Result<Encoder, Rejection>> + Send + 'static;
 
-    /// Hears of a call that never reaches it, because of its credential or verifier.
+    /// Tells the service of a call that never reaches it, because of its credential or verifier.
     fn note_bad_credential(&self, _: &Connection) {}
 }
 
-/// For a connection that only makes calls.
+/// The service of a connection that only makes calls.
 pub struct NoService;
 
 impl Service for NoService {
@@ -46,7 +46,7 @@ pub struct Call {
     pub procedure: u32,
     pub credential: Credential,
     pub arguments: Decoder,
-    /// The whole message with its RPC header, as session limits count it.
+    /// The size of the whole message with its RPC header, as session limits count it.
     pub record_bytes: usize,
     pub(super) enclosures: SharedEnclosures,
 }
@@ -62,7 +62,7 @@ impl Call {
         self.enclosures.lock().charge = Some(charge);
     }
 
-    /// Between the parts of long work: lets other clients' calls run, if there are any.
+    /// Lets other clients' calls run, if there are any. Long work calls it between its parts.
     pub async fn give_way(&self) {
         if self.connection.0.replies.is_rationed() {
             tokio::task::yield_now().await;

@@ -23,7 +23,7 @@ use super::service::Enclosures;
 use super::watchdog::Watchdog;
 
 const SLICES_PER_WRITE_MAX: usize = 128;
-/// All of a READ's reply but its data.
+/// The size of a READ's reply without its data.
 const USUAL_HEAD_BYTES: usize = 160;
 const KEPT_BUFFER_BYTES_MAX: usize = 32 << 10;
 
@@ -155,7 +155,7 @@ impl Writer {
         }
     }
 
-    /// Ready once the queue is empty.
+    /// Writes queued records to the socket, and is ready once the queue is empty.
     pub fn poll_send(&mut self, context: &mut Context, socket: &mut impl Duplex) -> Poll<io::Result<()>> {
         self.unpack();
         while let Some(first) = self.chunks.front_mut() {
@@ -179,7 +179,8 @@ impl Writer {
     ) -> Poll<io::Result<usize>> {
         let (mut slices, mut count) = ([IoSlice::new(&[]); SLICES_PER_WRITE_MAX], 0);
         while let (Some(slice), Some(Chunk::Bytes(chunk))) = (slices.get_mut(count), self.chunks.get(count)) {
-            (*slice, count) = (IoSlice::new(chunk), count + 1);
+            *slice = IoSlice::new(chunk);
+            count += 1;
         }
         let slices = &slices[..count];
         let sent_bytes = ready!(match self.chunks.get(count) {

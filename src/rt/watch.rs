@@ -11,11 +11,12 @@ use crate::rng;
 
 pub struct Sender<T> {
     inner: watch::Sender<T>,
-    /// Only in a simulation: where the receivers wait.
+    /// Where the receivers wait in a simulation. Elsewhere it is `None`.
     queue: Option<Arc<Notify>>,
 }
 
-/// In a simulation, a receiver does not notice if the senders go away while it waits. In the servers they outlive it.
+/// The receiving end. In a simulation, a receiver does not notice if the senders go away while it waits. In the servers
+/// they outlive it.
 pub struct Receiver<T> {
     inner: watch::Receiver<T>,
     queue: Option<Arc<Notify>>,

@@ -64,7 +64,7 @@ impl Decoder {
         &self.rest[..limit.min(self.rest.len())]
     }
 
-    /// A length, checked against `limit` and against the bytes present before anything is allocated.
+    /// Reads a length, and checks it against `limit` and against the bytes present before anything is allocated.
     #[inline]
     fn length(&mut self, limit: usize, item_bytes_min: usize) -> Result<usize, XdrError> {
         let length = self.get::<u32>()? as usize;
@@ -251,7 +251,9 @@ impl<T, const MAX: usize> FromIterator<T> for List<T, MAX> {
 impl<T: Xdr, const MAX: usize> Xdr for List<T, MAX> {
     fn encode(&self, out: &mut Encoder) {
         out.put(&(self.len() as u32));
-        self.iter().for_each(|item| item.encode(out));
+        for item in self.iter() {
+            item.encode(out);
+        }
     }
 
     fn decode(input: &mut Decoder) -> Result<Self, XdrError> {

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::{Xdr, padding};
 
-/// Opaques of this size and more are sent from where they lie instead of being copied.
+/// The size from which an opaque is sent from where it lies instead of being copied.
 const SHARED_BYTES_MIN: usize = 2 * 1024;
 const WORD_BYTES: usize = 4;
 
@@ -18,7 +18,7 @@ pub struct Encoder {
     tail: Vec<u8>,
 }
 
-/// A place for a number that is known only once what follows it has been written.
+/// A placeholder for a number that is known only once what follows it has been written.
 #[derive(Clone, Copy, Debug)]
 pub struct Word {
     payloads_before: usize,
@@ -67,7 +67,7 @@ impl Encoder {
         self.tail.extend_from_slice(bytes);
     }
 
-    /// A variable-length opaque, copied.
+    /// Adds a variable-length opaque, copying its bytes.
     #[inline]
     pub fn opaque(&mut self, bytes: &[u8]) -> &mut Self {
         self.put(&(bytes.len() as u32)).copy(bytes);
@@ -75,7 +75,7 @@ impl Encoder {
         self
     }
 
-    /// A variable-length opaque that holds the XDR which `write` adds.
+    /// Adds a variable-length opaque that holds the XDR which `write` adds.
     #[inline]
     pub fn nest(&mut self, write: impl FnOnce(&mut Self)) -> &mut Self {
         let (length, start) = (self.blank_word(), self.len());
@@ -84,7 +84,7 @@ impl Encoder {
         self
     }
 
-    /// Fills up the last word of an opaque. Adding a whole word and cutting it back needs no `memset`.
+    /// Fills up the last word of an opaque. Adding a whole word and truncating it needs no `memset`.
     #[inline]
     pub fn pad(&mut self, length: usize) {
         let end = self.tail.len() + padding(length);
@@ -122,12 +122,12 @@ impl Encoder {
         self.tail.truncate(word.offset);
     }
 
-    /// Empties it, and keeps its buffer.
+    /// Empties the encoder, and keeps its buffer.
     pub fn clear(&mut self) {
         self.cut_at(Word { payloads_before: 0, offset: 0 });
     }
 
-    /// Bytes that are XDR already.
+    /// Adds bytes that are XDR already.
     #[inline]
     pub fn raw(&mut self, bytes: &Bytes) {
         if bytes.len() < SHARED_BYTES_MIN { self.copy(bytes) } else { self.share(bytes.clone()) }
@@ -138,7 +138,7 @@ impl Encoder {
         self.payloads.push((mem::take(&mut self.tail), payload));
     }
 
-    /// Shares the payloads of `other`, and copies the rest.
+    /// Appends `other`, sharing its payloads and copying everything else.
     pub fn extend(&mut self, other: &Self) {
         for (lead, payload) in &other.payloads {
             self.copy(lead);
@@ -155,7 +155,7 @@ impl Encoder {
         self.extend(&other);
     }
 
-    /// All of it, unless it shares a payload.
+    /// The whole message, unless it shares a payload.
     pub fn as_slice(&self) -> Option<&[u8]> {
         self.payloads.is_empty().then_some(&self.tail)
     }
@@ -176,7 +176,9 @@ impl Encoder {
     /// The message in one allocation of just its size.
     pub fn copy_to_bytes(&self) -> Bytes {
         let mut whole = Vec::with_capacity(self.len());
-        self.slices().for_each(|slice| whole.extend_from_slice(slice));
+        for slice in self.slices() {
+            whole.extend_from_slice(slice);
+        }
         whole.into()
     }
 }

@@ -29,7 +29,7 @@ xdr_struct! {
         pub body: Opaque<AUTH_BYTES_MAX>,
     }
 
-    /// RFC 5531 appendix A.
+    /// An AUTH_SYS credential (RFC 5531 appendix A).
     #[derive(Default)]
     pub struct AuthSys {
         pub stamp: u32,
@@ -106,7 +106,7 @@ pub struct Target {
 /// Why the header of a call is not acceptable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HeaderError {
-    /// The protocol has a reply for it.
+    /// The header is refused with this reply of the protocol.
     Denied(Denial),
     Malformed(XdrError),
 }

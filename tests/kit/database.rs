@@ -8,7 +8,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-/// The server refuses to run as root.
+/// The user that runs the server, which refuses to run as root.
 const NOBODY: u32 = 65_534;
 
 pub struct Database {
@@ -32,7 +32,7 @@ impl Database {
         database
     }
 
-    /// With no files yet.
+    /// A server that has no files yet.
     pub fn blank() -> Self {
         let mut host = [127; 4];
         host[1..].fill_with(|| rand::random_range(1..255));
@@ -44,7 +44,7 @@ impl Database {
         Self { address, home }
     }
 
-    /// Has the socket, and the server's files in `data`.
+    /// The directory with the socket, and with the server's files in `data`.
     pub fn home(&self) -> &Path {
         self.home.path()
     }
@@ -59,7 +59,7 @@ impl Database {
         self.run("pg_ctl", &["start", "--log=log", "--options", &options]);
     }
 
-    /// Without a checkpoint.
+    /// Stops the server without a checkpoint.
     pub fn crash(&self) {
         self.run("pg_ctl", &["stop", "--mode=immediate"]);
     }

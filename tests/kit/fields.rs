@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 pub const PINNED: &str = "tests/fixtures/names.txt";
-/// It needs a mount, so its fields are checked beside its report.
+/// The prefix of the fields of `doctor`. That needs a mount, so they are checked beside its report.
 pub const DOCTOR: &str = "json doctor ";
 
 pub type Names = BTreeSet<String>;

@@ -7,7 +7,7 @@ use fanfs_rt::rng::{one_in, pick, random, reseed, within};
 use fanfs_xdr::{Decoder, Xdr, XdrError};
 use proptest::test_runner::{Config, RngSeed};
 
-/// Enough to build the largest message with a few items in each list.
+/// The most steps in growing a message: enough to build the largest with a few items in each list.
 const STEPS_MAX: usize = 300;
 const TEXTS: [&str; 6] = ["10.0.0.1:2049", "10.0.0.0/8", "default", "/a/b", "s3://bucket/prefix", "*.pt"];
 
@@ -34,12 +34,12 @@ pub fn rounds(quick: u64, mut test: impl FnMut(u64)) {
     }
 }
 
-/// For a property test within [`rounds`].
+/// The configuration of a property test within [`rounds`].
 pub fn cases(seed: u64) -> Config {
     Config { rng_seed: RngSeed::Fixed(seed), failure_persistence: None, ..Config::default() }
 }
 
-/// A few flips, extreme numbers, cuts and repeats.
+/// A copy of `original` with a few flips, extreme numbers, truncations and repeats.
 pub fn damaged(original: &[u8]) -> Vec<u8> {
     let mut bytes = original.to_vec();
     for _ in 0..within(1..=3) {
@@ -87,7 +87,8 @@ fn grow<T>(decode: impl Fn(&mut Decoder) -> Result<T, XdrError>) -> Option<Vec<u
     None
 }
 
-/// No input panics. What decodes has a form no longer than its source, which needs its every byte.
+/// Fuzzes a type's decoder. No input may panic, and what decodes has a form no longer than its source, which needs its
+/// every byte.
 pub fn xdr<T: Xdr>() {
     let name = type_name::<T>();
     let valid =

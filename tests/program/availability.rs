@@ -31,7 +31,7 @@ fn metric(node: &Node, name: &str) -> Option<u64> {
     page.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok())
 }
 
-/// A COMPOUND without operations, which needs nothing from the database.
+/// Sends a COMPOUND without operations, which needs nothing from the database.
 fn send_compound(stream: &mut TcpStream) {
     let words: [u32; 14] = [1 << 31 | 52, 7, 0, 2, 100_003, 4, 1, 0, 0, 0, 0, 0, 2, 0];
     stream.write_all(words.map(u32::to_be_bytes).as_flattened()).unwrap();

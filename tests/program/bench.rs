@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::harness::{Home, Node, Process, fanfs};
 
-/// The generator may lack the right to a privileged port.
+/// A server that takes any source port, as the generator may lack the right to a privileged one.
 fn open_server(home: &Home) -> Node {
     let mut mds = home.metadata_server("mds");
     mds.config["mds"]["exports"] =

@@ -11,7 +11,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-/// Only ends a hang. No test depends on how fast anything is.
+/// A timeout that only ends a hang. No test depends on how fast anything is.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
 pub fn until(what: &str, mut condition: impl FnMut() -> bool) {
@@ -83,19 +83,20 @@ impl Process {
         self.child.wait().unwrap()
     }
 
-    /// It may succeed or fail.
+    /// Waits for the program to end, whether it succeeds or fails.
     pub fn ends(mut self) {
         self.wait();
     }
 
-    /// Returns the standard output.
+    /// Waits for the program to succeed, and returns its standard output.
     pub fn succeeds(mut self) -> String {
         let status = self.wait();
         assert!(status.success(), "{status}");
         self.output("stdout")
     }
 
-    /// It must end by its own choice, with each of `words` in its message. Returns the standard output.
+    /// Waits for the program to fail by its own choice, with each of `words` in its message. Returns its standard
+    /// output.
     pub fn fails_with(mut self, words: &[&str]) -> String {
         let (status, message) = (self.wait(), self.output("stderr"));
         assert!(status.code().is_some_and(|code| code != 0) && !message.contains("panicked"), "{status}");
@@ -173,7 +174,7 @@ impl Home {
 pub struct Node {
     pub admin: SocketAddr,
     pub listen: SocketAddr,
-    /// Its store or its drive.
+    /// The node's store or drive.
     pub folder: PathBuf,
     pub config: Value,
 }

@@ -40,7 +40,7 @@ fn record(program: u32, version: u32, procedure: u32, arguments: &[u32]) -> Vec<
     [mark].iter().chain(&header).chain(arguments).flat_map(|word| word.to_be_bytes()).collect()
 }
 
-/// Returns the reply's `accept_stat`.
+/// Makes a call, and returns the reply's `accept_stat`.
 fn call(stream: &mut TcpStream, program: u32, version: u32, procedure: u32) -> u32 {
     stream.write_all(&record(program, version, procedure, &[])).unwrap();
     let mut mark = [0; 4];

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::harness::{Home, Node, PATIENCE, Process, fanfs, free_address, http_get, until};
 
-/// Run in this order, again and again, on a cluster with one busy client.
+/// The commands that run, in this order and again and again, on a cluster with one busy client.
 const COMMANDS: &[(&str, &str)] = &[
     ("import", "@source /imported"),
     ("export", "/imported @exported"),
@@ -63,7 +63,7 @@ fn add_commands(names: &mut Names, words: &[&str]) {
     }
 }
 
-/// Each section's keys, as the refusal of an unknown one lists them.
+/// Adds each section's keys, as the refusal of an unknown one lists them.
 pub fn add_keys(names: &mut Names, home: &Home) {
     for (section, text) in [
         ("", "UNKNOWN"),
@@ -112,7 +112,7 @@ impl Observer {
         Process::spawn(fanfs().args(["bench", &self.mds.listen.to_string()]).args(BUSY_CLIENT.split(' ')))
     }
 
-    /// Returns its id, once it has a file open for reading.
+    /// Returns the client's id, once it has a file open for reading.
     fn await_reader(&mut self) -> String {
         let mut reader = None;
         until("a client reads", || {
@@ -124,7 +124,7 @@ impl Observer {
         reader.unwrap()
     }
 
-    /// A client is asked for its layouts on a data server that hangs.
+    /// Has a client be asked for its layouts on a data server that hangs.
     fn cause_a_callback(&mut self, ds: &Process) {
         let _client = self.start_client();
         self.await_reader();
@@ -134,7 +134,7 @@ impl Observer {
         self.mds.await_nodes(&["ds:up"]);
     }
 
-    /// What only a store in a folder has.
+    /// Runs the commands that only a store in a directory has.
     fn lose_an_embedded_store(&mut self) {
         let mds = self.home.metadata_server("embedded");
         let (server, _ds) = (mds.start(), self.home.data_server("keeper", &mds).start());
@@ -149,7 +149,7 @@ impl Observer {
         self.run("recover", &config);
     }
 
-    /// What cannot be done twice. It leaves `ds` as the only data server.
+    /// Runs the commands that cannot be run twice. This leaves `ds` as the only data server.
     fn use_up_a_client_and_a_node(&mut self, ds: &Node) -> Process {
         let old = self.home.data_server("old", &self.mds).start();
         let _client = self.start_client();
@@ -173,7 +173,7 @@ impl Observer {
     }
 }
 
-/// Each of the two transfers gets something to warn of.
+/// Gives each of the two transfers something to warn of.
 fn prepare_transfers(home: &Home) {
     for folder in ["source", "source/.zfs", "exported", "exported/own"] {
         fs::create_dir(home.path(folder)).unwrap();
@@ -182,7 +182,7 @@ fn prepare_transfers(home: &Home) {
     fs::set_permissions(home.path("exported"), Permissions::from_mode(0o701)).unwrap();
 }
 
-/// Some fields and metrics appear only after a while, so it looks again until `is_enough`.
+/// Collects the names. Some fields and metrics appear only after a while, so it looks again until `is_enough`.
 fn observe(mut is_enough: impl FnMut(&Names) -> bool) -> Names {
     let (home, database, mut names) = (Home::new(), Database::new(), Names::new());
     add_commands(&mut names, &[]);

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::harness::{Home, Node, Process, fanfs, http_get, until};
 
-/// Returns what the log says of it.
+/// Has a node reload, and returns what its log says of that.
 fn reload(node: &Node, process: &Process) -> String {
     let before = process.log().len();
     node.write_config();

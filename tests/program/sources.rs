@@ -30,7 +30,7 @@ impl Cluster {
     }
 }
 
-/// Of the same length, and with the mtime put back.
+/// Rewrites a file with text of the same length, and puts its mtime back.
 fn rewrite_by_stealth(path: &Path, text: &str) {
     let modified = path.metadata().unwrap().modified().unwrap();
     fs::write(path, text).unwrap();
@@ -58,7 +58,9 @@ fn a_retired_source_is_never_needed_again() {
     cluster.command("source retire /old").succeeds();
     assert_eq!((cluster.left(), &cluster.report("status")["sources"]), ([0, 0], &json!([])));
 
-    ["large", "twin", "small", "empty", "link"].iter().for_each(|it| fs::remove_file(nas.join(it)).unwrap());
+    for it in ["large", "twin", "small", "empty", "link"].iter() {
+        fs::remove_file(nas.join(it)).unwrap();
+    }
     fs::write(nas.join("late"), "late").unwrap();
     let report = cluster.report("import @nas /old");
     assert_eq!([&report["added"], &report["removed"], &report["kept"]], [1, 0, 5]);
@@ -102,7 +104,9 @@ fn retiring_names_what_cannot_be_moved_in_and_goes_on_once_it_can() {
     let cluster = Cluster::start();
     let (nas, aside) = (cluster.home.path("nas"), cluster.home.path("aside"));
     fs::create_dir(nas.join("d")).unwrap();
-    ["d/f", "g"].iter().for_each(|name| fs::write(nas.join(name), name).unwrap());
+    for name in ["d/f", "g"].iter() {
+        fs::write(nas.join(name), name).unwrap();
+    }
     cluster.report("import @nas /old");
     fs::rename(nas.join("d"), &aside).unwrap();
     let said = cluster.command("source retire /old").fails_with(&["still at risk"]);
@@ -213,13 +217,17 @@ fn a_file_that_takes_the_place_of_another_gets_neither_its_bytes_nor_its_snapsho
     };
     fs::create_dir(cluster.home.path("nas/in")).unwrap();
     fs::create_dir(cluster.home.path("nas/left")).unwrap();
-    ["in/f", "left/f"].iter().for_each(|name| write(name, "secret", 0o600));
+    for name in ["in/f", "left/f"].iter() {
+        write(name, "secret", 0o600);
+    }
     cluster.report("import @nas/in /in");
     cluster.report("import @nas/left /left");
     cluster.report("snapshot create /left v1");
     cluster.command("source retire /in").succeeds();
 
-    ["in/f", "left/f"].iter().for_each(|name| write(name, "forged", 0o644));
+    for name in ["in/f", "left/f"].iter() {
+        write(name, "forged", 0o644);
+    }
     assert_eq!(cluster.report("import @nas/in /in")["conflicts"], 1);
     cluster.report("export /in @out");
     assert_eq!(cluster.home.path("out/f").metadata().unwrap().permissions().mode() & 0o777, 0o600);

@@ -21,7 +21,7 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// With an empty folder `nas`.
+    /// Starts a cluster with an empty directory `nas`.
     pub fn start() -> Self {
         let home = Home::new();
         let mut mds = home.metadata_server("mds");
@@ -32,7 +32,7 @@ impl Cluster {
         Self { servers, mds, home }
     }
 
-    /// `@` stands for the scratch folder.
+    /// Runs a command line, in which `@` stands for the scratch directory.
     pub fn command(&self, line: &str) -> Process {
         let line = line.replace('@', self.home.path("").to_str().unwrap());
         self.mds.command(&Vec::from_iter(line.split(' ')))
@@ -136,7 +136,9 @@ fn an_import_is_counted_and_can_be_exported_from_a_snapshot() {
     cluster.command("import @nas /old/.snapshot/v1").fails_with(&["read-only"]);
 
     cluster.command("quota set /old --files 2").succeeds();
-    ["g", "h"].iter().for_each(|name| fs::write(nas.join(name), "new").unwrap());
+    for name in ["g", "h"].iter() {
+        fs::write(nas.join(name), "new").unwrap();
+    }
     cluster.command("import @nas /old").fails_with(&["not everything"]);
     assert_eq!(cluster.report("du /old")["files"], 2);
     cluster.report("export /old/.snapshot/v1 @out");
@@ -148,9 +150,13 @@ fn an_import_is_counted_and_can_be_exported_from_a_snapshot() {
 fn a_folder_of_several_pages_is_followed() {
     let cluster = Cluster::start();
     let file = |number| cluster.home.path(&format!("nas/{number}"));
-    (0..2500).for_each(|number| drop(File::create(file(number)).unwrap()));
+    for number in 0..2500 {
+        drop(File::create(file(number)).unwrap());
+    }
     assert_eq!(cluster.report("import @nas /old")["added"], 2500);
-    (0..2500).step_by(100).for_each(|number| fs::remove_file(file(number)).unwrap());
+    for number in (0..2500).step_by(100) {
+        fs::remove_file(file(number)).unwrap();
+    }
     let report = cluster.report("import @nas /old");
     assert_eq!([&report["unchanged"], &report["removed"]], [2475, 25]);
 }
@@ -159,7 +165,9 @@ fn a_folder_of_several_pages_is_followed() {
 fn acls_come_out_as_they_went_in_and_the_target_adds_none() {
     let cluster = Cluster::start();
     let path = |name| cluster.home.path(name);
-    ["nas/shared", "nas/plain", "target"].iter().for_each(|name| fs::create_dir(path(name)).unwrap());
+    for name in ["nas/shared", "nas/plain", "target"].iter() {
+        fs::create_dir(path(name)).unwrap();
+    }
     ["nas/all-but-one", "nas/one", "nas/plain/f"]
         .iter()
         .for_each(|name| fs::write(path(name), "text").unwrap());
@@ -197,7 +205,9 @@ fn acls_come_out_as_they_went_in_and_the_target_adds_none() {
 fn a_private_parent_stays_in_force_on_the_way_in_and_out() {
     let cluster = Cluster::start();
     let path = |name| cluster.home.path(name);
-    ["nas/private/p", "used/own"].iter().for_each(|name| fs::create_dir_all(path(name)).unwrap());
+    for name in ["nas/private/p", "used/own"].iter() {
+        fs::create_dir_all(path(name)).unwrap();
+    }
     fs::write(path("nas/private/p/f"), "secret").unwrap();
     let modes =
         [("nas/private", 0o700), ("nas/private/p", 0o755), ("nas/private/p/f", 0o644), ("used", 0o751)];
@@ -231,7 +241,9 @@ fn holes_take_no_space_before_or_after_a_file_is_moved_in() {
 
     // As from a NAS that does not tell where its holes are.
     let mut dense = vec![0; 6 << 20];
-    dense.chunks_mut(1 << 20).for_each(|chunk| chunk[5000] = 1);
+    for chunk in dense.chunks_mut(1 << 20) {
+        chunk[5000] = 1;
+    }
     fs::create_dir(path("blind")).unwrap();
     fs::write(path("blind/f"), &dense).unwrap();
     cluster.report("import @blind /moved/blind");

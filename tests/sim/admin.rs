@@ -38,7 +38,7 @@ pub async fn attempt(task: Task) -> Result<TaskReport, String> {
     ask(Query::Task(task)).await
 }
 
-/// The task must succeed. Gives its findings.
+/// Runs a task, which must succeed, and gives its findings.
 pub async fn run(task: Task) -> String {
     let report = attempt(task.clone()).await;
     assert!(report.as_ref().is_ok_and(|report| report.succeeded), "{task:?} gave {report:?}");
@@ -83,7 +83,7 @@ impl Cluster {
         self.until_serving_with(|backlog| *backlog == Backlog::default()).await;
     }
 
-    /// Files that are open may still be waiting to go to their tier.
+    /// Returns once every node serves. Files that are open may still be waiting to go to their tier.
     pub async fn until_serving(&self) {
         self.until_serving_with(|_| true).await;
     }
@@ -99,7 +99,8 @@ impl Cluster {
         .await;
     }
 
-    /// For a cluster that nobody uses: the drives hold `copies` equal copies of each object and nothing else.
+    /// Asserts that the drives of a cluster that nobody uses hold `copies` equal replicas of each object, and nothing
+    /// else.
     pub async fn assert_sound(&self, copies: usize) {
         run(wait("/")).await;
         self.until_healthy().await;
@@ -118,7 +119,7 @@ impl Cluster {
         .await;
     }
 
-    /// For when every file has been removed.
+    /// Asserts that nothing is left, once every file has been removed.
     pub async fn assert_empty(&self) {
         until(|| {
             let (rows, objects) =

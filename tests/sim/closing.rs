@@ -73,7 +73,7 @@ impl Closer {
         file.close().await;
     }
 
-    /// Gives the error of a `close` that failed, after which the file begins anew.
+    /// Runs one round. Gives the error of a `close` that failed, after which the file begins anew.
     pub async fn round(&mut self) -> Result<(), Status> {
         let writer = within(0..self.machines.len());
         info!("{:?} writes {PATH}", self.machines[writer].host);

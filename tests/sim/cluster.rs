@@ -75,12 +75,12 @@ fn archive_at(url: &str) -> (Tier, Bucket) {
 struct Node {
     config: DsConfig,
     disks: Vec<MemoryDisk>,
-    /// To its latest process.
+    /// Sends new settings to the node's latest process.
     reloads: Option<UnboundedSender<DsConfig>>,
 }
 
 pub struct Cluster {
-    /// Takes effect when the metadata server next starts.
+    /// The configuration, which takes effect when the metadata server next starts.
     pub config: RefCell<MdsConfig>,
     pub commit_ms_max: u64,
     pub tables: Tables,
@@ -94,7 +94,7 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Nothing runs yet.
+    /// Makes a cluster in which nothing runs yet.
     pub fn new(policy: Rule) -> Self {
         let config = MdsConfig {
             buckets: [archive_at(ARCHIVE_URL)].into(),
@@ -150,14 +150,16 @@ impl Cluster {
         !self.nodes.borrow()[&node].config.tier.is_default()
     }
 
-    /// As a reload does. A server that is down gets them at its start.
+    /// Sets the rules as a reload does. A server that is down gets them at its start.
     pub fn set_policies(&self, rules: Vec<Rule>) {
         info!("the policies become {rules:?}");
-        self.metadata.borrow().as_ref().inspect(|server| server.reload_policies(&rules));
+        if let Some(server) = &*self.metadata.borrow() {
+            server.reload_policies(&rules);
+        }
         self.config.borrow_mut().policies = rules;
     }
 
-    /// As a reload does, which must find the metadata server running. `None` takes the bucket out.
+    /// Sets the bucket as a reload does, which must find the metadata server running. `None` takes the bucket out.
     pub fn set_archive(&self, url: Option<&str>) {
         self.config.borrow_mut().buckets = url.map(archive_at).into_iter().collect();
         self.metadata().reload_buckets(&self.config.borrow());
@@ -224,7 +226,7 @@ impl Cluster {
         self.running.borrow_mut().insert(host, process);
     }
 
-    /// As SIGKILL: its connections close, and its page cache stays.
+    /// Kills a host's server as SIGKILL does: its connections close, and its page cache stays.
     pub fn crash(&self, host: Host) {
         let Some(process) = self.running.borrow_mut().remove(&host) else { return };
         info!("{host:?} is killed");
@@ -234,7 +236,7 @@ impl Cluster {
         }
     }
 
-    /// It falls silent, and its disks drop or tear what was not synced.
+    /// Cuts a host's power: it falls silent, and its disks drop or tear what was not synced.
     pub fn cut_power(&self, host: Host) {
         info!("{host:?} loses power");
         self.crash(host);
@@ -248,7 +250,7 @@ impl Cluster {
             .for_each(MemoryDisk::cut_power);
     }
 
-    /// It never comes back, and nor do its disks.
+    /// Destroys a node. It never comes back, and nor do its disks.
     pub fn destroy(&self, node: Host) {
         self.cut_power(node);
         self.nodes.borrow_mut().remove(&node);
@@ -261,7 +263,7 @@ impl Cluster {
         self.store.destroy();
     }
 
-    /// As `fanfs recover` does.
+    /// Recovers the store as `fanfs recover` does.
     pub async fn recover(&self, lose_data: bool) -> anyhow::Result<Recovery> {
         network().set_unplugged(Host::METADATA.ip(), false);
         let (process, witnesses) = (Process::on(Host::METADATA.ip()), Arc::new(Witnesses::default()));
@@ -284,7 +286,9 @@ impl Cluster {
     }
 
     pub fn set_frozen(&self, host: Host, is_frozen: bool) {
-        self.running.borrow().get(&host).inspect(|it| if is_frozen { it.freeze() } else { it.thaw() });
+        if let Some(process) = self.running.borrow().get(&host) {
+            if is_frozen { process.freeze() } else { process.thaw() }
+        }
     }
 
     pub fn restart(&self, host: Host) {

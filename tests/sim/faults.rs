@@ -20,10 +20,10 @@ use super::cluster::{Cluster, GPU, Host, tier};
 use super::tiering::Tiering;
 use super::{network, sleep_up_to};
 
-/// For the loss of one node or drive.
+/// The longest that a job may pause for the loss of one node or drive.
 pub const PAUSE_MAX: Duration = Duration::from_secs(15);
 const RESTLESS_TIME_MAX: Duration = Duration::from_secs(170);
-/// Linux gives up a call to a data server after 60 s.
+/// The length of a long outage. Linux gives up a call to a data server after 60 s.
 const LONG_OUTAGE_SECONDS: std::ops::Range<u32> = 61..130;
 const STORM_FAULTS_MAX: usize = 6;
 const NODES_MAX: usize = 6;
@@ -38,7 +38,7 @@ enum Fault {
     Reset(Host),
     Blackout,
     SlowNetwork,
-    /// Too briefly for the drive to be given up.
+    /// A disk stalls, too briefly for the drive to be given up.
     SlowDisk(Host),
     HungDisk(Host),
     FailedSync(Host),
@@ -58,14 +58,14 @@ pub struct Faults<'a> {
     pub copies: usize,
     pub delay_ms_max: u64,
     pub tiering: Tiering,
-    /// Set while nothing is wrong but the loss of one node or drive.
+    /// Since when nothing is wrong but the loss of one node or drive.
     pub one_loss_since: Cell<Option<Instant>>,
-    /// Read for each step of the jobs that cannot bear an error, and of the one that can.
+    /// A lock that is read for each step of the jobs that cannot bear an error, and of the one that can.
     pub strict_jobs: RwLock<()>,
     pub closing_job: RwLock<()>,
     /// How often the drives have all been filled or freed. It is odd while they are full.
     pub fillings: Cell<u32>,
-    /// Set while the jobs are to close their files and wait.
+    /// Whether the jobs are to close their files and wait.
     pub is_resting: Cell<bool>,
 }
 
@@ -110,7 +110,9 @@ impl Faults<'_> {
             change(false);
         };
         let outage = async |hosts: &[Host], stop: fn(&Cluster, Host)| {
-            hosts.iter().for_each(|&host| stop(cluster, host));
+            for &host in hosts.iter() {
+                stop(cluster, host);
+            }
             sleep(time).await;
             for &host in hosts {
                 cluster.start(host);
@@ -237,7 +239,8 @@ impl Faults<'_> {
         }
     }
 
-    /// Files that are written again and again may never all be in their tier at once, so in the end the jobs rest.
+    /// Waits for the cluster to heal. Files that are written again and again may never all be in their tier at once, so
+    /// in the end the jobs rest.
     async fn until_healthy(&self) {
         if timeout(RESTLESS_TIME_MAX, self.cluster.until_healthy()).await.is_err() {
             self.is_resting.set(true);
@@ -264,7 +267,8 @@ impl Faults<'_> {
         self.suffer(fault, within(LONG_OUTAGE_SECONDS) * SECOND).await;
     }
 
-    /// At any moment of the jobs' work, and sometimes just after a crash or with a power cut of every server.
+    /// Destroys the store at any moment of the jobs' work, and sometimes just after a crash or with a power cut of
+    /// every server.
     async fn destroy_the_metadata_disk(&self) {
         self.cluster.until_serving().await;
         sleep_up_to(2 * SECOND).await;
@@ -274,9 +278,13 @@ impl Faults<'_> {
         }
         self.cluster.destroy_store();
         if one_in(3) {
-            self.cluster.nodes().into_iter().for_each(|node| self.cluster.cut_power(node));
+            for node in self.cluster.nodes() {
+                self.cluster.cut_power(node);
+            }
             sleep_up_to(2 * SECOND).await;
-            self.cluster.nodes().into_iter().for_each(|node| self.cluster.start(node));
+            for node in self.cluster.nodes() {
+                self.cluster.start(node);
+            }
         }
         sleep_up_to(pick(&[1, 10, 100]) * SECOND).await;
         assert_eq!(self.cluster.recover(false).await.unwrap().shortfall, None);
@@ -287,9 +295,13 @@ impl Faults<'_> {
     async fn fill(&self, nodes: &[Host]) {
         info!("FAULT {nodes:?} are full");
         let disks: Vec<_> = nodes.iter().flat_map(|&node| self.cluster.disks(node)).collect();
-        disks.iter().for_each(|disk| disk.state().available_bytes = 0);
+        for disk in disks.iter() {
+            disk.state().available_bytes = 0;
+        }
         sleep(within(1..15) * SECOND).await;
-        disks.iter().for_each(|disk| disk.state().available_bytes = 1 << 30);
+        for disk in disks.iter() {
+            disk.state().available_bytes = 1 << 30;
+        }
         sleep(2 * SECOND).await;
         info!("{nodes:?} have room again");
     }
@@ -304,7 +316,8 @@ impl Faults<'_> {
         }
     }
 
-    /// Pages that an earlier fault has left dirty are written first: nobody would hear that they find no room.
+    /// Fills every drive. Pages that an earlier fault has left dirty are written first: nobody would hear that they
+    /// find no room.
     async fn fill_every_drive(&self) {
         let (_strict, closing) = (self.strict_jobs.write().await, self.closing_job.write().await);
         join_all(self.machines.iter().map(|machine| machine.sync_all())).await;
@@ -316,7 +329,7 @@ impl Faults<'_> {
         self.fillings.set(self.fillings.get() + 1);
     }
 
-    /// For longer than a job may pause.
+    /// Loses one node or drive for longer than a job may pause.
     async fn lose_one(&self) {
         self.until_healthy().await;
         let node = pick(&self.cluster.nodes());
@@ -360,8 +373,12 @@ impl Faults<'_> {
             self.suffer(Fault::Blackout, SECOND).await;
         }
         sleep(4 * SECOND).await;
-        lost.iter().for_each(|_| _ = self.cluster.add_node(1, |_| {}));
-        has_lost_gpus.then(|| self.cluster.add_gpu_node(self.machines[0].host));
+        for _ in lost.iter() {
+            self.cluster.add_node(1, |_| {});
+        }
+        if has_lost_gpus {
+            self.cluster.add_gpu_node(self.machines[0].host);
+        }
         for node in lost {
             admin::attempt(Task::Remove { drives: drives_of(node), lose_data: false }).await.unwrap();
         }

@@ -20,7 +20,7 @@ const FILES: usize = 2;
 
 #[derive(Clone, Debug)]
 enum Operation {
-    /// Without a stability it stays in the page cache.
+    /// A write. Without a stability it stays in the page cache.
     Write(Range<u64>, u8, Option<Stability>),
     Read(Range<u64>),
     Sync,
@@ -30,7 +30,7 @@ enum Operation {
     Truncate(u64),
     Punch(Range<u64>),
     Allocate(Range<u64>),
-    /// Both from the job's other file.
+    /// A clone. It and a copy are from the job's other file.
     Clone,
     Copy(Range<u64>, u64),
     Lock,
@@ -65,11 +65,11 @@ impl Operation {
 struct Subject {
     path: String,
     contents: Contents,
-    /// By machine.
+    /// The open file of each machine.
     opens: Vec<Option<Arc<File>>>,
-    /// By machine: whether another has closed the file since that one last opened it.
+    /// For each machine, whether another has closed the file since that one last opened it.
     is_outdated: Vec<bool>,
-    /// Its last `change` attribute, if it has been written since.
+    /// The file's last `change` attribute, if it has been written since.
     outdated_change: Option<u64>,
     last_change: Option<u64>,
 }
@@ -138,7 +138,7 @@ impl Job {
         Self { machines: machines.to_vec(), subjects: std::array::from_fn(subject) }
     }
 
-    /// Says how long it took, apart from the calls that a file in doubt holds up.
+    /// Does one operation, and says how long it took, apart from the calls that a file in doubt holds up.
     pub async fn step(&mut self) -> Duration {
         if one_in(4) {
             self.subjects.reverse();
@@ -217,8 +217,9 @@ impl Job {
             Operation::Remove => {
                 machines[machine].remove(&subject.path).await;
                 subject.close().await;
-                (subject.contents, subject.outdated_change, subject.last_change) =
-                    (Contents::empty(), None, None);
+                subject.contents = Contents::empty();
+                subject.outdated_change = None;
+                subject.last_change = None;
             }
         }
         if may_be_held { Duration::ZERO } else { began.elapsed() }
@@ -246,7 +247,7 @@ impl Job {
         errors
     }
 
-    /// After `read_back`.
+    /// Removes the files, after `read_back`.
     pub async fn remove_files(&self) {
         for subject in &self.subjects {
             self.machines[0].remove(&subject.path).await;

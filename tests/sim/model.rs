@@ -7,7 +7,7 @@ use fanfs_mds::harness::SEGMENT_BYTES;
 use fanfs_rt::rng;
 
 const SEGMENTS: u64 = 3;
-/// Several blocks of checksums.
+/// The size of a window: several blocks of checksums.
 const WINDOW_BYTES: u64 = 16 << 10;
 /// Where each window begins in its segment. The last lies across the point at which checksums move to a file.
 const WINDOW_OFFSETS: [u64; SEGMENTS as usize] = [0, 0, HEAD_COVERS_BYTES - 4096];
@@ -15,7 +15,7 @@ const WINDOW_OFFSETS: [u64; SEGMENTS as usize] = [0, 0, HEAD_COVERS_BYTES - 4096
 #[derive(Clone)]
 pub struct Contents {
     pub size: u64,
-    /// Zeros from the size on.
+    /// The windows' bytes, which are zeros from the size on.
     windows: Vec<u8>,
 }
 
@@ -27,7 +27,7 @@ pub fn windows() -> impl Iterator<Item = Range<u64>> {
     (0..SEGMENTS).map(|segment| window_start(segment)..window_start(segment) + WINDOW_BYTES)
 }
 
-/// Not empty, and within one window.
+/// A range that is not empty, and lies within one window.
 pub fn any_range() -> Range<u64> {
     let (start, unit) = (window_start(rng::pick(&[0, 0, 1, 2, 2])), rng::pick(&[1, 4096]));
     let first = rng::within(0..WINDOW_BYTES / unit);

@@ -24,7 +24,7 @@ use super::versions::Versions;
 use super::{admin, network, simulate, sleep_up_to};
 
 const QUICK_SEEDS: u64 = 16;
-/// A step may meet two files in doubt, one after the other.
+/// The longest that a step may be held. It may meet two files in doubt, one after the other.
 const HOLD_MAX: Duration = Duration::from_secs(120);
 const JOBS: usize = 3;
 const SNAPSHOTS_MAX: usize = 4;
@@ -34,7 +34,7 @@ struct Tally {
     steps: u64,
     time: Duration,
     network_bytes: u64,
-    /// During the loss of one node or drive.
+    /// The longest pause during the loss of one node or drive.
     longest_pause: Duration,
 }
 
@@ -54,7 +54,9 @@ fn any_cluster(copies: u32) -> Cluster {
         cluster.config.borrow().healing
     );
     cluster.start(Host::METADATA);
-    (0..node_count).for_each(|_| _ = cluster.add_node(pick(&[1, 1, 2]), |_| {}));
+    for _ in 0..node_count {
+        cluster.add_node(pick(&[1, 1, 2]), |_| {});
+    }
     cluster
 }
 

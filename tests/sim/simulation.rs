@@ -29,7 +29,7 @@ use tracing_subscriber::fmt::time::FormatTime;
 
 use self::cluster::Host;
 
-/// Far beyond what any test takes.
+/// The most simulated time for a test, which is far beyond what any takes.
 const RUN_TIME_MAX: Duration = Duration::from_mins(30);
 const HEALING_TIME_MAX: Duration = Duration::from_mins(3);
 

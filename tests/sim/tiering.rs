@@ -28,19 +28,27 @@ pub enum Tiering {
     None,
     /// Nothing that weakens the promises.
     Durable,
-    /// With `write: local`, so no node may be lost for good.
+    /// Rules with `write: local`, so no node may be lost for good.
     Local,
 }
 
 impl Tiering {
-    /// There is one GPU node, so it can be the durable tier only for one copy.
+    /// Draws rules. There is one GPU node, so it can be the durable tier only for one copy.
     pub fn any_rules(self, first: &Rule) -> Vec<Rule> {
         let mut rules = vec![first.clone()];
         if self != Self::None {
-            rules.extend((first.copies == Some(1) && one_in(3)).then(|| keep_in(GPU)));
-            rules.extend(one_in(2).then(cache_on_gpus));
-            rules.extend((!one_in(4)).then(|| archive_after(pick(&[None, Some(1), Some(4)]))));
-            rules.extend((self == Self::Local).then(write_locally));
+            if first.copies == Some(1) && one_in(3) {
+                rules.push(keep_in(GPU));
+            }
+            if one_in(2) {
+                rules.push(cache_on_gpus());
+            }
+            if !one_in(4) {
+                rules.push(archive_after(pick(&[None, Some(1), Some(4)])));
+            }
+            if self == Self::Local {
+                rules.push(write_locally());
+            }
         }
         rules
     }

@@ -38,7 +38,8 @@ async fn exists(folder: &str, name: &str) -> bool {
     }
 }
 
-/// Says whether the snapshot exists. Under faults the command may fail, and then there is a whole snapshot or none.
+/// Takes a snapshot, and says whether it exists. Under faults the command may fail, and then there is a whole snapshot
+/// or none.
 pub async fn take_snapshot(folder: &str, name: &str) -> bool {
     let outcome = ask::<SnapshotReport>(Query::Snapshot(taking(folder, name))).await;
     info!("the snapshot {name} of {folder} ends with {:?}", outcome.as_ref().map(drop));
@@ -114,7 +115,7 @@ impl Versions {
         Some(Version(name.to_owned(), last))
     }
 
-    /// Each must still be as it was. Then everything is removed.
+    /// Checks that each snapshot is still as it was, and then removes everything.
     pub async fn check_and_remove(&self, versions: Vec<Version>) {
         for number in 0..FILES {
             self.machine.remove(&format!("{FOLDER}/{number}")).await;

@@ -11,9 +11,9 @@ use super::compound::IO_BYTES_MAX;
 
 const LAYOUT_TYPES_MAX: usize = 16;
 
-/// After a write or a close.
+/// The attributes that are asked for after a write or a close.
 pub const CONSISTENCY: Bitmap = Bitmap::of(&[Change, Size, SpaceUsed, TimeMetadata, TimeModify]);
-/// All that stat(2) shows.
+/// The attributes that stat(2) shows.
 pub const STAT: Bitmap = CONSISTENCY.union(Bitmap::of(&[
     Type,
     Fsid,
@@ -40,7 +40,7 @@ pub struct Stat {
 }
 
 impl Stat {
-    /// From an answer to [`STAT`] or [`ENTRY`].
+    /// Decodes an answer to [`STAT`] or [`ENTRY`].
     pub(super) fn decode(attributes: Attributes) -> Result<Self, Error> {
         if !attributes.mask.attributes().take(3).eq([Type, Change, Size]) {
             return Err(Error::Protocol("a file's attributes lack its type, change or size"));
@@ -59,7 +59,7 @@ pub struct Volume {
 }
 
 impl Volume {
-    /// From an answer to [`VOLUME`].
+    /// Decodes an answer to [`VOLUME`].
     pub fn decode(Attributes { mask, values }: Attributes) -> Result<Self, Error> {
         if !mask.contains(LeaseTime) || !mask.is_subset(VOLUME) {
             return Err(Error::Protocol("the file system's attributes are not those asked for"));

@@ -18,7 +18,7 @@ pub struct Callbacks {
 }
 
 impl Callbacks {
-    /// There is no reply cache, as every callback here may run twice.
+    /// Answers a CB_COMPOUND. There is no reply cache, as every callback here may run twice.
     fn compound(&self, mut input: Decoder) -> Result<Encoder, XdrError> {
         let head: CbCompoundArgs = input.get()?;
         let mut reply = CompoundReply { status: Status::Ok, tag: head.tag, count: 0 };
@@ -52,7 +52,7 @@ impl Callbacks {
         Ok(out)
     }
 
-    /// A closed file's layout is forgotten, which RFC 8881 section 12.5.5.1 allows.
+    /// Answers a recall. A closed file's layout is forgotten, which RFC 8881 section 12.5.5.1 allows.
     fn recall(&self, what: LayoutRecall) -> Status {
         let layouts = self.layouts.lock();
         match what {

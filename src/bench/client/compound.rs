@@ -53,13 +53,13 @@ pub struct Endpoint {
     calls: Arc<Calls>,
 }
 
-/// One watch over all calls costs less than a timer for each.
+/// The calls in flight. One watch over all costs less than a timer for each.
 #[derive(Default)]
 struct Calls {
     begun: AtomicUsize,
     /// Counts periods of [`CALL_TIMEOUT`].
     period: AtomicUsize,
-    /// By whether they began in an even or an odd period.
+    /// The number of calls in flight, by whether they began in an even or an odd period.
     underway: [AtomicUsize; 2],
     have_timed_out: AtomicBool,
 }
@@ -81,7 +81,8 @@ async fn watch(calls: Weak<Calls>, connections: Vec<Connection>) {
         let next = calls.period.load(Ordering::Relaxed) + 1;
         if calls.underway[next % 2].load(Ordering::Relaxed) > 0 {
             calls.have_timed_out.store(true, Ordering::Relaxed);
-            return connections.iter().for_each(Connection::close);
+            connections.iter().for_each(Connection::close);
+            return;
         }
         calls.period.store(next, Ordering::Relaxed);
     }
@@ -139,7 +140,7 @@ impl Compound {
         Self { operations: Encoder::new(), count: 0, cache_this: false }
     }
 
-    /// Starts with PUTFH.
+    /// Begins a compound with PUTFH.
     pub fn at(handle: &FileHandle) -> Self {
         Self::new().then(PutFhArgs(handle.clone()))
     }

@@ -42,7 +42,7 @@ impl Device {
 
 pub struct Devices {
     connections: usize,
-    /// Locked while a device is fetched, so that it is fetched once.
+    /// The known devices. They are locked while one is fetched, so that it is fetched once.
     known: Mutex<HashMap<DeviceId, Arc<Device>>>,
 }
 

@@ -31,19 +31,19 @@ pub enum Intent {
     Create,
 }
 
-/// All files have one open-owner, so a client must not open a file that it has open.
+/// An open file. All have one open-owner, so a client must not open a file that it has open.
 pub struct File<'a> {
     client: &'a Client,
     handle: FileHandle,
     stateid: StateId,
     io_mode: IoMode,
-    /// As of the open.
+    /// The attributes as of the open.
     pub stat: Stat,
     layout: Arc<Mutex<Held>>,
     gate: RwLock<()>,
-    /// Keeps parallel I/O from asking for the same segment.
+    /// A lock that keeps parallel I/O from asking for the same segment.
     fetching: tokio::sync::Mutex<()>,
-    /// For writes through the server.
+    /// The verifier for writes through the server.
     unstable: Unstable,
 }
 
@@ -98,7 +98,7 @@ impl Client {
 }
 
 impl File<'_> {
-    /// One READ, which may be short. No bytes mean the end of the file.
+    /// Sends one READ, which may be short. No bytes mean the end of the file.
     pub async fn read(&self, offset: u64, count: u32) -> Result<Bytes, Error> {
         self.route(offset, async |segment| {
             let Some(segment) = segment else {
@@ -149,7 +149,7 @@ impl File<'_> {
         Ok(reply)
     }
 
-    /// What fsync(2) does.
+    /// Makes the writes durable, as fsync(2) does.
     pub async fn sync(&self) -> Result<(), Error> {
         let _alone = self.gate.write().await;
         if self.unstable.is_pending() {
@@ -279,7 +279,7 @@ impl File<'_> {
         Ok(())
     }
 
-    /// The caller holds `gate` alone.
+    /// Sends LAYOUTCOMMIT. The caller holds `gate` alone.
     async fn commit_layout(&self) -> Result<(), Error> {
         let (segments, stateid, last) = {
             let mut held = self.layout.lock();

@@ -13,7 +13,7 @@ use super::device::Device;
 use super::session::credential;
 use super::{Client, Error};
 
-/// Linux asks for a page of the file and has a page for the reply.
+/// The size of a page. Linux asks for a page of the file and has a page for the reply.
 pub const PAGE_BYTES: u64 = 4096;
 
 pub fn get_arguments(io_mode: IoMode, offset: u64, length: u64, stateid: StateId) -> LayoutGetArgs {
@@ -70,7 +70,7 @@ pub struct Segment {
 }
 
 impl Segment {
-    /// Like Linux, this takes only the first segment of a reply, and reads from the best mirror.
+    /// The segment that a reply grants. Like Linux, this takes only the first, and reads from the best mirror.
     pub async fn granted(client: &Client, io_mode: IoMode, reply: &LayoutGetOk) -> Result<Self, Error> {
         let layout = reply.layouts.first().ok_or(Error::Protocol("LAYOUTGET succeeded without a layout"))?;
         let FlexLayout { mirrors, .. } = FlexLayout::from_bytes(layout.content.body.clone())?;
@@ -138,9 +138,9 @@ pub struct Held {
     pub stateid: Option<StateId>,
     pub segments: Vec<Arc<Segment>>,
     pub return_on_close: bool,
-    /// Recalled or fenced: it starts no more I/O, and must be returned.
+    /// Whether the layout is recalled or fenced. It then starts no more I/O, and must be returned.
     pub withdrawn: bool,
-    /// The server gives no layout for this file.
+    /// Whether the server gives no layout for this file.
     pub unavailable: bool,
     /// The last byte written since the last LAYOUTCOMMIT.
     pub last_written: Option<u64>,
@@ -151,14 +151,14 @@ impl Held {
         self.segments.iter().rev().find(|segment| segment.contains(offset)).cloned()
     }
 
-    /// A recall and a reply can cross, so the higher seqid wins.
+    /// Takes a newer stateid. A recall and a reply can cross, so the higher seqid wins.
     pub fn advance(&mut self, stateid: StateId) {
         if !self.stateid.is_some_and(|held| held.other == stateid.other && held.seqid > stateid.seqid) {
             self.stateid = Some(stateid);
         }
     }
 
-    /// Says whether there is anything to return.
+    /// Notes a recall, and returns whether there is anything to return.
     pub fn recall(&mut self, stateid: Option<StateId>) -> bool {
         let Some(held) = self.stateid else { return false };
         self.advance(stateid.unwrap_or(held));

@@ -35,7 +35,7 @@ pub struct Options {
     pub server: SocketAddr,
     /// The folder to mount, from the server's root.
     pub path: String,
-    /// To the server, and to each data server.
+    /// The number of connections to the server, and to each data server.
     pub connections: usize,
     pub slots: u32,
     pub use_layouts: bool,
@@ -96,7 +96,7 @@ impl Client {
         self.direct_bytes.load(Ordering::Relaxed)
     }
 
-    /// Leaves no state on the server. All files must be closed.
+    /// Unmounts, and leaves no state on the server. All files must be closed.
     pub async fn unmount(self) -> Result<(), Error> {
         if self.forgot_layouts.into_inner() {
             let all = layout::return_arguments(LayoutReturn::All);

@@ -6,7 +6,7 @@ use fanfs_xdr::nfs4::*;
 use super::attributes::{ENTRY, STAT, mode};
 use super::{Client, Compound, Error, Session, Stat};
 
-/// What Linux starts a listing with.
+/// The size of the reply that Linux starts a listing with.
 const LISTING_BYTES: u32 = 64 * 1024;
 
 pub(super) fn component(name: &str) -> Bytes {

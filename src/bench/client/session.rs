@@ -16,11 +16,11 @@ use tokio::time::sleep;
 
 use super::compound::{Compound, Endpoint, Error, MESSAGE_BYTES_MAX, Results};
 
-/// The first of the program numbers that RFC 5531 leaves for transient use.
+/// The callback program: the first of the numbers that RFC 5531 leaves for transient use.
 pub const CALLBACK_PROGRAM: u32 = 0x4000_0000;
 const PAUSE_MIN: Duration = Duration::from_millis(1);
 const PAUSE_MAX: Duration = Duration::from_secs(1);
-/// Outlasts the usual grace period of 90 s.
+/// The most that the pauses of one call add up to. It outlasts the usual grace period of 90 s.
 const PAUSES_TOTAL_MAX: Duration = Duration::from_secs(120);
 
 const FORE_CHANNEL: ChannelAttributes = ChannelAttributes {
@@ -62,7 +62,7 @@ impl Default for RetryBudget {
 }
 
 impl RetryBudget {
-    /// Returns false, at once, when it is time to give up.
+    /// Pauses before the next try. Returns false, at once, when it is time to give up.
     pub async fn pause(&mut self) -> bool {
         if self.total >= PAUSES_TOTAL_MAX {
             return false;
@@ -85,7 +85,7 @@ pub struct SessionOptions {
 }
 
 impl SessionOptions {
-    /// A new client, acting as this process's user.
+    /// The options of a new client that acts as this process's user.
     pub fn new(server: SocketAddr) -> Self {
         Self {
             server,
@@ -117,7 +117,7 @@ pub struct Session {
 }
 
 impl Session {
-    /// `callbacks` serves the back channel.
+    /// Makes a session, whose back channel `callbacks` serves.
     pub async fn connect(options: &SessionOptions, callbacks: Arc<impl Service>) -> Result<Arc<Self>, Error> {
         let endpoint = Endpoint::connect(options.server, options.connections, callbacks).await?;
         let (credential, minor_version) = (options.credential.clone(), options.minor_version);
@@ -208,7 +208,7 @@ impl Session {
         accepted.map(|_| results)
     }
 
-    /// Like [`Self::call_once`], but sends all of it again while the server answers DELAY or GRACE.
+    /// Sends `compound` as [`Self::call_once`] does, and all of it again while the server answers DELAY or GRACE.
     pub async fn call(&self, compound: &Compound) -> Result<Results, Error> {
         let mut retries = RetryBudget::default();
         loop {
@@ -220,7 +220,7 @@ impl Session {
         }
     }
 
-    /// Like [`Self::call`] for a compound made by [`Compound::at`]. The results start after PUTFH's.
+    /// Sends a compound made by [`Compound::at`], as [`Self::call`] does. The results start after PUTFH's.
     pub async fn call_at(&self, compound: &Compound) -> Result<Results, Error> {
         let mut results = self.call(compound).await?;
         results.take::<PutFhArgs>()?;

@@ -8,7 +8,8 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::Roles;
 
-/// A standby may never serve, and nodes start in any order. Neither must fail the unit or hold up a boot.
+/// How long a node waits to serve before it tells systemd that it has started. A standby may never serve, and nodes
+/// start in any order. Neither must fail the unit or hold up a boot.
 const PEERS_PATIENCE: Duration = Duration::from_secs(10);
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -48,8 +49,8 @@ async fn report_state(roles: &Roles) {
     }
 }
 
-/// Only while every thread that serves clients takes on new work. An absent peer or database, or a drive that
-/// hangs, does not count: a restart would mend none of them.
+/// Feeds systemd's watchdog, but only while every thread that serves clients takes on new work. An absent peer or
+/// database, or a drive that hangs, does not count: a restart would mend none of them.
 async fn feed_watchdog(roles: &Roles, limit: Duration) {
     loop {
         let mds = OptionFuture::from(roles.mds.as_ref().map(|mds| mds.roll_call()));

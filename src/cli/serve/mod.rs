@@ -17,7 +17,7 @@ use fanfs_config::{Config, MDS_PORT, MdsConfig};
 use fanfs_ds::DataServer;
 use fanfs_mds::Leadership;
 use fanfs_rpc::net::{self, Listener};
-use futures_util::future::{FutureExt, OptionFuture};
+use futures_util::future::OptionFuture;
 use ipnet::IpNet;
 use prometheus::Registry;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -30,7 +30,8 @@ use super::output::{plain, print};
 use crate::admin::{self, Node, NotMetadataServer};
 
 const READY_POLL_INTERVAL: Duration = Duration::from_millis(20);
-/// Once the roles have stopped, for blocking work that nobody waits for, such as a name look-up.
+/// How long the exit waits, once the roles have stopped, for blocking work that nobody waits for, such as a name
+/// look-up.
 const EXIT_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
@@ -171,9 +172,14 @@ async fn start(
     if let Some(mds) = &config.mds {
         let (role, running) = Leadership::start(config, mds, ports.mds, &registry, stop.clone()).await?;
         // The metadata server's last calls may need the data server, so that stops second.
-        (roles.mds, stop_ds) = (Some(role), CancellationToken::new());
+        roles.mds = Some(role);
+        stop_ds = CancellationToken::new();
         let then_stop_ds = stop_ds.clone().drop_guard();
-        tasks.spawn(running.inspect(|_| drop(then_stop_ds)));
+        tasks.spawn(async move {
+            let outcome = running.await;
+            drop(then_stop_ds);
+            outcome
+        });
     }
     if let Some(server) = roles.ds.clone() {
         tasks.spawn(server.run(stop_ds));

@@ -16,7 +16,7 @@ use super::Roles;
 pub struct Reloader {
     file: PathBuf,
     roles: Roles,
-    /// Its secret is the one that the roles use, and changes with them.
+    /// The configuration at the start. Its secret is the one that the roles use, and changes with them.
     started_with: Config,
     ds_in_force: Option<DsConfig>,
     is_current: IntGauge,
@@ -45,7 +45,7 @@ impl Reloader {
         }
     }
 
-    /// Returns the keys that it had to leave as they are.
+    /// Reloads the configuration, and returns the keys that it had to leave as they are.
     async fn reload(&mut self) -> anyhow::Result<Vec<&'static str>> {
         // It looks at every drive, and one may hang.
         let file = self.file.clone();

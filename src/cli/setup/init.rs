@@ -14,8 +14,8 @@ use serde_json::Value;
 
 use crate::cli::output::{plain, print, quoted};
 
-/// The package's /etc/fanfs passes its group on to new files, so a plain copy is readable by the service alone.
-/// It is set whatever the umask. Until then, the folder's own mode keeps others out.
+/// The mode of the new files. The package's /etc/fanfs passes its group on to new files, so a plain copy is readable by
+/// the service alone. It is set whatever the umask. Until then, the folder's own mode keeps others out.
 const FILE_MODE: u32 = 0o640;
 
 #[derive(clap::Args)]
@@ -69,7 +69,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     print(&arguments.next_steps())
 }
 
-/// JSON is YAML too, whatever the text holds.
+/// Writes a list as JSON, which is YAML too whatever the text holds.
 fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
     let items: Vec<_> = items.into_iter().map(|item| Value::from(item.to_string()).to_string()).collect();
     format!("[{}]", items.join(", "))

@@ -7,14 +7,16 @@ use clap::{CommandFactory, Parser};
 use crate::cli::Command;
 use crate::cli::path::ClusterPath;
 
-/// Those that do something, and are not only a group of others.
+/// The commands that do something, and are not only a group of others.
 fn commands() -> Vec<clap::Command> {
     let (mut program, mut found) = (Command::command(), Vec::new());
     program.build();
     let mut ahead = vec![program];
     while let Some(command) = ahead.pop() {
         ahead.extend(command.get_subcommands().filter(|inner| inner.get_name() != "help").cloned());
-        found.extend((!command.is_subcommand_required_set()).then_some(command));
+        if !command.is_subcommand_required_set() {
+            found.push(command);
+        }
     }
     found
 }

@@ -105,7 +105,7 @@ impl Site {
         Command::parse_from(["fanfs"].iter().chain(words).chain(&options)).run()
     }
 
-    /// That of the metadata server that was last started.
+    /// The configuration of the metadata server that was last started.
     pub fn loaded_config(&self) -> Config {
         Config::load(&self.home.path().join("mds")).unwrap()
     }

@@ -20,7 +20,7 @@ use crate::bench::client::{Client, Compound, Intent, Session, SessionOptions};
 use crate::cli::cluster;
 
 const FIXTURES: &str = "tests/fixtures";
-/// In the second segment, behind a hole.
+/// An offset in the second segment, behind a hole.
 const FAR_OFFSET: u64 = 65 << 20;
 const QUOTA_BYTES: u64 = 1 << 30;
 
@@ -31,7 +31,7 @@ fn shell(folder: &Path, script: &str, archive: &Path) {
 }
 
 impl Site {
-    /// For the calls that [`Client`] lacks.
+    /// A session for the calls that [`Client`] lacks.
     async fn session(&self) -> Arc<Session> {
         let options = SessionOptions { minor_version: 2, ..SessionOptions::new(self.nfs) };
         Session::connect(&options, Arc::new(NoService)).await.unwrap()
@@ -135,7 +135,7 @@ async fn check_files(site: &Site, client: &Client, folder: &FileHandle) {
     assert_eq!(limits, [("/project", Some(QUOTA_BYTES))]);
 }
 
-/// With `store` as its own store, or with its backup restored there.
+/// Checks a stored volume with `store` as its own store, or with its backup restored there.
 fn open_whole(archive: &Path, store: &str) {
     let site = Site::new();
     shell(site.home.path(), "tar --no-same-owner -xzf \"$0\"", archive);

@@ -105,7 +105,7 @@ fn parse_mode(text: &str) -> Result<u32, &'static str> {
 }
 
 impl BucketOptions {
-    /// For a command that asks no server: the bucket that `given` names, if it is a URL.
+    /// The bucket that `given` names, if it is a URL. This is for a command that asks no server.
     pub fn resolve(self, given: &Path, config: Option<&Config>) -> anyhow::Result<Option<Bucket>> {
         let configured =
             config.and_then(|config| config.mds.as_ref()).into_iter().flat_map(|mds| mds.buckets.values());
@@ -144,8 +144,8 @@ impl BucketOptions {
     }
 }
 
-/// Through a mount of the cluster, an import could go on importing what it has made. Only this machine's mounts
-/// are known here.
+/// Refuses an import that could go on importing what it has made, through a mount of the cluster. Only this machine's
+/// mounts are known here.
 fn refuse_own_result(source: &Source, path: &[u8], options: &Options) -> anyhow::Result<()> {
     if let Source::Folder(folder) = source
         && let Some(real) = real_path(Path::new(OsStr::from_bytes(folder)))

@@ -166,7 +166,8 @@ impl Item {
         let (own, mut entries) = (self.numbered_entries(), Vec::new());
         // An owner can give itself any permission.
         if !gate.admits_owner(self, known) {
-            (self.owner.uid, self.mode) = (ROOT, self.mode & !SET_UID);
+            self.owner.uid = ROOT;
+            self.mode &= !SET_UID;
         }
         let owners = Permission::of_digit(self.mode >> 6, self.is_folder());
         entries.push(AclEntry::new(Allow, Owner, owners | Permission::ANYONES));
@@ -191,7 +192,8 @@ impl Item {
         });
         self.mode &= !0o77 | group << 3 | others;
         if self.acl.iter().flat_map(|acl| acl.iter()).all(|it| !it.who.is_named() && !it.is_inheritable()) {
-            (self.mode, self.acl) = (self.mode_without_acl(), None);
+            self.mode = self.mode_without_acl();
+            self.acl = None;
         }
     }
 }

@@ -21,7 +21,7 @@ use crate::import::Item;
 
 /// The extended attributes that hold lists.
 const XATTR_NAMES: [&str; 3] = [nfs4::XATTR_NAME, posix::ACCESS_XATTR_NAME, posix::DEFAULT_XATTR_NAME];
-/// An entry with these flags is for all that is made below a folder, and not for the folder itself.
+/// The flags of an entry that is for all that is made below a directory, and not for the directory itself.
 const HANDED_DOWN: Inheritance = Inheritance::FILES.union(Inheritance::FOLDERS).union(Inheritance::ONLY);
 
 /// The mode digit that someone is sure to have, if the entries for `is_meant` apply to them and those for
@@ -88,7 +88,7 @@ impl Item {
         Ok(entries.and_then(|entries| self.set_acl(entries)).or(loss))
     }
 
-    /// Sets the list, and says so if it has to be cut. Since the first entry that matches decides, a cut gives
+    /// Sets the list, and says so if it has to be truncated. Since the first entry that matches decides, that gives
     /// nobody more, unless it takes a denial of deleting, or all that new files would inherit in place of the umask.
     fn set_acl(&mut self, mut entries: Vec<AclEntry>) -> Option<String> {
         let is_too_long = entries.len() > ACL_ENTRIES_MAX;

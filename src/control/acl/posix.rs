@@ -41,7 +41,7 @@ pub struct Acl {
 pub struct Lists {
     pub access: Acl,
     pub default: Option<Acl>,
-    /// Nobody loses a permission.
+    /// Whether nobody loses a permission.
     pub is_whole: bool,
 }
 
@@ -85,9 +85,13 @@ impl Acl {
             value.put_u32_le(id);
         };
         put(USER_OBJ, self.owner, NO_ID);
-        self.users.iter().for_each(|(&uid, &digit)| put(USER, digit, uid));
+        for (&uid, &digit) in self.users.iter() {
+            put(USER, digit, uid);
+        }
         put(GROUP_OBJ, self.group, NO_ID);
-        self.groups.iter().for_each(|(&gid, &digit)| put(GROUP, digit, gid));
+        for (&gid, &digit) in self.groups.iter() {
+            put(GROUP, digit, gid);
+        }
         if !self.users.is_empty() || !self.groups.is_empty() {
             let mask = self.users.values().chain(self.groups.values()).fold(self.group, |all, it| all | it);
             // Linux does not look at a list whose mask is empty, and would count everyone named among the others.
@@ -123,11 +127,16 @@ impl Acl {
         entries
     }
 
-    /// A change to a folder needs `w` and `x` in one entry, where NFSv4 would add up those of two groups.
+    /// Drops each `w` that lacks its `x`. A change to a folder needs `w` and `x` in one entry, where NFSv4 would add up
+    /// those of two groups.
     fn without_idle_writes(mut self) -> Self {
         if self.groups.values().chain([&self.group]).any(|digit| digit & 1 != 0) {
             let digits = self.groups.values_mut().chain([&mut self.group]);
-            digits.filter(|digit| **digit & 1 == 0).for_each(|digit| *digit &= !2);
+            for digit in digits {
+                if *digit & 1 == 0 {
+                    *digit &= !2;
+                }
+            }
         }
         self
     }

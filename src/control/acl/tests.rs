@@ -28,7 +28,7 @@ fn file(mode: u32) -> Item {
     item(Kind::File { size: 1 }, mode, 1, 1)
 }
 
-/// RFC 8881 section 6.2.1, or the mode's rule.
+/// The digit that a caller gets by RFC 8881 section 6.2.1, or by the mode's rule.
 fn digit(item: &Item, (uid, groups): &Caller) -> u32 {
     let is_meant = |who| match who {
         Owner => *uid == item.owner.uid,

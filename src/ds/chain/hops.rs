@@ -24,11 +24,11 @@ use xxhash_rust::xxh3::xxh3_128;
 use super::CHECK_INTERVAL;
 use crate::pacing::Pacing;
 
-/// For calls, and as much again for replies.
+/// The budget for clients' calls, and as much again for their replies.
 const CLIENTS_BUDGET_BYTES: usize = 256 << 20;
 const BUDGET_BYTES: usize = 128 << 20;
 const GREETING_TIMEOUT: Duration = LEASE;
-/// One test of a peer, or one failure to connect, serves all the calls that wait for it.
+/// How long a failure to connect is remembered, so that one serves all the calls that wait for it.
 const VERDICT_KEPT: Duration = Duration::from_millis(100);
 const PULSE_KEPT: Duration = Duration::from_secs(1);
 
@@ -42,17 +42,19 @@ struct Route {
 type Pulse = Option<(Instant, bool)>;
 type Shared<T> = Arc<tokio::sync::Mutex<T>>;
 
-/// Every map has at most a few entries for each node or drive that was ever a neighbour in a chain.
+/// This node's connections to and from its neighbours in chains. Every map has at most a few entries for each node or
+/// drive that was ever a neighbour in a chain.
 pub struct Hops {
     secret: Secret,
-    /// Tells this node's connections from other senders'.
+    /// The id that tells this node's connections from other senders'.
     sender: u128,
     metadata: Mutex<Option<Link>>,
     addresses: Mutex<HashMap<DriveId, SocketAddr>>,
     outbound: Mutex<HashMap<(SocketAddr, usize), Shared<Route>>>,
     inbound: Mutex<HashMap<(u128, usize), Connection>>,
     pulses: Mutex<HashMap<SocketAddr, Shared<Pulse>>>,
-    /// By the number of drives behind the receiver, which for a redirected call can be the head of a whole chain.
+    /// The limits for peers' calls, by the number of drives behind the receiver. For a redirected call that can be a
+    /// whole chain.
     receiving: [Limits; COPIES_MAX],
     for_clients: Limits,
     sending: Limits,
@@ -78,7 +80,7 @@ impl Hops {
         }
     }
 
-    /// From now on, addresses are asked for on `link`.
+    /// Has addresses be asked for on `link` from now on.
     pub fn note_joined(&self, link: Link) {
         *self.metadata.lock() = Some(link);
     }
@@ -156,7 +158,9 @@ impl Hops {
         let (key, limits) = timeout(GREETING_TIMEOUT, greeting).await.ok()??;
         // Under the lock, so that the old one is closed before the new one's first call runs.
         let mut inbound = self.inbound.lock();
-        inbound.remove(&key).inspect(Connection::close);
+        if let Some(old) = inbound.remove(&key) {
+            old.close();
+        }
         Some(inbound.entry(key).or_insert(Connection::start(stream, service, limits)).clone())
     }
 }

@@ -22,15 +22,17 @@ use super::service::{Access, Caller};
 use super::session::Session;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
-/// After this long without an answer it is worth asking whether one can still come.
+/// How long a call goes without an answer before it is worth asking whether one can still come.
 const SUSPICION_AFTER: Duration = Duration::from_secs(2);
 /// How often a call without an answer asks whether its chain has been replaced.
 pub const CHECK_INTERVAL: Duration = Duration::from_millis(400);
-/// Ends a connection that is stuck although its peer takes new ones. A peer answers within 20 s.
+/// How long a call may take before its connection is ended, as stuck although its peer takes new ones. A peer answers
+/// within 20 s.
 const ANSWER_TIME_MAX: Duration = Duration::from_secs(30);
 
 impl Hops {
-    /// The next drive's answer, or `None` at the end of the chain. `arguments` gets that drive's handle.
+    /// Passes a call on, and returns the next drive's answer, or `None` at the end of the chain. `arguments` gets that
+    /// drive's handle.
     pub async fn forward<D: Disk, T: Results>(
         &self,
         (caller, access): (&Caller, &Access<D>),

@@ -8,7 +8,7 @@ use fanfs_rt::rng::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-/// As large as the number of calls in flight.
+/// Locks on ranges of objects. It is as large as the number of calls in flight.
 #[derive(Default)]
 pub struct RangeLocks {
     held: Mutex<HashMap<ObjectId, Vec<Range<u64>>>>,

@@ -12,22 +12,22 @@ use rustix::io::{Errno, pread};
 use rustix::ioctl::{Getter, Opcode, ioctl, opcode};
 use rustix::param::page_size;
 
-/// The same on every architecture that Rust supports but MIPS. Linux has it from 6.5.
+/// The number of the system call `cachestat`, on every architecture that Rust supports but MIPS. Linux has it from 6.5.
 const SYS_CACHESTAT: libc::c_long = 451;
-/// Piped bytes are checked in pieces of this size, which stay in the processor's cache.
+/// The size of the pieces in which piped bytes are checked. They stay in the processor's cache.
 const PIECE_BYTES: usize = 128 << 10;
 /// XFS's `struct fsxattr`, which begins with the file's flags.
 type XfsAttributes = [u32; 7];
 const FS_IOC_FSGETXATTR: Opcode = opcode::read::<XfsAttributes>(b'X', 31);
-/// XFS sets this flag on a file for which `fallocate` has set blocks aside.
+/// The flag that XFS sets on a file for which `fallocate` has set blocks aside.
 const FS_XFLAG_PREALLOC: u32 = 2;
-/// XFS sets no blocks aside for a file that is smaller than this.
+/// The size below which XFS sets no blocks aside for a file.
 pub const SPECULATION_BYTES_MIN: u64 = 64 << 10;
-/// Bounds the time for which a trim holds up the sealing of a very sparse object.
+/// The most holes that one trim frees. It bounds how long the sealing of a very sparse object is held up.
 const TRIMMED_HOLES_MAX: usize = 1024;
 
-/// The alignment halves the time of the kernel's copy on AMD processors, which are slow if the target lies a few bytes
-/// further into its page than the source.
+/// A buffer for one piece. The alignment halves the time of the kernel's copy on AMD processors, which are slow if the
+/// target lies a few bytes further into its page than the source.
 #[repr(align(4096))]
 struct Piece([u8; PIECE_BYTES]);
 
@@ -69,7 +69,7 @@ fn is_cached(file: &OwnedFd, bytes: &Range<u64>) -> bool {
     result == 0 && counts[0] * page_bytes == range[1]
 }
 
-/// Does not wait for the writes to end, so it leaves their errors for a sync to report.
+/// Begins to write a file's pages out. It does not wait for that to end, so it leaves errors for a sync to report.
 pub fn write_behind(file: &OwnedFd) -> io::Result<()> {
     // SAFETY: the call takes no pointer.
     let result = unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
@@ -123,7 +123,7 @@ mod tests {
 
     const ALL: Range<u64> = 0..160 << 10;
 
-    /// The file is on a disk, since the pages of a tmpfs cannot be evicted.
+    /// Makes a synced file. It is on a disk, since the pages of a tmpfs cannot be evicted.
     fn synced_file() -> (File, OwnedFd) {
         let file = tempfile::tempfile_in(env!("CARGO_MANIFEST_DIR")).unwrap();
         file.write_all_at(&vec![7; ALL.end as usize], 0).unwrap();

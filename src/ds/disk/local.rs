@@ -19,11 +19,12 @@ use tokio::time::{Instant, sleep};
 use super::{Disk, DiskSpace, Durability, FileStatus, IfMissing, linux, zero_data};
 use crate::engine::{Operation, blocking, perform};
 
-/// A killed server's io_uring can hold its descriptors, and so its lock, for a moment.
+/// How long a locked drive is tried again. A killed server's io_uring can hold its descriptors, and so its lock, for a
+/// moment.
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 const LOCK_RETRY: Duration = Duration::from_millis(50);
 const STAT_BLOCK_BYTES: u64 = 512;
-/// For `O_DIRECT`, of offsets, lengths and addresses.
+/// The alignment that `O_DIRECT` needs, of offsets, lengths and addresses.
 const ALIGNMENT: usize = 4096;
 
 #[derive(Clone)]
@@ -56,7 +57,7 @@ impl LocalDisk {
         (self.device, self.inode) == (other.device, other.inode)
     }
 
-    /// The lock lasts until the last clone is dropped.
+    /// Locks the drive until the last clone is dropped.
     pub async fn lock(&self) -> anyhow::Result<()> {
         let deadline = Instant::now() + LOCK_PATIENCE;
         loop {
@@ -68,7 +69,8 @@ impl LocalDisk {
         }
     }
 
-    /// Equal for folders on one file system, also in different processes, and unlike any other machine's.
+    /// An id that is equal for directories on one file system, also in different processes, and unlike any other
+    /// machine's.
     pub fn filesystem(&self) -> u64 {
         let machine = std::fs::read("/proc/sys/kernel/random/boot_id")
             .unwrap_or_else(|_| rustix::system::uname().nodename().to_bytes().to_vec());

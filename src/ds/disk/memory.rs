@@ -23,9 +23,9 @@ const STALL_POLL: Duration = Duration::from_millis(100);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stall {
     Nothing,
-    /// As on a disk with much to write.
+    /// Syncs wait, as on a disk with much to write.
     Syncs,
-    /// As on a dead disk whose pages are all cached.
+    /// Synced writes wait too, as on a dead disk whose pages are all cached.
     SyncedWrites,
     Everything,
 }
@@ -61,7 +61,7 @@ struct Inode {
     cached: Vec<u8>,
     durable: Vec<u8>,
     unsynced: Vec<Change>,
-    /// Reads of this byte fail, until it is written or cut off.
+    /// A byte whose reads fail, until it is written or truncated away.
     unreadable: Option<usize>,
 }
 
@@ -83,7 +83,9 @@ impl Inode {
     }
 
     fn sync(&mut self) {
-        self.unsynced.drain(..).for_each(|change| change.apply(&mut self.durable));
+        for change in self.unsynced.drain(..) {
+            change.apply(&mut self.durable);
+        }
     }
 }
 
@@ -92,14 +94,14 @@ pub struct State {
     names: BTreeMap<String, usize>,
     durable_names: BTreeMap<String, usize>,
     random: StdRng,
-    /// When this reaches zero, every operation hangs until the next restart.
+    /// The operations left before every one hangs until the next restart.
     steps_left: u64,
     /// Counts the calls of [`MemoryDisk::detach_all`].
     generation: u64,
     pub available_bytes: u64,
-    /// Writes that would lengthen a file fail, whatever `available_bytes` says.
+    /// Whether writes that would lengthen a file fail, whatever `available_bytes` says.
     pub refuses_growth: bool,
-    /// The next sync of a file drops its unsynced changes and says so, once.
+    /// Whether the next sync of a file drops its unsynced changes and says so, once.
     pub fails_a_sync: bool,
     pub stall: Stall,
 }
@@ -134,7 +136,7 @@ impl MemoryDisk {
         Self { attached_in: Some(self.state().generation), ..self.clone() }
     }
 
-    /// From now on, the operations of every handle that was attached so far hang.
+    /// Has the operations of every handle that was attached so far hang from now on.
     pub fn detach_all(&self) {
         self.state().generation += 1;
     }
@@ -155,7 +157,7 @@ impl MemoryDisk {
         outcome
     }
 
-    /// Each sector, length and name that was not synced either reached the disk or did not.
+    /// Simulates a power cut. Each sector, length and name that was not synced either reached the disk or did not.
     pub fn cut_power(&self) {
         let State { inodes, names, durable_names, random, .. } = &mut *self.state();
         let luck = [0.0, 0.5, 0.9][random.random_range(0..3)];
@@ -290,7 +292,9 @@ impl Disk for MemoryDisk {
             let inode = &state.inodes[*state.names.get(name).ok_or(Errno::NOENT)?];
             // Dirty pages are written first, but only as far as the disk's own cache.
             let mut medium = inode.durable.clone();
-            inode.unsynced.iter().for_each(|change| change.apply(&mut medium));
+            for change in inode.unsynced.iter() {
+                change.apply(&mut medium);
+            }
             inode.read(&medium, offset, length)
         })
         .await
@@ -340,7 +344,7 @@ impl Disk for MemoryDisk {
         zero_data(self, file, range).await
     }
 
-    /// Every zero counts as a hole.
+    /// Finds data or a hole. Every zero counts as a hole.
     async fn seek(&self, &file: &usize, offset: u64, sought: Sought) -> io::Result<Option<u64>> {
         self.operate(|state| {
             let rest = state.inodes[file].cached.get(offset as usize..).unwrap_or_default();

@@ -17,7 +17,7 @@ pub use self::local::LocalDisk;
 pub use self::watched::{GivenUp, Watched};
 pub use super::engine::Durability;
 
-/// For zeroing where the file system has no call for it.
+/// The size of the buffer for zeroing, where the file system has no call for that.
 const BUFFER_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +30,7 @@ pub enum IfMissing {
 pub struct FileStatus {
     pub length: u64,
     pub allocated_bytes: u64,
-    /// False once the file has been removed, although it is still open.
+    /// Whether the file still has its name. It may have been removed although it is open.
     pub is_linked: bool,
 }
 
@@ -38,21 +38,21 @@ pub struct FileStatus {
 pub struct DiskSpace {
     pub total_bytes: u64,
     pub available_bytes: u64,
-    /// `None` if the file system sets no limit.
+    /// How many more files can be made, or `None` if the file system sets no limit.
     pub available_files: Option<u64>,
 }
 
 pub trait Pending<T>: Future<Output = io::Result<T>> + Send {}
 impl<T, F: Future<Output = io::Result<T>> + Send> Pending<T> for F {}
 
-/// Names are relative to the drive's folder. Nothing is durable unless a method says so.
+/// The files of one drive. Names are relative to the drive's folder. Nothing is durable unless a method says so.
 pub trait Disk: Clone + Send + Sync + 'static {
     type File: Clone + Send + Sync + 'static;
 
     fn open(&self, name: &str, if_missing: IfMissing) -> impl Pending<Self::File>;
-    /// Short only at the end of the file.
+    /// Reads a range, which is short only at the end of the file.
     fn read(&self, file: &Self::File, offset: u64, length: usize) -> impl Pending<Vec<u8>>;
-    /// As `read`, but past the page cache, which it leaves as it is.
+    /// Reads a range past the page cache, which it leaves as it is.
     fn read_medium(&self, name: &str, offset: u64, length: usize) -> impl Pending<Vec<u8>>;
     /// Takes hold of `bytes` for sending, if they are in the page cache and `is_sound` accepts each piece of `checked`,
     /// which are the blocks around them. Does not wait for the disk.
@@ -65,7 +65,7 @@ pub trait Disk: Clone + Send + Sync + 'static {
     ) -> Option<Piped> {
         None
     }
-    /// May have written a part when it fails.
+    /// Writes the chunks one after another. It may have written a part when it fails.
     fn write(
         &self,
         file: &Self::File,
@@ -82,11 +82,11 @@ pub trait Disk: Clone + Send + Sync + 'static {
     fn speculates(&self, _allocated_bytes: u64) -> bool {
         false
     }
-    /// Frees those blocks, and changes no byte. Nothing may write the file meanwhile.
+    /// Frees the blocks that nobody asked for, and changes no byte. Nothing may write the file meanwhile.
     fn trim(&self, _file: &Self::File) -> impl Pending<()> {
         std::future::ready(Ok(()))
     }
-    /// `None` from the end of the file on, and if no data follows.
+    /// Finds the next data or hole. Returns `None` from the end of the file on, and if no data follows.
     fn seek(&self, file: &Self::File, offset: u64, sought: Sought) -> impl Pending<Option<u64>>;
     /// Makes the file's bytes and length durable. Linux's file systems save a new file's name with them.
     fn sync(&self, file: &Self::File) -> impl Pending<()>;
@@ -94,23 +94,23 @@ pub trait Disk: Clone + Send + Sync + 'static {
     fn write_behind(&self, _file: &Self::File) -> impl Pending<()> {
         std::future::ready(Ok(()))
     }
-    /// Does not wait for the disk.
+    /// The file's status, without waiting for the disk.
     fn status(&self, file: &Self::File) -> io::Result<FileStatus>;
 
     fn exists(&self, name: &str) -> impl Pending<bool>;
-    /// What `folder` holds, in any order.
+    /// The names in `folder`, in any order.
     fn names(&self, folder: &str) -> impl Pending<Vec<String>>;
     /// The space that each file takes, or `None` if there is no such file.
     fn allocated_bytes(&self, names: Vec<String>) -> impl Pending<Vec<Option<u64>>>;
-    /// Succeeds if there is no such file.
+    /// Removes a file, and succeeds if there is none.
     fn remove(&self, name: &str) -> impl Pending<()>;
-    /// Durable, for names directly in the drive's folder.
+    /// Renames a file. That is durable for names directly in the drive's directory.
     fn rename(&self, from: &str, to: &str) -> impl Pending<()>;
-    /// Skips those that exist.
+    /// Makes directories, and skips those that exist.
     fn make_folders(&self, names: Vec<String>) -> impl Pending<()>;
     /// Makes every earlier change durable. Fails if any write-back has failed since the last call.
     fn sync_all(&self) -> impl Pending<()>;
-    /// Does not wait for the disk.
+    /// The free space, without waiting for the disk.
     fn space(&self) -> io::Result<DiskSpace>;
 }
 

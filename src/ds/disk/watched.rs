@@ -21,9 +21,9 @@ use tokio_util::sync::CancellationToken;
 use super::{Disk, DiskSpace, Durability, FileStatus, IfMissing, Pending};
 
 const OPERATIONS_MAX: u32 = 128;
-/// A frame and a snapshot, which must not queue behind clients.
+/// The journal's own operations in flight: a frame and a snapshot, which must not queue behind clients.
 const JOURNAL_OPERATIONS_MAX: u32 = 2;
-/// Time is counted in ticks, so a process that was itself suspended does not blame its disk.
+/// The unit in which time is counted, so that a process that was itself suspended does not blame its disk.
 const TICK: Duration = Duration::from_millis(250);
 const TICKS_TO_PULSE: u32 = 8;
 const TICKS_TO_HANG: u32 = 32;
@@ -54,9 +54,9 @@ enum Traffic {
 }
 
 struct Watch {
-    /// By [`Traffic`].
+    /// The lane for each kind of [`Traffic`].
     lanes: [Lane; 2],
-    /// Something has reached the medium since the last tick. What the page cache answers proves nothing.
+    /// Whether something has reached the medium since the last tick. What the page cache answers proves nothing.
     has_progressed: AtomicBool,
     has_lost_writes: AtomicBool,
     given_up: CancellationToken,
@@ -152,7 +152,7 @@ impl<D: Disk> Watched<D> {
         self.watch.given_up.cancel();
     }
 
-    /// Waits for the changes that were underway when it was given up. False if a sync has failed.
+    /// Waits for the changes that were underway when the disk was given up. Returns false if a sync has failed.
     pub async fn drain(&self) -> bool {
         for lane in &self.watch.lanes {
             drop(lane.permits.acquire_many(lane.size).await);
@@ -169,7 +169,7 @@ impl<D: Disk> Watched<D> {
         outcome.flatten().unwrap_or_else(|| Err(io::Error::other(GivenUp)))
     }
 
-    /// For an operation that changes nothing, and so can be dropped.
+    /// Runs an operation that changes nothing, and so can be dropped.
     async fn ask<T>(&self, question: impl Pending<T>) -> io::Result<T> {
         self.unless_given_up(async {
             let _permit = self.permits().acquire().await.ok()?;
@@ -205,7 +205,7 @@ impl<D: Disk> Watched<D> {
     }
 }
 
-/// A refusal is an answer too.
+/// Writes to the disk to see that it answers. A refusal is an answer too.
 async fn write_pulse(disk: &impl Disk, durability: Durability) {
     if let Ok(file) = disk.open(PULSE, IfMissing::Create).await {
         let _ = disk.write(&file, 0, vec![Bytes::from_static(&PULSE_DATA)], durability).await;

@@ -23,7 +23,7 @@ impl<D: Disk> Drive<D> {
         state_of(target.object, state)
     }
 
-    /// Takes the object's turn for one chunk at a time.
+    /// Verifies `range`, holding the object's lock for one chunk at a time.
     async fn verify_chunks(&self, target: ObjectRef, range: Range<u64>) -> Result<ObjectState, DriveError> {
         let (slot, mut blocks) = (self.slot(target.object), blocks_of(&range));
         loop {

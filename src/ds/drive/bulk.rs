@@ -20,7 +20,7 @@ enum Change {
 }
 
 impl<D: Disk> Drive<D> {
-    /// The first such offset from `offset` on. Beyond its end, an object is one hole.
+    /// The first offset of data or of a hole from `offset` on. Beyond its end, an object is one hole.
     pub async fn seek(&self, ticket: Ticket, offset: u64, sought: Sought) -> Result<Option<u64>, DriveError> {
         let at = match &self.find(ticket).await?.file {
             Some(file) => self.disk.seek(file, offset, sought).await?,
@@ -36,7 +36,7 @@ impl<D: Disk> Drive<D> {
         self.look_at_space()
     }
 
-    /// As a write of zeros, but leaves holes as they are.
+    /// Makes `range` read as zeros, as a write would, but leaves holes as they are.
     pub async fn write_zeros(&self, ticket: Ticket, range: Range<u64>) -> Result<(), DriveError> {
         self.change(ticket, range, Change::Zero).await
     }
@@ -127,7 +127,7 @@ impl<D: Disk> Drive<D> {
     }
 }
 
-/// As if all of the object's holes lay in `range`.
+/// The most bytes of `range` that have no blocks: as if all of the object's holes lay in it.
 fn unallocated_bytes_max<F>(found: &Found<F>, range: &Range<u64>) -> u64 {
     let inside = found.length.clamp(range.start, range.end) - range.start;
     let beyond = range.end - range.start - inside;

@@ -14,7 +14,7 @@ use super::sums::Sums;
 pub enum Checksums<F> {
     Unread,
     Sound(Sums<F>),
-    /// Missing or unreadable, so no byte of the object can be served.
+    /// The checksums are missing or unreadable, so no byte of the object can be served.
     Damaged,
 }
 
@@ -25,17 +25,17 @@ impl<F> Checksums<F> {
 }
 
 pub struct Slot<F> {
-    /// Held to open, change or sync the file, and while journalling that. It gives the file and the
-    /// journal one order, and whoever takes it has drained the writes before. Reads go without.
+    /// The object's lock. It is held to open, change or sync the file, and while journalling that. It gives the file
+    /// and the journal one order, and whoever takes it has drained the writes before. Reads go without.
     pub turn: tokio::sync::Mutex<()>,
     pub file: Mutex<Option<F>>,
     pub sums: Mutex<Checksums<F>>,
-    /// Written since the kernel was last told to write the file out.
+    /// The bytes written since the kernel was last told to write the file out.
     pub fresh_bytes: AtomicU64,
 }
 
 pub struct Descriptors<F> {
-    /// The least recently used comes first.
+    /// The objects' slots. The least recently used comes first.
     slots: LinkedHashMap<ObjectId, Arc<Slot<F>>, foldhash::fast::RandomState>,
     /// Objects with bytes that are neither synced nor journalled. They stay open, as the kernel may forget
     /// a failed write-back once a file is closed.
@@ -63,7 +63,8 @@ impl<F> Descriptors<F> {
         slot
     }
 
-    /// A slot that someone holds must stay, or its object would get a second lock.
+    /// Closes the least recently used files. A slot that someone holds must stay, or its object would get a second
+    /// lock.
     fn make_room(&mut self) {
         for _ in 0..self.slots.len() {
             if self.slots.len() < self.capacity {

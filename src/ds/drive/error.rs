@@ -55,19 +55,19 @@ pub fn is_out_of_space(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
-/// Such an error says nothing about the object.
+/// Whether the process or the disk has run short of something. Such an error says nothing about the object.
 pub fn is_shortage(error: &io::Error) -> bool {
     let errno = Errno::from_io_error(error);
     is_out_of_space(error) || matches!(errno, Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::AGAIN))
 }
 
-/// What Linux reports for a bad sector, and for a failed check in the device or the file system.
+/// Whether this is what Linux reports for a bad sector, or for a failed check in the device or the file system.
 pub fn is_unreadable(error: &io::Error) -> bool {
     let errno = Errno::from_io_error(error);
     matches!(errno, Some(Errno::IO | Errno::NODATA | Errno::ILSEQ | Errno::BADMSG | Errno::UCLEAN))
 }
 
-/// For an error in reading what must be there.
+/// Classifies an error in reading what must be there.
 pub fn as_damage(error: io::Error) -> DriveError {
     let is_damage = is_unreadable(&error) || error.kind() == io::ErrorKind::NotFound;
     if is_damage { DriveError::Damaged } else { error.into() }

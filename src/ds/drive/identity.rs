@@ -23,7 +23,8 @@ const SUMS: &str = "sums";
 const IDENTITY_BYTES_MAX: usize = 4096;
 
 pub const SHARDS: u64 = 256;
-/// Neighbouring ids share a folder, so a burst of new files dirties few blocks of folders and inodes.
+/// How many neighbouring ids share a directory, so that a burst of new files dirties few blocks of directories and
+/// inodes.
 const IDS_PER_RUN: u64 = 64;
 
 pub fn shard_of(object: ObjectId) -> u64 {
@@ -38,7 +39,7 @@ pub fn object_name(object: ObjectId) -> String {
     format!("{OBJECTS}/{:02x}/{object}", shard_of(object))
 }
 
-/// The checksums of an object that its head has no room for.
+/// The name of an object's checksum file, for the checksums that are not inline.
 pub fn sums_name(object: ObjectId) -> String {
     format!("{SUMS}/{:02x}/{object}", shard_of(object))
 }
@@ -77,7 +78,7 @@ impl IdentityFile {
     }
 }
 
-/// `None` if the folder is blank.
+/// Reads a drive's identity, or returns `None` if its directory is blank.
 pub async fn read(disk: &impl Disk) -> anyhow::Result<Option<(DriveIdentity, Shape)>> {
     let file = match disk.open(IDENTITY, IfMissing::Fail).await {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {

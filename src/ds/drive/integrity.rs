@@ -30,7 +30,7 @@ pub struct Guarded<F> {
 /// Bytes to write, with the sums of the blocks that they fill.
 pub struct Summed {
     pub data: Bytes,
-    /// Where those blocks lie in `data`.
+    /// Where the whole blocks lie in `data`.
     whole: Range<usize>,
     sums: Vec<Sum>,
 }
@@ -68,7 +68,8 @@ impl Blocks {
         self.start..self.end
     }
 
-    /// At least doubles if it grows, so that a run of overwrites waits for the journal only a few times.
+    /// Extends the range to `blocks`. It at least doubles if it grows, so that a run of overwrites waits for the
+    /// journal only a few times.
     pub(super) fn including(self, blocks: Range<u64>) -> Self {
         let span = self.end - self.start;
         if span == 0 {
@@ -90,7 +91,7 @@ impl<D: Disk> Drive<D> {
         outcome
     }
 
-    /// The bytes of `blocks`, as far as the sums reach, if they match.
+    /// Reads the bytes of `blocks`, as far as the sums reach, and fails unless they match.
     pub(super) async fn read_blocks(
         &self,
         Guarded { object, file, sums }: &Guarded<D::File>,
@@ -131,7 +132,7 @@ impl<D: Disk> Drive<D> {
         Ok(sums)
     }
 
-    /// For a piece that lies within one block.
+    /// The sum of one block, once a piece that lies within it is written.
     async fn sum_with(
         &self,
         guarded: &Guarded<D::File>,
@@ -148,7 +149,7 @@ impl<D: Disk> Drive<D> {
         Ok(Sum::of(&bytes))
     }
 
-    /// A damaged block that keeps some of its bytes stays damaged.
+    /// Works out the sums for a range that becomes zeros. A damaged block that keeps some of its bytes stays damaged.
     pub(super) async fn plan_zeroing(
         &self,
         guarded: &Guarded<D::File>,
@@ -174,7 +175,7 @@ impl<D: Disk> Drive<D> {
         Ok(zeroing)
     }
 
-    /// Comes before a change to `bytes`. The caller has the object's turn.
+    /// Journals that `bytes` are about to change, if they have checksums. The caller holds the object's lock.
     pub(super) async fn announce(
         &self,
         guarded: &Guarded<D::File>,
@@ -193,7 +194,7 @@ impl<D: Disk> Drive<D> {
         Ok(())
     }
 
-    /// Comes after a change. One that failed may have been done in part, like one that a crash cut short.
+    /// Ends a change to an object. One that failed may have been done in part, like one that a crash interrupted.
     pub(super) fn conclude<T>(
         &self,
         slot: &Slot<D::File>,

@@ -28,7 +28,8 @@ impl Entry {
         self.all_fence = self.all_fence.max(epoch);
     }
 
-    /// A write under a newer handle shows it too, when the entry that knew the fence has been dropped.
+    /// Whether the truncation of this epoch has been carried out. A write under a newer handle shows that too, when the
+    /// entry that knew the fence has been dropped.
     fn has_seen_cut(&self, epoch: Epoch) -> bool {
         epoch <= self.all_fence || self.writer >= Some(epoch)
     }
@@ -60,7 +61,8 @@ impl<D: Disk> Drive<D> {
         states.into_iter().collect()
     }
 
-    /// Each object's intents run in order, and different objects' side by side, to share the syncs.
+    /// Carries out intents. Each object's intents run in order, and different objects' side by side, to share the
+    /// syncs.
     pub async fn apply(&self, intents: &[Intent]) -> Result<Vec<ObjectState>, DriveError> {
         let mut by_object = LinkedHashMap::<ObjectId, Vec<usize>>::new();
         for (index, intent) in intents.iter().enumerate() {
@@ -80,7 +82,9 @@ impl<D: Disk> Drive<D> {
         let runs: Vec<_> = runs.buffer_unordered(PARALLEL_OBJECTS_MAX).collect().await;
         let mut states = vec![ObjectState::Absent; intents.len()];
         for run in runs {
-            run?.into_iter().for_each(|(index, state)| states[index] = state);
+            for (index, state) in run? {
+                states[index] = state;
+            }
         }
         self.journal.flush().await?;
         self.look_at_space()?;
@@ -158,7 +162,7 @@ impl<D: Disk> Drive<D> {
         Ok(found)
     }
 
-    /// The caller has the object's turn.
+    /// The object's state, with its digest. The caller holds its lock.
     pub(super) async fn state_with_digest(&self, found: &Found<D::File>) -> Result<ObjectState, DriveError> {
         let Some(sums) = &found.sums else { return Ok(found.state()) };
         let digest = Some(self.count_damage(sums.digest(&self.disk).await)?);
@@ -225,8 +229,8 @@ impl<D: Disk> Drive<D> {
         self.sync(object, slot, file).await
     }
 
-    /// The fence comes last, so a crash before it has the intent carried out again. The record of the sync
-    /// precedes it, and keeps recovery from redoing older writes into the hole.
+    /// Carries out an intent to make a hole. The fence comes last, so a crash before it has the intent carried out
+    /// again. The record of the sync precedes it, and keeps recovery from redoing older writes into the hole.
     async fn punch(
         &self,
         target: ObjectRef,
@@ -251,7 +255,8 @@ impl<D: Disk> Drive<D> {
         Ok(())
     }
 
-    /// An intent cannot be refused, so checksums that cannot follow it leave the object damaged.
+    /// Changes the checksums as an intent has changed the bytes. An intent cannot be refused, so checksums that cannot
+    /// follow it leave the object damaged.
     async fn follow_intent(
         &self,
         slot: &Slot<D::File>,
@@ -295,7 +300,7 @@ impl<D: Disk> Drive<D> {
     }
 }
 
-/// What is wrong with the object is its state, and no error.
+/// Turns what is wrong with an object into its state, so that it is no error.
 pub(super) fn state_of(
     object: ObjectId,
     state: Result<ObjectState, DriveError>,

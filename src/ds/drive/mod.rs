@@ -53,27 +53,27 @@ use super::disk::{Disk, Watched};
 use super::journal::{Entry, Journal, Record, Redo, Shape};
 use super::metrics::DriveMetrics;
 
-/// How many objects' cuts, removals and syncs overlap.
+/// How many objects' truncations, removals and syncs overlap.
 const PARALLEL_OBJECTS_MAX: usize = 64;
 
 /// What a drive gets from its server.
 #[derive(Clone)]
 pub struct Setting {
-    /// For messages.
+    /// The drive's path, for messages.
     pub path: String,
     pub descriptors_max: usize,
-    /// A small journal lowers both of these.
+    /// The most entries of open objects. A small journal lowers this and the next.
     pub open_entries_max: usize,
-    /// More of them cost memory, and fewer put handles out of date more often.
+    /// The most entries of closed objects. More cost memory, and fewer put handles out of date more often.
     pub closed_entries_max: usize,
     pub journalling: Journalling,
-    /// Told when the drive's condition changes.
+    /// Is notified when the drive's condition changes.
     pub changed: Arc<Notify>,
     pub clock: Arc<ClusterClock>,
     pub metrics: DriveMetrics,
 }
 
-/// Shares out the records that fit a snapshot.
+/// How the records that fit a snapshot are shared out.
 struct TableLimits {
     open_max: usize,
     closed_max: usize,
@@ -89,7 +89,7 @@ impl TableLimits {
 }
 
 enum Failure {
-    /// It ends if the disk answers again.
+    /// The disk hangs. This ends if it answers again.
     Hang,
     Lasting(String),
 }
@@ -108,7 +108,7 @@ pub struct Drive<D: Disk> {
     limits: TableLimits,
     journal: Journal<Watched<D>>,
     packs: Packs<Watched<D>>,
-    /// Records are appended under this lock, so the journal has them in the table's order.
+    /// The objects' entries. Records are appended under this lock, so the journal has them in the table's order.
     table: Mutex<Table>,
     descriptors: Mutex<Descriptors<D::File>>,
     space: Mutex<Space>,

@@ -22,14 +22,14 @@ pub struct Ticket {
     pub object: ObjectId,
     pub epoch: Epoch,
     pub stored_length: u64,
-    /// The stored length has its blocks set aside.
+    /// Whether the stored length has its blocks set aside.
     pub is_reserved: bool,
-    /// A write or commit that has not got the object's turn by then is not run.
+    /// The time after which a write or commit that has not got the object's lock is not run.
     pub deadline: Option<Instant>,
 }
 
 impl Ticket {
-    /// `None` for a hole.
+    /// The ticket of a handle, or `None` for a hole.
     #[inline]
     pub fn of(&DataHandle { object, epoch, stored_length, rights, .. }: &DataHandle) -> Option<Self> {
         let is_reserved = rights.contains(Rights::RESERVED);
@@ -51,7 +51,7 @@ impl Ticket {
 /// An object at one moment. It has no file if it was never written.
 pub struct Found<F> {
     pub(super) file: Option<F>,
-    /// `None` also if they are damaged.
+    /// The object's checksums. They are `None` also if they are damaged.
     pub(super) sums: Option<Sums<F>>,
     pub length: u64,
     pub allocated_bytes: u64,
@@ -172,7 +172,8 @@ impl<D: Disk> Drive<D> {
         }))
     }
 
-    /// The object, unless it is lost or its checksums are. Waits for its turn only to open it, or to be sure.
+    /// The object, unless it is lost or its checksums are. It waits for the object's lock only to open it, or to be
+    /// sure.
     pub(super) async fn look_up(&self, target: ObjectRef) -> Result<Found<D::File>, DriveError> {
         let (slot, stored_length) = (self.slot(target.object), target.stored_length);
         if let Some(found) = self.peek(target.object, &slot)?.filter(|it| it.check(stored_length).is_ok()) {

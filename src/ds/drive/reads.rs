@@ -10,7 +10,7 @@ use super::{Drive, DriveError, Found, Ticket};
 use crate::disk::{Disk, IfMissing};
 
 impl<D: Disk> Drive<D> {
-    /// The first half of a READ.
+    /// Finds the object for a READ, as the first half of that.
     pub async fn find(&self, ticket: Ticket) -> Result<Found<D::File>, DriveError> {
         let found = self.look_up(ticket.target()).await;
         // A fence comes before the cut that it guards, so it explains whatever was just seen.

@@ -35,7 +35,7 @@ pub struct Loaded<D: Disk> {
 }
 
 impl<D: Disk> Loaded<D> {
-    /// `None` if the folder is blank.
+    /// Reads a drive, or returns `None` if its directory is blank.
     pub async fn read(disk: D) -> anyhow::Result<Option<Self>> {
         let Some((identity, shape)) = identity::read(&disk).await? else { return Ok(None) };
         let is_new = !disk.exists(JOURNAL).await? && disk.exists(NEW_JOURNAL).await?;
@@ -65,7 +65,7 @@ impl<D: Disk> Loaded<D> {
         Ok(Some(Self { disk, identity, shape, journal_name, journal_file, end, table, redo: plans }))
     }
 
-    /// If recovery fails, so does the drive, and the server's other drives go on.
+    /// Redoes the journal. If that fails, so does the drive, and the server's other drives go on.
     pub async fn recover(mut self, setting: Setting) -> Drive<D> {
         let (journal_name, plans) = (self.journal_name, std::mem::take(&mut self.redo));
         let drive = self.into_drive(setting);
@@ -76,7 +76,9 @@ impl<D: Disk> Loaded<D> {
     pub(super) fn into_drive(mut self, setting: Setting) -> Drive<D> {
         let limits = TableLimits::new(self.shape, &setting);
         self.table.shrink(limits.closed_max);
-        self.table.unsure_objects().into_iter().for_each(|object| self.table.suspect(object));
+        for object in self.table.unsure_objects() {
+            self.table.suspect(object);
+        }
         let (disk, syncs) = (Watched::new(self.disk), setting.metrics.journal_syncs.clone());
         Drive {
             journal: Journal::resume(disk.for_journal(), self.journal_file, self.shape, self.end, syncs),
@@ -153,7 +155,7 @@ impl<D: Disk> Drive<D> {
         self.look_at_space()
     }
 
-    /// The data goes last, since only that is listed.
+    /// Removes an object's files. The data goes last, since only that is listed.
     pub(super) async fn remove_files(&self, object: ObjectId) -> io::Result<()> {
         self.disk.remove(&sums_name(object)).await?;
         self.disk.remove(&object_name(object)).await

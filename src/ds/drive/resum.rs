@@ -18,7 +18,7 @@ use crate::disk::{Disk, IfMissing};
 use crate::journal::{Blocks, Redo};
 
 pub const CHUNK_BLOCKS: u64 = 256;
-/// Bounds how long blocks stay unsure if nobody syncs their object, as after small stable overwrites.
+/// How long blocks stay dirty at most if nobody syncs their object, as after small stable overwrites.
 const SETTLE_INTERVAL: Duration = Duration::from_secs(30);
 const PARALLEL_SETTLES_MAX: usize = 8;
 
@@ -42,7 +42,7 @@ impl<D: Disk> Drive<D> {
         if has_changed { self.sync(target.object, slot, file).await } else { Ok(()) }
     }
 
-    /// Covers the writes that recovery has redone, before its checkpoint forgets them.
+    /// Sums the writes that recovery has redone, before its checkpoint forgets them.
     pub(super) async fn sum_redone_writes(&self, object: ObjectId) -> Result<(), DriveError> {
         let summed = async {
             let file = self.disk.open(&object_name(object), IfMissing::Fail).await.map_err(as_damage)?;
@@ -61,7 +61,7 @@ impl<D: Disk> Drive<D> {
         Ok(())
     }
 
-    /// Also says whether they differ from the published ones.
+    /// Reads an object's checksums, and says whether they differ from the published ones.
     async fn read_sums(
         &self,
         ObjectRef { object, stored_length }: ObjectRef,
@@ -120,7 +120,7 @@ impl<D: Disk> Drive<D> {
         Ok(())
     }
 
-    /// Takes the bytes of `blocks` as they are.
+    /// Computes the sums of `blocks` anew, from their bytes as they are.
     async fn sum_again(&self, guarded: &mut Guarded<D::File>, blocks: Range<u64>) -> Result<(), DriveError> {
         let Guarded { file, sums, .. } = guarded;
         let (mut at, end) = (blocks.start, blocks.end.min(sums.length().div_ceil(BLOCK_BYTES)));
@@ -172,7 +172,8 @@ impl<D: Disk> Drive<D> {
         stream::iter(objects).for_each_concurrent(parallel_max, settle).await;
     }
 
-    /// The first round takes what the last crash left, which may be too much to hold up a start for.
+    /// Settles objects with dirty ranges at intervals. The first round takes what the last crash left, which may be too
+    /// much to hold up a start for.
     pub(super) async fn settle_regularly(&self) {
         loop {
             let unsure = self.table.lock().unsure_objects();

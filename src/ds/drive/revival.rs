@@ -13,7 +13,8 @@ use super::{Drive, DriveError, Failure, Loaded};
 use crate::disk::Disk;
 use crate::journal::Record;
 
-/// Keeps a disk that hangs again and again from coming back each time at once.
+/// The pause before a drive is reattached. It keeps a disk that hangs again and again from coming back each time at
+/// once.
 const REST: Duration = Duration::from_secs(5);
 
 impl<D: Disk> Drive<D> {
@@ -22,7 +23,8 @@ impl<D: Disk> Drive<D> {
         self.stop_serving(Failure::Hang)
     }
 
-    /// For a drive that has failed. `None` if that is for good. The successor may have failed in its turn.
+    /// Makes the successor of a drive that has failed, or returns `None` if that is for good. The successor may have
+    /// failed too.
     pub async fn revive(&self) -> Option<Self> {
         let Failure::Hang = self.failure.get()? else { return None };
         let revived = self.successor().await;

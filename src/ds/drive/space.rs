@@ -8,12 +8,13 @@ use fanfs_control::TRANSFER_BYTES_MAX;
 use crate::disk::DiskSpace;
 
 const MIB: u64 = 1 << 20;
-/// The reserve leaves room for the file system's own needs, and for a metadata store on the same disk.
+/// The smallest reserve. It leaves room for the file system's own needs, and for a metadata store on the same disk.
 const RESERVE_BYTES_MIN: u64 = 48 * MIB;
 const RESERVE_BYTES_MAX: u64 = 4096 * MIB;
 const RESERVE_FILES: u64 = 256;
 pub const ROOM_BYTES_MIN: u64 = TRANSFER_BYTES_MAX as u64;
-/// Free space wavers as the file system allocates, and the drive's condition should not waver with it.
+/// The room that a full drive needs to take writes again. Free space wavers as the file system allocates, and the
+/// drive's condition should not waver with it.
 const ROOM_BYTES_TO_RESUME: u64 = 4 * MIB;
 /// How much is written between looks at the file system, which others may be filling too.
 const CREDIT_BYTES_MAX: u64 = 8 * MIB;
@@ -29,7 +30,7 @@ pub struct Space {
     pub free_bytes: u64,
     credit_bytes: u64,
     is_low: bool,
-    /// The file system refused a write whatever it reports, as under a quota. A trial write ends this.
+    /// Whether the file system refused a write whatever it reports, as under a quota. A test write ends this.
     pub was_refused: bool,
 }
 
@@ -51,7 +52,7 @@ impl Space {
         self.was_refused && !self.is_low
     }
 
-    /// False if the file system must be looked at before this write.
+    /// Takes `bytes` from the credit. Returns false if the file system must be looked at before this write.
     pub fn spend(&mut self, bytes: u64) -> bool {
         self.credit_bytes = self.credit_bytes.saturating_sub(bytes + BLOCK_BYTES);
         self.credit_bytes > 0

@@ -17,9 +17,9 @@ pub struct Table {
     entries: HashMap<ObjectId, Entry>,
     open_count: usize,
     floor: Epoch,
-    /// Cuts and removals that are journalled but not yet done. A snapshot must carry them over.
+    /// Truncations and removals that are journalled but not yet done. A snapshot must carry them over.
     unfinished: HashMap<ObjectId, Redo>,
-    /// Published heads that no checkpoint has stored yet. Each has a record in the ring, which bounds them.
+    /// Published inline checksums that no checkpoint has stored yet. Each has a record in the ring, which bounds them.
     heads: HashMap<ObjectId, Bytes>,
     /// Objects whose last change may have been done in part.
     suspects: HashSet<ObjectId>,
@@ -34,8 +34,9 @@ impl Table {
         self.floor
     }
 
-    /// An open object's entry has been here since its writer was admitted, so nothing about that handle has
-    /// been forgotten. Otherwise a long write would be fenced whenever many other files are deleted.
+    /// The floor that applies to an object. An open object's entry has been here since its writer was admitted, so
+    /// nothing about that handle has been forgotten. Otherwise a long write would be fenced whenever many other files
+    /// are deleted.
     pub fn floor_for(&self, object: ObjectId) -> Epoch {
         self.get(object).writer.map_or(self.floor, |writer| writer.min(self.floor))
     }
@@ -52,7 +53,7 @@ impl Table {
         self.entries.values().map(Entry::newest_epoch).fold(self.floor, Epoch::max)
     }
 
-    /// Of those with bytes. An orphan that was deleted can have any id.
+    /// The highest id of an object with bytes. An orphan that was deleted can have any id.
     pub fn newest_object(&self) -> Option<ObjectId> {
         self.entries.iter().filter(|(_, entry)| entry.durable_length > 0).map(|(&object, _)| object).max()
     }
@@ -100,7 +101,7 @@ impl Table {
         self.heads.insert(object, head);
     }
 
-    /// In the order of their objects.
+    /// The inline checksums that await a checkpoint, in the order of their objects.
     pub fn heads(&self) -> Vec<Change> {
         let mut heads: Vec<_> = self.heads.iter().map(|(&object, head)| (object, head.clone())).collect();
         heads.sort_unstable_by_key(|(object, _)| *object);

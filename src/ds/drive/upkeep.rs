@@ -14,14 +14,15 @@ use crate::disk::{Disk, Durability, IfMissing};
 use crate::journal::Record;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
-/// Bounds how long a failed write-back of journalled bytes goes unnoticed on a quiet drive.
+/// The longest time between checkpoints. It bounds how long a failed write-back of journalled bytes goes unnoticed on a
+/// quiet drive.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(60);
 const STREAM_BYTES_MIN: u64 = 1 << 20;
 const PARALLEL_PACKS_MAX: usize = 16;
 const TRIAL: &str = "trial";
 
 impl<D: Disk> Drive<D> {
-    /// Must run for as long as the drive is used. Returns if it fails.
+    /// Does the drive's background work, and must run for as long as the drive is used. Returns if the drive fails.
     pub async fn run(&self) {
         if self.failure().is_some() {
             return;
@@ -37,7 +38,7 @@ impl<D: Disk> Drive<D> {
         }
     }
 
-    /// Leaves nothing unstable and nothing to redo.
+    /// Syncs the drive, leaving nothing unstable and nothing to redo.
     pub async fn stop(&self) -> Result<(), DriveError> {
         let mut objects = self.descriptors.lock().unstable_objects();
         objects.extend(self.table.lock().unsure_objects());
@@ -64,7 +65,8 @@ impl<D: Disk> Drive<D> {
         written.map_err(|error| self.fail("cannot write its journal", error))
     }
 
-    /// Returns those that found no room or no descriptor, for the snapshot to carry.
+    /// Writes inline checksums to their packs. Returns those that found no room or no descriptor, for the snapshot to
+    /// carry.
     async fn store_heads(&self, heads: &[Change]) -> Result<Vec<Record>, DriveError> {
         let by_pack = heads.chunk_by(|(a, _), (b, _)| pack_of(*a) == pack_of(*b));
         let writes: Vec<_> = by_pack.map(|changes| self.store_pack(changes)).collect();
@@ -97,7 +99,8 @@ impl<D: Disk> Drive<D> {
         }
     }
 
-    /// Otherwise the medium would rest while a checkpoint arrives, and the network while it is committed.
+    /// Begins to write out files that are being streamed. Otherwise the medium would rest while a checkpoint arrives,
+    /// and the network while it is committed.
     async fn write_streams_behind(&self) {
         loop {
             sleep(WATCH_INTERVAL).await;

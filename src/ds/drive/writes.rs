@@ -20,9 +20,10 @@ use crate::journal::{Blocks, Entry, Record, Redo};
 /// sync of its file.
 #[derive(Clone, Copy, Debug)]
 pub struct Journalling {
-    /// On a busy drive a write of this size bypasses the journal, as writing it twice costs more than that saves.
+    /// The size from which a write bypasses the journal on a busy drive, as writing it twice costs more than that
+    /// saves.
     pub bulky_bytes_min: u64,
-    /// A drive with so many objects that await a sync is busy.
+    /// The number of objects awaiting a sync from which a drive is busy.
     pub busy_objects_min: usize,
 }
 
@@ -39,8 +40,8 @@ pub enum Persistence {
 }
 
 impl Ticket {
-    /// A client asks for a layout at the start of a page. If it got one there and were then refused, it
-    /// would ask for ever, so the rest of the largest page counts too.
+    /// Whether a write at `offset` is allowed on a full drive. A client asks for a layout at the start of a page. If it
+    /// got one there and were then refused, it would ask for ever, so the rest of the largest page counts too.
     fn has_room_at(self, offset: u64) -> bool {
         const PAGE_BYTES_MAX: u64 = 64 << 10;
         self.is_reserved && offset < self.stored_length.next_multiple_of(PAGE_BYTES_MAX)
@@ -48,7 +49,7 @@ impl Ticket {
 }
 
 impl<D: Disk> Drive<D> {
-    /// Returns how far the bytes got, which may be further than was asked.
+    /// Writes to an object. Returns how far the bytes got, which may be further than was asked.
     pub async fn write(
         &self,
         ticket: Ticket,
@@ -81,7 +82,7 @@ impl<D: Disk> Drive<D> {
         Ok(persistence)
     }
 
-    /// Returns whether the journal has all that the write needs to be stable.
+    /// Writes with the object's lock held. Returns whether the journal has all that the write needs to be stable.
     async fn write_in_turn(
         &self,
         ticket: Ticket,
@@ -136,7 +137,7 @@ impl<D: Disk> Drive<D> {
             || self.journal.has_backlog()
     }
 
-    /// The object, which is created unless `length_before` says that it existed.
+    /// Opens the object, which is created unless `length_before` says that it existed.
     pub(super) async fn open_to_change(
         &self,
         object: ObjectId,
@@ -195,7 +196,7 @@ impl<D: Disk> Drive<D> {
         Ok(true)
     }
 
-    /// Also publishes the object's checksums. The caller has its turn, and has loaded them.
+    /// Syncs the object and publishes its checksums. The caller holds its lock, and has loaded them.
     pub(super) async fn sync(
         &self,
         object: ObjectId,

@@ -47,13 +47,13 @@ pub async fn blocking<T: Send + 'static>(
 
 struct Worker {
     runtime: Handle,
-    /// Cloned by each task on this worker, so that its reference count tells how busy the worker is.
+    /// A token that each task on this worker clones, so that its reference count tells how busy the worker is.
     load: Arc<()>,
-    /// `None` if the runtime is borrowed.
+    /// The worker's thread, or `None` if the runtime is borrowed.
     thread: Option<JoinHandle<()>>,
 }
 
-/// Dropping this ends the threads and every task on them.
+/// The threads that serve clients. Dropping this ends them and every task on them.
 pub struct Workers {
     workers: Vec<Worker>,
     uses_rings: bool,
@@ -74,14 +74,14 @@ impl Workers {
         Ok(Self { workers, uses_rings, stop: guard })
     }
 
-    /// No threads: every task runs on the caller's runtime, whose clock may be paused.
+    /// Makes workers without threads: every task runs on the caller's runtime, whose clock may be paused.
     #[cfg(any(test, feature = "sim"))]
     pub fn on_this_runtime() -> Self {
         let worker = Worker { runtime: Handle::current(), load: Arc::new(()), thread: None };
         Self { workers: vec![worker], uses_rings: false, stop: CancellationToken::new().drop_guard() }
     }
 
-    /// As the configuration spells it.
+    /// The engine's name, as the configuration spells it.
     pub fn engine_name(&self) -> &'static str {
         if self.uses_rings { "io_uring" } else { "threads" }
     }
@@ -101,7 +101,7 @@ impl Workers {
         }
     }
 
-    /// Returns once no worker touches a file any more.
+    /// Stops the workers, and returns once none touches a file any more.
     pub async fn stop(self) -> io::Result<()> {
         drop(self.stop);
         for thread in self.workers.into_iter().filter_map(|worker| worker.thread) {

@@ -12,7 +12,7 @@ use rustix::buffer::spare_capacity;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::ReadWriteFlags;
 
-/// The kernel's `IOV_MAX`. A longer write comes back short.
+/// The most chunks in one write: the kernel's `IOV_MAX`. A longer write comes back short.
 pub(super) const CHUNKS_MAX: usize = 1024;
 pub(super) const FILE_MODE: Mode = Mode::RUSR.union(Mode::WUSR);
 

@@ -19,8 +19,8 @@ use tokio::sync::{mpsc, oneshot};
 use super::BLOCKED_THREADS_MAX;
 use super::operation::{CHUNKS_MAX, FILE_MODE, Operation};
 
-/// Also the size of the submission queue, so neither queue can overflow. Small enough for a ring on each
-/// of many cores within an ordinary user's locked-memory limit.
+/// The most operations in a ring. It is also the size of the submission queue, so neither queue can overflow. It is
+/// small enough for a ring on each of many cores within an ordinary user's locked-memory limit.
 const IN_FLIGHT_MAX: usize = 256;
 const SUBMIT_RETRY: Duration = Duration::from_millis(1);
 
@@ -32,7 +32,7 @@ pub fn of_this_thread() -> Option<Submitter> {
     SUBMITTER.with(|submitter| submitter.get().cloned())
 }
 
-/// The queue behind this holds one operation for each call in progress, and those are bounded.
+/// Sends operations to a ring. Its queue holds one for each call in progress, and those are bounded.
 #[derive(Clone)]
 pub struct Submitter(mpsc::UnboundedSender<Submission>);
 
@@ -57,7 +57,7 @@ struct Submission {
 }
 
 impl Submission {
-    /// Every pointer in the entry leads to the heap, so it stays valid when `self` is moved.
+    /// The submission's queue entry. Every pointer in it leads to the heap, so it stays valid when `self` is moved.
     fn entry(&mut self) -> squeue::Entry {
         match &mut self.operation {
             Operation::Read { file, offset, buffer } => {
@@ -109,7 +109,7 @@ impl Submission {
 
 pub struct Ring {
     ring: IoUring,
-    /// Indexed by an entry's user data. A submission stays here until the kernel is done with it.
+    /// The submissions, indexed by an entry's user data. Each stays here until the kernel is done with it.
     slots: Vec<Option<Submission>>,
     free_slots: Vec<usize>,
 }
@@ -133,7 +133,7 @@ impl Ring {
         Ok(Self { ring, slots, free_slots: (0..IN_FLIGHT_MAX).collect() })
     }
 
-    /// Must be called within the thread's runtime.
+    /// Has this ring serve the current thread. It must be called within the thread's runtime.
     pub fn serve_this_thread(self) -> io::Result<()> {
         // The default of four kernel threads for each core lets a few syncs hold up every write. Kernels
         // before 5.15 cannot raise it, and work all the same.
@@ -180,7 +180,9 @@ async fn drive(mut ring: AsyncFd<Ring>, mut submissions: mpsc::UnboundedReceiver
             },
         }
         let ring = ring.get_mut();
-        batch.drain(..).for_each(|submission| ring.push(submission));
+        for submission in batch.drain(..) {
+            ring.push(submission);
+        }
         while !ring.ring.submission().is_empty() {
             // The kernel refuses a batch only while it is short of memory.
             if let Err(error) = ring.ring.submit() {

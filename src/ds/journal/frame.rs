@@ -44,7 +44,7 @@ impl Area {
 /// A place in the log. A frame has its own; a snapshot has the one from which replay goes on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Mark {
-    /// In bytes.
+    /// The position in bytes.
     pub position: u64,
     /// How many records come before.
     pub sequence: u64,
@@ -109,7 +109,7 @@ impl Framing {
         Self { seed: xxh3_64_with_seed(key, 0) }
     }
 
-    /// Clients' data stays in the buffers that it arrived in.
+    /// Makes a frame. Clients' data stays in the buffers that it arrived in.
     pub fn frame(self, mark: Mark, body: Encoder) -> Vec<Bytes> {
         let body_bytes = body.len();
         let mut header = vec![0; CHECKSUM_BYTES];
@@ -119,7 +119,9 @@ impl Framing {
         let mut chunks: Vec<Bytes> = body.into_chunks().collect();
         let mut checksum = Xxh3::with_seed(self.seed);
         checksum.update(&header[CHECKSUM_BYTES..]);
-        chunks.iter().for_each(|chunk| checksum.update(chunk));
+        for chunk in chunks.iter() {
+            checksum.update(chunk);
+        }
         header[..CHECKSUM_BYTES].copy_from_slice(&checksum.digest().to_be_bytes());
         chunks.insert(0, header.into());
         let padding = frame_bytes(body_bytes as u64) as usize - HEADER_BYTES - body_bytes;
@@ -127,7 +129,7 @@ impl Framing {
         chunks
     }
 
-    /// `None` unless `frame` is whole.
+    /// The body of `frame`, or `None` unless that is whole.
     pub fn body(self, frame: &Bytes) -> Option<Bytes> {
         let header = Header::parse(frame)?;
         let end = HEADER_BYTES + header.body_bytes as usize;

@@ -12,7 +12,7 @@ use super::frame::{Area, BLOCK_BYTES, HEADER_BYTES, Header, Mark, Shape, records
 use super::record::Record;
 use crate::disk::Disk;
 
-/// No drive gets this far, and counting on from it cannot overflow.
+/// The highest valid mark. No drive gets this far, and counting on from it cannot overflow.
 const MARK_MAX: u64 = 1 << 62;
 
 #[derive(Debug, thiserror::Error)]
@@ -35,7 +35,7 @@ pub struct End {
     pub(super) next: Mark,
 }
 
-/// Every record that counts, in order. Changes nothing.
+/// Reads every record that counts, in order, and changes nothing.
 pub async fn load<D: Disk>(disk: &D, file: &D::File, shape: Shape) -> Result<(Vec<Record>, End), LoadError> {
     let (found, expected) = (disk.status(file)?.length, shape.file_bytes());
     if found != expected {

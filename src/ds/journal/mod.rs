@@ -27,11 +27,12 @@ pub use self::load::{End, load};
 pub use self::record::{Blocks, Entry, Record, Redo};
 use super::disk::{Disk, Durability};
 
-/// Up to here, one sync of the journal is quicker than one of the file and another of the journal.
+/// The largest write that is journalled. Up to here, one sync of the journal is quicker than one of the file and
+/// another of the journal.
 const DATA_BYTES_MAX: u64 = 128 << 10;
-/// Bounds how long a fence waits behind clients' data.
+/// The most bytes in a frame. It bounds how long a fence waits behind clients' data.
 const BATCH_BYTES_MAX: u64 = 4 << 20;
-/// Damage to the last frame looks like a torn write, so an idle journal ends with an empty one.
+/// The idle time after which an empty frame is written, since damage to the last frame looks like a torn write.
 const CONFIRM_AFTER: Duration = Duration::from_millis(500);
 const ZERO_FILL_BYTES: usize = 64 << 10;
 
@@ -42,7 +43,7 @@ pub struct Closed;
 struct Queue {
     records: VecDeque<Encoder>,
     bytes: u64,
-    /// Of the next frame.
+    /// The mark of the next frame.
     head: Mark,
     /// The durable snapshot. The ring is needed from its mark on.
     snapshot: (Mark, Area),
@@ -65,7 +66,7 @@ pub struct Journal<D: Disk> {
     queue: Mutex<Queue>,
     /// How many records are durable.
     durable: watch::Sender<Result<u64, Closed>>,
-    /// There is a new record, or new room.
+    /// Is notified when there is a new record, or new room.
     writable: Notify,
     crowded: Notify,
     syncs: IntCounter,
@@ -87,7 +88,8 @@ pub async fn format<D: Disk>(disk: &D, file: &D::File, shape: Shape) -> io::Resu
 }
 
 impl<D: Disk> Journal<D> {
-    /// The caller takes a snapshot before anything else: what was loaded may have been in the cache only.
+    /// Goes on with a loaded journal. The caller takes a snapshot before anything else: what was loaded may have been
+    /// in the cache only.
     pub fn resume(disk: D, file: D::File, shape: Shape, end: End, syncs: IntCounter) -> Self {
         Self {
             disk,
@@ -156,7 +158,8 @@ impl<D: Disk> Journal<D> {
             }
             self.syncs.inc();
             self.durable.send_modify(|durable| *durable = durable.map(|_| mark.sequence + count));
-            (is_confirmed, is_idle) = (count == 0, false);
+            is_confirmed = count == 0;
+            is_idle = false;
         }
     }
 
@@ -219,7 +222,7 @@ impl<D: Disk> Journal<D> {
         Mark { position: queue.head.position, sequence: queue.appended() }
     }
 
-    /// Replaces everything before `mark` with `records`. One at a time.
+    /// Replaces everything before `mark` with `records`. Only one snapshot may be written at a time.
     pub async fn write_snapshot(&self, mark: Mark, records: Vec<Record>) -> io::Result<()> {
         let mut body = Encoder::new();
         for record in records {

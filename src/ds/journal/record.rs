@@ -18,18 +18,18 @@ xdr_struct! {
     /// What a drive knows about an object besides its file.
     #[derive(Copy, Default)]
     pub struct Entry {
-        /// Handles below this may not write.
+        /// The epoch below which handles may not write.
         pub write_fence: Epoch,
-        /// Handles below this may do nothing.
+        /// The epoch below which handles may do nothing.
         pub all_fence: Epoch,
         /// When the drive was told that the file may be longer than the object.
         pub outgrown: Option<Epoch>,
-        /// The newest handle that has written and is not fenced. The object is open while there is one.
+        /// The epoch of the newest handle that has written and is not fenced. The object is open while there is one.
         pub writer: Option<Epoch>,
         /// Bytes that were acknowledged as stable. Above zero, it also says that the object existed.
         pub durable_length: u64,
         pub written_at: Timestamp,
-        /// May be changing in place. After a crash their checksums say nothing.
+        /// The blocks that may be changing in place. After a crash their checksums say nothing.
         pub unsure: Blocks,
     }
 }
@@ -38,7 +38,8 @@ xdr_union! {
     /// What recovery must do to an object's file.
     pub enum Redo {
         Nothing = 0,
-        /// If the file is shorter than `length_before` it is lost, and writing to it would hide that.
+        /// Writes `data` again. If the file is shorter than `length_before` it is lost, and writing to it would hide
+        /// that.
         Write { offset: u64, length_before: u64, data: Bytes } = 1,
         Cut { length: u64 } = 2,
         Remove = 3,
@@ -47,11 +48,11 @@ xdr_union! {
     }
 
     pub enum Record {
-        /// The entry is whole, so an object's last record decides it.
+        /// A change to an object. The entry is whole, so an object's last record decides it.
         Object { object: ObjectId, entry: Entry, redo: Redo } = 0,
-        /// Handles below this may do nothing, as their objects' entries may have been dropped.
+        /// The epoch below which handles may do nothing, as their objects' entries may have been dropped.
         Floor(Epoch) = 1,
-        /// The head of an object's checksums, or nothing if it has none any more. What it covers is durable.
+        /// An object's inline checksums, or nothing if it has none any more. What they cover is durable.
         Head { object: ObjectId, head: Bytes } = 2,
     }
 }

@@ -40,7 +40,7 @@ impl Journal<MemoryDisk> {
         }
     }
 
-    /// One frame for each record.
+    /// Writes one frame for each record.
     async fn commit(&self, records: &[Record]) {
         for record in records {
             self.append(record);
@@ -60,7 +60,9 @@ impl Journal<MemoryDisk> {
 #[tokio::test]
 async fn queued_records_share_one_sync() {
     let journal = new_journal().await;
-    floors(0..100).iter().for_each(|record| journal.append(record));
+    for record in floors(0..100).iter() {
+        journal.append(record);
+    }
     journal.while_writing(journal.flush()).await;
     assert_eq!(journal.syncs.get(), 1);
     assert_eq!(journal.reload().await.unwrap(), floors(0..100));

@@ -15,21 +15,24 @@ use crate::journal::{BLOCK_BYTES, Framing, HEADER_BYTES, Header, Mark};
 
 /// The format of a frame's body, which is this number and a [`Body`].
 const FORMAT: u32 = 1;
-/// Zeros are written ahead of small frames, so that their syncs need not allocate blocks.
+/// The least by which the file grows. Zeros are written ahead of small frames, so that their syncs need not allocate
+/// blocks.
 const GROWTH_BYTES_MIN: u64 = 64 << 10;
 const GROWTH_BYTES_MAX: u64 = 1 << 20;
-/// A copy may use the drive's reserve, so that removals are copied when every drive is full, but not all of it.
+/// The space that a copy leaves free. It may use the drive's reserve, so that removals are copied when every drive is
+/// full, but not all of it.
 const SPARE_BYTES_MIN: u64 = 16 << 20;
-/// An image that does not fit must not take the room of the copy that it is to replace.
+/// The space that a new image leaves free. One that does not fit must not take the room of the copy that it is to
+/// replace.
 const IMAGE_SPARE_BYTES_MIN: u64 = 2 * SPARE_BYTES_MIN;
-/// One answer has about this much, or one larger frame.
+/// About how much one answer has, unless it is one larger frame.
 const READ_BYTES: u64 = 2 << 20;
 
 xdr_struct! {
-    /// The last frame alone tells all that is to know about a copy.
+    /// The body of a frame. The last frame's alone tells all that is to know about a copy.
     struct Body {
         previous_end: Option<LogPosition>,
-        /// `None` in the frames before the image is complete.
+        /// The copy's image, or `None` in the frames before that is complete.
         image: Option<StoredImage>,
         entry: LogEntry,
     }
@@ -49,15 +52,15 @@ pub struct CopyFile<D: Disk> {
     file: D::File,
     id: Serial,
     framing: Framing,
-    /// Of the file, with the zeros after the last frame.
+    /// The length of the file, with the zeros after the last frame.
     length: u64,
     last: Option<LastFrame>,
-    /// After a failed write the page cache proves nothing about the disk, so the copy takes no more.
+    /// Whether a write has failed. The page cache then proves nothing about the disk, so the copy takes no more.
     is_broken: bool,
 }
 
 impl<D: Disk> CopyFile<D> {
-    /// Makes the file if it is missing.
+    /// Opens a copy's file, and makes it if it is missing.
     pub async fn open(disk: &D, name: &str, drive: DriveUuid, id: Serial) -> anyhow::Result<Self> {
         let file = disk.open(name, IfMissing::Create).await?;
         // A killed server may have left its last frame in the page cache alone.
@@ -75,7 +78,7 @@ impl<D: Disk> CopyFile<D> {
         Ok(copy)
     }
 
-    /// `None` unless the copy is whole.
+    /// Describes the copy, or returns `None` unless it is whole.
     pub fn held(&self) -> Option<HeldCopy> {
         let LastFrame { end, previous_end, .. } = self.last.filter(|last| last.image.is_some())?;
         Some(HeldCopy { id: self.id, end, previous_end })
@@ -99,7 +102,7 @@ impl<D: Disk> CopyFile<D> {
         Ok(self.framing.body(&frame.into()).map(|body| (body, bytes)))
     }
 
-    /// Returns once the entry is durable. See [`fanfs_control::AppendEntry`] for `after`.
+    /// Appends an entry, and returns once it is durable. See [`fanfs_control::AppendEntry`] for `after`.
     pub async fn append(&mut self, after: Option<LogPosition>, entry: &LogEntry) -> anyhow::Result<()> {
         ensure!(!self.is_broken, "an earlier write has failed");
         let (offset, previous_end) = match self.last {
@@ -130,7 +133,9 @@ impl<D: Disk> CopyFile<D> {
         self.disk.write(&self.file, offset, chunks, Durability::Synced).await?;
         ensure!(self.disk.status(&self.file)?.is_linked, "its file has been removed");
         let last = LastFrame { offset, bytes, end: entry.end, image, previous_end };
-        (self.length, self.last, self.is_broken) = (length, Some(last), false);
+        self.length = length;
+        self.last = Some(last);
+        self.is_broken = false;
         Ok(())
     }
 

@@ -29,9 +29,11 @@ use super::disk::{Disk, Durability, IfMissing};
 use super::journal::{BLOCK_BYTES, Framing, Mark};
 
 const FOLDER: &str = "metadata";
-/// It is one frame, whose body fits in a sector, so a power cut leaves the old notice or the new.
+/// The file of the notice. It is one frame, whose body fits in a sector, so a power cut leaves the old notice or the
+/// new.
 const NOTICE: &str = "metadata/notice";
-/// A disk that hangs must not hold up the node's join or the server's commits. The other drives are witnesses too.
+/// How long to wait for a drive to store a notice. A disk that hangs must not hold up the node's join or the server's
+/// commits. The other drives are witnesses too.
 const NOTICE_PATIENCE: Duration = Duration::from_secs(1);
 
 fn copy_name(id: Serial) -> String {
@@ -43,12 +45,12 @@ fn parse_copy_name(name: &str) -> Option<Serial> {
     Some(Serial { term: Term(term.parse().ok()?), count: count.parse().ok()? })
 }
 
-/// Nobody can go on with an image whose stream has ended.
+/// Whether a copy's image is incomplete. Nobody can go on with an image whose stream has ended.
 fn is_unfinished<D: Disk>(_: Serial, copy: Option<&CopyFile<D>>) -> bool {
     copy.is_some_and(|copy| copy.image().is_none())
 }
 
-/// A copy that could not be opened is `None`. It stays until a notice makes it needless.
+/// A drive's copies. One that could not be opened is `None`, and stays until a notice makes it needless.
 type Copies<D> = BTreeMap<Serial, Option<CopyFile<D>>>;
 
 /// One drive's folder of metadata.
@@ -58,12 +60,13 @@ pub struct MetadataFolder<D: Disk> {
     path: String,
     copies: Mutex<Copies<D>>,
     posting: Mutex<()>,
-    /// It can be read while the disk hangs.
+    /// What the drive holds, kept here so that it can be read while the disk hangs.
     held: parking_lot::Mutex<HeldMetadata>,
 }
 
 impl<D: Disk> MetadataFolder<D> {
-    /// What cannot be read is logged and not offered, since the drive's objects do not depend on it.
+    /// Reads the directory. What cannot be read is logged and not offered, since the drive's objects do not depend on
+    /// it.
     pub async fn open(disk: D, drive: DriveUuid, path: &str) -> Arc<Self> {
         let (copies, posting, held) = Default::default();
         let folder = Self { disk, drive, path: path.to_owned(), copies, posting, held };
@@ -175,7 +178,7 @@ impl<D: Disk> MetadataFolder<D> {
         Ok(true)
     }
 
-    /// Returns once the notice is durable. The copies that it makes needless are removed afterwards.
+    /// Stores a notice, and returns once it is durable. The copies that it makes needless are removed afterwards.
     async fn post(self: Arc<Self>, notice: Option<CopyNotice>) {
         match self.store_notice(notice.as_ref()).await {
             Ok(true) => {}
@@ -217,7 +220,7 @@ impl<D: Disk> MetadataFolders<D> {
         Ok(self.0.iter().find(|folder| folder.drive == drive).context("this node has no such drive")?)
     }
 
-    /// `is_wanted` is asked once it is the order's turn.
+    /// Appends an entry to its copy. `is_wanted` is asked once the earlier requests are done.
     pub async fn append(&self, order: AppendEntry, is_wanted: impl FnOnce() -> bool) -> AppendReply {
         let append = async { self.of(order.drive)?.append(&order, is_wanted).await };
         append.await.unwrap_or_else(|cause| AppendReply::Failed { reason: format!("{cause:#}") })

@@ -32,7 +32,7 @@ async fn append(
     matches!(folders.append(order, || true).await, AppendReply::Stored { .. })
 }
 
-/// Also says whether the copy could be read to its end.
+/// Reads a copy's entries, and says whether it could be read to its end.
 async fn read_all(folders: &MetadataFolders<MemoryDisk>, copy: u64) -> (Vec<LogEntry>, bool) {
     let (mut all, mut offset) = (Vec::new(), 0);
     while let EntriesReply::Entries { entries, next, total } =

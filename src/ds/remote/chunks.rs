@@ -22,11 +22,11 @@ use super::{DOWNLOADS_MAX, Gateway, Remote, take};
 
 pub const CHUNK_BYTES: u64 = 4 << 20;
 const READAHEAD_CHUNKS: u64 = 8;
-/// The cache holds as many bytes as so many whole chunks.
+/// The size of the cache, in whole chunks.
 const KEPT_CHUNKS_MAX: u64 = 128;
 /// What a chunk costs besides its bytes.
 const OVERHEAD_BYTES: usize = 4096;
-/// Long enough for the copy that the metadata server orders after a first read.
+/// How long a chunk is kept: long enough for the copy that the metadata server orders after a first read.
 const KEEP_FOR: Duration = Duration::from_secs(60);
 
 type Key = (Arc<RemoteCopy>, u64);
@@ -47,7 +47,7 @@ impl Chunks {
 #[derive(Default)]
 struct State {
     arriving: HashMap<Key, Download>,
-    /// In the order of their last use, and with its time.
+    /// The cached chunks, in the order of their last use and with its time.
     kept: LinkedHashMap<Key, (Bytes, Instant)>,
     kept_bytes: usize,
     is_swept: bool,
@@ -75,7 +75,8 @@ impl State {
 }
 
 impl Gateway {
-    /// A copy, or a short reply that waits to be sent would keep a whole chunk alive.
+    /// Reads `range` through the cache. It copies the bytes, or a short reply that waits to be sent would keep a whole
+    /// chunk alive.
     pub(super) async fn read_chunks(
         self: &Arc<Self>,
         remote: &Remote,
@@ -97,7 +98,8 @@ impl Gateway {
         Ok(data.into())
     }
 
-    /// For a reader that seems to go on in order. It leaves a part of the source's downloads to those that wait.
+    /// Downloads ahead of a reader that seems to go on in order. It leaves a part of the source's downloads to those
+    /// that wait.
     fn read_ahead(self: &Arc<Self>, remote: &Remote, index: u64) {
         let chunk_bytes = self.chunks.chunk_bytes;
         let has = |index| self.chunks.state.lock().has(&(remote.copy.clone(), index));

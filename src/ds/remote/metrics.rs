@@ -5,7 +5,7 @@ use prometheus::{IntCounterVec, Opts, Registry};
 
 use crate::metrics::register;
 
-/// With the bytes of the object that it carries.
+/// The kind of a request, with the bytes of the object that it carries.
 #[derive(Clone, Copy)]
 pub enum Request {
     Read(u64),

@@ -31,14 +31,14 @@ use self::places::Places;
 use self::through::Descriptions;
 pub use self::through::{Miss, Reading};
 
-/// For each source.
+/// The most downloads in flight from each source.
 const DOWNLOADS_MAX: usize = 32;
-/// For each source: for replies to READs, and as much again for uploads.
+/// Each source's memory for replies to READs, and as much again for uploads.
 const BUFFER_BYTES: usize = 256 << 20;
 
 pub struct Gateway {
     pub remotes: Remotes,
-    /// Requests run here, so that TLS and checksums take no time from the workers' clients.
+    /// The runtime on which requests run, so that TLS and checksums take no time from the workers' clients.
     runtime: Handle,
     lanes: Mutex<HashMap<Source, Weak<Lane>>>,
     places: Places,
@@ -98,7 +98,7 @@ impl Gateway {
         Remote { copy: copy.into(), lane }
     }
 
-    /// All of `range`, which lies within the object. A folder is not cached: the kernel does that.
+    /// Reads all of `range`, which lies within the object. An imported directory is not cached: the kernel does that.
     async fn read(self: &Arc<Self>, remote: &Remote, range: Range<u64>) -> Result<Bytes, RemoteFault> {
         match *remote.lane.source {
             _ if range.is_empty() => Ok(Bytes::new()),
@@ -107,7 +107,7 @@ impl Gateway {
         }
     }
 
-    /// One request, past the cache.
+    /// Reads `range` with one request, past the cache.
     async fn load(&self, copy: &RemoteCopy, range: Range<u64>) -> Result<Bytes, RemoteFault> {
         let length = range.end - range.start;
         let load = async {

@@ -9,10 +9,10 @@ use parking_lot::Mutex;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Queue {
-    /// They take about 1 KiB each of the budget for calls.
+    /// All READs. They take about 1 KiB each of the budget for calls.
     Reads,
     ReadsOf(Arc<Source>),
-    /// The connection with this peer.
+    /// The READs on the connection with this peer.
     ReadsOn(SocketAddr),
     ReadsOfOn(Arc<Source>, SocketAddr),
     Errands,
@@ -38,13 +38,15 @@ pub struct Places(Mutex<HashMap<Queue, usize>>);
 pub struct Place<'a>(&'a Places, [Queue; 2]);
 
 impl Places {
-    /// A place in both queues, unless one is full.
+    /// Takes a permit of both queues, unless one is full.
     pub fn take(&self, queues: [Queue; 2]) -> Option<Place<'_>> {
         let mut taken = self.0.lock();
         if queues.iter().any(|queue| taken.get(queue) == Some(&queue.places())) {
             return None;
         }
-        queues.iter().for_each(|queue| *taken.entry(queue.clone()).or_default() += 1);
+        for queue in queues.iter() {
+            *taken.entry(queue.clone()).or_default() += 1;
+        }
         Some(Place(self, queues))
     }
 }

@@ -22,7 +22,8 @@ use super::places::Queue;
 use super::{Gateway, Remote, name, take};
 use crate::drive::Ticket;
 
-/// Well below the time after which clients and pulling data servers give up on a connection.
+/// How long a READ waits for a remote copy: well below the time after which clients and pulling data servers give up on
+/// a connection.
 const HOLD_FOR: Duration = Duration::from_secs(5);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 const DESCRIPTIONS_MAX: usize = 16 << 10;
@@ -31,9 +32,9 @@ const DESCRIPTIONS_MAX: usize = 16 << 10;
 pub enum Miss {
     /// The object has no remote copy any more.
     Stale,
-    /// The metadata server has been told.
+    /// The copy is bad, and the metadata server has been told.
     Bad,
-    /// Ask again.
+    /// The bytes have not arrived yet. Ask again.
     Later,
 }
 
@@ -52,7 +53,7 @@ impl Default for Descriptions {
 
 /// What a read found.
 pub struct Piece {
-    /// Short where the object ends.
+    /// The bytes, which are short where the object ends.
     pub data: Bytes,
     /// Pays for `data`, until the reply has room of its own.
     _room: OwnedSemaphorePermit,
@@ -140,7 +141,7 @@ impl Reading<'_> {
         Ok(described)
     }
 
-    /// If the link is lost, the client's retry brings the matter up again.
+    /// Tells the metadata server of a fault. If the link is lost, the client's retry brings the matter up again.
     fn report(&self, fault: RemoteFault) -> impl Future<Output = ()> + use<> {
         let (link, object) = (self.link.clone(), self.ticket.object);
         if self.gateway.complaints.allows() {

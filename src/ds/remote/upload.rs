@@ -19,11 +19,11 @@ use crate::disk::Disk;
 use crate::errands::{Part, failed};
 use crate::session::Session;
 
-/// S3 takes no part below 5 MiB but the last, and at most [`PARTS_MAX`].
+/// The smallest part of an upload. S3 takes no part below 5 MiB but the last, and at most [`PARTS_MAX`].
 const PART_BYTES_MIN: u64 = 8 << 20;
 const PARTS_MAX: u64 = 10_000;
 const PARTS_IN_FLIGHT_MAX: usize = 4;
-/// Servers put the parts together before they answer, at least this much faster than they take them in.
+/// How much faster servers put the parts together than they take them in, at least. They do so before they answer.
 const COMPLETION_SPEEDUP: u64 = 100;
 const ABORT_ATTEMPTS_MAX: u32 = 20;
 const ABORT_AGAIN_AFTER: Duration = Duration::from_secs(30);
@@ -32,7 +32,7 @@ fn part_bytes(length: u64) -> u64 {
     length.div_ceil(PARTS_MAX).next_multiple_of(FRAME_BYTES).max(PART_BYTES_MIN)
 }
 
-/// An empty object has one part.
+/// The parts of an upload. An empty object has one.
 fn parts(length: u64) -> impl Iterator<Item = Range<u64>> {
     let bytes = part_bytes(length);
     (0..length.max(1)).step_by(bytes as usize).map(move |start| start..length.min(start + bytes))
@@ -100,7 +100,7 @@ impl<D: Disk> Upload<'_, D> {
         Ok(self.archive.encode(range.start, &data))
     }
 
-    /// A request that carries `bytes`, and may take as long as one that carries `patience_bytes`.
+    /// Sends a request that carries `bytes`, and may take as long as one that carries `patience_bytes`.
     async fn send<T>(
         &self,
         bytes: u64,
@@ -137,7 +137,7 @@ impl<D: Disk> Upload<'_, D> {
     }
 }
 
-/// Parts cost money, and no listing of keys shows them.
+/// Aborts an upload. Its parts cost money, and no listing of keys shows them.
 async fn abort(mut upload: Box<dyn MultipartUpload>) {
     for attempt in 1..=ABORT_ATTEMPTS_MAX {
         let aborted = in_time(0, async {

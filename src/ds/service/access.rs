@@ -18,7 +18,7 @@ pub struct Access<D: Disk> {
 }
 
 impl<D: Disk> Access<D> {
-    /// `None` for a hole.
+    /// The handle's drive and ticket, or `None` for a hole.
     pub(super) fn object(&self) -> Result<Option<(&Drive<D>, Ticket)>, Status> {
         let (floor, epoch) = (&self.session.floor, self.handle.epoch);
         if floor.refuses(epoch) || self.is_direct() && floor.has_revoked(&self.handle, epoch) {
@@ -29,7 +29,7 @@ impl<D: Disk> Access<D> {
         Ok(Some((drive, ticket)))
     }
 
-    /// The object, for a WRITE or COMMIT.
+    /// The handle's drive and ticket, for a WRITE or COMMIT.
     pub(super) fn writable(&self) -> Result<(&Drive<D>, Ticket), Status> {
         let object =
             self.object()?.filter(|_| self.handle.rights.contains(Rights::WRITE)).ok_or(Status::Access)?;
@@ -52,7 +52,7 @@ impl<D: Disk> Access<D> {
         !self.handle.rights.intersects(Rights::PROXY | Rights::FORWARDED)
     }
 
-    /// Only a client's own calls are charged to it.
+    /// Begins the usage sample of a call. Only a client's own calls are charged to it.
     pub(super) fn tab(&self, caller: &Caller) -> Tab {
         match self.is_direct() {
             true => self.session.recorder.open(caller.connection.peer(), Some(self.handle.file)),

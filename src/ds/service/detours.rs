@@ -10,14 +10,14 @@ use tokio::time::Instant;
 
 use crate::chain::RangeLocks;
 
-/// A few hundred bytes each. One that is forgotten costs one more question.
+/// The most detours that are remembered, of a few hundred bytes each. One that is forgotten costs one more question.
 const DETOURS_MAX: usize = 65_536;
 
 /// Where a call goes in place of its own handle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Target {
     pub handle: DataHandle,
-    /// As in [`fanfs_control::Route`].
+    /// The last restart that may have lost unstable data, as in [`fanfs_control::Route`].
     pub lost_at: Epoch,
 }
 
@@ -33,9 +33,9 @@ struct Known {
 #[derive(Default)]
 pub struct Detour {
     known: Mutex<Known>,
-    /// Held while a question is out, so that one serves all the calls that wait.
+    /// A lock that is held while a question is out, so that one serves all the calls that wait.
     pub asking: tokio::sync::Mutex<()>,
-    /// Keeps a write that is tried again and again from landing on a later one.
+    /// The ranges being written. They keep a write that is tried again and again from landing on a later one.
     pub writing: RangeLocks,
     /// Whether a target that gives no answer has been replaced, and when that was asked. One question serves all calls.
     pub last_check: tokio::sync::Mutex<Option<(DataHandle, Instant, bool)>>,

@@ -15,9 +15,10 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
 
 const HOLD_TIME_MAX: Duration = Duration::from_secs(20);
-/// The calls behind one that was held for too long are as old as that, and wait only this much more.
+/// How long a call waits behind one that was held for too long, being as old as that.
 const BEHIND_HOLD_TIME_MAX: Duration = Duration::from_millis(100);
-/// Long enough to empty the sockets at both ends, and over before the calls that got JUKEBOX come back.
+/// How long unread calls may be overdue: long enough to empty the sockets at both ends, and over before the calls that
+/// got JUKEBOX come back.
 const DRAIN_TIME: Duration = Duration::from_secs(3);
 const PULSE_INTERVAL: Duration = Duration::from_secs(1);
 const BACKED_UP_CONNECTIONS_MAX: usize = 32 * 1024;

@@ -36,14 +36,16 @@ use super::metrics::{Calls, Metrics};
 use super::pacing::Pacing;
 use super::session::{LeaseKeeper, Session};
 
-/// A client that cannot be heard for this long is reported, well before it gives up a call without telling anyone.
+/// How long a client may be silent before it is reported, which is well before it gives up a call without telling
+/// anyone.
 const CLIENT_SILENCE_MAX: Duration = Duration::from_secs(20);
-/// For the writes with one handle that is awaited. The metadata server may have given it out more than once.
+/// The time between reports of the writes with one awaited handle. The metadata server may have given it out more than
+/// once.
 const ARRIVAL_INTERVAL: Duration = Duration::from_secs(20);
 
 pub struct Nfs3Service<D: Disk> {
     lease: Arc<LeaseKeeper<D>>,
-    /// Drawn at each start.
+    /// The write verifier, which is drawn at each start.
     verifier: u64,
     hops: Arc<Hops>,
     pub holds: Arc<Holds>,
@@ -132,7 +134,7 @@ impl<D: Disk> Nfs3Service<D> {
         }
     }
 
-    /// Returns when the connection has ended. Dropping the future ends it.
+    /// Serves a connection until it ends. Dropping the future ends it.
     pub async fn serve_connection(self: Arc<Self>, mut stream: Stream) -> io::Result<()> {
         stream.limit_silence(CLIENT_SILENCE_MAX)?;
         let Some(connection) = self.hops.admit(stream, self.clone()).await else { return Ok(()) };

@@ -19,7 +19,7 @@ use crate::session::Session;
 
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(200);
 const REGULAR_FILE: u32 = 1;
-/// Below this, a copy costs less than the system calls that would spare it.
+/// The smallest READ that is piped. Below this, a copy costs less than the system calls that would spare it.
 const PIPED_BYTES_MIN: usize = 32 << 10;
 
 /// The file offsets that a READ covers.
@@ -29,7 +29,7 @@ const PIPED_BYTES_MIN: usize = 32 << 10;
 struct Span {
     segment: Range<u64>,
     offset: u64,
-    /// As far as one reply can go.
+    /// The end of the READ, as far as one reply can go.
     end: u64,
     asked_end: u64,
 }
@@ -250,7 +250,7 @@ impl<D: Disk> Nfs3Service<D> {
     }
 }
 
-/// `size` is the file's, if that matters.
+/// Builds a READ's results. `size` is the file's, if that matters.
 fn answer<D: Disk>(
     access: &Access<D>,
     span: &Span,
@@ -262,7 +262,8 @@ fn answer<D: Disk>(
     ReadOk { attributes: Some(attributes), count: span.length(size) as u32, eof: span.ends_file(size), data }
 }
 
-/// Linux ignores these, but lays out its receive buffer for them, and has to move the data if they are missing.
+/// The attributes in a READ's reply. Linux ignores them, but lays out its receive buffer for them, and has to move the
+/// data if they are missing.
 fn attributes<F>(handle: &DataHandle, size: u64, found: Option<&Found<F>>) -> Attributes {
     let written_at = found.map(Found::written_at).unwrap_or_default();
     let time = Time { seconds: written_at.seconds as u32, nanoseconds: written_at.nanoseconds };

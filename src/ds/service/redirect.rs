@@ -18,14 +18,15 @@ use super::{Access, Caller, Nfs3Service};
 use crate::chain::CHECK_INTERVAL;
 use crate::disk::Disk;
 
-/// Between tries that fail alike: the metadata server may have yet to hear that a drive is full or has failed.
+/// The shortest pause between tries that fail alike. The metadata server may have yet to hear that a drive is full or
+/// has failed.
 const RETRY_PAUSE_MIN: Duration = Duration::from_millis(10);
 const RETRY_PAUSE_MAX: Duration = Duration::from_millis(500);
 
 /// A READ, WRITE or COMMIT that can be run with any handle to its segment.
 pub(super) trait Redirectable<D: Disk>: Sync {
     const PROCEDURE: Procedure;
-    /// As another server answers it.
+    /// The call's results, as another server answers it.
     type Results: Results + Send;
     type Outcome: From<Self::Results> + Send;
 
@@ -33,7 +34,7 @@ pub(super) trait Redirectable<D: Disk>: Sync {
 
     fn arguments(&self, handle: Opaque<64>) -> Encoder;
 
-    /// Runs it with a handle that names one of this node's drives.
+    /// Runs the call with a handle that names one of this node's drives.
     fn run(
         &self,
         service: &Nfs3Service<D>,
@@ -49,7 +50,7 @@ pub(super) trait Redirectable<D: Disk>: Sync {
 
 /// How a call has ended, other than with a status.
 pub(super) enum Served<T> {
-    /// With `lost_at` as in [`Route`].
+    /// The call was run. The epoch is `lost_at`, as in [`Route`].
     Run(T, Epoch),
     /// A COMMIT had nothing left to do.
     Stable(Epoch),
@@ -159,7 +160,8 @@ impl<D: Disk> Nfs3Service<D> {
             .unwrap_or(Directions::Later)
     }
 
-    /// Another chain, or none, means that `target` is fenced. So a call to it that is given up cannot land later.
+    /// Whether the segment has another chain than `target`, or none. Then `target` is fenced, so a call to it that is
+    /// given up cannot land later.
     async fn is_superseded(
         &self,
         (own, detour): (DataHandle, &Detour),

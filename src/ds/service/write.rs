@@ -14,7 +14,7 @@ use super::{Access, Caller, Nfs3Service};
 use crate::disk::Disk;
 use crate::drive::{Drive, DriveError, Persistence, Ticket};
 
-/// While a drive is at its limit of open objects, and the metadata server seals some.
+/// The pause between tries while a drive is at its limit of open objects, and the metadata server seals some.
 const SATURATED_PAUSE: Duration = Duration::from_millis(50);
 
 /// How far a write's bytes have got, on every copy.
@@ -141,7 +141,8 @@ impl<D: Disk> Redirectable<D> for CommitArgs {
 }
 
 impl<D: Disk> Nfs3Service<D> {
-    /// It changes when unstable data may have been lost, and only then: Linux writes the pages again after `close`.
+    /// The write verifier. It changes when unstable data may have been lost, and only then: Linux writes the pages
+    /// again after `close`.
     fn verifier(&self, lost_at: Epoch) -> [u8; 8] {
         (self.verifier ^ lost_at.0).to_be_bytes()
     }

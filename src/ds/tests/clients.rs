@@ -40,7 +40,7 @@ async fn replies_keep_their_framing_whether_or_not_they_are_piped() {
     node.stop().await;
 }
 
-/// Enough small files that the journal goes round, and large ones, on two drives at once.
+/// Writes enough small files that the journal goes round, and large ones, on two drives at once.
 async fn data_survives_a_kill(engine: Engine, name: &str) {
     let (mds, drives) = (MockMds::start().await, [&small_drive().await, &small_drive().await]);
     let bytes_of = |object| if object % 8 == 0 { MIB } else { 110 << 10 };

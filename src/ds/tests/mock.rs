@@ -26,12 +26,12 @@ pub fn secret() -> Secret {
 
 #[derive(Default)]
 pub struct Script {
-    /// Hangs up on callers.
+    /// Whether the server hangs up on callers.
     pub is_away: bool,
     pub secret: Option<Secret>,
     pub refusal: Option<String>,
     pub withholds_lease: bool,
-    /// How far its clock is ahead of this machine's.
+    /// How far the server's clock is ahead of this machine's.
     pub clock_shift_seconds: i64,
     pub revoked_below: Epoch,
     /// The answers to `FindEnd`. With none left it is `Unknown`.
@@ -116,7 +116,8 @@ impl Script {
             }
             Procedure::Heartbeat => {
                 let Heartbeat { drives, clock_offset_seconds } = arguments.get()?;
-                (self.reports, self.clock_offset_seconds) = (drives.0, clock_offset_seconds);
+                self.reports = drives.0;
+                self.clock_offset_seconds = clock_offset_seconds;
                 self.heartbeats += 1;
                 let now: Timestamp = clock::now();
                 Ok(Encoder::of(&Renewal {

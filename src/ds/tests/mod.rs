@@ -33,7 +33,7 @@ use crate::disk::LocalDisk;
 
 const MIB: u64 = 1 << 20;
 const SEGMENT_BYTES: u64 = 2 * MIB;
-/// Only a test that has failed waits this long.
+/// A timeout that only a test that has failed reaches.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 async fn until(mut condition: impl FnMut() -> bool) {
@@ -49,7 +49,7 @@ async fn loopback() -> Listener {
     Listener::bind(([127, 0, 0, 1], 0).into()).await.unwrap()
 }
 
-/// Formatted beforehand, with a journal that is quicker to write than one to suit the disk.
+/// Makes a drive that is formatted beforehand, with a journal that is quicker to write than one to suit the disk.
 async fn small_drive() -> TempDir {
     let folder = TempDir::new().unwrap();
     format(&LocalDisk::new(folder.path()).unwrap(), CLUSTER, 4 * MIB).await.unwrap();
@@ -117,7 +117,7 @@ impl Node {
     }
 }
 
-/// For the second segment of a file, so that file offsets differ from the object's.
+/// A handle for the second segment of a file, so that file offsets differ from the object's.
 fn handle(object: u64, rights: Rights) -> DataHandle {
     DataHandle {
         followers: Default::default(),

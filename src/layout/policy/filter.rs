@@ -12,7 +12,7 @@ use globset::{Glob, GlobSet};
 pub const CHOICES_MAX: usize = 256;
 
 xdr_struct! {
-    /// Every part must hold. A list holds if it is empty, or if one of its items does.
+    /// The conditions of a rule, all of which must hold. A list holds if it is empty, or if one of its items does.
     #[derive(Default)]
     pub struct Filter {
         pub names: Patterns,
@@ -29,9 +29,9 @@ xdr_struct! {
 #[derive(Clone, Copy)]
 pub struct Subject<'a> {
     pub path: &'a [Bytes],
-    /// Its own, and those of the folders above it.
+    /// The subject's own tags, and those of the directories above it.
     pub tags: &'a [Bytes],
-    /// A folder has none, and matches only the rules that hold for every file in it.
+    /// What is known of a file. A directory has none, and matches only the rules that hold for every file in it.
     pub file: Option<FileFacts>,
 }
 
@@ -53,7 +53,7 @@ impl Filter {
             || self.min_size.or(self.max_size).or(self.idle_seconds).is_some()
     }
 
-    /// Whether it holds, or would once the file has been idle long enough.
+    /// Whether the filter holds, or would once the file has been idle long enough.
     pub(super) fn holds_in_time(&self, subject: &Subject) -> bool {
         let is_among = |ids: &[u32], id| ids.is_empty() || ids.contains(&id);
         let fits = |file: FileFacts| {

@@ -10,7 +10,7 @@ use fanfs_xdr::xdr_struct;
 pub use self::filter::{CHOICES_MAX, FileFacts, Filter, Patterns, Subject, split_tags};
 use super::{Destination, NamespacePath, Placement, Stripe, Tier};
 
-/// Every review of a file tries each.
+/// The most rules in a configuration. Every review of a file tries each.
 pub const RULES_MAX: usize = 1024;
 
 xdr_struct! {
@@ -22,7 +22,7 @@ xdr_struct! {
         pub copies: Option<u32>,
         pub min_copies: Option<u32>,
         pub destination: Option<Destination>,
-        /// `Some(None)` undoes an earlier rule's.
+        /// The tier that caches the file. `Some(None)` undoes an earlier rule's.
         pub cache: Option<Option<Tier>>,
         pub writes_locally: Option<bool>,
     }

@@ -5,7 +5,7 @@ use std::fmt::{self, Debug};
 use super::Rule;
 use crate::Destination;
 
-/// In the largest unit that divides it. Each unit comes with how many of it make the next.
+/// Writes a number in the largest unit that divides it. Each unit comes with how many of it make the next.
 fn in_units(mut number: u64, units: &[(&str, u64)], largest: &str) -> String {
     for &(unit, step) in units {
         if number == 0 || !number.is_multiple_of(step) {

@@ -17,7 +17,7 @@ use object_store::{Error, ObjectMeta};
 use crate::storage_class::ArchivedKeys;
 use crate::{Prefix, bucket_fault, in_time};
 
-/// S3's own limit.
+/// The most keys in a page, which is S3's own limit.
 const KEYS_PER_PAGE: usize = 1000;
 const PROBES_AT_A_TIME: usize = 16;
 
@@ -157,7 +157,8 @@ pub async fn list(prefix: &Prefix, path: &[u8], cursor: Cursor) -> Result<Source
     page(prefix, (&stem(prefix, path)?, ""), cursor, KEYS_PER_PAGE).await
 }
 
-/// It ends early if the bucket itself has trouble, which says nothing about any key.
+/// Finds the keys that the bucket withholds. It ends early if the bucket itself has trouble, which says nothing about
+/// any key.
 pub async fn probe(prefix: &Prefix, path: &[u8], names: Vec<Bytes>) -> Result<ScanReply, RemoteFault> {
     let try_one = |name: Bytes| async move {
         let read = async { prefix.get(&prefix.key(&below(path, &name))?, 0..1, None).await };
@@ -175,7 +176,8 @@ pub async fn probe(prefix: &Prefix, path: &[u8], names: Vec<Bytes>) -> Result<Sc
     Ok(ScanReply::Refused(List(refused)))
 }
 
-/// Lists the range of keys that the children span, which for neighbours takes a request or two.
+/// Finds the children that are gone. It lists the range of keys that they span, which for neighbours takes a request or
+/// two.
 pub async fn lacks(prefix: &Prefix, path: &[u8], children: &[Child]) -> Result<ScanReply, RemoteFault> {
     let stem = stem(prefix, path)?;
     let key = |name: &[u8], is_folder| {
@@ -196,7 +198,9 @@ pub async fn lacks(prefix: &Prefix, path: &[u8], children: &[Child]) -> Result<S
             while let Some(from) = cursor {
                 let page = page(prefix, (&stem, start), from, KEYS_PER_PAGE).await?;
                 let found = found_in(&page);
-                found.iter().for_each(|key| _ = lacking.remove(key));
+                for key in found.iter() {
+                    _ = lacking.remove(key);
+                }
                 cursor = page.next.filter(|_| found.iter().all(|key| key < end));
             }
         }

@@ -26,10 +26,10 @@ use rustix::io::Errno;
 use super::holes;
 use crate::folder::{Folder, again_if_stale};
 
-/// A page ends once its extended attributes, ACLs and lists of holes have this many bytes. It is also the most
-/// for the attributes of one file.
+/// The bytes of extended attributes, ACLs and lists of holes at which a page ends. It is also the most for the
+/// attributes of one file.
 const XATTR_BYTES_MAX: usize = 1 << 20;
-/// Or after this long, on a slow NAS.
+/// The time after which a page ends, on a slow NAS.
 const PAGE_TIME_MAX: Duration = Duration::from_secs(2);
 /// Two ticks of the coarsest kernel clock. A file that changes again within one keeps its ctime.
 const CLOCK_TICKS: Duration = Duration::from_millis(20);
@@ -135,7 +135,7 @@ fn timestamp(time: StatxTimestamp) -> Timestamp {
     Timestamp { seconds: time.tv_sec, nanoseconds: time.tv_nsec.min(999_999_999) }
 }
 
-/// NFS gives none on Linux 6.12, and some file systems give zero for an old inode.
+/// When the inode was made. NFS gives no such time on Linux 6.12, and some file systems give zero for an old inode.
 fn birth(status: &Statx) -> Option<Timestamp> {
     let is_known = status.stx_mask & StatxFlags::BTIME.bits() != 0 && status.stx_btime.tv_sec != 0;
     is_known.then(|| timestamp(status.stx_btime))
@@ -159,7 +159,8 @@ fn has_just_changed(status: &Statx) -> bool {
 
 struct Opened {
     folder: OwnedFd,
-    /// Extended attributes are read by path, or from a file that is open, which a NAS or a device would notice.
+    /// The directory's path through `/proc`. Extended attributes are read by path, or from a file that is open, which a
+    /// NAS or a device would notice.
     path_in_proc: String,
     xattrs: XattrReader,
 }
@@ -171,7 +172,7 @@ impl Opened {
         Ok(Self { folder, path_in_proc, xattrs: XattrReader::new() })
     }
 
-    /// From the NAS itself, not from the client's cache of attributes.
+    /// A file's status from the NAS itself, not from the client's cache of attributes.
     fn status(&self, name: impl rustix::path::Arg + Copy) -> Result<Statx, Errno> {
         let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::STATX_FORCE_SYNC;
         again_if_stale(|| statx(&self.folder, name, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME))

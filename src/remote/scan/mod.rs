@@ -12,7 +12,7 @@ use fanfs_xdr::List;
 use super::Remotes;
 
 impl Remotes {
-    /// `drives` are this node's, by their paths.
+    /// Answers a question about a source. `drives` are this node's, by their paths.
     pub async fn scan(&self, Scan { source, question }: Scan, drives: Vec<String>) -> ScanReply {
         let answer = async {
             match (source, question) {

@@ -19,21 +19,21 @@ use super::recent::Recent;
 use super::ticket::Ticket;
 use crate::net::{Duplex, tuning};
 
-/// Within a cluster, only a queue makes a round trip this long.
+/// The round trip from which a link counts as full. Within a cluster, only a queue makes it this long.
 const QUEUEING_ROUND_TRIP: Duration = Duration::from_millis(1);
-/// Less than this is sent out of turn.
+/// The smallest amount that waits for its turn on the link. Less is sent at once.
 const BULK_BYTES_MIN: usize = 32 << 10;
 const UNSENT_BYTES_MAX: u32 = 128 << 10;
-/// A client that has been sent this much less than another is behind.
+/// How much less than another a client must have been sent to count as behind.
 const LAG_BYTES_MIN: u64 = 1 << 20;
-/// One that was idle may make up for no more than this.
+/// The most that a client which was idle may make up for.
 const LAG_BYTES_MAX: u64 = 2 * LAG_BYTES_MIN;
 const CLIENT_WINDOW_BYTES: usize = 512 << 10;
-/// Three jumbo frames. With fewer, a sender waits for delayed acknowledgements.
+/// The smallest receive window: three jumbo frames. With fewer, a sender waits for delayed acknowledgements.
 const WINDOW_BYTES_MIN: usize = 32 << 10;
 const WINDOW_BYTES_MAX: usize = 256 << 10;
 
-/// One connection's part.
+/// One connection's share of the link.
 pub struct LinkShare {
     client: Arc<Client>,
     ticket: Ticket,
@@ -41,7 +41,7 @@ pub struct LinkShare {
     sends_narrowly: bool,
     limits_unsent: bool,
     limits_window: bool,
-    /// Since the last tick.
+    /// Whether the receive window has been narrowed since the last tick.
     was_narrowed: bool,
 }
 
@@ -69,7 +69,7 @@ impl LinkShare {
             && delayed.note(self.client.tag)
     }
 
-    /// If not, the task is woken when it may.
+    /// Whether the connection may send `bytes` now. If not, its task is woken when it may.
     pub fn may_send(&mut self, context: &mut Context, socket: &impl Duplex, bytes: usize) -> bool {
         let crowd = &self.client.clients.crowd;
         self.sends_narrowly = bytes >= BULK_BYTES_MIN && self.is_narrow(socket, &crowd.delayed_readers);
@@ -78,8 +78,10 @@ impl LinkShare {
             return true;
         }
         self.was_narrowed = true;
-        if !std::mem::replace(&mut self.limits_unsent, true) {
-            socket.tcp().inspect(|socket| tuning::limit_unsent(socket, Some(UNSENT_BYTES_MAX)));
+        if !std::mem::replace(&mut self.limits_unsent, true)
+            && let Some(socket) = socket.tcp()
+        {
+            tuning::limit_unsent(socket, Some(UNSENT_BYTES_MAX));
         }
         let is_behind =
             self.client.sent_bytes.load(Relaxed) + LAG_BYTES_MIN < crowd.leading_bytes.load(Relaxed);
@@ -94,7 +96,7 @@ impl LinkShare {
         }
     }
 
-    /// Says whether it was this connection's turn.
+    /// Passes the link on to the next connection. Returns whether it was this one's turn.
     pub fn pass_turn(&mut self) -> bool {
         let had_turn = self.ticket.is_served();
         if had_turn {
@@ -107,14 +109,16 @@ impl LinkShare {
         self.ticket.is_waiting()
     }
 
-    /// While a large record arrives.
+    /// Narrows the peer's window to its fair share while a large record arrives.
     pub fn pace_sender(&mut self, socket: &impl Duplex) {
         let is_narrow = self.is_narrow(socket, &self.client.clients.crowd.delayed_writers);
         // Again and again, because the kernel's own tuning overwrites it.
         if is_narrow || self.limits_window {
             let part = CLIENT_WINDOW_BYTES / self.client.connection_count();
             let bytes = is_narrow.then_some(part.clamp(WINDOW_BYTES_MIN, WINDOW_BYTES_MAX) as u32);
-            socket.tcp().inspect(|socket| tuning::limit_window(socket, bytes));
+            if let Some(socket) = socket.tcp() {
+                tuning::limit_window(socket, bytes);
+            }
         }
         self.limits_window = is_narrow;
         self.was_narrowed |= is_narrow;
@@ -125,11 +129,15 @@ impl LinkShare {
         if std::mem::take(&mut self.was_narrowed) || self.awaits_turn() {
             return true;
         }
-        if std::mem::take(&mut self.limits_unsent) {
-            socket.tcp().inspect(|socket| tuning::limit_unsent(socket, None));
+        if std::mem::take(&mut self.limits_unsent)
+            && let Some(socket) = socket.tcp()
+        {
+            tuning::limit_unsent(socket, None);
         }
-        if std::mem::take(&mut self.limits_window) {
-            socket.tcp().inspect(|socket| tuning::limit_window(socket, None));
+        if std::mem::take(&mut self.limits_window)
+            && let Some(socket) = socket.tcp()
+        {
+            tuning::limit_window(socket, None);
         }
         false
     }

@@ -27,12 +27,12 @@ use self::turns::Turns;
 use super::budget::Ration;
 use super::limits::RATION_BYTES;
 
-/// Longer than a client that keeps one call in flight is silent.
+/// How long a client counts as busy after a call: longer than one that keeps a call in flight is silent.
 const BUSY_FOR: Duration = Duration::from_millis(100);
-/// Longer than a full link keeps a connection waiting.
+/// How long a client counts as delayed: longer than a full link keeps a connection waiting.
 const DELAYED_FOR: Duration = Duration::from_secs(1);
 
-/// Who competes for one server's threads and link.
+/// The clients that compete for one server's threads and link.
 #[derive(Debug)]
 pub struct Crowd {
     busy: Recent,
@@ -53,7 +53,7 @@ impl Default for Crowd {
     }
 }
 
-/// Those with a connection.
+/// The clients that have a connection.
 #[derive(Debug, Default)]
 pub struct Clients {
     pub crowd: Arc<Crowd>,
@@ -94,17 +94,17 @@ pub struct Client {
     clients: Arc<Clients>,
     pub requests: Arc<Ration>,
     pub replies: Arc<Ration>,
-    /// A data server has a runtime for each core, and those do not compete.
+    /// The client's queue on each runtime. A data server has a runtime for each core, and those do not compete.
     turns: Mutex<HashMap<runtime::Id, Arc<Turns>>>,
     /// The right to use a full link.
     sender: Arc<Semaphore>,
-    /// Over a full link. It means something only beside the others'.
+    /// The bytes sent to the client over a full link. The count means something only beside other clients'.
     sent_bytes: AtomicU64,
     connection_count: AtomicUsize,
 }
 
 impl Client {
-    /// Says whether another client is busy too.
+    /// Notes that this client is busy. Returns whether another is too.
     pub fn note_busy(&self) -> bool {
         let is_contended = self.clients.crowd.busy.note(self.tag);
         self.requests.enforce(is_contended);
@@ -112,7 +112,7 @@ impl Client {
         is_contended
     }
 
-    /// For a new connection on the current runtime.
+    /// Makes the quantum of a new connection on the current runtime.
     pub fn turn(&self) -> Turn {
         let runtime = runtime::Handle::current();
         let new = || Arc::new(Turns::new(runtime.metrics().num_workers()));

@@ -10,7 +10,7 @@ use std::time::Duration;
 use foldhash::quality::FixedState;
 use tokio::time::Instant;
 
-/// Stands for a client. Two with the same one merely fail to notice each other.
+/// A hash that stands for a client. Two clients with the same tag merely fail to notice each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tag(u32);
 
@@ -26,7 +26,7 @@ impl Tag {
 pub struct Recent {
     origin: Instant,
     kept_ms: u32,
-    /// Each holds a tag above the millisecond at which it was last noted.
+    /// The last two clients, each as its tag above the millisecond at which it was last noted.
     slots: [AtomicU64; 2],
 }
 
@@ -35,7 +35,7 @@ impl Recent {
         Self { origin: Instant::now(), kept_ms: kept.as_millis() as u32, slots: Default::default() }
     }
 
-    /// Says whether another client has been noted lately.
+    /// Notes `client`, and returns whether another has been noted lately.
     pub fn note(&self, client: Tag) -> bool {
         let now_ms = self.origin.elapsed().as_millis() as u32;
         let seen = self.slots.each_ref().map(|slot| {

@@ -11,7 +11,8 @@ use tokio::sync::{AcquireError, OwnedSemaphorePermit, Semaphore};
 pub enum Ticket {
     #[default]
     None,
-    /// Its turn comes whether or not it is polled, so it must be given up once it is not wanted.
+    /// The ticket is in the queue. Its turn comes whether or not it is polled, so it must be given up once it is not
+    /// wanted.
     Waiting(BoxFuture<'static, Result<OwnedSemaphorePermit, AcquireError>>),
     Served {
         _permit: OwnedSemaphorePermit,

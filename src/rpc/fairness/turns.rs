@@ -32,7 +32,7 @@ impl Turns {
     }
 }
 
-/// One connection's part. Each poll of its task lies between `begin` and `end`.
+/// One connection's share of its thread. Each poll of its task lies between `begin` and `end`.
 pub struct Turn {
     turns: Arc<Turns>,
     ticket: Ticket,
@@ -46,14 +46,15 @@ impl Turn {
     }
 
     pub fn begin(&mut self, is_contended: bool) {
-        (self.is_contended, self.was_denied) = (is_contended, false);
+        self.is_contended = is_contended;
+        self.was_denied = false;
         if self.ticket.is_served() {
             self.turns.spent_calls.store(0, Ordering::Relaxed);
             self.ticket.give_up();
         }
     }
 
-    /// If not, the task is woken when it is worth asking again.
+    /// Whether the connection may start a call now. If not, its task is woken when it is worth asking again.
     pub fn may_start_call(&mut self, context: &mut Context) -> bool {
         if self.is_contended && !self.was_denied {
             self.was_denied = !self.ticket.poll_turn(context, &self.turns.places) || self.turns.is_spent();
@@ -65,7 +66,7 @@ impl Turn {
         self.was_denied
     }
 
-    /// `bytes` are those of the call, and of its reply if that is ready.
+    /// Charges a call to the quantum. `bytes` are those of the call, and of its reply if that is ready.
     pub fn note_call(&self, bytes: usize) {
         if self.is_contended {
             self.turns.spent_calls.fetch_add(1 + bytes / BYTES_PER_CALL, Ordering::Relaxed);

@@ -25,13 +25,13 @@ use self::admission::{Admission, Slot};
 pub use self::admission::{Usage, descriptor_limit};
 use super::LogLimit;
 
-/// A killed process's io_uring can hold its port for a moment.
+/// How long a port that is in use is tried again. A killed process's io_uring can hold it for a moment.
 const BIND_PATIENCE: Duration = Duration::from_secs(2);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 const BACKLOG: u32 = 4096;
-/// The range that the Linux client uses too; well-known services lie below it.
+/// The source ports that the Linux client uses too. Well-known services lie below them.
 const PRIVILEGED_PORTS: Range<u16> = 665..1024;
-/// Frees the connection of a peer that vanished, after about two minutes.
+/// The probes that free the connection of a peer that vanished, after about two minutes.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_secs(60))
     .with_interval(Duration::from_secs(10))
@@ -56,12 +56,12 @@ pub struct Listener {
 }
 
 impl Listener {
-    /// `[::]` takes IPv4 connections too.
+    /// Listens on `address`. `[::]` takes IPv4 connections too.
     pub async fn bind(address: SocketAddr) -> anyhow::Result<Self> {
         Self::bind_patiently(address, false).await
     }
 
-    /// For an address that may come to this machine only later, once it is seen to serve.
+    /// Listens on an address that may come to this machine only later, once it is seen to serve.
     pub async fn bind_floating(address: SocketAddr) -> anyhow::Result<Self> {
         Self::bind_patiently(address, true).await
     }
@@ -163,7 +163,7 @@ fn is_out_of_descriptors(error: &io::Error) -> bool {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SourcePort {
     Any,
-    /// Below 1024, as `secure` exports ask, if this process has the right and one is free. Otherwise any.
+    /// A port below 1024, as `secure` exports ask, if this process has the right and one is free. Otherwise any.
     Privileged,
 }
 
@@ -216,7 +216,7 @@ fn socket_for(address: SocketAddr) -> io::Result<TcpSocket> {
     if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }
 }
 
-/// A dual-stack socket shows IPv4 addresses as `::ffff:a.b.c.d`, which no export list would match.
+/// Turns `::ffff:a.b.c.d` into IPv4. A dual-stack socket shows IPv4 addresses so, and no export list would match them.
 fn canonical(mut address: SocketAddr) -> SocketAddr {
     address.set_ip(address.ip().to_canonical());
     address
@@ -239,7 +239,8 @@ enum Socket<Tcp> {
 pub struct Stream {
     socket: Socket<TcpStream>,
     pub(super) ends: Ends,
-    /// Only for a connection that a listener may evict. It is dropped after the socket, whose descriptor it stands for.
+    /// The connection's part of its listener's limit, if it may be evicted. It is dropped after the socket, whose
+    /// descriptor it stands for.
     slot: Option<Slot>,
 }
 
@@ -265,7 +266,7 @@ impl Stream {
         self.slot.as_ref().map(Slot::usage).unwrap_or_default()
     }
 
-    /// For a read that has to wait: it fails if the connection is evicted meanwhile.
+    /// Keeps a read pending, but fails it if the connection is evicted meanwhile.
     fn wait_unless_evicted<T>(&self, context: &Context) -> Poll<io::Result<T>> {
         self.slot.as_ref().map_or(Poll::Pending, |slot| slot.poll_evicted(context).map(Err))
     }
@@ -338,7 +339,7 @@ impl<Tcp> Socket<Tcp> {
 
 /// What a connection runs on.
 pub(super) trait Duplex: AsyncRead + AsyncWrite + Unpin {
-    /// Only such a socket can be fed from a pipe.
+    /// The TCP socket, if this is one. Only such a socket can be fed from a pipe.
     fn tcp(&self) -> Option<&TcpStream> {
         None
     }

@@ -9,10 +9,10 @@ use libc::{IPPROTO_TCP, TCP_INFO, TCP_WINDOW_CLAMP, c_int, socklen_t, tcp_info};
 use socket2::SockRef;
 use tokio::net::TcpStream;
 
-/// The largest that TCP can offer (RFC 7323 section 2.3). The socket's buffer still bounds it.
+/// The largest window that TCP can offer (RFC 7323 section 2.3). The socket's buffer still bounds it.
 const WINDOW_BYTES_MAX: u32 = 1 << 30;
 
-/// Smoothed over the last few.
+/// The socket's round-trip time, smoothed over the last few.
 pub fn round_trip(socket: &TcpStream) -> Duration {
     let (mut info, mut length) = (MaybeUninit::<tcp_info>::zeroed(), size_of::<tcp_info>() as socklen_t);
     // SAFETY: the pointer leads to `length` bytes, for which zeros are valid whether or not the call fills them.

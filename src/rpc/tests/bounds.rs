@@ -6,7 +6,7 @@ use tokio::time::Instant;
 use super::limits::{CALLS_IN_FLIGHT_MAX, CONNECTIONS_MAX, SMALL_RECORD_BYTES_MAX};
 use super::*;
 
-/// Holds one large record or reply, and no second.
+/// A budget that holds one large record or reply, and no second.
 const TIGHT_BUDGET: usize = RECORD_BYTES_MAX;
 
 async fn seconds_for<T>(work: impl Future<Output = T>) -> u64 {
@@ -69,7 +69,9 @@ async fn a_slow_peer_is_served_but_a_trickle_is_a_stall() {
 async fn a_length_alone_claims_nothing() {
     let server = Server::new(TIGHT_BUDGET);
     let start = &call_record(1, ECHO, &pattern(0, MIB))[..SMALL_RECORD_BYTES_MAX];
-    (0..50).for_each(|_| _ = flood(&server, start.to_vec()));
+    for _ in 0..50 {
+        _ = flood(&server, start.to_vec());
+    }
     pass(0.1).await;
     assert_eq!(seconds_for(echo_large(&server)).await, 0);
 }

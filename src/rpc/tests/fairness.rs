@@ -9,7 +9,7 @@ use super::*;
 
 const GREEDY: u8 = 1;
 const MODEST: u8 = 2;
-/// TCP gives its connections a third of what it gives others.
+/// The host whose connections get a third of what TCP gives others.
 const LATE: u8 = 3;
 const CONNECTIONS: usize = 16;
 

@@ -126,7 +126,7 @@ fn success(xid: u32, data: &Bytes) -> Vec<u8> {
     [&words(&[xid, 1, 0, 0, 0, 0]), &data.to_bytes()[..]].concat()
 }
 
-/// With a paused clock, this returns when every task has done all it can.
+/// Lets time pass. With a paused clock, this returns when every task has done all it can.
 async fn pass(seconds: f64) {
     tokio::time::sleep(Duration::from_secs_f64(seconds)).await;
 }
@@ -170,7 +170,7 @@ impl RawPeer {
         self.pipe.write_all(bytes).await.unwrap();
     }
 
-    /// `None` once the server has closed the connection.
+    /// The next record, or `None` once the server has closed the connection.
     async fn receive(&mut self) -> Option<Vec<u8>> {
         let mark = self.pipe.read_u32().await.ok()?;
         assert_ne!(mark & LAST_FRAGMENT, 0);

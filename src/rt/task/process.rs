@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 use tokio::task::{AbortHandle, JoinHandle};
 use tokio::time::Instant;
 
-/// A paused clock stands still while any task can run, so a loop that never waits would hang the test.
+/// The most polls without the clock moving. A paused clock stands still while any task can run, so a loop that never
+/// waits would hang the test.
 const POLLS_PER_INSTANT_MAX: u64 = 1 << 20;
 
 thread_local! {
@@ -21,7 +22,7 @@ thread_local! {
 #[derive(Default)]
 struct State {
     tasks: Vec<AbortHandle>,
-    /// While it is frozen: the tasks that would have run.
+    /// The tasks that would have run, while the process is frozen.
     frozen: Option<Vec<Waker>>,
     is_killed: bool,
     polls: u64,
@@ -74,7 +75,11 @@ impl Process {
             let now = Instant::now();
             assert!(state.counted_at.replace(now) != Some(now), "a task on {} spins", self.host);
         }
-        state.frozen.as_mut().map(|frozen| frozen.push(waker.clone())).is_none() && !state.is_killed
+        if let Some(frozen) = &mut state.frozen {
+            frozen.push(waker.clone());
+            return false;
+        }
+        !state.is_killed
     }
 
     pub fn spawn<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> JoinHandle<T> {
@@ -87,7 +92,7 @@ impl Process {
         task
     }
 
-    /// As SIGSTOP.
+    /// Stops the process, as SIGSTOP does.
     pub fn freeze(&self) {
         self.state.lock().frozen.get_or_insert_default();
     }
@@ -97,10 +102,13 @@ impl Process {
         frozen.into_iter().flatten().for_each(Waker::wake);
     }
 
-    /// No task runs again. They are dropped before the clock next moves.
+    /// Kills the process. Its tasks never run again, and are dropped before the clock next moves.
     pub fn kill(&self) {
         let state = &mut *self.state.lock();
-        (state.is_killed, state.frozen) = (true, None);
-        state.tasks.drain(..).for_each(|task| task.abort());
+        state.is_killed = true;
+        state.frozen = None;
+        for task in state.tasks.drain(..) {
+            task.abort();
+        }
     }
 }

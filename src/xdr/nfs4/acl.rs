@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use crate::{List, xdr_enum, xdr_struct};
 
-/// About as many entries as fit the 64 KiB that Linux allows an ACL.
+/// The most entries in an ACL: about as many as fit the 64 KiB that Linux allows.
 pub const ACES_MAX: usize = 2048;
 
 /// The value of the `acl` attribute.
@@ -38,7 +38,7 @@ xdr_flags! {
         const INHERITED = 0x80;
     }
 
-    /// On a directory the first three mean list, add a file and add a subdirectory.
+    /// The permissions of an ACL entry. On a directory the first three mean list, add a file and add a subdirectory.
     pub struct AceMask {
         const READ_DATA = 0x1;
         const WRITE_DATA = 0x2;

@@ -146,7 +146,7 @@ xdr_struct! {
         pub minor: u32,
     }
 
-    /// RFC 8275.
+    /// A mode with the caller's umask (RFC 8275).
     #[derive(Copy)]
     pub struct ModeUmask {
         pub mode: u32,

@@ -7,7 +7,7 @@ use crate::{Opaque, xdr_struct};
 pub const HANDLE_BYTES_MAX: usize = 128;
 /// `NFS4_OPAQUE_LIMIT`.
 pub const OPAQUE_BYTES_MAX: usize = 1024;
-/// As the length of a lock or a layout: up to the end of the file, however it grows.
+/// The length of a lock or a layout that reaches the end of the file, however that grows.
 pub const LENGTH_ALL: u64 = u64::MAX;
 
 pub type FileHandle = Opaque<HANDLE_BYTES_MAX>;
@@ -31,7 +31,7 @@ xdr_struct! {
         pub other: [u8; 12],
     }
 
-    /// `nanoseconds` is as it came: the receiver checks that it is below a second.
+    /// A time on the wire. `nanoseconds` is as it came: the receiver checks that it is below a second.
     #[derive(Copy, Default, PartialOrd, Ord)]
     pub struct Time {
         pub seconds: i64,
@@ -77,7 +77,7 @@ impl From<SocketAddr> for NetAddress {
 }
 
 impl NetAddress {
-    /// `None` unless this is a well-formed TCP address.
+    /// The address, or `None` unless it is a well-formed TCP address.
     pub fn to_socket_address(&self) -> Option<SocketAddr> {
         let (rest, low) = self.address.rsplit_once('.')?;
         let (host, high) = rest.rsplit_once('.')?;

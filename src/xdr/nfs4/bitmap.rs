@@ -5,7 +5,7 @@ use std::fmt;
 use super::Attribute;
 use crate::{Decoder, Encoder, Xdr, XdrError};
 
-/// Room for attributes that later RFCs may define.
+/// The most words in a bitmap, with room for attributes that later RFCs may define.
 const WORDS_MAX: u32 = 8;
 const WORDS_KEPT: u32 = u128::BITS / u32::BITS;
 
@@ -19,7 +19,7 @@ pub struct Bitmap {
 impl Bitmap {
     pub const EMPTY: Self = Self::from_bits(0);
 
-    /// Bit `n` stands for the number `n`.
+    /// Makes a bitmap in which bit `n` stands for the number `n`.
     pub const fn from_bits(bits: u128) -> Self {
         Self { bits, overflowed: false }
     }
@@ -49,12 +49,13 @@ impl Bitmap {
         Self::from_bits(self.bits & other.bits)
     }
 
-    /// A number of 128 or more on the wire stays in the difference, though it cannot be named.
+    /// The numbers that `other` lacks. One of 128 or more on the wire stays in the difference, though it cannot be
+    /// named.
     pub const fn difference(self, other: Self) -> Self {
         Self { bits: self.bits & !other.bits, overflowed: self.overflowed }
     }
 
-    /// False also if the wire form held only numbers of 128 or more.
+    /// Whether the set is empty. It is not if the wire form held only numbers of 128 or more.
     pub const fn is_empty(self) -> bool {
         self.bits == 0 && !self.overflowed
     }

@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{List, Opaque, xdr_enum, xdr_struct, xdr_union};
 
-/// The client picks the program number; the version is fixed.
+/// The version of the callback program. The client picks its number.
 pub const CALLBACK_VERSION: u32 = 1;
 pub const REFERRING_SESSIONS_MAX: usize = 16;
 pub const REFERRING_CALLS_MAX: usize = 64;
@@ -39,11 +39,11 @@ xdr_union! {
 }
 
 xdr_struct! {
-    /// `count` operations follow, each a [`CbOpcode`] and its arguments.
+    /// The start of CB_COMPOUND. `count` operations follow, each a [`CbOpcode`] and its arguments.
     pub struct CbCompoundArgs {
         pub tag: Opaque<OPAQUE_BYTES_MAX>,
         pub minor_version: u32,
-        /// Used by NFSv4.0 only.
+        /// An id that only NFSv4.0 uses.
         pub callback_ident: u32,
         pub count: u32,
     }

@@ -7,7 +7,7 @@ pub const PROGRAM: u32 = 100_003;
 pub const VERSION: u32 = 4;
 
 xdr_enum! {
-    /// The callback program has the same two.
+    /// The procedures of NFSv4. The callback program has the same two.
     pub enum Procedure {
         Null = 0,
         Compound = 1,
@@ -92,14 +92,14 @@ xdr_enum! {
 }
 
 xdr_struct! {
-    /// `count` operations follow, each an opcode and its arguments.
+    /// The start of COMPOUND. `count` operations follow, each an opcode and its arguments.
     pub struct CompoundArgs {
         pub tag: Opaque<OPAQUE_BYTES_MAX>,
         pub minor_version: u32,
         pub count: u32,
     }
 
-    /// The head of the reply to COMPOUND and to CB_COMPOUND. `count` results follow.
+    /// The start of the reply to COMPOUND and to CB_COMPOUND. `count` results follow.
     pub struct CompoundReply {
         pub status: Status,
         pub tag: Opaque<OPAQUE_BYTES_MAX>,

@@ -3,13 +3,13 @@
 use super::{DeviceId, FileHandle, LayoutErrorArgs, NetAddress, StateId};
 use crate::{List, xdr_struct};
 
-/// Linux cannot write to more.
+/// The most mirrors in a layout. Linux cannot write to more.
 pub const MIRRORS_MAX: usize = 16;
 pub const STRIPE_WIDTH_MAX: usize = 256;
 pub const DEVICE_ADDRESSES_MAX: usize = 16;
-/// NFSv3, 4.0, 4.1 and 4.2.
+/// The most versions of a device: NFSv3, 4.0, 4.1 and 4.2.
 pub const DEVICE_VERSIONS_MAX: usize = 4;
-/// More than fit the page that Linux encodes a LAYOUTRETURN body in.
+/// The most error reports in a LAYOUTRETURN: more than fit the page that Linux encodes its body in.
 pub const ERROR_REPORTS_MAX: usize = 256;
 
 xdr_flags! {
@@ -36,7 +36,7 @@ xdr_struct! {
         pub device: DeviceId,
         pub efficiency: u32,
         pub stateid: StateId,
-        /// One for each of the device's versions.
+        /// A file handle for each of the device's versions.
         pub handles: List<FileHandle, DEVICE_VERSIONS_MAX>,
         pub user: String,
         pub group: String,
@@ -56,7 +56,7 @@ xdr_struct! {
         pub tightly_coupled: bool,
     }
 
-    /// The head of `ff_layoutreturn4`. A list of statistics follows it.
+    /// The start of `ff_layoutreturn4`. A list of statistics follows it.
     pub struct FlexReturn {
         pub errors: List<LayoutErrorArgs, ERROR_REPORTS_MAX>,
     }

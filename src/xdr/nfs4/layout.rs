@@ -32,7 +32,7 @@ xdr_union! {
 }
 
 xdr_struct! {
-    /// Not an enum: an unknown type is well-formed and earns UNKNOWN_LAYOUTTYPE.
+    /// The type of a layout. It is no enum, as an unknown type is well-formed and earns UNKNOWN_LAYOUTTYPE.
     #[derive(Copy)]
     pub struct LayoutType(pub u32);
 
@@ -102,19 +102,20 @@ xdr_struct! {
         pub notifications: Bitmap,
     }
 
-    /// Follows the status TOOSMALL of GETDEVICEINFO.
+    /// What follows the status TOOSMALL of GETDEVICEINFO.
     pub struct GetDeviceInfoTooSmall {
         pub reply_bytes_min: u32,
     }
 
-    /// Plain numbers, as a client may pass on an NFSv3 status that NFSv4 lacks.
+    /// An error of a data server. Its fields are plain numbers, as a client may pass on an NFSv3 status that NFSv4
+    /// lacks.
     pub struct DeviceError {
         pub device: DeviceId,
         pub status: u32,
         pub opcode: u32,
     }
 
-    /// Also `ff_ioerr4`, which has the same fields.
+    /// The arguments of LAYOUTERROR, and also `ff_ioerr4`, which has the same fields.
     pub struct LayoutErrorArgs {
         pub offset: u64,
         pub length: u64,

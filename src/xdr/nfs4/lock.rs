@@ -30,7 +30,7 @@ xdr_struct! {
 
     pub struct LockOk(pub StateId);
 
-    /// Follows the status DENIED of LOCK and LOCKT: the lock that is in the way.
+    /// The lock that is in the way. It follows the status DENIED of LOCK and LOCKT.
     pub struct LockDenied {
         pub offset: u64,
         pub length: u64,

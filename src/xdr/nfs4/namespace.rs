@@ -51,7 +51,7 @@ xdr_enum! {
 }
 
 xdr_union! {
-    /// CREATE cannot make the first and the last two, but they are well-formed and earn BADTYPE.
+    /// What CREATE is to make. It cannot make the first and the last two, but they are well-formed and earn BADTYPE.
     pub enum CreateType {
         Regular = 1,
         Directory = 2,
@@ -124,7 +124,7 @@ xdr_struct! {
         pub attributes: Bitmap,
     }
 
-    /// Only the head of the result: [`DirectoryItem`]s follow it.
+    /// The start of READDIR's result. [`DirectoryItem`]s follow it.
     pub struct ReadDirOk {
         pub verifier: Verifier,
     }

@@ -6,7 +6,8 @@ use super::{Ace, Attributes, Bitmap, ChangeInfo, StateId, StateOwner, Verifier};
 use crate::{xdr_enum, xdr_struct, xdr_union};
 
 xdr_flags! {
-    /// The bits under `WANT_MASK` are a number: compare them, as `WANT_CANCEL` contains other values.
+    /// The access that an OPEN asks for, and the delegation that it wants. The bits under `WANT_MASK` are a number:
+    /// compare them, as `WANT_CANCEL` contains other values.
     pub struct ShareAccess {
         const READ = 0x1;
         const WRITE = 0x2;

@@ -107,7 +107,7 @@ xdr_struct! {
         pub date: Time,
     }
 
-    /// An array of at most one item has the wire form of an `Option`, here and elsewhere.
+    /// The arguments of EXCHANGE_ID. An array of at most one item has the wire form of an `Option`, here and elsewhere.
     pub struct ExchangeIdArgs {
         pub verifier: Verifier,
         pub owner: Opaque<OPAQUE_BYTES_MAX>,

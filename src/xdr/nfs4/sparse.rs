@@ -63,7 +63,8 @@ xdr_struct! {
         pub extents: List<Extent, READ_PLUS_EXTENTS_MAX>,
     }
 
-    /// From the saved file handle to the current one. A `count` of 0 reaches the end of the source.
+    /// The arguments of CLONE, from the saved file handle to the current one. A `count` of 0 reaches the end of the
+    /// source.
     pub struct CloneArgs {
         pub source_stateid: StateId,
         pub target_stateid: StateId,
@@ -72,7 +73,7 @@ xdr_struct! {
         pub count: u64,
     }
 
-    /// Also follows the status OFFLOAD_NO_REQS of COPY.
+    /// How a COPY must be, or was, carried out. It also follows the status OFFLOAD_NO_REQS.
     pub struct CopyRequirements {
         pub consecutive: bool,
         pub synchronous: bool,
@@ -81,12 +82,12 @@ xdr_struct! {
     pub struct CopyArgs {
         pub range: CloneArgs,
         pub requirements: CopyRequirements,
-        /// Empty for a copy within the server.
+        /// The servers that have the source. It is empty for a copy within the server.
         pub source_servers: List<NetLocation, COPY_SOURCES_MAX>,
     }
 
     pub struct CopyOk {
-        /// Present if the copy goes on in the background.
+        /// The stateid of the copy, if that goes on in the background.
         pub callback: Option<StateId>,
         pub count: u64,
         pub committed: Stability,

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use super::ChangeInfo;
 use crate::{List, xdr_enum, xdr_struct};
 
-/// As many names as fit the 64 KiB that Linux allows a listing.
+/// The most names in a listing: as many as fit the 64 KiB that Linux allows.
 pub const XATTR_NAMES_MAX: usize = 8192;
 
 xdr_enum! {

@@ -20,7 +20,7 @@ xdr_struct! {
 }
 
 xdr_union! {
-    /// Has every form that the codec and the macros know.
+    /// A value with every form that the codec and the macros know.
     enum Value {
         Void = 0,
         Numbers(Numbers) = 1,
@@ -143,7 +143,7 @@ proptest! {
 
 #[test]
 fn a_claimed_length_is_checked_before_any_item_is_made() {
-    /// So large that room for the claimed number of them cannot be allocated.
+    /// An item so large that room for the claimed number of them cannot be allocated.
     #[derive(Debug, PartialEq)]
     struct Unreachable([u8; 1 << 16]);
 

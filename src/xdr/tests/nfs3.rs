@@ -27,7 +27,7 @@ fn assert_same<T: Xdr + PartialEq + Debug>(ours: T, theirs: impl Pack) {
     assert_decodes(ours, &theirs);
 }
 
-/// No two fields are equal, so that a swap shows.
+/// The same data in both libraries' types. No two fields are equal, so that a swap shows.
 fn wcc() -> (Wcc, other::wcc_data) {
     let time = |seconds| Time { seconds, nanoseconds: seconds + 1 };
     let ours = Wcc {

@@ -59,7 +59,9 @@ impl Service for Machine {
         let mut reply = Encoder::of(&CompoundReply { status, tag, count });
         let sequenced = CbSequenceOk { session, sequence, slot, highest_slot, target_highest_slot: 0 };
         reply.put(&CbOpcode::Sequence).put(&Status::Ok).put(&sequenced);
-        opcode.inspect(|opcode| _ = reply.put(opcode).put(&status));
+        if let Some(opcode) = &opcode {
+            reply.put(opcode).put(&status);
+        }
         Ok(reply)
     }
 }

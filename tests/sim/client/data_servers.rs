@@ -16,21 +16,21 @@ use super::layouts::Segment;
 use super::{File, Machine};
 use crate::network;
 
-/// `dataserver_timeo`.
+/// Linux's `dataserver_timeo`.
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 const JUKEBOX_PAUSE: Duration = Duration::from_secs(5);
-/// Linux tries again at once, which on a paused clock would be for ever.
+/// The pause before a retry. Linux tries again at once, which on a paused clock would be for ever.
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Failure {
     /// The first connection to that server cannot be made, so the metadata server is to carry the data.
     NeverConnected,
-    /// A later one cannot.
+    /// A later connection cannot be made.
     Unreachable,
-    /// Its layout is being returned.
+    /// The call's layout is being returned.
     Cancelled,
-    /// Nobody is told of this, and the call may still be carried out.
+    /// The call has timed out. Nobody is told of this, and it may still be carried out.
     GivenUp,
     Status(nfs3::Status),
 }
@@ -59,7 +59,7 @@ impl Machine {
         self.data_servers.lock().get(&address).cloned()
     }
 
-    /// No recall ends this wait.
+    /// Makes the first connection to a data server. No recall ends this wait.
     async fn connect_first(&self, address: SocketAddr) -> Result<(), Failure> {
         if self.data_servers.lock().contains_key(&address) {
             return Ok(());
@@ -70,7 +70,8 @@ impl Machine {
         connection.ok().flatten().map(drop).ok_or(Failure::NeverConnected)
     }
 
-    /// One call, which is sent again if its connection breaks. Cancelling it ends the connection that other files share.
+    /// Makes one call, which is sent again if its connection breaks. Cancelling it ends the connection that other files
+    /// share.
     async fn transmit<T: nfs3::Results>(
         &self,
         (segment, address): (&Segment, SocketAddr),
@@ -92,7 +93,9 @@ impl Machine {
         match timeout(CALL_TIMEOUT, cancelled.run_until_cancelled(call)).await {
             Ok(Some(outcome)) => outcome,
             Ok(None) => {
-                used.inspect(Connection::close);
+                if let Some(used) = used {
+                    used.close();
+                }
                 Err(Failure::Cancelled)
             }
             Err(_) if used.is_some() => Err(Failure::GivenUp),
@@ -173,7 +176,7 @@ impl File {
         }
     }
 
-    /// As with O_DIRECT, within one segment. Fewer bytes mean that a server has said that the file ends.
+    /// Reads within one segment, as with O_DIRECT. Fewer bytes mean that a server has said that the file ends.
     pub async fn read(&self, start: u64, length: usize) -> Result<Vec<u8>, Status> {
         let mut data = Vec::new();
         while data.len() < length {

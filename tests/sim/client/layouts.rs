@@ -22,14 +22,14 @@ const DRAIN_PAUSE: Duration = Duration::from_millis(20);
 enum Validity {
     Held,
     Returning,
-    /// The metadata server no longer knows it.
+    /// The metadata server no longer knows the layout.
     Forgotten,
 }
 
 pub struct Segment {
     pub range: Range<u64>,
     io_mode: IoMode,
-    /// Best first.
+    /// The mirrors, best first.
     pub mirrors: Vec<(DeviceId, Opaque<64>)>,
     validity: Mutex<Validity>,
     in_flight: Mutex<CancellationToken>,
@@ -44,7 +44,7 @@ impl Segment {
         *self.validity.lock() == Validity::Forgotten
     }
 
-    /// Ends a call that begins now, if the layout is recalled or fails meanwhile.
+    /// A token that ends a call that begins now, if the layout is recalled or fails meanwhile.
     pub fn cancellation(&self) -> CancellationToken {
         self.in_flight.lock().clone()
     }
@@ -61,7 +61,7 @@ pub struct Layouts {
 }
 
 impl Layouts {
-    /// Calls in flight go on.
+    /// Forgets the layouts. Calls in flight go on.
     pub fn forget(&mut self) {
         for segment in std::mem::take(self).segments {
             *segment.validity.lock() = Validity::Forgotten;
@@ -79,7 +79,8 @@ impl Layouts {
         }
     }
 
-    /// As Linux's `pnfs_check_callback_stateid`. A layout that is still on its way is not known here.
+    /// Answers a recall as Linux's `pnfs_check_callback_stateid` does. A layout that is still on its way is not known
+    /// here.
     pub fn recall(&mut self, stateid: StateId, has_referring_calls: bool) -> Status {
         match self.stateid {
             None => Status::NoMatchingLayout,
@@ -184,7 +185,8 @@ impl File {
         }
     }
 
-    /// A data server has failed a call. That is reported while the caller goes on, and again with the return.
+    /// Notes that a data server has failed a call. That is reported while the caller goes on, and again with the
+    /// return.
     pub(super) fn note_failure(&self, segment: &Segment, procedure: Procedure, status: u32) {
         let opcode = match procedure {
             Procedure::Write => Opcode::Write,
@@ -215,7 +217,7 @@ impl File {
         file.map(|file| fanfs_rt::task::spawn(async move { file.return_marked().await }));
     }
 
-    /// As at the last close.
+    /// Returns the layouts, as at the last close.
     pub(super) async fn return_layouts(&self) {
         self.layouts.lock().mark_for_return(IoMode::Any);
         self.return_marked().await;
@@ -251,7 +253,7 @@ impl File {
         }
     }
 
-    /// The server may refuse, and Linux does not mind.
+    /// Sends LAYOUTCOMMIT. The server may refuse, and Linux does not mind.
     pub(super) async fn commit_layouts(&self) {
         let Some(stateid) = self.layouts.lock().stateid else { return };
         _ = self.call(|_| committing_layout(stateid, 1)).await;

@@ -39,7 +39,7 @@ pub struct Machine {
     pub host: Host,
     route: Route,
     link: tokio::sync::Mutex<Link>,
-    /// In the order of their opening, since handles differ from one run to the next.
+    /// The open files, in the order of their opening, since handles differ from one run to the next.
     open_files: Mutex<LinkedHashMap<FileHandle, Arc<File>>>,
     devices: Mutex<HashMap<DeviceId, SocketAddr>>,
     data_servers: Mutex<HashMap<SocketAddr, Connection>>,
@@ -57,10 +57,10 @@ pub struct File {
     handle: FileHandle,
     path: Mutex<String>,
     opens: Mutex<Vec<Open>>,
-    /// Of its lock on the whole file.
+    /// The stateid of the lock on the whole file.
     lock: Mutex<Option<StateId>>,
     layouts: Mutex<Layouts>,
-    /// Taken to get or return layouts.
+    /// A lock that is taken to get or return layouts.
     negotiating: tokio::sync::Mutex<()>,
     pages: Pages,
 }
@@ -117,7 +117,8 @@ impl Machine {
         *self.stuck_time.lock()
     }
 
-    /// A restart of the server can have a change carried out twice, and the second time it gives `repeated`.
+    /// Changes names. A restart of the server can have a change carried out twice, and the second time it gives
+    /// `repeated`.
     async fn change_names(self: &Arc<Self>, request: Request, repeated: Status) {
         let sessions = self.session_count().await;
         let status = self.call(|| request.clone()).await.status;
@@ -163,13 +164,13 @@ impl File {
         }
     }
 
-    /// `arguments` gets an open's stateid, which a restart of the server changes.
+    /// Sends an operation on the file. `arguments` gets an open's stateid, which a restart of the server changes.
     async fn call<O: Operation>(&self, arguments: impl Fn(StateId) -> O) -> Result<O::Ok, Status> {
         let request = || Request::at(&self.handle).then(arguments(self.stateid()));
         self.machine.call(request).await.after_handle()?.take::<O>()
     }
 
-    /// As `call`, but leaves DELAY to the caller.
+    /// Does what `call` does, but leaves DELAY to the caller.
     async fn call_once<O: Operation>(&self, arguments: impl Fn(StateId) -> O) -> Result<O::Ok, Status> {
         let request = || Request::at(&self.handle).then(arguments(self.stateid()));
         self.machine.call_once(request).await.after_handle()?.take::<O>()
@@ -231,7 +232,7 @@ impl File {
         Ok(())
     }
 
-    /// Flushes once first.
+    /// Flushes once, and then unlocks the file.
     pub async fn unlock(&self) {
         self.flush().await.expect("the flush succeeds");
         self.release_lock().await;

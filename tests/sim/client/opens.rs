@@ -10,13 +10,13 @@ use super::{File, Machine, Route, in_folder_of};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Phase {
     InUse,
-    /// Its application has closed it, and it waits for the file's pages to be written.
+    /// The application has closed the file, whose pages are still to be written.
     Lingering,
-    /// Its CLOSE has been sent, and may have been carried out.
+    /// The CLOSE has been sent, and may have been carried out.
     Closing,
 }
 
-/// Each has an owner of its own, so that a CLOSE never meets another OPEN of its machine.
+/// One open of a file. Each has an owner of its own, so that a CLOSE never meets another OPEN of its machine.
 #[derive(Clone)]
 pub struct Open {
     pub owner: StateOwner,
@@ -26,7 +26,7 @@ pub struct Open {
 }
 
 impl Machine {
-    /// Makes the file if need be.
+    /// Opens a file, and makes it if need be.
     pub async fn open(self: &Arc<Self>, path: &str) -> Arc<File> {
         self.open_with(path, |name| creating(name, BOTH)).await
     }
@@ -35,12 +35,12 @@ impl Machine {
         self.open_with(path, |name| opening(name, READ)).await
     }
 
-    /// As `open`, and asks for the first segment's layout at once, as Linux does for a file that it has not cached.
+    /// Opens a file and asks for its first segment's layout at once, as Linux does for a file that it has not cached.
     pub async fn open_to_write(self: &Arc<Self>, path: &str) -> Arc<File> {
         self.open(path).await.with_first_layout().await
     }
 
-    /// The same with O_TRUNC.
+    /// Does what `open_to_write` does, with O_TRUNC.
     pub async fn open_emptied(self: &Arc<Self>, path: &str) -> Arc<File> {
         let create = || Some(CreateHow::Unchecked(attribute(Attribute::Size, 0u64)));
         self.open_with(path, |name| OpenArgs { create: create(), ..opening(name, BOTH) })
@@ -54,7 +54,9 @@ impl Machine {
         let arguments = OpenArgs { owner: owner(&self.next_number().to_string()), ..arguments(name) };
         let mut results = self.call(|| folder.clone().then(arguments.clone()).then(GetFhArgs)).await;
         results.take::<PutRootFhArgs>().unwrap();
-        (1..folder.count).for_each(|_| results.take::<LookupArgs>().unwrap());
+        for _ in 1..folder.count {
+            results.take::<LookupArgs>().unwrap();
+        }
         let stateid = results.take::<OpenArgs>().unwrap().stateid;
         let handle = results.take::<GetFhArgs>().unwrap().0;
         let new = || Arc::new(File::new(self.clone(), handle.clone()));
@@ -79,7 +81,7 @@ impl File {
         self
     }
 
-    /// That of the oldest open that is in use, among those that can write if any can.
+    /// The stateid of the oldest open that is in use, among those that can write if any can.
     pub(super) fn stateid(&self) -> StateId {
         let opens = self.opens.lock();
         let best = opens.iter().min_by_key(|it| (it.phase == Phase::Closing, it.access != BOTH, it.phase));

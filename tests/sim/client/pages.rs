@@ -22,17 +22,17 @@ use super::data_servers::Failure;
 use super::layouts::Segment;
 use super::{File, Machine};
 
-/// `vm.dirty_expire_centisecs`.
+/// Linux's `vm.dirty_expire_centisecs`.
 const DIRTY_EXPIRY: Duration = Duration::from_secs(30);
-/// `vm.dirty_writeback_centisecs`.
+/// Linux's `vm.dirty_writeback_centisecs`.
 const WRITE_BACK_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 enum State {
     Dirty(Instant),
-    /// Its WRITE or COMMIT is under way.
+    /// The page's WRITE or COMMIT is under way.
     Busy,
-    /// The layout under which it was written, and the verifier.
+    /// The page awaits a COMMIT. This has the layout under which it was written, and the verifier.
     Unstable(Arc<Segment>, [u8; 8]),
 }
 
@@ -44,7 +44,7 @@ struct Page {
     state: State,
 }
 
-/// No two pages overlap.
+/// A file's page cache, in which no two pages overlap.
 #[derive(Default)]
 pub struct Pages {
     list: Mutex<Vec<Page>>,
@@ -62,7 +62,7 @@ impl Page {
         matches!(self.state, State::Busy)
     }
 
-    /// Its parts before and after `range`.
+    /// The page's parts before and after `range`.
     fn without(&self, range: &Range<u64>) -> impl Iterator<Item = Self> + use<> {
         let within = |offset: u64| offset.saturating_sub(self.offset).min(self.data.len() as u64) as usize;
         let part = |bytes: Range<usize>| Self {
@@ -113,7 +113,7 @@ impl Pages {
         self.changed.notify_waiters();
     }
 
-    /// What is uncommitted when the metadata server restarts is written again.
+    /// Has what is uncommitted written again, as after a restart of the metadata server.
     pub fn forget_verifiers(&self) {
         for page in self.take(|state| matches!(state, State::Unstable(..))) {
             self.settle(page.offset, Some(State::Dirty(Instant::now())));
@@ -129,7 +129,7 @@ impl Pages {
 }
 
 impl File {
-    /// write(2) within one segment, which sends nothing.
+    /// Writes to the page cache within one segment, as write(2) does, and sends nothing.
     pub async fn buffer(&self, offset: u64, data: &[u8]) {
         let range = offset..offset + data.len() as u64;
         self.pages.until_none(|page| page.is_busy() && page.overlaps(&range)).await;
@@ -138,8 +138,8 @@ impl File {
         list.push(Page { offset, data: Bytes::copy_from_slice(data), state: State::Dirty(Instant::now()) });
     }
 
-    /// An unstable write is sent at once, as under memory pressure, and may be dirty again afterwards. A stable one is
-    /// as with O_SYNC.
+    /// Writes and sends `data`. An unstable write is sent at once, as under memory pressure, and may be dirty again
+    /// afterwards. A stable one is as with O_SYNC.
     pub async fn write(&self, offset: u64, data: &[u8], stable: Stability) {
         self.buffer(offset, data).await;
         self.write_dirty(stable).await;
@@ -148,7 +148,7 @@ impl File {
         }
     }
 
-    /// What has become of a page.
+    /// Sends a page, and returns what has become of it.
     async fn send(
         &self,
         Page { offset, data, .. }: &Page,
@@ -207,7 +207,7 @@ impl File {
         }
     }
 
-    /// One COMMIT for each segment that has unstable pages.
+    /// Sends one COMMIT for each segment that has unstable pages.
     pub(super) async fn commit(&self) {
         let mut by_segment: Vec<(Arc<Segment>, Vec<_>)> = Vec::new();
         for page in self.pages.take(|state| matches!(state, State::Unstable(..))) {
@@ -228,7 +228,7 @@ impl File {
         self.pages.until_none(Page::is_busy).await;
     }
 
-    /// What `close` and an unlock do. Pages may be dirty when it succeeds.
+    /// Flushes as `close` and an unlock do. Pages may be dirty when it succeeds.
     pub(super) async fn flush(&self) -> Result<(), Status> {
         if !self.pages.is_clean() {
             self.write_back().await;
@@ -245,7 +245,7 @@ impl File {
         self.pages.list.lock().iter().any(|page| page.overlaps(&(offset..offset + length)))
     }
 
-    /// fdatasync, which tells the metadata server nothing.
+    /// Does what fdatasync does, which tells the metadata server nothing.
     pub async fn sync_data(&self) {
         while !self.pages.is_clean() {
             self.write_back().await;
@@ -253,7 +253,7 @@ impl File {
         assert_eq!(self.pages.error.lock().take(), None, "fsync fails");
     }
 
-    /// fsync.
+    /// Does what fsync does.
     pub async fn sync(&self) {
         let has_pages = !self.pages.is_clean();
         self.sync_data().await;

@@ -17,7 +17,7 @@ use super::{Machine, locking};
 use crate::cluster::LEASE;
 use crate::network;
 
-/// Linux's pauses after DELAY, GRACE or RECALLCONFLICT.
+/// The shortest of Linux's pauses after DELAY, GRACE or RECALLCONFLICT.
 const PAUSE_MIN: Duration = Duration::from_millis(100);
 const PAUSE_MAX: Duration = Duration::from_secs(15);
 const PRIVILEGED_PORT: u16 = 700;
@@ -46,13 +46,13 @@ struct Session {
 
 #[derive(Default)]
 pub struct Link {
-    /// Bound to the session, if there is one.
+    /// The connection, which is bound to the session if there is one.
     connection: Option<Connection>,
     session: Option<Arc<Session>>,
     session_count: u64,
 }
 
-/// `None` if the connection is lost.
+/// Sends a request, and returns `None` if the connection is lost.
 async fn transmit(connection: &Connection, request: &Request) -> Option<Results> {
     let root = AuthSys { stamp: 0, machine: Opaque::default(), uid: 0, gid: 0, gids: List::default() };
     let (procedure, credential) = (Procedure::Compound as u32, Credential::Sys(root));
@@ -78,7 +78,7 @@ impl Machine {
         }
     }
 
-    /// Until it has been run and answered.
+    /// Sends a request until it has been run and answered.
     pub(super) async fn call_once(self: &Arc<Self>, request: impl Fn() -> Request) -> Results {
         loop {
             let session = self.connect().await.1;
@@ -207,7 +207,7 @@ impl Machine {
         Some(Session { id: session, slots: Vec::from_iter(slots.into_iter().rev()).into() })
     }
 
-    /// Also connects again as soon as the connection is lost, for the sake of the back channel.
+    /// Renews the lease. It also connects again as soon as the connection is lost, for the sake of the back channel.
     pub(super) async fn keep_lease(self: Arc<Self>) {
         loop {
             let connection = self.connect().await.0;

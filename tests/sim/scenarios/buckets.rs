@@ -8,7 +8,7 @@ use tokio::time::{Instant, timeout};
 use super::*;
 
 impl Site {
-    /// With files that only the bucket holds.
+    /// Starts a site with files that only the bucket holds.
     pub(super) async fn archived(count: usize) -> (Self, Vec<String>) {
         let (site, _) = Self::with_gpu(&[archive_after(None)]).await;
         let paths = site.fill("", count).await;

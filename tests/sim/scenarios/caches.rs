@@ -152,7 +152,9 @@ fn neither_a_durable_copy_nor_the_last_one_is_evicted() {
         site.follow(&[]);
         sleep(3 * REBUILD_AFTER).await;
         site.assert_intact(&paths).await;
-        (0..2).for_each(|_| _ = site.add_node(1, |_| {}));
+        for _ in 0..2 {
+            site.add_node(1, |_| {});
+        }
         until_in("/0", PLAIN).await;
     });
 }

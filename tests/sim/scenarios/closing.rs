@@ -9,7 +9,7 @@ use super::*;
 use crate::client::File;
 use crate::versions::take_snapshot;
 
-/// Beyond a drive's reserve, but within the margin that is kept from layouts.
+/// Free space that is beyond a drive's reserve, but within the margin that is kept from layouts.
 const NEARLY_FULL_BYTES: u64 = 56 << 20;
 
 pub(super) fn other_machine() -> Arc<Machine> {
@@ -24,14 +24,14 @@ pub(super) async fn read_all(machine: &Arc<Machine>, path: &str) -> Vec<u8> {
 }
 
 impl Site {
-    /// Open, with a layout, and with some bytes that are written but not committed.
+    /// Opens a file with a layout, and with some bytes that are written but not committed.
     pub(super) async fn begin_writing(&self, path: &str) -> Arc<File> {
         let file = self.machine.open_to_write(path).await;
         file.write(0, b"first ", Stability::Unstable).await;
         file
     }
 
-    /// Nothing may be left for later, or have been recalled.
+    /// Finishes a file. Nothing may be left for later, or have been recalled.
     async fn finish_undisturbed(&self, file: &Arc<File>) {
         file.buffer(6, b"second").await;
         file.close().await;
@@ -241,7 +241,9 @@ fn no_write_lands_after_its_client_has_given_it_up() {
     let stop_metadata =
         |site: &Site, is_on| if is_on { site.crash(Host::METADATA) } else { site.start(Host::METADATA) };
     let freeze_all = |site: &Site, is_on| {
-        site.nodes().into_iter().chain([Host::METADATA]).for_each(|host| site.set_frozen(host, is_on));
+        for host in site.nodes().into_iter().chain([Host::METADATA]) {
+            site.set_frozen(host, is_on);
+        }
     };
     let cut_client =
         |site: &Site, is_on| network().set_cut(site.nodes()[0].ip(), site.machine.host.ip(), is_on);

@@ -16,7 +16,9 @@ fn copies_go_to_different_failure_domains() {
     scenario(async || {
         let site = Site::start(1, rule("/", 2, 1)).await;
         let lone = site.nodes()[0];
-        (0..3).for_each(|_| _ = site.add_node(2, |config| config.failure_domain = Some("rack".into())));
+        for _ in 0..3 {
+            _ = site.add_node(2, |config| config.failure_domain = Some("rack".into()));
+        }
         site.until_healthy().await;
         for path in site.fill("", 12).await {
             let holders = holders(&path).await;
@@ -199,7 +201,9 @@ fn a_node_that_reaches_no_other_holds_up_no_new_segment() {
         let site = Site::start(3, rule("/", 2, 2)).await;
         sleep(LEASE).await;
         let nodes = site.nodes();
-        nodes[1..].iter().for_each(|other| network().set_cut(nodes[0].ip(), other.ip(), true));
+        for other in nodes[1..].iter() {
+            network().set_cut(nodes[0].ip(), other.ip(), true);
+        }
         let (file, began) = (site.machine.open("/file").await, Instant::now());
         for segment in 0..12 {
             file.write(segment * SEGMENT_BYTES, b"data", Stability::FileSync).await;

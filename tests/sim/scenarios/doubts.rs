@@ -95,7 +95,9 @@ fn a_doubt_outlasts_a_write_back_that_cannot_reach_its_node() {
     scenario(async || {
         let site = Site::start(2, rule("/", 2, 1)).await;
         site.close_as_the_head_dies().await;
-        site.nodes().into_iter().for_each(|node| network().set_cut(node.ip(), site.machine.host.ip(), true));
+        for node in site.nodes() {
+            network().set_cut(node.ip(), site.machine.host.ip(), true);
+        }
         assert_eq!(read_all(&other_machine(), "/f").await, b"first second");
     });
 }

@@ -56,7 +56,7 @@ fn is_node(address: IpAddr) -> bool {
     Host::METADATA.ip() < address && address < Host::client(0).ip()
 }
 
-/// Differs between paths, and has no zeros.
+/// The contents of a file, which differ between paths and have no zeros.
 fn contents(path: &str) -> Vec<u8> {
     vec![path.bytes().fold(0, u8::wrapping_add) | 1; FILE_BYTES]
 }
@@ -66,7 +66,7 @@ impl Site {
         Self::around(Cluster::new(policy), node_count).await
     }
 
-    /// The mover copies one file a second on each node.
+    /// Starts a site whose mover copies one file a second on each node.
     async fn slow(node_count: usize, policies: &[Rule]) -> Self {
         let mut cluster = Cluster::new(rule("/", 2, 1));
         cluster.config.get_mut().healing.move_rate = FILE_BYTES as u64;
@@ -76,12 +76,14 @@ impl Site {
 
     async fn around(cluster: Cluster, node_count: usize) -> Self {
         cluster.start(Host::METADATA);
-        (0..node_count).for_each(|_| _ = cluster.add_node(1, |_| {}));
+        for _ in 0..node_count {
+            cluster.add_node(1, |_| {});
+        }
         cluster.until_healthy().await;
         Self { cluster, machine: Machine::mount(Host::client(0), Route::Layouts) }
     }
 
-    /// Two nodes of the default tier, and a third in the client's machine. `rules` follow one for two copies.
+    /// Starts two nodes of the default tier, and a third in the client's machine. `rules` follow one for two copies.
     async fn with_gpu(rules: &[Rule]) -> (Self, Host) {
         let mut cluster = Cluster::new(rule("/", 2, 1));
         cluster.config.get_mut().policies.extend_from_slice(rules);
@@ -122,7 +124,7 @@ impl Site {
         file.close().await;
     }
 
-    /// Files in `folder` that are sealed and in place.
+    /// Writes files in `folder`, and waits until they are sealed and in place.
     async fn fill(&self, folder: &str, count: usize) -> Vec<String> {
         let paths: Vec<_> = (0..count).map(|number| format!("{folder}/{number}")).collect();
         for path in &paths {
@@ -132,7 +134,7 @@ impl Site {
         paths
     }
 
-    /// Whether it holds what `write` wrote.
+    /// Checks that a file holds what `write` wrote.
     async fn read(&self, path: &str) -> Result<(), Status> {
         let file = self.machine.open(path).await;
         let read = file.read(0, 2 * FILE_BYTES).await;
@@ -159,7 +161,7 @@ impl Site {
         network().delivered_bytes(|from, to| is_node(from) && is_node(to)) as usize / FILE_BYTES
     }
 
-    /// Returns once its lease has run out.
+    /// Loses a node, and returns once its lease has run out.
     async fn lose(&self, node: Host) {
         self.cut_power(node);
         sleep(LEASE + SECOND).await;
@@ -173,7 +175,7 @@ impl Site {
     }
 }
 
-/// Of a file with one segment: the tiers of its copies, in order, with a `+` for each cached one.
+/// The tiers of the copies of a file with one segment, in order, with a `+` for each cached one.
 async fn tiers(path: &str) -> String {
     let copies = admin::info(path).await.segments.remove(0).copies;
     let mut tiers: Vec<_> = copies.into_iter().map(|it| it.tier + if it.cached { "+" } else { "" }).collect();
@@ -191,7 +193,7 @@ async fn until_in(path: &str, wanted: &str) {
     }
 }
 
-/// Of a file with one segment.
+/// The nodes that hold a file with one segment.
 async fn holders(path: &str) -> Vec<Host> {
     placement(path).await.remove(0)
 }

@@ -15,7 +15,7 @@ async fn snapshot(query: SnapshotQuery) {
     admin::ask::<SnapshotReport>(Query::Snapshot(query)).await.unwrap();
 }
 
-/// Of `s3://old/data` to `/old`.
+/// Imports `s3://old/data` to `/old`.
 async fn import() -> TransferReport {
     let place = Source::Prefix(Bucket::at("s3://old/data"));
     let (source, path) = (Outside { place, default_endpoint: None }, bytes("/old"));
@@ -39,7 +39,7 @@ fn move_in() -> Rule {
 }
 
 impl Site {
-    /// Each of `names` is in `/old`, with the contents of its name.
+    /// Starts a site in which each of `names` is in `/old`, with the contents of its name.
     async fn imported(names: &[&str]) -> Self {
         let site = Self::start(2, rule("/", 2, 1)).await;
         for name in names {
@@ -88,7 +88,7 @@ impl Site {
         pages
     }
 
-    /// Into a new store. The client mounts anew.
+    /// Restores a backup into a new store. The client mounts anew.
     async fn restore(mut self, pages: Vec<BackupPage>) -> Self {
         self.crash(Host::METADATA);
         self.cluster.store = Default::default();

@@ -21,8 +21,9 @@ fn a_snapshot_is_of_one_moment_and_a_crash_leaves_all_of_it_or_nothing() {
             for round in 0..6 {
                 let crash = async {
                     sleep_up_to(SECOND / 2).await;
-                    pick(&[None, Some(Host::METADATA), Some(site.nodes()[0])])
-                        .inspect(|&host| site.restart(host));
+                    if let Some(host) = pick(&[None, Some(Host::METADATA), Some(site.nodes()[0])]) {
+                        site.restart(host);
+                    }
                 };
                 let name = format!("v{round}");
                 let (version, ()) = tokio::join!(biased; versions.take(&name), crash);
@@ -70,7 +71,9 @@ fn what_only_a_snapshot_holds_is_healed_and_named_when_lost() {
         sleep(LEASE + REBUILD_AFTER + 5 * SECOND).await;
         let holders = holders("/.snapshot/v1/file").await;
         assert_eq!(holders.len(), 2);
-        holders.into_iter().for_each(|node| site.destroy(node));
+        for node in holders {
+            site.destroy(node);
+        }
         until(|| {
             Some(site.status().lost_files).filter(|it| it != &["/.snapshot/v1/file"]).map_or(Ok(()), Err)
         })

@@ -52,7 +52,7 @@ impl Holder<'_> {
         }
     }
 
-    /// Takes away what it has inherited in the target, to which a chmod to `mode` would give effect.
+    /// Takes away what the file has inherited in the target, to which a chmod to `mode` would give effect.
     pub fn clear_acl(&self, item: &Item, mode: u32) -> anyhow::Result<()> {
         let clear = || {
             if self.get(nfs4::XATTR_NAME)?.is_some_and(nfs4::says_more_than_a_mode) {

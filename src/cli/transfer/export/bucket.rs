@@ -15,7 +15,7 @@ use rustix::fs::FileType;
 use super::read::{PIECE_BYTES_MIN, Piece};
 use super::{Presence, Spot, Target, Warnings};
 
-/// S3 takes 2 KiB of metadata in all.
+/// The most text for extended attributes, as S3 takes 2 KiB of metadata in all.
 const XATTRS_TEXT_BYTES_MAX: usize = 1800;
 const PARTS_AT_A_TIME: usize = 8;
 const ACL_WARNING: &str = "a bucket cannot hold its ACL, and its mode gives nobody more than the ACL did";
@@ -29,7 +29,7 @@ fn seconds(Timestamp { seconds, nanoseconds }: Timestamp) -> String {
     format!("{sign}{}.{:09}", total / 1_000_000_000, total % 1_000_000_000)
 }
 
-/// A symbolic link's object holds its target.
+/// The type and size of an item's object. A symbolic link's object holds its target.
 fn type_and_size(item: &Item) -> anyhow::Result<(FileType, u64)> {
     match &item.kind {
         &Kind::File { size } => Ok((FileType::RegularFile, size)),
@@ -60,7 +60,7 @@ fn metadata(item: &Item, warnings: &mut Warnings) -> anyhow::Result<Attributes> 
 }
 
 impl Objects {
-    /// Fails once if the bucket cannot be reached, and not for every file.
+    /// Opens the target. It fails once if the bucket cannot be reached, and not for every file.
     pub async fn open(prefix: Prefix) -> anyhow::Result<Self> {
         let (stem, options) = (format!("{}/.fanfs-export", prefix.root), PaginatedListOptions::default());
         request(0, prefix.store.list_paginated(Some(&stem), options)).await?;
@@ -92,7 +92,7 @@ impl Objects {
 }
 
 impl Target for Objects {
-    /// Its path.
+    /// A directory is only its path.
     type Folder = Bytes;
     const IS_FILE_SYSTEM: bool = false;
 
@@ -123,7 +123,7 @@ impl Target for Objects {
         request(0, look).await
     }
 
-    /// The bucket's policy decides who reads an object.
+    /// Does nothing, as the bucket's policy decides who reads an object.
     async fn tighten(&self, _: &Spot<'_, Bytes>, _: &Item) -> anyhow::Result<Warnings> {
         Ok(Warnings::new())
     }

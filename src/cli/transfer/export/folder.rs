@@ -42,7 +42,7 @@ pub struct Disk {
 
 pub struct Folder {
     handle: Arc<OwnedFd>,
-    /// It may be given other attributes.
+    /// Whether the directory may be given other attributes.
     is_own: bool,
 }
 
@@ -69,7 +69,7 @@ fn open_folder(parent: impl AsFd, name: &[u8]) -> anyhow::Result<(Folder, bool)>
 }
 
 impl Disk {
-    /// A folder that is there and empty is taken over, unless it is only to hold one file.
+    /// Opens the target. A directory that is there and empty is taken over, unless it is only to hold one file.
     pub fn open(path: &Path, overwrites: bool, is_for_folder: bool) -> anyhow::Result<(Self, Folder)> {
         std::fs::create_dir_all(path.parent().filter(|_| is_for_folder).unwrap_or(path))?;
         let (mut folder, _) = open_folder(CWD, path.as_os_str().as_bytes())?;
@@ -162,7 +162,7 @@ fn file_type(kind: &Kind) -> (FileType, u64) {
     }
 }
 
-/// Leaves a hole wherever a whole block is zero.
+/// Writes a piece, and leaves a hole wherever a whole block is zero.
 fn write_sparsely(file: &File, Piece { offset, data, .. }: &Piece) -> std::io::Result<()> {
     let mut start = 0;
     for (block, at) in data.chunks(BLOCK_BYTES).zip((0..).step_by(BLOCK_BYTES)) {

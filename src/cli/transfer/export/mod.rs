@@ -40,7 +40,7 @@ const ATTEMPTS_MAX: u32 = 3;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Presence {
     Absent,
-    /// By its kind, size and mtime.
+    /// The target has the same file, by its kind, size and mtime.
     Same,
     Different,
 }
@@ -57,35 +57,36 @@ type Warnings = Vec<String>;
 
 trait Target {
     type Folder;
-    /// Then it has folders, hard links and holes.
+    /// Whether the target has directories, hard links and holes.
     const IS_FILE_SYSTEM: bool;
 
-    /// Also says whether the folder is new.
+    /// Opens or makes a directory, and says whether it is new.
     async fn enter(&self, parent: &Self::Folder, name: &Bytes) -> anyhow::Result<(Self::Folder, bool)>;
     /// Makes the folder keep out all whom `item` does, before anything is written there. If it may not be changed,
     /// this gives the gate that each of its entries has to keep.
     async fn close_gate(&self, folder: &Self::Folder, item: &Item) -> anyhow::Result<Option<Gate>>;
-    /// Once all that is in it has been written.
+    /// Finishes a directory, once all that is in it has been written.
     async fn leave(&self, folder: Self::Folder, item: Item, is_empty: bool) -> anyhow::Result<Warnings>;
     async fn presence(&self, folder: &Self::Folder, name: &Bytes, item: &Item) -> anyhow::Result<Presence>;
-    /// For a file that is there with the same bytes, but may let in people whom `item` has since shut out.
+    /// Narrows the permissions of a file that is there with the same bytes, but may let in people whom `item` has since
+    /// shut out.
     async fn tighten(&self, spot: &Spot<'_, Self::Folder>, item: &Item) -> anyhow::Result<Warnings>;
-    /// Nothing appears unless `pieces` ends without an error.
+    /// Writes a file. Nothing appears unless `pieces` ends without an error.
     async fn put(
         &self,
         spot: &Spot<'_, Self::Folder>,
         item: &Item,
         pieces: impl Stream<Item = anyhow::Result<Piece>>,
     ) -> anyhow::Result<Warnings>;
-    /// Another name for what was written to the path `first`.
+    /// Makes another name for what was written to the path `first`.
     async fn link(&self, spot: &Spot<'_, Self::Folder>, first: Bytes) -> anyhow::Result<()>;
 }
 
-/// Whoever lets go of it last finishes it.
+/// A directory that is being written. Whoever lets go of it last finishes it.
 struct Open<F> {
     folder: F,
     path: Bytes,
-    /// `None` around a single file.
+    /// The directory's attributes, or `None` around a single file.
     item: Option<Item>,
     /// The gates that the folder does not keep, so that each entry has to.
     gates: Vec<Gate>,
@@ -108,7 +109,7 @@ struct Exporter<T> {
     target: T,
     overwrites: bool,
     report: Mutex<TransferReport>,
-    /// With the number of names that have yet to come.
+    /// The files with hard links, each with the number of names that have yet to come.
     linked: Mutex<HashMap<FileId, (FirstName, u32)>>,
 }
 
@@ -164,7 +165,7 @@ impl<T: Target> Exporter<T> {
         Self { reader, target, overwrites, report: Mutex::default(), linked: Mutex::default() }
     }
 
-    /// `gates` are those of the folders above `top`.
+    /// Exports all that is at or below `top`. `gates` are those of the directories above it.
     async fn finish(
         self,
         top: Listed,
@@ -212,7 +213,7 @@ impl<T: Target> Exporter<T> {
         }
     }
 
-    /// Depth first. It makes the folders on its way.
+    /// The next file, depth first. It makes the directories on its way.
     async fn next_file(&self, levels: &mut Vec<Level<T::Folder>>) -> Option<(Arc<Open<T::Folder>>, Listed)> {
         loop {
             let level = levels.last_mut()?;
@@ -228,7 +229,8 @@ impl<T: Target> Exporter<T> {
                 (None, Some(after)) => match self.reader.list(level.file, after).await {
                     Ok((entries, next)) => {
                         level.is_empty &= entries.is_empty();
-                        (level.entries, level.next) = (entries.into(), next);
+                        level.entries = entries.into();
+                        level.next = next;
                     }
                     Err(error) => {
                         level.next = None;
@@ -317,7 +319,9 @@ impl<T: Target> Exporter<T> {
             (_, Some(first)) => self.target.link(&spot, first).await?,
             (_, None) => {
                 warnings = self.copy(&spot, &mut found, gates).await?;
-                warnings.extend(found.is_being_written.then(|| "a client has it open for writing".into()));
+                if found.is_being_written {
+                    warnings.push("a client has it open for writing".into());
+                }
                 warnings.extend(confined);
                 bytes = found.item.size();
             }

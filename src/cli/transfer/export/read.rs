@@ -19,17 +19,18 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep, timeout};
 
 const READ_BYTES: u64 = 1 << 20;
-/// A piece is also a part of an upload, of which S3 takes 10,000.
+/// The smallest piece. A piece is also a part of an upload, of which S3 takes 10,000.
 pub const PIECE_BYTES_MIN: u64 = 8 << 20;
 const PIECES_MAX: u64 = 10_000;
-/// Of one file. With the default stripe they span four segments, and so four data servers.
+/// The pieces of one file that are read at once. With the default stripe they span four segments, and so four data
+/// servers.
 const PIECES_AT_A_TIME: usize = 32;
-/// For all pieces that are being read or written. A larger piece has all of it to itself.
+/// The memory for all pieces that are being read or written. A larger piece has all of it to itself.
 const MEMORY_BYTES: u64 = 256 << 20;
-/// Their replies must fit the connections' budget, or none might arrive whole.
+/// The most READs in flight. Their replies must fit the connections' budget, or none might arrive whole.
 const READS_AT_A_TIME: usize = 96;
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
-/// Outlasts a data server's restart, and a metadata server's grace.
+/// How long a request is tried. It outlasts a data server's restart, and a metadata server's grace.
 const PATIENCE: Duration = Duration::from_secs(180);
 const PAUSE_MIN: Duration = Duration::from_millis(20);
 const PAUSE_MAX: Duration = Duration::from_secs(2);
@@ -134,7 +135,7 @@ impl Reader {
         }
     }
 
-    /// In order. It ends with an error unless the file is still the version that was found.
+    /// A file's pieces, in order. The stream ends with an error unless the file is still the version that was found.
     pub fn pieces(
         &self,
         file: FileId,
@@ -166,7 +167,7 @@ impl Reader {
         pieces.map_ok(Some).chain(check).try_filter_map(|piece| ready(Ok(piece)))
     }
 
-    /// It takes in small holes, which cost less to read than to ask about.
+    /// The next range of data. It takes in small holes, which cost less to read than to ask about.
     async fn find_data(&self, file: FileId, offset: u64) -> anyhow::Result<Range<u64>> {
         match self.ask(Export::FindData { file, offset }).await? {
             ExportReply::Data { start, end } if start < end => Ok(start..end.max(start + READ_BYTES)),
@@ -190,7 +191,8 @@ impl Reader {
             let chunks = within.chunks_mut(READ_BYTES as usize).zip((offset..).step_by(READ_BYTES as usize));
             try_join_all(chunks.map(|(chunk, offset)| self.fill(file, offset, chunk, routes.clone())))
                 .await?;
-            (offset, rest) = (end, beyond);
+            offset = end;
+            rest = beyond;
         }
         Ok(Piece { offset: range.start, data, memory })
     }
@@ -207,7 +209,7 @@ impl Reader {
         }
     }
 
-    /// Within one segment. After any refusal it asks for new handles, and tries the next copy.
+    /// Reads a chunk within one segment. After any refusal it asks for new handles, and tries the next replica.
     async fn fill(
         &self,
         file: FileId,
@@ -229,12 +231,14 @@ impl Reader {
                     let (filled, rest) = chunk.split_at_mut(data.len());
                     filled.copy_from_slice(&data);
                     self.bytes_read.fetch_add(data.len() as u64, Ordering::Relaxed);
-                    (offset, chunk) = (offset + data.len() as u64, rest);
+                    offset += data.len() as u64;
+                    chunk = rest;
                     continue;
                 }
                 refusal => matches!(refusal, Some(Reply(Err(Status::Io)))),
             };
-            (refusals, io_errors) = (refusals + 1, io_errors + usize::from(has_failed));
+            refusals += 1;
+            io_errors += usize::from(has_failed);
             ensure!(io_errors < IO_ERRORS_MAX, "input/output error; the data server's log has the cause");
             retries.wait().await?;
             routes = self.grant(file, offset, has_failed).await?.0;

@@ -12,9 +12,9 @@ use anyhow::Context;
 
 use crate::cli::mounts::unescape;
 
-/// In `enum nfs_stat_bytecounters`: what was read from servers, then what was written to them.
+/// The index, in `enum nfs_stat_bytecounters`, of what was read from servers. What was written to them follows.
 const SERVER_READ_BYTES: usize = 4;
-/// In `enum nfs_stat_eventcounters`: reads begun with a layout, then writes.
+/// The index, in `enum nfs_stat_eventcounters`, of the reads begun with a layout. The writes follow.
 const PNFS_READ: usize = 25;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -22,9 +22,9 @@ pub struct Calls {
     pub calls: u64,
     pub retransmissions: u64,
     pub timeouts: u64,
-    /// From sending to the reply.
+    /// The time from sending to the reply.
     pub round_trip_ms: u64,
-    /// With the time in this machine's queues.
+    /// The round trip and the time in this machine's queues.
     pub total_ms: u64,
 }
 
@@ -47,7 +47,8 @@ impl MountCounters {
                 self.layout_driver = driver.filter(|&driver| driver != "not configured").map(str::to_owned);
             }
             "bytes" => {
-                (self.read_bytes, self.write_bytes) = (at(SERVER_READ_BYTES), at(SERVER_READ_BYTES + 1))
+                self.read_bytes = at(SERVER_READ_BYTES);
+                self.write_bytes = at(SERVER_READ_BYTES + 1);
             }
             "events" => self.pnfs_calls = at(PNFS_READ).saturating_add(at(PNFS_READ + 1)),
             _ if numbers.len() >= 8 && !key.contains(char::is_lowercase) => {
@@ -87,7 +88,7 @@ impl MountCounters {
     }
 }
 
-/// By mount point. Of mounts on top of each other, the last counts.
+/// The counters by mount point. Of mounts on top of each other, the last counts.
 fn parse_mounts(text: &[u8]) -> HashMap<PathBuf, MountCounters> {
     let (mut mounts, mut current) = (HashMap::new(), None);
     for line in text.split(|&byte| byte == b'\n') {
@@ -108,7 +109,7 @@ pub fn of_mounts() -> anyhow::Result<HashMap<PathBuf, MountCounters>> {
     Ok(parse_mounts(&fs::read("/proc/self/mountstats").context("cannot read /proc/self/mountstats")?))
 }
 
-/// Over all of this machine's connections.
+/// The segments of all of this machine's connections.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct TcpCounters {
     pub sent: u64,
@@ -135,7 +136,7 @@ mod tests {
 
     use super::*;
 
-    /// Shortened from Linux 6.12.
+    /// Statistics from Linux 6.12, shortened.
     const MOUNTSTATS: &str = "device systemd-1 mounted on /my\\040data with fstype autofs
 device 192.0.2.1:/ mounted on /my\\040data with fstype nfs4 statvers=1.1
 \topts:\trw,vers=4.2,rsize=1048576,wsize=1048576,hard,proto=tcp,nconnect=2

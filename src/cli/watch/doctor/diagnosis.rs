@@ -7,12 +7,12 @@ use crate::cli::watch::figures::{count, latency, percent};
 
 const PROXIED_SHARE_MAX: f64 = 0.05;
 const RESENT_SHARE_MAX: f64 = 0.01;
-/// A few lost segments on a quiet machine say nothing.
+/// The fewest resent segments that count. A few on a quiet machine say nothing.
 const RESENT_SEGMENTS_MIN: u64 = 10;
-/// Far above what NVMe and a local network take, even for a commit.
+/// The slowest metadata call that passes. It is far above what NVMe and a local network take, even for a commit.
 const METADATA_MS_MAX: f64 = 20.0;
 const DATA_MS_MAX: f64 = 100.0;
-/// With fewer calls in flight on average, none was for most of the time.
+/// The calls in flight, on average, from which a mount keeps jobs waiting. With fewer, none was for most of the time.
 const WAITING_CALLS_MIN: f64 = 0.25;
 const NCONNECT_MIN: u32 = 4;
 const NCONNECT_ADVISED: u32 = 8;
@@ -36,7 +36,7 @@ impl Diagnosis<'_> {
         self.findings.push(Finding { check, severity, problem, fix: fix.into() });
     }
 
-    /// The first mount of a server decides its connections and its layout driver.
+    /// The advice to mount again. The first mount of a server decides its connections and its layout driver.
     fn remount(&self) -> String {
         let Facts { mount, source, nconnect, options, .. } = self.facts;
         let (mount, source, nconnect) = (quoted(mount), quoted(source), NCONNECT_ADVISED.max(*nconnect));

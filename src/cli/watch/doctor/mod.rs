@@ -83,7 +83,7 @@ struct Patient<'a> {
 #[derive(Default)]
 struct Reading {
     own: MountCounters,
-    /// Over all mounts of the server, which counts proxied bytes by machine.
+    /// The bytes of all mounts of the server, which counts proxied bytes by machine.
     machine_bytes: u64,
     proxied_bytes: Option<u64>,
     tcp: TcpCounters,
@@ -122,7 +122,7 @@ fn server_of(mount: &Mount) -> Option<SocketAddr> {
 }
 
 impl Patient<'_> {
-    /// `server` is asked for its count, if given.
+    /// Reads every counter. `server` is asked for its count, if given.
     async fn read(&self, server: Option<SocketAddr>) -> anyhow::Result<Reading> {
         let mut proxied_bytes = None;
         if let Some(server) = server {
@@ -137,7 +137,7 @@ impl Patient<'_> {
         Ok(Reading { own, machine_bytes: bytes.values().sum(), proxied_bytes, tcp: TcpCounters::read() })
     }
 
-    /// The probes come before and after the watch, so that their calls are not taken for a job's.
+    /// Gathers the facts. The probes come before and after the watch, so that their calls are not taken for a job's.
     async fn examine(
         &self,
         folder: &Path,
@@ -169,7 +169,8 @@ impl Patient<'_> {
         let (before, began) = (self.read(server).await?, Instant::now());
         tokio::time::sleep(Duration::from_secs(seconds.into())).await;
         let after = self.read(server).await?;
-        (facts.seconds, facts.now) = (began.elapsed().as_secs_f64(), after.since(&before));
+        facts.seconds = began.elapsed().as_secs_f64();
+        facts.now = after.since(&before);
         facts.tcp_segments_sent = after.tcp.sent.saturating_sub(before.tcp.sent);
         facts.tcp_segments_resent = after.tcp.resent.saturating_sub(before.tcp.resent);
         facts.busiest = sampling.and_then(|sampling| sampling.recv_timeout(probes::PATIENCE).ok()?);
@@ -181,12 +182,13 @@ impl Patient<'_> {
         }
         let last = self.read(server).await?;
         facts.since_mount = last.since(&Reading { proxied_bytes: Some(0), ..Reading::default() });
-        (facts.layout_driver, facts.layouts_used) = (last.own.layout_driver, last.own.pnfs_calls > 0);
+        facts.layout_driver = last.own.layout_driver;
+        facts.layouts_used = last.own.pnfs_calls > 0;
         Ok(facts)
     }
 }
 
-/// `None` unless this user has the configuration and the secret of the cluster that is mounted.
+/// The busiest jobs, or `None` unless this user has the configuration and the secret of the cluster that is mounted.
 fn busiest(options: &Options, seconds: u32, volume: &str) -> Option<Vec<String>> {
     let report: TopReport =
         options.fetch(&Query::Activity(ActivityQuery::Sample { seconds, depth: 1 })).ok()?;

@@ -37,7 +37,7 @@ pub fn begin<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> mp
     outcome
 }
 
-/// The results, and how long the call took without connecting.
+/// Makes a call, and returns its results and how long it took without connecting.
 async fn call(
     address: SocketAddr,
     [program, version, procedure]: [u32; 3],
@@ -80,7 +80,11 @@ pub async fn data_servers(servers: Vec<BriefedServer>) -> Vec<ServerProbe> {
 /// `path` without symbolic links, and mounted if that is left to an automounter. As it is, if that hangs.
 pub fn real_path(path: &Path) -> io::Result<PathBuf> {
     let given = path.to_owned();
-    let real = begin(move || given.canonicalize().inspect(|real| _ = rustix::fs::statfs(real)));
+    let real = begin(move || {
+        let real = given.canonicalize()?;
+        let _ = rustix::fs::statfs(&real);
+        Ok(real)
+    });
     real.recv_timeout(PATIENCE).unwrap_or_else(|_| std::path::absolute(path))
 }
 

@@ -6,7 +6,7 @@ use anyhow::Context;
 
 use crate::cli::mounts::Mount;
 
-/// Sixteen reads in flight. Data servers do no readahead of their own.
+/// The advised readahead: sixteen reads in flight. Data servers do no readahead of their own.
 pub const ADVISED_KIB: u64 = 16_384;
 
 fn setting(mount: &Mount) -> String {
@@ -17,7 +17,8 @@ pub fn current_kib(mount: &Mount) -> Option<u64> {
     fs::read_to_string(setting(mount)).ok()?.trim().parse().ok()
 }
 
-/// Its name sorts after `99-nfs.rules`, with which nfs-utils resets every NFS mount to 128 KiB.
+/// The name and text of a udev rule. The name sorts after `99-nfs.rules`, with which nfs-utils resets every NFS mount
+/// to 128 KiB.
 fn rule(volume: &str, kib: u64) -> (String, String) {
     let path = format!("/etc/udev/rules.d/99-readahead-fanfs-{}.rules", volume.replace(':', ""));
     let text = format!(
@@ -28,7 +29,7 @@ fn rule(volume: &str, kib: u64) -> (String, String) {
     (path, text)
 }
 
-/// Raises it now, and installs a udev rule that does so at every mount. Returns the rule's path.
+/// Raises the readahead now, and installs a udev rule that does so at every mount. Returns the rule's path.
 pub fn fix(mount: &Mount) -> anyhow::Result<String> {
     let volume = mount
         .volume

@@ -13,7 +13,7 @@ const OPERATIONS_SHOWN_MAX: usize = 6;
 #[serde(rename_all = "lowercase")]
 pub enum Reach {
     Reachable,
-    /// It serves the cluster, but does not answer this machine.
+    /// The data server serves the cluster, but does not answer this machine.
     Unreachable,
     Down,
 }
@@ -30,7 +30,7 @@ pub struct ServerProbe {
 #[derive(Clone, Debug, Default, Serialize)]
 #[serde(rename_all = "lowercase", tag = "outcome")]
 pub enum DataProbe {
-    /// Not asked for, not possible in this folder, or bound to hang.
+    /// The probe was not asked for, is not possible in this directory, or is bound to hang.
     #[default]
     Skipped,
     Done {
@@ -46,7 +46,7 @@ pub enum DataProbe {
 pub struct Operation {
     pub name: String,
     pub calls: u64,
-    /// With the time in this machine's queues.
+    /// The mean latency, with the time in this machine's queues.
     pub latency_ms: f64,
     pub round_trip_ms: f64,
 }
@@ -66,11 +66,12 @@ impl Operation {
 pub struct Traffic {
     pub read_bytes: u64,
     pub write_bytes: u64,
-    /// Of the bytes, those through the metadata server. `None` if there were none, or the server did not say.
+    /// The share of the bytes that went through the metadata server. It is `None` if there were none, or the server did
+    /// not say.
     pub proxied_share: Option<f64>,
     pub retransmissions: u64,
     pub timeouts: u64,
-    /// Those that took the most time first.
+    /// The operations. Those that took the most time come first.
     pub operations: Vec<Operation>,
 }
 
@@ -98,10 +99,10 @@ pub struct Facts {
     pub seconds: f64,
     pub now: Traffic,
     pub since_mount: Traffic,
-    /// Of the whole machine, while it was watched.
+    /// The TCP segments that the whole machine sent while it was watched.
     pub tcp_segments_sent: u64,
     pub tcp_segments_resent: u64,
-    /// Those with the most of the servers' time, in words. Only with the cluster's secret.
+    /// The jobs with the most of the servers' time, in words. They are known only with the cluster's secret.
     pub busiest: Option<Vec<String>>,
 }
 
@@ -134,7 +135,7 @@ pub enum Verdict {
 pub struct Report {
     pub verdict: Verdict,
     pub summary: String,
-    /// The gravest first.
+    /// The findings, the gravest first.
     pub findings: Vec<Finding>,
     #[serde(flatten)]
     pub facts: Facts,

@@ -74,7 +74,7 @@ pub fn run(Arguments { once, interval, depth, options }: Arguments) -> anyhow::R
 
 type Sample = anyhow::Result<TopReport>;
 
-/// Until the link fails or nobody listens.
+/// Passes samples on until the link fails or nobody listens.
 async fn feed(config: &Config, query: &Query, samples: &mpsc::SyncSender<Sample>) -> anyhow::Result<()> {
     let link = connect(config, Arc::new(NoHandler)).await?;
     let _closer = link.connection().clone().close_on_drop();

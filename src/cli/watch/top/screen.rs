@@ -75,7 +75,7 @@ pub struct Screen {
     /// Why the report is out of date.
     trouble: Option<String>,
     totals: VecDeque<Load>,
-    /// Of the rows that have been at work lately.
+    /// The past load of the rows that have been at work lately.
     histories: HashMap<(Group, String), VecDeque<Load>>,
     order: Order,
     zoomed: Option<Group>,
@@ -84,11 +84,16 @@ pub struct Screen {
 impl Screen {
     pub fn take(&mut self, sample: anyhow::Result<TopReport>) {
         match sample {
-            Ok(report) => (self.report, self.trouble) = (report, None),
+            Ok(report) => {
+                self.report = report;
+                self.trouble = None;
+            }
             Err(error) => return self.trouble = Some(plain(&format!("Out of date: {error:#}"))),
         }
         remember(&mut self.totals, self.report.total, SAMPLES_KEPT);
-        self.histories.values_mut().for_each(|history| remember(history, Load::default(), ROW_GRAPH_SAMPLES));
+        for history in self.histories.values_mut() {
+            remember(history, Load::default(), ROW_GRAPH_SAMPLES);
+        }
         for group in Group::ALL {
             for row in group.rows(&self.report) {
                 let history = self.histories.entry((group, row.name.clone())).or_default();
@@ -99,7 +104,7 @@ impl Screen {
         self.histories.retain(|_, history| history.iter().any(|load| calls(load) > 0.0));
     }
 
-    /// Breaks if the key ends the command.
+    /// Handles a key, and breaks if it ends the command.
     pub fn press(&mut self, key: KeyEvent) -> ControlFlow<()> {
         let mut toggle = |group| self.zoomed = Some(group).filter(|&group| self.zoomed != Some(group));
         match key.code {
@@ -147,7 +152,9 @@ impl Screen {
             row("write", |load| load.write_bytes_per_second, throughput),
             row("calls", calls, |calls| count(calls) + "/s"),
         ];
-        rows.into_iter().zip(area.rows()).for_each(|(row, area)| frame.render_widget(row, area));
+        for (row, area) in rows.into_iter().zip(area.rows()) {
+            frame.render_widget(row, area);
+        }
     }
 
     fn draw_group(&self, frame: &mut Frame, group: Group, area: Rect) {
@@ -206,7 +213,9 @@ mod tests {
     #[test]
     fn keys_choose_the_group_and_the_order_and_graphs_follow() {
         let mut screen = Screen::default();
-        [512.0, 1024.0].into_iter().for_each(|rate| screen.take(Ok(sample(rate))));
+        for rate in [512.0, 1024.0] {
+            screen.take(Ok(sample(rate)));
+        }
         let shown = lines(&screen, 80, 24);
         assert!(shown[1].contains("1 KiB/s") && shown[1].ends_with("▄█"), "{shown:#?}");
         assert_eq!(shown.iter().filter(|line| line.contains("META/s")).count(), 4);
@@ -228,7 +237,9 @@ mod tests {
         for (width, height) in [(1, 1), (20, 3), (300, 90)] {
             assert_eq!(lines(&screen, width, height).len(), usize::from(height));
         }
-        (0..ROW_GRAPH_SAMPLES).for_each(|_| screen.take(Ok(TopReport::default())));
+        for _ in 0..ROW_GRAPH_SAMPLES {
+            screen.take(Ok(TopReport::default()));
+        }
         assert!(screen.histories.is_empty() && screen.trouble.is_none());
     }
 }

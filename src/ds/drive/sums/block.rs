@@ -16,7 +16,7 @@ pub struct Sum(pub u32);
 
 impl Sum {
     pub const HOLE: Self = Self(0);
-    /// Matches no bytes. For a block that had to be changed although it was damaged.
+    /// A sum that matches no bytes, for a block that had to be changed although it was damaged.
     pub const DAMAGED: Self = Self(u32::MAX);
 
     pub fn of(block: &[u8]) -> Self {

@@ -5,9 +5,9 @@ use fanfs_layout::ObjectId;
 
 use super::block::{BLOCK_BYTES, SUM_BYTES, Sum};
 
-/// A sector, which a power cut does not tear.
+/// The most that encoded inline checksums take: a sector, which a power cut does not tear.
 pub const HEAD_BYTES_MAX: usize = 512;
-/// The number of blocks whose checksums are in the head. It is a part of the disk format.
+/// The number of blocks whose checksums are inline. It is a part of the disk format.
 pub const HEAD_BLOCKS: u64 = 120;
 const FIXED_BYTES: usize = 24;
 const CHECK_BYTES: usize = 4;
@@ -17,11 +17,11 @@ const _: () = assert!(FIXED_BYTES + (HEAD_BLOCKS * SUM_BYTES) as usize <= HEAD_B
 pub struct Head {
     /// How many bytes the sums cover.
     pub length: u64,
-    /// Of the sums after the first ones.
+    /// The fingerprint of the sums in the checksum file.
     pub rest_fingerprint: u64,
-    /// Of the last block, if that is not among the first. An append overwrites it in the object's own file.
+    /// The sum of the last block, if that is not among the first. An append overwrites it in the checksum file.
     pub last: Sum,
-    /// One for each block, up to [`HEAD_BLOCKS`].
+    /// The sum of each block, up to [`HEAD_BLOCKS`].
     pub first: Vec<Sum>,
 }
 
@@ -41,13 +41,15 @@ impl Head {
         bytes.put_u64(self.length);
         bytes.put_u64(self.rest_fingerprint);
         bytes.put_u32(self.last.0);
-        self.first.iter().for_each(|sum| bytes.put_u32(sum.0));
+        for sum in self.first.iter() {
+            bytes.put_u32(sum.0);
+        }
         let check = check(object, &bytes);
         bytes[..CHECK_BYTES].copy_from_slice(&check.to_be_bytes());
         bytes.into()
     }
 
-    /// `None` if it is damaged, or another object's.
+    /// Decodes inline checksums, or returns `None` if they are damaged or another object's.
     pub fn decode(object: ObjectId, bytes: &[u8]) -> Option<Self> {
         let mut fixed = bytes.get(..FIXED_BYTES)?;
         let (expected, length) = (fixed.get_u32(), fixed.get_u64());
@@ -72,7 +74,7 @@ mod tests {
 
     use super::*;
 
-    /// Short ones, and those around the longest that a head covers.
+    /// Short lengths, and those around the longest that inline checksums cover.
     fn lengths() -> impl Strategy<Value = u64> {
         prop_oneof![0..3 * BLOCK_BYTES, (HEAD_BLOCKS - 1) * BLOCK_BYTES..(HEAD_BLOCKS + 2) * BLOCK_BYTES]
     }

@@ -27,7 +27,7 @@ use crate::disk::{Disk, Durability, IfMissing};
 
 const SCAN_BLOCKS_MAX: u64 = 64 << 10;
 
-/// For a read of `bytes`, which must all be there.
+/// Takes the result of a read of `bytes`, which is damage unless they are all there.
 pub fn whole(read: io::Result<Vec<u8>>, bytes: &Range<u64>) -> Result<Vec<u8>, DriveError> {
     let is_whole = |data: &Vec<u8>| data.len() as u64 == bytes.end - bytes.start;
     Some(read.map_err(as_damage)?).filter(is_whole).ok_or(DriveError::Damaged)
@@ -39,7 +39,7 @@ pub enum Source {
     Medium,
 }
 
-/// Where the sums of `blocks` lie in the file of the rest.
+/// Where the sums of `blocks` lie in the checksum file.
 fn place_of(blocks: &Range<u64>) -> Range<u64> {
     let [start, end] = [blocks.start, blocks.end].map(|block| block.saturating_sub(HEAD_BLOCKS) * SUM_BYTES);
     start..end
@@ -58,19 +58,19 @@ pub fn digest_of(data: &[u8]) -> Digest {
     digest(data.len() as u64, fingerprint(0, &Vec::from_iter(Sum::of_each(data))))
 }
 
-/// A clone keeps its head, and shares the rest.
+/// An object's checksums. A clone keeps its inline checksums, and shares the checksum file.
 #[derive(Clone)]
 pub struct Sums<F> {
     object: ObjectId,
     head: Arc<Head>,
     rest: Option<F>,
-    /// The length in the newest head that a crash could leave in force.
+    /// The length in the newest inline checksums that a crash could leave in force.
     published_length: u64,
 }
 
 impl<F> Sums<F> {
-    /// Drops what a crash has left in the rest beyond `head`, and all beyond `length_max`. If that shortens
-    /// the head, the caller must [`Self::recount`].
+    /// Opens an object's checksums. It drops what a crash has left in the checksum file beyond `head`, and all beyond
+    /// `length_max`. If that shortens them, the caller must [`Self::recount`].
     pub async fn open<D: Disk<File = F>>(
         disk: &D,
         object: ObjectId,
@@ -112,19 +112,19 @@ impl<F> Sums<F> {
         self.rest.as_ref()
     }
 
-    /// The head, for the caller to make the one in force.
+    /// Encodes the inline checksums, for the caller to put in force.
     pub fn publish(&mut self) -> Bytes {
         self.published_length = self.head.length;
         self.head.encode(self.object)
     }
 
-    /// Those of `blocks` that exist and are not in the head.
+    /// Those of `blocks` that exist and have their sums in the checksum file.
     fn in_rest(&self, blocks: &Range<u64>) -> Range<u64> {
         let start = blocks.start.max(HEAD_BLOCKS);
         start..blocks.end.min(self.head.block_count()).max(start)
     }
 
-    /// One for each of `blocks`. Those beyond the end are holes.
+    /// The sum of each of `blocks`. Those beyond the end are holes.
     pub async fn get<D: Disk<File = F>>(
         &self,
         disk: &D,
@@ -166,7 +166,9 @@ impl<F> Sums<F> {
         }
         let head = Arc::make_mut(&mut self.head);
         head.resize(head.length.max(length));
-        head.first.iter_mut().skip(start as usize).zip(first).for_each(|(to, from)| *to = *from);
+        for (to, from) in head.first.iter_mut().skip(start as usize).zip(first) {
+            *to = *from;
+        }
         head.rest_fingerprint ^= fingerprint(rest_blocks.start, &old) ^ fingerprint(rest_blocks.start, rest);
         if let Some(&last) = rest.last().filter(|_| end == head.block_count()) {
             head.last = last;
@@ -204,7 +206,9 @@ impl<F> Sums<F> {
         }
         let head = Arc::make_mut(&mut self.head);
         let first = head.first.iter_mut().take(blocks.end as usize).skip(blocks.start as usize);
-        first.for_each(|sum| *sum = Sum::HOLE);
+        for sum in first {
+            *sum = Sum::HOLE;
+        }
         head.rest_fingerprint ^= cleared;
         if blocks.contains(&head.block_count().saturating_sub(1)) {
             head.last = Sum::HOLE;
@@ -212,7 +216,7 @@ impl<F> Sums<F> {
         Ok(())
     }
 
-    /// The caller has set the sum of the block in which the object now ends.
+    /// Drops the sums beyond `length`. The caller has set the sum of the block in which the object now ends.
     pub async fn shrink<D: Disk<File = F>>(&mut self, disk: &D, length: u64) -> Result<(), DriveError> {
         let count = length.div_ceil(BLOCK_BYTES);
         let (mut rest_fingerprint, mut last) = (0, Sum::HOLE);
@@ -226,21 +230,24 @@ impl<F> Sums<F> {
         }
         let head = Arc::make_mut(&mut self.head);
         head.resize(length);
-        (head.rest_fingerprint, head.last) = (rest_fingerprint, last);
+        head.rest_fingerprint = rest_fingerprint;
+        head.last = last;
         Ok(())
     }
 
-    /// Makes the head agree with the rest, after a crash has changed them apart.
+    /// Makes the inline checksums agree with the checksum file, after a crash has changed them apart.
     pub async fn recount<D: Disk<File = F>>(&mut self, disk: &D) -> Result<(), DriveError> {
         let rest = self.in_rest(&(0..u64::MAX));
         let last = self.get(disk, rest.end - 1..rest.end, Source::Cache).await?[0];
         let rest_fingerprint = self.scan(disk, rest).await?.fingerprint;
         let head = Arc::make_mut(&mut self.head);
-        (head.rest_fingerprint, head.last) = (rest_fingerprint, last);
+        head.rest_fingerprint = rest_fingerprint;
+        head.last = last;
         Ok(())
     }
 
-    /// Checks the rest against the head, since a wrong digest could make a sound copy look like the odd one.
+    /// The object's digest. It checks the checksum file against its inline fingerprint, since a wrong digest could make
+    /// a sound replica look like the odd one.
     pub async fn digest<D: Disk<File = F>>(&self, disk: &D) -> Result<Digest, DriveError> {
         let (head, rest) = (&self.head, self.scan(disk, self.in_rest(&(0..u64::MAX))).await?);
         let is_linked =
@@ -252,7 +259,8 @@ impl<F> Sums<F> {
         Ok(digest(head.length, fingerprint(0, &head.first) ^ rest.fingerprint))
     }
 
-    /// For blocks in the rest. It skips long holes, as an object may be far larger than its data.
+    /// Fingerprints the sums of `blocks` in the checksum file. It skips long holes, as an object may be far larger than
+    /// its data.
     async fn scan<D: Disk<File = F>>(&self, disk: &D, mut blocks: Range<u64>) -> Result<Scan, DriveError> {
         let mut scan = Scan::default();
         while let Some(file) = self.rest.as_ref().filter(|_| !blocks.is_empty()) {

@@ -19,7 +19,7 @@ use crate::drive::identity::pack_name;
 const HEADS_PER_PACK: u64 = 1024;
 const PAGE_BYTES: u64 = 4096;
 
-/// An object and its encoded head, which is empty if the object was removed.
+/// An object and its encoded inline checksums, which are empty if the object was removed.
 pub type Change = (ObjectId, Bytes);
 
 pub fn pack_of(object: ObjectId) -> u64 {
@@ -34,7 +34,7 @@ fn is_blank(bytes: &[u8]) -> bool {
     bytes.iter().all(|&byte| byte == 0)
 }
 
-/// The bytes of a head, or none if its place is blank or its pack is missing.
+/// The encoded inline checksums that a read gave, or no bytes if their sector is blank or their pack is missing.
 fn head_in(read: io::Result<Vec<u8>>) -> io::Result<Bytes> {
     match read {
         Ok(bytes) if !is_blank(&bytes) => Ok(bytes.into()),
@@ -45,7 +45,7 @@ fn head_in(read: io::Result<Vec<u8>>) -> io::Result<Bytes> {
 
 pub struct Packs<D: Disk> {
     disk: D,
-    /// The least recently used comes first.
+    /// The open packs. The least recently used comes first.
     open: Mutex<LinkedHashMap<u64, D::File>>,
     open_max: usize,
 }
@@ -82,7 +82,7 @@ impl<D: Disk> Packs<D> {
         head_in(self.disk.read_medium(&pack_name(pack_of(object)), offset_of(object), HEAD_BYTES_MAX).await)
     }
 
-    /// Durable. The changes all belong to `pack`.
+    /// Writes changes durably. They all belong to `pack`.
     pub async fn write(&self, pack: u64, changes: &[Change]) -> io::Result<()> {
         let only_removes = changes.iter().all(|(_, head)| head.is_empty());
         let file = match self.file(pack, if only_removes { IfMissing::Fail } else { IfMissing::Create }).await
@@ -115,7 +115,9 @@ impl<D: Disk> Packs<D> {
         for (object, head) in changes {
             let place = &mut page[(offset_of(*object) - start) as usize..][..HEAD_BYTES_MAX];
             place.fill(0);
-            place.iter_mut().zip(head).for_each(|(to, from)| *to = *from);
+            for (to, from) in place.iter_mut().zip(head) {
+                *to = *from;
+            }
         }
         if is_blank(&page) {
             self.disk.punch(file, start..start + PAGE_BYTES).await

@@ -14,7 +14,7 @@ use crate::drive::identity::{IDENTITY, pack_name, sums_name};
 use crate::drive::sums::{Head, Sum};
 
 const OBJECT: ObjectId = ObjectId(1);
-/// More than a head covers.
+/// The size of an object that needs a checksum file.
 const LARGE_BYTES: usize = 600_000;
 
 fn stored(epoch: u64) -> Ticket {
@@ -72,7 +72,7 @@ async fn every_kind_of_damage_is_found_and_can_be_repaired() {
 
 #[test]
 fn fuzzed_identity_and_checksum_files_never_give_wrong_bytes() {
-    /// The second in its pack.
+    /// The offset of the object's inline checksums, which are the second in their pack.
     const HEAD_AT: usize = 512;
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();

@@ -22,7 +22,7 @@ const JOURNAL_BYTES: u64 = 64 << 10;
 const JOURNALLED_BYTES_MAX: usize = 4096;
 const DESCRIPTORS_MAX: usize = 4;
 const CLOSED_ENTRIES_MAX: usize = 4;
-/// Low, so that writes which fit the journal both take it and bypass it.
+/// Thresholds so low that writes which fit the journal both take it and bypass it.
 const JOURNALLING: Journalling = Journalling { bulky_bytes_min: 2 << 10, busy_objects_min: 2 };
 
 type TestDrive = Drive<MemoryDisk>;

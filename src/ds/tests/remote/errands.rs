@@ -3,7 +3,7 @@ use futures_util::future::join_all;
 
 use super::*;
 
-/// More parts than are sent at once.
+/// The length of an object with more parts than are sent at once.
 const LONG: u64 = 33 * MIB + 5;
 
 #[tokio::test(start_paused = true)]
@@ -70,7 +70,9 @@ async fn a_fenced_damaged_or_different_object_is_not_uploaded() {
     }
     rig.mds.apply(1, Epoch(11), Action::Release).await;
     assert_eq!(rig.upload(1, MIB).await, RemoteOutcome::Local(Outcome::Again));
-    rig.disk.objects().iter().for_each(|name| rig.disk.tamper(name, |bytes| bytes[70_000] ^= 1));
+    for name in rig.disk.objects().iter() {
+        rig.disk.tamper(name, |bytes| bytes[70_000] ^= 1);
+    }
     assert_eq!(rig.upload(2, MIB).await, RemoteOutcome::Local(Outcome::Damaged));
     assert_eq!(bucket.keys().await, []);
 }

@@ -155,7 +155,7 @@ fn imported(source: Source, stamp: Stamp, offset: u64, length: u64) -> RemoteCop
     RemoteCopy::at(Location::Imported(Original { source, path: "file".into(), offset, stamp }), length)
 }
 
-/// On a network in memory, for a paused clock.
+/// Starts a rig on a network in memory, for a paused clock.
 async fn simulated() -> (Installation, Rig, MemoryBucket) {
     let (network, bucket) = (Network::install(), MemoryBucket::default());
     (network, Rig::start(&bucket).await, bucket)

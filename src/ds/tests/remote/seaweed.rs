@@ -10,13 +10,13 @@ const IDENTITIES: &str = r#"{"identities": [{"name": "test", "actions": ["Admin"
 struct Seaweed {
     process: Child,
     endpoint: String,
-    /// It makes these whatever its folder is, and leaves them behind when it is killed.
+    /// The sockets that the server makes whatever its directory is, and leaves behind when it is killed.
     sockets: Vec<String>,
     _home: TempDir,
 }
 
 impl Seaweed {
-    /// With the bucket `cold`.
+    /// Starts a server with the bucket `cold`.
     async fn start() -> Self {
         let home = TempDir::new().unwrap();
         std::fs::write(home.path().join("keys"), IDENTITIES).unwrap();
@@ -67,7 +67,9 @@ impl Seaweed {
 impl Drop for Seaweed {
     fn drop(&mut self) {
         let _ = self.process.kill().and_then(|()| self.process.wait());
-        self.sockets.iter().for_each(|socket| drop(std::fs::remove_file(socket)));
+        for socket in self.sockets.iter() {
+            drop(std::fs::remove_file(socket));
+        }
     }
 }
 

@@ -29,7 +29,7 @@ thread_local! {
     static INSTALLED: RefCell<Option<Network>> = const { RefCell::new(None) };
 }
 
-/// From one host to another.
+/// The way from one host to another.
 type Path = (IpAddr, IpAddr);
 
 #[derive(Default)]
@@ -56,7 +56,7 @@ impl State {
 #[derive(Clone, Default)]
 pub struct Network(Arc<Mutex<State>>);
 
-/// Dropping it gives the thread its real sockets back.
+/// Keeps a network installed. Dropping it gives the thread its real sockets back.
 pub struct Installation(());
 
 impl Drop for Installation {
@@ -90,14 +90,14 @@ impl Network {
         Ok(Listener { port, address, failures: Default::default() })
     }
 
-    /// From the host of the current [`Process`], or else from the listener's own.
+    /// Connects from the host of the current [`Process`], or else from the listener's own.
     pub(super) async fn connect(&self, address: SocketAddr, source: SourcePort) -> io::Result<Stream> {
         let port = if source == SourcePort::Privileged { PRIVILEGED_PORTS.start } else { UNPRIVILEGED_PORT };
         let host = Process::current().map_or(address.ip(), |process| process.host);
         self.dial(SocketAddr::new(host, port), address).await
     }
 
-    /// Waits for as long as packets are dropped.
+    /// Connects from `source`, and waits for as long as packets are dropped.
     pub async fn dial(&self, source: SocketAddr, address: SocketAddr) -> io::Result<Stream> {
         while self.0.lock().drops((source.ip(), address.ip())) {
             tokio::time::sleep(SYN_INTERVAL).await;
@@ -117,16 +117,20 @@ impl Network {
         Ok(end(near, source, address))
     }
 
-    /// Whether all packets between these two are dropped.
+    /// Sets whether all packets between these two hosts are dropped.
     pub fn set_cut(&self, one: IpAddr, other: IpAddr, is_cut: bool) {
         let state = &mut *self.0.lock();
         for path in [(one, other), (other, one)] {
-            _ = if is_cut { state.cuts.insert(path) } else { state.cuts.remove(&path) };
+            if is_cut {
+                state.cuts.insert(path);
+            } else {
+                state.cuts.remove(&path);
+            }
         }
         state.change_flows(|_| true, Flow::wake);
     }
 
-    /// Whether all packets to and from `host` are dropped.
+    /// Sets whether all packets to and from `host` are dropped.
     pub fn set_unplugged(&self, host: IpAddr, is_unplugged: bool) {
         let state = &mut *self.0.lock();
         _ = if is_unplugged { state.unplugged.insert(host) } else { state.unplugged.remove(&host) };
@@ -138,7 +142,7 @@ impl Network {
         self.0.lock().change_flows(|(from, to)| from == host || to == host, Flow::reset);
     }
 
-    /// Half of all deliveries take up to this long.
+    /// Has half of all deliveries take up to this long.
     pub fn set_delay_ms_max(&self, delay_ms_max: u64) {
         self.0.lock().delay_ms_max = delay_ms_max;
     }

@@ -18,7 +18,7 @@ use super::{Network, Path};
 
 const WINDOW_BYTES: usize = 256 << 10;
 
-/// One direction.
+/// One direction of a connection.
 #[derive(Default)]
 pub(super) struct Flow {
     bytes: BytesMut,
@@ -26,7 +26,7 @@ pub(super) struct Flow {
     is_unread: bool,
     reader: Option<Waker>,
     writer: Option<Waker>,
-    /// Of the next delivery, once it has been drawn.
+    /// The delay of the next delivery, once it has been drawn.
     delay: Option<Pin<Box<Sleep>>>,
 }
 
@@ -36,19 +36,21 @@ impl Flow {
     }
 
     pub fn reset(&mut self) {
-        (self.bytes, self.has_ended, self.is_unread) = (BytesMut::new(), true, true);
+        self.bytes = BytesMut::new();
+        self.has_ended = true;
+        self.is_unread = true;
         self.wake();
     }
 }
 
 pub struct Pipe {
     network: Network,
-    /// Of what it sends.
+    /// The path of what this end sends.
     path: Path,
     incoming: Arc<Mutex<Flow>>,
     outgoing: Arc<Mutex<Flow>>,
     silence_max: Option<Duration>,
-    /// Runs while packets are dropped.
+    /// The timer that runs while packets are dropped.
     silence: Option<Pin<Box<Sleep>>>,
 }
 
@@ -79,7 +81,7 @@ impl Pipe {
         self.silence_max = Some(silence_max);
     }
 
-    /// As TCP's keep-alive probes.
+    /// Whether the peer has been silent for too long, as TCP's keep-alive probes would find.
     fn has_timed_out(&mut self, context: &mut Context) -> bool {
         let Some(silence_max) = self.silence_max.filter(|_| self.network.0.lock().drops(self.path)) else {
             self.silence = None;
@@ -88,7 +90,7 @@ impl Pipe {
         self.silence.get_or_insert_with(|| Box::pin(sleep(silence_max))).as_mut().poll(context).is_ready()
     }
 
-    /// Ready once there are bytes to read, or the end.
+    /// Is ready once there are bytes to read, or the stream has ended.
     fn poll_arrival(&self, context: &mut Context) -> Poll<()> {
         let (network, flow) = (self.network.0.lock(), &mut *self.incoming.lock());
         if flow.bytes.is_empty() && !flow.has_ended || network.drops(self.path) {
@@ -135,7 +137,9 @@ impl AsyncRead for Pipe {
         buffer.put_slice(&flow.bytes[..count]);
         flow.bytes.advance(count);
         flow.delay = None;
-        flow.writer.take().into_iter().for_each(Waker::wake);
+        if let Some(writer) = flow.writer.take() {
+            writer.wake();
+        }
         *network.delivered_bytes.entry((self.path.1, self.path.0)).or_default() += count as u64;
         Poll::Ready(Ok(()))
     }
@@ -164,7 +168,9 @@ impl AsyncWrite for Pipe {
         for slice in slices {
             flow.bytes.extend_from_slice(&slice[..slice.len().min(WINDOW_BYTES - flow.bytes.len())]);
         }
-        flow.reader.take().into_iter().for_each(Waker::wake);
+        if let Some(reader) = flow.reader.take() {
+            reader.wake();
+        }
         Poll::Ready(Ok(flow.bytes.len() - before))
     }
 

@@ -19,9 +19,9 @@ mod rot;
 
 const USERS: usize = 4;
 const CRASHES: usize = 24;
-/// Each user changes only so many bytes of its objects.
+/// How many bytes of its objects each user changes.
 const WINDOW_BYTES: usize = 3 * JOURNALLED_BYTES_MAX;
-/// Where windows begin. The second has the checksum of its first block in the head, and the others in a file.
+/// Where windows begin. The second has the checksum of its first block inline, and the others in the checksum file.
 const WINDOW_STARTS: [usize; 2] = [0, HEAD_COVERS_BYTES as usize - JOURNALLED_BYTES_MAX];
 
 /// Plays both a client and the metadata server for one object at a time.
@@ -33,12 +33,12 @@ struct User<'a> {
     window_start: usize,
     /// What a read must return while the server lives.
     current: Vec<u8>,
-    /// After a crash each byte must be as here, or as in one of the unstable writes.
+    /// The stable bytes. After a crash each must be as here, or as in one of the unstable writes.
     stable: Vec<u8>,
-    /// `None` where a later stable write has covered the byte.
+    /// The offset and bytes of each unstable write, with `None` where a later stable write has covered the byte.
     unstable: Vec<(usize, Vec<Option<u8>>)>,
     unacknowledged: Option<(Ticket, Action)>,
-    /// May be sent again at any time.
+    /// The last intent, which may be sent again at any time.
     last_intent: Option<(Ticket, Action)>,
     may_not_write: Vec<Ticket>,
     may_not_read: Vec<Ticket>,
@@ -124,7 +124,7 @@ impl<'a> User<'a> {
         }
     }
 
-    /// No unstable write may show in this range any more.
+    /// Notes that no unstable write may show in this range any more.
     fn supersede(&mut self, range: Range<usize>) {
         for (start, bytes) in &mut self.unstable {
             let [from, to] = [range.start, range.end].map(|at| at.saturating_sub(*start).min(bytes.len()));
@@ -145,7 +145,7 @@ impl<'a> User<'a> {
         lengthen(&mut self.current, end);
     }
 
-    /// Within the object, which may end before the source does.
+    /// Copies within the object, which may end before the source does.
     async fn copy(&mut self, drive: &TestDrive) {
         let (to, source) = (self.some_range(WINDOW_BYTES / 3), self.some_range(1).start);
         if source.abs_diff(to.start) < to.len() {
@@ -193,7 +193,9 @@ impl<'a> User<'a> {
             Action::Punch { offset, length } => {
                 let range = offset as usize..(offset + length) as usize;
                 for bytes in [&mut self.current, &mut self.stable] {
-                    bytes.iter_mut().take(range.end).skip(range.start).for_each(|byte| *byte = 0);
+                    for byte in bytes.iter_mut().take(range.end).skip(range.start) {
+                        *byte = 0;
+                    }
                 }
                 self.supersede(range);
                 usize::MAX
@@ -208,7 +210,9 @@ impl<'a> User<'a> {
         }
         self.current.truncate(length);
         self.stable.truncate(length);
-        self.unstable.iter_mut().for_each(|(start, bytes)| bytes.truncate(length.saturating_sub(*start)));
+        for (start, bytes) in self.unstable.iter_mut() {
+            bytes.truncate(length.saturating_sub(*start));
+        }
         self.handle.stored_length =
             if let ObjectState::Present(contents) = state { contents.length } else { 0 };
         if action == Action::Delete {

@@ -3,7 +3,7 @@
 use super::*;
 
 impl User<'_> {
-    /// `None` if the drive finds damage.
+    /// Reads the object, or returns `None` if the drive finds damage.
     async fn read_if_sound(&mut self, drive: &TestDrive) -> Option<Vec<u8>> {
         self.with_handle(drive, async |handle| unless_damaged(drive.read_all(handle).await)).await
     }
@@ -33,7 +33,7 @@ impl User<'_> {
         self.discard(drive).await;
     }
 
-    /// Redoing the journal may have healed the object.
+    /// Checks that a crash has not hidden the rot. Redoing the journal may have healed the object.
     pub(super) async fn check_rot_after_crash(&mut self, drive: &TestDrive) {
         let found = self.read_if_sound(drive).await;
         assert!(found.is_none_or(|found| found == self.current), "a crash has hidden rot");
