@@ -1,6 +1,6 @@
-//! The old NAS of the kernel cases: serves a folder read-only over NFSv3, with nfsserve.
+//! The old NAS of the kernel cases: serves a directory read-only over NFSv3, with nfsserve.
 //!
-//!     nas ADDRESS:PORT FOLDER
+//!     nas ADDRESS:PORT DIRECTORY
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -49,8 +49,8 @@ impl NFSFileSystem for Nas {
         self.root
     }
 
-    async fn lookup(&self, folder: fileid3, name: &filename3) -> Answer<fileid3> {
-        self.find(self.path(folder)?.join(OsStr::from_bytes(name))).map(|found| found.fileid)
+    async fn lookup(&self, directory: fileid3, name: &filename3) -> Answer<fileid3> {
+        self.find(self.path(directory)?.join(OsStr::from_bytes(name))).map(|found| found.fileid)
     }
 
     async fn getattr(&self, file: fileid3) -> Answer<fattr3> {
@@ -66,9 +66,9 @@ impl NFSFileSystem for Nas {
     }
 
     /// Lists a page. The cookie is the last entry's id, so a page must not end between two names of one file.
-    async fn readdir(&self, folder: fileid3, after: fileid3, count: usize) -> Answer<ReadDirResult> {
+    async fn readdir(&self, directory: fileid3, after: fileid3, count: usize) -> Answer<ReadDirResult> {
         let mut entries = Vec::new();
-        for entry in fs::read_dir(self.path(folder)?).map_err(|_| NFS3ERR_IO)?.flatten() {
+        for entry in fs::read_dir(self.path(directory)?).map_err(|_| NFS3ERR_IO)?.flatten() {
             let attr = self.find(entry.path())?;
             entries.push(DirEntry { fileid: attr.fileid, name: entry.file_name().into_vec().into(), attr });
         }
@@ -124,10 +124,10 @@ impl NFSFileSystem for Nas {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
-    let [_, address, folder] = &Vec::from_iter(std::env::args())[..] else {
-        anyhow::bail!("usage: nas ADDRESS:PORT FOLDER");
+    let [_, address, directory] = &Vec::from_iter(std::env::args())[..] else {
+        anyhow::bail!("usage: nas ADDRESS:PORT DIRECTORY");
     };
-    let root = fs::metadata(folder)?.ino();
-    let nas = Nas { root, paths: Mutex::new([(root, folder.into())].into()) };
+    let root = fs::metadata(directory)?.ino();
+    let nas = Nas { root, paths: Mutex::new([(root, directory.into())].into()) };
     Ok(NFSTcpListener::bind(address, nas).await?.handle_forever().await?)
 }

@@ -13,7 +13,7 @@ from .common import Sample, bench, stop
 
 
 def new_cluster(lab: Lab, data_servers: int, copies: int = 1) -> Cluster:
-    """With the default settings, where the tests have short ones."""
+    """A cluster with the default settings, where the tests have short ones."""
     cluster = Cluster(lab, data_servers)
     mds = cluster.mds.config["mds"]
     mds |= {"lease": "90s", "policies": [{"path": "/", "copies": copies}]}
@@ -24,17 +24,17 @@ def new_cluster(lab: Lab, data_servers: int, copies: int = 1) -> Cluster:
 
 @contextmanager
 def running(cluster: Cluster) -> Iterator[Cluster]:
-    """Leaves the lab ready for another."""
+    """Runs the cluster during the block, and leaves the lab ready for another."""
     try:
         yield cluster.start()
     finally:
         for node in reversed(cluster.nodes):
             stop(node.process)
-            shutil.rmtree(node.folder)
+            shutil.rmtree(node.directory)
 
 
 def load(cluster: Cluster, options: str) -> dict[str, Sample]:
-    """The CPU time is the metadata server's."""
+    """Runs `fanfs bench` against the cluster. The CPU time is the metadata server's."""
     return bench(cluster.lab.program, MDS_HOST, f"--server-pid {cluster.mds.process.pid} {options}")
 
 

@@ -47,17 +47,17 @@ def bench(program: Path, server: str, options: str) -> dict[str, Sample]:
     return finish_bench(start_bench(program, server, options))
 
 
-def evict(folder: Path) -> None:
-    """Drops the files below `folder` from the page cache."""
+def evict(directory: Path) -> None:
+    """Drops the files below `directory` from the page cache."""
     os.sync()
-    for path in filter(Path.is_file, folder.rglob("*")):
+    for path in filter(Path.is_file, directory.rglob("*")):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 @contextmanager
 def scratch_in(parent: Path) -> Iterator[Path]:
-    """A new folder. If anything fails, the ends of the logs in it are shown."""
+    """A new directory. If anything fails, the ends of the logs in it are shown."""
     with tempfile.TemporaryDirectory(prefix="fanfs-bench-", dir=parent) as name:
         Path(name).chmod(0o755)
         try:
@@ -90,7 +90,7 @@ def print_table(heading: Iterable[str], rows: Iterable[Iterable[object]]) -> Non
 
 def run_in_lab(parser: argparse.ArgumentParser, packages: list[str], main: Callable[[argparse.Namespace], None]) -> None:
     """Gets all ready, then starts this script again inside a private network, where it calls `main`."""
-    parser.add_argument("--folder", type=Path, default=Path("/var/tmp"), help="on the disk to use; default: /var/tmp")
+    parser.add_argument("--directory", type=Path, default=Path("/var/tmp"), help="on the disk to use; default: /var/tmp")
     parser.add_argument("--program", type=Path, help="a fanfs to use instead of building one")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     arguments, options = parser.parse_known_args()

@@ -50,7 +50,7 @@ def sendfile_loop(path: Path, host: str, seconds: float) -> Sample:
 
 
 def sync_loop(path: Path, seconds: float) -> Sample:
-    """Overwrites blocks that exist, which is the cheapest thing to make durable."""
+    """Times synced overwrites of blocks that exist, which is the cheapest thing to make durable."""
     block, count, began = os.urandom(4096), 0, time.monotonic()
     with path.open("r+b", buffering=0) as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -16,7 +16,7 @@ WORKLOADS = ["create", "stat", "list", "remove"]
 
 
 def files(lab: Lab, arguments: argparse.Namespace) -> None:
-    """Each million is a folder. The newest is in the cache, and the oldest, in the end, is not."""
+    """Measures a growing namespace. Each million is a directory. The newest is in the cache, and the oldest, in the end, is not."""
 
     def rows() -> Iterator[list[object]]:
         with running(new_cluster(lab, 1)) as cluster:
@@ -37,9 +37,9 @@ def files(lab: Lab, arguments: argparse.Namespace) -> None:
             cluster.start(cluster.mds)
             seconds = time.monotonic() - began
             rate = load(cluster, "--keep old -w create")["create"].rate
-            yield [f"A folder from before a crash; the start took {seconds:.1f} s", rate, "", "", ""]
-            for title, folder in [("A new folder, after that", "new"), ("The old one again", "old")]:
-                yield [title, load(cluster, f"--keep {folder} -w create")["create"].rate, "", "", ""]
+            yield [f"A directory from before a crash; the start took {seconds:.1f} s", rate, "", "", ""]
+            for title, directory in [("A new directory, after that", "new"), ("The old one again", "old")]:
+                yield [title, load(cluster, f"--keep {directory} -w create")["create"].rate, "", "", ""]
 
     print_table(["Files", "Creates/s", "Stats/s", "Entries listed/s", "Peak memory, MiB"], rows())
 
@@ -57,7 +57,7 @@ def clients(lab: Lab, _: argparse.Namespace) -> None:
 
 
 def copy(lab: Lab, _: argparse.Namespace) -> None:
-    """The two take turns. In the data server's failure domain, the metadata has no copy."""
+    """Measures the metadata with and without its copy, in turns. In the data server's failure domain, the metadata has no copy."""
 
     def measure(domain: str, state: str) -> list[float]:
         cluster = new_cluster(lab, 1)

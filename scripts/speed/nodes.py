@@ -114,7 +114,7 @@ def interference(lab: Lab, arguments: argparse.Namespace) -> None:
 
 
 def rebuild(lab: Lab, _: argparse.Namespace) -> None:
-    """With no caps, so all four nodes share this machine's disk and cores."""
+    """Measures a rebuild with no caps, so all four nodes share this machine's disk and cores."""
     with running(new_cluster(lab, 4, copies=2)) as cluster:
         load(cluster, "--keep run --size 1GiB -w checkpoint")
         cluster.settle()

@@ -1,4 +1,4 @@
-"""Snapshots, and the totals of folders."""
+"""Snapshots, and the totals of directories."""
 
 import argparse
 import time

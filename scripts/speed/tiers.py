@@ -14,7 +14,7 @@ MEBIBYTES = 256
 
 
 def checkpoint(lab: Lab, arguments: argparse.Namespace) -> None:
-    """The writer runs on the first machine, and reaches its own data server without crossing its link."""
+    """Measures a checkpoint. The writer runs on the first machine, and reaches its own data server without crossing its link."""
     machines = capped_machines(lab, NODES_MAX + 7, 5, arguments.mbit)
     rows: list[list[object]] = []
     for write in ("durable", "local"):

@@ -1,4 +1,4 @@
-"""Importing from a local folder."""
+"""Importing from a local directory."""
 
 import argparse
 import shutil
@@ -15,16 +15,16 @@ FILES = 200_000
 
 
 def imports(lab: Lab, _: argparse.Namespace) -> None:
-    """The files are sparse, since none is read. The times include the command's start."""
+    """Measures imports. The files are sparse, since none is read. The times include the command's start."""
 
     def rows() -> Iterator[list[object]]:
-        for per_folder in (10, 1000, FILES):
+        for per_directory in (10, 1000, FILES):
             source = lab.home / "source"
             for number in range(FILES):
-                folder = source / str(number // per_folder // 100) / str(number // per_folder)
-                if number % per_folder == 0:
-                    folder.mkdir(parents=True)
-                with (folder / f"sample-{number:08}.jpeg").open("wb") as file:
+                directory = source / str(number // per_directory // 100) / str(number // per_directory)
+                if number % per_directory == 0:
+                    directory.mkdir(parents=True)
+                with (directory / f"sample-{number:08}.jpeg").open("wb") as file:
                     file.truncate(110 << 10)
             with running(new_cluster(lab, 1)) as cluster:
                 rates = []
@@ -33,7 +33,7 @@ def imports(lab: Lab, _: argparse.Namespace) -> None:
                     report = cluster.ask("import", str(source), "/set")
                     rates.append(FILES / (time.monotonic() - began))
                     expect(report[counted] >= FILES, True, f"all files are {counted}")
-                yield [f"{per_folder:,}", *rates, peak_mebibytes(cluster.mds)]
+                yield [f"{per_directory:,}", *rates, peak_mebibytes(cluster.mds)]
             shutil.rmtree(source)
 
-    print_table(["Files to a folder", "Imported/s", "Found unchanged/s", "MDS's peak memory, MiB"], rows())
+    print_table(["Files to a directory", "Imported/s", "Found unchanged/s", "MDS's peak memory, MiB"], rows())

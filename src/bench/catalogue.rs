@@ -24,11 +24,11 @@ pub enum Workload {
     SmallWrite,
     /// Open, read and close those files
     SmallRead,
-    /// Create and close empty files in one folder
+    /// Create and close empty files in one directory
     Create,
     /// Look up those files at random, with their attributes
     Stat,
-    /// List their folder, with attributes
+    /// List their directory, with attributes
     List,
     /// Remove them
     Remove,
@@ -44,7 +44,7 @@ pub enum Workload {
     Checkpoint,
 }
 
-/// A folder of files of one size.
+/// A directory of files of one size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FileSet {
     pub name: &'static str,

@@ -1,6 +1,6 @@
-//! `fanfs bench`: a load generator for any NFSv4.1 server, or for a mounted folder.
+//! `fanfs bench`: a load generator for any NFSv4.1 server, or for a mounted directory.
 //!
-//! It works in a new folder, checks all that it reads, stops at the first error and removes what it
+//! It works in a new directory, checks all that it reads, stops at the first error and removes what it
 //! made. Over the wire it runs on one thread and copies no payload, because it often shares a machine
 //! with the server.
 
@@ -28,7 +28,7 @@ use futures_util::{StreamExt, stream};
 use self::catalogue::Workload;
 use self::client::{Client, Options};
 use self::report::{Measurement, Report, Subject, UNOFFICIAL};
-use self::target::Folder;
+use self::target::Directory;
 
 const LARGE_BLOCK_BYTES: u64 = 1 << 20;
 /// The most operations in flight: as many slots as Linux can use.
@@ -36,7 +36,7 @@ const DEPTH_MAX: u64 = 1024;
 const CLIENTS_MAX: u64 = 4096;
 const RANKS_MAX: u64 = 256;
 /// The operations in flight while files are made and removed outside a measurement.
-const CHORE_DEPTH: u64 = 64;
+const SETUP_DEPTH: u64 = 64;
 
 #[derive(Debug, clap::Args)]
 #[command(
@@ -46,9 +46,9 @@ const CHORE_DEPTH: u64 = 64;
   fanfs bench /mnt/scratch --workloads unet3d,resnet50,checkpoint --size 64GiB --duration 30s"
 )]
 pub struct Arguments {
-    /// The NFSv4.1 server, as HOST or HOST:PORT, or a mounted folder, as /PATH or ./PATH
+    /// The NFSv4.1 server, as HOST or HOST:PORT, or a mounted directory, as /PATH or ./PATH
     server: String,
-    /// The folder on the server in which to work
+    /// The directory on the server in which to work
     #[arg(long, default_value = "/")]
     path: String,
     /// The workloads to measure, with commas between them [default: those from write to remove]
@@ -78,7 +78,7 @@ pub struct Arguments {
     /// Check only a sample of what is read, where comparing it all would be the limit
     #[arg(long)]
     spot_check: bool,
-    /// Work in the folder of this name and leave it, so that later runs can read its files
+    /// Work in the directory of this name and leave it, so that later runs can read its files
     #[arg(long, value_name = "NAME", value_parser = parse_name)]
     keep: Option<String>,
     /// How many clients to be, each with its own session. A file that is written, or read whole, uses one
@@ -115,8 +115,9 @@ fn resolve(server: &str) -> anyhow::Result<SocketAddr> {
     }
     let found =
         if server.contains(':') { server.to_socket_addrs() } else { (server, MDS_PORT).to_socket_addrs() };
-    let context =
-        || format!("cannot find the server {server:?}: give HOST or HOST:PORT, and any folder with --path");
+    let context = || {
+        format!("cannot find the server {server:?}: give HOST or HOST:PORT, and any directory with --path")
+    };
     found.with_context(context)?.next().with_context(context)
 }
 
@@ -139,12 +140,12 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
 
 async fn through_mount(arguments: &Arguments) -> anyhow::Result<(Subject, Vec<Measurement>)> {
     let mount = Path::new(&arguments.server);
-    ensure!(mount.is_dir(), "{mount:?} is not a folder");
+    ensure!(mount.is_dir(), "{mount:?} is not a directory");
     ensure!(
         arguments.clients == 1 && !arguments.no_layouts && arguments.path == "/",
-        "--clients, --no-layouts and --path need a server, not a mounted folder"
+        "--clients, --no-layouts and --path need a server, not a mounted directory"
     );
-    let results = suite::run(arguments, Folder::Mounted(mount.into())).await?;
+    let results = suite::run(arguments, Directory::Mounted(mount.into())).await?;
     Ok((Subject::Mount { mount: mount.into() }, results))
 }
 
@@ -153,12 +154,12 @@ async fn over_the_wire(arguments: &Arguments) -> anyhow::Result<(Subject, Vec<Me
         server: resolve(&arguments.server)?,
         path: arguments.path.clone(),
         connections: arguments.connections.into(),
-        slots: arguments.depth.unwrap_or(0).max(CHORE_DEPTH) as u32,
+        slots: arguments.depth.unwrap_or(0).max(SETUP_DEPTH) as u32,
         use_layouts: !arguments.no_layouts,
     };
     let mounts = stream::iter(0..arguments.clients).map(|_| Client::mount(&options));
     let (mut clients, mut failure) = (Vec::new(), None);
-    for mounted in mounts.buffer_unordered(CHORE_DEPTH as usize).collect::<Vec<_>>().await {
+    for mounted in mounts.buffer_unordered(SETUP_DEPTH as usize).collect::<Vec<_>>().await {
         mounted.map_or_else(|error| failure = Some(error), |client| clients.push(client));
     }
     let slots = clients.iter().map(Client::slots).min().unwrap_or(options.slots);
@@ -166,7 +167,7 @@ async fn over_the_wire(arguments: &Arguments) -> anyhow::Result<(Subject, Vec<Me
         eprintln!("note: the server allows only {slots} calls in flight");
     }
     let results = match failure {
-        None => suite::run(arguments, Folder::Wire(&clients, clients[0].root().clone())).await,
+        None => suite::run(arguments, Directory::Wire(&clients, clients[0].root().clone())).await,
         Some(error) => Err(error),
     };
     let subject = Subject::Server {
@@ -175,7 +176,7 @@ async fn over_the_wire(arguments: &Arguments) -> anyhow::Result<(Subject, Vec<Me
         connections: options.connections,
         slots,
     };
-    let unmounts = stream::iter(clients).map(Client::unmount).buffer_unordered(CHORE_DEPTH as usize);
+    let unmounts = stream::iter(clients).map(Client::unmount).buffer_unordered(SETUP_DEPTH as usize);
     let unmounted: Result<(), _> = unmounts.collect::<Vec<_>>().await.into_iter().collect();
     let results = results?;
     unmounted.context("cannot end the session")?;

@@ -1,4 +1,4 @@
-//! A folder of any mounted file system. Each operation in flight takes a thread.
+//! A directory of any mounted file system. Each operation in flight takes a thread.
 
 use std::fs::{self, OpenOptions};
 use std::io;
@@ -41,7 +41,7 @@ pub async fn stat(path: PathBuf) -> io::Result<Stat> {
     .await
 }
 
-pub async fn make_folder(path: PathBuf) -> io::Result<()> {
+pub async fn make_directory(path: PathBuf) -> io::Result<()> {
     blocking(move || fs::create_dir(path)).await
 }
 
@@ -50,12 +50,12 @@ pub async fn remove(path: PathBuf, kind: FileType) -> io::Result<()> {
         .await
 }
 
-pub async fn list(folder: Arc<Path>, mut visit: impl FnMut(&[u8], Stat)) -> io::Result<()> {
+pub async fn list(directory: Arc<Path>, mut visit: impl FnMut(&[u8], Stat)) -> io::Result<()> {
     let entry = |entry: fs::DirEntry| Ok((entry.file_name(), stat_of(&entry.metadata()?)));
     let read = move || {
-        // An NFS client keeps a listing in the folder's pages.
-        fadvise(fs::File::open(&folder)?, 0, None, Advice::DontNeed)?;
-        fs::read_dir(folder)?.map(|found| entry(found?)).collect()
+        // An NFS client keeps a listing in the directory's pages.
+        fadvise(fs::File::open(&directory)?, 0, None, Advice::DontNeed)?;
+        fs::read_dir(directory)?.map(|found| entry(found?)).collect()
     };
     let entries: Vec<_> = blocking(read).await?;
     for (name, stat) in entries {

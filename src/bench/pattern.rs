@@ -23,9 +23,9 @@ pub struct Pattern {
 
 impl Pattern {
     /// Makes a directory's pattern. Each has its own ring, so that blocks left by an earlier run cannot pass.
-    pub fn new(folder: &str) -> Self {
+    pub fn new(directory: &str) -> Self {
         let mut bytes = vec![0; RING_BYTES as usize];
-        blake3::Hasher::new().update(folder.as_bytes()).finalize_xof().fill(&mut bytes);
+        blake3::Hasher::new().update(directory.as_bytes()).finalize_xof().fill(&mut bytes);
         bytes.extend_from_within(..LARGE_BLOCK_BYTES as usize);
         Self { bytes: bytes.into() }
     }
@@ -58,7 +58,7 @@ mod tests {
     use super::*;
 
     fn pattern() -> Pattern {
-        Pattern::new("folder")
+        Pattern::new("directory")
     }
 
     #[test]

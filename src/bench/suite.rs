@@ -1,6 +1,6 @@
-//! One run: its folder, the files that its workloads need, their measurement, and cleaning up.
+//! One run: its directory, the files that its workloads need, their measurement, and cleaning up.
 //!
-//! A set of files has a folder. Beside it, an empty one whose name holds their count and size says that the set
+//! A set of files has a directory. Beside it, an empty one whose name holds their count and size says that the set
 //! is complete, which spares a later run with `--keep` from making it again.
 
 use std::io::Write;
@@ -19,22 +19,23 @@ use super::driver::{Driver, Limit};
 use super::measure::cpu_time;
 use super::pattern::Pattern;
 use super::report::{self, Feeding, Measurement};
-use super::target::Folder;
+use super::target::Directory;
 use super::workloads::Job;
-use super::{Arguments, CHORE_DEPTH};
+use super::{Arguments, SETUP_DEPTH};
 
 struct Suite<'a> {
     arguments: &'a Arguments,
     driver: Driver,
     pattern: Pattern,
-    top: Folder<'a>,
+    top: Directory<'a>,
 }
 
-pub async fn run(arguments: &Arguments, root: Folder<'_>) -> anyhow::Result<Vec<Measurement>> {
+pub async fn run(arguments: &Arguments, root: Directory<'_>) -> anyhow::Result<Vec<Measurement>> {
     let driver = Driver::new(watch_signals()?)?;
     let name =
         arguments.keep.clone().unwrap_or_else(|| format!("fanfs-bench-{:016x}", rand::random::<u64>()));
-    let top = root.enter_or_make(&name).await.with_context(|| format!("cannot make the folder {name:?}"))?;
+    let top =
+        root.enter_or_make(&name).await.with_context(|| format!("cannot make the directory {name:?}"))?;
     let mut suite = Suite { arguments, driver, pattern: Pattern::new(&name), top };
     let results = suite.measure_all().await;
     suite.driver.interrupted = Arc::default();
@@ -94,14 +95,14 @@ impl<'a> Suite<'a> {
         let files @ FileSet { name, count, file_bytes } = workload.files(arguments);
         let (name, marker) =
             (format!("{name}-{count}x{file_bytes}"), format!("{name}-{count}x{file_bytes}.complete"));
-        let folder = top.enter_or_make(&name).await?;
-        let job = Job { arguments, driver, pattern, folder, files, depth: CHORE_DEPTH };
+        let directory = top.enter_or_make(&name).await?;
+        let job = Job { arguments, driver, pattern, directory, files, depth: SETUP_DEPTH };
         let is_complete = top.enter(&marker).await?.is_some();
         if is_complete && (workload.makes_its_files() || workload == Workload::Remove) {
             top.remove(0, &marker, FileType::Directory).await?;
         }
         if workload.makes_its_files() {
-            self.empty(&job.folder).await?;
+            self.empty(&job.directory).await?;
         } else if !is_complete {
             driver.bar.set_message(format!("preparing {}", workload.name()));
             job.make().await?;
@@ -150,26 +151,26 @@ impl<'a> Suite<'a> {
         })
     }
 
-    async fn remove_tree(&self, parent: &Folder<'a>, name: &str) -> anyhow::Result<()> {
-        let Some(folder) = parent.enter(name).await? else { return Ok(()) };
-        self.empty(&folder).await?;
+    async fn remove_tree(&self, parent: &Directory<'a>, name: &str) -> anyhow::Result<()> {
+        let Some(directory) = parent.enter(name).await? else { return Ok(()) };
+        self.empty(&directory).await?;
         parent.remove(0, name, FileType::Directory).await
     }
 
-    async fn empty(&self, folder: &Folder<'a>) -> anyhow::Result<()> {
-        let (mut folders, mut files) = (Vec::new(), Vec::new());
+    async fn empty(&self, directory: &Directory<'a>) -> anyhow::Result<()> {
+        let (mut directories, mut files) = (Vec::new(), Vec::new());
         let sort = |name: &[u8], stat: Stat| {
-            let names = if stat.kind == FileType::Directory { &mut folders } else { &mut files };
+            let names = if stat.kind == FileType::Directory { &mut directories } else { &mut files };
             names.push(String::from_utf8_lossy(name).into_owned());
         };
-        folder.list(0, sort).await?;
-        for name in folders {
-            Box::pin(self.remove_tree(folder, &name)).await?;
+        directory.list(0, sort).await?;
+        for name in directories {
+            Box::pin(self.remove_tree(directory, &name)).await?;
         }
-        let remove = async |index: u64| folder.remove(0, &files[index as usize], FileType::Regular).await;
+        let remove = async |index: u64| directory.remove(0, &files[index as usize], FileType::Regular).await;
         let limit = Limit::operations(files.len() as u64);
         self.driver
-            .drive(CHORE_DEPTH, limit, async |turn| remove(turn.index).await.map(|()| 1))
+            .drive(SETUP_DEPTH, limit, async |turn| remove(turn.index).await.map(|()| 1))
             .await
             .map(drop)
     }

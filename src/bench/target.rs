@@ -1,4 +1,4 @@
-//! What the workloads run on: NFS clients of our own, or a mounted folder.
+//! What the workloads run on: NFS clients of our own, or a mounted directory.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use super::client::{self, Client, Intent, Stat};
 use super::mounted;
 
 #[derive(Clone)]
-pub enum Folder<'a> {
+pub enum Directory<'a> {
     /// A directory on a server. The lanes of a workload are dealt out to the clients.
     Wire(&'a [Client], FileHandle),
     Mounted(Arc<Path>),
@@ -25,7 +25,7 @@ fn client_of(clients: &[Client], lane: u64) -> &Client {
     &clients[lane as usize % clients.len()]
 }
 
-impl<'a> Folder<'a> {
+impl<'a> Directory<'a> {
     pub fn client_count(&self) -> u64 {
         match self {
             Self::Wire(clients, _) => clients.len() as u64,
@@ -64,12 +64,12 @@ impl<'a> Folder<'a> {
 
     pub async fn enter_or_make(&self, name: &str) -> anyhow::Result<Self> {
         Ok(match (self.enter(name).await?, self) {
-            (Some(folder), _) => folder,
+            (Some(directory), _) => directory,
             (None, Self::Wire(clients, handle)) => {
-                Self::Wire(clients, clients[0].make_folder(handle, name).await?)
+                Self::Wire(clients, clients[0].make_directory(handle, name).await?)
             }
             (None, Self::Mounted(path)) => {
-                mounted::make_folder(path.join(name)).await?;
+                mounted::make_directory(path.join(name)).await?;
                 Self::Mounted(path.join(name).into())
             }
         })

@@ -14,7 +14,7 @@ use super::catalogue::{FileSet, RANDOM_BLOCK_BYTES, Workload};
 use super::client::{Intent, Stat};
 use super::driver::{Driver, Limit, Tally, Turn};
 use super::pattern::Pattern;
-use super::target::{File, Folder};
+use super::target::{Directory, File};
 use super::{Arguments, LARGE_BLOCK_BYTES};
 
 /// The reads in flight within one file, as a client's readahead would have them.
@@ -33,7 +33,7 @@ pub struct Job<'a> {
     pub arguments: &'a Arguments,
     pub driver: &'a Driver,
     pub pattern: &'a Pattern,
-    pub folder: Folder<'a>,
+    pub directory: Directory<'a>,
     pub files: FileSet,
     pub depth: u64,
 }
@@ -71,7 +71,7 @@ impl<'a> Job<'a> {
             }
             Workload::Remove => {
                 let remove = async |lane, name: String| {
-                    self.folder.remove(lane, &name, FileType::Regular).await.context(name).map(|()| 1)
+                    self.directory.remove(lane, &name, FileType::Regular).await.context(name).map(|()| 1)
                 };
                 let limit = Limit::operations(count);
                 let tally = self
@@ -106,7 +106,7 @@ impl<'a> Job<'a> {
     ) -> anyhow::Result<T> {
         let open = async |(lane, number)| {
             let name = file_name(number);
-            self.folder.open(lane, &name, intent).await.context(name)
+            self.directory.open(lane, &name, intent).await.context(name)
         };
         let (mut files, mut failure) = (Vec::new(), None);
         for opened in join_all(wanted.map(&open)).await {
@@ -204,7 +204,7 @@ impl<'a> Job<'a> {
                 })
                 .await
         };
-        let lanes = 0..self.depth.min(self.folder.client_count());
+        let lanes = 0..self.depth.min(self.directory.client_count());
         self.with_files(lanes.map(|lane| (lane, 0)), Intent::ReadDirect, read).await
     }
 
@@ -234,17 +234,17 @@ impl<'a> Job<'a> {
 
     async fn stat(&self, lane: u64, number: u64) -> anyhow::Result<()> {
         let name = file_name(number);
-        self.folder.stat(lane, &name).await.and_then(|stat| self.check_stat(stat)).context(name)
+        self.directory.stat(lane, &name).await.and_then(|stat| self.check_stat(stat)).context(name)
     }
 
-    /// Checks that the folder holds the first `count` files, each once, and nothing else.
+    /// Checks that the directory holds the first `count` files, each once, and nothing else.
     async fn list(&self, lane: u64, count: u64) -> anyhow::Result<u64> {
         let (mut seen, mut stranger) = (vec![false; count as usize], None);
         let visit = |name: &[u8], stat| match file_number(name).and_then(|number| seen.get_mut(number)) {
             Some(seen @ false) if self.check_stat(stat).is_ok() => *seen = true,
             _ => stranger = Some((String::from_utf8_lossy(name).into_owned(), stat)),
         };
-        self.folder.list(lane, visit).await?;
+        self.directory.list(lane, visit).await?;
         if let Some((name, stat)) = stranger {
             bail!("the listing has a wrong or repeated entry: {name:?}, {stat:?}");
         }

@@ -12,7 +12,7 @@ use fanfs_store::ArchiveWriter;
 use humantime::format_rfc3339_seconds;
 use serde::Serialize;
 
-use super::backup_place::{Place, Sink};
+use super::backup_location::{Location, Sink};
 use super::cluster::{self, Options};
 use super::output::{plain, print_report, size};
 use super::progress::Display;
@@ -61,11 +61,11 @@ impl BackupReport {
 
 pub fn run(Arguments { file, offline, bucket, options }: Arguments) -> anyhow::Result<()> {
     let config = options.config.load()?;
-    let place = Place::new(&file, bucket.resolve(&file, Some(&config))?)?;
-    let is_piped = matches!(place, Place::Pipe);
+    let location = Location::new(&file, bucket.resolve(&file, Some(&config))?)?;
+    let is_piped = matches!(location, Location::Pipe);
     ensure!(!(is_piped && options.json), "with -, standard output has the backup and no room for --json");
     let (bytes, last) = runtime()?.block_on(async {
-        let mut sink = place.create().await?;
+        let mut sink = location.create().await?;
         let copied = match offline {
             true => from_store(&config, &mut sink).await,
             false => from_server(&config, &mut sink).await,
@@ -97,9 +97,10 @@ async fn from_server(config: &Config, sink: &mut Sink<'_>) -> anyhow::Result<(u6
 
 async fn from_store(config: &Config, sink: &mut Sink<'_>) -> anyhow::Result<(u64, BackupPage)> {
     let mds = config.mds.as_ref().context("--offline needs the configuration of a metadata server")?;
-    if let StoreLocation::Folder(folder) = &mds.store {
-        let mut entries = folder.read_dir().with_context(|| format!("cannot read the store {folder:?}"))?;
-        ensure!(entries.next().is_some(), "the store {folder:?} is empty");
+    if let StoreLocation::Folder(directory) = &mds.store {
+        let mut entries =
+            directory.read_dir().with_context(|| format!("cannot read the store {directory:?}"))?;
+        ensure!(entries.next().is_some(), "the store {directory:?} is empty");
     }
     let mut store = OfflineStore::open(mds, "backup").await?;
     let outcome = copy(sink, async |request| store.backup_page(request)).await;

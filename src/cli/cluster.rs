@@ -18,8 +18,8 @@ use super::output::{plain, print};
 use super::runtime;
 
 const DEFAULT_CONFIG: &str = "/etc/fanfs/fanfs.yaml";
-const LOCATE_PATIENCE: Duration = Duration::from_secs(4);
-const DATABASE_PATIENCE: Duration = Duration::from_secs(1);
+const LOCATE_TIMEOUT: Duration = Duration::from_secs(4);
+const DATABASE_TIMEOUT: Duration = Duration::from_secs(1);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
@@ -101,7 +101,7 @@ async fn addresses(config: &Config) -> Vec<String> {
     let mut addresses: Vec<_> = own.iter().chain(joined).cloned().collect();
     if let Some(StoreLocation::Postgres(url)) = config.mds.as_ref().map(|mds| &mds.store) {
         // The file's own server may be the one that was lost.
-        let holder = timeout(DATABASE_PATIENCE, lease_holder(url)).await.ok().flatten();
+        let holder = timeout(DATABASE_TIMEOUT, lease_holder(url)).await.ok().flatten();
         addresses.extend(holder.filter(|holder| !addresses.contains(holder)));
     }
     addresses
@@ -121,7 +121,7 @@ fn reachable(mut address: SocketAddr) -> SocketAddr {
 /// Asks the active server or, failing that, each in turn. If none gives a report, the error says what each did.
 pub async fn ask(addresses: &[String], secret: &Secret, query: &Query) -> anyhow::Result<Bytes> {
     let mut faults = Vec::new();
-    for address in &locate(addresses, secret, LOCATE_PATIENCE).await {
+    for address in &locate(addresses, secret, LOCATE_TIMEOUT).await {
         let fault = match timeout(ANSWER_TIMEOUT, ask_one(address, secret, query)).await {
             Ok(Ok(QueryReply::Json(json))) => return Ok(json),
             Ok(Ok(QueryReply::Failed { reason })) => {
@@ -156,7 +156,7 @@ async fn connect_to(address: &str, secret: &Secret, handler: Arc<impl Handler>) 
 
 /// A link to the active server or, failing that, to one that can say why. It is for a command that makes several calls.
 pub async fn connect(config: &Config, handler: Arc<impl Handler>) -> anyhow::Result<Link> {
-    let addresses = locate(&addresses(config).await, &config.secret, LOCATE_PATIENCE).await;
+    let addresses = locate(&addresses(config).await, &config.secret, LOCATE_TIMEOUT).await;
     let address = addresses.first().context("the configuration names no metadata server")?;
     let link = connect_to(address, &config.secret, handler).await;
     link.with_context(|| format!("cannot ask the metadata server at {}", plain(address)))

@@ -1,7 +1,7 @@
 //! The commands, one to a file. Results go to standard output; logs and the one error to standard error.
 
 mod backup;
-mod backup_place;
+mod backup_location;
 mod cluster;
 mod config;
 mod info;
@@ -36,7 +36,7 @@ use self::logging::LogFormat;
 #[derive(Parser)]
 #[command(name = "fanfs", version, about)]
 enum Command {
-    /// Run a whole cluster in a folder, or the roles that a configuration file has
+    /// Run a whole cluster in a directory, or the roles that a configuration file has
     Serve(serve::Arguments),
     /// Work with configuration files
     #[command(subcommand)]
@@ -53,7 +53,7 @@ enum Command {
     Policy(policy::Command),
     #[command(flatten)]
     Transfer(transfer::Command),
-    /// See what still depends on imported folders and buckets, and leave them for good
+    /// See what still depends on imported directories and buckets, and leave them for good
     #[command(subcommand)]
     Source(source::Command),
     #[command(flatten)]
@@ -70,7 +70,7 @@ enum Command {
     Restore(restore::Arguments),
     /// Rebuild a lost metadata store from its copy on the data servers
     Recover(recover::Arguments),
-    /// Measure any NFSv4.1 server or mounted folder, and how many GPUs it can feed
+    /// Measure any NFSv4.1 server or mounted directory, and how many GPUs it can feed
     Bench(crate::bench::Arguments),
 }
 

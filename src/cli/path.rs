@@ -1,6 +1,6 @@
 //! A command's path: from the root of the namespace, or under a mount of the cluster on this machine.
 //!
-//! What exists in the namespace, or would be made in one of its folders, keeps that meaning wherever the command
+//! What exists in the namespace, or would be made in one of its directories, keeps that meaning wherever the command
 //! runs. Only a path that starts with `.` or `..` is looked for on this machine first.
 
 use std::ffi::{OsStr, OsString};
@@ -90,7 +90,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_namespace_keeps_what_it_has_or_has_a_folder_for() {
+    fn the_namespace_keeps_what_it_has_or_has_a_directory_for() {
         for (path, found_names, missing_names, expected) in [
             ("/", 0, 0, true),
             ("/data/f", 2, 0, true),
@@ -108,8 +108,8 @@ mod tests {
 
     #[test]
     fn links_are_followed_as_far_as_the_path_exists() {
-        let folder = tempfile::tempdir().unwrap();
-        let top = folder.path().canonicalize().unwrap();
+        let directory = tempfile::tempdir().unwrap();
+        let top = directory.path().canonicalize().unwrap();
         std::fs::create_dir(top.join("mount")).unwrap();
         std::os::unix::fs::symlink("mount", top.join("link")).unwrap();
         assert_eq!(real_path(&top.join("link/new/file")), Some(top.join("mount/new/file")));

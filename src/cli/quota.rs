@@ -10,16 +10,16 @@ use super::path::ClusterPath;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Limit the bytes and files in folders
+    /// Limit the bytes and files in directories
     #[command(subcommand)]
     Quota(Action),
-    /// Show at once how much a folder holds, whatever its size
+    /// Show at once how much a directory holds, whatever its size
     #[command(after_help = "Examples:\n  fanfs du /projects/vision\n  fanfs du /mnt/fanfs/scratch --json")]
-    Du(Folder),
+    Du(Directory),
 }
 
 #[derive(clap::Args)]
-pub struct Folder {
+pub struct Directory {
     /// From the root of the namespace, or under a mount of it
     path: ClusterPath,
     #[command(flatten)]
@@ -32,39 +32,39 @@ pub struct NewLimits {
     /// The space of one copy of all its files, as in `10TiB`
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     bytes: Option<u64>,
-    /// Its files, folders and links together
+    /// Its files, directories and links together
     #[arg(long, value_name = "COUNT")]
     files: Option<u64>,
 }
 
 #[derive(clap::Subcommand)]
 pub enum Action {
-    /// Limit a folder and all below it. A limit that is not named stays as it is
+    /// Limit a directory and all below it. A limit that is not named stays as it is
     #[command(after_help = "Examples:\n  fanfs quota set /projects/vision --bytes 10TiB --files 5000000")]
     Set {
         #[command(flatten)]
-        folder: Folder,
+        directory: Directory,
         #[command(flatten)]
         limits: NewLimits,
     },
     /// Show every quota, and how much of it is used
     #[command(after_help = "Examples:\n  fanfs quota list --json")]
     List(Options),
-    /// Take both limits off a folder
+    /// Take both limits off a directory
     #[command(after_help = "Examples:\n  fanfs quota remove /projects/vision")]
-    Remove(Folder),
+    Remove(Directory),
 }
 
-fn render(folders: &[FolderReport]) -> String {
+fn render(directories: &[FolderReport]) -> String {
     let row = |it: &FolderReport| {
         let bytes_limit = it.bytes_limit.map_or("-".to_owned(), size);
         let files_limit = it.files_limit.map_or("-".to_owned(), |files| files.to_string());
         [size(it.bytes), bytes_limit, it.files.to_string(), files_limit, it.path.clone()]
     };
-    headed(["SIZE", "LIMIT", "FILES", "LIMIT", "FOLDER"], folders.iter().map(row))
+    headed(["SIZE", "LIMIT", "FILES", "LIMIT", "DIRECTORY"], directories.iter().map(row))
 }
 
-impl Folder {
+impl Directory {
     fn run(self, query: impl FnOnce(bytes::Bytes) -> QuotaQuery) -> anyhow::Result<()> {
         let query = Query::Quota(query(self.path.resolve(&self.options)?));
         self.options.report(&query, |report: &FolderReport| render(std::slice::from_ref(report)))
@@ -73,10 +73,10 @@ impl Folder {
 
 pub fn run(command: Command) -> anyhow::Result<()> {
     match command {
-        Command::Du(folder) => folder.run(QuotaQuery::Usage),
-        Command::Quota(Action::Remove(folder)) => folder.run(QuotaQuery::Remove),
-        Command::Quota(Action::Set { folder, limits: NewLimits { bytes, files } }) => {
-            folder.run(|path| QuotaQuery::Set { path, limits: Limits { bytes, files } })
+        Command::Du(directory) => directory.run(QuotaQuery::Usage),
+        Command::Quota(Action::Remove(directory)) => directory.run(QuotaQuery::Remove),
+        Command::Quota(Action::Set { directory, limits: NewLimits { bytes, files } }) => {
+            directory.run(|path| QuotaQuery::Set { path, limits: Limits { bytes, files } })
         }
         Command::Quota(Action::List(options)) => {
             options.report(&Query::Quota(QuotaQuery::List), |list: &QuotaList| render(&list.quotas))

@@ -22,7 +22,7 @@ use super::backup::rfc3339;
 use super::cluster::Options;
 use super::output::{plain, print_report};
 use super::progress::Display;
-use super::restore::cuts_warning;
+use super::restore::truncations_warning;
 use super::runtime;
 use crate::admin::{self, Node};
 
@@ -120,7 +120,7 @@ async fn recover(config: &Config, mds: &MdsConfig, options: &RecoveryOptions) ->
 fn render(report: &RecoverReport) -> String {
     let RecoverReport { node, last_commit_at, files, .. } = report;
     let mut text = format!(
-        "Recovered {files} files and folders from the copy on node {node:?}, as of {last_commit_at}.\n"
+        "Recovered {files} files and directories from the copy on node {node:?}, as of {last_commit_at}.\n"
     );
     text += &match &report.shortfall {
         None => "Start the metadata server. Mounted clients carry on.\n".to_owned(),
@@ -130,7 +130,7 @@ fn render(report: &RecoverReport) -> String {
             plain(cause)
         ),
     };
-    text += &cuts_warning(report.dropped_cuts);
+    text += &truncations_warning(report.dropped_cuts);
     if let [first, others @ ..] = &report.absent_nodes[..] {
         let others = if others.is_empty() { String::new() } else { format!(" and {} others", others.len()) };
         text += &format!(

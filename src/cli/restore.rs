@@ -11,7 +11,7 @@ use serde::Serialize;
 use tokio::runtime::{Handle, Runtime};
 
 use super::backup::BackupReport;
-use super::backup_place::Place;
+use super::backup_location::Location;
 use super::cluster::Options;
 use super::output::{plain, print_report};
 use super::progress::Display;
@@ -45,11 +45,11 @@ struct RestoreReport {
 
 pub fn run(Arguments { file, check, bucket, options }: Arguments) -> anyhow::Result<()> {
     // A check needs no configuration.
-    let place = Place::new(&file, bucket.resolve(&file, options.config.load().ok().as_ref())?)?;
+    let location = Location::new(&file, bucket.resolve(&file, options.config.load().ok().as_ref())?)?;
     let network = Runtime::new()?;
-    let open = |activity| Pages::open(&file, &place, network.handle(), activity);
+    let open = |activity| Pages::open(&file, &location, network.handle(), activity);
     // Whatever can be read twice is checked whole before the store is touched.
-    if check || !matches!(place, Place::Pipe) {
+    if check || !matches!(location, Location::Pipe) {
         let mut pages = open("checking the backup")?;
         while !pages.next()?.is_last {}
         if check {
@@ -71,14 +71,14 @@ pub fn run(Arguments { file, check, bucket, options }: Arguments) -> anyhow::Res
 }
 
 fn render(RestoreReport { backup, files, dropped_cuts }: &RestoreReport) -> String {
-    let warning = cuts_warning(*dropped_cuts);
+    let warning = truncations_warning(*dropped_cuts);
     format!(
-        "Restored {files} files and folders as of {}. Clients must mount again.\n{warning}",
+        "Restored {files} files and directories as of {}. Clients must mount again.\n{warning}",
         backup.taken_at
     )
 }
 
-pub fn cuts_warning(count: u64) -> String {
+pub fn truncations_warning(count: u64) -> String {
     match count {
         0 => String::new(),
         _ => format!("warning: {count} truncations or punched holes were under way, and are not repeated.\n"),
@@ -96,9 +96,9 @@ struct Pages<'a> {
 }
 
 impl<'a> Pages<'a> {
-    fn open(file: &'a Path, place: &Place, network: &Handle, activity: &str) -> anyhow::Result<Self> {
+    fn open(file: &'a Path, location: &Location, network: &Handle, activity: &str) -> anyhow::Result<Self> {
         let context = || format!("cannot restore from {file:?}");
-        let (input, total) = place.open(network).with_context(context)?;
+        let (input, total) = location.open(network).with_context(context)?;
         let reader = ArchiveReader::new(input).with_context(context)?;
         let progress = Progress { activity: activity.into(), done: 0, total };
         Ok(Self { file, reader, display: Display::new()?, progress, report: None })

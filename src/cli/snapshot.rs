@@ -13,14 +13,14 @@ use super::path::ClusterPath;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Keep read-only versions of a folder, without copying data
+    /// Keep read-only versions of a directory, without copying data
     #[command(subcommand)]
     Snapshot(Action),
 }
 
 #[derive(clap::Args)]
 pub struct Named {
-    /// The folder, from the root of the namespace, or under a mount of it
+    /// The directory, from the root of the namespace, or under a mount of it
     path: ClusterPath,
     /// The snapshot's name in PATH/.snapshot
     name: OsString,
@@ -30,10 +30,10 @@ pub struct Named {
 
 #[derive(clap::Subcommand)]
 pub enum Action {
-    /// Keep a folder as it is now, in PATH/.snapshot/NAME
+    /// Keep a directory as it is now, in PATH/.snapshot/NAME
     #[command(after_help = "Examples:\n  fanfs snapshot create /datasets/imagenet v1")]
     Create(Named),
-    /// Show the snapshots of a folder, or of all folders
+    /// Show the snapshots of a directory, or of all directories
     #[command(
         after_help = "Examples:\n  fanfs snapshot list\n  fanfs snapshot list /datasets/imagenet --json"
     )]
@@ -46,12 +46,12 @@ pub enum Action {
     /// Delete a snapshot. The space that only it holds is freed in the background
     #[command(after_help = "Examples:\n  fanfs snapshot delete /datasets/imagenet v1")]
     Delete(Named),
-    /// Make a writable folder from a snapshot, without copying data
+    /// Make a writable directory from a snapshot, without copying data
     #[command(after_help = "Examples:\n  fanfs snapshot clone /datasets/imagenet v1 /scratch/relabelled")]
     Clone {
         #[command(flatten)]
         snapshot: Named,
-        /// The new folder, which must not exist
+        /// The new directory, which must not exist
         target: ClusterPath,
     },
 }
@@ -79,7 +79,7 @@ fn render(list: &SnapshotList) -> String {
     let row = |it: &SnapshotReport| {
         [it.path.clone(), it.name.clone(), it.taken_at.clone(), it.files.to_string(), size(it.bytes)]
     };
-    headed(["FOLDER", "NAME", "TAKEN", "FILES", "SIZE"], list.snapshots.iter().map(row))
+    headed(["DIRECTORY", "NAME", "TAKEN", "FILES", "SIZE"], list.snapshots.iter().map(row))
 }
 
 pub fn run(Command::Snapshot(action): Command) -> anyhow::Result<()> {

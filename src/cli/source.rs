@@ -16,7 +16,7 @@ pub enum Command {
     /// Move in all that still depends on an import's source, wherever it is now, so that the source can go
     #[command(after_help = "Examples:\n  fanfs source retire /projects")]
     Retire {
-        /// The folder that was imported into, or the source as `fanfs source list` shows it
+        /// The directory that was imported into, or the source as `fanfs source list` shows it
         path: ClusterPath,
         /// Go on although the last import was cut short or had failures, and do without what it missed
         #[arg(long)]

@@ -1,4 +1,4 @@
-//! The files and folders that a configuration consists of or names. Nothing here changes them.
+//! The files and directories that a configuration consists of or names. Nothing here changes them.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -21,7 +21,7 @@ fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-pub fn folder_of(file: &Path) -> Result<PathBuf, Fault> {
+pub fn directory_of(file: &Path) -> Result<PathBuf, Fault> {
     let mut path = std::path::absolute(file)
         .map_err(|error| Fault::new(format!("cannot tell where it is: {error}"), "give its full path"))?;
     path.pop();
@@ -62,20 +62,20 @@ pub fn read_secret(path: &Path) -> Result<Secret, Fault> {
     })
 }
 
-/// A folder, and the line that names it.
-pub struct Folder {
+/// A directory, and the line that names it.
+pub struct Directory {
     pub path: PathBuf,
     pub line: u64,
 }
 
-/// The folders that the servers will write to.
+/// The directories that the servers will write to.
 #[derive(Default)]
-pub struct Folders {
-    pub store: Option<Folder>,
-    pub drives: Vec<Folder>,
+pub struct Directories {
+    pub store: Option<Directory>,
+    pub drives: Vec<Directory>,
 }
 
-impl Folders {
+impl Directories {
     pub fn check(&self) -> Result<(), Fault> {
         if let Some(store) = &self.store {
             check_store(&store.path).map_err(|fault| fault.under("store").at(store.line))?;
@@ -87,46 +87,46 @@ impl Folders {
         Ok(())
     }
 
-    fn check_drive(&self, path: &Path, earlier: &[Folder]) -> Result<(), Fault> {
-        check_folder(path, "mount the drive there, or create the folder if the drive is new")?;
+    fn check_drive(&self, path: &Path, earlier: &[Directory]) -> Result<(), Fault> {
+        check_directory(path, "mount the drive there, or create the directory if the drive is new")?;
         if self.store.as_ref().is_some_and(|store| lies_in(path, &store.path)) {
             return Err(Fault::new(
                 format!("{path:?} is, or lies in, the store"),
-                "give each a folder of its own",
+                "give each a directory of its own",
             ));
         }
-        for Folder { path: other, .. } in earlier {
+        for Directory { path: other, .. } in earlier {
             let cause = match (lies_in(path, other), lies_in(other, path)) {
                 (true, true) => format!("{path:?} and {other:?} are the same drive"),
                 (false, false) => continue,
                 _ => format!("of {path:?} and {other:?}, one lies in the other"),
             };
-            return Err(Fault::new(cause, "list each drive once, by a folder of its own"));
+            return Err(Fault::new(cause, "list each drive once, by a directory of its own"));
         }
         Ok(())
     }
 }
 
-/// Checks that a store can be made or opened at `path`. The store makes its own folder but no parent, whose absence may
-/// mean a disk that is not mounted.
+/// Checks that a store can be made or opened at `path`. The store makes its own directory but no parent, whose absence
+/// may mean a disk that is not mounted.
 fn check_store(path: &Path) -> Result<(), Fault> {
     let missing = path.symlink_metadata().is_err_and(|error| error.kind() == io::ErrorKind::NotFound);
-    let folder = path.parent().filter(|_| missing).unwrap_or(path);
-    check_folder(folder, "create that folder, or mount the disk that holds it")
+    let directory = path.parent().filter(|_| missing).unwrap_or(path);
+    check_directory(directory, "create that directory, or mount the disk that holds it")
 }
 
-fn check_folder(path: &Path, if_missing: &str) -> Result<(), Fault> {
+fn check_directory(path: &Path, if_missing: &str) -> Result<(), Fault> {
     let unusable = |error: io::Error| match error.kind() {
         io::ErrorKind::NotFound => Fault::new(format!("{path:?} does not exist"), if_missing),
         _ => Fault::new(
             format!("cannot write to {path:?}: {error}"),
-            "name a folder that the user who runs fanfs may write to",
+            "name a directory that the user who runs fanfs may write to",
         ),
     };
     if !fs::metadata(path).map_err(unusable)?.is_dir() {
         return Err(Fault::new(
-            format!("{path:?} is not a folder"),
-            "name a folder; a raw device must first get a file system and be mounted",
+            format!("{path:?} is not a directory"),
+            "name a directory; a raw device must first get a file system and be mounted",
         ));
     }
     let rights = Access::READ_OK | Access::WRITE_OK | Access::EXEC_OK;
@@ -141,5 +141,5 @@ fn lies_in(inner: &Path, outer: &Path) -> bool {
         .ancestors()
         .filter_map(identity)
         .take_while(|(device, _)| *device == outer.0)
-        .any(|folder| folder == outer)
+        .any(|directory| directory == outer)
 }

@@ -30,7 +30,7 @@ use ipnet::IpNet;
 
 pub use self::error::ConfigError;
 use self::error::Fault;
-use self::files::Folders;
+use self::files::Directories;
 pub use self::postgres::{PostgresUrl, TlsMode};
 pub use self::quickstart::{parse_allow, parse_listen, quickstart, random_secret};
 pub use self::tiers::parse_tier;
@@ -58,7 +58,7 @@ impl Config {
     /// Loads the file, and makes sure that the store and the drives are usable. It is for `serve` and `config check`.
     pub fn load_to_serve(file: &Path) -> Result<Self, ConfigError> {
         Self::read(file)
-            .and_then(|(config, folders)| folders.check().map(|()| config))
+            .and_then(|(config, directories)| directories.check().map(|()| config))
             .map_err(|fault| fault.in_file(file))
     }
 
@@ -68,15 +68,16 @@ impl Config {
         let read = || {
             let any_secret =
                 |_: &Path| Ok(Secret::from_text(&[b'-'; Secret::BYTES_MIN]).expect("long enough"));
-            let (config, _) = schema::read(&files::read_text(file)?, &files::folder_of(file)?, any_secret)?;
+            let (config, _) =
+                schema::read(&files::read_text(file)?, &files::directory_of(file)?, any_secret)?;
             let no_rules = || Fault::new("it has no `mds` section", "name the metadata server's file");
             Ok(config.mds.ok_or_else(no_rules)?.policies)
         };
         read().map_err(|fault: Fault| fault.in_file(file))
     }
 
-    fn read(file: &Path) -> Result<(Self, Folders), Fault> {
-        schema::read(&files::read_text(file)?, &files::folder_of(file)?, files::read_secret)
+    fn read(file: &Path) -> Result<(Self, Directories), Fault> {
+        schema::read(&files::read_text(file)?, &files::directory_of(file)?, files::read_secret)
     }
 }
 

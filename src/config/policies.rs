@@ -160,9 +160,8 @@ fn keys_in_url() -> Fault {
 pub fn read_rules(mds: &Section, buckets: &Buckets) -> Result<Vec<Rule>, Fault> {
     let rules = mds.get("policies").map(Node::items).unwrap_or_default();
     if let Some(extra) = rules.get(RULES_MAX) {
-        return Err(
-            extra.fault(format!("there are more than {RULES_MAX} rules"), "tag folders, and match the tags")
-        );
+        return Err(extra
+            .fault(format!("there are more than {RULES_MAX} rules"), "tag directories, and match the tags"));
     }
     rules.into_iter().map(|node| read_rule(node, buckets)).collect()
 }
@@ -243,7 +242,7 @@ fn pattern(text: &str) -> Result<String, Fault> {
     if text.contains('/') {
         return Err(fault(
             "has a slash",
-            "`name` matches the last part of a path; name the folder in `path`",
+            "`name` matches the last part of a path; name the directory in `path`",
         ));
     }
     if text.contains(CURLY_QUOTES) {

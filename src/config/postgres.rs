@@ -14,7 +14,7 @@ const FORM: &str = "write postgresql://USER[:PASSWORD]@HOST[:PORT][,HOST[:PORT]]
 
 #[derive(Clone, PartialEq, Eq)]
 pub struct PostgresUrl {
-    /// Names, addresses or the folders of Unix sockets, each with its port. Never empty.
+    /// Names, addresses or the directories of Unix sockets, each with its port. Never empty.
     pub hosts: Vec<(String, u16)>,
     pub user: String,
     pub password: Option<String>,

@@ -1,8 +1,8 @@
-//! `fanfs serve DIR`: a whole cluster in one folder.
+//! `fanfs serve DIR`: a whole cluster in one directory.
 //!
 //! It comes in two steps, so that a port in use leaves nothing behind: [`quickstart`] only reads, and
 //! [`Quickstart::create`] writes once the caller holds the ports. `fanfs.yaml` is written last, and from
-//! then on it alone counts: a drive folder that has vanished is reported, never made anew.
+//! then on it alone counts: a drive directory that has vanished is reported, never made anew.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File, OpenOptions};
@@ -19,8 +19,8 @@ use super::{ADMIN_PORT, Config, DS_PORT, MDS_PORT, files, schema, values};
 
 const CONFIG_FILE: &str = "fanfs.yaml";
 const SECRET_FILE: &str = "secret";
-const STORE_FOLDER: &str = "store";
-const DRIVE_FOLDER: &str = "drive";
+const STORE_DIRECTORY: &str = "store";
+const DRIVE_DIRECTORY: &str = "drive";
 
 pub struct Quickstart {
     pub config: Config,
@@ -30,7 +30,7 @@ pub struct Quickstart {
 }
 
 struct Unwritten {
-    folder: PathBuf,
+    directory: PathBuf,
     text: String,
     /// The secret to write, or `None` if an earlier start left one.
     secret: Option<String>,
@@ -51,21 +51,22 @@ pub fn parse_listen(text: &str) -> Result<SocketAddr, Fault> {
     Ok(address)
 }
 
-/// The configuration that `folder` has, or will have after [`Quickstart::create`]. Writes nothing.
+/// The configuration that `directory` has, or will have after [`Quickstart::create`]. Writes nothing.
 pub fn quickstart(
-    folder: &Path,
+    directory: &Path,
     allow: &[IpNet],
     listen: Option<SocketAddr>,
 ) -> Result<Quickstart, ConfigError> {
-    if folder.is_file() {
-        let fault = Fault::new("not a folder", "to serve from a configuration file, put --config before it");
-        return Err(fault.in_file(folder));
+    if directory.is_file() {
+        let fault =
+            Fault::new("not a directory", "to serve from a configuration file, put --config before it");
+        return Err(fault.in_file(directory));
     }
-    let file = folder.join(CONFIG_FILE);
-    let folder = files::folder_of(&file).map_err(|fault| fault.in_file(&file))?;
-    let file = folder.join(CONFIG_FILE);
+    let file = directory.join(CONFIG_FILE);
+    let directory = files::directory_of(&file).map_err(|fault| fault.in_file(&file))?;
+    let file = directory.join(CONFIG_FILE);
     if is_absent(&file) {
-        let (config, unwritten) = plan(folder, allow, listen).map_err(|fault| fault.in_file(&file))?;
+        let (config, unwritten) = plan(directory, allow, listen).map_err(|fault| fault.in_file(&file))?;
         return Ok(Quickstart { config, file, unwritten: Some(unwritten) });
     }
     let config = Config::load_to_serve(&file)?;
@@ -74,15 +75,16 @@ pub fn quickstart(
 }
 
 impl Quickstart {
-    /// Durably writes whatever a new folder needs. Does nothing to one that has its `fanfs.yaml`.
+    /// Durably writes whatever a new directory needs. Does nothing to one that has its `fanfs.yaml`.
     pub fn create(&self) -> Result<(), ConfigError> {
         let Some(unwritten) = &self.unwritten else { return Ok(()) };
         unwritten.write().map_err(|error| {
             let suggestion = match error.kind() {
-                io::ErrorKind::ResourceBusy => "give each server a folder of its own",
-                _ => "name a folder that this user may create or write to, on a disk with free space",
+                io::ErrorKind::ResourceBusy => "give each server a directory of its own",
+                _ => "name a directory that this user may create or write to, on a disk with free space",
             };
-            Fault::new(format!("cannot set up the folder: {error}"), suggestion).in_file(&unwritten.folder)
+            Fault::new(format!("cannot set up the directory: {error}"), suggestion)
+                .in_file(&unwritten.directory)
         })
     }
 }
@@ -91,7 +93,11 @@ fn is_absent(path: &Path) -> bool {
     path.symlink_metadata().is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
 }
 
-fn plan(folder: PathBuf, allow: &[IpNet], listen: Option<SocketAddr>) -> Result<(Config, Unwritten), Fault> {
+fn plan(
+    directory: PathBuf,
+    allow: &[IpNet],
+    listen: Option<SocketAddr>,
+) -> Result<(Config, Unwritten), Fault> {
     let clients = if allow.is_empty() { &schema::LOOPBACK } else { allow };
     let listen = listen.unwrap_or_else(|| SocketAddr::new(schema::host_for(clients), MDS_PORT));
     let text = format!(
@@ -101,18 +107,19 @@ fn plan(folder: PathBuf, allow: &[IpNet], listen: Option<SocketAddr>) -> Result<
         secret = SECRET_FILE,
         admin = SocketAddr::new(listen.ip(), ADMIN_PORT),
         mds = listen,
-        store = STORE_FOLDER,
+        store = STORE_DIRECTORY,
         clients = clients.iter().map(|client| format!("\"{client}\"")).collect::<Vec<_>>().join(", "),
         ds = SocketAddr::new(listen.ip(), DS_PORT),
-        drive = DRIVE_FOLDER,
+        drive = DRIVE_DIRECTORY,
     );
-    let secret = is_absent(&folder.join(SECRET_FILE)).then(random_secret);
+    let secret = is_absent(&directory.join(SECRET_FILE)).then(random_secret);
     let new_secret = secret.as_ref().and_then(|text| Secret::from_text(text.as_bytes()));
-    let (config, _) =
-        schema::read(&text, &folder, |path| new_secret.clone().map_or_else(|| files::read_secret(path), Ok))
-            // The file does not exist, so none of its lines is to blame.
-            .map_err(|fault| fault.at(0))?;
-    Ok((config, Unwritten { folder, text, secret }))
+    let (config, _) = schema::read(&text, &directory, |path| {
+        new_secret.clone().map_or_else(|| files::read_secret(path), Ok)
+    })
+    // The file does not exist, so none of its lines is to blame.
+    .map_err(|fault| fault.at(0))?;
+    Ok((config, Unwritten { directory, text, secret }))
 }
 
 pub fn random_secret() -> String {
@@ -153,27 +160,27 @@ fn check_flags(config: &Config, allow: &[IpNet], listen: Option<SocketAddr>) -> 
 
 impl Unwritten {
     fn write(&self) -> io::Result<()> {
-        let new_folders = self.folder.ancestors().take_while(|folder| is_absent(folder)).count();
-        fs::create_dir_all(&self.folder)?;
-        for parent in self.folder.ancestors().skip(1).take(new_folders) {
+        let new_directories = self.directory.ancestors().take_while(|directory| is_absent(directory)).count();
+        fs::create_dir_all(&self.directory)?;
+        for parent in self.directory.ancestors().skip(1).take(new_directories) {
             File::open(parent)?.sync_all()?;
         }
 
-        let folder = File::open(&self.folder)?;
-        folder.lock()?;
-        let secret_file = self.folder.join(SECRET_FILE);
-        if !is_absent(&self.folder.join(CONFIG_FILE)) || is_absent(&secret_file) != self.secret.is_some() {
+        let directory = File::open(&self.directory)?;
+        directory.lock()?;
+        let secret_file = self.directory.join(SECRET_FILE);
+        if !is_absent(&self.directory.join(CONFIG_FILE)) || is_absent(&secret_file) != self.secret.is_some() {
             return Err(io::Error::new(io::ErrorKind::ResourceBusy, "another server has just set it up"));
         }
         if let Some(secret) = &self.secret {
             write_whole(&secret_file, secret, 0o600)?;
         }
-        for name in [STORE_FOLDER, DRIVE_FOLDER] {
-            fs::DirBuilder::new().recursive(true).mode(0o700).create(self.folder.join(name))?;
+        for name in [STORE_DIRECTORY, DRIVE_DIRECTORY] {
+            fs::DirBuilder::new().recursive(true).mode(0o700).create(self.directory.join(name))?;
         }
-        folder.sync_all()?;
-        write_whole(&self.folder.join(CONFIG_FILE), &self.text, 0o644)?;
-        folder.sync_all()
+        directory.sync_all()?;
+        write_whole(&self.directory.join(CONFIG_FILE), &self.text, 0o644)?;
+        directory.sync_all()
     }
 }
 
@@ -196,9 +203,9 @@ mod tests {
     use super::*;
     use crate::{Access, Squash};
 
-    fn start(folder: &Path, allow: &[&str], listen: Option<&str>) -> Result<Config, String> {
+    fn start(directory: &Path, allow: &[&str], listen: Option<&str>) -> Result<Config, String> {
         let allow: Vec<_> = allow.iter().map(|text| parse_allow(text).unwrap()).collect();
-        quickstart(folder, &allow, listen.map(|text| parse_listen(text).unwrap()))
+        quickstart(directory, &allow, listen.map(|text| parse_listen(text).unwrap()))
             .and_then(|planned| planned.create().map(|()| planned.config))
             .map_err(|error| error.to_string())
     }
@@ -210,15 +217,15 @@ mod tests {
     #[test]
     fn nothing_is_written_before_create_and_then_exactly_what_was_planned() {
         let home = tempfile::tempdir().unwrap();
-        let folder = home.path().join("a/b");
-        let planned = quickstart(&folder, &[], None).unwrap();
+        let directory = home.path().join("a/b");
+        let planned = quickstart(&directory, &[], None).unwrap();
         assert_eq!(fs::read_dir(home.path()).unwrap().count(), 0);
 
         planned.create().unwrap();
         let written = Config::load_to_serve(&planned.file).unwrap();
         assert_eq!(format!("{written:?}"), format!("{:?}", planned.config));
         assert_eq!(key(&written), key(&planned.config));
-        assert_eq!(fs::metadata(folder.join(SECRET_FILE)).unwrap().permissions().mode() & 0o777, 0o600);
+        assert_eq!(fs::metadata(directory.join(SECRET_FILE)).unwrap().permissions().mode() & 0o777, 0o600);
         let export = &written.mds.unwrap().exports[0];
         assert_eq!((export.access, export.squash, export.secure), (Access::ReadWrite, Squash::None, true));
         assert_eq!(export.clients, schema::LOOPBACK);
@@ -252,16 +259,16 @@ mod tests {
     }
 
     #[test]
-    fn the_folder_can_move_but_a_lost_drive_is_not_replaced() {
+    fn the_directory_can_move_but_a_lost_drive_is_not_replaced() {
         let home = tempfile::tempdir().unwrap();
         let (old, new) = (home.path().join("old"), home.path().join("new"));
         start(&old, &[], None).unwrap();
         fs::rename(&old, &new).unwrap();
-        assert_eq!(start(&new, &[], None).unwrap().ds.unwrap().drives, [new.join(DRIVE_FOLDER)]);
+        assert_eq!(start(&new, &[], None).unwrap().ds.unwrap().drives, [new.join(DRIVE_DIRECTORY)]);
 
-        fs::remove_dir(new.join(DRIVE_FOLDER)).unwrap();
+        fs::remove_dir(new.join(DRIVE_DIRECTORY)).unwrap();
         assert!(start(&new, &[], None).unwrap_err().contains("mount the drive"));
-        assert!(!new.join(DRIVE_FOLDER).exists());
+        assert!(!new.join(DRIVE_DIRECTORY).exists());
     }
 
     #[test]

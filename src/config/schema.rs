@@ -11,7 +11,7 @@ use ipnet::IpNet;
 
 use super::document::{Document, Keys, Node, Section};
 use super::error::{Fault, quoted};
-use super::files::{Folder, Folders};
+use super::files::{Directories, Directory};
 use super::policies::{self, BUCKET, Buckets, POLICY};
 use super::{
     ADMIN_PORT, Access, Config, DS_PORT, DsConfig, Engine, Export, Healing, MDS_PORT, MdsConfig, PostgresUrl,
@@ -90,12 +90,12 @@ pub fn read(
     text: &str,
     base: &Path,
     read_secret: impl Fn(&Path) -> Result<Secret, Fault>,
-) -> Result<(Config, Folders), Fault> {
+) -> Result<(Config, Directories), Fault> {
     let document = Document::parse(text)?;
     let top = document.root().section(&TOP, SECTIONS)?;
     let mds_section = top.get("mds").map(|node| node.section(&MDS, SECTIONS)).transpose()?;
     let ds_section = top.get("ds").map(|node| node.section(&DS, SECTIONS)).transpose()?;
-    let mut folders = Folders::default();
+    let mut directories = Directories::default();
     let mut ports = Ports::default();
 
     let name = match top.optional("name", values::node_name)? {
@@ -104,13 +104,13 @@ pub fn read(
     };
     let own_domain = ds_section.as_ref().map(failure_domain).transpose()?.flatten().unwrap_or(name.clone());
     let mds = mds_section
-        .map(|section| read_mds(&section, own_domain, base, &mut folders, &mut ports))
+        .map(|section| read_mds(&section, own_domain, base, &mut directories, &mut ports))
         .transpose()?;
     let admin = top.optional("admin", |text| values::socket_address(text, ADMIN_PORT))?;
     let mds_admin = mds.as_ref().map(|mds| admin.unwrap_or(SocketAddr::new(own_host(mds), ADMIN_PORT)));
     let mds_addresses = mds.as_ref().zip(mds_admin);
     let ds = ds_section
-        .map(|section| read_ds(&section, mds_addresses, base, &mut folders, &mut ports))
+        .map(|section| read_ds(&section, mds_addresses, base, &mut directories, &mut ports))
         .transpose()?;
     let ds_admin = ds.as_ref().map(|ds| admin.unwrap_or(SocketAddr::new(ds.listen.ip(), ADMIN_PORT)));
     let admin = mds_admin.or(ds_admin).ok_or_else(|| {
@@ -124,7 +124,7 @@ pub fn read(
         Some(second) => secret.also_accepting(&second),
         None => secret,
     };
-    Ok((Config { name, secret, admin, mds, ds }, folders))
+    Ok((Config { name, secret, admin, mds, ds }, directories))
 }
 
 /// Where the node's other ports are by default. A shared store's NFS address may be on another machine.
@@ -162,7 +162,7 @@ fn read_mds(
     section: &Section,
     own_domain: String,
     base: &Path,
-    folders: &mut Folders,
+    directories: &mut Directories,
     ports: &mut Ports,
 ) -> Result<MdsConfig, Fault> {
     section.optional("volume", |text| only(text, "root", "a second volume"))?;
@@ -188,7 +188,7 @@ fn read_mds(
 
     let store = section.require("store", "/var/lib/fanfs")?.parse(|text| store(text, base))?;
     if let StoreLocation::Folder(path) = &store {
-        folders.store = Some(Folder { path: path.clone(), line: section.line_of("store") });
+        directories.store = Some(Directory { path: path.clone(), line: section.line_of("store") });
     }
     Ok(MdsConfig {
         listen,
@@ -253,7 +253,7 @@ fn only(text: &str, default: &str, feature: &str) -> Result<(), Fault> {
 }
 
 fn store(text: &str, base: &Path) -> Result<StoreLocation, Fault> {
-    let suggestion = "name a folder, such as /var/lib/fanfs, or write postgresql://USER@HOST/DATABASE";
+    let suggestion = "name a directory, such as /var/lib/fanfs, or write postgresql://USER@HOST/DATABASE";
     // The rest of a URL may hold a password, so no message repeats it.
     match text.split_once("://") {
         Some(("postgresql" | "postgres", rest)) => {
@@ -261,7 +261,7 @@ fn store(text: &str, base: &Path) -> Result<StoreLocation, Fault> {
         }
         Some((scheme, _)) => Err(Fault::new(format!("there is no {} store", quoted(scheme)), suggestion)),
         None if text.starts_with("postgres") && text.contains('@') || text.contains("password=") => {
-            Err(Fault::new("this is neither a folder nor a URL", suggestion))
+            Err(Fault::new("this is neither a directory nor a URL", suggestion))
         }
         None => Ok(StoreLocation::Folder(local_path(text, base))),
     }
@@ -352,7 +352,7 @@ fn read_ds(
     section: &Section,
     mds: Option<(&MdsConfig, SocketAddr)>,
     base: &Path,
-    folders: &mut Folders,
+    directories: &mut Directories,
     ports: &mut Ports,
 ) -> Result<DsConfig, Fault> {
     let no_buckets = Buckets::new();
@@ -383,10 +383,12 @@ fn read_ds(
         }
     };
 
-    for node in section.require("drives", "[/nvme0]")?.some_items("add a folder for each drive")? {
-        folders.drives.push(Folder { path: node.parse(|text| Ok(local_path(text, base)))?, line: node.line });
+    for node in section.require("drives", "[/nvme0]")?.some_items("add a directory for each drive")? {
+        directories
+            .drives
+            .push(Directory { path: node.parse(|text| Ok(local_path(text, base)))?, line: node.line });
     }
-    let drives = folders.drives.iter().map(|drive| drive.path.clone()).collect();
+    let drives = directories.drives.iter().map(|drive| drive.path.clone()).collect();
     let failure_domain = failure_domain(section)?;
     let local_clients = section.get("local_clients").map(Node::items).unwrap_or_default();
     if let Some(extra) = local_clients.get(LOCAL_CLIENTS_MAX) {

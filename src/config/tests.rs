@@ -29,7 +29,7 @@ ds:
     - nvme1
 ";
 
-/// A folder with a secret, a short secret, two drives and a link to the first.
+/// A directory with a secret, a short secret, two drives and a link to the first.
 struct Home(TempDir);
 
 impl Home {
@@ -37,8 +37,8 @@ impl Home {
         let home = tempfile::tempdir().unwrap();
         fs::write(home.path().join("secret"), [b's'; 32]).unwrap();
         fs::write(home.path().join("short"), "too short\n").unwrap();
-        for folder in ["nvme0/inner", "nvme1"] {
-            fs::create_dir_all(home.path().join(folder)).unwrap();
+        for directory in ["nvme0/inner", "nvme1"] {
+            fs::create_dir_all(home.path().join(directory)).unwrap();
         }
         std::os::unix::fs::symlink("nvme0", home.path().join("link")).unwrap();
         Self(home)
@@ -271,9 +271,9 @@ fn an_unusable_path_is_named_with_its_line() {
         (": secret", ": absent", 2, "No such file"),
         (": secret", ": short", 2, "32 bytes or more"),
         (": store", ": absent/store", 6, "absent\" does not exist"),
-        (": store", ": secret", 6, "not a folder"),
+        (": store", ": secret", 6, "not a directory"),
         ("nvme1", "absent", 17, "mount the drive"),
-        ("nvme1", "secret", 17, "not a folder"),
+        ("nvme1", "secret", 17, "not a directory"),
         ("nvme1", "./nvme0/", 17, "the same drive"),
         ("nvme1", "link", 17, "the same drive"),
         ("nvme1", "nvme0/inner", 17, "one lies in the other"),

@@ -71,7 +71,7 @@ pub fn namespace_path(text: &str) -> Result<NamespacePath, Fault> {
         ));
     }
     if text.contains('*') {
-        return Err(fault("has a wildcard", "name a folder; the path covers everything below it"));
+        return Err(fault("has a wildcard", "name a directory; the path covers everything below it"));
     }
     NamespacePath::parse(text.as_bytes())
         .ok_or_else(|| fault("has a `..` or a NUL", "write the plain path from the root, as in /projects/a"))

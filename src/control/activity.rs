@@ -26,7 +26,7 @@ xdr_union! {
         HeldBy(String) = 2,
         HoldersOf(Bytes) = 3,
         Evict(String) = 4,
-        /// Watches for `seconds`, and adds files up by the first `depth` folders of their paths.
+        /// Watches for `seconds`, and adds files up by the first `depth` directories of their paths.
         Sample { seconds: u32, depth: u32 } = 5,
     }
 }
@@ -133,7 +133,7 @@ pub struct NamedLoad {
     pub load: Load,
 }
 
-/// One user on one client in one folder, named as in the other lists.
+/// One user on one client in one directory, named as in the other lists.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JobLoad {
     pub client: String,

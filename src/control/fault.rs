@@ -1,4 +1,4 @@
-//! How failures of buckets and imported folders become a [`RemoteFault`].
+//! How failures of buckets and imported directories become a [`RemoteFault`].
 
 use std::fmt::{self, Display};
 use std::io;
@@ -51,9 +51,9 @@ impl From<Errno> for RemoteFault {
     fn from(error: Errno) -> Self {
         match error {
             Errno::LOOP => Self::bad("its path has a symbolic link in it"),
-            Errno::XDEV => Self::bad("its path leads out of the imported folder"),
+            Errno::XDEV => Self::bad("its path leads out of the imported directory"),
             Errno::NOENT | Errno::NOTDIR | Errno::NAMETOOLONG | Errno::INVAL => Self::bad(error),
-            Errno::NOSYS => Self::away("imported folders need openat2, of Linux 5.6"),
+            Errno::NOSYS => Self::away("imported directories need openat2, of Linux 5.6"),
             _ => Self::away(error),
         }
     }

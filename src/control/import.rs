@@ -9,12 +9,12 @@ use serde::{Deserialize, Serialize};
 
 use super::{Account, Bucket, Source, Stamp};
 
-/// The most names that one message about a folder carries.
+/// The most names that one message about a directory carries.
 pub const PAGE_ITEMS_MAX: usize = 1024;
 pub const XATTRS_MAX: usize = 255;
 /// The most holes of one file that a listing names. Further ones count as data until they are moved in.
 pub const HOLES_MAX: usize = 4096;
-/// The most folders above a source, or above what is exported, that keep somebody out.
+/// The most directories above a source, or above what is exported, that keep somebody out.
 pub const GATES_MAX: usize = 256;
 /// The most problems of each kind that a report names.
 const PROBLEMS_MAX: u64 = 50;
@@ -23,7 +23,7 @@ const PROBLEMS_MAX: u64 = 50;
 pub type AclEntries = List<AclEntry, { 8 * ACL_ENTRIES_MAX }>;
 
 xdr_struct! {
-    /// A folder or a bucket, as a command names it.
+    /// A directory or a bucket, as a command names it.
     pub struct Outside {
         pub place: Source,
         /// The endpoint in the command's environment, for a bucket that neither it nor the configuration gives one.
@@ -89,7 +89,7 @@ xdr_struct! {
         pub end: u64,
     }
 
-    /// Who may search a folder: the first entry that matches decides. Each names an id, or everyone.
+    /// Who may search a directory: the first entry that matches decides. Each names an id, or everyone.
     pub struct Gate(pub AclEntries);
 
     pub struct Skipped {
@@ -108,7 +108,7 @@ xdr_struct! {
         pub question: Question,
     }
 
-    /// Which file system a folder is on. It tells a NAS from the empty folder that it is mounted over.
+    /// Which file system a directory is on. It tells a NAS from the empty directory that it is mounted over.
     #[derive(Copy, Default)]
     pub struct Footing {
         pub device: u64,
@@ -168,9 +168,9 @@ xdr_union! {
         /// Can the source be imported? Only here may a directory's path have symbolic links in it.
         Check = 0,
         List { path: Bytes, cursor: Cursor } = 1,
-        /// Which of these is the folder sure not to have?
+        /// Which of these is the directory sure not to have?
         Lacks { path: Bytes, children: List<Child, PAGE_ITEMS_MAX> } = 2,
-        /// Whom do the folders above the source keep out?
+        /// Whom do the directories above the source keep out?
         Gates = 3,
         /// Which of these objects does the bucket refuse to give out? It is asked for one byte of each.
         Probe { path: Bytes, names: List<Bytes, PAGE_ITEMS_MAX> } = 4,
@@ -267,7 +267,7 @@ impl Item {
     }
 }
 
-/// The path of `name` in the folder at `path`, which is empty for the top.
+/// The path of `name` in the directory at `path`, which is empty for the top.
 pub fn below(path: &[u8], name: &[u8]) -> Bytes {
     if path.is_empty() { Bytes::copy_from_slice(name) } else { [path, name].join(&b'/').into() }
 }

@@ -26,11 +26,11 @@ xdr_union! {
 }
 
 /// The admin addresses that are worth a call, as `host:port`: the active server's alone if one of `targets`
-/// is it or knows it. Otherwise those that answer or refuse within `patience`, for what they have to say.
-pub async fn locate(targets: &[String], secret: &Secret, patience: Duration) -> Vec<String> {
+/// is it or knows it. Otherwise those that answer or refuse within `time_limit`, for what they have to say.
+pub async fn locate(targets: &[String], secret: &Secret, time_limit: Duration) -> Vec<String> {
     let mut asks = FuturesUnordered::new();
     for target in targets {
-        asks.push(async move { (target, timeout(patience, ask(target, secret)).await) });
+        asks.push(async move { (target, timeout(time_limit, ask(target, secret)).await) });
     }
     let (mut prompt, mut hint) = (Vec::new(), None);
     while let Some((target, answer)) = asks.next().await {
@@ -45,7 +45,7 @@ pub async fn locate(targets: &[String], secret: &Secret, patience: Duration) -> 
         }
     }
     if let Some(hint) = hint
-        && let Ok(Some((address, Role::Active))) = timeout(patience, ask(&hint, secret)).await
+        && let Ok(Some((address, Role::Active))) = timeout(time_limit, ask(&hint, secret)).await
     {
         return vec![address.to_string()];
     }

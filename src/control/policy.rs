@@ -34,7 +34,7 @@ xdr_struct! {
     pub struct Reads(pub List<TimedRead, READS_PER_REPORT_MAX>);
 }
 
-/// What the rules say of a file, or of every file in a folder.
+/// What the rules say of a file, or of every file in a directory.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PolicyReport {
     pub rules: Vec<MatchedRule>,

@@ -1,4 +1,4 @@
-//! Messages and reports about quotas and what folders hold.
+//! Messages and reports about quotas and what directories hold.
 
 use bytes::Bytes;
 use fanfs_xdr::{xdr_struct, xdr_union};

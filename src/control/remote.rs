@@ -49,12 +49,12 @@ xdr_struct! {
         pub landmarks: Landmarks,
     }
 
-    /// What tells an imported folder from the bare mount point that is left when it is not mounted.
+    /// What tells an imported directory from the bare mount point that is left when it is not mounted.
     #[derive(Default, Hash)]
     pub struct Landmarks {
         /// The inode number of the source's top. An import by release 0.1 has not noted it.
         pub top_inode: Option<u64>,
-        /// The innermost folder around the file that was a mount point, as a path below the source.
+        /// The innermost directory around the file that was a mount point, as a path below the source.
         pub mount_point: Option<Bytes>,
     }
 
@@ -190,7 +190,7 @@ impl Source {
     pub fn without_account(&self) -> Self {
         match self {
             Self::Prefix(bucket) => Self::Prefix(Bucket { account: Account::default(), ..bucket.clone() }),
-            folder => folder.clone(),
+            directory => directory.clone(),
         }
     }
 

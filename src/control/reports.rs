@@ -112,7 +112,7 @@ pub struct BucketReport {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct SourceStatus {
-    /// A folder's path on the data servers, or a URL.
+    /// A directory's path on the data servers, or a URL.
     pub source: String,
     pub bytes_left: u64,
     pub segments_left: u64,

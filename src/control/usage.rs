@@ -218,10 +218,10 @@ mod tests {
         recorder.open(peer(1), None).read(7);
         assert_eq!(recorder.collect(CollectUsage(9)).0, []);
 
-        let mut tab = recorder.open(peer(1), Some(FileId(3)));
+        let mut sample = recorder.open(peer(1), Some(FileId(3)));
         tokio::time::sleep(Duration::from_millis(2)).await;
-        tab.wrote(5);
-        drop(tab);
+        sample.wrote(5);
+        drop(sample);
         let source = Source { client: peer(1).ip(), user: None, file: Some(FileId(3)) };
         let usage = Usage { calls: 1, read_bytes: 0, write_bytes: 5, microseconds: 2000 };
         assert_eq!(recorder.collect(CollectUsage(9)).0, [Charge { source, usage }]);

@@ -19,14 +19,14 @@ use tokio::net::lookup_host;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::bay::Bay;
 use super::chain::Hops;
 use super::clock::ClusterClock;
+use super::control_handler::ControlHandler;
 use super::disk::Disk;
+use super::drive_slot::DriveSlot;
 use super::engine::Workers;
-use super::orders::Orders;
 use super::reads::ReadLog;
-use super::refit::Refit;
+use super::reconfiguration::Reconfiguration;
 use super::remote::Gateway;
 use super::session::{Floor, LeaseKeeper, Questions, Session};
 
@@ -34,7 +34,7 @@ const REDIAL_PAUSE_MIN: Duration = Duration::from_millis(100);
 const REDIAL_PAUSE_MAX: Duration = Duration::from_millis(500);
 /// How long to look for the active metadata server. It is short, so that one that hangs does not keep this node from
 /// its successor for a whole lease.
-const LOCATE_PATIENCE: Duration = Duration::from_secs(1);
+const LOCATE_TIMEOUT: Duration = Duration::from_secs(1);
 const WITHHELD_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Membership<D: Disk> {
@@ -48,17 +48,17 @@ pub struct Membership<D: Disk> {
     pub address: Advertised,
     pub is_beside_metadata: bool,
     pub targets: Vec<String>,
-    pub bays: Vec<Bay<D>>,
+    pub slots: Vec<DriveSlot<D>>,
     /// Is notified when a drive's condition changes.
     pub changed: Arc<Notify>,
     pub clock: Arc<ClusterClock>,
     pub lease: Arc<LeaseKeeper<D>>,
     /// The handler of the latest link.
-    pub orders: Arc<Orders<D>>,
+    pub handler: Arc<ControlHandler<D>>,
     pub has_joined: bool,
-    pub refits: mpsc::Receiver<Refit<D>>,
+    pub reconfigurations: mpsc::Receiver<Reconfiguration<D>>,
     /// A reconfiguration that is pending until a join has settled whether it stays.
-    pub trial: Option<Refit<D>>,
+    pub pending: Option<Reconfiguration<D>>,
 }
 
 /// How an attempt to join ended.
@@ -74,7 +74,7 @@ enum Ending {
 /// Why a link that had joined is of no more use.
 enum Parting<D: Disk> {
     Lost(String),
-    Refit(Refit<D>),
+    Reconfiguration(Reconfiguration<D>),
 }
 
 impl<D: Disk> Membership<D> {
@@ -83,7 +83,7 @@ impl<D: Disk> Membership<D> {
         let mut backoff = Backoff::new(REDIAL_PAUSE_MIN, REDIAL_PAUSE_MAX);
         let mut last_complaints = HashMap::new();
         loop {
-            for target in locate(&self.targets, &self.secret, LOCATE_PATIENCE).await {
+            for target in locate(&self.targets, &self.secret, LOCATE_TIMEOUT).await {
                 let complaint = match self.attempt(&target, workers).await? {
                     Ending::Left(reason) => {
                         tracing::warn!("lost the metadata server at {target:?}: {reason}; holding requests");
@@ -101,8 +101,8 @@ impl<D: Disk> Membership<D> {
                     last_complaints.insert(target, complaint);
                 }
             }
-            if let Ok(refit) = self.refits.try_recv() {
-                refit.refuse(anyhow!(
+            if let Ok(change) = self.reconfigurations.try_recv() {
+                change.refuse(anyhow!(
                     "the data server's settings can change only while it has joined a metadata server"
                 ));
             }
@@ -128,7 +128,7 @@ impl<D: Disk> Membership<D> {
                     )) => reason.clone(),
                     Err(error) => format!("{error:#}"),
                 };
-                if !self.end_trial(Some(&objection), workers)
+                if !self.end_reconfiguration(Some(&objection), workers)
                     && let Some(ending) = joined?
                 {
                     break ending;
@@ -144,14 +144,14 @@ impl<D: Disk> Membership<D> {
     /// Ends what the last link began, so that none of it can run after the next link's work.
     pub async fn leave(&self) {
         self.lease.revoke();
-        self.orders.finish().await;
+        self.handler.finish().await;
     }
 
     /// Runs one link for its whole life. Returns `None` if the node has changed, and the next link is to follow at
     /// once.
     async fn join(&mut self, address: SocketAddr, workers: &Workers) -> anyhow::Result<Option<Ending>> {
-        self.orders = Arc::default();
-        let link = match Link::connect(address, &self.secret, self.orders.clone()).await {
+        self.handler = Arc::default();
+        let link = match Link::connect(address, &self.secret, self.handler.clone()).await {
             Ok(link) => link,
             Err(error @ (LinkError::WrongSecret | LinkError::Version { .. })) => {
                 return Ok(Some(Ending::Refused(error.to_string())));
@@ -161,7 +161,7 @@ impl<D: Disk> Membership<D> {
         let _close = link.connection().clone().close_on_drop();
         // Not before: a server with a wrong secret must change nothing.
         self.start_drives(workers).await;
-        self.orders.set_metadata(self.bays.iter().filter_map(Bay::metadata).collect());
+        self.handler.set_metadata(self.slots.iter().filter_map(DriveSlot::metadata).collect());
         let join = Join {
             name: self.name.clone(),
             address: self.address,
@@ -169,7 +169,7 @@ impl<D: Disk> Membership<D> {
             failure_domain: self.failure_domain.clone(),
             tier: self.tier.clone(),
             local_clients: self.local_clients.iter().copied().collect(),
-            drives: self.bays.iter().map(Bay::joining).collect(),
+            drives: self.slots.iter().map(DriveSlot::joining).collect(),
         };
         let mut reply = call(&link, &join).await;
         // Asking again shows whether `recover` is still there.
@@ -180,20 +180,26 @@ impl<D: Disk> Membership<D> {
         let ending = match reply {
             Err(reason) | Ok(JoinReply::Standby { reason }) => Ending::Unreachable(reason),
             Ok(JoinReply::Refused { reason }) => Ending::Refused(reason.replace(char::is_control, " ")),
-            Ok(JoinReply::Format { cluster }) if self.bays.iter().any(Bay::is_blank) => {
+            Ok(JoinReply::Format { cluster }) if self.slots.iter().any(DriveSlot::is_blank) => {
                 link.connection().close();
                 try_join_all(
-                    self.bays.iter_mut().filter(|bay| bay.is_blank()).map(|bay| bay.format(cluster)),
+                    self.slots.iter_mut().filter(|slot| slot.is_blank()).map(|slot| slot.format(cluster)),
                 )
                 .await?;
                 self.start_drives(workers).await;
                 return Ok(None);
             }
             Ok(JoinReply::Accepted { cluster, floor, epoch, drives: ids }) if self.fits(cluster, &ids) => {
-                let drives =
-                    ids.iter().copied().zip(self.bays.iter().filter_map(Bay::drive).cloned()).collect();
-                let write_floors =
-                    ids.iter().copied().zip(self.bays.iter_mut().map(|bay| bay.note_joined(epoch))).collect();
+                let drives = ids
+                    .iter()
+                    .copied()
+                    .zip(self.slots.iter().filter_map(DriveSlot::drive).cloned())
+                    .collect();
+                let write_floors = ids
+                    .iter()
+                    .copied()
+                    .zip(self.slots.iter_mut().map(|slot| slot.note_joined(epoch)))
+                    .collect();
                 let session = Arc::new(Session {
                     link,
                     questions: Questions::default(),
@@ -206,11 +212,11 @@ impl<D: Disk> Membership<D> {
                     reads: ReadLog::new(self.clock.clone()),
                     drives,
                 });
-                self.orders.begin(session.clone());
+                self.handler.begin(session.clone());
                 self.hops.note_joined(session.link.clone());
                 tracing::info!("joined the metadata server at {address}");
                 self.has_joined = true;
-                self.end_trial(None, workers);
+                self.end_reconfiguration(None, workers);
                 let parting = tokio::select! {
                     biased;
                     parting = self.keep_lease(session.clone(), &ids) => parting,
@@ -218,10 +224,10 @@ impl<D: Disk> Membership<D> {
                 };
                 match parting {
                     Parting::Lost(reason) => Ending::Left(reason),
-                    Parting::Refit(refit) => {
+                    Parting::Reconfiguration(change) => {
                         session.link.connection().close();
                         self.leave().await;
-                        self.begin_trial(refit).await;
+                        self.begin_reconfiguration(change).await;
                         return Ok(None);
                     }
                 }
@@ -232,20 +238,21 @@ impl<D: Disk> Membership<D> {
     }
 
     async fn start_drives(&mut self, workers: &Workers) {
-        join_all(self.bays.iter_mut().map(|bay| bay.start(workers))).await;
+        join_all(self.slots.iter_mut().map(|slot| slot.start(workers))).await;
     }
 
     fn fits(&self, cluster: ClusterId, ids: &[DriveId]) -> bool {
-        let belongs = |bay: &Bay<D>| bay.drive().is_some_and(|drive| drive.identity().cluster == cluster);
-        ids.len() == self.bays.len() && self.bays.iter().all(belongs)
+        let belongs =
+            |slot: &DriveSlot<D>| slot.drive().is_some_and(|drive| drive.identity().cluster == cluster);
+        ids.len() == self.slots.len() && self.slots.iter().all(belongs)
     }
 
     async fn keep_lease(&mut self, session: Arc<Session<D>>, ids: &[DriveId]) -> Parting<D> {
         loop {
-            if self.bays.iter().any(Bay::has_revived) {
+            if self.slots.iter().any(DriveSlot::can_reattach) {
                 return Parting::Lost("this node joins anew, with a drive that answers again".into());
             }
-            let drives = self.bays.iter().zip(ids).filter_map(|(bay, &id)| bay.report(id)).collect();
+            let drives = self.slots.iter().zip(ids).filter_map(|(slot, &id)| slot.report(id)).collect();
             let heartbeat = Heartbeat { drives, clock_offset_seconds: self.clock.own_offset_seconds() };
             // The metadata server counts from later than this, so the lease ends here first.
             let (sent_at, asked) = (Instant::now(), std::time::Instant::now());
@@ -270,7 +277,7 @@ impl<D: Disk> Membership<D> {
                 () = sleep_until(sent_at + pause) => {}
                 () = self.changed.notified() => {}
                 () = session.link.connection().closed() => return Parting::Lost("the link was closed".into()),
-                Some(refit) = self.refits.recv() => return Parting::Refit(refit),
+                Some(change) = self.reconfigurations.recv() => return Parting::Reconfiguration(change),
             }
         }
     }

@@ -18,19 +18,19 @@ use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::bay::{self, Bay};
 use super::chain::Hops;
 use super::clock::ClusterClock;
 use super::disk::{Disk, LocalDisk};
+use super::drive_slot::{self, DriveSlot};
 use super::engine::Workers;
 use super::membership::Membership;
 use super::metrics::Metrics;
-use super::refit::Refit;
+use super::reconfiguration::Reconfiguration;
 use super::remote::{CHUNK_BYTES, Gateway};
 use super::service::Nfs3Service;
 use super::session::LeaseKeeper;
 
-const LEAVE_PATIENCE: Duration = Duration::from_secs(1);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct DataServer<D: Disk = LocalDisk> {
     name: String,
@@ -38,7 +38,7 @@ pub struct DataServer<D: Disk = LocalDisk> {
     metrics: Metrics,
     changed: Arc<Notify>,
     clock: Arc<ClusterClock>,
-    refits: mpsc::Sender<Refit<D>>,
+    reconfigurations: mpsc::Sender<Reconfiguration<D>>,
     lease: Arc<LeaseKeeper<D>>,
     /// The parts that `run` takes, so that the port and the drives are free once that returns.
     parts: Mutex<Option<Parts<D>>>,
@@ -61,13 +61,13 @@ impl DataServer {
     ) -> anyhow::Result<Arc<Self>> {
         let metrics = Metrics::new(registry)?;
         let (changed, clock) = (Arc::new(Notify::new()), Arc::default());
-        let bays = bay::open_all(&ds.drives, ds.drives.len(), &changed, &clock, &metrics).await?;
+        let slots = drive_slot::open_all(&ds.drives, ds.drives.len(), &changed, &clock, &metrics).await?;
         let gateway = Gateway::new(Buckets::from_environment(), CHUNK_BYTES, registry)?;
         Ok(Self::assemble(
             config,
             ds,
             listener,
-            (bays, changed, clock),
+            (slots, changed, clock),
             gateway,
             Workers::start(ds.engine)?,
             metrics,
@@ -75,7 +75,7 @@ impl DataServer {
     }
 
     /// Goes from `old` to the drives, tier, failure domain and local clients of `new`, or changes nothing.
-    pub async fn refit(&self, old: &DsConfig, new: &DsConfig) -> anyhow::Result<()> {
+    pub async fn reconfigure(&self, old: &DsConfig, new: &DsConfig) -> anyhow::Result<()> {
         let only_in = |a: &DsConfig, b: &DsConfig| -> Vec<_> {
             a.drives.iter().filter(|path| !b.drives.contains(path)).cloned().collect()
         };
@@ -86,9 +86,10 @@ impl DataServer {
             return Ok(());
         }
         let attempt = async {
-            let bays =
-                bay::open_all(&added, new.drives.len(), &self.changed, &self.clock, &self.metrics).await?;
-            self.join_as(new, bays).await
+            let slots =
+                drive_slot::open_all(&added, new.drives.len(), &self.changed, &self.clock, &self.metrics)
+                    .await?;
+            self.join_as(new, slots).await
         };
         let outcome = attempt.await;
         for path in if outcome.is_ok() { &dropped } else { &added } {
@@ -104,7 +105,7 @@ impl<D: Disk> DataServer<D> {
         config: &Config,
         ds: &DsConfig,
         listener: Listener,
-        (bays, changed, clock): (Vec<Bay<D>>, Arc<Notify>, Arc<ClusterClock>),
+        (slots, changed, clock): (Vec<DriveSlot<D>>, Arc<Notify>, Arc<ClusterClock>),
         gateway: Arc<Gateway>,
         workers: Workers,
         metrics: Metrics,
@@ -112,7 +113,7 @@ impl<D: Disk> DataServer<D> {
         metrics.show_engine(workers.engine_name());
         let lease = Arc::new(LeaseKeeper::default());
         let hops = Arc::new(Hops::new(&config.name, config.secret.clone()));
-        let (refits, refit_queue) = mpsc::channel(1);
+        let (reconfigurations, reconfiguration_queue) = mpsc::channel(1);
         let membership = Membership {
             name: config.name.clone(),
             failure_domain: failure_domain(&config.name, ds),
@@ -128,13 +129,13 @@ impl<D: Disk> DataServer<D> {
             ),
             is_beside_metadata: config.mds.is_some() && !config.admin.ip().is_loopback(),
             targets: ds.join.clone(),
-            bays,
+            slots,
             changed: changed.clone(),
             clock: clock.clone(),
             lease: lease.clone(),
-            orders: Arc::default(),
-            refits: refit_queue,
-            trial: None,
+            handler: Arc::default(),
+            reconfigurations: reconfiguration_queue,
+            pending: None,
             has_joined: false,
         };
         let service = Arc::new(Nfs3Service::new(lease.clone(), hops, metrics.clone()));
@@ -144,25 +145,25 @@ impl<D: Disk> DataServer<D> {
             metrics,
             changed,
             clock,
-            refits,
+            reconfigurations,
             lease,
             parts: Mutex::new(Some(Parts { listener, workers, service, membership })),
         })
     }
 
-    /// Joins anew as `new` says, with `bays` for the drives that it lacks, or changes nothing.
-    pub(super) async fn join_as(&self, new: &DsConfig, bays: Vec<Bay<D>>) -> anyhow::Result<()> {
+    /// Joins anew as `new` says, with `slots` for the drives that it lacks, or changes nothing.
+    pub(super) async fn join_as(&self, new: &DsConfig, slots: Vec<DriveSlot<D>>) -> anyhow::Result<()> {
         let (verdict, answer) = oneshot::channel();
-        let refit = Refit {
+        let change = Reconfiguration {
             failure_domain: failure_domain(&self.name, new),
             tier: new.tier.clone(),
             local_clients: new.local_clients.clone(),
             paths: new.drives.iter().map(|path| path.to_string_lossy().into_owned()).collect(),
-            bays,
+            slots,
             verdict,
         };
         // If it is not taken, it is dropped with its verdict.
-        let _ = self.refits.send(refit).await;
+        let _ = self.reconfigurations.send(change).await;
         answer.await.context("the data server has stopped")?
     }
 
@@ -197,7 +198,7 @@ impl<D: Disk> DataServer<D> {
                 never = service.holds.keep_pulse() => match never {},
                 () = accept(listener, &workers, service.clone()) => {}
             }
-            let _ = timeout(LEAVE_PATIENCE, self.give_up_lease()).await;
+            let _ = timeout(LEAVE_TIMEOUT, self.give_up_lease()).await;
         };
         let served = tokio::select! {
             biased;
@@ -206,7 +207,7 @@ impl<D: Disk> DataServer<D> {
         };
         membership.leave().await;
         membership.hops.close();
-        let stopped = join_all(membership.bays.iter().map(Bay::stop)).await;
+        let stopped = join_all(membership.slots.iter().map(DriveSlot::stop)).await;
         workers.stop().await?;
         served.and(stopped.into_iter().collect())
     }

@@ -17,10 +17,10 @@ use tokio_util::sync::CancellationToken;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::DataServer;
-use super::bay::Bay;
 pub use super::disk::memory::{MemoryDisk, Stall};
-pub use super::drive::HEAD_COVERS_BYTES;
+pub use super::drive::INLINE_COVERED_BYTES;
 use super::drive::{Journalling, Setting};
+use super::drive_slot::DriveSlot;
 use super::engine::Workers;
 use super::metrics::Metrics;
 use super::remote::Gateway;
@@ -75,7 +75,7 @@ impl SimulatedServer {
         assert_eq!(disks.len(), ds.drives.len());
         let listener = Listener::bind(ds.listen).await?;
         let (metrics, changed) = (Metrics::new(registry)?, Arc::new(Notify::new()));
-        let (mut bays, clock) = (Vec::new(), Arc::default());
+        let (mut slots, clock) = (Vec::new(), Arc::default());
         for (path, disk) in ds.drives.iter().zip(disks) {
             let path = path.to_string_lossy().into_owned();
             let filesystem = xxh3_64(format!("{}:{path}", config.name).as_bytes());
@@ -89,11 +89,11 @@ impl SimulatedServer {
                 changed: changed.clone(),
                 clock: Arc::clone(&clock),
             };
-            bays.push(Bay::open(filesystem, disk.attach(), JOURNAL_BYTES, setting).await?);
+            slots.push(DriveSlot::open(filesystem, disk.attach(), JOURNAL_BYTES, setting).await?);
         }
         let workers = Workers::on_this_runtime();
         let server =
-            DataServer::assemble(config, ds, listener, (bays, changed, clock), gateway, workers, metrics);
+            DataServer::assemble(config, ds, listener, (slots, changed, clock), gateway, workers, metrics);
         let stop = CancellationToken::new();
         let running = task::spawn(server.clone().run(stop.clone()));
         Ok(Self { server, disks: disks.to_vec(), stop, running })
@@ -104,7 +104,7 @@ impl SimulatedServer {
     }
 
     /// Reconfigures the server as a reload does, for all but the drives.
-    pub async fn refit(&self, ds: &DsConfig) -> anyhow::Result<()> {
+    pub async fn reconfigure(&self, ds: &DsConfig) -> anyhow::Result<()> {
         self.server.join_as(ds, Vec::new()).await
     }
 

@@ -64,7 +64,7 @@ bitflags::bitflags! {
         const FILES = 0x1;
         const FOLDERS = 0x2;
         const ONE_LEVEL = 0x4;
-        /// The entry has no effect on the folder that holds it.
+        /// The entry has no effect on the directory that holds it.
         const ONLY = 0x8;
     }
 }

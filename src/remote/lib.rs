@@ -1,13 +1,13 @@
-//! Buckets and imported folders: the storage behind the drives.
+//! Buckets and imported directories: the storage behind the drives.
 //!
-//! `bucket` and `folder` reach them, and `scan` lists them. `archive` is the format of what fanfs stores in buckets.
+//! `bucket` and `directory` reach them, and `scan` lists them. `archive` is the format of what fanfs stores in buckets.
 //!
 //! Every call ends within a bounded time, and fails with a [`RemoteFault`] that says whether waiting can help.
 
 mod archive;
 mod bucket;
 mod credentials;
-mod folder;
+mod directory;
 #[cfg(test)]
 mod fuzz;
 #[cfg(any(test, feature = "sim"))]
@@ -21,19 +21,19 @@ use fanfs_control::RemoteFault;
 
 pub use self::archive::{Archive, FRAME_BYTES};
 pub use self::bucket::{Buckets, Prefix, bucket_fault, stamp_of_object};
-pub use self::folder::Folders;
+pub use self::directory::Directories;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 const BYTES_PER_SECOND_MIN: u64 = 256 << 10;
 
 pub struct Remotes {
     pub buckets: Buckets,
-    pub folders: Folders,
+    pub directories: Directories,
 }
 
 impl Remotes {
     pub fn new(buckets: Buckets) -> Self {
-        Self { buckets, folders: Folders::default() }
+        Self { buckets, directories: Directories::default() }
     }
 }
 
@@ -42,7 +42,7 @@ pub async fn in_time<T>(
     bytes: u64,
     request: impl Future<Output = Result<T, RemoteFault>>,
 ) -> Result<T, RemoteFault> {
-    let limit = PATIENCE + Duration::from_secs(bytes / BYTES_PER_SECOND_MIN);
+    let limit = TIMEOUT + Duration::from_secs(bytes / BYTES_PER_SECOND_MIN);
     let answer = tokio::time::timeout(limit, request).await;
     answer.unwrap_or_else(|_| Err(RemoteFault::away(format!("no answer within {} s", limit.as_secs()))))
 }

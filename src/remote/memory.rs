@@ -213,16 +213,16 @@ impl PaginatedListStore for MemoryBucket {
         options: PaginatedListOptions,
     ) -> Result<PaginatedListResult> {
         let prefix = prefix.unwrap_or_default();
-        let folder = prefix.rsplit_once('/').map(|(folder, _)| Path::parse(folder)).transpose()?;
-        let mut result = self.list_with_delimiter(folder.as_ref()).await?;
+        let directory = prefix.rsplit_once('/').map(|(directory, _)| Path::parse(directory)).transpose()?;
+        let mut result = self.list_with_delimiter(directory.as_ref()).await?;
         let after = options.page_token.or(options.offset).unwrap_or_default();
-        let folders = result.common_prefixes.iter().map(|folder| format!("{folder}/"));
+        let directories = result.common_prefixes.iter().map(|directory| format!("{directory}/"));
         let mut keys: Vec<_> =
-            folders.chain(result.objects.iter().map(|it| it.location.to_string())).collect();
+            directories.chain(result.objects.iter().map(|it| it.location.to_string())).collect();
         keys.retain(|key| key.starts_with(prefix) && *key > after);
         keys.sort();
         let rest = keys.split_off(keys.len().min(options.max_keys.unwrap_or(1000)));
-        result.common_prefixes.retain(|folder| keys.contains(&format!("{folder}/")));
+        result.common_prefixes.retain(|directory| keys.contains(&format!("{directory}/")));
         result.objects.retain(|object| keys.contains(&object.location.to_string()));
         Ok(PaginatedListResult { result, page_token: keys.pop().filter(|_| !rest.is_empty()) })
     }

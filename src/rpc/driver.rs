@@ -26,7 +26,7 @@ use tokio::time::{Instant, Sleep, sleep};
 
 use super::budget::{Account, Charge};
 use super::connection::CloseOnDrop;
-use super::fairness::{Client, LinkShare, Turn};
+use super::fairness::{Client, LinkShare, Quantum};
 use super::limits::{
     CALL_OVERHEAD_BYTES, CALLS_IN_FLIGHT_MAX, CONTENDED_STALL_TICKS_MAX, STALL_TICKS_MAX, TICK,
     UNRESERVED_REPLY_BYTES_MAX,
@@ -108,7 +108,7 @@ pub struct Driver<Socket, S> {
     reader: Reader,
     mac: Option<Mac>,
     client: Arc<Client>,
-    turn: Turn,
+    quantum: Quantum,
     link: LinkShare,
     requests: Account,
     unpaid: Option<(Purchase, BoxFuture<'static, Charge>)>,
@@ -144,7 +144,7 @@ impl<Socket: Duplex, S: Service> Driver<Socket, S> {
             service,
             reader: Reader::new(limits.record_bytes_max),
             mac: keys.as_ref().map(|keys| Mac::new(keys.receive)),
-            turn: client.turn(),
+            quantum: client.quantum(),
             link: LinkShare::new(client.clone()),
             requests: limits.request_account(&client),
             client,
@@ -178,7 +178,7 @@ impl<Socket: Duplex, S: Service> Driver<Socket, S> {
             return Ok(());
         }
         let is_contended = self.client.note_busy();
-        self.turn.begin(is_contended);
+        self.quantum.begin(is_contended);
         self.link.begin(is_contended);
         let mut rounds = 0;
         while self.round(context)? {
@@ -188,7 +188,7 @@ impl<Socket: Duplex, S: Service> Driver<Socket, S> {
                 break;
             }
         }
-        self.turn.end(context);
+        self.quantum.end(context);
         if self.has_call_in_flight() {
             self.mark_busy()?;
         } else if std::mem::take(&mut self.is_busy) {
@@ -232,7 +232,7 @@ impl<Socket: Duplex, S: Service> Driver<Socket, S> {
         self.collect_messages();
         let need = self.take_records(context);
         // Calls before a bad record still get the replies that are ready.
-        if need.is_err() || !self.turn.was_denied() || self.writer.unsent_bytes() >= GATHERED_BYTES_MAX {
+        if need.is_err() || !self.quantum.was_denied() || self.writer.unsent_bytes() >= GATHERED_BYTES_MAX {
             self.send(context)?;
         }
         self.need = need?;
@@ -287,7 +287,7 @@ impl<Socket: Duplex, S: Service> Driver<Socket, S> {
         !self.backlog.is_empty()
             && self.running_calls < CALLS_IN_FLIGHT_MAX
             && self.writer.unreserved_bytes() < UNRESERVED_REPLY_BYTES_MAX
-            && self.turn.may_start_call(context)
+            && self.quantum.may_start_call(context)
     }
 
     fn awaits_reply(&self) -> bool {
@@ -301,7 +301,7 @@ impl<Socket: Duplex, S: Service> Driver<Socket, S> {
             {
                 let (call_bytes, unsent_bytes) = (request.record_bytes, self.writer.unsent_bytes());
                 self.start_call(request, charge)?;
-                self.turn.note_call(call_bytes + self.writer.unsent_bytes() - unsent_bytes);
+                self.quantum.note_call(call_bytes + self.writer.unsent_bytes() - unsent_bytes);
             }
             if let Some((purchase, mut payment)) = self.unpaid.take() {
                 let Poll::Ready(charge) = payment.as_mut().poll(context) else {

@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from cases import availability, buckets, closing, data, delegations, exports, faults, folders, live, locks, monitoring
+from cases import availability, buckets, closing, data, delegations, exports, faults, directories, live, locks, monitoring
 from cases import mounts, namespace, package, permissions, policies, restarts, servers, space, sparse, suites, tiers
 from cases import transfer, watch
 from harness.lab import SCRIPTS, Lab
@@ -30,7 +30,7 @@ CASE_SECONDS_MAX = 600
 LOG_LINES = 15
 # The long ones come first, so that no core is left waiting at the end.
 SUBJECTS = (
-    *(suites, availability, package, live, faults, closing, folders, locks, restarts, sparse, buckets, tiers, transfer),
+    *(suites, availability, package, live, faults, closing, directories, locks, restarts, sparse, buckets, tiers, transfer),
     *(data, watch, namespace, permissions, policies, delegations, space, exports, servers, mounts, monitoring),
 )
 CASES = {
@@ -53,7 +53,7 @@ ROUTINE = {
     "exports/writers_outlast_their_export": ["6.12"],
     "faults/a_data_server_fails": ["6.12"],
     "faults/copies_heal_and_move": ["6.1"],
-    "folders/snapshot_and_quota": ["6.12"],
+    "directories/snapshot_and_quota": ["6.12"],
     "live/reload": ["6.12"],
     "locks/locks_exclude_other_clients": ["6.12"],
     "monitoring/dashboard_and_alerts": ["6.12"],

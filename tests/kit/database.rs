@@ -1,4 +1,4 @@
-//! Debian's PostgreSQL server in a scratch folder, on a loopback address of its own.
+//! Debian's PostgreSQL server in a scratch directory, on a loopback address of its own.
 
 use std::fs;
 use std::net::{SocketAddr, TcpListener};

@@ -8,14 +8,14 @@ use fanfs_testkit::Database;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{Home, Node, PATIENCE, fanfs, is_empty};
+use crate::harness::{Home, Node, TIMEOUT, fanfs, is_empty};
 
 #[test]
 fn nothing_is_overwritten_and_a_damaged_backup_changes_nothing() {
     let home = Home::new();
     let (mds, fresh) = (home.metadata_server("mds"), home.metadata_server("fresh"));
-    let (file, cut) = (home.path("backup"), home.path("cut"));
-    let (file, cut) = (file.to_str().unwrap(), cut.to_str().unwrap());
+    let (file, truncated) = (home.path("backup"), home.path("truncated"));
+    let (file, truncated) = (file.to_str().unwrap(), truncated.to_str().unwrap());
     mds.command(&["backup", file]).fails_with(&[&mds.admin.to_string(), "no backup was made"]);
     mds.command(&["backup", file, "--offline"]).fails_with(&["is empty"]);
 
@@ -29,10 +29,10 @@ fn nothing_is_overwritten_and_a_damaged_backup_changes_nothing() {
     mds.command(&["restore", file]).fails_with(&["not empty"]);
 
     let bytes = fs::read(file).unwrap();
-    fs::write(cut, &bytes[..bytes.len() - 1]).unwrap();
-    fresh.command(&["restore", cut]).fails_with(&["incomplete"]);
+    fs::write(truncated, &bytes[..bytes.len() - 1]).unwrap();
+    fresh.command(&["restore", truncated]).fails_with(&["incomplete"]);
     fresh.command(&["restore", file, "--check"]).succeeds();
-    assert!(is_empty(&fresh.folder));
+    assert!(is_empty(&fresh.directory));
     let _still_works = mds.start();
 }
 
@@ -49,7 +49,7 @@ fn the_reports_of_one_backup_agree() {
     let mut made = report(&mds, &["backup"]);
     assert_eq!([&made["file"], &made["bytes"]], [&json!(file), &json!(file.metadata().unwrap().len())]);
     let taken_at = humantime::parse_rfc3339(made["taken_at"].as_str().unwrap()).unwrap();
-    assert!(taken_at.elapsed().unwrap() < 2 * PATIENCE);
+    assert!(taken_at.elapsed().unwrap() < 2 * TIMEOUT);
     assert_eq!(report(&fresh, &["restore", "--check"]), made);
     (made["files"], made["dropped_cuts"]) = (mds.status()["files"].take(), json!(0));
     assert_eq!(report(&fresh, &["restore"]), made);
@@ -61,7 +61,7 @@ fn one_machine_grows_into_a_cluster_and_back() {
     let mut mds = home.metadata_server("mds");
     let ds = home.data_server("ds", &mds);
     let (mut running, _ds) = (mds.start(), ds.start());
-    for (name, store) in [("first", database.url()), ("second", "folder".to_owned())] {
+    for (name, store) in [("first", database.url()), ("second", "directory".to_owned())] {
         let file = home.path(name);
         let file = file.to_str().unwrap();
         mds.command(&["backup", file, "--offline"]).fails_with(&["no backup was made"]);
@@ -100,7 +100,7 @@ fn a_data_server_s_machine_takes_over_with_the_copy_on_its_own_drive() {
     assert_eq!(mds.status()["metadata_copy"]["node"], "ds");
     mds.command(&["recover"]).fails_with(&["stop the metadata server"]);
     drop(running);
-    fs::remove_dir_all(&mds.folder).unwrap();
+    fs::remove_dir_all(&mds.directory).unwrap();
     mds.command(&["recover", "--timeout", "0s"]).fails_with(&["none has a copy"]);
 
     heir.admin = mds.admin;

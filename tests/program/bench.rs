@@ -63,9 +63,9 @@ fn training_workloads_say_how_many_gpus_they_feed_from_files_that_were_kept() {
 }
 
 #[test]
-fn a_mounted_folder_is_measured_and_left_as_it_was() {
-    let folder = tempfile::tempdir().unwrap();
-    let report = bench(folder.path().to_str().unwrap(), "--size 3000001 --small-files 5 --files 50");
+fn a_mounted_directory_is_measured_and_left_as_it_was() {
+    let directory = tempfile::tempdir().unwrap();
+    let report = bench(directory.path().to_str().unwrap(), "--size 3000001 --small-files 5 --files 50");
     assert_eq!(report["results"].as_array().unwrap().len(), 9);
-    assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 0);
+    assert_eq!(std::fs::read_dir(directory.path()).unwrap().count(), 0);
 }

@@ -12,7 +12,7 @@ fn config_check_accepts_a_good_file_and_changes_nothing() {
     let mds = home.metadata_server("mds");
     for node in [&home.data_server("ds", &mds), &mds] {
         Process::spawn(fanfs().args(["config", "check"]).arg(node.write_config())).succeeds();
-        assert!(is_empty(&node.folder));
+        assert!(is_empty(&node.directory));
     }
 }
 

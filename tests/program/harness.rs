@@ -1,4 +1,4 @@
-//! Nodes in a scratch folder, each on addresses of its own.
+//! Nodes in a scratch directory, each on addresses of its own.
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -12,10 +12,10 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 /// A timeout that only ends a hang. No test depends on how fast anything is.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn until(what: &str, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !condition() {
         assert!(Instant::now() < deadline, "waited in vain until {what}");
         std::thread::sleep(Duration::from_millis(25));
@@ -31,8 +31,8 @@ pub fn free_address() -> SocketAddr {
 
 pub fn connect(address: SocketAddr) -> std::io::Result<TcpStream> {
     let stream = TcpStream::connect(address)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
-    stream.set_write_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
+    stream.set_write_timeout(Some(TIMEOUT))?;
     Ok(stream)
 }
 
@@ -47,8 +47,8 @@ pub fn http_get(address: SocketAddr, path: &str) -> Option<(u16, String)> {
     Some((response.split(' ').nth(1)?.parse().ok()?, response))
 }
 
-pub fn is_empty(folder: &Path) -> bool {
-    fs::read_dir(folder).unwrap().next().is_none()
+pub fn is_empty(directory: &Path) -> bool {
+    fs::read_dir(directory).unwrap().next().is_none()
 }
 
 pub fn fanfs() -> Command {
@@ -140,7 +140,7 @@ impl Drop for Process {
     }
 }
 
-/// The scratch folder of one cluster, with its secret.
+/// The scratch directory of one cluster, with its secret.
 pub struct Home(TempDir);
 
 impl Home {
@@ -163,11 +163,11 @@ impl Home {
     }
 
     fn node(&self, name: &str, role: &str, mut settings: Value) -> Node {
-        let (admin, listen, folder) = (free_address(), free_address(), self.path(name));
-        fs::create_dir(&folder).unwrap();
+        let (admin, listen, directory) = (free_address(), free_address(), self.path(name));
+        fs::create_dir(&directory).unwrap();
         settings["listen"] = json!(listen);
         let config = json!({"name": name, "secret_file": "secret", "admin": admin, role: settings});
-        Node { admin, listen, folder, config }
+        Node { admin, listen, directory, config }
     }
 }
 
@@ -175,13 +175,13 @@ pub struct Node {
     pub admin: SocketAddr,
     pub listen: SocketAddr,
     /// The node's store or drive.
-    pub folder: PathBuf,
+    pub directory: PathBuf,
     pub config: Value,
 }
 
 impl Node {
     pub fn write_config(&self) -> PathBuf {
-        let file = self.folder.with_extension("yaml");
+        let file = self.directory.with_extension("yaml");
         fs::write(&file, format!("{:#}", self.config)).unwrap();
         file
     }

@@ -9,7 +9,7 @@ use fanfs_testkit::fields::{DOCTOR, Names, PINNED, add_fields};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{Home, Node, PATIENCE, Process, fanfs, free_address, http_get, until};
+use crate::harness::{Home, Node, Process, TIMEOUT, fanfs, free_address, http_get, until};
 
 /// The commands that run, in this order and again and again, on a cluster with one busy client.
 const COMMANDS: &[(&str, &str)] = &[
@@ -97,7 +97,7 @@ struct Observer {
 }
 
 impl Observer {
-    /// Notes the fields that the command prints. `@` stands for the scratch folder.
+    /// Notes the fields that the command prints. `@` stands for the scratch directory.
     fn run(&mut self, command: &str, arguments: &str) -> Value {
         let place = |word: &str| word.replace('@', self.home.path("").to_str().unwrap());
         let mut program = fanfs();
@@ -145,7 +145,7 @@ impl Observer {
             self.names.contains("metric fanfs_mds_metadata_copies")
         });
         drop(server);
-        fs::remove_dir_all(&mds.folder).unwrap();
+        fs::remove_dir_all(&mds.directory).unwrap();
         self.run("recover", &config);
     }
 
@@ -175,8 +175,8 @@ impl Observer {
 
 /// Gives each of the two transfers something to warn of.
 fn prepare_transfers(home: &Home) {
-    for folder in ["source", "source/.zfs", "exported", "exported/own"] {
-        fs::create_dir(home.path(folder)).unwrap();
+    for directory in ["source", "source/.zfs", "exported", "exported/own"] {
+        fs::create_dir(home.path(directory)).unwrap();
     }
     fs::write(home.path("source/file"), "text").unwrap();
     fs::set_permissions(home.path("exported"), Permissions::from_mode(0o701)).unwrap();
@@ -232,7 +232,7 @@ pub fn pinned() -> Names {
 fn no_pinned_name_has_gone() {
     let (mut pinned, began) = (pinned(), Instant::now());
     pinned.retain(|name| !name.starts_with(DOCTOR));
-    let found = observe(|found| pinned.is_subset(found) || began.elapsed() > PATIENCE);
+    let found = observe(|found| pinned.is_subset(found) || began.elapsed() > TIMEOUT);
     assert!(!pinned.is_empty());
     assert_eq!(pinned.difference(&found).collect::<Vec<_>>(), [""; 0], "users may rely on these");
 }

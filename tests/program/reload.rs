@@ -88,7 +88,7 @@ fn drives_come_and_go_unless_that_would_put_data_or_the_node_out_of_service() {
     let foreign = other_home.data_server("ds", &other);
     drop((other.start(), foreign.start()));
     fs::create_dir(home.path("new")).unwrap();
-    ds.config["ds"]["drives"] = json!(["ds", foreign.folder]);
+    ds.config["ds"]["drives"] = json!(["ds", foreign.directory]);
     refuses(&ds, &process, "belongs to another cluster");
     ds.config["ds"]["drives"] = json!(["new"]);
     refuses(&ds, &process, "still holds data");
@@ -100,7 +100,7 @@ fn drives_come_and_go_unless_that_would_put_data_or_the_node_out_of_service() {
     await_drives(2);
     assert_eq!(mds.status()["nodes"][0]["failure_domain"], "rack-3");
 
-    let old = ds.folder.to_str().unwrap().to_owned();
+    let old = ds.directory.to_str().unwrap().to_owned();
     mds.command(&["drain", "ds", "--drive", &old]).succeeds();
     ds.config["ds"]["drives"] = json!(["new"]);
     accepts(&ds, &process);
@@ -108,7 +108,7 @@ fn drives_come_and_go_unless_that_would_put_data_or_the_node_out_of_service() {
     await_drives(1);
     assert!(!metrics(&ds).contains(&format!("drive_bytes{{drive={old:?}")));
     // Its disk could be unmounted.
-    until("the folder is free", || fs::File::open(&old).unwrap().try_lock().is_ok());
+    until("the directory is free", || fs::File::open(&old).unwrap().try_lock().is_ok());
     mds.command(&["fsck"]).succeeds();
 }
 

@@ -9,29 +9,29 @@ use std::process::Command;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::harness::{Home, Node, PATIENCE, Process, fanfs, free_address, until};
+use crate::harness::{Home, Node, Process, TIMEOUT, fanfs, free_address, until};
 
-fn init(folder: &Path, options: &str) -> Process {
-    Process::spawn(fanfs().arg("init").arg(folder).args(options.split(' ')))
+fn init(directory: &Path, options: &str) -> Process {
+    Process::spawn(fanfs().arg("init").arg(directory).args(options.split(' ')))
 }
 
 #[test]
 fn what_init_writes_makes_a_healthy_cluster_and_is_never_overwritten() {
     let home = Home::new();
-    let (folder, [a, b]) = (home.path("cluster"), [(); 2].map(|()| free_address().ip()));
+    let (directory, [a, b]) = (home.path("cluster"), [(); 2].map(|()| free_address().ip()));
     let store = home.path("a: #store").display().to_string();
     let mut command = fanfs();
-    command.arg("init").arg(&folder).args(["--store", &store]);
+    command.arg("init").arg(&directory).args(["--store", &store]);
     command.args(format!("--mds {a} --ds {a},{b} --drive /nvme0 --allow 10.0.0.0/16,{a}").split(' '));
     assert!(Process::spawn(&mut command).succeeds().contains(&format!("mount -t nfs -o vers=4.2 {a}:/")));
-    assert_eq!(fs::metadata(&folder).unwrap().permissions().mode() & 0o077, 0);
+    assert_eq!(fs::metadata(&directory).unwrap().permissions().mode() & 0o077, 0);
 
-    let secret = folder.join(format!("{a}/secret"));
+    let secret = directory.join(format!("{a}/secret"));
     let before = fs::read(&secret).unwrap();
     Process::spawn(&mut command).fails_with(&["exists"]);
     assert_eq!(fs::read(&secret).unwrap(), before);
 
-    let file = |host| folder.join(format!("{host}/fanfs.yaml"));
+    let file = |host| directory.join(format!("{host}/fanfs.yaml"));
     let _nodes = [a, b].map(|host| {
         // On one machine, the two would share their name and their drive.
         let drive = home.path(&host.to_string());
@@ -63,16 +63,16 @@ fn the_service_can_read_what_init_writes_under_any_umask() {
 #[test]
 fn init_leaves_nothing_behind_a_mistake() {
     let home = Home::new();
-    let folder = home.path("cluster");
+    let directory = home.path("cluster");
     for (options, fault) in [
         ("--ds 10.0.0.2,10.0.0.2 --drive /a", "a machine twice"),
         ("--ds gpu-07 --drive /a", "IP address"),
         ("--ds 10.0.0.2 --drive a", "full path"),
-        ("--ds 10.0.0.2 --drive /a,/a/", "a folder twice"),
+        ("--ds 10.0.0.2 --drive /a,/a/", "a directory twice"),
         ("--ds 10.0.0.2 --drive /a --store mysql://db", "there is no"),
     ] {
-        init(&folder, &format!("--mds 10.0.0.1 --allow 10.0.0.0/16 {options}")).fails_with(&[fault]);
-        assert!(!folder.exists(), "{options}");
+        init(&directory, &format!("--mds 10.0.0.1 --allow 10.0.0.0/16 {options}")).fails_with(&[fault]);
+        assert!(!directory.exists(), "{options}");
     }
 }
 
@@ -90,9 +90,9 @@ fn man_pages_and_completions_cover_the_commands() {
 
 /// Starts a node as systemd would, and gives a function that waits for its next message but for `skipped`.
 fn supervised(node: &Node) -> (Process, impl Fn(&str) -> String + use<>) {
-    let path = node.folder.with_extension("socket");
+    let path = node.directory.with_extension("socket");
     let socket = UnixDatagram::bind(&path).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     let mut command = fanfs();
     command.args(["serve", "--config"]).arg(node.write_config());
     let process = Process::spawn(command.env("NOTIFY_SOCKET", path).env("WATCHDOG_USEC", "8000000"));

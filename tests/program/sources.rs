@@ -1,4 +1,4 @@
-//! What depends on an imported folder: listing it, moving it in, and reading it after changes there.
+//! What depends on an imported directory: listing it, moving it in, and reading it after changes there.
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -237,7 +237,7 @@ fn a_file_that_takes_the_place_of_another_gets_neither_its_bytes_nor_its_snapsho
 }
 
 #[test]
-fn what_is_lost_of_the_top_folders_acl_is_named() {
+fn what_is_lost_of_the_top_directory_acl_is_named() {
     let cluster = Cluster::start();
     let (nas, short) = (cluster.home.path("nas"), acl([7, 5, 5, 0]));
     let users = (2000..2300u32).flat_map(|uid| [[2, 0, 5, 0], uid.to_le_bytes()].concat());

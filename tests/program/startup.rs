@@ -57,32 +57,32 @@ fn a_port_in_use_is_named_and_nothing_is_written() {
         .map(|(node, address)| (TcpListener::bind(address).unwrap(), node.spawn(), node));
     for (holder, process, node) in attempts {
         process.fails_with(&[&holder.local_addr().unwrap().to_string(), "in use"]);
-        assert!(is_empty(&node.folder));
+        assert!(is_empty(&node.directory));
     }
 }
 
 #[test]
-fn a_quickstart_whose_port_is_in_use_leaves_no_folder() {
+fn a_quickstart_whose_port_is_in_use_leaves_no_directory() {
     let home = Home::new();
-    let (address, folder) = (free_address(), home.path("volume"));
+    let (address, directory) = (free_address(), home.path("volume"));
     let _holder = TcpListener::bind(address).unwrap();
-    Process::spawn(fanfs().arg("serve").arg(&folder).args(["--listen", &address.to_string()]))
+    Process::spawn(fanfs().arg("serve").arg(&directory).args(["--listen", &address.to_string()]))
         .fails_with(&["in use"]);
-    assert!(!folder.exists());
+    assert!(!directory.exists());
 }
 
 #[test]
-fn a_folder_that_another_server_holds_is_refused() {
+fn a_directory_that_another_server_holds_is_refused() {
     let home = Home::new();
     let mds = home.metadata_server("held-store");
     let ds = home.data_server("held-drive", &mds);
     let _running = [mds.start(), ds.start()];
 
     let (mut second_mds, mut second_ds) = (home.metadata_server("mds"), home.data_server("ds", &mds));
-    second_mds.config["mds"]["store"] = json!(mds.folder);
-    second_ds.config["ds"]["drives"] = json!([ds.folder]);
-    for (process, folder) in [(second_mds.spawn(), "held-store"), (second_ds.spawn(), "held-drive")] {
-        process.fails_with(&[folder, "another"]);
+    second_mds.config["mds"]["store"] = json!(mds.directory);
+    second_ds.config["ds"]["drives"] = json!([ds.directory]);
+    for (process, directory) in [(second_mds.spawn(), "held-store"), (second_ds.spawn(), "held-drive")] {
+        process.fails_with(&[directory, "another"]);
     }
     mds.await_nodes(&["held-drive:up"]);
 }
@@ -98,7 +98,7 @@ fn a_wrong_secret_neither_joins_nor_commands() {
 
     ds.spawn().fails_with(&["wrong secret"]);
     ds.command(&["status"]).fails_with(&["wrong secret"]);
-    assert!(is_empty(&ds.folder));
+    assert!(is_empty(&ds.directory));
     assert_eq!(mds.status()["nodes"], json!([]));
 }
 
@@ -110,12 +110,12 @@ fn an_unmounted_drive_is_refused_and_not_formatted() {
     let _running = mds.start();
     ds.start().stop_with(Signal::TERM);
 
-    fs::rename(&ds.folder, home.path("unmounted")).unwrap();
-    fs::create_dir(&ds.folder).unwrap();
+    fs::rename(&ds.directory, home.path("unmounted")).unwrap();
+    fs::create_dir(&ds.directory).unwrap();
     ds.spawn().fails_with(&["nvme0", " mount"]);
-    assert!(is_empty(&ds.folder));
+    assert!(is_empty(&ds.directory));
 
-    fs::rename(home.path("unmounted"), &ds.folder).unwrap();
+    fs::rename(home.path("unmounted"), &ds.directory).unwrap();
     let _again = ds.start();
     mds.await_nodes(&["nvme0:up"]);
 }

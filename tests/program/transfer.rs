@@ -1,4 +1,4 @@
-//! Importing a real folder, and exporting it again.
+//! Importing a real directory, and exporting it again.
 
 mod buckets;
 
@@ -147,7 +147,7 @@ fn an_import_is_counted_and_can_be_exported_from_a_snapshot() {
 }
 
 #[test]
-fn a_folder_of_several_pages_is_followed() {
+fn a_directory_of_several_pages_is_followed() {
     let cluster = Cluster::start();
     let file = |number| cluster.home.path(&format!("nas/{number}"));
     for number in 0..2500 {

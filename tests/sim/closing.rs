@@ -13,7 +13,7 @@ use super::model::{Contents, any_range, runs, windows};
 use super::sleep_up_to;
 use super::versions::{delete_snapshot, take_snapshot};
 
-const FOLDER: &str = "/closing";
+const DIRECTORY: &str = "/closing";
 const PATH: &str = "/closing/file";
 const SNAPSHOT: &str = "closed";
 
@@ -24,7 +24,7 @@ pub struct Closer {
 
 impl Closer {
     pub async fn new(machines: &[Arc<Machine>]) -> Self {
-        machines[0].make_folder(FOLDER).await;
+        machines[0].make_directory(DIRECTORY).await;
         Self { machines: machines.to_vec(), contents: Contents::empty() }
     }
 
@@ -83,9 +83,9 @@ impl Closer {
             return Err(error);
         }
         let reader = &self.machines[(writer + 1) % self.machines.len()];
-        if one_in(3) && take_snapshot(FOLDER, SNAPSHOT).await {
-            self.check(reader, &format!("{FOLDER}/.snapshot/{SNAPSHOT}/file")).await;
-            delete_snapshot(FOLDER, SNAPSHOT).await;
+        if one_in(3) && take_snapshot(DIRECTORY, SNAPSHOT).await {
+            self.check(reader, &format!("{DIRECTORY}/.snapshot/{SNAPSHOT}/file")).await;
+            delete_snapshot(DIRECTORY, SNAPSHOT).await;
         } else {
             self.check(reader, PATH).await;
         }
@@ -95,6 +95,6 @@ impl Closer {
     pub async fn remove_files(&self) {
         self.machines[0].open(PATH).await.close().await;
         self.machines[0].remove(PATH).await;
-        self.machines[0].remove(FOLDER).await;
+        self.machines[0].remove(DIRECTORY).await;
     }
 }

@@ -219,7 +219,7 @@ impl Cluster {
                         .await
                         .unwrap();
                 while let Some(ds) = reloaded.recv().await {
-                    server.refit(&ds).await.unwrap();
+                    server.reconfigure(&ds).await.unwrap();
                 }
             });
         }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use fanfs_ds::simulated::HEAD_COVERS_BYTES;
+use fanfs_ds::simulated::INLINE_COVERED_BYTES;
 use fanfs_mds::harness::SEGMENT_BYTES;
 use fanfs_rt::rng;
 
@@ -10,7 +10,7 @@ const SEGMENTS: u64 = 3;
 /// The size of a window: several blocks of checksums.
 const WINDOW_BYTES: u64 = 16 << 10;
 /// Where each window begins in its segment. The last lies across the point at which checksums move to a file.
-const WINDOW_OFFSETS: [u64; SEGMENTS as usize] = [0, 0, HEAD_COVERS_BYTES - 4096];
+const WINDOW_OFFSETS: [u64; SEGMENTS as usize] = [0, 0, INLINE_COVERED_BYTES - 4096];
 
 #[derive(Clone)]
 pub struct Contents {

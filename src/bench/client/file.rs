@@ -48,7 +48,7 @@ pub struct File<'a> {
 }
 
 impl Client {
-    pub async fn open(&self, folder: &FileHandle, name: &str, intent: Intent) -> Result<File<'_>, Error> {
+    pub async fn open(&self, directory: &FileHandle, name: &str, intent: Intent) -> Result<File<'_>, Error> {
         let (access, io_mode, create) = match intent {
             Intent::Read | Intent::ReadDirect => (ShareAccess::READ, IoMode::Read, None),
             _ => (ShareAccess::WRITE, IoMode::ReadWrite, Some(CreateHow::Unchecked(mode(0o644)))),
@@ -63,8 +63,11 @@ impl Client {
             create,
             claim: Claim::Null(component(name)),
         };
-        let mut compound =
-            Compound::at(folder).then(open).then(GetFhArgs).then(AccessArgs(rights)).then(GetAttrArgs(STAT));
+        let mut compound = Compound::at(directory)
+            .then(open)
+            .then(GetFhArgs)
+            .then(AccessArgs(rights))
+            .then(GetAttrArgs(STAT));
         let wants_layout = self.use_layouts && intent != Intent::Create;
         if wants_layout {
             compound = compound.then(layout::get_arguments(io_mode, 0, LENGTH_ALL, StateId::CURRENT));

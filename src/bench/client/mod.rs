@@ -33,7 +33,7 @@ pub use self::session::{Session, SessionOptions};
 
 pub struct Options {
     pub server: SocketAddr,
-    /// The folder to mount, from the server's root.
+    /// The directory to mount, from the server's root.
     pub path: String,
     /// The number of connections to the server, and to each data server.
     pub connections: usize,
@@ -109,10 +109,10 @@ impl Client {
 async fn probe(session: &Session, path: &str) -> Result<(FileHandle, Volume), Error> {
     let mut results = session.call(&Compound::new().then(PutRootFhArgs).then(GetFhArgs)).await?;
     results.take::<PutRootFhArgs>()?;
-    let mut folder = results.take::<GetFhArgs>()?.0;
+    let mut directory = results.take::<GetFhArgs>()?.0;
     for name in path.split('/').filter(|name| !name.is_empty()) {
-        folder = namespace::lookup(session, &folder, name).await?.0;
+        directory = namespace::lookup(session, &directory, name).await?.0;
     }
-    let mut results = session.call_at(&Compound::at(&folder).then(GetAttrArgs(VOLUME))).await?;
-    Ok((folder, Volume::decode(results.take::<GetAttrArgs>()?.0)?))
+    let mut results = session.call_at(&Compound::at(&directory).then(GetAttrArgs(VOLUME))).await?;
+    Ok((directory, Volume::decode(results.take::<GetAttrArgs>()?.0)?))
 }

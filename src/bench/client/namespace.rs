@@ -15,22 +15,22 @@ pub(super) fn component(name: &str) -> Bytes {
 
 pub(super) async fn lookup(
     session: &Session,
-    folder: &FileHandle,
+    directory: &FileHandle,
     name: &str,
 ) -> Result<(FileHandle, Stat), Error> {
     let compound =
-        Compound::at(folder).then(LookupArgs(component(name))).then(GetFhArgs).then(GetAttrArgs(STAT));
+        Compound::at(directory).then(LookupArgs(component(name))).then(GetFhArgs).then(GetAttrArgs(STAT));
     let mut results = session.call_at(&compound).await?;
     results.take::<LookupArgs>()?;
     Ok((results.take::<GetFhArgs>()?.0, Stat::decode(results.take::<GetAttrArgs>()?.0)?))
 }
 
 impl Client {
-    pub async fn lookup(&self, folder: &FileHandle, name: &str) -> Result<(FileHandle, Stat), Error> {
-        lookup(&self.session, folder, name).await
+    pub async fn lookup(&self, directory: &FileHandle, name: &str) -> Result<(FileHandle, Stat), Error> {
+        lookup(&self.session, directory, name).await
     }
 
-    pub async fn make_folder(&self, parent: &FileHandle, name: &str) -> Result<FileHandle, Error> {
+    pub async fn make_directory(&self, parent: &FileHandle, name: &str) -> Result<FileHandle, Error> {
         let create =
             CreateArgs { kind: CreateType::Directory, name: component(name), attributes: mode(0o755) };
         let compound = Compound::at(parent).then(create).then(GetFhArgs).then(GetAttrArgs(STAT)).cached();
@@ -39,13 +39,17 @@ impl Client {
         Ok(results.take::<GetFhArgs>()?.0)
     }
 
-    pub async fn remove(&self, folder: &FileHandle, name: &str) -> Result<(), Error> {
-        let compound = Compound::at(folder).then(RemoveArgs(component(name))).cached();
+    pub async fn remove(&self, directory: &FileHandle, name: &str) -> Result<(), Error> {
+        let compound = Compound::at(directory).then(RemoveArgs(component(name))).cached();
         self.session.call_at(&compound).await?.take::<RemoveArgs>().map(drop)
     }
 
     /// Shows `visit` each entry's name and attributes.
-    pub async fn list(&self, folder: &FileHandle, mut visit: impl FnMut(&[u8], Stat)) -> Result<(), Error> {
+    pub async fn list(
+        &self,
+        directory: &FileHandle,
+        mut visit: impl FnMut(&[u8], Stat),
+    ) -> Result<(), Error> {
         let mut next = ReadDirArgs {
             cookie: 0,
             verifier: Verifier::default(),
@@ -55,7 +59,7 @@ impl Client {
         };
         loop {
             let start = next.cookie;
-            let mut results = self.session.call_at(&Compound::at(folder).then(next.clone())).await?;
+            let mut results = self.session.call_at(&Compound::at(directory).then(next.clone())).await?;
             next.verifier = results.take::<ReadDirArgs>()?.verifier;
             loop {
                 match results.get()? {

@@ -10,7 +10,7 @@ use super::Roles;
 
 /// How long a node waits to serve before it tells systemd that it has started. A standby may never serve, and nodes
 /// start in any order. Neither must fail the unit or hold up a boot.
-const PEERS_PATIENCE: Duration = Duration::from_secs(10);
+const PEERS_TIMEOUT: Duration = Duration::from_secs(10);
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 
 fn tell(state: NotifyState) {
@@ -31,7 +31,7 @@ pub async fn keep_informed(roles: Roles) {
 }
 
 async fn report_state(roles: &Roles) {
-    let (mut ready_at_latest, mut told) = (Some(Instant::now() + PEERS_PATIENCE), "");
+    let (mut ready_at_latest, mut told) = (Some(Instant::now() + PEERS_TIMEOUT), "");
     loop {
         let is_serving = roles.are_ready();
         let state = match &roles.mds {

@@ -32,7 +32,7 @@ use crate::admin::{self, Node, NotMetadataServer};
 const READY_POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// How long the exit waits, once the roles have stopped, for blocking work that nobody waits for, such as a name
 /// look-up.
-const EXIT_PATIENCE: Duration = Duration::from_secs(1);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 #[command(
@@ -42,9 +42,9 @@ const EXIT_PATIENCE: Duration = Duration::from_secs(1);
   fanfs serve --config /etc/fanfs/fanfs.yaml --log-format json"
 )]
 pub struct Arguments {
-    /// A folder for both roles' data. The first start writes DIR/fanfs.yaml
+    /// A directory for both roles' data. The first start writes DIR/fanfs.yaml
     #[arg(value_name = "DIR", required_unless_present = "config")]
-    folder: Option<PathBuf>,
+    directory: Option<PathBuf>,
     /// Clients that may mount, such as 10.0.0.0/16; may be repeated [default: only this machine]
     #[arg(long, value_name = "CIDR", value_parser = fanfs_config::parse_allow)]
     allow: Vec<IpNet>,
@@ -52,7 +52,7 @@ pub struct Arguments {
     #[arg(long, value_name = "ADDRESS", value_parser = fanfs_config::parse_listen)]
     listen: Option<SocketAddr>,
     /// Run the roles that this file has
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["folder", "allow", "listen"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["directory", "allow", "listen"])]
     config: Option<PathBuf>,
     /// How to write the log
     #[arg(long, value_name = "FORMAT", env = "FANFS_LOG_FORMAT", value_enum, default_value_t)]
@@ -62,16 +62,16 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     let runtime = tokio::runtime::Runtime::new().context("cannot start threads")?;
     let outcome = runtime.block_on(serve(arguments));
-    runtime.shutdown_timeout(EXIT_PATIENCE);
+    runtime.shutdown_timeout(EXIT_TIMEOUT);
     outcome
 }
 
 async fn serve(arguments: Arguments) -> anyhow::Result<()> {
     let mut signals = Signals::listen()?;
     let hangups = signal(SignalKind::hangup())?;
-    let (file, config, ports, greeting) = match (&arguments.folder, &arguments.config) {
-        (Some(folder), _) => {
-            let quickstart = fanfs_config::quickstart(folder, &arguments.allow, arguments.listen)?;
+    let (file, config, ports, greeting) = match (&arguments.directory, &arguments.config) {
+        (Some(directory), _) => {
+            let quickstart = fanfs_config::quickstart(directory, &arguments.allow, arguments.listen)?;
             let ports = Ports::bind(&quickstart.config).await?;
             quickstart.create()?;
             let file = plain(&quickstart.file.to_string_lossy());
@@ -84,7 +84,7 @@ async fn serve(arguments: Arguments) -> anyhow::Result<()> {
             (quickstart.file, quickstart.config, ports, greeting)
         }
         (None, file) => {
-            let file = file.clone().context("name a folder or --config FILE")?;
+            let file = file.clone().context("name a directory or --config FILE")?;
             let config = Config::load_to_serve(&file)?;
             let ports = Ports::bind(&config).await?;
             (file, config, ports, None)
@@ -268,7 +268,7 @@ mod tests {
 
     #[test]
     fn the_mount_command_names_an_address_that_the_clients_reach() {
-        let folder = tempfile::tempdir().unwrap();
+        let directory = tempfile::tempdir().unwrap();
         for (allow, listen, expected) in [
             ("10.0.0.0/8", "10.0.0.1", "mount -t nfs -o vers=4.2 10.0.0.1:/ /mnt"),
             ("::1", "[::1]:7", "mount -t nfs -o vers=4.2,port=7 [::1]:/ /mnt"),
@@ -276,7 +276,7 @@ mod tests {
         ] {
             let (allow, listen) =
                 (fanfs_config::parse_allow(allow).unwrap(), fanfs_config::parse_listen(listen).unwrap());
-            let config = fanfs_config::quickstart(folder.path(), &[allow], Some(listen)).unwrap().config;
+            let config = fanfs_config::quickstart(directory.path(), &[allow], Some(listen)).unwrap().config;
             assert_eq!(mount_command(&config.mds.unwrap()), expected);
         }
     }

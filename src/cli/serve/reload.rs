@@ -57,7 +57,7 @@ impl Reloader {
              second_secret_file on every node, then swap the two: see docs/upgrading.md"
         );
         if let (Some(server), Some(old), Some(new)) = (&self.roles.ds, &mut self.ds_in_force, &new.ds) {
-            server.refit(old, new).await?;
+            server.reconfigure(old, new).await?;
             *old = new.clone();
         }
 

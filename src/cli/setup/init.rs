@@ -1,4 +1,4 @@
-//! `fanfs init`: a folder for each machine of a new cluster, to be copied to its /etc/fanfs.
+//! `fanfs init`: a directory for each machine of a new cluster, to be copied to its /etc/fanfs.
 
 use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File, Permissions};
@@ -15,29 +15,29 @@ use serde_json::Value;
 use crate::cli::output::{plain, print, quoted};
 
 /// The mode of the new files. The package's /etc/fanfs passes its group on to new files, so a plain copy is readable by
-/// the service alone. It is set whatever the umask. Until then, the folder's own mode keeps others out.
+/// the service alone. It is set whatever the umask. Until then, the directory's own mode keeps others out.
 const FILE_MODE: u32 = 0o640;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example, with three machines of which the first also keeps the metadata:\n  \
     fanfs init cluster --mds 10.0.0.1 --ds 10.0.0.1,10.0.0.2,10.0.0.3 --drive /nvme0,/nvme1 --allow 10.0.0.0/16")]
 pub struct Arguments {
-    /// A folder to make. It must not exist
+    /// A directory to make. It must not exist
     #[arg(value_name = "DIR")]
-    folder: PathBuf,
+    directory: PathBuf,
     /// The metadata server's address
     #[arg(long, value_name = "IP", value_parser = parse_host)]
     mds: IpAddr,
     /// The data servers' addresses. The metadata server's may be one of them
     #[arg(long, value_name = "IP,...", required = true, value_delimiter = ',', value_parser = parse_host)]
     ds: Vec<IpAddr>,
-    /// A folder on each drive of a data server
+    /// A directory on each drive of a data server
     #[arg(long, value_name = "PATH,...", required = true, value_delimiter = ',', value_parser = parse_drive)]
     drive: Vec<String>,
     /// Clients that may mount, such as 10.0.0.0/16
     #[arg(long, value_name = "CIDR,...", required = true, value_delimiter = ',', value_parser = fanfs_config::parse_allow)]
     allow: Vec<IpNet>,
-    /// Where the metadata is kept: a folder on a fast disk, or a PostgreSQL URL
+    /// Where the metadata is kept: a directory on a fast disk, or a PostgreSQL URL
     #[arg(long, value_name = "PATH|URL", default_value = "/var/lib/fanfs/store")]
     store: String,
 }
@@ -52,20 +52,20 @@ fn parse_drive(text: &str) -> Result<String, &'static str> {
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let Arguments { folder, ds, drive, store, .. } = arguments;
+    let Arguments { directory, ds, drive, store, .. } = arguments;
     ensure!(ds.iter().collect::<BTreeSet<_>>().len() == ds.len(), "--ds names a machine twice");
     ensure!(
         drive.iter().map(Path::new).collect::<BTreeSet<_>>().len() == drive.len(),
-        "--drive names a folder twice"
+        "--drive names a directory twice"
     );
     ensure!(store.starts_with('/') || store.contains("://"), "--store takes a full path or a URL");
-    match DirBuilder::new().mode(0o700).create(folder) {
+    match DirBuilder::new().mode(0o700).create(directory) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-            bail!("{folder:?} exists, and may hold a cluster's secret; name a new folder")
+            bail!("{directory:?} exists, and may hold a cluster's secret; name a new directory")
         }
-        made => made.with_context(|| format!("cannot make {folder:?}"))?,
+        made => made.with_context(|| format!("cannot make {directory:?}"))?,
     }
-    arguments.write().inspect_err(|_| drop(fs::remove_dir_all(folder)))?;
+    arguments.write().inspect_err(|_| drop(fs::remove_dir_all(directory)))?;
     print(&arguments.next_steps())
 }
 
@@ -83,17 +83,17 @@ impl Arguments {
     fn write(&self) -> anyhow::Result<()> {
         let secret = random_secret();
         for host in self.hosts() {
-            let folder = self.folder.join(host.to_string());
+            let directory = self.directory.join(host.to_string());
             let write = |name, text: &str| {
-                let mut file = File::create_new(folder.join(name))?;
+                let mut file = File::create_new(directory.join(name))?;
                 file.set_permissions(Permissions::from_mode(FILE_MODE))?;
                 file.write_all(text.as_bytes()).and_then(|()| file.sync_all())
             };
-            fs::create_dir(&folder)
+            fs::create_dir(&directory)
                 .and_then(|()| write("secret", &secret))
                 .and_then(|()| write("fanfs.yaml", &self.configuration(host)))
-                .with_context(|| format!("cannot write to {folder:?}"))?;
-            Config::load(&folder.join("fanfs.yaml"))?;
+                .with_context(|| format!("cannot write to {directory:?}"))?;
+            Config::load(&directory.join("fanfs.yaml"))?;
         }
         Ok(())
     }
@@ -140,7 +140,7 @@ mds:
   listen: \"{}\"  # What clients mount.
   store: {}
   exports:
-{export}    # Root stays root on this machine alone, to make folders and give them to users.
+{export}    # Root stays root on this machine alone, to make directories and give them to users.
     - {{path: /, clients: {}, access: rw, root_squash: false}}
   policies:
     - {{path: /, copies: {}}}  # Each copy needs a machine of its own.
@@ -153,9 +153,9 @@ mds:
     }
 
     fn next_steps(&self) -> String {
-        let folder = plain(&quoted(&self.folder.to_string_lossy()));
+        let directory = plain(&quoted(&self.directory.to_string_lossy()));
         let bracketed = |host: IpAddr| if host.is_ipv6() { format!("[{host}]") } else { host.to_string() };
-        let copy = |host| format!("  scp -p {folder}/{host}/* root@{}:/etc/fanfs/\n", bracketed(host));
+        let copy = |host| format!("  scp -p {directory}/{host}/* root@{}:/etc/fanfs/\n", bracketed(host));
         let warning = if self.ds.len() == 1 { "With one data server, files have one copy.\n" } else { "" };
         format!(
             "{warning}With the package installed on each machine, copy its files there:

@@ -21,7 +21,7 @@ pub enum Command {
     #[command(after_help = "Example:\n  fanfs man /usr/local/share/man/man1")]
     Man {
         #[arg(value_name = "DIR")]
-        folder: PathBuf,
+        directory: PathBuf,
     },
 }
 
@@ -34,8 +34,8 @@ pub fn run(command: Command) -> anyhow::Result<()> {
             clap_complete::generate(shell, &mut program, "fanfs", &mut script);
             print(&String::from_utf8_lossy(&script))
         }
-        Command::Man { folder } => std::fs::create_dir_all(&folder)
-            .and_then(|()| clap_mangen::generate_to(program, &folder))
-            .with_context(|| format!("cannot write to {folder:?}")),
+        Command::Man { directory } => std::fs::create_dir_all(&directory)
+            .and_then(|()| clap_mangen::generate_to(program, &directory))
+            .with_context(|| format!("cannot write to {directory:?}")),
     }
 }

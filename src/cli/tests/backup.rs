@@ -12,8 +12,8 @@ use crate::bench::client::{Client, Error, Intent};
 impl Site {
     /// Which of these files' contents some object on the drive has.
     fn on_drive<'a>(&self, names: &[&'a str]) -> BTreeSet<&'a str> {
-        let folders = fs::read_dir(self.home.path().join("drive/objects")).unwrap().flatten();
-        let files = folders.flat_map(|folder| fs::read_dir(folder.path()).unwrap().flatten());
+        let directories = fs::read_dir(self.home.path().join("drive/objects")).unwrap().flatten();
+        let files = directories.flat_map(|directory| fs::read_dir(directory.path()).unwrap().flatten());
         let objects: Vec<_> = files.filter_map(|file| fs::read(file.path()).ok()).collect();
         let is_there = |name: &&str| objects.iter().any(|object| object.starts_with(&contents(name)));
         names.iter().copied().filter(is_there).collect()
@@ -57,7 +57,7 @@ fn a_restore_keeps_newer_data_on_the_drives_and_reports_what_is_gone() {
 
     // These follow each other too closely for the clock to give them different terms.
     let mut written = vec!["kept", "newer"];
-    for (store, name) in [("folder", "first"), (&database.url(), "second"), ("another", "third")] {
+    for (store, name) in [("directory", "first"), (&database.url(), "second"), ("another", "third")] {
         site.command(store, &["restore", backup]).unwrap();
         let mds = site.metadata_server(store);
         site.visit(async |client| {

@@ -24,9 +24,9 @@ const FIXTURES: &str = "tests/fixtures";
 const FAR_OFFSET: u64 = 65 << 20;
 const QUOTA_BYTES: u64 = 1 << 30;
 
-fn shell(folder: &Path, script: &str, archive: &Path) {
+fn shell(directory: &Path, script: &str, archive: &Path) {
     let mut command = process::Command::new("sh");
-    command.args(["-ec", script]).arg(std::path::absolute(archive).unwrap()).current_dir(folder);
+    command.args(["-ec", script]).arg(std::path::absolute(archive).unwrap()).current_dir(directory);
     assert!(command.status().unwrap().success(), "{script}");
 }
 
@@ -38,21 +38,21 @@ impl Site {
     }
 }
 
-async fn put(client: &Client, folder: &FileHandle, name: &str, offset: u64, data: Bytes) {
-    let file = client.open(folder, name, Intent::Write).await.unwrap();
+async fn put(client: &Client, directory: &FileHandle, name: &str, offset: u64, data: Bytes) {
+    let file = client.open(directory, name, Intent::Write).await.unwrap();
     file.write(offset, data, Stability::FileSync).await.unwrap();
     file.close().await.unwrap();
 }
 
-async fn get(client: &Client, folder: &FileHandle, name: &str, offset: u64) -> Bytes {
-    let file = client.open(folder, name, Intent::Read).await.unwrap();
+async fn get(client: &Client, directory: &FileHandle, name: &str, offset: u64) -> Bytes {
+    let file = client.open(directory, name, Intent::Read).await.unwrap();
     let data = file.read(offset, FILE_BYTES as u32).await.unwrap();
     file.close().await.unwrap();
     data
 }
 
-async fn find(client: &Client, folder: &FileHandle, name: &str) -> FileHandle {
-    client.lookup(folder, name).await.unwrap().0
+async fn find(client: &Client, directory: &FileHandle, name: &str) -> FileHandle {
+    client.lookup(directory, name).await.unwrap().0
 }
 
 #[test]
@@ -61,32 +61,32 @@ fn store_a_volume() {
     let site = Site::new();
     let (mds, ds) = (site.metadata_server("store"), site.data_server());
     site.visit(async |client| {
-        let folder = client.make_folder(client.root(), "project").await.unwrap();
+        let directory = client.make_directory(client.root(), "project").await.unwrap();
         for (name, offset) in
             [("kept", 0), ("changed", 0), ("removed", 0), ("sparse", 0), ("sparse", FAR_OFFSET)]
         {
-            put(client, &folder, name, offset, contents(name)).await;
+            put(client, &directory, name, offset, contents(name)).await;
         }
-        put(client, &folder, "small", 0, "small".into()).await;
-        let (kept, session) = (find(client, &folder, "kept").await, site.session().await);
+        put(client, &directory, "small", 0, "small".into()).await;
+        let (kept, session) = (find(client, &directory, "kept").await, site.session().await);
         let xattr = SetXattrArgs { mode: SetXattrMode::Create, name: "origin".into(), value: "lab".into() };
         let link = CreateArgs {
             kind: CreateType::Symlink("kept".into()),
             name: "symlink".into(),
             attributes: Attributes::default(),
         };
-        let calls = Compound::at(&kept).then(xattr).then(SaveFhArgs).then(PutFhArgs(folder.clone()));
+        let calls = Compound::at(&kept).then(xattr).then(SaveFhArgs).then(PutFhArgs(directory.clone()));
         let results = session.call(&calls.then(LinkArgs("link".into())).then(link)).await.unwrap();
         assert_eq!(results.status, Status::Ok);
         session.destroy().await.unwrap();
-        fs::write(site.home.path().join("handle"), folder.to_bytes()).unwrap();
+        fs::write(site.home.path().join("handle"), directory.to_bytes()).unwrap();
     });
     site.command("store", &["quota", "set", "/project", "--bytes", "1GiB"]).unwrap();
     site.command("store", &["snapshot", "create", "/project", "first"]).unwrap();
     site.visit(async |client| {
-        let folder = find(client, client.root(), "project").await;
-        put(client, &folder, "changed", 0, contents("later")).await;
-        client.remove(&folder, "removed").await.unwrap();
+        let directory = find(client, client.root(), "project").await;
+        put(client, &directory, "changed", 0, contents("later")).await;
+        client.remove(&directory, "removed").await.unwrap();
     });
     site.command("store", &["wait"]).unwrap();
     site.command("store", &["backup", site.home.path().join("backup").to_str().unwrap()]).unwrap();
@@ -100,30 +100,30 @@ fn store_a_volume() {
     shell(site.home.path(), pack, archive.as_ref());
 }
 
-async fn check_files(site: &Site, client: &Client, folder: &FileHandle) {
+async fn check_files(site: &Site, client: &Client, directory: &FileHandle) {
     let mut names = BTreeSet::new();
     client
-        .list(folder, |name, _| _ = names.insert(String::from_utf8_lossy(name).into_owned()))
+        .list(directory, |name, _| _ = names.insert(String::from_utf8_lossy(name).into_owned()))
         .await
         .unwrap();
     assert_eq!(Vec::from_iter(names), ["changed", "kept", "link", "small", "sparse", "symlink"]);
-    let first = find(client, &find(client, folder, ".snapshot").await, "first").await;
-    assert_eq!(get(client, folder, "changed", 0).await, contents("later"));
+    let first = find(client, &find(client, directory, ".snapshot").await, "first").await;
+    assert_eq!(get(client, directory, "changed", 0).await, contents("later"));
     for name in ["changed", "removed"] {
         assert_eq!(get(client, &first, name, 0).await, contents(name));
     }
-    assert_eq!(find(client, folder, "link").await, find(client, folder, "kept").await);
+    assert_eq!(find(client, directory, "link").await, find(client, directory, "kept").await);
 
     let session = site.session().await;
-    for folder in [folder, &first] {
+    for directory in [directory, &first] {
         for (name, offset) in [("kept", 0), ("sparse", 0), ("sparse", FAR_OFFSET)] {
-            assert_eq!(get(client, folder, name, offset).await, contents(name));
+            assert_eq!(get(client, directory, name, offset).await, contents(name));
         }
-        assert_eq!(get(client, folder, "sparse", 1 << 20).await, vec![0; FILE_BYTES]);
-        assert_eq!(get(client, folder, "small", 0).await, "small");
-        let xattr = Compound::at(&find(client, folder, "kept").await).then(GetXattrArgs("origin".into()));
+        assert_eq!(get(client, directory, "sparse", 1 << 20).await, vec![0; FILE_BYTES]);
+        assert_eq!(get(client, directory, "small", 0).await, "small");
+        let xattr = Compound::at(&find(client, directory, "kept").await).then(GetXattrArgs("origin".into()));
         assert_eq!(session.call_at(&xattr).await.unwrap().take::<GetXattrArgs>().unwrap().0, "lab");
-        let link = Compound::at(&find(client, folder, "symlink").await).then(ReadLinkArgs);
+        let link = Compound::at(&find(client, directory, "symlink").await).then(ReadLinkArgs);
         assert_eq!(session.call_at(&link).await.unwrap().take::<ReadLinkArgs>().unwrap().0, "kept");
     }
     session.destroy().await.unwrap();
@@ -145,13 +145,13 @@ fn open_whole(archive: &Path, store: &str) {
     }
     let (mds, ds) = (site.metadata_server(store), site.data_server());
     site.visit(async |client| {
-        let folder = find(client, client.root(), "project").await;
+        let directory = find(client, client.root(), "project").await;
         let stored: FileHandle =
             Opaque::from_bytes(fs::read(site.home.path().join("handle")).unwrap().into()).unwrap();
         // A restore makes clients mount again.
-        check_files(&site, client, if is_restored { &folder } else { &stored }).await;
-        put(client, &folder, "kept", 0, contents("newer")).await;
-        assert_eq!(get(client, &folder, "link", 0).await, contents("newer"));
+        check_files(&site, client, if is_restored { &directory } else { &stored }).await;
+        put(client, &directory, "kept", 0, contents("newer")).await;
+        assert_eq!(get(client, &directory, "link", 0).await, contents("newer"));
     });
     for check in ["fsck", "scrub"] {
         site.command(store, &[check]).unwrap();

@@ -20,7 +20,7 @@ const PRIVATE_HINT: &str = "A bucket is root's alone until a run gives it an --o
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Adopt a folder that the data servers can see, or a bucket's prefix, without copying its data
+    /// Adopt a directory that the data servers can see, or a bucket's prefix, without copying its data
     ///
     /// Run it again to resume, or to pick up what has changed in the source. It never writes to the source, and
     /// never overwrites what was changed here.
@@ -28,7 +28,7 @@ pub enum Command {
   fanfs import /mnt/old-nas/projects /projects
   fanfs import s3://datasets/imagenet /sets/imagenet --owner 1000:500 --mode 640")]
     Import {
-        /// A folder at the same path on every data server, or s3://BUCKET/PREFIX
+        /// A directory at the same path on every data server, or s3://BUCKET/PREFIX
         source: OsString,
         /// From the root of the namespace, or under a mount of it. It is made if it is missing
         path: ClusterPath,
@@ -49,13 +49,13 @@ pub enum Command {
         /// Let snapshots go on reading files whose ctime alone has changed in the source, for no reason that shows
         #[arg(long)]
         trust_mtime: bool,
-        /// Also import the folders .snapshot and .zfs, in which a NAS shows its snapshots
+        /// Also import the directories .snapshot and .zfs, in which a NAS shows its snapshots
         #[arg(long)]
         with_snapshots: bool,
         #[command(flatten)]
         options: Options,
     },
-    /// Write a folder out as plain files, to this machine or to a bucket
+    /// Write a directory out as plain files, to this machine or to a bucket
     ///
     /// Run it again to resume: a file that is there with the same size and mtime is passed over.
     #[command(after_help = "Examples:
@@ -64,7 +64,7 @@ pub enum Command {
     Export {
         /// From the root of the namespace, or under a mount of it
         path: ClusterPath,
-        /// A folder on this machine, which is made if it is missing, or s3://BUCKET/PREFIX
+        /// A directory on this machine, which is made if it is missing, or s3://BUCKET/PREFIX
         target: OsString,
         #[command(flatten)]
         bucket: BucketOptions,
@@ -147,8 +147,8 @@ impl BucketOptions {
 /// Refuses an import that could go on importing what it has made, through a mount of the cluster. Only this machine's
 /// mounts are known here.
 fn refuse_own_result(source: &Source, path: &[u8], options: &Options) -> anyhow::Result<()> {
-    if let Source::Folder(folder) = source
-        && let Some(real) = real_path(Path::new(OsStr::from_bytes(folder)))
+    if let Source::Folder(directory) = source
+        && let Some(real) = real_path(Path::new(OsStr::from_bytes(directory)))
         && let Some(inside) = in_namespace(&real, options)?
     {
         ensure!(

@@ -9,7 +9,7 @@ mod top;
 pub enum Command {
     /// On a compute node: is this mount healthy, and does it keep jobs waiting?
     Doctor(doctor::Arguments),
-    /// Watch throughput, calls and latency by client, user, folder and server
+    /// Watch throughput, calls and latency by client, user, directory and server
     Top(top::Arguments),
     /// List the clients and their locks and open files, or evict one
     Clients(clients::Arguments),

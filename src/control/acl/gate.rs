@@ -1,7 +1,7 @@
-//! What the folders above a file take away from its own permissions.
+//! What the directories above a file take away from its own permissions.
 //!
-//! Only those who can search every folder on a path reach its end. A copy that stands elsewhere has to keep the
-//! rest out by itself, so it gets what its own list and each of those folders, its *gates*, have in common. A list
+//! Only those who can search every directory on a path reach its end. A copy that stands elsewhere has to keep the
+//! rest out by itself, so it gets what its own list and each of those directories, its *gates*, have in common. A list
 //! cannot ask for two groups at once, or for a user who is also in a group. Such people keep their access only if
 //! they are named and known to be members.
 
@@ -41,10 +41,12 @@ fn may_overlap(one: Principal, other: Principal) -> bool {
 }
 
 impl Gate {
-    /// The gate of a folder, or `None` if everyone may search it.
-    pub fn of(folder: &Item) -> Option<Self> {
-        let searches =
-            folder.numbered_entries().into_iter().filter(|it| it.permissions.contains(Permission::EXECUTE));
+    /// The gate of a directory, or `None` if everyone may search it.
+    pub fn of(directory: &Item) -> Option<Self> {
+        let searches = directory
+            .numbered_entries()
+            .into_iter()
+            .filter(|it| it.permissions.contains(Permission::EXECUTE));
         let mut entries = Vec::new();
         for entry in searches.filter(|entry| entry.who != User(ROOT)) {
             entries.push(AclEntry::new(entry.effect, entry.who, Permission::EXECUTE));
@@ -58,9 +60,9 @@ impl Gate {
         (!is_open).then(|| Self(entries.into_iter().collect()))
     }
 
-    /// Whether `folder` keeps out all whom this does.
-    pub fn is_kept_by(&self, folder: &Item) -> bool {
-        Self::of(folder).as_ref() == Some(self) || self.holds(folder, &Memberships::default())
+    /// Whether `directory` keeps out all whom this does.
+    pub fn is_kept_by(&self, directory: &Item) -> bool {
+        Self::of(directory).as_ref() == Some(self) || self.holds(directory, &Memberships::default())
     }
 
     /// Whether `item` gives something only to those who are sure to pass.
@@ -152,7 +154,7 @@ impl Item {
                 is_changed = true;
             }
         }
-        let news = "a folder above the original keeps people out, so this one does";
+        let news = "a directory above the original keeps people out, so this one does";
         match is_changed {
             true if self.owner.uid != owner => {
                 Some(format!("{news}, and belongs to root: user {owner} is not known to get past it"))
@@ -182,7 +184,7 @@ impl Item {
         entries.extend(
             handed_down.map(|it| AclEntry { inheritance: it.inheritance | Inheritance::ONLY, ..*it }),
         );
-        // The news of the change covers a cut too.
+        // The news of the change covers a truncation too.
         self.set_acl(entries);
         let entries = self.effective_entries();
         let given = entries.iter().filter(|it| it.effect == Allow && it.who != Owner);

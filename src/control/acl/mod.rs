@@ -1,7 +1,7 @@
 //! The access control lists of other file systems, for imports and exports.
 //!
 //! Lists travel in fanfs's own form, which is NFSv4's. [`posix`] and [`nfs4`] convert from and to the extended
-//! attributes in which Linux shows them, and [`gate`] takes the folders above a file into account. Where one form
+//! attributes in which Linux shows them, and [`gate`] takes the directories above a file into account. Where one form
 //! cannot say what another does, someone loses access, and nobody gains any.
 
 mod gate;
@@ -41,7 +41,7 @@ fn assured_digit<'a>(
             Allow | Deny => {}
         }
     }
-    // A folder's `w` also lets one add folders, and remove entries.
+    // A directory's `w` also lets one add directories, and remove entries.
     if is_folder && (!allowed.contains(Permission::APPEND) || denied.contains(Permission::DELETE_CHILD)) {
         allowed -= Permission::WRITE;
     }

@@ -127,8 +127,8 @@ impl Acl {
         entries
     }
 
-    /// Drops each `w` that lacks its `x`. A change to a folder needs `w` and `x` in one entry, where NFSv4 would add up
-    /// those of two groups.
+    /// Drops each `w` that lacks its `x`. A change to a directory needs `w` and `x` in one entry, where NFSv4 would add
+    /// up those of two groups.
     fn without_idle_writes(mut self) -> Self {
         if self.groups.values().chain([&self.group]).any(|digit| digit & 1 != 0) {
             let digits = self.groups.values_mut().chain([&mut self.group]);
@@ -184,9 +184,9 @@ fn digits(entries: &[AclEntry], is_folder: bool, class: Principal) -> [u32; 2] {
 }
 
 /// The digit for a default ACL, which is one for both kinds.
-fn common_digit(for_files: u32, for_folders: u32) -> u32 {
+fn common_digit(for_files: u32, for_directories: u32) -> u32 {
     // Whoever may read a program can run a copy of it.
-    for_folders & (for_files | for_files >> 2)
+    for_directories & (for_files | for_files >> 2)
 }
 
 impl Lists {
@@ -206,7 +206,7 @@ impl Lists {
         let inheritable = Vec::from_iter(all.iter().copied().filter(AclEntry::is_inheritable));
         let goes_on =
             |entry: &AclEntry| entry.effect == Deny || !entry.inheritance.contains(Inheritance::ONE_LEVEL);
-        let [for_files, for_folders] = [Inheritance::FILES, Inheritance::FOLDERS].map(|kind| {
+        let [for_files, for_directories] = [Inheritance::FILES, Inheritance::FOLDERS].map(|kind| {
             Vec::from_iter(
                 inheritable.iter().copied().filter(|it| it.inheritance.contains(kind) && goes_on(it)),
             )
@@ -218,10 +218,10 @@ impl Lists {
                     Owner if entries.iter().all(|entry| entry.who != Owner) => [7, 7],
                     _ => digits(entries, is_folder, class),
                 };
-                let ([file, file_alone], [folder, folder_alone]) =
-                    (digits(&for_files, false), digits(&for_folders, true));
-                is_whole &= common_digit(file, folder) == file_alone | folder_alone;
-                common_digit(file, folder)
+                let ([file, file_alone], [directory, directory_alone]) =
+                    (digits(&for_files, false), digits(&for_directories, true));
+                is_whole &= common_digit(file, directory) == file_alone | directory_alone;
+                common_digit(file, directory)
             })
         });
         Self { access, default, is_whole }

@@ -90,8 +90,8 @@ fn with_value(mut item: Item, name: &str, value: &[u8]) -> (Item, Option<String>
     (item, loss)
 }
 
-/// Folders with any mode, or with a list whose owner's digit is in their mode.
-fn folders() -> impl Strategy<Value = Item> {
+/// Directories with any mode, or with a list whose owner's digit is in their mode.
+fn directories() -> impl Strategy<Value = Item> {
     let who = select(vec![Owner, OwningGroup, Everyone, User(1), User(2), User(3), Group(2), Group(3)]);
     let entry = (select(vec![Allow, Allow, Deny]), who, 0..8u32)
         .prop_map(|(effect, who, digit)| AclEntry::new(effect, who, Permission::of_digit(digit, true)));
@@ -121,36 +121,36 @@ proptest! {
     #[test]
     fn a_default_list_is_only_handed_down_and_is_written_back(value in posix_values()) {
         let plain = item(Kind::Folder, 0o751, 1, 1);
-        let (folder, _) = with_value(plain.clone(), posix::DEFAULT_XATTR_NAME, &value);
-        let lists = posix::Lists::of(&folder);
+        let (directory, _) = with_value(plain.clone(), posix::DEFAULT_XATTR_NAME, &value);
+        let lists = posix::Lists::of(&directory);
         let written = lists.default.unwrap().encode();
         for caller in callers() {
-            assert_eq!(digit(&folder, &caller), digit(&plain, &caller));
+            assert_eq!(digit(&directory, &caller), digit(&plain, &caller));
             assert_eq!(posix_digit(&written, &caller), posix_digit(&value, &caller), "{caller:?}");
         }
         assert!(lists.is_whole);
     }
 
     #[test]
-    fn neither_a_posix_list_nor_a_mode_gives_more_than_the_list_that_it_stands_for(folder in folders()) {
-        let folder = Item { owner: Ids { uid: 1, gid: 1 }, ..folder };
-        let value = posix::Lists::of(&folder).access.encode();
-        let plain = Item { mode: folder.mode_without_acl(), acl: None, ..folder.clone() };
+    fn neither_a_posix_list_nor_a_mode_gives_more_than_the_list_that_it_stands_for(directory in directories()) {
+        let directory = Item { owner: Ids { uid: 1, gid: 1 }, ..directory };
+        let value = posix::Lists::of(&directory).access.encode();
+        let plain = Item { mode: directory.mode_without_acl(), acl: None, ..directory.clone() };
         for caller in callers().filter(|(uid, _)| *uid != 1) {
-            assert_eq!((posix_digit(&value, &caller) | digit(&plain, &caller)) & !digit(&folder, &caller), 0, "{caller:?}");
+            assert_eq!((posix_digit(&value, &caller) | digit(&plain, &caller)) & !digit(&directory, &caller), 0, "{caller:?}");
         }
     }
 
     #[test]
-    fn behind_gates_nobody_gets_more_than_the_whole_path_gave(above in vec(folders(), 1..3), folder in folders()) {
-        let (gates, mut confined) = (Vec::from_iter(above.iter().filter_map(Gate::of)), folder.clone());
+    fn behind_gates_nobody_gets_more_than_the_whole_path_gave(above in vec(directories(), 1..3), directory in directories()) {
+        let (gates, mut confined) = (Vec::from_iter(above.iter().filter_map(Gate::of)), directory.clone());
         let known = Memberships([(3, [2].into())].into());
         confined.confine(&gates, &known);
-        let Ids { uid: owner, gid } = folder.owner;
+        let Ids { uid: owner, gid } = directory.owner;
         let is_as_known = |(uid, groups): &Caller| *uid != 3 || groups.contains(&2);
         for caller in callers().filter(is_as_known) {
-            let passes = above.iter().all(|folder| digit(folder, &caller) & 1 == 1);
-            let had = if passes { digit(&folder, &caller) } else { 0 };
+            let passes = above.iter().all(|directory| digit(directory, &caller) & 1 == 1);
+            let had = if passes { digit(&directory, &caller) } else { 0 };
             // An owner who stays one gets the mode's digit, whatever the list denies to its other groups.
             if caller.0 != confined.owner.uid || caller == (owner, vec![gid]) {
                 assert_eq!(digit(&confined, &caller) & !had, 0, "{caller:?} {confined:#?}");
@@ -162,26 +162,26 @@ proptest! {
 
 #[test]
 fn gates_take_no_more_than_they_must() {
-    let behind = |(mode, uid, gid), mut folder: Item| {
+    let behind = |(mode, uid, gid), mut directory: Item| {
         let gates = Vec::from_iter(Gate::of(&item(Kind::Folder, mode, uid, gid)));
-        folder.confine(&gates, &Memberships([(3, [2].into())].into()));
-        folder
+        directory.confine(&gates, &Memberships([(3, [2].into())].into()));
+        directory
     };
-    let folder = |mode, uid, gid| item(Kind::Folder, mode, uid, gid);
-    assert_eq!(behind((0o711, 2, 2), folder(0o2775, 1, 1)), folder(0o2775, 1, 1));
-    assert_eq!(behind((0o700, 1, 1), folder(0o2775, 1, 1)), folder(0o2700, 1, 1));
-    assert_eq!(behind((0o750, 0, 2), folder(0o775, 3, 2)), folder(0o770, 3, 2));
+    let directory = |mode, uid, gid| item(Kind::Folder, mode, uid, gid);
+    assert_eq!(behind((0o711, 2, 2), directory(0o2775, 1, 1)), directory(0o2775, 1, 1));
+    assert_eq!(behind((0o700, 1, 1), directory(0o2775, 1, 1)), directory(0o2700, 1, 1));
+    assert_eq!(behind((0o750, 0, 2), directory(0o775, 3, 2)), directory(0o770, 3, 2));
     assert_eq!(
-        behind((0o750, 0, 1), folder(0o775, 1, 1)),
-        folder(0o770, 0, 1),
+        behind((0o750, 0, 1), directory(0o775, 1, 1)),
+        directory(0o770, 0, 1),
         "user 1 may have left group 1"
     );
-    let owners =
-        [(1, 1), (3, 1), (3, 2)].map(|(uid, shut_out)| behind((0o705, 0, shut_out), folder(0o755, uid, 3)));
+    let owners = [(1, 1), (3, 1), (3, 2)]
+        .map(|(uid, shut_out)| behind((0o705, 0, shut_out), directory(0o755, uid, 3)));
     assert_eq!(owners.map(|it| it.owner.uid), [0, 3, 0]);
-    assert_eq!(behind((0o750, 0, 2), folder(0o700, 3, 3)), folder(0o700, 3, 3));
+    assert_eq!(behind((0o750, 0, 2), directory(0o700, 3, 3)), directory(0o700, 3, 3));
     assert_eq!(behind((0o700, 0, 0), file(0o4755)), Item { owner: Ids { uid: 0, gid: 1 }, ..file(0o700) });
-    let shared = behind((0o750, 1, 2), folder(0o755, 1, 1));
+    let shared = behind((0o750, 1, 2), directory(0o755, 1, 1));
     assert_eq!([(1, vec![]), (4, vec![2]), (4, vec![1])].map(|it| digit(&shared, &it)), [7, 5, 0]);
 }
 
@@ -219,7 +219,7 @@ fn an_nfs4_list_is_kept_unless_the_mode_says_it_all() {
 }
 
 #[test]
-fn a_list_that_is_too_long_is_cut() {
+fn a_list_that_is_too_long_is_truncated() {
     let names = Vec::from_iter((2..400).map(|uid| uid.to_string()));
     let mut entries = Vec::from_iter(names.iter().map(|name| (0, 0, 1, name.as_str())));
     entries.push((0, 0, 7, "OWNER@"));

@@ -1,4 +1,4 @@
-//! A folder on a local file system, locked against other servers.
+//! A directory on a local file system, locked against other servers.
 
 use std::ffi::CString;
 use std::io;
@@ -21,7 +21,7 @@ use crate::engine::{Operation, blocking, perform};
 
 /// How long a locked drive is tried again. A killed server's io_uring can hold its descriptors, and so its lock, for a
 /// moment.
-const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 const LOCK_RETRY: Duration = Duration::from_millis(50);
 const STAT_BLOCK_BYTES: u64 = 512;
 /// The alignment that `O_DIRECT` needs, of offsets, lengths and addresses.
@@ -30,7 +30,7 @@ const ALIGNMENT: usize = 4096;
 #[derive(Clone)]
 pub struct LocalDisk {
     path: Arc<Path>,
-    folder: Arc<OwnedFd>,
+    directory: Arc<OwnedFd>,
     device: u64,
     inode: u64,
     is_xfs: bool,
@@ -38,33 +38,33 @@ pub struct LocalDisk {
 
 impl LocalDisk {
     pub fn new(path: &Path) -> anyhow::Result<Self> {
-        let folder = fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
-            .context("cannot open the folder")?;
-        fs::accessat(&folder, ".", Access::WRITE_OK | Access::EXEC_OK, AtFlags::empty())
-            .context("cannot write to the folder")?;
-        let status = fs::fstat(&folder)?;
-        let is_xfs = linux::is_on_xfs(&folder)?;
+        let directory = fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
+            .context("cannot open the directory")?;
+        fs::accessat(&directory, ".", Access::WRITE_OK | Access::EXEC_OK, AtFlags::empty())
+            .context("cannot write to the directory")?;
+        let status = fs::fstat(&directory)?;
+        let is_xfs = linux::is_on_xfs(&directory)?;
         Ok(Self {
             path: path.into(),
-            folder: Arc::new(folder),
+            directory: Arc::new(directory),
             device: status.st_dev,
             inode: status.st_ino,
             is_xfs,
         })
     }
 
-    pub fn is_same_folder(&self, other: &Self) -> bool {
+    pub fn is_same_directory(&self, other: &Self) -> bool {
         (self.device, self.inode) == (other.device, other.inode)
     }
 
     /// Locks the drive until the last clone is dropped.
     pub async fn lock(&self) -> anyhow::Result<()> {
-        let deadline = Instant::now() + LOCK_PATIENCE;
+        let deadline = Instant::now() + LOCK_TIMEOUT;
         loop {
-            match fs::flock(&self.folder, FlockOperation::NonBlockingLockExclusive) {
+            match fs::flock(&self.directory, FlockOperation::NonBlockingLockExclusive) {
                 Err(Errno::WOULDBLOCK) if Instant::now() < deadline => sleep(LOCK_RETRY).await,
-                Err(Errno::WOULDBLOCK) => bail!("the folder is in use by another server"),
-                locked => return locked.context("cannot lock the folder"),
+                Err(Errno::WOULDBLOCK) => bail!("the directory is in use by another server"),
+                locked => return locked.context("cannot lock the directory"),
             }
         }
     }
@@ -77,11 +77,11 @@ impl LocalDisk {
         xxhash_rust::xxh3::xxh3_64_with_seed(&machine, self.device)
     }
 
-    async fn in_folder(
+    async fn in_directory(
         &self,
         call: impl FnOnce(&OwnedFd) -> rustix::io::Result<()> + Send + 'static,
     ) -> io::Result<()> {
-        on_file(&self.folder, call).await
+        on_file(&self.directory, call).await
     }
 }
 
@@ -131,8 +131,12 @@ impl Disk for LocalDisk {
     async fn open(&self, name: &str, if_missing: IfMissing) -> io::Result<Self::File> {
         let mut flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NOATIME;
         flags.set(OFlags::CREATE, if_missing == IfMissing::Create);
-        let open =
-            Operation::Open { folder: self.folder.clone(), name: CString::new(name)?, flags, opened: None };
+        let open = Operation::Open {
+            directory: self.directory.clone(),
+            name: CString::new(name)?,
+            flags,
+            opened: None,
+        };
         let (Operation::Open { opened: Some(file), .. }, _) = perform(open).await? else {
             unreachable!("an open that succeeds has a descriptor")
         };
@@ -158,11 +162,11 @@ impl Disk for LocalDisk {
     }
 
     async fn read_medium(&self, name: &str, offset: u64, length: usize) -> io::Result<Vec<u8>> {
-        let (folder, name) = (self.folder.clone(), name.to_owned());
+        let (directory, name) = (self.directory.clone(), name.to_owned());
         blocking(move || {
             let read = |flags| {
                 let flags = flags | OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NOATIME;
-                let file = fs::openat(&folder, &name, flags, Mode::empty())?;
+                let file = fs::openat(&directory, &name, flags, Mode::empty())?;
                 read_aligned(&file, offset, length)
             };
             match read(OFlags::DIRECT) {
@@ -266,20 +270,20 @@ impl Disk for LocalDisk {
     }
 
     async fn exists(&self, name: &str) -> io::Result<bool> {
-        // By path: the open folder would still be there after a lazy unmount.
+        // By path: the open directory would still be there after a lazy unmount.
         let path: PathBuf = self.path.join(name);
         blocking(move || path.try_exists()).await
     }
 
-    async fn names(&self, folder: &str) -> io::Result<Vec<String>> {
-        let path = self.path.join(folder);
+    async fn names(&self, directory: &str) -> io::Result<Vec<String>> {
+        let path = self.path.join(directory);
         let name = |entry: std::fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
         blocking(move || std::fs::read_dir(path)?.map(|entry| entry.map(name)).collect()).await
     }
 
     async fn allocated_bytes(&self, names: Vec<String>) -> io::Result<Vec<Option<u64>>> {
-        let folder = self.folder.clone();
-        let bytes = move |name| match fs::statat(&folder, name, AtFlags::SYMLINK_NOFOLLOW) {
+        let directory = self.directory.clone();
+        let bytes = move |name| match fs::statat(&directory, name, AtFlags::SYMLINK_NOFOLLOW) {
             Err(Errno::NOENT) => Ok(None),
             status => Ok(Some(status?.st_blocks as u64 * STAT_BLOCK_BYTES)),
         };
@@ -288,29 +292,33 @@ impl Disk for LocalDisk {
 
     async fn remove(&self, name: &str) -> io::Result<()> {
         let name = name.to_owned();
-        self.in_folder(move |folder| tolerate(Errno::NOENT, fs::unlinkat(folder, name, AtFlags::empty())))
-            .await
+        self.in_directory(move |directory| {
+            tolerate(Errno::NOENT, fs::unlinkat(directory, name, AtFlags::empty()))
+        })
+        .await
     }
 
     async fn rename(&self, from: &str, to: &str) -> io::Result<()> {
         let (from, to) = (from.to_owned(), to.to_owned());
-        self.in_folder(move |folder| fs::renameat(folder, from, folder, to).and_then(|()| fs::fsync(folder)))
-            .await
+        self.in_directory(move |directory| {
+            fs::renameat(directory, from, directory, to).and_then(|()| fs::fsync(directory))
+        })
+        .await
     }
 
-    async fn make_folders(&self, names: Vec<String>) -> io::Result<()> {
-        self.in_folder(move |folder| {
-            names.iter().try_for_each(|name| tolerate(Errno::EXIST, fs::mkdirat(folder, name, Mode::RWXU)))
+    async fn make_directories(&self, names: Vec<String>) -> io::Result<()> {
+        self.in_directory(move |directory| {
+            names.iter().try_for_each(|name| tolerate(Errno::EXIST, fs::mkdirat(directory, name, Mode::RWXU)))
         })
         .await
     }
 
     async fn sync_all(&self) -> io::Result<()> {
-        self.in_folder(|folder| fs::syncfs(folder)).await
+        self.in_directory(|directory| fs::syncfs(directory)).await
     }
 
     fn space(&self) -> io::Result<DiskSpace> {
-        let space = fs::fstatvfs(&self.folder)?;
+        let space = fs::fstatvfs(&self.directory)?;
         Ok(DiskSpace {
             total_bytes: space.f_blocks.saturating_mul(space.f_frsize),
             available_bytes: space.f_bavail.saturating_mul(space.f_frsize),

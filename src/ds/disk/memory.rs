@@ -194,8 +194,8 @@ impl MemoryDisk {
         self.names_in("objects/")
     }
 
-    pub fn names_in(&self, folder: &str) -> Vec<String> {
-        self.state().names.keys().filter(|name| name.starts_with(folder)).cloned().collect()
+    pub fn names_in(&self, directory: &str) -> Vec<String> {
+        self.state().names.keys().filter(|name| name.starts_with(directory)).cloned().collect()
     }
 
     /// Makes a file behind the drive's back.
@@ -383,8 +383,8 @@ impl Disk for MemoryDisk {
         self.operate(|state| Ok(state.names.contains_key(name))).await
     }
 
-    async fn names(&self, folder: &str) -> io::Result<Vec<String>> {
-        let inside = |name: &String| Some(name.strip_prefix(folder)?.strip_prefix('/')?.to_owned());
+    async fn names(&self, directory: &str) -> io::Result<Vec<String>> {
+        let inside = |name: &String| Some(name.strip_prefix(directory)?.strip_prefix('/')?.to_owned());
         self.operate(|state| Ok(state.names.keys().filter_map(inside).collect())).await
     }
 
@@ -411,7 +411,7 @@ impl Disk for MemoryDisk {
         .await
     }
 
-    async fn make_folders(&self, _: Vec<String>) -> io::Result<()> {
+    async fn make_directories(&self, _: Vec<String>) -> io::Result<()> {
         self.operate(|_| Ok(())).await
     }
 

@@ -1,4 +1,4 @@
-//! The seam between a drive and its folder. All of a drive's file I/O passes through [`Disk`].
+//! The seam between a drive and its directory. All of a drive's file I/O passes through [`Disk`].
 
 mod linux;
 mod local;
@@ -45,7 +45,7 @@ pub struct DiskSpace {
 pub trait Pending<T>: Future<Output = io::Result<T>> + Send {}
 impl<T, F: Future<Output = io::Result<T>> + Send> Pending<T> for F {}
 
-/// The files of one drive. Names are relative to the drive's folder. Nothing is durable unless a method says so.
+/// The files of one drive. Names are relative to the drive's directory. Nothing is durable unless a method says so.
 pub trait Disk: Clone + Send + Sync + 'static {
     type File: Clone + Send + Sync + 'static;
 
@@ -98,8 +98,8 @@ pub trait Disk: Clone + Send + Sync + 'static {
     fn status(&self, file: &Self::File) -> io::Result<FileStatus>;
 
     fn exists(&self, name: &str) -> impl Pending<bool>;
-    /// The names in `folder`, in any order.
-    fn names(&self, folder: &str) -> impl Pending<Vec<String>>;
+    /// The names in `directory`, in any order.
+    fn names(&self, directory: &str) -> impl Pending<Vec<String>>;
     /// The space that each file takes, or `None` if there is no such file.
     fn allocated_bytes(&self, names: Vec<String>) -> impl Pending<Vec<Option<u64>>>;
     /// Removes a file, and succeeds if there is none.
@@ -107,7 +107,7 @@ pub trait Disk: Clone + Send + Sync + 'static {
     /// Renames a file. That is durable for names directly in the drive's directory.
     fn rename(&self, from: &str, to: &str) -> impl Pending<()>;
     /// Makes directories, and skips those that exist.
-    fn make_folders(&self, names: Vec<String>) -> impl Pending<()>;
+    fn make_directories(&self, names: Vec<String>) -> impl Pending<()>;
     /// Makes every earlier change durable. Fails if any write-back has failed since the last call.
     fn sync_all(&self) -> impl Pending<()>;
     /// The free space, without waiting for the disk.

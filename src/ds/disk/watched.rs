@@ -295,8 +295,8 @@ impl<D: Disk> Disk for Watched<D> {
         self.ask(self.disk.exists(name)).await
     }
 
-    async fn names(&self, folder: &str) -> io::Result<Vec<String>> {
-        self.ask(self.disk.names(folder)).await
+    async fn names(&self, directory: &str) -> io::Result<Vec<String>> {
+        self.ask(self.disk.names(directory)).await
     }
 
     async fn allocated_bytes(&self, names: Vec<String>) -> io::Result<Vec<Option<u64>>> {
@@ -313,8 +313,8 @@ impl<D: Disk> Disk for Watched<D> {
         self.change(Durability::Synced, |disk| async move { disk.rename(&from, &to).await }).await
     }
 
-    async fn make_folders(&self, names: Vec<String>) -> io::Result<()> {
-        self.change(Durability::Cached, |disk| async move { disk.make_folders(names).await }).await
+    async fn make_directories(&self, names: Vec<String>) -> io::Result<()> {
+        self.change(Durability::Cached, |disk| async move { disk.make_directories(names).await }).await
     }
 
     async fn sync_all(&self) -> io::Result<()> {

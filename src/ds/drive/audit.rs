@@ -10,7 +10,7 @@ use super::identity::{SHARDS, object_name, shard_name, shard_of};
 use super::integrity::Guarded;
 use super::intents::state_of;
 use super::resum::CHUNK_BLOCKS;
-use super::sums::{Head, Source, blocks_of, bytes_of};
+use super::sums::{InlineSums, Source, blocks_of, bytes_of};
 use super::{Drive, DriveError};
 use crate::disk::{Disk, IfMissing};
 
@@ -27,13 +27,13 @@ impl<D: Disk> Drive<D> {
     async fn verify_chunks(&self, target: ObjectRef, range: Range<u64>) -> Result<ObjectState, DriveError> {
         let (slot, mut blocks) = (self.slot(target.object), blocks_of(&range));
         loop {
-            let _turn = slot.turn.lock().await;
+            let _guard = slot.lock.lock().await;
             let found = self.examine(target, &slot, IfMissing::Fail).await?;
             found.check(target.stored_length)?;
             let Some(guarded) = found.guarded(target.object) else { return Ok(found.state()) };
             let chunk = blocks.start..blocks.end.min(blocks.start + CHUNK_BLOCKS);
             if bytes_of(&chunk, found.length).is_empty() {
-                self.count_damage(self.verify_head(&guarded).await)?;
+                self.count_damage(self.verify_inline_sums(&guarded).await)?;
                 let reaches_end = range.end >= found.length;
                 return if reaches_end { self.state_with_digest(&found).await } else { Ok(found.state()) };
             }
@@ -42,16 +42,19 @@ impl<D: Disk> Drive<D> {
         }
     }
 
-    async fn verify_head(&self, Guarded { object, sums, .. }: &Guarded<D::File>) -> Result<(), DriveError> {
-        let is_in_pack = sums.published_length() > 0 && self.table.lock().head(*object).is_none();
+    async fn verify_inline_sums(
+        &self,
+        Guarded { object, sums, .. }: &Guarded<D::File>,
+    ) -> Result<(), DriveError> {
+        let is_in_pack = sums.published_length() > 0 && self.table.lock().inline(*object).is_none();
         if is_in_pack {
-            let head = self.packs.read_medium(*object).await.map_err(as_damage)?;
-            Head::decode(*object, &head).ok_or(DriveError::Damaged)?;
+            let inline = self.packs.read_medium(*object).await.map_err(as_damage)?;
+            InlineSums::decode(*object, &inline).ok_or(DriveError::Damaged)?;
         }
         Ok(())
     }
 
-    /// The objects after `cursor`, by folder and then by id. Files with other names are left out.
+    /// The objects after `cursor`, by directory and then by id. Files with other names are left out.
     pub async fn list(&self, cursor: Option<ObjectId>) -> Result<Page, DriveError> {
         self.check_working()?;
         let place = |object| (shard_of(object), object);

@@ -1,7 +1,7 @@
 //! Work on ranges of an object for which no client sends bytes: seeking, allocating and copying.
 //!
 //! Each change is an unstable write as far as fences and crashes go, and [`Drive::commit`] makes it
-//! stable. A copy takes the object's turn for one chunk at a time, so no intent waits long for it.
+//! stable. A copy takes the object's lock for one chunk at a time, so no intent waits long for it.
 
 use std::io;
 use std::ops::Range;
@@ -70,7 +70,7 @@ impl<D: Disk> Drive<D> {
             } else {
                 self.write_zeros(ticket, at..end).await
             };
-            // A fence comes before the cut that it guards, so it explains a source that ended early.
+            // A fence comes before the truncation that it guards, so it explains a source that ended early.
             drive.check_readable(source)?;
             changed?;
             at = end;
@@ -81,7 +81,7 @@ impl<D: Disk> Drive<D> {
     async fn change(&self, ticket: Ticket, range: Range<u64>, change: Change) -> Result<(), DriveError> {
         let (object, length) = (ticket.object, range.end - range.start);
         let slot = self.slot(object);
-        let _turn = slot.turn.lock().await;
+        let _guard = slot.lock.lock().await;
         let length_before =
             self.admit_write(ticket, range.start, length)?.durable_length.max(ticket.stored_length);
         let (mut guarded, found) = self.open_to_change(object, &slot, length_before).await?;
@@ -115,7 +115,7 @@ impl<D: Disk> Drive<D> {
                 zeroed.await
             }
         };
-        self.conclude(&slot, guarded, &changed);
+        self.finish_change(&slot, guarded, &changed);
         let now = self.setting.clock.now();
         // Also after a failure, which may have changed a part of the file.
         self.descriptors.lock().mark_unstable(object, &slot);

@@ -27,7 +27,7 @@ impl<F> Checksums<F> {
 pub struct Slot<F> {
     /// The object's lock. It is held to open, change or sync the file, and while journalling that. It gives the file
     /// and the journal one order, and whoever takes it has drained the writes before. Reads go without.
-    pub turn: tokio::sync::Mutex<()>,
+    pub lock: tokio::sync::Mutex<()>,
     pub file: Mutex<Option<F>>,
     pub sums: Mutex<Checksums<F>>,
     /// The bytes written since the kernel was last told to write the file out.
@@ -54,7 +54,7 @@ impl<F> Descriptors<F> {
         }
         self.make_room();
         let slot = Arc::new(Slot {
-            turn: tokio::sync::Mutex::new(()),
+            lock: tokio::sync::Mutex::new(()),
             file: Mutex::new(None),
             sums: Mutex::new(Checksums::Unread),
             fresh_bytes: AtomicU64::new(0),

@@ -1,7 +1,7 @@
-//! What makes a folder a drive: its identity file and its journal.
+//! What makes a directory a drive: its identity file and its journal.
 //!
 //! Formatting prepares the journal under another name, then writes the identity, then renames the journal.
-//! A crash therefore leaves either a folder that is still blank, or a drive whose format can be finished.
+//! A crash therefore leaves either a directory that is still blank, or a drive whose format can be finished.
 
 use std::io;
 
@@ -48,7 +48,7 @@ pub fn pack_name(pack: u64) -> String {
     format!("{SUMS}/{:02x}/{pack:x}.heads", pack % SHARDS)
 }
 
-pub fn folder_names() -> Vec<String> {
+pub fn directory_names() -> Vec<String> {
     let tree = |top: &'static str| {
         std::iter::once(top.to_owned()).chain((0..SHARDS).map(move |shard| format!("{top}/{shard:02x}")))
     };
@@ -99,7 +99,7 @@ async fn check_blank(disk: &impl Disk) -> anyhow::Result<()> {
     for name in [IDENTITY, JOURNAL, OBJECTS] {
         ensure!(
             !disk.exists(name).await?,
-            "it holds `{name}` but has no identity file; restore that file, or empty the folder to start afresh"
+            "it holds `{name}` but has no identity file; restore that file, or empty the directory to start afresh"
         );
     }
     Ok(())

@@ -1,11 +1,11 @@
 //! Keeps an object's bytes and its checksums in step, and tells when they are not.
 //!
-//! The two reach the disk in any order, so only a *published* head vouches for bytes. It is stored once all
-//! that it covers is durable: in the journal after a sync, or in its pack after a checkpoint's. What lies
-//! beyond it is summed again after a crash, so an append needs no precaution. Before bytes below its length
-//! change, the journal must call their blocks *unsure*, until the object's next sync.
+//! The two reach the disk in any order, so only *published* inline checksums vouch for bytes. They are stored once
+//! all that they cover is durable: in the journal after a sync, or in their pack after a checkpoint's. What lies
+//! beyond them is summed again after a crash, so an append needs no precaution. Before bytes below their length
+//! change, the journal must have their blocks in the object's *dirty range*, until the object's next sync.
 //!
-//! Reads take no turn, so they can see half a write. A mismatch counts only once it is seen in turn.
+//! Reads take no lock, so they can see half a write. A mismatch counts only once it is seen under the object's lock.
 
 use std::ops::Range;
 
@@ -185,17 +185,17 @@ impl<D: Disk> Drive<D> {
         if vouched.is_empty() {
             return Ok(());
         }
-        let known = self.table.lock().get(guarded.object).unsure;
-        let unsure = known.including(blocks_of(&vouched));
-        if unsure != known {
-            self.record(guarded.object, Redo::Nothing, |entry| entry.unsure = unsure);
+        let known = self.table.lock().get(guarded.object).dirty;
+        let dirty = known.including(blocks_of(&vouched));
+        if dirty != known {
+            self.record(guarded.object, Redo::Nothing, |entry| entry.dirty = dirty);
             self.journal.flush().await?;
         }
         Ok(())
     }
 
     /// Ends a change to an object. One that failed may have been done in part, like one that a crash interrupted.
-    pub(super) fn conclude<T>(
+    pub(super) fn finish_change<T>(
         &self,
         slot: &Slot<D::File>,
         guarded: Guarded<D::File>,

@@ -1,4 +1,4 @@
-//! The metadata server's side of a drive: fences, cuts, deletions and questions.
+//! The metadata server's side of a drive: fences, truncations, deletions and questions.
 //!
 //! Intents are repeated until they are acknowledged, so each takes effect once for its epoch.
 
@@ -30,7 +30,7 @@ impl Entry {
 
     /// Whether the truncation of this epoch has been carried out. A write under a newer handle shows that too, when the
     /// entry that knew the fence has been dropped.
-    fn has_seen_cut(&self, epoch: Epoch) -> bool {
+    fn has_seen_truncation(&self, epoch: Epoch) -> bool {
         epoch <= self.all_fence || self.writer >= Some(epoch)
     }
 }
@@ -48,7 +48,7 @@ impl<D: Disk> Drive<D> {
     pub async fn trim_all(&self, objects: &[ObjectRef]) -> Result<Vec<ObjectState>, DriveError> {
         let trims = stream::iter(objects.to_vec()).map(|target| async move {
             let slot = self.slot(target.object);
-            let _turn = slot.turn.lock().await;
+            let _guard = slot.lock.lock().await;
             let state = async {
                 let found = self.examine(target, &slot, IfMissing::Fail).await?;
                 found.check(target.stored_length)?;
@@ -71,10 +71,10 @@ impl<D: Disk> Drive<D> {
         let runs = stream::iter(by_object).map(|(object, indexes)| async move {
             let _permit = self.intents.acquire().await;
             let slot = self.slot(object);
-            let _turn = slot.turn.lock().await;
+            let _guard = slot.lock.lock().await;
             let mut states = Vec::with_capacity(indexes.len());
             for index in indexes {
-                states.push((index, self.apply_in_turn(&intents[index], &slot).await?));
+                states.push((index, self.apply_locked(&intents[index], &slot).await?));
             }
             Ok::<_, DriveError>(states)
         });
@@ -98,26 +98,30 @@ impl<D: Disk> Drive<D> {
         Ok(states)
     }
 
-    async fn apply_in_turn(&self, intent: &Intent, slot: &Slot<D::File>) -> Result<ObjectState, DriveError> {
+    async fn apply_locked(&self, intent: &Intent, slot: &Slot<D::File>) -> Result<ObjectState, DriveError> {
         self.check_working()?;
         let (epoch, ObjectRef { object, mut stored_length }) = (intent.epoch, intent.target);
         let entry = self.table.lock().get(object);
         if epoch < entry.all_fence {
-            // A later cut has overtaken what this intent knew.
+            // A later truncation has overtaken what this intent knew.
             stored_length = 0;
         }
         let target = ObjectRef { object, stored_length };
         match intent.action {
             Action::Outgrow => {
-                self.record(object, Redo::Nothing, |entry| entry.outgrown = entry.outgrown.max(Some(epoch)));
+                self.record(object, Redo::Nothing, |entry| {
+                    entry.marked_not_last = entry.marked_not_last.max(Some(epoch))
+                });
             }
             Action::Seal if epoch <= entry.write_fence => {}
             Action::Seal => self.seal(target, slot, epoch).await?,
             Action::Release => self.record(object, Redo::Nothing, |entry| entry.fence_all(epoch)),
-            Action::Cut { .. } | Action::Punch { .. } | Action::Delete if entry.has_seen_cut(epoch) => {
+            Action::Cut { .. } | Action::Punch { .. } | Action::Delete
+                if entry.has_seen_truncation(epoch) =>
+            {
                 self.record(object, Redo::Nothing, |entry| entry.fence_all(epoch));
             }
-            Action::Cut { length } => self.cut(target, slot, epoch, length).await?,
+            Action::Cut { length } => self.truncate(target, slot, epoch, length).await?,
             Action::Punch { offset, length } => {
                 self.punch(target, slot, epoch, offset..offset.saturating_add(length)).await?;
             }
@@ -150,7 +154,7 @@ impl<D: Disk> Drive<D> {
     }
 
     /// Frees what the file system has set aside by itself, which would count against quotas for good. The caller has
-    /// the object's turn.
+    /// the object's lock.
     async fn trim(&self, mut found: Found<D::File>) -> Result<Found<D::File>, DriveError> {
         if let Some(file) = found.file.as_ref().filter(|_| self.disk.speculates(found.allocated_bytes)) {
             // The bytes are as good as before, and an intent cannot be refused.
@@ -186,7 +190,7 @@ impl<D: Disk> Drive<D> {
         Ok(())
     }
 
-    async fn cut(
+    async fn truncate(
         &self,
         target: ObjectRef,
         slot: &Slot<D::File>,
@@ -207,11 +211,11 @@ impl<D: Disk> Drive<D> {
             let rest_of_block = length..length.next_multiple_of(BLOCK_BYTES);
             plan = Some((self.plan_zeroing(&guarded, rest_of_block).await?, guarded));
         }
-        self.record(object, Redo::Cut { length }, |entry| {
+        self.record(object, Redo::Truncate { length }, |entry| {
             entry.fence_all(epoch);
             entry.durable_length = entry.durable_length.min(length);
             if plan.is_some() {
-                entry.unsure = entry.unsure.including(blocks_of(&(length..length + 1)));
+                entry.dirty = entry.dirty.including(blocks_of(&(length..length + 1)));
             }
         });
         self.journal.flush().await?;
@@ -220,8 +224,8 @@ impl<D: Disk> Drive<D> {
             return Ok(());
         };
         if found.length > length {
-            let cut = self.disk.truncate(file, length).await;
-            cut.map_err(|error| self.fail(&format!("cannot cut object {object}"), error))?;
+            let truncated = self.disk.truncate(file, length).await;
+            truncated.map_err(|error| self.fail(&format!("cannot truncate object {object}"), error))?;
         }
         if let Some((zeroing, guarded)) = plan {
             self.follow_intent(slot, guarded, zeroing, length).await?;
@@ -286,7 +290,7 @@ impl<D: Disk> Drive<D> {
         self.record(object, Redo::Remove, |entry| {
             entry.fence_all(epoch);
             entry.durable_length = 0;
-            entry.unsure = Blocks::default();
+            entry.dirty = Blocks::default();
         });
         self.journal.flush().await?;
         // An open file would keep its space.

@@ -1,6 +1,6 @@
 //! One drive: objects as plain files, and a journal for what the files cannot say.
 //!
-//! A write goes to the file first and is journalled after; a cut or removal is journalled first. Either way
+//! A write goes to the file first and is journalled after; a truncation or removal is journalled first. Either way
 //! a checkpoint that syncs the file system after copying the table needs no earlier record.
 //!
 //! After a failed sync the kernel has dropped pages that nobody can name, and a second sync would succeed.
@@ -16,9 +16,9 @@ mod integrity;
 mod intents;
 mod objects;
 mod reads;
+mod reattach;
 mod recovery;
 mod resum;
-mod revival;
 mod space;
 mod sums;
 mod table;
@@ -43,7 +43,7 @@ pub use self::recovery::{Loaded, format};
 use self::space::Space;
 pub use self::space::journal_bytes;
 #[cfg(any(test, feature = "sim"))]
-pub use self::sums::HEAD_COVERS_BYTES;
+pub use self::sums::INLINE_COVERED_BYTES;
 use self::sums::Packs;
 use self::table::Table;
 pub use self::writes::Journalling;
@@ -81,7 +81,7 @@ struct TableLimits {
 
 impl TableLimits {
     fn new(shape: Shape, setting: &Setting) -> Self {
-        // The floor and the unfinished cuts have records too.
+        // The floor and the unfinished truncations have records too.
         let entries_max = shape.snapshot_records_max() - 1 - PARALLEL_OBJECTS_MAX;
         let closed_max = setting.closed_entries_max.min(entries_max / 4);
         Self { open_max: setting.open_entries_max.min(entries_max - closed_max), closed_max }
@@ -180,15 +180,15 @@ impl<D: Disk> Drive<D> {
         self.failure().map_or(Ok(()), |_| Err(DriveError::Failed))
     }
 
-    /// Changes an entry and queues its record. The caller has the object's turn.
+    /// Changes an entry and queues its record. The caller holds the object's lock.
     fn record(&self, object: ObjectId, redo: Redo, change: impl FnOnce(&mut Entry)) {
         let mut table = self.table.lock();
         let entry = table.update(object, change);
         match redo {
-            Redo::Cut { .. } => table.begin(object, redo.clone()),
+            Redo::Truncate { .. } => table.begin(object, redo.clone()),
             Redo::Remove => {
                 table.begin(object, Redo::Remove);
-                table.set_head(object, Bytes::new());
+                table.set_inline_sums(object, Bytes::new());
                 table.trust(object);
             }
             Redo::Synced => table.finish(object),

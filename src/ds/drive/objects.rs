@@ -36,10 +36,10 @@ impl Ticket {
         Some(Self { object: object?, epoch, stored_length, is_reserved, deadline: None })
     }
 
-    pub(super) async fn await_turn<F>(self, slot: &Slot<F>) -> Result<MutexGuard<'_, ()>, DriveError> {
+    pub(super) async fn lock_object<F>(self, slot: &Slot<F>) -> Result<MutexGuard<'_, ()>, DriveError> {
         match self.deadline {
-            Some(deadline) => timeout_at(deadline, slot.turn.lock()).await.map_err(|_| DriveError::Late),
-            None => Ok(slot.turn.lock().await),
+            Some(deadline) => timeout_at(deadline, slot.lock.lock()).await.map_err(|_| DriveError::Late),
+            None => Ok(slot.lock.lock().await),
         }
     }
 
@@ -59,8 +59,8 @@ pub struct Found<F> {
 }
 
 impl<F> Found<F> {
-    pub fn is_outgrown(&self) -> bool {
-        self.entry.outgrown.is_some()
+    pub fn is_marked_not_last(&self) -> bool {
+        self.entry.marked_not_last.is_some()
     }
 
     pub fn written_at(&self) -> Timestamp {
@@ -128,13 +128,13 @@ impl<D: Disk> Drive<D> {
             sums => sums.sound(),
         };
         let status = self.disk.status(&file)?;
-        // After the length: an object that was not outgrown now did end the file then.
+        // After the length: an object that was not marked_not_last now did end the file then.
         let entry = self.table.lock().get(object);
         let (length, allocated_bytes) = (status.length, status.allocated_bytes);
         Ok(status.is_linked.then_some(Found { file: Some(file), sums, length, allocated_bytes, entry }))
     }
 
-    /// The object, opened if need be. The caller has its turn.
+    /// The object, opened if need be. The caller holds its lock.
     pub(super) async fn examine(
         &self,
         target: ObjectRef,
@@ -179,7 +179,7 @@ impl<D: Disk> Drive<D> {
         if let Some(found) = self.peek(target.object, &slot)?.filter(|it| it.check(stored_length).is_ok()) {
             return Ok(found);
         }
-        let _turn = slot.turn.lock().await;
+        let _guard = slot.lock.lock().await;
         let found = self.examine(target, &slot, IfMissing::Fail).await?;
         found.check(stored_length).map(|()| found)
     }

@@ -13,7 +13,7 @@ impl<D: Disk> Drive<D> {
     /// Finds the object for a READ, as the first half of that.
     pub async fn find(&self, ticket: Ticket) -> Result<Found<D::File>, DriveError> {
         let found = self.look_up(ticket.target()).await;
-        // A fence comes before the cut that it guards, so it explains whatever was just seen.
+        // A fence comes before the truncation that it guards, so it explains whatever was just seen.
         self.check_readable(ticket)?;
         found
     }
@@ -25,7 +25,7 @@ impl<D: Disk> Drive<D> {
         let checked = bytes_of(&blocks, sums.length());
         let mut expected = sums.get(&self.disk, blocks, Source::Cache).await.ok()?.into_iter();
         // XFS makes a splice wait for a write in progress, which would hold up this thread.
-        drop(self.slot(ticket.object).turn.try_lock().ok()?);
+        drop(self.slot(ticket.object).lock.try_lock().ok()?);
         let is_sound = |piece: &[u8]| Sum::of_each(piece).all(|sum| expected.next() == Some(sum));
         let piped = self.disk.pipe(file, bytes, checked, is_sound)?;
         self.check_readable(ticket).ok().map(|()| piped)
@@ -42,15 +42,15 @@ impl<D: Disk> Drive<D> {
         let bytes = offset..offset + found.length.saturating_sub(offset).min(count as u64);
         let mut data = self.read_verified(ticket.object, found, &bytes).await;
         if matches!(data, Err(DriveError::Damaged | DriveError::Lost)) {
-            data = Box::pin(self.read_in_turn(ticket, &bytes)).await;
+            data = Box::pin(self.read_locked(ticket, &bytes)).await;
         }
         self.check_readable(ticket)?;
         self.count_damage(data)
     }
 
-    async fn read_in_turn(&self, ticket: Ticket, bytes: &Range<u64>) -> Result<Vec<u8>, DriveError> {
+    async fn read_locked(&self, ticket: Ticket, bytes: &Range<u64>) -> Result<Vec<u8>, DriveError> {
         let slot = self.slot(ticket.object);
-        let _turn = slot.turn.lock().await;
+        let _guard = slot.lock.lock().await;
         let found = self.examine(ticket.target(), &slot, IfMissing::Fail).await?;
         found.check(ticket.stored_length.max(bytes.end))?;
         self.read_verified(ticket.object, &found, bytes).await

@@ -1,4 +1,4 @@
-//! From a folder to a serving drive: read the journal, then redo what a crash may have undone.
+//! From a directory to a serving drive: read the journal, then redo what a crash may have undone.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -50,10 +50,12 @@ impl<D: Disk> Loaded<D> {
             match record {
                 Record::Floor(floor) => table.raise_floor(floor),
                 // A copy, so as not to keep the whole ring in memory.
-                Record::Head { object, head } => table.set_head(object, Bytes::copy_from_slice(&head)),
+                Record::InlineSums { object, inline } => {
+                    table.set_inline_sums(object, Bytes::copy_from_slice(&inline))
+                }
                 Record::Object { object, entry, redo } => {
                     if redo == Redo::Remove {
-                        table.set_head(object, Bytes::new());
+                        table.set_inline_sums(object, Bytes::new());
                     }
                     table.update(object, |known| *known = entry);
                     if redo != Redo::Nothing {
@@ -76,7 +78,7 @@ impl<D: Disk> Loaded<D> {
     pub(super) fn into_drive(mut self, setting: Setting) -> Drive<D> {
         let limits = TableLimits::new(self.shape, &setting);
         self.table.shrink(limits.closed_max);
-        for object in self.table.unsure_objects() {
+        for object in self.table.dirty_objects() {
             self.table.suspect(object);
         }
         let (disk, syncs) = (Watched::new(self.disk), setting.metrics.journal_syncs.clone());
@@ -103,8 +105,8 @@ fn plan(steps: &mut Vec<Redo>, redo: Redo) {
     match redo {
         Redo::Synced => return steps.clear(),
         Redo::Remove => steps.clear(),
-        Redo::Cut { length } => {
-            // The cut may have reached the disk, and then a short file is not a lost one.
+        Redo::Truncate { length } => {
+            // The truncation may have reached the disk, and then a short file is not a lost one.
             for step in steps.iter_mut() {
                 if let Redo::Write { length_before, .. } = step {
                     *length_before = length.min(*length_before);
@@ -133,7 +135,7 @@ impl<D: Disk> Drive<D> {
         if journal_name != JOURNAL {
             self.disk.rename(journal_name, JOURNAL).await?;
         }
-        self.disk.make_folders(identity::folder_names()).await?;
+        self.disk.make_directories(identity::directory_names()).await?;
         // A killed server's last records may be in the cache only, and must not be lost once acted on.
         self.disk.sync(&self.disk.open(JOURNAL, IfMissing::Fail).await?).await?;
         let mut plans = Vec::from_iter(plans);
@@ -166,7 +168,7 @@ impl<D: Disk> Drive<D> {
             Redo::Nothing | Redo::Synced => return Ok(()),
             Redo::Remove => return self.remove_files(object).await,
             Redo::Write { length_before: 0, .. } => IfMissing::Create,
-            Redo::Write { .. } | Redo::Cut { .. } => IfMissing::Fail,
+            Redo::Write { .. } | Redo::Truncate { .. } => IfMissing::Fail,
         };
         let file = match self.disk.open(&object_name(object), if_missing).await {
             Err(error) if error.kind() == io::ErrorKind::NotFound && if_missing == IfMissing::Fail => {
@@ -179,7 +181,7 @@ impl<D: Disk> Drive<D> {
             Redo::Write { offset, length_before, data } if found >= length_before => {
                 self.disk.write(&file, offset, vec![data], Durability::Cached).await
             }
-            Redo::Cut { length } if found > length => self.disk.truncate(&file, length).await,
+            Redo::Truncate { length } if found > length => self.disk.truncate(&file, length).await,
             _ => Ok(()),
         }
     }

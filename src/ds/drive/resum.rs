@@ -12,7 +12,7 @@ use super::descriptors::{Checksums, Slot};
 use super::error::as_damage;
 use super::identity::object_name;
 use super::integrity::Guarded;
-use super::sums::{BLOCK_BYTES, Head, Source, Sum, Sums, blocks_of, bytes_of, whole};
+use super::sums::{BLOCK_BYTES, InlineSums, Source, Sum, Sums, blocks_of, bytes_of, whole};
 use super::{Drive, DriveError};
 use crate::disk::{Disk, IfMissing};
 use crate::journal::{Blocks, Redo};
@@ -23,7 +23,7 @@ const SETTLE_INTERVAL: Duration = Duration::from_secs(30);
 const PARALLEL_SETTLES_MAX: usize = 8;
 
 impl<D: Disk> Drive<D> {
-    /// Fills in the slot's checksums if they are unread. The caller has the object's turn.
+    /// Fills in the slot's checksums if they are unread. The caller holds the object's lock.
     pub(super) async fn load_sums(
         &self,
         target: ObjectRef,
@@ -52,7 +52,7 @@ impl<D: Disk> Drive<D> {
         let summed = summed.await;
         let mut table = self.table.lock();
         match summed {
-            Ok((mut sums, _)) => table.set_head(object, sums.publish()),
+            Ok((mut sums, _)) => table.set_inline_sums(object, sums.publish()),
             // Whoever uses the object will find that too.
             Err(DriveError::Damaged) => {}
             Err(error) => return Err(error),
@@ -68,31 +68,31 @@ impl<D: Disk> Drive<D> {
         file: D::File,
     ) -> Result<(Sums<D::File>, bool), DriveError> {
         let length = self.disk.status(&file)?.length;
-        let (entry, is_suspect, head) = {
+        let (entry, is_suspect, inline) = {
             let table = self.table.lock();
-            (table.get(object), table.is_suspect(object), table.head(object))
+            (table.get(object), table.is_suspect(object), table.inline(object))
         };
-        let head = match head {
+        let inline = match inline {
             _ if length == 0 => Default::default(),
-            Some(head) => head,
+            Some(inline) => inline,
             None => self.packs.read(object).await.map_err(as_damage)?,
         };
-        let may_lack_head = length == 0 || is_suspect || entry.durable_length.max(stored_length) == 0;
-        let head = if head.is_empty() && may_lack_head {
-            Head::default()
+        let may_lack_inline_sums = length == 0 || is_suspect || entry.durable_length.max(stored_length) == 0;
+        let inline = if inline.is_empty() && may_lack_inline_sums {
+            InlineSums::default()
         } else {
-            Head::decode(object, &head).ok_or(DriveError::Damaged)?
+            InlineSums::decode(object, &inline).ok_or(DriveError::Damaged)?
         };
-        // An unfinished cut has shortened the file. Any other short file is lost, and must go on looking so.
+        // An unfinished truncation has shortened the file. Any other short file is lost, and must go on looking so.
         let length_max = if is_suspect { length } else { u64::MAX };
-        let sums = Sums::open(&self.disk, object, head, length_max).await?;
-        let (mut guarded, unsure) = (Guarded { object, file, sums }, entry.unsure.range());
+        let sums = Sums::open(&self.disk, object, inline, length_max).await?;
+        let (mut guarded, dirty) = (Guarded { object, file, sums }, entry.dirty.range());
         let has_grown = length > guarded.sums.length();
         if has_grown {
-            self.sum_appended(&mut guarded, length, &unsure).await?;
+            self.sum_appended(&mut guarded, length, &dirty).await?;
         }
-        if is_suspect && (!unsure.is_empty() || guarded.sums.length() < guarded.sums.published_length()) {
-            self.sum_again(&mut guarded, unsure).await?;
+        if is_suspect && (!dirty.is_empty() || guarded.sums.length() < guarded.sums.published_length()) {
+            self.sum_again(&mut guarded, dirty).await?;
             guarded.sums.recount(&self.disk).await?;
         }
         Ok((guarded.sums, has_grown || is_suspect))
@@ -102,12 +102,12 @@ impl<D: Disk> Drive<D> {
         &self,
         guarded: &mut Guarded<D::File>,
         length: u64,
-        unsure: &Range<u64>,
+        dirty: &Range<u64>,
     ) -> Result<(), DriveError> {
         let blocks = blocks_of(&(guarded.sums.length()..length));
-        // The head still vouches for the start of the block in which it ends.
+        // The inline checksums still vouch for the start of the block in which they end.
         let shared = blocks.start;
-        let is_damaged = !unsure.contains(&shared)
+        let is_damaged = !dirty.contains(&shared)
             && match self.count_damage(self.read_blocks(guarded, shared..shared + 1, Source::Cache).await) {
                 Err(DriveError::Damaged) => true,
                 read => read.map(|_| false)?,
@@ -141,21 +141,21 @@ impl<D: Disk> Drive<D> {
         Ok(())
     }
 
-    /// Leaves nothing of the object unstable or unsure. Returns its length, if it has a file. The caller
-    /// has its turn.
+    /// Leaves nothing of the object unstable or dirty. Returns its length, if it has a file. The caller
+    /// holds its lock.
     pub(super) async fn settle(
         &self,
         target: ObjectRef,
         slot: &Slot<D::File>,
     ) -> Result<Option<u64>, DriveError> {
         let (object, found) = (target.object, self.examine(target, slot, IfMissing::Fail).await?);
-        let is_unsure = !found.entry.unsure.range().is_empty();
+        let is_dirty = !found.entry.dirty.range().is_empty();
         let is_unstable = self.descriptors.lock().is_unstable(object);
         match &found.file {
-            Some(file) if is_unsure || is_unstable => self.sync(object, slot, file).await?,
-            None if is_unsure => {
+            Some(file) if is_dirty || is_unstable => self.sync(object, slot, file).await?,
+            None if is_dirty => {
                 self.table.lock().trust(object);
-                self.record(object, Redo::Nothing, |entry| entry.unsure = Blocks::default());
+                self.record(object, Redo::Nothing, |entry| entry.dirty = Blocks::default());
             }
             _ => {}
         }
@@ -165,7 +165,7 @@ impl<D: Disk> Drive<D> {
     pub(super) async fn settle_all(&self, objects: Vec<ObjectId>, parallel_max: usize) {
         let settle = |object| async move {
             let slot = self.slot(object);
-            let _turn = slot.turn.lock().await;
+            let _guard = slot.lock.lock().await;
             // An error has failed the drive, or waits for the object's next user.
             let _ = self.settle(ObjectRef { object, stored_length: 0 }, &slot).await;
         };
@@ -176,8 +176,8 @@ impl<D: Disk> Drive<D> {
     /// much to hold up a start for.
     pub(super) async fn settle_regularly(&self) {
         loop {
-            let unsure = self.table.lock().unsure_objects();
-            self.settle_all(unsure, PARALLEL_SETTLES_MAX).await;
+            let dirty = self.table.lock().dirty_objects();
+            self.settle_all(dirty, PARALLEL_SETTLES_MAX).await;
             sleep(SETTLE_INTERVAL).await;
         }
     }

@@ -48,7 +48,7 @@ impl Space {
         self.is_low || self.was_refused
     }
 
-    pub fn needs_trial(&self) -> bool {
+    pub fn needs_test_write(&self) -> bool {
         self.was_refused && !self.is_low
     }
 

@@ -20,7 +20,7 @@ pub struct Table {
     /// Truncations and removals that are journalled but not yet done. A snapshot must carry them over.
     unfinished: HashMap<ObjectId, Redo>,
     /// Published inline checksums that no checkpoint has stored yet. Each has a record in the ring, which bounds them.
-    heads: HashMap<ObjectId, Bytes>,
+    inline_sums: HashMap<ObjectId, Bytes>,
     /// Objects whose last change may have been done in part.
     suspects: HashSet<ObjectId>,
 }
@@ -93,32 +93,33 @@ impl Table {
         self.unfinished.iter().map(|(&object, redo)| (object, redo.clone()))
     }
 
-    pub fn head(&self, object: ObjectId) -> Option<Bytes> {
-        self.heads.get(&object).cloned()
+    pub fn inline(&self, object: ObjectId) -> Option<Bytes> {
+        self.inline_sums.get(&object).cloned()
     }
 
-    pub fn set_head(&mut self, object: ObjectId, head: Bytes) {
-        self.heads.insert(object, head);
+    pub fn set_inline_sums(&mut self, object: ObjectId, inline: Bytes) {
+        self.inline_sums.insert(object, inline);
     }
 
     /// The inline checksums that await a checkpoint, in the order of their objects.
-    pub fn heads(&self) -> Vec<Change> {
-        let mut heads: Vec<_> = self.heads.iter().map(|(&object, head)| (object, head.clone())).collect();
-        heads.sort_unstable_by_key(|(object, _)| *object);
-        heads
+    pub fn inline_sums(&self) -> Vec<Change> {
+        let mut inline_sums: Vec<_> =
+            self.inline_sums.iter().map(|(&object, inline)| (object, inline.clone())).collect();
+        inline_sums.sort_unstable_by_key(|(object, _)| *object);
+        inline_sums
     }
 
-    pub fn forget_heads(&mut self, stored: &[Change]) {
-        for (object, head) in stored {
-            if self.heads.get(object) == Some(head) {
-                self.heads.remove(object);
+    pub fn forget_inline_sums(&mut self, stored: &[Change]) {
+        for (object, inline) in stored {
+            if self.inline_sums.get(object) == Some(inline) {
+                self.inline_sums.remove(object);
             }
         }
     }
 
-    pub fn unsure_objects(&self) -> Vec<ObjectId> {
-        let unsure = self.entries.iter().filter(|(_, entry)| entry.unsure != Blocks::default());
-        let mut objects: Vec<_> = unsure.map(|(&object, _)| object).collect();
+    pub fn dirty_objects(&self) -> Vec<ObjectId> {
+        let dirty = self.entries.iter().filter(|(_, entry)| entry.dirty != Blocks::default());
+        let mut objects: Vec<_> = dirty.map(|(&object, _)| object).collect();
         // A seed must replay a simulation.
         objects.sort_unstable();
         objects

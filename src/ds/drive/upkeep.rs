@@ -19,7 +19,7 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(60);
 const STREAM_BYTES_MIN: u64 = 1 << 20;
 const PARALLEL_PACKS_MAX: usize = 16;
-const TRIAL: &str = "trial";
+const TEST_FILE: &str = "trial";
 
 impl<D: Disk> Drive<D> {
     /// Does the drive's background work, and must run for as long as the drive is used. Returns if the drive fails.
@@ -41,7 +41,7 @@ impl<D: Disk> Drive<D> {
     /// Syncs the drive, leaving nothing unstable and nothing to redo.
     pub async fn stop(&self) -> Result<(), DriveError> {
         let mut objects = self.descriptors.lock().unstable_objects();
-        objects.extend(self.table.lock().unsure_objects());
+        objects.extend(self.table.lock().dirty_objects());
         self.settle_all(objects, PARALLEL_OBJECTS_MAX).await;
         self.journal.flush().await?;
         self.checkpoint().await
@@ -51,33 +51,33 @@ impl<D: Disk> Drive<D> {
     pub(super) async fn checkpoint(&self) -> Result<(), DriveError> {
         let _only_one = self.checkpointing.lock().await;
         self.check_working()?;
-        let (mark, mut records, heads) = {
+        let (mark, mut records, inline_sums) = {
             let table = self.table.lock();
-            (self.journal.mark(), table.snapshot(), table.heads())
+            (self.journal.mark(), table.snapshot(), table.inline_sums())
         };
         self.setting.metrics.checkpoints.inc();
         // One call for thousands of small files, which also reports errors of those that were closed.
         self.disk.sync_all().await.map_err(|error| self.fail("cannot sync its file system", error))?;
         self.check_working()?;
         // Only now is all that they cover durable.
-        records.extend(self.store_heads(&heads).await?);
+        records.extend(self.store_inline_sums(&inline_sums).await?);
         let written = self.journal.write_snapshot(mark, records).await;
         written.map_err(|error| self.fail("cannot write its journal", error))
     }
 
     /// Writes inline checksums to their packs. Returns those that found no room or no descriptor, for the snapshot to
     /// carry.
-    async fn store_heads(&self, heads: &[Change]) -> Result<Vec<Record>, DriveError> {
-        let by_pack = heads.chunk_by(|(a, _), (b, _)| pack_of(*a) == pack_of(*b));
+    async fn store_inline_sums(&self, inline_sums: &[Change]) -> Result<Vec<Record>, DriveError> {
+        let by_pack = inline_sums.chunk_by(|(a, _), (b, _)| pack_of(*a) == pack_of(*b));
         let writes: Vec<_> = by_pack.map(|changes| self.store_pack(changes)).collect();
         let left: Vec<_> = stream::iter(writes).buffered(PARALLEL_PACKS_MAX).collect().await;
         let left = left.into_iter().collect::<Result<Vec<_>, _>>()?.concat();
-        Ok(left.into_iter().map(|(object, head)| Record::Head { object, head }).collect())
+        Ok(left.into_iter().map(|(object, inline)| Record::InlineSums { object, inline }).collect())
     }
 
     async fn store_pack<'a>(&self, changes: &'a [Change]) -> Result<&'a [Change], DriveError> {
         match self.packs.write(pack_of(changes[0].0), changes).await {
-            Ok(()) => self.table.lock().forget_heads(changes),
+            Ok(()) => self.table.lock().forget_inline_sums(changes),
             Err(error) if is_shortage(&error) => return Ok(changes),
             Err(error) => return Err(self.fail("cannot store checksums", error)),
         }
@@ -122,15 +122,15 @@ impl<D: Disk> Drive<D> {
                 Err(error) => return Err(self.fail("cannot see its identity file", error)),
             }
             self.look_at_space()?;
-            if self.space.lock().needs_trial() && self.takes_a_write().await {
+            if self.space.lock().needs_test_write() && self.takes_a_write().await {
                 self.change_space(|space| space.was_refused = false);
             }
         }
     }
 
     async fn takes_a_write(&self) -> bool {
-        let Ok(file) = self.disk.open(TRIAL, IfMissing::Create).await else { return false };
-        let removed = self.disk.remove(TRIAL).await;
+        let Ok(file) = self.disk.open(TEST_FILE, IfMissing::Create).await else { return false };
+        let removed = self.disk.remove(TEST_FILE).await;
         let data = vec![vec![0; ROOM_BYTES_MIN as usize].into()];
         removed.is_ok() && self.disk.write(&file, 0, data, Durability::Cached).await.is_ok()
     }

@@ -58,23 +58,23 @@ impl<D: Disk> Drive<D> {
         asked: Persistence,
     ) -> Result<Persistence, DriveError> {
         let slot = self.slot(ticket.object);
-        // Before the turn, so that another core can sum while this object is being written.
+        // Before the lock, so that another core can sum while this object is being written.
         let data = Summed::new(offset, data);
-        let turn = ticket.await_turn(&slot).await?;
+        let guard = ticket.lock_object(&slot).await?;
         let may_stay_unstable = self.descriptors.lock().has_room_for_unstable(ticket.object);
         let persistence = if may_stay_unstable { asked } else { Persistence::Stable };
-        let is_journalled = match self.write_in_turn(ticket, &slot, offset, data, persistence).await {
+        let is_journalled = match self.write_locked(ticket, &slot, offset, data, persistence).await {
             Err(DriveError::Io(error)) if is_out_of_space(&error) => {
                 self.change_space(|space| space.was_refused = true);
                 return Err(DriveError::Full);
             }
             result => result?,
         };
-        drop(turn);
+        drop(guard);
         if persistence == Persistence::Stable {
             if !is_journalled {
                 // Queueing again lets the writes that were waiting go first and share one sync.
-                let _turn = slot.turn.lock().await;
+                let _guard = slot.lock.lock().await;
                 self.stabilise(ticket.object, &slot).await?;
             }
             self.journal.flush().await?;
@@ -83,7 +83,7 @@ impl<D: Disk> Drive<D> {
     }
 
     /// Writes with the object's lock held. Returns whether the journal has all that the write needs to be stable.
-    async fn write_in_turn(
+    async fn write_locked(
         &self,
         ticket: Ticket,
         slot: &Arc<Slot<D::File>>,
@@ -112,9 +112,9 @@ impl<D: Disk> Drive<D> {
             && (bytes < self.setting.journalling.bulky_bytes_min || !self.is_busy());
         if is_journalled {
             // No record needs it: recovery sums the bytes that it writes again.
-            self.table.lock().set_head(object, guarded.sums.publish());
+            self.table.lock().set_inline_sums(object, guarded.sums.publish());
         }
-        self.conclude(slot, guarded, &written);
+        self.finish_change(slot, guarded, &written);
         let now = self.setting.clock.now();
         let stamp = |entry: &mut Entry| entry.written_at = now.but_after(entry.written_at);
         if is_journalled {
@@ -176,16 +176,16 @@ impl<D: Disk> Drive<D> {
     /// Makes every write to the object that has been answered stable.
     pub async fn commit(&self, ticket: Ticket) -> Result<(), DriveError> {
         let slot = self.slot(ticket.object);
-        let turn = ticket.await_turn(&slot).await?;
+        let guard = ticket.lock_object(&slot).await?;
         self.check_readable(ticket)?;
         self.examine(ticket.target(), &slot, IfMissing::Fail).await?.check(ticket.stored_length)?;
         self.stabilise(ticket.object, &slot).await?;
-        drop(turn);
+        drop(guard);
         // Also if there was nothing to sync: the record of someone else's sync may still be queued.
         Ok(self.journal.flush().await?)
     }
 
-    /// Syncs the object if it has unstable bytes, and says whether it had. The caller has its turn.
+    /// Syncs the object if it has unstable bytes, and says whether it had. The caller holds its lock.
     pub(super) async fn stabilise(&self, object: ObjectId, slot: &Slot<D::File>) -> Result<bool, DriveError> {
         let is_unstable = self.descriptors.lock().is_unstable(object);
         let Some(file) = slot.file.lock().clone().filter(|_| is_unstable) else { return Ok(false) };
@@ -206,21 +206,22 @@ impl<D: Disk> Drive<D> {
         self.check_working()?;
         self.setting.metrics.object_syncs.inc();
         let sums = slot.sums.lock().clone().sound();
-        let rest = OptionFuture::from(sums.as_ref().and_then(Sums::rest).map(|rest| self.disk.sync(rest)));
-        let (synced, rest_synced) = join(self.disk.sync(file), rest).await;
-        let status = synced.and(rest_synced.unwrap_or(Ok(()))).and_then(|()| self.disk.status(file));
+        let sums_file =
+            OptionFuture::from(sums.as_ref().and_then(Sums::file).map(|sums_file| self.disk.sync(sums_file)));
+        let (synced, sums_synced) = join(self.disk.sync(file), sums_file).await;
+        let status = synced.and(sums_synced.unwrap_or(Ok(()))).and_then(|()| self.disk.status(file));
         let status = status.map_err(|error| self.fail(&format!("cannot sync object {object}"), error))?;
         if let Some(mut sums) = sums {
-            let head = sums.publish();
+            let inline = sums.publish();
             *slot.sums.lock() = Checksums::Sound(sums);
             let mut table = self.table.lock();
-            table.set_head(object, head.clone());
-            self.journal.append(&Record::Head { object, head });
+            table.set_inline_sums(object, inline.clone());
+            self.journal.append(&Record::InlineSums { object, inline });
         }
         self.table.lock().trust(object);
         self.record(object, Redo::Synced, |entry| {
             entry.durable_length = entry.durable_length.max(status.length);
-            entry.unsure = Blocks::default();
+            entry.dirty = Blocks::default();
         });
         self.descriptors.lock().mark_stable(object);
         Ok(())

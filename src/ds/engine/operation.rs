@@ -49,7 +49,7 @@ pub enum Operation {
         file: Arc<OwnedFd>,
     },
     Open {
-        folder: Arc<OwnedFd>,
+        directory: Arc<OwnedFd>,
         name: CString,
         flags: OFlags,
         opened: Option<OwnedFd>,
@@ -67,8 +67,8 @@ impl Operation {
                 rustix::io::pwritev2(&*file, &slices, *offset, durability.flags())
             }
             Self::Sync { file } => rustix::fs::fdatasync(&*file).map(|()| 0),
-            Self::Open { folder, name, flags, opened } => {
-                *opened = Some(rustix::fs::openat(&*folder, &*name, *flags, FILE_MODE)?);
+            Self::Open { directory, name, flags, opened } => {
+                *opened = Some(rustix::fs::openat(&*directory, &*name, *flags, FILE_MODE)?);
                 Ok(0)
             }
         })?)

@@ -81,8 +81,8 @@ impl Submission {
             Operation::Sync { file } => {
                 opcode::Fsync::new(Fd(file.as_raw_fd())).flags(FsyncFlags::DATASYNC).build()
             }
-            Operation::Open { folder, name, flags, .. } => {
-                opcode::OpenAt::new(Fd(folder.as_raw_fd()), name.as_ptr())
+            Operation::Open { directory, name, flags, .. } => {
+                opcode::OpenAt::new(Fd(directory.as_raw_fd()), name.as_ptr())
                     .flags(flags.bits() as i32)
                     .mode(FILE_MODE.bits())
                     .build()

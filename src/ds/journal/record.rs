@@ -23,14 +23,14 @@ xdr_struct! {
         /// The epoch below which handles may do nothing.
         pub all_fence: Epoch,
         /// When the drive was told that the file may be longer than the object.
-        pub outgrown: Option<Epoch>,
+        pub marked_not_last: Option<Epoch>,
         /// The epoch of the newest handle that has written and is not fenced. The object is open while there is one.
         pub writer: Option<Epoch>,
         /// Bytes that were acknowledged as stable. Above zero, it also says that the object existed.
         pub durable_length: u64,
         pub written_at: Timestamp,
         /// The blocks that may be changing in place. After a crash their checksums say nothing.
-        pub unsure: Blocks,
+        pub dirty: Blocks,
     }
 }
 
@@ -41,7 +41,7 @@ xdr_union! {
         /// Writes `data` again. If the file is shorter than `length_before` it is lost, and writing to it would hide
         /// that.
         Write { offset: u64, length_before: u64, data: Bytes } = 1,
-        Cut { length: u64 } = 2,
+        Truncate { length: u64 } = 2,
         Remove = 3,
         /// The file was synced, and may hold newer bytes than earlier records: those must not be redone.
         Synced = 4,
@@ -53,17 +53,17 @@ xdr_union! {
         /// The epoch below which handles may do nothing, as their objects' entries may have been dropped.
         Floor(Epoch) = 1,
         /// An object's inline checksums, or nothing if it has none any more. What they cover is durable.
-        Head { object: ObjectId, head: Bytes } = 2,
+        InlineSums { object: ObjectId, inline: Bytes } = 2,
     }
 }
 
 impl Entry {
     /// Whether the entry must not be dropped.
     pub fn is_open(&self) -> bool {
-        self.writer.is_some() || self.unsure != Blocks::default()
+        self.writer.is_some() || self.dirty != Blocks::default()
     }
 
     pub fn newest_epoch(&self) -> Epoch {
-        self.write_fence.max(self.outgrown.unwrap_or_default()).max(self.writer.unwrap_or_default())
+        self.write_fence.max(self.marked_not_last.unwrap_or_default()).max(self.writer.unwrap_or_default())
     }
 }

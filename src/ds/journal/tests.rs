@@ -133,8 +133,8 @@ async fn the_older_snapshot_stands_in_only_while_the_ring_reaches_back_to_it() {
 
 #[test]
 fn the_largest_plain_record_has_the_stated_size() {
-    let entry = Entry { outgrown: Some(Epoch(1)), writer: Some(Epoch(1)), ..Entry::default() };
-    let record = Record::Object { object: ObjectId(1), entry, redo: Redo::Cut { length: 1 } };
+    let entry = Entry { marked_not_last: Some(Epoch(1)), writer: Some(Epoch(1)), ..Entry::default() };
+    let record = Record::Object { object: ObjectId(1), entry, redo: Redo::Truncate { length: 1 } };
     assert_eq!(Encoder::of(&record).len() as u64, PLAIN_RECORD_BYTES_MAX);
 }
 

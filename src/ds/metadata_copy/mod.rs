@@ -28,16 +28,16 @@ use self::file::CopyFile;
 use super::disk::{Disk, Durability, IfMissing};
 use super::journal::{BLOCK_BYTES, Framing, Mark};
 
-const FOLDER: &str = "metadata";
+const DIRECTORY: &str = "metadata";
 /// The file of the notice. It is one frame, whose body fits in a sector, so a power cut leaves the old notice or the
 /// new.
 const NOTICE: &str = "metadata/notice";
 /// How long to wait for a drive to store a notice. A disk that hangs must not hold up the node's join or the server's
 /// commits. The other drives are witnesses too.
-const NOTICE_PATIENCE: Duration = Duration::from_secs(1);
+const NOTICE_TIMEOUT: Duration = Duration::from_secs(1);
 
 fn copy_name(id: Serial) -> String {
-    format!("{FOLDER}/{}-{}.log", id.term.0, id.count)
+    format!("{DIRECTORY}/{}-{}.log", id.term.0, id.count)
 }
 
 fn parse_copy_name(name: &str) -> Option<Serial> {
@@ -53,8 +53,8 @@ fn is_unfinished<D: Disk>(_: Serial, copy: Option<&CopyFile<D>>) -> bool {
 /// A drive's copies. One that could not be opened is `None`, and stays until a notice makes it needless.
 type Copies<D> = BTreeMap<Serial, Option<CopyFile<D>>>;
 
-/// One drive's folder of metadata.
-pub struct MetadataFolder<D: Disk> {
+/// One drive's directory of metadata.
+pub struct MetadataDirectory<D: Disk> {
     disk: D,
     drive: DriveUuid,
     path: String,
@@ -64,20 +64,20 @@ pub struct MetadataFolder<D: Disk> {
     held: parking_lot::Mutex<HeldMetadata>,
 }
 
-impl<D: Disk> MetadataFolder<D> {
+impl<D: Disk> MetadataDirectory<D> {
     /// Reads the directory. What cannot be read is logged and not offered, since the drive's objects do not depend on
     /// it.
     pub async fn open(disk: D, drive: DriveUuid, path: &str) -> Arc<Self> {
         let (copies, posting, held) = Default::default();
-        let folder = Self { disk, drive, path: path.to_owned(), copies, posting, held };
-        if let Err(error) = folder.load().await {
-            warn!("drive {path:?}: cannot read its folder `{FOLDER}`: {error}");
+        let directory = Self { disk, drive, path: path.to_owned(), copies, posting, held };
+        if let Err(error) = directory.load().await {
+            warn!("drive {path:?}: cannot read its directory `{DIRECTORY}`: {error}");
         }
-        Arc::new(folder)
+        Arc::new(directory)
     }
 
     async fn load(&self) -> io::Result<()> {
-        let names = match self.disk.names(FOLDER).await {
+        let names = match self.disk.names(DIRECTORY).await {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
             names => names?,
         };
@@ -109,23 +109,23 @@ impl<D: Disk> MetadataFolder<D> {
 
     async fn append(
         &self,
-        order: &AppendEntry,
+        request: &AppendEntry,
         is_wanted: impl FnOnce() -> bool,
     ) -> anyhow::Result<AppendReply> {
         let mut copies = self.copies.lock().await;
         // An order from a former link could otherwise replace an entry that has been acknowledged since.
         ensure!(is_wanted(), "the link is closed");
-        if order.after.is_none() {
+        if request.after.is_none() {
             let unfinished = self.take(&mut copies, is_unfinished);
             self.remove(unfinished).await?;
-            self.disk.make_folders(vec![FOLDER.into()]).await?;
-            self.disk.remove(&copy_name(order.copy)).await?;
-            let copy = CopyFile::open(&self.disk, &copy_name(order.copy), self.drive, order.copy).await?;
-            copies.insert(order.copy, Some(copy));
+            self.disk.make_directories(vec![DIRECTORY.into()]).await?;
+            self.disk.remove(&copy_name(request.copy)).await?;
+            let copy = CopyFile::open(&self.disk, &copy_name(request.copy), self.drive, request.copy).await?;
+            copies.insert(request.copy, Some(copy));
         }
-        let copy = copies.get_mut(&order.copy).and_then(Option::as_mut).context("it has no such copy")?;
-        if let Err(error) = copy.append(order.after, &order.entry).await {
-            let failed = self.take(&mut copies, |id, copy| id == order.copy && is_unfinished(id, copy));
+        let copy = copies.get_mut(&request.copy).and_then(Option::as_mut).context("it has no such copy")?;
+        if let Err(error) = copy.append(request.after, &request.entry).await {
+            let failed = self.take(&mut copies, |id, copy| id == request.copy && is_unfinished(id, copy));
             drop(copies);
             self.remove(failed).await?;
             return Err(error);
@@ -162,7 +162,7 @@ impl<D: Disk> MetadataFolder<D> {
                 return Ok(false);
             }
             (_, Some(new)) => {
-                self.disk.make_folders(vec![FOLDER.into()]).await?;
+                self.disk.make_directories(vec![DIRECTORY.into()]).await?;
                 let file = self.disk.open(NOTICE, IfMissing::Create).await?;
                 let frame = Framing::new(&self.drive.0).frame(Mark::default(), Encoder::of(new));
                 let is_new = self.disk.status(&file)?.length == 0;
@@ -206,23 +206,23 @@ impl<D: Disk> MetadataFolder<D> {
     }
 }
 
-/// The folders of a node's drives, as one link sees them.
-pub struct MetadataFolders<D: Disk>(Vec<Arc<MetadataFolder<D>>>);
+/// The directories of a node's drives, as one link sees them.
+pub struct MetadataDirectories<D: Disk>(Vec<Arc<MetadataDirectory<D>>>);
 
-impl<D: Disk> FromIterator<Arc<MetadataFolder<D>>> for MetadataFolders<D> {
-    fn from_iter<I: IntoIterator<Item = Arc<MetadataFolder<D>>>>(folders: I) -> Self {
-        Self(folders.into_iter().collect())
+impl<D: Disk> FromIterator<Arc<MetadataDirectory<D>>> for MetadataDirectories<D> {
+    fn from_iter<I: IntoIterator<Item = Arc<MetadataDirectory<D>>>>(directories: I) -> Self {
+        Self(directories.into_iter().collect())
     }
 }
 
-impl<D: Disk> MetadataFolders<D> {
-    fn of(&self, drive: DriveUuid) -> anyhow::Result<&MetadataFolder<D>> {
-        Ok(self.0.iter().find(|folder| folder.drive == drive).context("this node has no such drive")?)
+impl<D: Disk> MetadataDirectories<D> {
+    fn of(&self, drive: DriveUuid) -> anyhow::Result<&MetadataDirectory<D>> {
+        Ok(self.0.iter().find(|directory| directory.drive == drive).context("this node has no such drive")?)
     }
 
     /// Appends an entry to its copy. `is_wanted` is asked once the earlier requests are done.
-    pub async fn append(&self, order: AppendEntry, is_wanted: impl FnOnce() -> bool) -> AppendReply {
-        let append = async { self.of(order.drive)?.append(&order, is_wanted).await };
+    pub async fn append(&self, request: AppendEntry, is_wanted: impl FnOnce() -> bool) -> AppendReply {
+        let append = async { self.of(request.drive)?.append(&request, is_wanted).await };
         append.await.unwrap_or_else(|cause| AppendReply::Failed { reason: format!("{cause:#}") })
     }
 
@@ -236,7 +236,7 @@ impl<D: Disk> MetadataFolders<D> {
     }
 
     pub async fn post(&self, notice: Option<CopyNotice>) {
-        let posts = self.0.iter().map(|folder| task::spawn(folder.clone().post(notice.clone())));
-        let _ = timeout(NOTICE_PATIENCE, join_all(posts)).await;
+        let posts = self.0.iter().map(|directory| task::spawn(directory.clone().post(notice.clone())));
+        let _ = timeout(NOTICE_TIMEOUT, join_all(posts)).await;
     }
 }

@@ -1,4 +1,4 @@
-//! Requests and bytes, by the kind of source. Names of buckets and folders would be labels without a bound.
+//! Requests and bytes, by the kind of source. Names of buckets and directories would be labels without a bound.
 
 use fanfs_control::{Location, Original, RemoteFault, Source};
 use prometheus::{IntCounterVec, Opts, Registry};

@@ -1,13 +1,13 @@
 //! Objects' copies in buckets and imported sources.
 //!
-//! `through` serves READs from them, and `errands` and `upload` move bytes for the metadata server. Reads of
-//! buckets share `chunks`. Whatever may wait for a source counts against that source's own limits, in `places`
+//! `through` serves READs from them, and `tasks` and `upload` move bytes for the metadata server. Reads of
+//! buckets share `chunks`. Whatever may wait for a source counts against that source's own limits, in `permits`
 //! and its [`Lane`], so that one that hangs delays only its own files.
 
 mod chunks;
-mod errands;
 mod metrics;
-mod places;
+mod permits;
+mod tasks;
 mod through;
 mod upload;
 
@@ -27,7 +27,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 pub use self::chunks::CHUNK_BYTES;
 use self::chunks::Chunks;
 use self::metrics::{Metrics, Request};
-use self::places::Places;
+use self::permits::Permits;
 use self::through::Descriptions;
 pub use self::through::{Miss, Reading};
 
@@ -41,7 +41,7 @@ pub struct Gateway {
     /// The runtime on which requests run, so that TLS and checksums take no time from the workers' clients.
     runtime: Handle,
     lanes: Mutex<HashMap<Source, Weak<Lane>>>,
-    places: Places,
+    permits: Permits,
     chunks: Chunks,
     descriptions: Descriptions,
     metrics: Metrics,
@@ -73,7 +73,7 @@ impl Gateway {
             remotes: Remotes::new(buckets),
             runtime: Handle::current(),
             lanes: Mutex::default(),
-            places: Places::default(),
+            permits: Permits::default(),
             chunks: Chunks::new(chunk_bytes),
             descriptions: Descriptions::default(),
             metrics: Metrics::new(registry)?,
@@ -133,9 +133,10 @@ impl Gateway {
         match source {
             Source::Folder(root) => {
                 self.remotes
-                    .folders
-                    .run(&root, move |folder| {
-                        folder.if_mounted(&landmarks, |folder| folder.read(&path, &stamp, range.clone()))
+                    .directories
+                    .run(&root, move |directory| {
+                        directory
+                            .if_mounted(&landmarks, |directory| directory.read(&path, &stamp, range.clone()))
                     })
                     .await
             }

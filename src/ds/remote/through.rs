@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::places::Queue;
+use super::permits::Queue;
 use super::{Gateway, Remote, name, take};
 use crate::drive::Ticket;
 
@@ -73,12 +73,12 @@ impl Reading<'_> {
     }
 
     pub async fn read(&self, range: Range<u64>) -> Result<Piece, Miss> {
-        let (places, deadline) = (&self.gateway.places, Instant::now() + HOLD_FOR);
-        let _place = places.take([Queue::Reads, Queue::ReadsOn(self.caller)]).ok_or(Miss::Later)?;
+        let (permits, deadline) = (&self.gateway.permits, Instant::now() + HOLD_FOR);
+        let _permit = permits.take([Queue::Reads, Queue::ReadsOn(self.caller)]).ok_or(Miss::Later)?;
         let mut described = self.describe(deadline).await?;
         let source = described.remote.lane.source.clone();
         let queues = [Queue::ReadsOf(source.clone()), Queue::ReadsOfOn(source, self.caller)];
-        let _place = places.take(queues).ok_or(Miss::Later)?;
+        let _permit = permits.take(queues).ok_or(Miss::Later)?;
         loop {
             let attempt = timeout_at(deadline, self.attempt(&described.remote, &range)).await;
             let slow =

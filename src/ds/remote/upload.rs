@@ -16,8 +16,8 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::metrics::Request;
 use super::{Remote, take};
 use crate::disk::Disk;
-use crate::errands::{Part, failed};
 use crate::session::Session;
+use crate::tasks::{Part, failed};
 
 /// The smallest part of an upload. S3 takes no part below 5 MiB but the last, and at most [`PARTS_MAX`].
 const PART_BYTES_MIN: u64 = 8 << 20;
@@ -100,14 +100,14 @@ impl<D: Disk> Upload<'_, D> {
         Ok(self.archive.encode(range.start, &data))
     }
 
-    /// Sends a request that carries `bytes`, and may take as long as one that carries `patience_bytes`.
+    /// Sends a request that carries `bytes`, and may take as long as one that carries `timeout_bytes`.
     async fn send<T>(
         &self,
         bytes: u64,
-        patience_bytes: u64,
+        timeout_bytes: u64,
         request: impl Future<Output = object_store::Result<T>>,
     ) -> Result<T, RemoteOutcome> {
-        let request = in_time(patience_bytes, request.map_err(bucket_fault));
+        let request = in_time(timeout_bytes, request.map_err(bucket_fault));
         Ok(self.session.gateway.request(self.copy, Request::Write(bytes), request).await?)
     }
 

@@ -53,7 +53,7 @@ impl<D: Disk> Access<D> {
     }
 
     /// Begins the usage sample of a call. Only a client's own calls are charged to it.
-    pub(super) fn tab(&self, caller: &Caller) -> Tab {
+    pub(super) fn sample(&self, caller: &Caller) -> Tab {
         match self.is_direct() {
             true => self.session.recorder.open(caller.connection.peer(), Some(self.handle.file)),
             false => Tab::default(),

@@ -138,14 +138,14 @@ impl<D: Disk> Nfs3Service<D> {
         if access.session.floor.delays_reads(&access.handle) {
             return Err(Status::Jukebox);
         }
-        let (mut tab, is_direct) = (access.tab(caller), access.is_direct());
+        let (mut sample, is_direct) = (access.sample(caller), access.is_direct());
         let Served::Run(read, _) = self.serve(&ReadCall { call, offset, count }, caller, access).await?
         else {
             return Err(Status::Io);
         };
         if is_direct {
             self.metrics.io_bytes.read.inc_by(read.results.count.into());
-            tab.read(read.results.count.into());
+            sample.read(read.results.count.into());
         }
         Ok(read)
     }
@@ -163,7 +163,7 @@ impl<D: Disk> Nfs3Service<D> {
 
         let mut found = self.find(&access).await?;
         let ends_file = access.handle.rights.contains(Rights::ENDS_FILE)
-            && found.as_ref().is_some_and(|found| !found.is_outgrown());
+            && found.as_ref().is_some_and(|found| !found.is_marked_not_last());
         let mut size = ends_file.then(|| object_end(&found));
         if size.is_none() && (found.is_none() || span.end > object_end(&found)) {
             let answer = Box::pin(self.ask_for_end(caller, access.handle, span.end)).await?;

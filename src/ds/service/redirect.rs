@@ -89,7 +89,7 @@ impl<D: Disk> Nfs3Service<D> {
         handle: DataHandle,
     ) -> Result<Served<C::Outcome>, Status> {
         let (detour, purpose) = (self.detours.of(&handle), call.purpose());
-        let _turn = match (purpose, handle.object) {
+        let _guard = match (purpose, handle.object) {
             (Purpose::Write { offset, count }, Some(object)) => {
                 Some(caller.hold(detour.writing.lock(object, offset..offset + u64::from(count))).await?)
             }

@@ -75,10 +75,10 @@ impl<D: Disk> Redirectable<D> for WriteArgs {
     ) -> Result<Written, Status> {
         let (drive, ticket) = access.writable()?;
         let is_forwarded = access.handle.rights.contains(Rights::FORWARDED);
-        let mut turn = None;
+        let mut guard = None;
         if is_forwarded || access.handle.forwarded().is_some() {
             let range = self.offset..self.offset + u64::from(self.count);
-            turn = Some(caller.hold(service.writing.lock(ticket.object, range)).await?);
+            guard = Some(caller.hold(service.writing.lock(ticket.object, range)).await?);
             // What this drive refuses, no other should take.
             if access.is_fenced() {
                 return Err(Status::Stale);
@@ -89,7 +89,7 @@ impl<D: Disk> Redirectable<D> for WriteArgs {
             service.hops.forward::<D, WriteOk>((caller, &access), Procedure::Write, arguments),
             store((drive, ticket), caller, self.offset - access.handle.range().start, self),
         );
-        drop(turn);
+        drop(guard);
         let persistence = match written {
             Ok(persistence) => persistence,
             Err(error) => return Err(service.status(&access, ticket, error).await),
@@ -158,7 +158,8 @@ impl<D: Disk> Nfs3Service<D> {
         let access = self.authorise(&caller, &arguments.handle).await?;
         self.introduce(&caller, &access).await?;
         let access = Access { session: self.session(&caller).await?, ..access };
-        let (mut tab, is_direct, range) = (access.tab(&caller), access.is_direct(), access.handle.range());
+        let (mut sample, is_direct, range) =
+            (access.sample(&caller), access.is_direct(), access.handle.range());
         let WriteArgs { offset, count, .. } = arguments;
         if arguments.data.len() != count as usize || arguments.data.len() > TRANSFER_BYTES_MAX {
             return Err(Status::Inval);
@@ -173,7 +174,7 @@ impl<D: Disk> Nfs3Service<D> {
         };
         if is_direct {
             self.metrics.io_bytes.write.inc_by(count.into());
-            tab.wrote(count.into());
+            sample.wrote(count.into());
         }
         Ok(WriteOk { wcc: Wcc::default(), count, committed, verifier: self.verifier(lost_at) })
     }
@@ -184,7 +185,7 @@ impl<D: Disk> Nfs3Service<D> {
         arguments: CommitArgs,
     ) -> Result<CommitOk, Status> {
         let access = self.authorise(&caller, &arguments.handle).await?;
-        let (_tab, handle) = (access.tab(&caller), access.handle);
+        let (_sample, handle) = (access.sample(&caller), access.handle);
         let lost_at = match self.serve(&arguments, &caller, access).await? {
             Served::Run(Committed, lost_at) | Served::Stable(lost_at) => lost_at,
             Served::Failed => return Err(Status::Io),

@@ -200,8 +200,8 @@ async fn a_read_that_waited_for_the_size_sees_what_happened_meanwhile() {
 #[tokio::test]
 async fn fences_hold_across_a_restart() {
     let (mds, drive, node, mut client) = setup().await;
-    let [sealed, cut, deleted, absent] = [1, 2, 3, 4].map(|object| handle(object, WRITE_TO_END));
-    for handle in [sealed, cut, deleted] {
+    let [sealed, truncated, deleted, absent] = [1, 2, 3, 4].map(|object| handle(object, WRITE_TO_END));
+    for handle in [sealed, truncated, deleted] {
         client.write(handle, START, b"abcd", UNSTABLE).await.unwrap();
     }
     let actions = [Action::Seal, Action::Cut { length: 1 }, Action::Delete, Action::Seal];
@@ -214,11 +214,11 @@ async fn fences_hold_across_a_restart() {
     let mut client = node.client().await;
     assert_eq!(mds.script().joins[1].drives[0].epoch, Epoch(FLOOR.0 + 4));
     assert_eq!(client.read(sealed, START, 8).await, Ok((b"abcd".to_vec(), true)));
-    for handle in [sealed, cut, deleted, absent] {
+    for handle in [sealed, truncated, deleted, absent] {
         assert_eq!(client.commit(handle).await, Err(NFS3ERR_STALE));
         assert_eq!(client.write(handle, START, b"x", UNSTABLE).await.err(), Some(NFS3ERR_STALE));
     }
-    for handle in [cut, deleted, absent] {
+    for handle in [truncated, deleted, absent] {
         assert_eq!(client.read(handle, START, 1).await, Err(NFS3ERR_STALE));
     }
 
@@ -253,7 +253,7 @@ async fn writes_are_stamped_by_the_metadata_servers_clock_also_when_that_steps()
         };
         let ObjectState::Present(contents) = states[0] else { panic!("{states:?}") };
         let ahead = contents.written_at.seconds - fanfs_rt::clock::now::<Timestamp>().seconds;
-        let is_about = |seconds: i64, expected: i64| seconds.abs_diff(expected) <= PATIENCE.as_secs();
+        let is_about = |seconds: i64, expected: i64| seconds.abs_diff(expected) <= TIMEOUT.as_secs();
         assert!(is_about(ahead, shift) && is_about(mds.script().clock_offset_seconds, -shift), "{ahead} s");
     }
     node.stop().await;

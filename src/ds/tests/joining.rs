@@ -1,4 +1,4 @@
-//! Joining, the lease, and folders that cannot be used.
+//! Joining, the lease, and directories that cannot be used.
 
 use fanfs_control::{Action, Advertised, DriveCondition, DriveReply, ObjectState};
 use fanfs_layout::Secret;
@@ -6,8 +6,8 @@ use fanfs_xdr::List;
 
 use super::*;
 
-fn is_empty(folder: &TempDir) -> bool {
-    std::fs::read_dir(folder.path()).unwrap().next().is_none()
+fn is_empty(directory: &TempDir) -> bool {
+    std::fs::read_dir(directory.path()).unwrap().next().is_none()
 }
 
 #[tokio::test]
@@ -116,14 +116,14 @@ async fn a_drive_whose_identity_vanishes_fails_alone() {
 }
 
 #[tokio::test]
-async fn a_folder_that_is_missing_listed_twice_or_held_is_refused() {
+async fn a_directory_that_is_missing_listed_twice_or_held_is_refused() {
     let (mds, drive) = (MockMds::start().await, small_drive().await);
     let refusal = async |drives| {
         format!("{:#}", Node::start_on(mds.address, drives, Engine::Auto).await.err().unwrap())
     };
     let path = drive.path().to_owned();
-    assert!(refusal(vec![path.join("missing")]).await.contains("cannot open the folder"));
-    assert!(refusal(vec![path.clone(), path.join(".")]).await.contains("the same folder"));
+    assert!(refusal(vec![path.join("missing")]).await.contains("cannot open the directory"));
+    assert!(refusal(vec![path.clone(), path.join(".")]).await.contains("the same directory"));
     let _holder = Node::ready(&mds, &[&drive], Engine::Auto).await;
     assert!(refusal(vec![path]).await.contains("in use by another server"));
 }

@@ -1,4 +1,4 @@
-//! Whole data servers on loopback and real folders, between a mock metadata server and a third party's client.
+//! Whole data servers on loopback and real directories, between a mock metadata server and a third party's client.
 
 mod clients;
 mod joining;
@@ -34,7 +34,7 @@ use crate::disk::LocalDisk;
 const MIB: u64 = 1 << 20;
 const SEGMENT_BYTES: u64 = 2 * MIB;
 /// A timeout that only a test that has failed reaches.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 async fn until(mut condition: impl FnMut() -> bool) {
     let wait = async {
@@ -42,7 +42,7 @@ async fn until(mut condition: impl FnMut() -> bool) {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
     };
-    tokio::time::timeout(PATIENCE, wait).await.expect("the condition came true");
+    tokio::time::timeout(TIMEOUT, wait).await.expect("the condition came true");
 }
 
 async fn loopback() -> Listener {
@@ -51,9 +51,9 @@ async fn loopback() -> Listener {
 
 /// Makes a drive that is formatted beforehand, with a journal that is quicker to write than one to suit the disk.
 async fn small_drive() -> TempDir {
-    let folder = TempDir::new().unwrap();
-    format(&LocalDisk::new(folder.path()).unwrap(), CLUSTER, 4 * MIB).await.unwrap();
-    folder
+    let directory = TempDir::new().unwrap();
+    format(&LocalDisk::new(directory.path()).unwrap(), CLUSTER, 4 * MIB).await.unwrap();
+    directory
 }
 
 struct Node {
@@ -66,7 +66,7 @@ struct Node {
 
 impl Node {
     async fn start(mds: SocketAddr, drives: &[&TempDir], engine: Engine) -> anyhow::Result<Self> {
-        Self::start_on(mds, drives.iter().map(|folder| folder.path().into()).collect(), engine).await
+        Self::start_on(mds, drives.iter().map(|directory| directory.path().into()).collect(), engine).await
     }
 
     async fn start_on(mds: SocketAddr, drives: Vec<PathBuf>, engine: Engine) -> anyhow::Result<Self> {

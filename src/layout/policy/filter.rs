@@ -25,7 +25,7 @@ xdr_struct! {
     }
 }
 
-/// A file or folder, as rules see it.
+/// A file or directory, as rules see it.
 #[derive(Clone, Copy)]
 pub struct Subject<'a> {
     pub path: &'a [Bytes],

@@ -1,4 +1,4 @@
-//! Listing a bucket's keys as folders and files.
+//! Listing a bucket's keys as directories and files.
 
 use std::collections::BTreeSet;
 
@@ -21,10 +21,10 @@ use crate::{Prefix, bucket_fault, in_time};
 const KEYS_PER_PAGE: usize = 1000;
 const PROBES_AT_A_TIME: usize = 16;
 
-/// What the keys in a folder begin with.
+/// What the keys in a directory begin with.
 fn stem(prefix: &Prefix, path: &[u8]) -> Result<String, RemoteFault> {
-    let folder = if path.is_empty() { prefix.root.clone() } else { prefix.key(path)? };
-    Ok(if folder.as_ref().is_empty() { String::new() } else { format!("{folder}/") })
+    let directory = if path.is_empty() { prefix.root.clone() } else { prefix.key(path)? };
+    Ok(if directory.as_ref().is_empty() { String::new() } else { format!("{directory}/") })
 }
 
 fn empty_page(next: Option<Cursor>) -> SourcePage {
@@ -96,21 +96,23 @@ async fn page(
         name.map(|name| Bytes::copy_from_slice(name.as_bytes()))
     };
     let archived = listed.result.extensions.get::<ArchivedKeys>();
-    let folders = BTreeSet::from_iter(&listed.result.common_prefixes);
+    let directories = BTreeSet::from_iter(&listed.result.common_prefixes);
     let keys = listed.result.objects.iter().map(|object| object.location.to_string());
-    let last =
-        keys.chain(folders.iter().map(|folder| format!("{folder}/"))).max().filter(|_| page.next.is_some());
+    let last = keys
+        .chain(directories.iter().map(|directory| format!("{directory}/")))
+        .max()
+        .filter(|_| page.next.is_some());
     for object @ ObjectMeta { location, size, last_modified, .. } in &listed.result.objects {
-        // `d-x` sorts between `d` and `d/`, so a page can end between a key and the folder of its name.
+        // `d-x` sorts between `d` and `d/`, so a page can end between a key and the directory of its name.
         let may_follow = last.as_ref().is_some_and(|last| *last < format!("{location}/"));
         if let Some(name) = name_of(location)
-            && (folders.contains(location) || may_follow && has_keys_below(prefix, location).await?)
+            && (directories.contains(location) || may_follow && has_keys_below(prefix, location).await?)
         {
-            // Hadoop and s3fs have marked folders with an empty object of the same name.
+            // Hadoop and s3fs have marked directories with an empty object of the same name.
             if *size > 0 {
                 page.skipped
                     .0
-                    .push(Skipped { name, reason: "the key has data, and is also a folder".into() });
+                    .push(Skipped { name, reason: "the key has data, and is also a directory".into() });
             }
             continue;
         }
@@ -128,14 +130,14 @@ async fn page(
                 page.entries.0.push(Scanned { warning, ..Scanned::new(name, item, stamp) });
             }
             (Some(_), None) => page.skipped.0.push(skipped(location.as_ref(), "the server gives it no ETag")),
-            // Consoles mark a folder with an empty object of its name.
+            // Consoles mark a directory with an empty object of its name.
             (None, _) if *size == 0 => {}
             (None, _) => page.skipped.0.push(skipped(stem, "the key ends with a slash, and has data")),
         }
     }
-    for folder in &listed.result.common_prefixes {
+    for directory in &listed.result.common_prefixes {
         let (item, stamp) = (Item::bare(Kind::Folder, Timestamp::default()), Stamp(Bytes::new()));
-        match name_of(folder) {
+        match name_of(directory) {
             Some(name) => page.entries.0.push(Scanned::new(name, item, stamp)),
             None => page.skipped.0.push(skipped("/", "the key begins with a slash")),
         }
@@ -217,7 +219,7 @@ mod tests {
     use crate::memory::MemoryBucket;
 
     #[tokio::test]
-    async fn files_and_folders_are_told_apart_wherever_they_sort() {
+    async fn files_and_directories_are_told_apart_wherever_they_sort() {
         let bucket = MemoryBucket::default();
         for key in ["top/a/x", "top/a-b", "top/b", "top/b0/x", "top/c", "topper/d"] {
             bucket.contents.put(&key.into(), "data".into()).await.unwrap();
@@ -239,7 +241,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_key_of_a_folders_name_hides_nothing_wherever_a_page_ends() {
+    async fn a_key_of_a_directory_name_hides_nothing_wherever_a_page_ends() {
         let bucket = MemoryBucket::default();
         let keys = [("d", ""), ("d-x", ""), ("d/f", "data"), ("e", "data"), ("e/f", "data"), ("z", "")];
         for (key, data) in keys {

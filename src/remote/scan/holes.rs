@@ -12,13 +12,13 @@ const STAT_BLOCK_BYTES: u64 = 512;
 
 /// The holes of the version of a regular file that `status` describes. It gives none if it cannot be sure, and
 /// opens only a file that takes less room than its size.
-pub fn find(folder: &OwnedFd, name: &std::ffi::CStr, status: &Statx) -> Vec<Hole> {
+pub fn find(directory: &OwnedFd, name: &std::ffi::CStr, status: &Statx) -> Vec<Hole> {
     if status.stx_blocks.saturating_mul(STAT_BLOCK_BYTES) >= status.stx_size {
         return Vec::new();
     }
     let search = || {
         let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-        let file = openat(folder, name, flags, Mode::empty())?;
+        let file = openat(directory, name, flags, Mode::empty())?;
         let holes = list(&file, status.stx_size)?;
         let after =
             statx(&file, c"", AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC, StatxFlags::BASIC_STATS)?;

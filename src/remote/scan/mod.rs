@@ -1,7 +1,7 @@
-//! Listing a source for an import, a page of one folder at a time. Only a probe reads a byte of a file.
+//! Listing a source for an import, a page of one directory at a time. Only a probe reads a byte of a file.
 
 mod bucket;
-mod folder;
+mod directory;
 mod holes;
 
 use bytes::Bytes;
@@ -18,9 +18,9 @@ impl Remotes {
             match (source, question) {
                 (Source::Folder(root), Question::Check) => {
                     let top = Bytes::from_static(b"/");
-                    let resolve = move |_: &_| Ok(folder::resolve(&root, &drives));
-                    let root = self.folders.run(&top, resolve).await??;
-                    let top = self.folders.run(&root, folder::describe_top).await?;
+                    let resolve = move |_: &_| Ok(directory::resolve(&root, &drives));
+                    let root = self.directories.run(&top, resolve).await??;
+                    let top = self.directories.run(&root, directory::describe_top).await?;
                     Ok(ScanReply::Checked {
                         source: Source::Folder(root),
                         top: top.item,
@@ -28,16 +28,19 @@ impl Remotes {
                     })
                 }
                 (Source::Folder(root), Question::List { path, cursor }) => self
-                    .folders
-                    .run(&root, move |top| folder::list(top, &path, &cursor))
+                    .directories
+                    .run(&root, move |top| directory::list(top, &path, &cursor))
                     .await
                     .map(ScanReply::Page),
                 (Source::Folder(root), Question::Lacks { path, children }) => {
-                    self.folders.run(&root, move |top| folder::lacks(top, &path, &children)).await
+                    self.directories.run(&root, move |top| directory::lacks(top, &path, &children)).await
                 }
                 (Source::Folder(root), Question::Gates) => {
                     let path = root.clone();
-                    self.folders.run(&root, move |_| folder::gates_above(&path)).await.map(ScanReply::Gates)
+                    self.directories
+                        .run(&root, move |_| directory::gates_above(&path))
+                        .await
+                        .map(ScanReply::Gates)
                 }
                 // The listing has tried each file.
                 (Source::Folder(_), Question::Probe { .. }) => Ok(ScanReply::Refused(List::default())),

@@ -1,14 +1,14 @@
 //! Shares a server among its clients, which are told apart by address, however many connections each has.
 //!
 //! A client that has the server to itself is not held back in any way. Beside others:
-//! - its connections take turns to start a few calls, and then the thread looks for other input (`turns`);
+//! - its connections take turns to start a few calls, and then the thread looks for other input (`quantum`);
 //! - its large calls and replies are rationed, so that it cannot fill the drives' queues (`budget`);
 //! - if the link is full, it gets about as much of it as each of the others (`link`).
 
 mod link;
+mod quantum;
 mod recent;
 mod ticket;
-mod turns;
 
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
@@ -21,9 +21,9 @@ use tokio::runtime;
 use tokio::sync::Semaphore;
 
 pub use self::link::LinkShare;
+pub use self::quantum::Quantum;
+use self::quantum::RunQueue;
 use self::recent::{Recent, Tag};
-pub use self::turns::Turn;
-use self::turns::Turns;
 use super::budget::Ration;
 use super::limits::RATION_BYTES;
 
@@ -75,7 +75,7 @@ impl Clients {
                 clients: self.clone(),
                 requests: Arc::new(Ration::new(RATION_BYTES)),
                 replies: Arc::new(Ration::new(RATION_BYTES)),
-                turns: Mutex::default(),
+                run_queues: Mutex::default(),
                 sender: Arc::new(Semaphore::new(1)),
                 sent_bytes: AtomicU64::new(0),
                 connection_count: AtomicUsize::new(0),
@@ -95,7 +95,7 @@ pub struct Client {
     pub requests: Arc<Ration>,
     pub replies: Arc<Ration>,
     /// The client's queue on each runtime. A data server has a runtime for each core, and those do not compete.
-    turns: Mutex<HashMap<runtime::Id, Arc<Turns>>>,
+    run_queues: Mutex<HashMap<runtime::Id, Arc<RunQueue>>>,
     /// The right to use a full link.
     sender: Arc<Semaphore>,
     /// The bytes sent to the client over a full link. The count means something only beside other clients'.
@@ -113,10 +113,10 @@ impl Client {
     }
 
     /// Makes the quantum of a new connection on the current runtime.
-    pub fn turn(&self) -> Turn {
+    pub fn quantum(&self) -> Quantum {
         let runtime = runtime::Handle::current();
-        let new = || Arc::new(Turns::new(runtime.metrics().num_workers()));
-        Turn::new(self.turns.lock().entry(runtime.id()).or_insert_with(new).clone())
+        let new = || Arc::new(RunQueue::new(runtime.metrics().num_workers()));
+        Quantum::new(self.run_queues.lock().entry(runtime.id()).or_insert_with(new).clone())
     }
 
     fn connection_count(&self) -> usize {

@@ -26,7 +26,7 @@ pub use self::admission::{Usage, descriptor_limit};
 use super::LogLimit;
 
 /// How long a port that is in use is tried again. A killed process's io_uring can hold it for a moment.
-const BIND_PATIENCE: Duration = Duration::from_secs(2);
+const BIND_TIMEOUT: Duration = Duration::from_secs(2);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 const BACKLOG: u32 = 4096;
 /// The source ports that the Linux client uses too. Well-known services lie below them.
@@ -67,7 +67,7 @@ impl Listener {
     }
 
     async fn bind_patiently(address: SocketAddr, is_floating: bool) -> anyhow::Result<Self> {
-        let deadline = Instant::now() + BIND_PATIENCE;
+        let deadline = Instant::now() + BIND_TIMEOUT;
         loop {
             let error = match Self::try_bind(address, is_floating) {
                 Ok(listener) => return Ok(listener),

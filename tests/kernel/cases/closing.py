@@ -91,7 +91,7 @@ def drive_of(cluster: Cluster, node: Node) -> Json:
 
 def case_cp_until_the_tier_is_full(lab: Lab) -> None:
     cluster = Cluster(lab, data_servers=1)
-    lab.mount_disk(cluster.data_servers[0].folder, 100)
+    lab.mount_disk(cluster.data_servers[0].directory, 100)
     cluster.start()
     writer, reader = two_clients(lab)
     writer.run(f"{version(0)} of=/run/model")
@@ -123,11 +123,11 @@ def case_cp_until_the_quota_is_full(lab: Lab) -> None:
 def case_cp_beside_one_full_drive(lab: Lab) -> None:
     cluster, files = Cluster(lab), range(9)
     for node in cluster.data_servers:
-        lab.mount_disk(node.folder, 256)
+        lab.mount_disk(node.directory, 256)
     cluster.start().await_health("ok")
     writer, reader = two_clients(lab)
     full = cluster.data_servers[0]
-    reserve: int = shutil.disk_usage(full.folder).free - drive_of(cluster, full)["free_bytes"]
+    reserve: int = shutil.disk_usage(full.directory).free - drive_of(cluster, full)["free_bytes"]
     writer.run(f"{version(0)} of=/run/model")
     for number in files:
         overwrite(writer, f"old{number}", 1)
@@ -136,7 +136,7 @@ def case_cp_beside_one_full_drive(lab: Lab) -> None:
 
     # Something else takes the room, and keeps it.
     with closing_afterwards(writer, "open", writes_first=True):
-        lab.shell(f"fallocate -l {shutil.disk_usage(full.folder).free - reserve + MIB} {full.folder}/filler")
+        lab.shell(f"fallocate -l {shutil.disk_usage(full.directory).free - reserve + MIB} {full.directory}/filler")
         writer.run("cp /run/model first")
     for name in "first", "open":
         expect_version(reader, name, 0)
@@ -148,7 +148,7 @@ def case_cp_beside_one_full_drive(lab: Lab) -> None:
 
     def has_room() -> bool:
         state: str = drive_of(cluster, full)["state"]
-        return state == "up" and shutil.disk_usage(full.folder).free > reserve
+        return state == "up" and shutil.disk_usage(full.directory).free > reserve
 
     until(has_room, "the full drive has room again")
     reader.run("cold")
@@ -233,7 +233,7 @@ def case_dd_beside_drains(lab: Lab) -> None:
 def case_open_while_thousands_are_sealed(lab: Lab) -> None:
     """A drive with the smallest journal remembers 5,200 sealed objects, and then distrusts all older handles."""
     cluster = Cluster(lab, data_servers=1)
-    drive = cluster.data_servers[0].folder
+    drive = cluster.data_servers[0].directory
     # The journal's size is fixed by that of the file system at the first start.
     lab.shell(f"mount -t tmpfs -o size=200M tmpfs {drive}")
     cluster.start().await_health("ok")
@@ -298,7 +298,7 @@ while not os.path.exists("/run/stop"):
 os.close(file)
 print(number)"""
 
-    # The shell looks at its folder before it starts a program, and would wait for the server too.
+    # The shell looks at its directory before it starts a program, and would wait for the server too.
     writer.run("cd /")
     with writer.background(python_command(count_up)):
         until(lambda: cluster.data_servers[0].io_bytes("write") > MIB, "the writer is at work")

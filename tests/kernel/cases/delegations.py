@@ -8,7 +8,7 @@ from harness.cluster import Cluster
 from harness.lab import Lab
 
 FILES = 100
-# Calls that a step makes once, for its folder or a device, spread over the files.
+# Calls that a step makes once, for its directory or a device, spread over the files.
 OVERHEAD_MAX = 0.3
 MAKE_ARCHIVE = python_command(f"""
 os.mkdir("/run/set")

@@ -34,7 +34,7 @@ def case_a_data_server_fails(lab: Lab) -> None:
     victim.process.send_signal(signal.SIGCONT)
     heal()
 
-    identity = victim.folder / "identity"
+    identity = victim.directory / "identity"
     with job(lab, client, "a drive fails"):
         identity.rename(lab.home / "identity")
         until(lambda: "has failed" in str(cluster.ask("status")["warnings"]), "the drive has failed")
@@ -92,7 +92,7 @@ def case_copies_heal_and_move(lab: Lab) -> None:
     cluster.settle()
 
     cluster.crash(rotten)
-    for path in (rotten.folder / "objects").glob("*/*"):
+    for path in (rotten.directory / "objects").glob("*/*"):
         with path.open("r+b") as file:
             file.seek(STRIPE_BYTES // 2)
             file.write(b"rot")

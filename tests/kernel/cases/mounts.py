@@ -12,8 +12,8 @@ from harness.lab import MIB, SAMPLE_BYTES, Lab
 def case_quickstart(lab: Lab) -> None:
     admin, log = f"{MDS_HOST}:9049", lab.home / "quickstart.log"
 
-    def serve(folder: str) -> "subprocess.Popen[bytes]":
-        command = [str(lab.program), "serve", folder, "--listen", MDS_HOST, "--allow", CLIENTS]
+    def serve(directory: str) -> "subprocess.Popen[bytes]":
+        command = [str(lab.program), "serve", directory, "--listen", MDS_HOST, "--allow", CLIENTS]
         with log.open("a") as output:
             server = subprocess.Popen(command, cwd=lab.home, stdout=output, stderr=output)
         until(lambda: http_get(admin, "/ready") is not None, "the server is ready")

@@ -97,7 +97,7 @@ assert set(os.listdir(b".")) == names, os.listdir(b".")""")
 def case_listing_and_df(lab: Lab) -> None:
     cluster = Cluster(lab, data_servers=2)
     for node in cluster.data_servers:
-        lab.mount_disk(node.folder, 512)
+        lab.mount_disk(node.directory, 512)
     cluster.start()
     client = Client(lab).mount()
 
@@ -116,7 +116,7 @@ assert sum(not name.startswith("new") for name in seen) == 600, "an entry was sk
 """)
     client.run("rm new* && cd .. && rmdir d")
 
-    total = sum(shutil.disk_usage(node.folder).total for node in cluster.data_servers)
+    total = sum(shutil.disk_usage(node.directory).total for node in cluster.data_servers)
     size, available = map(int, client.run("df -B1 --output=size,avail . | tail -n 1").split())
     # The client rounds up to its block size.
     assert 0.8 * total <= size < total + MIB and 0 < available <= size, f"df shows {available} of {size}, not of {total}"

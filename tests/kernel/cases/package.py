@@ -19,8 +19,8 @@ for part in / /usr; do
 done
 cd /run/root
 mkdir -p nvme0 old
-for folder in run nvme0 etc/systemd/system usr/lib/systemd/system-generators usr/lib/systemd/system/*.target.wants; do
-    mount -t tmpfs -o mode=755 empty $folder
+for directory in run nvme0 etc/systemd/system usr/lib/systemd/system-generators usr/lib/systemd/system/*.target.wants; do
+    mount -t tmpfs -o mode=755 empty $directory
 done
 mount --bind /dev dev
 mount -t proc proc proc

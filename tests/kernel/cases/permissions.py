@@ -40,7 +40,7 @@ assert os.getxattr("many", min(names)) == bytes(range(256)) * 256""")
 
 def check_plain_copies(client: Client) -> None:
     """cp carries system.nfs4_acl along, which must change nothing where there is only a mode."""
-    client.run("mkdir -p plain/folder && chmod 3751 plain/folder && ln -s nowhere plain/link && mkfifo plain/fifo")
+    client.run("mkdir -p plain/directory && chmod 3751 plain/directory && ln -s nowhere plain/link && mkfifo plain/fifo")
     client.run("for mode in 644 444 604 070 4755; do echo text >plain/$mode; chmod $mode plain/$mode; done")
     listing = "cold; ls -l {} | cut -d' ' -f1"
     modes = client.run(listing.format("plain"))

@@ -39,7 +39,7 @@ def case_the_metadata_disk_is_replaced(lab: Lab) -> None:
 
     with holder.holding("log", "b"):
         cluster.crash(cluster.mds)
-        shutil.rmtree(cluster.mds.folder)
+        shutil.rmtree(cluster.mds.directory)
         cluster.start(cluster.mds)
         holder.run("{ cold && cmp - /run/a <&3 && touch /run/intact; } >/dev/null 2>&1 &")
         # Longer than a new cluster keeps its clients waiting.
@@ -121,9 +121,9 @@ def case_the_metadata_machine_is_replaced(lab: Lab) -> None:
     cluster.settle()
 
     cluster.crash(cluster.mds)
-    for folder in (cluster.mds.folder, drive):
-        shutil.rmtree(folder)
-        folder.mkdir()
+    for directory in (cluster.mds.directory, drive):
+        shutil.rmtree(directory)
+        directory.mkdir()
     cluster.mds.spawn()
     until(lambda: "fanfs recover" in cluster.mds.log.read_text(), "the log names recover")
     time.sleep(6)

@@ -23,11 +23,11 @@ def has_ring(node: Node) -> bool:
 
 def case_both_engines_without_root(lab: Lab) -> None:
     cluster = Cluster(lab, data_servers=2)
-    # The build folder may be closed to other users.
+    # The build directory may be closed to other users.
     program = Path(shutil.copy(lab.program, lab.home))
     os.chown(lab.home / "secret", NOBODY, NOBODY)
     for node in cluster.nodes:
-        os.chown(node.folder, NOBODY, NOBODY)
+        os.chown(node.directory, NOBODY, NOBODY)
         node.program = program
         node.wrapper = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
         node.wrapper += ["prlimit", f"--memlock={MIB}"]

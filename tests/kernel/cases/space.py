@@ -38,7 +38,7 @@ def case_deleted_data_is_freed(lab: Lab) -> None:
 
 def case_full_drive(lab: Lab) -> None:
     cluster = Cluster(lab, data_servers=1)
-    lab.mount_disk(cluster.data_servers[0].folder, 256)
+    lab.mount_disk(cluster.data_servers[0].directory, 256)
     cluster.start()
     client = Client(lab).mount()
 
@@ -53,7 +53,7 @@ def case_full_drive(lab: Lab) -> None:
 
 def case_full_metadata_disk(lab: Lab) -> None:
     cluster = Cluster(lab, data_servers=1)
-    disk = cluster.mds.folder
+    disk = cluster.mds.directory
     lab.mount_disk(disk, 256)
     cluster.mds.config["mds"]["store"] = str(disk / "store")
     cluster.start()

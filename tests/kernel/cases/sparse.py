@@ -11,7 +11,7 @@ TWINS = """
 import ctypes, fcntl, random, struct
 libc = ctypes.CDLL(None, use_errno=True)
 def twins(name):
-    return [os.open(folder + name, os.O_CREAT | os.O_RDWR, 0o644) for folder in ("", "/run/model.")]
+    return [os.open(directory + name, os.O_CREAT | os.O_RDWR, 0o644) for directory in ("", "/run/model.")]
 def fallocate(file, mode, offset, length):
     for one in file:
         assert libc.fallocate(one, mode, ctypes.c_long(offset), ctypes.c_long(length)) == 0, ctypes.get_errno()
@@ -31,7 +31,7 @@ def clone(source, offset, target, to, length):
 def object_bytes(cluster: Cluster) -> int:
     """What the objects take on the drives, or -1 if one went while they were counted."""
     try:
-        paths = (path for node in cluster.data_servers for path in node.folder.glob("objects/*/*"))
+        paths = (path for node in cluster.data_servers for path in node.directory.glob("objects/*/*"))
         return sum(path.stat().st_blocks * 512 for path in paths)
     except FileNotFoundError:
         return -1
@@ -87,7 +87,7 @@ def case_holes_without_layouts(lab: Lab) -> None:
 
 def case_reserved_space_outlasts_a_full_drive(lab: Lab) -> None:
     cluster = Cluster(lab, data_servers=1)
-    lab.mount_disk(cluster.data_servers[0].folder, 256)
+    lab.mount_disk(cluster.data_servers[0].directory, 256)
     cluster.start()
     client = Client(lab).mount()
 
@@ -141,7 +141,7 @@ def place(unit):
     return random.randrange(4) << 21 if random.random() < 0.6 else random.randrange(8 << 20) // unit * unit
 for step in range(300):
     source, target = random.choice(files), random.choice(files)
-    kind = random.choice(["write", "write", "cut", "punch", "allocate", "copy", "clone", "clone"])
+    kind = random.choice(["write", "write", "truncate", "punch", "allocate", "copy", "clone", "clone"])
     unit = 4096 if kind == "clone" else 1
     offset, to, length = place(unit), place(unit), place(unit) or 4096
     if kind in ("copy", "clone"):
@@ -153,7 +153,7 @@ for step in range(300):
         fallocate(target, 3 if kind == "punch" else 0, to, length)
     else:
         for one in target:
-            os.ftruncate(one, to) if kind == "cut" else os.pwrite(one, sample[step:][: length // 8], to)
+            os.ftruncate(one, to) if kind == "truncate" else os.pwrite(one, sample[step:][: length // 8], to)
     sizes = [os.fstat(one).st_size for one in target]
     assert sizes[0] == sizes[1], (step, kind, sizes)
     for at in to, max(to + length - 100, 0), place(1):

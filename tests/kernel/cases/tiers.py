@@ -54,7 +54,7 @@ def case_wait_ends_under_a_busy_writer(lab: Lab) -> None:
 
 def case_a_full_local_drive_evicts_and_spills(lab: Lab) -> None:
     cluster = gpu_cluster(lab, {"path": "/checkpoints", "write": "local"})
-    lab.mount_disk(cluster.data_servers[0].folder, 160)
+    lab.mount_disk(cluster.data_servers[0].directory, 160)
     cluster.start()
     client = Client(lab).mount()
     client.run("mkdir set checkpoints && put a set/old && put b set/new")

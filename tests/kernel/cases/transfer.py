@@ -114,7 +114,7 @@ def case_a_node_without_the_nas_reads_through_another(lab: Lab) -> None:
 def case_import_from_an_nfs_server(lab: Lab) -> None:
     """The one data server runs in the guest, which has mounted the old NAS.
 
-    nfsserve's plain READDIR ignores its cookie, so each folder has to fit the first READDIRPLUS.
+    nfsserve's plain READDIR ignores its cookie, so each directory has to fit the first READDIRPLUS.
     """
     nas = lab.program.parents[1] / "debug/examples/nas"
     assert nas.exists(), f"there is no {nas}; run `cargo build --example nas`"
@@ -151,7 +151,7 @@ def case_import_from_an_nfs_server(lab: Lab) -> None:
 
 
 def case_acls_in_and_out(lab: Lab) -> None:
-    """The one data server runs in the guest, so that a folder of the mount can stand for an NFSv4 server's."""
+    """The one data server runs in the guest, so that a directory of the mount can stand for an NFSv4 server's."""
     cluster = Cluster(lab, data_servers=1)
     cluster.start(cluster.mds)
     client = Client(lab)

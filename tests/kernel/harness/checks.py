@@ -9,7 +9,7 @@ def expect(got: object, wanted: object, what: str) -> None:
 
 
 def until(condition: Callable[[], object], what: str, seconds: float = 90) -> None:
-    """The limit only ends a hang. It is generous because a guest's processor is emulated."""
+    """Waits for `condition`. The limit only ends a hang, and is generous as a guest's processor is emulated."""
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, f"not within {seconds} s: {what}"

@@ -1,4 +1,4 @@
-"""A stock kernel under QEMU, with one shell that keeps its folder and open files between commands."""
+"""A stock kernel under QEMU, with one shell that keeps its directory and open files between commands."""
 
 import base64
 import os
@@ -20,7 +20,7 @@ COMMAND_SECONDS_MAX = 180
 
 
 class Client:
-    """`agent.sh` has the shell functions that commands may use."""
+    """A Linux guest. `agent.sh` has the shell functions that commands may use."""
 
     def __init__(self, lab: Lab, number: int = 1, disk: Path | None = None) -> None:
         self.interface = f"guest{number}"
@@ -84,7 +84,7 @@ class Client:
         self.run("cd / && umount /mnt")
 
     def forget_layouts(self) -> None:
-        """Before the first mount: keeps the layout driver from loading, as on a kernel built without it."""
+        """Keeps the layout driver from loading, as on a kernel built without it. Call it before the first mount."""
         self.run("/run/modprobe nfsv4 && echo /bin/false >/proc/sys/kernel/modprobe")
 
     @contextmanager

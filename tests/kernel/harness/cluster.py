@@ -48,12 +48,12 @@ class Node:
     def __init__(self, lab: Lab, name: str, config: Json) -> None:
         self.name = name
         self.program = lab.program
-        self.folder = lab.home / name
+        self.directory = lab.home / name
         self.file = lab.home / f"{name}.yaml"
         self.log = lab.home / f"{name}.log"
         self.config: Json = {"name": name, "secret_file": "secret", **config}
         self.wrapper: list[str] = []
-        self.folder.mkdir()
+        self.directory.mkdir()
 
     def spawn(self) -> None:
         self.file.write_text(json.dumps(self.config, indent=2))
@@ -96,7 +96,7 @@ class Cluster:
         self.nodes = [self.mds, *self.data_servers]
 
     def start(self, *nodes: Node) -> "Cluster":
-        """This and the next two act on every node if none is named."""
+        """Starts nodes. This and the next two act on every node if none is named."""
         for node in nodes or self.nodes:
             node.spawn()
         until(lambda: all(node.is_ready() for node in nodes or self.nodes), "the servers are ready")
@@ -123,7 +123,7 @@ class Cluster:
         return answer
 
     def begin(self, *words: str) -> "subprocess.Popen[bytes]":
-        """As `ask`, without waiting for the answer."""
+        """Runs a command as `ask` does, without waiting for the answer."""
         command = [str(self.lab.program), *words, "--config", str(self.mds.file)]
         return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
@@ -150,7 +150,7 @@ class Cluster:
         data = (self.lab.home / sample).read_bytes()
         segments = [data[start : start + STRIPE_BYTES] for start in range(0, len(data), STRIPE_BYTES)]
         found = {}
-        for path in (path for node in self.data_servers for path in node.folder.rglob("*")):
+        for path in (path for node in self.data_servers for path in node.directory.rglob("*")):
             # The servers may be deleting as we look.
             with suppress(FileNotFoundError):
                 if path.is_file() and STRIPE_BYTES <= path.stat().st_size < 2 * STRIPE_BYTES:

@@ -11,26 +11,26 @@ JOB = """
 def contents(number):
     return f"{number:7} ".encode() * 512
 def check(number):
-    file = os.open(f"{folder}/{number}", os.O_RDONLY)
+    file = os.open(f"{directory}/{number}", os.O_RDONLY)
     os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
     assert all(os.pread(file, 4096, at) == contents(number) for at in offsets), number
     os.close(file)
 count, longest = 0, 0.0
 while not os.path.exists("/run/stop"):
     began = time.monotonic()
-    file = os.open(f"{folder}/new", os.O_CREAT | os.O_EXCL | os.O_WRONLY)
+    file = os.open(f"{directory}/new", os.O_CREAT | os.O_EXCL | os.O_WRONLY)
     for at in offsets:
         os.pwrite(file, contents(count), at)
     os.fsync(file)
     os.close(file)
-    os.rename(f"{folder}/new", f"{folder}/{count}")
+    os.rename(f"{directory}/new", f"{directory}/{count}")
     check(count // 2)
     count, longest = count + 1, max(longest, time.monotonic() - began)
     with open("/run/count", "a") as progress:
         progress.write(".")
     time.sleep(0.1)
 open("/proc/sys/vm/drop_caches", "w").write("3")
-assert sorted(map(int, os.listdir(folder))) == list(range(count))
+assert sorted(map(int, os.listdir(directory))) == list(range(count))
 for number in range(count):
     check(number)
 print(f"{longest:.1f}")"""
@@ -40,10 +40,10 @@ OFFSETS = [0, 2 << 20, 4 << 20]
 
 @contextmanager
 def job(lab: Lab, client: Client, fault: str) -> Iterator[None]:
-    """It is at work before the block and again after it."""
+    """Runs a job on the client, which is at work before the block and again after it."""
     progress = ": >/run/count; until [ $(stat -c %s /run/count) -gt 2 ] || ! kill -0 $!; do sleep 0.2; done"
-    folder = client.run("mktemp -d -p .")
-    with client.background(python_command(f"folder, offsets = {folder!r}, {OFFSETS}{JOB}")):
+    directory = client.run("mktemp -d -p .")
+    with client.background(python_command(f"directory, offsets = {directory!r}, {OFFSETS}{JOB}")):
         client.run(progress)
         yield
         client.run(progress)

@@ -1,4 +1,4 @@
-"""The private network and scratch folder of one case."""
+"""The private network and scratch directory of one case."""
 
 import os
 import random
@@ -18,7 +18,7 @@ def unpacked(package: str) -> Path:
 
 
 class Lab:
-    """Two files of seeded random bytes, `a` and `b`, stand ready in `home` and in each guest's /run."""
+    """One case's surroundings. Two files of seeded random bytes, `a` and `b`, are in `home` and each guest's /run."""
 
     def __init__(self, home: Path, program: Path, kernel: str) -> None:
         self.home = home
@@ -28,14 +28,14 @@ class Lab:
             (home / name).write_bytes(random.Random(name).randbytes(SAMPLE_BYTES))
 
     def report(self, line: str) -> None:
-        """Shown under the case's result, also when it passes."""
+        """Adds a line that is shown under the case's result, also when it passes."""
         with (self.home / "report").open("a") as report:
             print(f"          {line}", file=report)
 
     def shell(self, command: str) -> None:
         subprocess.run(["bash", "-ec", command], check=True, cwd=self.home)
 
-    def mount_disk(self, folder: Path, mebibytes: int) -> None:
-        """Puts a small file system of its own under `folder`."""
-        image = f"{folder}.image"
-        self.shell(f"mkfs.ext4 -q -b 4096 -m 0 {image} {mebibytes}M; mount -o loop {image} {folder}")
+    def mount_disk(self, directory: Path, mebibytes: int) -> None:
+        """Puts a small file system of its own under `directory`."""
+        image = f"{directory}.image"
+        self.shell(f"mkfs.ext4 -q -b 4096 -m 0 {image} {mebibytes}M; mount -o loop {image} {directory}")

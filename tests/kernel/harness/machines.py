@@ -18,19 +18,19 @@ class Database:
     url = f"postgresql://fanfs@{DATABASE_HOST}/postgres"
 
     def __init__(self, lab: Lab) -> None:
-        self.folder = lab.home / "database"
-        self.folder.mkdir()
-        shutil.chown(self.folder, "nobody")
+        self.directory = lab.home / "database"
+        self.directory.mkdir()
+        shutil.chown(self.directory, "nobody")
         self.run("initdb", "--no-sync", "--no-locale", "--auth=trust", "--username=fanfs")
-        (self.folder / "pg_hba.conf").write_text("host all all 192.0.2.0/24 trust\n")
+        (self.directory / "pg_hba.conf").write_text("host all all 192.0.2.0/24 trust\n")
 
     def run(self, tool: str, *arguments: str) -> None:
         program = max(Path("/usr/lib/postgresql").glob(f"*/bin/{tool}"))
         command = [str(program), "-D", ".", *arguments]
-        subprocess.run(command, check=True, cwd=self.folder, user="nobody", group="nogroup", stdout=subprocess.DEVNULL)
+        subprocess.run(command, check=True, cwd=self.directory, user="nobody", group="nogroup", stdout=subprocess.DEVNULL)
 
     def start(self) -> None:
-        self.run("pg_ctl", "start", "--log=log", "--options", f"-h {DATABASE_HOST} -k {self.folder}")
+        self.run("pg_ctl", "start", "--log=log", "--options", f"-h {DATABASE_HOST} -k {self.directory}")
 
     def crash(self) -> None:
         self.run("pg_ctl", "stop", "--mode=immediate")
@@ -61,12 +61,12 @@ class Machine:
         )
 
     def house(self, data_server: Node) -> None:
-        """From its next start."""
+        """Puts a data server on this machine, from its next start."""
         data_server.wrapper = self.wrapper
         data_server.config["admin"], data_server.config["ds"]["listen"] = f"{self.host}:9049", f"{self.host}:2050"
 
     def run_keepalived(self) -> "Machine":
-        """With the project's keepalived.conf."""
+        """Runs keepalived with the project's keepalived.conf."""
         example = (ROOT / "config/keepalived.conf").read_text()
         file = self.lab.home / f"keepalived-{self.port}.conf"
         file.write_text(example.replace("10.0.0.2", self.host).replace("10.0.0.1/16", f"{FLOATING_HOST}/24"))
@@ -80,7 +80,7 @@ class Machine:
         return f" {FLOATING_HOST}/" in subprocess.check_output([*self.wrapper, "ip", "-brief", "addr"], text=True)
 
     def cut_off(self) -> None:
-        """Its packets vanish, so no peer is told that a connection has ended."""
+        """Pulls the cable. The machine's packets vanish, so no peer is told that a connection has ended."""
         self.lab.shell(f"ip link set {self.port} nomaster")
 
     def reconnect(self) -> None:

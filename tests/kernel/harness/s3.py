@@ -15,7 +15,7 @@ KEYS = {"AWS_ACCESS_KEY_ID": "lab", "AWS_SECRET_ACCESS_KEY": "lab-secret", "AWS_
 
 
 class S3:
-    """Has one bucket. Make it before the servers, which inherit its keys and its endpoint as variables."""
+    """An S3 server with one bucket. Make it before the servers, which inherit its keys and its endpoint as variables."""
 
     def __init__(self, lab: Lab, bucket: str = "cold") -> None:
         weed = shutil.which(os.environ.get("WEED", "weed"))
@@ -24,16 +24,16 @@ class S3:
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             del os.environ[name]
         os.environ.update(KEYS, AWS_ENDPOINT_URL=ENDPOINT, NO_PROXY="*")
-        folder = lab.home / "s3"
-        folder.mkdir()
+        directory = lab.home / "s3"
+        directory.mkdir()
         credentials = [{"accessKey": KEYS["AWS_ACCESS_KEY_ID"], "secretKey": KEYS["AWS_SECRET_ACCESS_KEY"]}]
         identity = {"name": "lab", "actions": ["Admin", "Read", "Write", "List"], "credentials": credentials}
-        (folder / "keys").write_text(json.dumps({"identities": [identity]}))
+        (directory / "keys").write_text(json.dumps({"identities": [identity]}))
         lab.shell(
             "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout s3/key -out s3/certificate"
             " -subj /CN=lab -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE"
         )
-        os.environ["SSL_CERT_FILE"] = str(folder / "certificate")
+        os.environ["SSL_CERT_FILE"] = str(directory / "certificate")
         # Its parts talk through sockets in /tmp that are named after their ports, so each lab needs its own.
         command = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs tmpfs /tmp && exec "$@"', "sh", weed]
         command += ["-logtostderr", "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
@@ -41,7 +41,7 @@ class S3:
         command += ["-volume.minFreeSpace=0", "-s3", "-s3.port.iceberg=0", "-s3.config=keys"]
         command += ["-s3.port.https=8443", "-s3.key.file=key", "-s3.cert.file=certificate"]
         with (lab.home / "s3.log").open("w") as log:
-            self.process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+            self.process = subprocess.Popen(command, cwd=directory, stdout=log, stderr=log)
 
         def has_bucket() -> bool:
             expect(self.process.poll(), None, "exit status of SeaweedFS")
@@ -69,5 +69,5 @@ class S3:
         self.request("PUT", f"/{key}", body)
 
     def keys(self) -> set[str]:
-        """The first thousand, but for those that stand for folders."""
+        """The bucket's first thousand keys, but for those that stand for directories."""
         return set(re.findall(r"<Key>([^<]*[^/<])</Key>", self.request("GET", "?list-type=2").decode()))

@@ -24,11 +24,11 @@ struct Policy {
 }
 
 fn listing(prefix: &str) -> String {
-    let (mut objects, mut folders) = (String::new(), String::new());
+    let (mut objects, mut directories) = (String::new(), String::new());
     for (key, data, class) in OBJECTS {
         match key.strip_prefix(prefix).map(|rest| rest.split_once('/')) {
             Some(Some((name, _))) => {
-                folders += &format!("<CommonPrefixes><Prefix>{prefix}{name}/</Prefix></CommonPrefixes>")
+                directories += &format!("<CommonPrefixes><Prefix>{prefix}{name}/</Prefix></CommonPrefixes>")
             }
             Some(None) => {
                 objects +=
@@ -40,7 +40,7 @@ fn listing(prefix: &str) -> String {
             None => {}
         }
     }
-    format!("<ListBucketResult>{objects}{folders}</ListBucketResult>")
+    format!("<ListBucketResult>{objects}{directories}</ListBucketResult>")
 }
 
 /// The status, further headers and body for a GET.
@@ -163,7 +163,7 @@ fn a_bucket_is_read_with_its_own_keys_which_can_change_and_are_never_stored() {
     cluster.report("export /set/.snapshot/v1/instant @out");
     assert_eq!(fs::read(cluster.home.path("out/instant")).unwrap(), b"instant");
 
-    assert!(holds(&cluster.mds.folder, "s3://data/set") && !holds(&cluster.mds.folder, "never-stored"));
+    assert!(holds(&cluster.mds.directory, "s3://data/set") && !holds(&cluster.mds.directory, "never-stored"));
     assert!(!cluster.servers.iter().any(|server| server.has_logged("never-stored")));
 }
 

@@ -12,7 +12,7 @@ use tracing::debug;
 use super::Machine;
 
 /// How long Linux's `referring_call_exists` waits for a call's reply.
-const REFERRING_PATIENCE: Duration = Duration::from_millis(500);
+const REFERRING_TIMEOUT: Duration = Duration::from_millis(500);
 const REFERRING_PAUSE: Duration = Duration::from_millis(5);
 
 impl Machine {
@@ -31,7 +31,7 @@ impl Machine {
             panic!("a recall names no file")
         };
         *self.recall_count.lock() += 1;
-        if timeout(REFERRING_PATIENCE, self.await_replies(referring)).await.is_err() {
+        if timeout(REFERRING_TIMEOUT, self.await_replies(referring)).await.is_err() {
             return Status::Delay;
         }
         let Some(file) = self.open_files.lock().get(&handle).cloned() else {

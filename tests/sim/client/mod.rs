@@ -65,10 +65,10 @@ pub struct File {
     pages: Pages,
 }
 
-/// Makes the folder of `path` current, and gives the last name.
-fn in_folder_of(path: &str) -> (Request, &str) {
-    let (folder, name) = path.rsplit_once('/').unwrap();
-    let names = folder.split('/').skip(1);
+/// Makes the directory of `path` current, and gives the last name.
+fn in_directory_of(path: &str) -> (Request, &str) {
+    let (directory, name) = path.rsplit_once('/').unwrap();
+    let names = directory.split('/').skip(1);
     (names.fold(Request::of(PutRootFhArgs), |request, name| request.then(LookupArgs(bytes(name)))), name)
 }
 
@@ -128,23 +128,24 @@ impl Machine {
         );
     }
 
-    pub async fn make_folder(self: &Arc<Self>, path: &str) {
-        let (folder, name) = in_folder_of(path);
-        self.change_names(folder.then(making(name, CreateType::Directory)), Status::Exist).await;
+    pub async fn make_directory(self: &Arc<Self>, path: &str) {
+        let (directory, name) = in_directory_of(path);
+        self.change_names(directory.then(making(name, CreateType::Directory)), Status::Exist).await;
     }
 
     pub async fn make_symlink(self: &Arc<Self>, path: &str, target: &str) {
-        let (folder, name) = in_folder_of(path);
-        self.change_names(folder.then(making(name, CreateType::Symlink(bytes(target)))), Status::Exist).await;
+        let (directory, name) = in_directory_of(path);
+        self.change_names(directory.then(making(name, CreateType::Symlink(bytes(target)))), Status::Exist)
+            .await;
     }
 
     pub async fn remove(self: &Arc<Self>, path: &str) {
-        let (folder, name) = in_folder_of(path);
-        self.change_names(folder.then(RemoveArgs(bytes(name))), Status::NoEnt).await;
+        let (directory, name) = in_directory_of(path);
+        self.change_names(directory.then(RemoveArgs(bytes(name))), Status::NoEnt).await;
     }
 
     pub async fn rename(self: &Arc<Self>, old: &str, new: &str) {
-        let ((from, old_name), (to, new_name)) = (in_folder_of(old), in_folder_of(new));
+        let ((from, old_name), (to, new_name)) = (in_directory_of(old), in_directory_of(new));
         let rename = RenameArgs { old_name: bytes(old_name), new_name: bytes(new_name) };
         self.change_names(from.then(SaveFhArgs).then_all(&to).then(rename), Status::NoEnt).await;
     }

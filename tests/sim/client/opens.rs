@@ -5,7 +5,7 @@ use std::sync::Arc;
 use fanfs_mds::harness::{BOTH, READ, attribute, creating, opening, owner};
 use fanfs_xdr::nfs4::*;
 
-use super::{File, Machine, Route, in_folder_of};
+use super::{File, Machine, Route, in_directory_of};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Phase {
@@ -50,11 +50,11 @@ impl Machine {
     }
 
     async fn open_with(self: &Arc<Self>, path: &str, arguments: impl Fn(&str) -> OpenArgs) -> Arc<File> {
-        let (folder, name) = in_folder_of(path);
+        let (directory, name) = in_directory_of(path);
         let arguments = OpenArgs { owner: owner(&self.next_number().to_string()), ..arguments(name) };
-        let mut results = self.call(|| folder.clone().then(arguments.clone()).then(GetFhArgs)).await;
+        let mut results = self.call(|| directory.clone().then(arguments.clone()).then(GetFhArgs)).await;
         results.take::<PutRootFhArgs>().unwrap();
-        for _ in 1..folder.count {
+        for _ in 1..directory.count {
             results.take::<LookupArgs>().unwrap();
         }
         let stateid = results.take::<OpenArgs>().unwrap().stateid;

@@ -175,7 +175,7 @@ fn staging_a_set_again_evicts_none_of_it() {
     scenario(async || {
         let (site, gpu) = Site::with_gpu(&[]).await;
         site.limit_room(gpu, 3);
-        site.machine.make_folder("/set").await;
+        site.machine.make_directory("/set").await;
         for path in ["/set/a", "/set/b", "/other", "/set/c"] {
             site.write(path).await;
             sleep(3 * SECOND).await;

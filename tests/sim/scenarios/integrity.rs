@@ -91,8 +91,8 @@ fn the_background_scrub_finds_damage_within_its_period() {
 fn a_file_without_a_good_copy_gives_an_error_and_status_names_it() {
     scenario(async || {
         let site = Site::start(2, rule("/", 2, 1)).await;
-        site.machine.make_folder("/folder").await;
-        let (paths, nodes) = (site.fill("/folder", 2).await, site.nodes());
+        site.machine.make_directory("/directory").await;
+        let (paths, nodes) = (site.fill("/directory", 2).await, site.nodes());
         site.flip_a_bit(nodes[0]);
         let (disk, name) = site.first_object(nodes[1]);
         disk.unlink(&name);

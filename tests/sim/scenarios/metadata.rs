@@ -63,7 +63,7 @@ fn a_restart_of_either_side_goes_on_with_the_same_copy() {
         let site = Site::start(1, rule("/", 1, 1)).await;
         let (node, before) = (site.copy_holder().await, site.copy_files());
         for (number, host) in [Host::METADATA, node, Host::METADATA].into_iter().enumerate() {
-            site.machine.make_folder(&format!("/{number}")).await;
+            site.machine.make_directory(&format!("/{number}")).await;
             site.cut_power(host);
             sleep(20 * SECOND).await;
             site.cluster.start(host);
@@ -90,7 +90,7 @@ fn the_copy_leaves_a_node_that_dies_hangs_or_is_drained_before_anything_is_ackno
             }
             let began = Instant::now();
             if fault < 2 {
-                site.machine.make_folder("/after").await;
+                site.machine.make_directory("/after").await;
             }
             assert!(began.elapsed() < 3 * SECOND, "{:?}", began.elapsed());
             site.destroy(first);
@@ -109,7 +109,7 @@ fn a_long_log_is_replaced_by_an_image() {
         let (paths, before) = (site.fill("", 2).await, site.copy_files());
         // Each commit takes a block of 4 KiB.
         for _ in 0..8300 {
-            site.machine.make_folder("/passing").await;
+            site.machine.make_directory("/passing").await;
             site.machine.remove("/passing").await;
         }
         sleep(SECOND).await;
@@ -130,7 +130,7 @@ fn with_no_copy_in_reach_commits_go_on_and_recover_knows_it() {
         site.until_healthy().await;
         let paths = site.fill("", 1).await;
         site.lose(away).await;
-        site.machine.make_folder("/unprotected").await;
+        site.machine.make_directory("/unprotected").await;
         site.until_warned("The metadata has one copy").await;
         site.destroy_store();
         site.cluster.start(away);
@@ -149,7 +149,7 @@ fn recover_does_not_pass_over_a_newer_copy_unless_it_is_told_to() {
         let site = Site::start(3, rule("/", 2, 1)).await;
         let first = site.copy_holder().await;
         site.lose(first).await;
-        site.machine.make_folder("/newer").await;
+        site.machine.make_directory("/newer").await;
         let second = site.copy_holder().await;
         site.destroy_store();
         site.cut_power(second);
@@ -169,7 +169,7 @@ fn a_node_that_knows_more_than_the_recovered_store_is_refused_and_keeps_its_copy
         let site = Site::start(2, rule("/", 2, 1)).await;
         let first = site.copy_holder().await;
         site.lose(first).await;
-        site.machine.make_folder("/newer").await;
+        site.machine.make_directory("/newer").await;
         let second = site.copy_holder().await;
         site.set_frozen(second, true);
         site.cluster.start(first);
@@ -221,8 +221,8 @@ fn an_old_copy_of_the_store_is_refused_although_only_names_have_changed() {
     scenario(async || {
         let site = Site::start(1, rule("/", 1, 1)).await;
         let go_back = site.store.snapshot();
-        site.machine.make_folder("/one").await;
-        site.machine.make_folder("/two").await;
+        site.machine.make_directory("/one").await;
+        site.machine.make_directory("/two").await;
         site.crash(Host::METADATA);
         go_back();
         site.cluster.start(Host::METADATA);

@@ -124,9 +124,9 @@ impl Site {
         file.close().await;
     }
 
-    /// Writes files in `folder`, and waits until they are sealed and in place.
-    async fn fill(&self, folder: &str, count: usize) -> Vec<String> {
-        let paths: Vec<_> = (0..count).map(|number| format!("{folder}/{number}")).collect();
+    /// Writes files in `directory`, and waits until they are sealed and in place.
+    async fn fill(&self, directory: &str, count: usize) -> Vec<String> {
+        let paths: Vec<_> = (0..count).map(|number| format!("{directory}/{number}")).collect();
         for path in &paths {
             self.write(path).await;
         }

@@ -36,7 +36,7 @@ fn nothing_is_rebuilt_before_rebuild_after() {
 fn the_most_endangered_data_is_rebuilt_first() {
     scenario(async || {
         let site = Site::slow(3, &[rule("/three", 3, 1)]).await;
-        site.machine.make_folder("/three").await;
+        site.machine.make_directory("/three").await;
         site.add_node(1, |_| {});
         site.until_healthy().await;
         let (safer, endangered) = (site.fill("/three", 16).await, site.fill("", 24).await);
@@ -117,7 +117,7 @@ fn a_new_node_gets_its_share_and_no_more() {
 fn a_changed_policy_applies_to_files_that_exist() {
     scenario(async || {
         let site = Site::start(3, rule("/", 2, 1)).await;
-        site.machine.make_folder("/deep").await;
+        site.machine.make_directory("/deep").await;
         let paths = site.fill("/deep", 3).await;
         for copies in [3, 1] {
             site.config.borrow_mut().policies = vec![rule("/", copies, 1)];
@@ -133,15 +133,15 @@ fn a_changed_policy_applies_to_files_that_exist() {
 fn a_rename_applies_the_policy_of_the_new_path() {
     scenario(async || {
         let site = Site::slow(3, &[rule("/three", 3, 1)]).await;
-        for folder in ["/three", "/folder"] {
-            site.machine.make_folder(folder).await;
+        for directory in ["/three", "/directory"] {
+            site.machine.make_directory(directory).await;
         }
-        site.fill("/folder", 1).await;
+        site.fill("/directory", 1).await;
         site.fill("/three", 1).await;
-        site.machine.rename("/folder", "/three/folder").await;
+        site.machine.rename("/directory", "/three/directory").await;
         site.machine.rename("/three/0", "/0").await;
         admin::run(admin::wait("/")).await;
-        assert_eq!((holders("/three/folder/0").await.len(), holders("/0").await.len()), (3, 2));
+        assert_eq!((holders("/three/directory/0").await.len(), holders("/0").await.len()), (3, 2));
     });
 }
 
@@ -192,7 +192,7 @@ fn a_review_that_meets_a_store_error_skips_no_file() {
     for table in [INODES, SEGMENTS] {
         scenario(async || {
             let site = Site::start(2, rule("/", 1, 1)).await;
-            site.machine.make_folder("/inner").await;
+            site.machine.make_directory("/inner").await;
             site.fill("/inner", 1).await;
             // The server's cache is empty after that.
             site.restart(Host::METADATA);

@@ -130,7 +130,7 @@ fn a_file_and_its_clone_idle_together() {
 fn a_file_in_a_snapshot_follows_the_rules_of_its_original_path() {
     scenario(async || {
         let site = Site::slow(3, &[]).await;
-        site.machine.make_folder("/deep").await;
+        site.machine.make_directory("/deep").await;
         site.fill("/deep", 1).await;
         let take = SnapshotQuery::Create { path: bytes("/"), name: bytes("v1") };
         admin::ask::<SnapshotReport>(Query::Snapshot(take)).await.unwrap();
@@ -149,7 +149,7 @@ fn a_file_in_a_snapshot_follows_the_rules_of_its_original_path() {
 fn a_check_counts_what_new_rules_would_move_and_moves_nothing() {
     scenario(async || {
         let site = Site::slow(3, &[]).await;
-        site.machine.make_folder("/deep").await;
+        site.machine.make_directory("/deep").await;
         site.fill("/deep", 2).await;
         site.fill("", 1).await;
         let destination = Some(Destination::Drives(Tier("bulk".into())));

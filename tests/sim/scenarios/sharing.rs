@@ -141,7 +141,7 @@ fn a_snapshot_of_imported_files_has_their_bytes_or_an_error() {
 }
 
 #[test]
-fn what_only_a_snapshot_holds_is_moved_in_with_its_folder() {
+fn what_only_a_snapshot_holds_is_moved_in_with_its_directory() {
     scenario(async || {
         let site = Site::imported(&["f"]).await;
         snapshot(taking("/", "v1")).await;
@@ -154,7 +154,7 @@ fn what_only_a_snapshot_holds_is_moved_in_with_its_folder() {
 }
 
 #[test]
-fn a_clone_in_a_folder_without_a_tier_does_not_keep_its_original_in_the_source() {
+fn a_clone_in_a_directory_without_a_tier_does_not_keep_its_original_in_the_source() {
     scenario(async || {
         let site = Site::imported(&["f"]).await;
         site.bucket.set(Condition::Hung);
@@ -176,7 +176,7 @@ fn a_clone_in_a_folder_without_a_tier_does_not_keep_its_original_in_the_source()
 fn a_key_stays_in_its_bucket_until_the_last_snapshot_lets_go() {
     scenario(async || {
         let (site, _) = Site::with_gpu(&[archive_after(None)]).await;
-        site.machine.make_folder("/set").await;
+        site.machine.make_directory("/set").await;
         site.fill("/set", 2).await;
         assert_eq!(tiers("/set/0").await, "archive");
         snapshot(taking("/set", "v1")).await;
@@ -202,10 +202,10 @@ fn a_key_stays_in_its_bucket_until_the_last_snapshot_lets_go() {
 fn a_restore_brings_back_snapshots_clones_and_quotas() {
     scenario(async || {
         let site = Site::start(2, rule("/", 2, 1)).await;
-        for folder in ["/set", "/gone"] {
-            site.machine.make_folder(folder).await;
-            site.fill(folder, 1).await;
-            snapshot(taking(folder, "v1")).await;
+        for directory in ["/set", "/gone"] {
+            site.machine.make_directory(directory).await;
+            site.fill(directory, 1).await;
+            snapshot(taking(directory, "v1")).await;
         }
         snapshot(cloning("/set", "v1", "/clone")).await;
         let limits = Limits { bytes: Some(1 << 20), files: Some(1) };
@@ -255,7 +255,7 @@ fn a_backup_in_the_middle_of_a_snapshot_restores_without_it() {
         // So many that copying them takes more commits than the end of the backup waits for.
         let padding = Vec::from_iter((0..3000).map(|number| format!("/empty{number}")));
         for path in &padding {
-            site.machine.make_folder(path).await;
+            site.machine.make_directory(path).await;
         }
         let all_but_one = site.back_up().await.len() - 1;
         let first_pages = site.go_on_backing_up(Vec::new(), all_but_one).await;
@@ -324,7 +324,7 @@ fn a_bucket_that_denies_everything_is_waited_for() {
 }
 
 #[test]
-fn an_empty_key_that_was_moved_in_makes_way_for_the_folder_that_it_marks() {
+fn an_empty_key_that_was_moved_in_makes_way_for_the_directory_that_it_marks() {
     scenario(async || {
         let site = Site::imported(&["other"]).await;
         site.follow(&[move_in()]);

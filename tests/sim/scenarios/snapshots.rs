@@ -45,7 +45,7 @@ fn a_snapshot_is_of_one_moment_and_a_crash_leaves_all_of_it_or_nothing() {
 fn what_only_a_snapshot_holds_follows_changed_policies() {
     scenario(async || {
         let site = Site::start(3, rule("/", 1, 1)).await;
-        site.machine.make_folder("/set").await;
+        site.machine.make_directory("/set").await;
         site.write("/set/file").await;
         admin::ask::<SnapshotReport>(Query::Snapshot(taking("/", "v1"))).await.unwrap();
         site.machine.remove("/set/file").await;

@@ -22,7 +22,7 @@ fn a_drain_empties_a_node_and_holds_until_undrain() {
         run(Task::Drain(drives_of(node))).await;
         site.restart(Host::METADATA);
         site.restart(node);
-        site.machine.make_folder("/later").await;
+        site.machine.make_directory("/later").await;
         site.fill("/later", 6).await;
         site.assert_sound(2).await;
         assert_eq!((site.object_count(node), site.status().nodes[0].state), (0, NodeState::Draining));
@@ -128,7 +128,7 @@ fn a_removed_node_that_returns_serves_nothing() {
 fn wait_returns_once_the_files_below_its_path_have_their_copies() {
     scenario(async || {
         let site = Site::slow(1, &[rule("/one", 1, 1)]).await;
-        site.machine.make_folder("/one").await;
+        site.machine.make_directory("/one").await;
         site.write("/one/file").await;
         site.write("/file").await;
         run(wait("/one")).await;
@@ -188,8 +188,8 @@ fn wait_drains_a_checkpoint_under_a_writer_that_never_rests() {
 fn wait_covers_the_snapshots_below_its_path() {
     scenario(async || {
         let site = Site::start(1, rule("/", 2, 1)).await;
-        site.machine.make_folder("/top").await;
-        site.machine.make_folder("/top/inner").await;
+        site.machine.make_directory("/top").await;
+        site.machine.make_directory("/top/inner").await;
         site.write("/top/inner/f").await;
         let create = SnapshotQuery::Create { path: "/top/inner".into(), name: "v1".into() };
         admin::ask::<SnapshotReport>(Query::Snapshot(create)).await.unwrap();
@@ -322,7 +322,7 @@ fn wait_needs_no_node_that_has_only_cached_copies() {
 fn wait_refuses_a_symbolic_link() {
     scenario(async || {
         let site = Site::start(1, rule("/", 1, 1)).await;
-        site.machine.make_folder("/run").await;
+        site.machine.make_directory("/run").await;
         site.machine.make_symlink("/latest", "run").await;
         assert_eq!(attempt(wait("/latest")).await.unwrap_err(), "\"/latest\": is a symbolic link");
     });

@@ -1,4 +1,4 @@
-//! The ACLs of what an export writes to a folder, in whichever form its file system holds them.
+//! The ACLs of what an export writes to a directory, in whichever form its file system holds them.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 
@@ -22,8 +22,8 @@ pub enum Holder<'a> {
 }
 
 impl Holder<'_> {
-    pub fn named(folder: BorrowedFd, name: &[u8]) -> Self {
-        Self::Named([format!("/proc/self/fd/{}/", folder.as_raw_fd()).as_bytes(), name].concat())
+    pub fn named(directory: BorrowedFd, name: &[u8]) -> Self {
+        Self::Named([format!("/proc/self/fd/{}/", directory.as_raw_fd()).as_bytes(), name].concat())
     }
 
     pub fn get(&self, name: &str) -> Result<Option<Bytes>, Errno> {

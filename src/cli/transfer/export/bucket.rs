@@ -93,7 +93,7 @@ impl Objects {
 
 impl Target for Objects {
     /// A directory is only its path.
-    type Folder = Bytes;
+    type Directory = Bytes;
     const IS_FILE_SYSTEM: bool = false;
 
     async fn enter(&self, parent: &Bytes, name: &Bytes) -> anyhow::Result<(Bytes, bool)> {
@@ -105,11 +105,11 @@ impl Target for Objects {
     }
 
     async fn leave(&self, _: Bytes, _: Item, is_empty: bool) -> anyhow::Result<Warnings> {
-        Ok(Vec::from_iter(is_empty.then(|| "a bucket cannot hold an empty folder".into())))
+        Ok(Vec::from_iter(is_empty.then(|| "a bucket cannot hold an empty directory".into())))
     }
 
-    async fn presence(&self, folder: &Bytes, name: &Bytes, item: &Item) -> anyhow::Result<Presence> {
-        let (key, (_, size)) = (self.0.key(&below(folder, name))?, type_and_size(item)?);
+    async fn presence(&self, directory: &Bytes, name: &Bytes, item: &Item) -> anyhow::Result<Presence> {
+        let (key, (_, size)) = (self.0.key(&below(directory, name))?, type_and_size(item)?);
         let look = async {
             match self.0.store.get_opts(&key, GetOptions { head: true, ..GetOptions::default() }).await {
                 Err(Error::NotFound { .. }) => Ok(Presence::Absent),
@@ -134,7 +134,7 @@ impl Target for Objects {
         item: &Item,
         pieces: impl Stream<Item = anyhow::Result<Piece>>,
     ) -> anyhow::Result<Warnings> {
-        let (key, mut warnings) = (self.0.key(&below(spot.folder, &spot.listed.name))?, Warnings::new());
+        let (key, mut warnings) = (self.0.key(&below(spot.directory, &spot.listed.name))?, Warnings::new());
         let attributes = metadata(item, &mut warnings)?;
         if item.size() > PIECE_BYTES_MIN {
             return self.put_in_parts(&key, (attributes, item.size()), pieces).await.map(|()| warnings);

@@ -1,9 +1,9 @@
 //! Walks a tree by asking the metadata server, has [`read`] fetch each file from the data servers, and hands it to
-//! a [`Target`]: a [`folder`] or a [`bucket`].
+//! a [`Target`]: a [`directory`] or a [`bucket`].
 
 mod acl;
 mod bucket;
-mod folder;
+mod directory;
 mod read;
 #[cfg(test)]
 mod tests;
@@ -47,7 +47,7 @@ enum Presence {
 
 /// A name in the target.
 struct Spot<'a, F> {
-    folder: &'a F,
+    directory: &'a F,
     listed: &'a Listed,
     presence: Presence,
 }
@@ -56,43 +56,49 @@ struct Spot<'a, F> {
 type Warnings = Vec<String>;
 
 trait Target {
-    type Folder;
+    type Directory;
     /// Whether the target has directories, hard links and holes.
     const IS_FILE_SYSTEM: bool;
 
     /// Opens or makes a directory, and says whether it is new.
-    async fn enter(&self, parent: &Self::Folder, name: &Bytes) -> anyhow::Result<(Self::Folder, bool)>;
-    /// Makes the folder keep out all whom `item` does, before anything is written there. If it may not be changed,
+    async fn enter(&self, parent: &Self::Directory, name: &Bytes) -> anyhow::Result<(Self::Directory, bool)>;
+    /// Makes the directory keep out all whom `item` does, before anything is written there. If it may not be changed,
     /// this gives the gate that each of its entries has to keep.
-    async fn close_gate(&self, folder: &Self::Folder, item: &Item) -> anyhow::Result<Option<Gate>>;
+    async fn close_gate(&self, directory: &Self::Directory, item: &Item) -> anyhow::Result<Option<Gate>>;
     /// Finishes a directory, once all that is in it has been written.
-    async fn leave(&self, folder: Self::Folder, item: Item, is_empty: bool) -> anyhow::Result<Warnings>;
-    async fn presence(&self, folder: &Self::Folder, name: &Bytes, item: &Item) -> anyhow::Result<Presence>;
+    async fn leave(&self, directory: Self::Directory, item: Item, is_empty: bool)
+    -> anyhow::Result<Warnings>;
+    async fn presence(
+        &self,
+        directory: &Self::Directory,
+        name: &Bytes,
+        item: &Item,
+    ) -> anyhow::Result<Presence>;
     /// Narrows the permissions of a file that is there with the same bytes, but may let in people whom `item` has since
     /// shut out.
-    async fn tighten(&self, spot: &Spot<'_, Self::Folder>, item: &Item) -> anyhow::Result<Warnings>;
+    async fn tighten(&self, spot: &Spot<'_, Self::Directory>, item: &Item) -> anyhow::Result<Warnings>;
     /// Writes a file. Nothing appears unless `pieces` ends without an error.
     async fn put(
         &self,
-        spot: &Spot<'_, Self::Folder>,
+        spot: &Spot<'_, Self::Directory>,
         item: &Item,
         pieces: impl Stream<Item = anyhow::Result<Piece>>,
     ) -> anyhow::Result<Warnings>;
     /// Makes another name for what was written to the path `first`.
-    async fn link(&self, spot: &Spot<'_, Self::Folder>, first: Bytes) -> anyhow::Result<()>;
+    async fn link(&self, spot: &Spot<'_, Self::Directory>, first: Bytes) -> anyhow::Result<()>;
 }
 
 /// A directory that is being written. Whoever lets go of it last finishes it.
 struct Open<F> {
-    folder: F,
+    directory: F,
     path: Bytes,
     /// The directory's attributes, or `None` around a single file.
     item: Option<Item>,
-    /// The gates that the folder does not keep, so that each entry has to.
+    /// The gates that the directory does not keep, so that each entry has to.
     gates: Vec<Gate>,
 }
 
-/// A folder that is being listed.
+/// A directory that is being listed.
 struct Level<F> {
     open: Arc<Open<F>>,
     file: FileId,
@@ -145,11 +151,11 @@ pub fn run(
         match target {
             Source::Folder(path) => {
                 let path = Path::new(OsStr::from_bytes(&path));
-                let opened = folder::Disk::open(path, overwrites, top.is_folder);
-                let (target, folder) = opened.with_context(|| format!("{path:?}"))?;
+                let opened = directory::Disk::open(path, overwrites, top.is_folder);
+                let (target, directory) = opened.with_context(|| format!("{path:?}"))?;
                 // A special file gets its mode as it is made: chmod would follow a link put in its place.
                 rustix::process::umask(rustix::fs::Mode::empty());
-                Exporter::new(reader, target, overwrites).finish(top, folder, gates).await
+                Exporter::new(reader, target, overwrites).finish(top, directory, gates).await
             }
             Source::Prefix(bucket) => {
                 let target = bucket::Objects::open(Buckets::from_environment().open(&bucket)?).await;
@@ -169,15 +175,15 @@ impl<T: Target> Exporter<T> {
     async fn finish(
         self,
         top: Listed,
-        folder: T::Folder,
+        directory: T::Directory,
         gates: Vec<Gate>,
     ) -> anyhow::Result<TransferReport> {
         let (began, display) = (Instant::now(), Display::new()?);
         let level = if top.is_folder {
             let item = self.look_behind(top.file, &gates, b"").await?.item;
-            self.begin_level(folder, Bytes::new(), item, top.file).await?
+            self.begin_level(directory, Bytes::new(), item, top.file).await?
         } else {
-            let open = Open { folder, path: Bytes::new(), item: None, gates };
+            let open = Open { directory, path: Bytes::new(), item: None, gates };
             Level { entries: [top.clone()].into(), next: None, ..Level::new(open, top.file) }
         };
         let files = stream::unfold(vec![level], |mut levels| async {
@@ -214,7 +220,10 @@ impl<T: Target> Exporter<T> {
     }
 
     /// The next file, depth first. It makes the directories on its way.
-    async fn next_file(&self, levels: &mut Vec<Level<T::Folder>>) -> Option<(Arc<Open<T::Folder>>, Listed)> {
+    async fn next_file(
+        &self,
+        levels: &mut Vec<Level<T::Directory>>,
+    ) -> Option<(Arc<Open<T::Directory>>, Listed)> {
         loop {
             let level = levels.last_mut()?;
             match (level.entries.pop_front(), level.next) {
@@ -255,32 +264,32 @@ impl<T: Target> Exporter<T> {
 
     async fn begin_level(
         &self,
-        folder: T::Folder,
+        directory: T::Directory,
         path: Bytes,
         item: Item,
         file: FileId,
-    ) -> anyhow::Result<Level<T::Folder>> {
-        let gates = Vec::from_iter(self.target.close_gate(&folder, &item).await?);
-        Ok(Level::new(Open { folder, path, item: Some(item), gates }, file))
+    ) -> anyhow::Result<Level<T::Directory>> {
+        let gates = Vec::from_iter(self.target.close_gate(&directory, &item).await?);
+        Ok(Level::new(Open { directory, path, item: Some(item), gates }, file))
     }
 
     async fn enter(
         &self,
-        parent: &Open<T::Folder>,
+        parent: &Open<T::Directory>,
         listed: &Listed,
         path: Bytes,
-    ) -> anyhow::Result<Level<T::Folder>> {
+    ) -> anyhow::Result<Level<T::Directory>> {
         let item = self.look_behind(listed.file, &parent.gates, &path).await?.item;
-        let (folder, is_new) = self.target.enter(&parent.folder, &listed.name).await?;
-        let level = self.begin_level(folder, path, item, listed.file).await?;
+        let (directory, is_new) = self.target.enter(&parent.directory, &listed.name).await?;
+        let level = self.begin_level(directory, path, item, listed.file).await?;
         let report = &mut *self.report.lock();
         *(if is_new { &mut report.added } else { &mut report.unchanged }) += u64::from(T::IS_FILE_SYSTEM);
         Ok(level)
     }
 
-    async fn let_go(&self, open: Arc<Open<T::Folder>>, is_empty: bool) {
-        if let Some(Open { folder, path, item: Some(item), .. }) = Arc::into_inner(open) {
-            self.note(&path, self.target.leave(folder, item, is_empty).await);
+    async fn let_go(&self, open: Arc<Open<T::Directory>>, is_empty: bool) {
+        if let Some(Open { directory, path, item: Some(item), .. }) = Arc::into_inner(open) {
+            self.note(&path, self.target.leave(directory, item, is_empty).await);
         }
     }
 
@@ -298,7 +307,7 @@ impl<T: Target> Exporter<T> {
 
     async fn export_file(
         &self,
-        Open { folder, gates, .. }: &Open<T::Folder>,
+        Open { directory, gates, .. }: &Open<T::Directory>,
         listed: &Listed,
         path: &Bytes,
     ) -> anyhow::Result<Warnings> {
@@ -308,12 +317,12 @@ impl<T: Target> Exporter<T> {
         let first =
             if confined.is_none() { self.first_name(listed.file, &found.item) } else { FirstName::default() };
         let mut first = first.lock_owned().await;
-        let presence = self.target.presence(folder, &listed.name, &found.item).await?;
+        let presence = self.target.presence(directory, &listed.name, &found.item).await?;
         ensure!(
             presence != Presence::Different || self.overwrites,
             "another file is there; --overwrite replaces it"
         );
-        let (spot, mut warnings, mut bytes) = (Spot { folder, listed, presence }, Warnings::new(), 0);
+        let (spot, mut warnings, mut bytes) = (Spot { directory, listed, presence }, Warnings::new(), 0);
         match (presence, first.clone()) {
             (Presence::Same, _) => warnings = self.target.tighten(&spot, &found.item).await?,
             (_, Some(first)) => self.target.link(&spot, first).await?,
@@ -339,7 +348,7 @@ impl<T: Target> Exporter<T> {
 
     async fn copy(
         &self,
-        spot: &Spot<'_, T::Folder>,
+        spot: &Spot<'_, T::Directory>,
         found: &mut Exported,
         gates: &[Gate],
     ) -> anyhow::Result<Warnings> {

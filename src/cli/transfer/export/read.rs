@@ -31,7 +31,7 @@ const MEMORY_BYTES: u64 = 256 << 20;
 const READS_AT_A_TIME: usize = 96;
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a request is tried. It outlasts a data server's restart, and a metadata server's grace.
-const PATIENCE: Duration = Duration::from_secs(180);
+const TIMEOUT: Duration = Duration::from_secs(180);
 const PAUSE_MIN: Duration = Duration::from_millis(20);
 const PAUSE_MAX: Duration = Duration::from_secs(2);
 const IO_ERRORS_MAX: usize = 8;
@@ -62,7 +62,7 @@ struct RetryBudget {
 
 impl RetryBudget {
     fn new() -> Self {
-        Self { backoff: Backoff::new(PAUSE_MIN, PAUSE_MAX), deadline: Instant::now() + PATIENCE }
+        Self { backoff: Backoff::new(PAUSE_MIN, PAUSE_MAX), deadline: Instant::now() + TIMEOUT }
     }
 
     async fn wait(&mut self) -> anyhow::Result<()> {
@@ -98,7 +98,7 @@ impl Reader {
     async fn ask(&self, request: Export) -> anyhow::Result<ExportReply> {
         let mut retries = RetryBudget::new();
         loop {
-            let reply = timeout(PATIENCE, self.link.call(&request)).await;
+            let reply = timeout(TIMEOUT, self.link.call(&request)).await;
             match reply.inspect_err(|_| self.link.connection().close())?? {
                 ExportReply::Again => retries.wait().await?,
                 ExportReply::Gone => {
@@ -128,8 +128,8 @@ impl Reader {
         Ok(warning)
     }
 
-    pub async fn list(&self, folder: FileId, after: u64) -> anyhow::Result<(Vec<Listed>, Option<u64>)> {
-        match self.ask(Export::List { folder, after }).await? {
+    pub async fn list(&self, directory: FileId, after: u64) -> anyhow::Result<(Vec<Listed>, Option<u64>)> {
+        match self.ask(Export::List { folder: directory, after }).await? {
             ExportReply::Page { entries, next } => Ok((entries.0, next)),
             _ => Err(unexpected()),
         }

@@ -19,7 +19,7 @@ async fn write(client: &Client, offset: u64) {
     file.close().await.unwrap();
 }
 
-/// Runs `test` at the point where an export to the given folder has listed one file, with text at `offset`.
+/// Runs `test` at the point where an export to the given directory has listed one file, with text at `offset`.
 fn having_listed(offset: u64, test: impl AsyncFnOnce(&Client, Reader, Listed, &Path)) {
     let site = Site::new();
     let (mds, ds, out) = (site.metadata_server("store"), site.data_server(), site.home.path().join("out"));
@@ -40,8 +40,8 @@ fn a_file_that_is_replaced_after_it_was_listed_fails_the_export() {
     having_listed(0, async |client, reader, listed, out| {
         client.remove(client.root(), "file").await.unwrap();
         write(client, 0).await;
-        let (disk, folder) = folder::Disk::open(out, false, false).unwrap();
-        let report = Exporter::new(reader, disk, false).finish(listed, folder, Vec::new()).await.unwrap();
+        let (disk, directory) = directory::Disk::open(out, false, false).unwrap();
+        let report = Exporter::new(reader, disk, false).finish(listed, directory, Vec::new()).await.unwrap();
         assert_eq!((report.added, report.warnings, report.failed), (0, 0, 1), "{report:?}");
         assert!(report.problems[0].reason.contains("deleted or replaced"), "{report:?}");
         assert_eq!(out.read_dir().unwrap().count(), 0);

@@ -92,7 +92,7 @@ impl Diagnosis<'_> {
         }
         if let DataProbe::Failed { error } = &facts.data_probe {
             let problem = format!("Writing and reading 1 MiB failed: {error}.");
-            self.add(Severity::Fault, "probe", problem, "See `fanfs status`, and the folder's quota.");
+            self.add(Severity::Fault, "probe", problem, "See `fanfs status`, and the directory's quota.");
         }
     }
 

@@ -39,7 +39,7 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = AFTER_HELP)]
 pub struct Arguments {
-    /// The mount point, or a folder under it
+    /// The mount point, or a directory under it
     mount: PathBuf,
     /// How long to watch the mount, from 1s to 20s
     #[arg(long = "for", value_name = "DURATION", default_value = "3s", value_parser = parse_seconds)]
@@ -47,7 +47,7 @@ pub struct Arguments {
     /// Raise the readahead, and install a udev rule that does so at every mount of this volume
     #[arg(long)]
     fix: bool,
-    /// Do not write and read a temporary file of 1 MiB in the folder
+    /// Do not write and read a temporary file of 1 MiB in the directory
     #[arg(long)]
     no_write: bool,
     #[command(flatten)]
@@ -55,17 +55,17 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { mount: path, seconds, fix, no_write, options }: Arguments) -> anyhow::Result<()> {
-    let folder = probes::real_path(&path).with_context(|| format!("{path:?}"))?;
+    let directory = probes::real_path(&path).with_context(|| format!("{path:?}"))?;
     let mounts = Mounts::read()?;
-    let mount = mounts.holding(&folder).filter(|mount| mount.is_nfs());
+    let mount = mounts.holding(&directory).filter(|mount| mount.is_nfs());
     let mount =
         mount.with_context(|| format!("{path:?} is not on an NFS mount; `findmnt -t nfs4` lists those"))?;
     let installed = fix.then(|| readahead::fix(mount)).transpose()?;
 
     let (is_json, spinner) = (options.json, ProgressBar::new_spinner().with_message("examining the mount"));
     spinner.enable_steady_tick(SPINNER_INTERVAL);
-    let facts =
-        runtime()?.block_on(Patient { mounts: &mounts, mount }.examine(&folder, seconds, !no_write, options));
+    let facts = runtime()?
+        .block_on(Patient { mounts: &mounts, mount }.examine(&directory, seconds, !no_write, options));
     spinner.finish_and_clear();
 
     let report = diagnosis::diagnose(Facts { installed, ..facts? });
@@ -140,13 +140,13 @@ impl Patient<'_> {
     /// Gathers the facts. The probes come before and after the watch, so that their calls are not taken for a job's.
     async fn examine(
         &self,
-        folder: &Path,
+        directory: &Path,
         seconds: u32,
         may_write: bool,
         options: Options,
     ) -> anyhow::Result<Facts> {
         let server = server_of(self.mount).context("the mount's options do not give the server's address")?;
-        let (metadata, briefing) = (probes::metadata(folder), probes::briefing(server).await);
+        let (metadata, briefing) = (probes::metadata(directory), probes::briefing(server).await);
         let mut facts = Facts {
             mount: self.mount.point.to_string_lossy().into_owned(),
             source: self.mount.source.to_string_lossy().into_owned(),
@@ -173,12 +173,12 @@ impl Patient<'_> {
         facts.now = after.since(&before);
         facts.tcp_segments_sent = after.tcp.sent.saturating_sub(before.tcp.sent);
         facts.tcp_segments_resent = after.tcp.resent.saturating_sub(before.tcp.resent);
-        facts.busiest = sampling.and_then(|sampling| sampling.recv_timeout(probes::PATIENCE).ok()?);
+        facts.busiest = sampling.and_then(|sampling| sampling.recv_timeout(probes::TIMEOUT).ok()?);
 
         let would_hang =
             facts.in_grace || facts.metadata_error.is_some() || facts.servers(Reach::Unreachable).count() > 0;
         if may_write && !would_hang && facts.servers(Reach::Reachable).count() > 0 {
-            facts.data_probe = probes::data(folder);
+            facts.data_probe = probes::data(directory);
         }
         let last = self.read(server).await?;
         facts.since_mount = last.since(&Reading { proxied_bytes: Some(0), ..Reading::default() });

@@ -20,7 +20,7 @@ use tokio::time::timeout;
 
 use super::report::{DataProbe, Reach, ServerProbe};
 
-pub const PATIENCE: Duration = Duration::from_secs(4);
+pub const TIMEOUT: Duration = Duration::from_secs(4);
 const REPLY_BYTES_MAX: usize = 4 << 20;
 const SERVERS_AT_ONCE: usize = 256;
 const METADATA_TRIES: u32 = 5;
@@ -52,7 +52,7 @@ async fn call(
             (Target { program, version, procedure, credential: Credential::None }, Instant::now());
         Ok((connection.call(&target, Encoder::default()).await?, began.elapsed()))
     };
-    timeout(PATIENCE, exchange).await.map_err(|_| anyhow!("no answer within {} s", PATIENCE.as_secs()))?
+    timeout(TIMEOUT, exchange).await.map_err(|_| anyhow!("no answer within {} s", TIMEOUT.as_secs()))?
 }
 
 pub async fn briefing(server: SocketAddr) -> anyhow::Result<Briefing> {
@@ -85,24 +85,24 @@ pub fn real_path(path: &Path) -> io::Result<PathBuf> {
         let _ = rustix::fs::statfs(&real);
         Ok(real)
     });
-    real.recv_timeout(PATIENCE).unwrap_or_else(|_| std::path::absolute(path))
+    real.recv_timeout(TIMEOUT).unwrap_or_else(|_| std::path::absolute(path))
 }
 
 /// The milliseconds that one call through the mount takes. Linux never answers `statfs` from its cache.
-pub fn metadata(folder: &Path) -> Result<f64, String> {
-    let folder = folder.to_owned();
+pub fn metadata(directory: &Path) -> Result<f64, String> {
+    let directory = directory.to_owned();
     let tries = begin(move || {
         let began = Instant::now();
-        (0..METADATA_TRIES).try_for_each(|_| rustix::fs::statfs(&folder).map(drop))?;
+        (0..METADATA_TRIES).try_for_each(|_| rustix::fs::statfs(&directory).map(drop))?;
         io::Result::Ok(milliseconds(began.elapsed() / METADATA_TRIES))
     });
     let outcome =
-        tries.recv_timeout(PATIENCE).map_err(|_| format!("no answer within {} s", PATIENCE.as_secs()))?;
+        tries.recv_timeout(TIMEOUT).map_err(|_| format!("no answer within {} s", TIMEOUT.as_secs()))?;
     outcome.map_err(|error| error.to_string())
 }
 
-fn write_and_read(folder: &Path) -> io::Result<DataProbe> {
-    let path = folder.join(format!(".fanfs-doctor-{:016x}", rand::random::<u64>()));
+fn write_and_read(directory: &Path) -> io::Result<DataProbe> {
+    let path = directory.join(format!(".fanfs-doctor-{:016x}", rand::random::<u64>()));
     let mut options = OpenOptions::new();
     options.read(true).write(true).create_new(true).mode(0o600).custom_flags(libc::O_DIRECT);
     let Ok(file) = options.open(&path) else { return Ok(DataProbe::Skipped) };
@@ -120,11 +120,11 @@ fn write_and_read(folder: &Path) -> io::Result<DataProbe> {
 }
 
 /// Writes a nameless file past the page cache, and reads it back.
-pub fn data(folder: &Path) -> DataProbe {
-    let (folder, patience) = (folder.to_owned(), 2 * PATIENCE);
-    match begin(move || write_and_read(&folder)).recv_timeout(patience) {
+pub fn data(directory: &Path) -> DataProbe {
+    let (directory, time_limit) = (directory.to_owned(), 2 * TIMEOUT);
+    match begin(move || write_and_read(&directory)).recv_timeout(time_limit) {
         Ok(Ok(probe)) => probe,
         Ok(Err(error)) => DataProbe::Failed { error: error.to_string() },
-        Err(_) => DataProbe::Failed { error: format!("no end within {} s", patience.as_secs()) },
+        Err(_) => DataProbe::Failed { error: format!("no end within {} s", time_limit.as_secs()) },
     }
 }

@@ -36,7 +36,7 @@ pub struct Arguments {
     /// The length of a sample, from 1s to 20s
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = parse_seconds)]
     interval: u32,
-    /// Add files up by this many folders of their paths
+    /// Add files up by this many directories of their paths
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=i64::from(FOLDER_DEPTH_MAX)))]
     depth: u32,
     #[command(flatten)]

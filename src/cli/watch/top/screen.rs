@@ -114,7 +114,7 @@ impl Screen {
             KeyCode::Char('q') => return ControlFlow::Break(()),
             KeyCode::Char('c') => toggle(Group::Client),
             KeyCode::Char('u') => toggle(Group::User),
-            KeyCode::Char('f') => toggle(Group::Folder),
+            KeyCode::Char('d' | 'f') => toggle(Group::Directory),
             KeyCode::Char('s') => toggle(Group::Server),
             KeyCode::Char('o') => self.order = self.order.next(),
             KeyCode::Esc => self.zoomed = None,
@@ -137,7 +137,7 @@ impl Screen {
             self.draw_group(frame, group, area);
         }
         let order = format!("{:?}", self.order).to_lowercase();
-        let keys = format!("q quit   c clients   u users   f folders   s servers   o order: {order}");
+        let keys = format!("q quit   c clients   u users   d directories   s servers   o order: {order}");
         frame.render_widget(Line::from(keys).dim(), foot);
     }
 

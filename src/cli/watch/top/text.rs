@@ -13,18 +13,18 @@ const NAMED_SERVERS_MAX: usize = 3;
 pub enum Group {
     Client,
     User,
-    Folder,
+    Directory,
     Server,
 }
 
 impl Group {
-    pub const ALL: [Self; 4] = [Self::Client, Self::User, Self::Folder, Self::Server];
+    pub const ALL: [Self; 4] = [Self::Client, Self::User, Self::Directory, Self::Server];
 
     pub fn rows(self, report: &TopReport) -> &[NamedLoad] {
         match self {
             Self::Client => &report.clients,
             Self::User => &report.users,
-            Self::Folder => &report.folders,
+            Self::Directory => &report.folders,
             Self::Server => &report.servers,
         }
     }
@@ -34,7 +34,7 @@ impl Group {
         let known = match self {
             Self::Client => report.hosts.get(name).cloned(),
             Self::User => name.parse().ok().and_then(user_name),
-            Self::Folder | Self::Server => None,
+            Self::Directory | Self::Server => None,
         };
         plain(known.as_deref().unwrap_or(name))
     }

@@ -1,9 +1,9 @@
-//! An object's checksums: a *head* with those of its first blocks, and a file of its own for the *rest*.
+//! An object's checksums: the *inline checksums* of its first blocks, and a *checksum file* for all others.
 //!
 //! This module keeps them. When they may be trusted is the business of `integrity`.
 
 mod block;
-mod head;
+mod inline;
 mod packs;
 
 use std::io;
@@ -17,8 +17,8 @@ use xxhash_rust::xxh3::xxh3_64;
 
 pub use self::block::{BLOCK_BYTES, Sum, ZEROS, blocks_of, bytes_of};
 use self::block::{SUM_BYTES, fingerprint};
-use self::head::HEAD_BLOCKS;
-pub use self::head::Head;
+use self::inline::INLINE_BLOCKS;
+pub use self::inline::InlineSums;
 pub use self::packs::{Change, Packs, pack_of};
 use super::DriveError;
 use super::error::as_damage;
@@ -40,8 +40,9 @@ pub enum Source {
 }
 
 /// Where the sums of `blocks` lie in the checksum file.
-fn place_of(blocks: &Range<u64>) -> Range<u64> {
-    let [start, end] = [blocks.start, blocks.end].map(|block| block.saturating_sub(HEAD_BLOCKS) * SUM_BYTES);
+fn offsets_of(blocks: &Range<u64>) -> Range<u64> {
+    let [start, end] =
+        [blocks.start, blocks.end].map(|block| block.saturating_sub(INLINE_BLOCKS) * SUM_BYTES);
     start..end
 }
 
@@ -51,7 +52,7 @@ fn digest(length: u64, fingerprint: u64) -> Digest {
 
 /// The length up to which an object needs no file for its checksums.
 #[cfg(any(test, feature = "sim"))]
-pub const HEAD_COVERS_BYTES: u64 = HEAD_BLOCKS * BLOCK_BYTES;
+pub const INLINE_COVERED_BYTES: u64 = INLINE_BLOCKS * BLOCK_BYTES;
 
 #[cfg(test)]
 pub fn digest_of(data: &[u8]) -> Digest {
@@ -62,66 +63,66 @@ pub fn digest_of(data: &[u8]) -> Digest {
 #[derive(Clone)]
 pub struct Sums<F> {
     object: ObjectId,
-    head: Arc<Head>,
-    rest: Option<F>,
+    inline: Arc<InlineSums>,
+    file: Option<F>,
     /// The length in the newest inline checksums that a crash could leave in force.
     published_length: u64,
 }
 
 impl<F> Sums<F> {
-    /// Opens an object's checksums. It drops what a crash has left in the checksum file beyond `head`, and all beyond
+    /// Opens an object's checksums. It drops what a crash has left in the checksum file beyond `inline`, and all beyond
     /// `length_max`. If that shortens them, the caller must [`Self::recount`].
     pub async fn open<D: Disk<File = F>>(
         disk: &D,
         object: ObjectId,
-        mut head: Head,
+        mut inline: InlineSums,
         length_max: u64,
     ) -> Result<Self, DriveError> {
-        let published_length = head.length;
-        head.resize(published_length.min(length_max));
-        let (count, last) = (head.block_count(), head.last);
-        let ends_in_block = head.length == published_length && !head.length.is_multiple_of(BLOCK_BYTES);
-        let mut sums = Self { object, head: Arc::new(head), rest: None, published_length };
-        if count > HEAD_BLOCKS {
+        let published_length = inline.length;
+        inline.resize(published_length.min(length_max));
+        let (count, last) = (inline.block_count(), inline.last);
+        let ends_in_block = inline.length == published_length && !inline.length.is_multiple_of(BLOCK_BYTES);
+        let mut sums = Self { object, inline: Arc::new(inline), file: None, published_length };
+        if count > INLINE_BLOCKS {
             let file = disk.open(&sums_name(object), IfMissing::Fail).await.map_err(as_damage)?;
-            let (place, found_bytes) = (place_of(&(count - 1..count)), disk.status(&file)?.length);
-            if found_bytes < place.end {
+            let (offsets, found_bytes) = (offsets_of(&(count - 1..count)), disk.status(&file)?.length);
+            if found_bytes < offsets.end {
                 return Err(DriveError::Damaged);
             }
-            if found_bytes > place.end {
-                disk.truncate(&file, place.end).await?;
+            if found_bytes > offsets.end {
+                disk.truncate(&file, offsets.end).await?;
             }
             let last = Sum::encode_all(&[last]);
-            if ends_in_block && whole(disk.read(&file, place.start, last.len()).await, &place)? != last {
-                disk.write(&file, place.start, vec![last.into()], Durability::Cached).await?;
+            if ends_in_block && whole(disk.read(&file, offsets.start, last.len()).await, &offsets)? != last {
+                disk.write(&file, offsets.start, vec![last.into()], Durability::Cached).await?;
             }
-            sums.rest = Some(file);
+            sums.file = Some(file);
         }
         Ok(sums)
     }
 
     pub fn length(&self) -> u64 {
-        self.head.length
+        self.inline.length
     }
 
     pub fn published_length(&self) -> u64 {
         self.published_length
     }
 
-    pub fn rest(&self) -> Option<&F> {
-        self.rest.as_ref()
+    pub fn file(&self) -> Option<&F> {
+        self.file.as_ref()
     }
 
     /// Encodes the inline checksums, for the caller to put in force.
     pub fn publish(&mut self) -> Bytes {
-        self.published_length = self.head.length;
-        self.head.encode(self.object)
+        self.published_length = self.inline.length;
+        self.inline.encode(self.object)
     }
 
     /// Those of `blocks` that exist and have their sums in the checksum file.
-    fn in_rest(&self, blocks: &Range<u64>) -> Range<u64> {
-        let start = blocks.start.max(HEAD_BLOCKS);
-        start..blocks.end.min(self.head.block_count()).max(start)
+    fn in_file(&self, blocks: &Range<u64>) -> Range<u64> {
+        let start = blocks.start.max(INLINE_BLOCKS);
+        start..blocks.end.min(self.inline.block_count()).max(start)
     }
 
     /// The sum of each of `blocks`. Those beyond the end are holes.
@@ -133,15 +134,15 @@ impl<F> Sums<F> {
     ) -> Result<Vec<Sum>, DriveError> {
         let count = (blocks.end - blocks.start) as usize;
         let mut sums = Vec::with_capacity(count);
-        sums.extend(self.head.first.iter().skip(blocks.start as usize).take(count));
-        let place = place_of(&self.in_rest(&blocks));
-        if let Some(file) = self.rest.as_ref().filter(|_| !place.is_empty()) {
-            let bytes = (place.end - place.start) as usize;
+        sums.extend(self.inline.first.iter().skip(blocks.start as usize).take(count));
+        let offsets = offsets_of(&self.in_file(&blocks));
+        if let Some(file) = self.file.as_ref().filter(|_| !offsets.is_empty()) {
+            let bytes = (offsets.end - offsets.start) as usize;
             let read = match source {
-                Source::Cache => disk.read(file, place.start, bytes).await,
-                Source::Medium => disk.read_medium(&sums_name(self.object), place.start, bytes).await,
+                Source::Cache => disk.read(file, offsets.start, bytes).await,
+                Source::Medium => disk.read_medium(&sums_name(self.object), offsets.start, bytes).await,
             };
-            sums.extend(Sum::decode_all(&whole(read, &place)?));
+            sums.extend(Sum::decode_all(&whole(read, &offsets)?));
         }
         sums.resize(count, Sum::HOLE);
         Ok(sums)
@@ -156,28 +157,29 @@ impl<F> Sums<F> {
         length: u64,
     ) -> Result<(), DriveError> {
         let end = start + sums.len() as u64;
-        let (first, rest) = sums.split_at((HEAD_BLOCKS.clamp(start, end) - start) as usize);
-        let rest_blocks = end - rest.len() as u64..end;
-        let old = self.get(disk, rest_blocks.clone(), Source::Cache).await?;
-        // Rewriting a hole could need space, which a cut on a full disk does not have.
-        if !rest.is_empty() && (old != rest || end > self.head.block_count()) {
-            let (offset, bytes) = (place_of(&rest_blocks).start, Sum::encode_all(rest));
-            disk.write(self.make_rest(disk).await?, offset, vec![bytes.into()], Durability::Cached).await?;
+        let (first, later) = sums.split_at((INLINE_BLOCKS.clamp(start, end) - start) as usize);
+        let file_blocks = end - later.len() as u64..end;
+        let old = self.get(disk, file_blocks.clone(), Source::Cache).await?;
+        // Rewriting a hole could need space, which a truncation on a full disk does not have.
+        if !later.is_empty() && (old != later || end > self.inline.block_count()) {
+            let (offset, bytes) = (offsets_of(&file_blocks).start, Sum::encode_all(later));
+            disk.write(self.make_file(disk).await?, offset, vec![bytes.into()], Durability::Cached).await?;
         }
-        let head = Arc::make_mut(&mut self.head);
-        head.resize(head.length.max(length));
-        for (to, from) in head.first.iter_mut().skip(start as usize).zip(first) {
+        let inline = Arc::make_mut(&mut self.inline);
+        inline.resize(inline.length.max(length));
+        for (to, from) in inline.first.iter_mut().skip(start as usize).zip(first) {
             *to = *from;
         }
-        head.rest_fingerprint ^= fingerprint(rest_blocks.start, &old) ^ fingerprint(rest_blocks.start, rest);
-        if let Some(&last) = rest.last().filter(|_| end == head.block_count()) {
-            head.last = last;
+        inline.file_fingerprint ^=
+            fingerprint(file_blocks.start, &old) ^ fingerprint(file_blocks.start, later);
+        if let Some(&last) = later.last().filter(|_| end == inline.block_count()) {
+            inline.last = last;
         }
         Ok(())
     }
 
-    async fn make_rest<D: Disk<File = F>>(&mut self, disk: &D) -> io::Result<&F> {
-        let file = match self.rest.take() {
+    async fn make_file<D: Disk<File = F>>(&mut self, disk: &D) -> io::Result<&F> {
+        let file = match self.file.take() {
             Some(file) => file,
             None => {
                 let file = disk.open(&sums_name(self.object), IfMissing::Create).await?;
@@ -187,31 +189,31 @@ impl<F> Sums<F> {
                 file
             }
         };
-        Ok(self.rest.insert(file))
+        Ok(self.file.insert(file))
     }
 
     /// Adds a hole up to `length`, if the object is shorter.
     pub async fn grow<D: Disk<File = F>>(&mut self, disk: &D, length: u64) -> Result<(), DriveError> {
         let count = length.div_ceil(BLOCK_BYTES);
-        let last = (count > self.head.block_count()).then_some(Sum::HOLE);
+        let last = (count > self.inline.block_count()).then_some(Sum::HOLE);
         self.put(disk, count.saturating_sub(1), last.as_slice(), length).await
     }
 
     /// Makes `blocks` holes.
     pub async fn clear<D: Disk<File = F>>(&mut self, disk: &D, blocks: Range<u64>) -> Result<(), DriveError> {
-        let in_rest = self.in_rest(&blocks);
-        let cleared = self.scan(disk, in_rest.clone()).await?.fingerprint;
-        if let Some(file) = self.rest.as_ref().filter(|_| cleared != 0) {
-            disk.punch(file, place_of(&in_rest)).await?;
+        let in_file = self.in_file(&blocks);
+        let cleared = self.scan(disk, in_file.clone()).await?.fingerprint;
+        if let Some(file) = self.file.as_ref().filter(|_| cleared != 0) {
+            disk.punch(file, offsets_of(&in_file)).await?;
         }
-        let head = Arc::make_mut(&mut self.head);
-        let first = head.first.iter_mut().take(blocks.end as usize).skip(blocks.start as usize);
+        let inline = Arc::make_mut(&mut self.inline);
+        let first = inline.first.iter_mut().take(blocks.end as usize).skip(blocks.start as usize);
         for sum in first {
             *sum = Sum::HOLE;
         }
-        head.rest_fingerprint ^= cleared;
-        if blocks.contains(&head.block_count().saturating_sub(1)) {
-            head.last = Sum::HOLE;
+        inline.file_fingerprint ^= cleared;
+        if blocks.contains(&inline.block_count().saturating_sub(1)) {
+            inline.last = Sum::HOLE;
         }
         Ok(())
     }
@@ -219,54 +221,55 @@ impl<F> Sums<F> {
     /// Drops the sums beyond `length`. The caller has set the sum of the block in which the object now ends.
     pub async fn shrink<D: Disk<File = F>>(&mut self, disk: &D, length: u64) -> Result<(), DriveError> {
         let count = length.div_ceil(BLOCK_BYTES);
-        let (mut rest_fingerprint, mut last) = (0, Sum::HOLE);
-        if let Some(file) = self.rest.as_ref().filter(|_| count > HEAD_BLOCKS) {
-            let dropped = self.scan(disk, self.in_rest(&(count..u64::MAX))).await?;
-            rest_fingerprint = self.head.rest_fingerprint ^ dropped.fingerprint;
+        let (mut file_fingerprint, mut last) = (0, Sum::HOLE);
+        if let Some(file) = self.file.as_ref().filter(|_| count > INLINE_BLOCKS) {
+            let dropped = self.scan(disk, self.in_file(&(count..u64::MAX))).await?;
+            file_fingerprint = self.inline.file_fingerprint ^ dropped.fingerprint;
             last = self.get(disk, count - 1..count, Source::Cache).await?[0];
-            disk.truncate(file, place_of(&(0..count)).end).await?;
-        } else if self.rest.take().is_some() {
+            disk.truncate(file, offsets_of(&(0..count)).end).await?;
+        } else if self.file.take().is_some() {
             disk.remove(&sums_name(self.object)).await?;
         }
-        let head = Arc::make_mut(&mut self.head);
-        head.resize(length);
-        head.rest_fingerprint = rest_fingerprint;
-        head.last = last;
+        let inline = Arc::make_mut(&mut self.inline);
+        inline.resize(length);
+        inline.file_fingerprint = file_fingerprint;
+        inline.last = last;
         Ok(())
     }
 
     /// Makes the inline checksums agree with the checksum file, after a crash has changed them apart.
     pub async fn recount<D: Disk<File = F>>(&mut self, disk: &D) -> Result<(), DriveError> {
-        let rest = self.in_rest(&(0..u64::MAX));
-        let last = self.get(disk, rest.end - 1..rest.end, Source::Cache).await?[0];
-        let rest_fingerprint = self.scan(disk, rest).await?.fingerprint;
-        let head = Arc::make_mut(&mut self.head);
-        head.rest_fingerprint = rest_fingerprint;
-        head.last = last;
+        let blocks = self.in_file(&(0..u64::MAX));
+        let last = self.get(disk, blocks.end - 1..blocks.end, Source::Cache).await?[0];
+        let file_fingerprint = self.scan(disk, blocks).await?.fingerprint;
+        let inline = Arc::make_mut(&mut self.inline);
+        inline.file_fingerprint = file_fingerprint;
+        inline.last = last;
         Ok(())
     }
 
     /// The object's digest. It checks the checksum file against its inline fingerprint, since a wrong digest could make
     /// a sound replica look like the odd one.
     pub async fn digest<D: Disk<File = F>>(&self, disk: &D) -> Result<Digest, DriveError> {
-        let (head, rest) = (&self.head, self.scan(disk, self.in_rest(&(0..u64::MAX))).await?);
+        let (inline, scan) = (&self.inline, self.scan(disk, self.in_file(&(0..u64::MAX))).await?);
         let is_linked =
-            self.rest.as_ref().map_or(Ok(true), |file| disk.status(file).map(|it| it.is_linked))?;
-        let has_damage = rest.has_damage || head.first.contains(&Sum::DAMAGED);
-        if has_damage || !is_linked || rest.fingerprint != head.rest_fingerprint {
+            self.file.as_ref().map_or(Ok(true), |file| disk.status(file).map(|it| it.is_linked))?;
+        let has_damage = scan.has_damage || inline.first.contains(&Sum::DAMAGED);
+        if has_damage || !is_linked || scan.fingerprint != inline.file_fingerprint {
             return Err(DriveError::Damaged);
         }
-        Ok(digest(head.length, fingerprint(0, &head.first) ^ rest.fingerprint))
+        Ok(digest(inline.length, fingerprint(0, &inline.first) ^ scan.fingerprint))
     }
 
     /// Fingerprints the sums of `blocks` in the checksum file. It skips long holes, as an object may be far larger than
     /// its data.
     async fn scan<D: Disk<File = F>>(&self, disk: &D, mut blocks: Range<u64>) -> Result<Scan, DriveError> {
         let mut scan = Scan::default();
-        while let Some(file) = self.rest.as_ref().filter(|_| !blocks.is_empty()) {
+        while let Some(file) = self.file.as_ref().filter(|_| !blocks.is_empty()) {
             if blocks.end - blocks.start > SCAN_BLOCKS_MAX {
-                let data = disk.seek(file, place_of(&blocks).start, Sought::Data).await.map_err(as_damage)?;
-                blocks.start = data.map_or(blocks.end, |at| (HEAD_BLOCKS + at / SUM_BYTES).min(blocks.end));
+                let data =
+                    disk.seek(file, offsets_of(&blocks).start, Sought::Data).await.map_err(as_damage)?;
+                blocks.start = data.map_or(blocks.end, |at| (INLINE_BLOCKS + at / SUM_BYTES).min(blocks.end));
             }
             let end = blocks.end.min(blocks.start + SCAN_BLOCKS_MAX);
             let sums = self.get(disk, blocks.start..end, Source::Cache).await?;

@@ -1,6 +1,6 @@
-//! Where heads are kept: neighbouring objects share a sparse file, so a small object needs no second one.
+//! Where inline checksums are kept: neighbouring objects share a sparse file, so a small object needs no second one.
 //!
-//! Only a checkpoint writes here. Until then the table has an object's newest head.
+//! Only a checkpoint writes here. Until then the table has an object's newest ones.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -11,23 +11,23 @@ use fanfs_layout::ObjectId;
 use hashlink::LinkedHashMap;
 use parking_lot::Mutex;
 
-use super::head::HEAD_BYTES_MAX;
+use super::inline::INLINE_SUMS_BYTES_MAX;
 use crate::disk::{Disk, Durability, IfMissing};
 use crate::drive::error::is_unreadable;
 use crate::drive::identity::pack_name;
 
-const HEADS_PER_PACK: u64 = 1024;
+const OBJECTS_PER_PACK: u64 = 1024;
 const PAGE_BYTES: u64 = 4096;
 
 /// An object and its encoded inline checksums, which are empty if the object was removed.
 pub type Change = (ObjectId, Bytes);
 
 pub fn pack_of(object: ObjectId) -> u64 {
-    object.0 / HEADS_PER_PACK
+    object.0 / OBJECTS_PER_PACK
 }
 
 fn offset_of(object: ObjectId) -> u64 {
-    object.0 % HEADS_PER_PACK * HEAD_BYTES_MAX as u64
+    object.0 % OBJECTS_PER_PACK * INLINE_SUMS_BYTES_MAX as u64
 }
 
 fn is_blank(bytes: &[u8]) -> bool {
@@ -35,7 +35,7 @@ fn is_blank(bytes: &[u8]) -> bool {
 }
 
 /// The encoded inline checksums that a read gave, or no bytes if their sector is blank or their pack is missing.
-fn head_in(read: io::Result<Vec<u8>>) -> io::Result<Bytes> {
+fn inline_sums_in(read: io::Result<Vec<u8>>) -> io::Result<Bytes> {
     match read {
         Ok(bytes) if !is_blank(&bytes) => Ok(bytes.into()),
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
@@ -72,19 +72,23 @@ impl<D: Disk> Packs<D> {
     }
 
     pub async fn read(&self, object: ObjectId) -> io::Result<Bytes> {
-        head_in(match self.file(pack_of(object), IfMissing::Fail).await {
-            Ok(file) => self.disk.read(&file, offset_of(object), HEAD_BYTES_MAX).await,
+        inline_sums_in(match self.file(pack_of(object), IfMissing::Fail).await {
+            Ok(file) => self.disk.read(&file, offset_of(object), INLINE_SUMS_BYTES_MAX).await,
             Err(error) => Err(error),
         })
     }
 
     pub async fn read_medium(&self, object: ObjectId) -> io::Result<Bytes> {
-        head_in(self.disk.read_medium(&pack_name(pack_of(object)), offset_of(object), HEAD_BYTES_MAX).await)
+        inline_sums_in(
+            self.disk
+                .read_medium(&pack_name(pack_of(object)), offset_of(object), INLINE_SUMS_BYTES_MAX)
+                .await,
+        )
     }
 
     /// Writes changes durably. They all belong to `pack`.
     pub async fn write(&self, pack: u64, changes: &[Change]) -> io::Result<()> {
-        let only_removes = changes.iter().all(|(_, head)| head.is_empty());
+        let only_removes = changes.iter().all(|(_, inline)| inline.is_empty());
         let file = match self.file(pack, if only_removes { IfMissing::Fail } else { IfMissing::Create }).await
         {
             Err(error) if only_removes && error.kind() == io::ErrorKind::NotFound => return Ok(()),
@@ -107,15 +111,15 @@ impl<D: Disk> Packs<D> {
 
     async fn write_page(&self, file: &D::File, start: u64, changes: &[&Change]) -> io::Result<()> {
         let mut page = match self.disk.read(file, start, PAGE_BYTES as usize).await {
-            // The heads that were here are lost already, and a write lets the disk replace the sector.
+            // The inline checksums that were here are lost already, and a write lets the disk replace the sector.
             Err(error) if is_unreadable(&error) => Vec::new(),
             page => page?,
         };
         page.resize(PAGE_BYTES as usize, 0);
-        for (object, head) in changes {
-            let place = &mut page[(offset_of(*object) - start) as usize..][..HEAD_BYTES_MAX];
-            place.fill(0);
-            for (to, from) in place.iter_mut().zip(head) {
+        for (object, inline) in changes {
+            let sector = &mut page[(offset_of(*object) - start) as usize..][..INLINE_SUMS_BYTES_MAX];
+            sector.fill(0);
+            for (to, from) in sector.iter_mut().zip(inline) {
                 *to = *from;
             }
         }

@@ -11,7 +11,7 @@ use super::Persistence::{Stable, Unstable};
 use super::*;
 use crate::disk::LocalDisk;
 use crate::drive::identity::{IDENTITY, pack_name, sums_name};
-use crate::drive::sums::{Head, Sum};
+use crate::drive::sums::{InlineSums, Sum};
 
 const OBJECT: ObjectId = ObjectId(1);
 /// The size of an object that needs a checksum file.
@@ -36,17 +36,17 @@ async fn sealed() -> (MemoryDisk, Digest) {
 
 #[tokio::test]
 async fn every_kind_of_damage_is_found_and_can_be_repaired() {
-    let (data, rest, pack) = (object_name(OBJECT), sums_name(OBJECT), pack_name(0));
+    let (data, sums_file, pack) = (object_name(OBJECT), sums_name(OBJECT), pack_name(0));
     for (harm, action) in (0..9).flat_map(|harm| [(harm, Action::Delete), (harm, Action::Cut { length: 0 })])
     {
         let (disk, digest) = sealed().await;
         match harm {
             0 => disk.rot(&data, LARGE_BYTES - 1),
             1 => disk.make_unreadable(&data, 5000),
-            2 => disk.rot(&rest, 9),
-            3 => disk.make_unreadable(&rest, 9),
-            4 => disk.tamper(&rest, |bytes| bytes.truncate(8)),
-            5 => disk.remove(&rest).await.unwrap(),
+            2 => disk.rot(&sums_file, 9),
+            3 => disk.make_unreadable(&sums_file, 9),
+            4 => disk.tamper(&sums_file, |bytes| bytes.truncate(8)),
+            5 => disk.remove(&sums_file).await.unwrap(),
             6 => disk.rot(&pack, 538),
             7 => disk.make_unreadable(&pack, 538),
             _ => disk.remove(&pack).await.unwrap(),
@@ -73,10 +73,10 @@ async fn every_kind_of_damage_is_found_and_can_be_repaired() {
 #[test]
 fn fuzzed_identity_and_checksum_files_never_give_wrong_bytes() {
     /// The offset of the object's inline checksums, which are the second in their pack.
-    const HEAD_AT: usize = 512;
+    const INLINE_SUMS_AT: usize = 512;
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-    let covered = HEAD_COVERS_BYTES as usize;
+    let covered = INLINE_COVERED_BYTES as usize;
     let bytes: Vec<u8> = (0..covered + 16_000).map(|at| (at % 251) as u8).collect();
     let round = async |seed| {
         let (disk, data) = (formatted(seed).await, &bytes[..within(covered + 1..=bytes.len())]);
@@ -90,19 +90,19 @@ fn fuzzed_identity_and_checksum_files_never_give_wrong_bytes() {
             0 => disk.tamper(IDENTITY, |text| *text = damaged(text)),
             1 => disk.tamper(&sums_name(OBJECT), |sums| *sums = damaged(sums)),
             _ => disk.tamper(&pack_name(0), |pack| {
-                let mut head = Head::decode(OBJECT, &pack.split_off(HEAD_AT)).unwrap();
+                let mut inline = InlineSums::decode(OBJECT, &pack.split_off(INLINE_SUMS_AT)).unwrap();
                 if is_forged {
                     // Under a good check, so that the code behind the decoder meets it.
-                    head.resize(pick(&[
-                        head.length,
-                        within(0..HEAD_COVERS_BYTES + 36_000),
+                    inline.resize(pick(&[
+                        inline.length,
+                        within(0..INLINE_COVERED_BYTES + 36_000),
                         random(),
                         u64::MAX,
                     ]));
-                    head.last = pick(&[head.last, Sum::HOLE, Sum::DAMAGED]);
-                    pack.extend(head.encode(OBJECT));
+                    inline.last = pick(&[inline.last, Sum::HOLE, Sum::DAMAGED]);
+                    pack.extend(inline.encode(OBJECT));
                 } else {
-                    pack.extend(damaged(&head.encode(OBJECT)));
+                    pack.extend(damaged(&inline.encode(OBJECT)));
                 }
             }),
         }
@@ -144,8 +144,8 @@ async fn a_scrub_sees_the_medium_and_only_its_range() {
 
 #[tokio::test]
 async fn no_change_makes_damage_look_sound() {
-    // The damaged block has its checksum in the head, and then in the file.
-    for base in [0, HEAD_COVERS_BYTES - 4096] {
+    // The damaged block has its checksum inline, and then in the checksum file.
+    for base in [0, INLINE_COVERED_BYTES - 4096] {
         let (disk, _) = sealed().await;
         disk.tamper(&object_name(OBJECT), |bytes| bytes[base as usize + 5000] = 0);
         serve(&disk, async |drive| {
@@ -178,7 +178,7 @@ async fn no_change_makes_damage_look_sound() {
 
 #[tokio::test]
 async fn an_append_that_a_crash_cut_short_does_not_hide_damage_before_it() {
-    for length in [5000, HEAD_COVERS_BYTES as usize + 904] {
+    for length in [5000, INLINE_COVERED_BYTES as usize + 904] {
         let disk = formatted(0).await;
         serve(&disk, async |drive| {
             drive.put(ticket(1, 1), 0, &vec![1; length], Stable).await.unwrap();
@@ -293,8 +293,8 @@ async fn a_digest_depends_on_length_and_bytes_alone() {
 #[tokio::test]
 async fn a_sparse_object_on_a_real_disk_is_summed_after_a_kill_and_scrubbed() {
     const FAR: u64 = (64 << 30) + 5;
-    let folder = tempfile::tempdir().unwrap();
-    let disk = LocalDisk::new(folder.path()).unwrap();
+    let directory = tempfile::tempdir().unwrap();
+    let disk = LocalDisk::new(directory.path()).unwrap();
     format(&disk, ClusterId([1; 16]), JOURNAL_BYTES).await.unwrap();
     let fill = async |drive: &Drive<LocalDisk>, object| {
         for offset in [3, 1 << 30, FAR] {
@@ -307,7 +307,7 @@ async fn a_sparse_object_on_a_real_disk_is_summed_after_a_kill_and_scrubbed() {
         let verify =
             async |object| drive.verify(ticket(object, 1).target(), FAR - (3 << 20)..u64::MAX).await.unwrap();
         assert_eq!(digest_in(verify(1).await).unwrap(), digest_in(verify(2).await).unwrap());
-        let file = File::options().write(true).open(folder.path().join(object_name(OBJECT))).unwrap();
+        let file = File::options().write(true).open(directory.path().join(object_name(OBJECT))).unwrap();
         file.write_all_at(&[0], FAR + 8999).unwrap();
         assert_eq!(verify(1).await, ObjectState::Lost);
     })

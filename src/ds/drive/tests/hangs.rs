@@ -48,7 +48,7 @@ async fn a_hang_frees_every_caller_although_the_cache_answers() {
         // A sync that fails in the end has dropped pages.
         disk.state().fails_a_sync = true;
         disk.state().stall = Stall::Nothing;
-        assert!(drive.revive().await.is_none());
+        assert!(drive.reattach().await.is_none());
     })
     .await;
 }
@@ -65,7 +65,7 @@ async fn a_drive_that_hung_at_any_moment_comes_back_with_all_that_it_answered() 
             assert_eq!(disk.contents(&object_name(ObjectId(3))), None);
             assert_ne!(drive.scrub(ticket(4, 1)).await, ObjectState::Lost);
         };
-        let revived = serve(&disk, async |drive| {
+        let reattached = serve(&disk, async |drive| {
             for (object, data) in [(1, "old"), (2, "cut short"), (3, "deleted"), (4, "torn")] {
                 drive.put(ticket(object, 1), 0, data.as_bytes(), Stable).await.unwrap();
             }
@@ -83,12 +83,12 @@ async fn a_drive_that_hung_at_any_moment_comes_back_with_all_that_it_answered() 
             let (_, _, read) =
                 tokio::join!(drive.apply(&intents), drive.put(ticket(4, 1), 2, &[1; 9000], Stable), hang);
             assert!(matches!(read, Err(DriveError::Failed)), "{read:?}");
-            assert!(timeout(LONG, drive.revive()).await.is_err());
+            assert!(timeout(LONG, drive.reattach()).await.is_err());
             disk.state().stall = Stall::Nothing;
-            drive.revive().await.unwrap()
+            drive.reattach().await.unwrap()
         })
         .await;
-        run_during(&revived, check(&revived)).await;
+        run_during(&reattached, check(&reattached)).await;
         disk.cut_power();
         serve(&disk, check).await;
     }

@@ -12,10 +12,10 @@ use crate::disk::LocalDisk;
 const MIB: u64 = 1 << 20;
 
 async fn local_disk() -> (TempDir, LocalDisk) {
-    let folder = TempDir::new().unwrap();
-    let disk = LocalDisk::new(folder.path()).unwrap();
+    let directory = TempDir::new().unwrap();
+    let disk = LocalDisk::new(directory.path()).unwrap();
     format(&disk, ClusterId([1; 16]), JOURNAL_BYTES).await.unwrap();
-    (folder, disk)
+    (directory, disk)
 }
 
 async fn write_mebibytes(drive: &Drive<LocalDisk>, ticket: Ticket, mebibytes: impl Iterator<Item = u64>) {
@@ -35,7 +35,7 @@ async fn mebibytes_after(drive: &Drive<LocalDisk>, ticket: Ticket, action: Actio
 
 #[tokio::test]
 async fn a_sealed_object_takes_the_space_that_was_written_or_allocated() {
-    let (_folder, disk) = local_disk().await;
+    let (_directory, disk) = local_disk().await;
     serve(&disk, async |drive| {
         let [dense, sparse, allocated, punched] = [1, 2, 3, 4].map(|object| ticket(object, 1));
         write_mebibytes(drive, dense, 0..9).await;
@@ -69,14 +69,15 @@ async fn a_sealed_object_takes_the_space_that_was_written_or_allocated() {
 
 #[tokio::test]
 async fn damage_in_the_page_cache_is_never_served() {
-    let (folder, disk) = local_disk().await;
+    let (directory, disk) = local_disk().await;
     serve(&disk, async |drive| {
         let ticket = ticket(1, 1);
         write_mebibytes(drive, ticket, 0..1).await;
         // It is found first, so that no time of the file can give the damage away.
         let found = drive.find(ticket).await.unwrap();
         assert!(drive.read(ticket, &found, 0, MIB as usize).await.unwrap() == vec![1; MIB as usize]);
-        let file = File::options().write(true).open(folder.path().join(object_name(ticket.object))).unwrap();
+        let file =
+            File::options().write(true).open(directory.path().join(object_name(ticket.object))).unwrap();
         file.write_all_at(b"rot", 700_000).unwrap();
         // The last two ranges end and begin within the damaged block, but beside the damage.
         for bytes in [0..MIB, 600_000..699_999, 700_003..MIB] {

@@ -1,4 +1,4 @@
-//! The cases that the model does not reach: loss, failure, lack of room and bad folders.
+//! The cases that the model does not reach: loss, failure, lack of room and bad directories.
 
 use std::time::Duration;
 
@@ -40,7 +40,7 @@ async fn small_stable_writes_share_the_journal_and_large_ones_share_a_sync() {
 }
 
 #[tokio::test]
-async fn a_missing_or_short_object_is_lost_until_it_is_cut_or_deleted() {
+async fn a_missing_or_short_object_is_lost_until_it_is_truncated_or_deleted() {
     let disk = formatted(0).await;
     serve(&disk, async |drive| {
         drive.put(ticket(1, 1), 0, b"removed", Stable).await.unwrap();
@@ -202,7 +202,7 @@ async fn writes_become_stable_when_too_many_objects_are_not() {
 }
 
 #[tokio::test]
-async fn an_interrupted_format_leaves_a_blank_folder_or_a_whole_drive() {
+async fn an_interrupted_format_leaves_a_blank_directory_or_a_whole_drive() {
     for steps in 0..60 {
         let disk = MemoryDisk::new(steps);
         disk.run_for(steps, format(&disk, ClusterId([1; 16]), JOURNAL_BYTES)).await;
@@ -215,7 +215,7 @@ async fn an_interrupted_format_leaves_a_blank_folder_or_a_whole_drive() {
 }
 
 #[tokio::test]
-async fn a_folder_that_is_not_blank_or_whole_is_refused() {
+async fn a_directory_that_is_not_blank_or_whole_is_refused() {
     let refusal = async |disk: &MemoryDisk| format!("{:#}", Loaded::read(disk.clone()).await.err().unwrap());
     let disk = formatted(0).await;
     serve(&disk, async |_| ()).await;
@@ -237,22 +237,22 @@ async fn a_folder_that_is_not_blank_or_whole_is_refused() {
 }
 
 #[tokio::test]
-async fn a_cut_survives_a_kill_and_then_a_power_cut_at_any_steps() {
+async fn a_truncation_survives_a_kill_and_then_a_power_cut_at_any_steps() {
     for (first, second, seed) in (0..2000).map(|case| (case % 10, case / 10 % 40, case)) {
         let disk = formatted(seed).await;
-        let cut = async |drive: &TestDrive| drive.order(ticket(1, 2), Action::Cut { length: 3 }).await;
+        let truncate = async |drive: &TestDrive| drive.order(ticket(1, 2), Action::Cut { length: 3 }).await;
         serve(&disk, async |drive| {
             drive.put(ticket(1, 1), 0, b"oldest", Stable).await.unwrap();
             drive.checkpoint().await.unwrap();
             drive.put(ticket(1, 1), 0, b"new", Stable).await.unwrap();
-            disk.run_for(first, cut(drive)).await;
+            disk.run_for(first, truncate(drive)).await;
         })
         .await;
         disk.run_for(second, serve(&disk, async |_| ())).await;
         disk.cut_power();
         serve(&disk, async |drive| {
             assert_ne!(drive.state(ticket(1, 1)).await, ObjectState::Lost);
-            cut(drive).await;
+            truncate(drive).await;
             assert_eq!(drive.read_all(ticket(1, 2)).await.unwrap(), b"new");
         })
         .await;

@@ -1,8 +1,8 @@
 //! A whole server, on a disk in memory, with buckets and imported sources behind it.
 
-mod errands;
 mod reads;
 mod seaweed;
+mod tasks;
 
 use bytes::Bytes;
 use fanfs_control::{
@@ -76,7 +76,7 @@ impl Rig {
         until(|| server.is_ready()).await;
         let fanfs_control::Advertised::At(address) = mds.script().joins[0].address else { unreachable!() };
         let bucket = Bucket::at("s3://cold/fanfs");
-        Self { mds, server, disk, address, registry, peers: Peers::new(PATIENCE), bucket }
+        Self { mds, server, disk, address, registry, peers: Peers::new(TIMEOUT), bucket }
     }
 
     async fn write(&self, object: u64, offset: u64, data: &Bytes) {
@@ -108,8 +108,8 @@ impl Rig {
         data
     }
 
-    async fn order(&self, errand: RemoteErrand) -> RemoteOutcome {
-        self.mds.link().call(&errand).await.unwrap()
+    async fn order(&self, ds_task: RemoteErrand) -> RemoteOutcome {
+        self.mds.link().call(&ds_task).await.unwrap()
     }
 
     fn archived(&self, object: u64, length: u64) -> RemoteCopy {

@@ -44,7 +44,7 @@ impl Seaweed {
         let process = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn();
         let process = process.expect("`weed` is on the PATH; scripts/test installs it");
         let mut server = Self { process, endpoint: format!("http://127.0.0.1:{port}"), sockets, _home: home };
-        let deadline = Instant::now() + 2 * PATIENCE;
+        let deadline = Instant::now() + 2 * TIMEOUT;
         while server.request("PUT", "cold").is_none() {
             assert!(
                 server.process.try_wait().unwrap().is_none() && Instant::now() < deadline,

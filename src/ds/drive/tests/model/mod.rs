@@ -22,7 +22,7 @@ const CRASHES: usize = 24;
 /// How many bytes of its objects each user changes.
 const WINDOW_BYTES: usize = 3 * JOURNALLED_BYTES_MAX;
 /// Where windows begin. The second has the checksum of its first block inline, and the others in the checksum file.
-const WINDOW_STARTS: [usize; 2] = [0, HEAD_COVERS_BYTES as usize - JOURNALLED_BYTES_MAX];
+const WINDOW_STARTS: [usize; 2] = [0, INLINE_COVERED_BYTES as usize - JOURNALLED_BYTES_MAX];
 
 /// Plays both a client and the metadata server for one object at a time.
 struct User<'a> {
@@ -42,7 +42,7 @@ struct User<'a> {
     last_intent: Option<(Ticket, Action)>,
     may_not_write: Vec<Ticket>,
     may_not_read: Vec<Ticket>,
-    outgrown: Vec<Ticket>,
+    marked_not_last: Vec<Ticket>,
     deleted: Vec<ObjectId>,
     is_rotten: bool,
 }
@@ -77,7 +77,7 @@ impl<'a> User<'a> {
             last_intent: None,
             may_not_write: Vec::new(),
             may_not_read: Vec::new(),
-            outgrown: Vec::new(),
+            marked_not_last: Vec::new(),
             deleted: Vec::new(),
             is_rotten: false,
         }
@@ -186,7 +186,7 @@ impl<'a> User<'a> {
         let old = std::mem::replace(&mut self.handle, ticket);
         let length = match action {
             Action::Outgrow => {
-                self.outgrown.push(old);
+                self.marked_not_last.push(old);
                 return Some(state);
             }
             Action::Seal | Action::Release => usize::MAX,
@@ -231,9 +231,9 @@ impl<'a> User<'a> {
         let unstable = self.unstable.iter().filter(|(_, bytes)| !bytes.is_empty());
         let length_max =
             unstable.map(|(start, bytes)| start + bytes.len()).fold(self.stable.len(), usize::max);
-        let was_cut_into_a_gap = found.len() as u64 == self.handle.stored_length;
+        let was_truncated_into_a_gap = found.len() as u64 == self.handle.stored_length;
         assert!(found.len() >= self.stable.len(), "stable bytes are gone");
-        assert!(found.len() <= length_max || was_cut_into_a_gap, "bytes have come back");
+        assert!(found.len() <= length_max || was_truncated_into_a_gap, "bytes have come back");
         let hole = &found[..found.len().min(self.window_start)];
         assert!(hole == vec![0; hole.len()], "a hole has bytes");
         for (at, &byte) in found.iter().enumerate().skip(self.window_start) {
@@ -247,7 +247,7 @@ impl<'a> User<'a> {
             );
         }
         if !self.unstable.is_empty() {
-            // Nothing was promised for those writes, not even that they outlive a repeated cut.
+            // Nothing was promised for those writes, not even that they outlive a repeated truncation.
             self.last_intent = None;
         }
         self.current = found;
@@ -265,9 +265,12 @@ impl<'a> User<'a> {
         for &old in self.may_not_read.iter().rev().take(LATEST) {
             assert!(matches!(drive.find(old).await, Err(DriveError::Fenced)));
         }
-        for &old in self.outgrown.iter().rev().take(LATEST) {
-            let is_outgrown = drive.find(old).await.map(|found| found.is_outgrown());
-            assert!(matches!(is_outgrown, Ok(true) | Err(DriveError::Fenced)), "{is_outgrown:?}");
+        for &old in self.marked_not_last.iter().rev().take(LATEST) {
+            let is_marked_not_last = drive.find(old).await.map(|found| found.is_marked_not_last());
+            assert!(
+                matches!(is_marked_not_last, Ok(true) | Err(DriveError::Fenced)),
+                "{is_marked_not_last:?}"
+            );
         }
         for &object in &self.deleted {
             assert_eq!(

@@ -12,7 +12,7 @@ impl User<'_> {
         self.with_handle(drive, async |handle| drive.commit(handle).await).await;
         self.make_stable();
         // After small stable overwrites, a crash could hide the rot until the object's next sync.
-        if !drive.table.lock().get(self.handle.object).unsure.range().is_empty() {
+        if !drive.table.lock().get(self.handle.object).dirty.range().is_empty() {
             self.intend(drive, Action::Seal).await;
         }
         let at = self.some_range(1).start;

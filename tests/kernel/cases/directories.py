@@ -1,4 +1,4 @@
-"""Snapshots of folders, and quotas on them."""
+"""Snapshots of directories, and quotas on them."""
 
 import time
 

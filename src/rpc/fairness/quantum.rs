@@ -15,16 +15,16 @@ use super::ticket::Ticket;
 use crate::limits::{BYTES_PER_CALL, QUANTUM_CALLS};
 
 #[derive(Debug)]
-pub struct Turns {
-    places: Arc<Semaphore>,
+pub struct RunQueue {
+    permits: Arc<Semaphore>,
     quantum_calls: usize,
     spent_calls: AtomicUsize,
 }
 
-impl Turns {
+impl RunQueue {
     pub fn new(threads: usize) -> Self {
-        let places = Arc::new(Semaphore::new(threads));
-        Self { places, quantum_calls: threads * QUANTUM_CALLS, spent_calls: 0.into() }
+        let permits = Arc::new(Semaphore::new(threads));
+        Self { permits, quantum_calls: threads * QUANTUM_CALLS, spent_calls: 0.into() }
     }
 
     fn is_spent(&self) -> bool {
@@ -33,23 +33,23 @@ impl Turns {
 }
 
 /// One connection's share of its thread. Each poll of its task lies between `begin` and `end`.
-pub struct Turn {
-    turns: Arc<Turns>,
+pub struct Quantum {
+    queue: Arc<RunQueue>,
     ticket: Ticket,
     is_contended: bool,
     was_denied: bool,
 }
 
-impl Turn {
-    pub(super) fn new(turns: Arc<Turns>) -> Self {
-        Self { turns, ticket: Ticket::None, is_contended: false, was_denied: false }
+impl Quantum {
+    pub(super) fn new(queue: Arc<RunQueue>) -> Self {
+        Self { queue, ticket: Ticket::None, is_contended: false, was_denied: false }
     }
 
     pub fn begin(&mut self, is_contended: bool) {
         self.is_contended = is_contended;
         self.was_denied = false;
         if self.ticket.is_served() {
-            self.turns.spent_calls.store(0, Ordering::Relaxed);
+            self.queue.spent_calls.store(0, Ordering::Relaxed);
             self.ticket.give_up();
         }
     }
@@ -57,7 +57,7 @@ impl Turn {
     /// Whether the connection may start a call now. If not, its task is woken when it is worth asking again.
     pub fn may_start_call(&mut self, context: &mut Context) -> bool {
         if self.is_contended && !self.was_denied {
-            self.was_denied = !self.ticket.poll_turn(context, &self.turns.places) || self.turns.is_spent();
+            self.was_denied = !self.ticket.poll_turn(context, &self.queue.permits) || self.queue.is_spent();
         }
         !self.was_denied
     }
@@ -69,12 +69,12 @@ impl Turn {
     /// Charges a call to the quantum. `bytes` are those of the call, and of its reply if that is ready.
     pub fn note_call(&self, bytes: usize) {
         if self.is_contended {
-            self.turns.spent_calls.fetch_add(1 + bytes / BYTES_PER_CALL, Ordering::Relaxed);
+            self.queue.spent_calls.fetch_add(1 + bytes / BYTES_PER_CALL, Ordering::Relaxed);
         }
     }
 
     pub fn end(&mut self, context: &mut Context) {
-        if self.ticket.is_served() && (self.was_denied || self.turns.is_spent()) {
+        if self.ticket.is_served() && (self.was_denied || self.queue.is_spent()) {
             // Unlike a plain wake-up, this waits until the runtime has polled its sockets.
             let _ = pin!(tokio::task::yield_now()).poll(context);
         } else if !self.was_denied {

@@ -15,23 +15,23 @@ use tokio::sync::RwLock;
 
 use super::disk::Disk;
 use super::drive::{Drive, DriveError};
-use super::metadata_copy::MetadataFolders;
+use super::metadata_copy::MetadataDirectories;
 use super::session::Session;
 
 /// The timeout of a pull's READ. A pull cannot be given up by the metadata server, and a client may be waiting for it.
 const PULL_READ_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub struct Orders<D: Disk> {
+pub struct ControlHandler<D: Disk> {
     /// The session, once there is one. A request can overtake the reply to the join, which names the drives.
     session: watch::Sender<Option<Arc<Session<D>>>>,
     /// A lock that each request holds for reading while it is at work.
     working: RwLock<()>,
     peers: Peers,
     /// The drives' directories of metadata, which are set before the join is sent.
-    metadata: OnceLock<MetadataFolders<D>>,
+    metadata: OnceLock<MetadataDirectories<D>>,
 }
 
-impl<D: Disk> Default for Orders<D> {
+impl<D: Disk> Default for ControlHandler<D> {
     fn default() -> Self {
         Self {
             session: watch::Sender::default(),
@@ -42,12 +42,12 @@ impl<D: Disk> Default for Orders<D> {
     }
 }
 
-impl<D: Disk> Orders<D> {
-    pub fn set_metadata(&self, folders: MetadataFolders<D>) {
-        self.metadata.get_or_init(|| folders);
+impl<D: Disk> ControlHandler<D> {
+    pub fn set_metadata(&self, directories: MetadataDirectories<D>) {
+        self.metadata.get_or_init(|| directories);
     }
 
-    fn metadata(&self) -> Result<&MetadataFolders<D>, Rejection> {
+    fn metadata(&self) -> Result<&MetadataDirectories<D>, Rejection> {
         self.metadata.get().ok_or(Rejection::SystemError)
     }
 
@@ -86,7 +86,7 @@ impl<D: Disk> Orders<D> {
     }
 }
 
-impl<D: Disk> Handler for Orders<D> {
+impl<D: Disk> Handler for ControlHandler<D> {
     async fn handle(
         self: Arc<Self>,
         link: Link,
@@ -151,12 +151,12 @@ impl<D: Disk> Handler for Orders<D> {
             }
             Procedure::Errand => {
                 let session = self.joined(&link).await.ok_or(Rejection::SystemError)?;
-                let (Ok(outcome) | Err(outcome)) = session.run_errand(&self.peers, arguments.get()?).await;
+                let (Ok(outcome) | Err(outcome)) = session.run_task(&self.peers, arguments.get()?).await;
                 return Ok(Encoder::of(&outcome));
             }
             Procedure::RemoteErrand => {
                 let session = self.joined(&link).await.ok_or(Rejection::SystemError)?;
-                return Ok(Encoder::of(&Box::pin(session.run_remote_errand(arguments.get()?)).await));
+                return Ok(Encoder::of(&Box::pin(session.run_remote_task(arguments.get()?)).await));
             }
             Procedure::Scan => {
                 let session = self.joined(&link).await.ok_or(Rejection::SystemError)?;

@@ -95,8 +95,8 @@ impl<D: Disk> Session<D> {
         Ok(Part { drive, ticket, range: start..start + length, is_remote, base: segment.start })
     }
 
-    pub async fn run_errand(&self, peers: &Peers, errand: Errand) -> Result<Outcome, Outcome> {
-        match errand {
+    pub async fn run_task(&self, peers: &Peers, ds_task: Errand) -> Result<Outcome, Outcome> {
+        match ds_task {
             Errand::Seek { from, sought } => {
                 let part = self.part(&from, 0, Rights::empty())?;
                 let at = if part.is_remote {
@@ -202,7 +202,7 @@ impl<D: Disk> Session<D> {
 async fn read(peers: &Peers, peer: SocketAddr, arguments: ReadArgs) -> Result<Bytes, Outcome> {
     match peers.call::<ReadOk>(peer, Procedure::Read, Encoder::of(&arguments)).await {
         Some(Reply(Ok(read))) if read.data.len() == arguments.count as usize => Ok(read.data),
-        // A short read means that the source was cut meanwhile.
+        // A short read means that the source was truncated meanwhile.
         Some(Reply(Ok(_) | Err(Status::Stale))) => Err(Outcome::Again),
         // The peer has reported that itself, and there may be another copy.
         Some(Reply(Err(Status::Io | Status::Jukebox))) => Err(Outcome::Again),

@@ -1,6 +1,6 @@
-//! Writes to a folder of this machine.
+//! Writes to a directory of this machine.
 //!
-//! Every call is relative to an open folder and follows no symbolic link, so nothing in the target can lead a write
+//! Every call is relative to an open directory and follows no symbolic link, so nothing in the target can lead a write
 //! out of it. A file is made under another name, synced, and renamed.
 
 use std::ffi::OsStr;
@@ -30,7 +30,7 @@ use super::acl::Holder;
 use super::read::Piece;
 use super::{Presence, Spot, Target, Warnings};
 
-/// A folder's mode until it is full. A later run knows by it that the folder is its own to finish.
+/// A directory's mode until it is full. A later run knows by it that the directory is its own to finish.
 const UNFINISHED: u32 = 0o1700;
 const BLOCK_BYTES: usize = 4096;
 const WRITES_AT_A_TIME: usize = 4;
@@ -40,7 +40,7 @@ pub struct Disk {
     overwrites: bool,
 }
 
-pub struct Folder {
+pub struct Directory {
     handle: Arc<OwnedFd>,
     /// Whether the directory may be given other attributes.
     is_own: bool,
@@ -52,7 +52,7 @@ async fn blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await?
 }
 
-fn open_folder(parent: impl AsFd, name: &[u8]) -> anyhow::Result<(Folder, bool)> {
+fn open_directory(parent: impl AsFd, name: &[u8]) -> anyhow::Result<(Directory, bool)> {
     let is_new = match mkdirat(&parent, name, Mode::from_raw_mode(UNFINISHED)) {
         Err(Errno::EXIST) => false,
         made => made.map(|()| true)?,
@@ -60,31 +60,31 @@ fn open_folder(parent: impl AsFd, name: &[u8]) -> anyhow::Result<(Folder, bool)>
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let handle = match openat(&parent, name, flags, Mode::empty()) {
         Err(Errno::LOOP | Errno::NOTDIR) => {
-            bail!("a file or a symbolic link is there, where a folder should be")
+            bail!("a file or a symbolic link is there, where a directory should be")
         }
         opened => opened?,
     };
     let is_own = is_new || fstat(&handle)?.st_mode & 0o1777 == UNFINISHED;
-    Ok((Folder { handle: Arc::new(handle), is_own }, is_new))
+    Ok((Directory { handle: Arc::new(handle), is_own }, is_new))
 }
 
 impl Disk {
     /// Opens the target. A directory that is there and empty is taken over, unless it is only to hold one file.
-    pub fn open(path: &Path, overwrites: bool, is_for_folder: bool) -> anyhow::Result<(Self, Folder)> {
-        std::fs::create_dir_all(path.parent().filter(|_| is_for_folder).unwrap_or(path))?;
-        let (mut folder, _) = open_folder(CWD, path.as_os_str().as_bytes())?;
-        // Two would write the same drafts. Not every file system can lock a folder.
-        if is_for_folder
-            && flock(&folder.handle, FlockOperation::NonBlockingLockExclusive) == Err(Errno::WOULDBLOCK)
+    pub fn open(path: &Path, overwrites: bool, is_for_directory: bool) -> anyhow::Result<(Self, Directory)> {
+        std::fs::create_dir_all(path.parent().filter(|_| is_for_directory).unwrap_or(path))?;
+        let (mut directory, _) = open_directory(CWD, path.as_os_str().as_bytes())?;
+        // Two would write the same drafts. Not every file system can lock a directory.
+        if is_for_directory
+            && flock(&directory.handle, FlockOperation::NonBlockingLockExclusive) == Err(Errno::WOULDBLOCK)
         {
             bail!("another export is writing there");
         }
-        folder.is_own |= std::fs::read_dir(path)?.next().is_none();
-        Ok((Self { top: folder.handle.clone(), overwrites }, folder))
+        directory.is_own |= std::fs::read_dir(path)?.next().is_none();
+        Ok((Self { top: directory.handle.clone(), overwrites }, directory))
     }
 
-    fn may_change(&self, folder: &Folder) -> bool {
-        folder.is_own || self.overwrites && !Arc::ptr_eq(&folder.handle, &self.top)
+    fn may_change(&self, directory: &Directory) -> bool {
+        directory.is_own || self.overwrites && !Arc::ptr_eq(&directory.handle, &self.top)
     }
 }
 
@@ -176,16 +176,16 @@ fn write_sparsely(file: &File, Piece { offset, data, .. }: &Piece) -> std::io::R
 
 /// The name under which a file is made. It is removed when dropped, or by the next run if this one is killed.
 struct Draft {
-    folder: Arc<OwnedFd>,
+    directory: Arc<OwnedFd>,
     name: String,
     final_name: Bytes,
     replaces: bool,
 }
 
 impl Draft {
-    fn new(Spot { folder, listed, presence }: &Spot<'_, Folder>) -> Arc<Self> {
+    fn new(Spot { directory, listed, presence }: &Spot<'_, Directory>) -> Arc<Self> {
         Arc::new(Self {
-            folder: folder.handle.clone(),
+            directory: directory.handle.clone(),
             name: format!(".fanfs-export-{:016x}", xxhash_rust::xxh3::xxh3_64(&listed.name)),
             final_name: listed.name.clone(),
             replaces: *presence == Presence::Different,
@@ -193,31 +193,31 @@ impl Draft {
     }
 
     fn remove(&self) {
-        let _ = unlinkat(&self.folder, &self.name, AtFlags::empty());
+        let _ = unlinkat(&self.directory, &self.name, AtFlags::empty());
     }
 
     fn publish(&self) -> anyhow::Result<()> {
-        let Self { folder, name, final_name, .. } = self;
+        let Self { directory, name, final_name, .. } = self;
         if self.replaces {
-            return Ok(renameat(folder, name, folder, &final_name[..])?);
+            return Ok(renameat(directory, name, directory, &final_name[..])?);
         }
-        Ok(match renameat_with(folder, name, folder, &final_name[..], RenameFlags::NOREPLACE) {
+        Ok(match renameat_with(directory, name, directory, &final_name[..], RenameFlags::NOREPLACE) {
             // As on NFS.
-            Err(Errno::INVAL) => linkat(folder, name, folder, &final_name[..], AtFlags::empty()),
+            Err(Errno::INVAL) => linkat(directory, name, directory, &final_name[..], AtFlags::empty()),
             renamed => renamed,
         }?)
     }
 
     fn make_special(&self, item: &Item) -> anyhow::Result<Warnings> {
-        let (Self { folder, name, .. }, mut warnings) = (self, Warnings::new());
+        let (Self { directory, name, .. }, mut warnings) = (self, Warnings::new());
         let make = |mode| {
             self.remove();
             match (&item.kind, file_type(&item.kind)) {
-                (Kind::Symlink(target), _) => symlinkat(&target[..], folder, name),
-                (_, (kind, device)) => mknodat(folder, name, kind, Mode::from_raw_mode(mode), device),
+                (Kind::Symlink(target), _) => symlinkat(&target[..], directory, name),
+                (_, (kind, device)) => mknodat(directory, name, kind, Mode::from_raw_mode(mode), device),
             }
         };
-        let change = |uid, gid| chownat(folder, name, uid, Some(gid), AtFlags::SYMLINK_NOFOLLOW);
+        let change = |uid, gid| chownat(directory, name, uid, Some(gid), AtFlags::SYMLINK_NOFOLLOW);
         make(item.mode_without_acl())?;
         let (mode, has_group) = set_owner(item, &mut warnings, change);
         if mode != item.mode_without_acl() {
@@ -225,13 +225,13 @@ impl Draft {
             set_owner(item, &mut Warnings::new(), change);
         }
         if !matches!(item.kind, Kind::Symlink(_)) {
-            let holder = Holder::named(folder.as_fd(), name.as_bytes());
+            let holder = Holder::named(directory.as_fd(), name.as_bytes());
             holder.clear_acl(item, mode)?;
             if has_group {
                 warnings.extend(holder.set_acl(item));
             }
         }
-        utimensat(folder, name, &times(item), AtFlags::SYMLINK_NOFOLLOW)?;
+        utimensat(directory, name, &times(item), AtFlags::SYMLINK_NOFOLLOW)?;
         self.publish().map(|()| warnings)
     }
 }
@@ -242,7 +242,7 @@ impl Drop for Draft {
     }
 }
 
-fn is_same(folder: &OwnedFd, name: &[u8], status: &Stat, item: &Item) -> anyhow::Result<bool> {
+fn is_same(directory: &OwnedFd, name: &[u8], status: &Stat, item: &Item) -> anyhow::Result<bool> {
     let (kind, device) = file_type(&item.kind);
     Ok(FileType::from_raw_mode(status.st_mode) == kind
         && match &item.kind {
@@ -251,23 +251,23 @@ fn is_same(folder: &OwnedFd, name: &[u8], status: &Stat, item: &Item) -> anyhow:
                     Timestamp { seconds: status.st_mtime, nanoseconds: status.st_mtime_nsec as u32 };
                 (status.st_size as u64, modified) == (size, item.modified)
             }
-            Kind::Symlink(target) => readlinkat(folder, name, Vec::new())?.as_bytes() == target,
+            Kind::Symlink(target) => readlinkat(directory, name, Vec::new())?.as_bytes() == target,
             _ => status.st_rdev == device,
         })
 }
 
 impl Target for Disk {
-    type Folder = Folder;
+    type Directory = Directory;
     const IS_FILE_SYSTEM: bool = true;
 
-    async fn enter(&self, parent: &Folder, name: &Bytes) -> anyhow::Result<(Folder, bool)> {
+    async fn enter(&self, parent: &Directory, name: &Bytes) -> anyhow::Result<(Directory, bool)> {
         let (parent, name) = (parent.handle.clone(), name.clone());
-        blocking(move || open_folder(parent, &name)).await
+        blocking(move || open_directory(parent, &name)).await
     }
 
-    async fn close_gate(&self, folder: &Folder, item: &Item) -> anyhow::Result<Option<Gate>> {
+    async fn close_gate(&self, directory: &Directory, item: &Item) -> anyhow::Result<Option<Gate>> {
         let Some(gate) = Gate::of(item) else { return Ok(None) };
-        let (may_change, handle) = (self.may_change(folder), folder.handle.clone());
+        let (may_change, handle) = (self.may_change(directory), directory.handle.clone());
         blocking(move || {
             let is_closed =
                 gate.is_kept_by(&describe(Kind::Folder, &fstat(&handle)?, &Holder::Open(handle.as_fd()))?)
@@ -277,8 +277,8 @@ impl Target for Disk {
         .await
     }
 
-    async fn leave(&self, folder: Folder, item: Item, _: bool) -> anyhow::Result<Warnings> {
-        let (may_change, handle) = (self.may_change(&folder), folder.handle);
+    async fn leave(&self, directory: Directory, item: Item, _: bool) -> anyhow::Result<Warnings> {
+        let (may_change, handle) = (self.may_change(&directory), directory.handle);
         blocking(move || {
             let status = fstat(&handle)?;
             let is_alike = Owner { uid: status.st_uid, gid: status.st_gid } == item.owner
@@ -289,33 +289,33 @@ impl Target for Disk {
                 futimens(&handle, &times(&item)).context("cannot set its times")?;
                 set_xattrs(&handle, &item)
             } else {
-                vec!["the folder was there before, and keeps its own owner and mode".into()]
+                vec!["the directory was there before, and keeps its own owner and mode".into()]
             };
             fsync(&handle).context("cannot sync it").map(|()| warnings)
         })
         .await
     }
 
-    async fn presence(&self, folder: &Folder, name: &Bytes, item: &Item) -> anyhow::Result<Presence> {
-        let (folder, name, item) = (folder.handle.clone(), name.clone(), item.clone());
+    async fn presence(&self, directory: &Directory, name: &Bytes, item: &Item) -> anyhow::Result<Presence> {
+        let (directory, name, item) = (directory.handle.clone(), name.clone(), item.clone());
         blocking(move || {
-            let status = match statat(&folder, &name[..], AtFlags::SYMLINK_NOFOLLOW) {
+            let status = match statat(&directory, &name[..], AtFlags::SYMLINK_NOFOLLOW) {
                 Err(Errno::NOENT) => return Ok(Presence::Absent),
                 status => status?,
             };
-            ensure!(FileType::from_raw_mode(status.st_mode) != FileType::Directory, "a folder is there");
-            Ok(if is_same(&folder, &name, &status, &item)? { Presence::Same } else { Presence::Different })
+            ensure!(FileType::from_raw_mode(status.st_mode) != FileType::Directory, "a directory is there");
+            Ok(if is_same(&directory, &name, &status, &item)? { Presence::Same } else { Presence::Different })
         })
         .await
     }
 
-    async fn tighten(&self, spot: &Spot<'_, Folder>, item: &Item) -> anyhow::Result<Warnings> {
+    async fn tighten(&self, spot: &Spot<'_, Directory>, item: &Item) -> anyhow::Result<Warnings> {
         let Kind::File { .. } = item.kind else { return Ok(Warnings::new()) };
-        let (folder, name) = (spot.folder.handle.clone(), spot.listed.name.clone());
+        let (directory, name) = (spot.directory.handle.clone(), spot.listed.name.clone());
         let (item, overwrites) = (item.clone(), self.overwrites);
         blocking(move || {
-            let status = statat(&folder, &name[..], AtFlags::SYMLINK_NOFOLLOW)?;
-            let copy = describe(item.kind.clone(), &status, &Holder::named(folder.as_fd(), &name))?;
+            let status = statat(&directory, &name[..], AtFlags::SYMLINK_NOFOLLOW)?;
+            let copy = describe(item.kind.clone(), &status, &Holder::named(directory.as_fd(), &name))?;
             if !may_give_more(&copy, &item) {
                 return Ok(Warnings::new());
             } else if !overwrites {
@@ -323,9 +323,9 @@ impl Target for Disk {
             }
             let flags =
                 OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-            let file = openat(&folder, &name[..], flags, Mode::empty())?;
+            let file = openat(&directory, &name[..], flags, Mode::empty())?;
             ensure!(
-                is_same(&folder, &name, &fstat(&file)?, &item)?,
+                is_same(&directory, &name, &fstat(&file)?, &item)?,
                 "it has just been replaced in the target"
             );
             let warnings = set_attributes(&file, &item)?;
@@ -336,7 +336,7 @@ impl Target for Disk {
 
     async fn put(
         &self,
-        spot: &Spot<'_, Folder>,
+        spot: &Spot<'_, Directory>,
         item: &Item,
         pieces: impl Stream<Item = anyhow::Result<Piece>>,
     ) -> anyhow::Result<Warnings> {
@@ -346,7 +346,7 @@ impl Target for Disk {
         let file = blocking(move || {
             new.remove();
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-            Ok(Arc::new(File::from(openat(&new.folder, &new.name, flags, Mode::RUSR | Mode::WUSR)?)))
+            Ok(Arc::new(File::from(openat(&new.directory, &new.name, flags, Mode::RUSR | Mode::WUSR)?)))
         });
         let file = file.await?;
         let write = |piece| {
@@ -365,7 +365,7 @@ impl Target for Disk {
         .await
     }
 
-    async fn link(&self, spot: &Spot<'_, Folder>, first: Bytes) -> anyhow::Result<()> {
+    async fn link(&self, spot: &Spot<'_, Directory>, first: Bytes) -> anyhow::Result<()> {
         let (draft, top) = (Draft::new(spot), self.top.clone());
         blocking(move || {
             let first = Path::new(".").join(OsStr::from_bytes(&first));
@@ -375,7 +375,7 @@ impl Target for Disk {
                 (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
             let parent = openat2(top, parent, flags, Mode::empty(), resolve)?;
             draft.remove();
-            linkat(parent, name, &draft.folder, &draft.name, AtFlags::empty())
+            linkat(parent, name, &draft.directory, &draft.name, AtFlags::empty())
                 .context("cannot make the hard link")?;
             draft.publish()
         })

@@ -1,4 +1,5 @@
-//! Imported folders. Whoever can write there may swap a file for a link or a FIFO at any time, and the NAS may hang.
+//! Imported directories. Whoever can write there may swap a file for a link or a FIFO at any time, and the NAS may
+//! hang.
 
 use std::fs::File;
 use std::ops::Range;
@@ -21,12 +22,12 @@ use tokio::sync::{Semaphore, oneshot};
 use super::in_time;
 
 /// The most threads for one imported directory. A call that hangs keeps its thread, so each may have only a share.
-const THREADS_PER_FOLDER_MAX: usize = 32;
+const THREADS_PER_DIRECTORY_MAX: usize = 32;
 const THREADS_MAX: usize = 512;
 
 /// Runs blocking calls on threads of their own: tokio's pool serves the drives, is waited for at exit, and panics
 /// if the system has no thread to give.
-pub struct Folders {
+pub struct Directories {
     threads: Arc<Semaphore>,
     shares: Mutex<HashMap<Bytes, Weak<Semaphore>>>,
     idle: Arc<IdleThreads>,
@@ -37,7 +38,7 @@ type Call = Box<dyn FnOnce() + Send>;
 /// sender is dropped.
 type IdleThreads = Mutex<Vec<mpsc::SyncSender<Call>>>;
 
-impl Default for Folders {
+impl Default for Directories {
     fn default() -> Self {
         Self {
             threads: Arc::new(Semaphore::new(THREADS_MAX)),
@@ -50,26 +51,26 @@ impl Default for Folders {
 fn next_call(idle: &Weak<IdleThreads>) -> Option<Call> {
     let (sender, receiver) = mpsc::sync_channel(1);
     match &mut *idle.upgrade()?.lock() {
-        idle if idle.len() < THREADS_PER_FOLDER_MAX => idle.push(sender),
+        idle if idle.len() < THREADS_PER_DIRECTORY_MAX => idle.push(sender),
         _ => return None,
     }
     receiver.recv().ok()
 }
 
-impl Folders {
+impl Directories {
     /// Runs `work` on a thread. It opens `root` afresh, so that a NAS can be unmounted and mounted again. `work` cannot
     /// be stopped, but nobody waits for it beyond 30 s.
     pub async fn run<T: Send + 'static>(
         &self,
         root: &Bytes,
-        work: impl FnOnce(&Folder) -> Result<T, RemoteFault> + Send + 'static,
+        work: impl FnOnce(&Directory) -> Result<T, RemoteFault> + Send + 'static,
     ) -> Result<T, RemoteFault> {
         in_time(0, async {
             let permits =
                 (self.share(root).acquire_owned().await, self.threads.clone().acquire_owned().await);
             let (root, (sender, receiver)) = (root.clone(), oneshot::channel());
             self.start(Box::new(move || {
-                let _ = sender.send(Folder::open(&root).and_then(|folder| work(&folder)));
+                let _ = sender.send(Directory::open(&root).and_then(|directory| work(&directory)));
                 drop(permits);
             }))?;
             receiver.await.map_err(RemoteFault::away)?
@@ -92,16 +93,16 @@ impl Folders {
         let mut shares = self.shares.lock();
         shares.get(root).and_then(Weak::upgrade).unwrap_or_else(|| {
             shares.retain(|_, share| share.strong_count() > 0);
-            let share = Arc::new(Semaphore::new(THREADS_PER_FOLDER_MAX));
+            let share = Arc::new(Semaphore::new(THREADS_PER_DIRECTORY_MAX));
             shares.insert(Bytes::copy_from_slice(root), Arc::downgrade(&share));
             share
         })
     }
 }
 
-pub struct Folder(OwnedFd);
+pub struct Directory(OwnedFd);
 
-impl Folder {
+impl Directory {
     /// Opens `root`, which must have no symbolic link in it either, or one could be put in its place.
     fn open(root: &[u8]) -> Result<Self, RemoteFault> {
         if !root.starts_with(b"/") {
@@ -109,12 +110,12 @@ impl Folder {
         }
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         match openat2(CWD, root, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS) {
-            Err(Errno::NOENT) => Err(unmounted("the imported folder is missing")),
+            Err(Errno::NOENT) => Err(unmounted("the imported directory is missing")),
             opened => Ok(Self(opened?)),
         }
     }
 
-    /// Runs `call`. A file is taken for missing or changed only in a folder that is seen to be mounted.
+    /// Runs `call`. A file is taken for missing or changed only in a directory that is seen to be mounted.
     pub fn if_mounted<T>(
         &self,
         landmarks: &Landmarks,
@@ -130,10 +131,10 @@ impl Folder {
     fn check_mounted(&self, Landmarks { top_inode, mount_point }: &Landmarks) -> Result<(), RemoteFault> {
         match *top_inode {
             Some(inode) if status(&self.0).map_err(RemoteFault::away)?.stx_ino != inode => {
-                return Err(unmounted("another folder is in the place of the imported one"));
+                return Err(unmounted("another directory is in the place of the imported one"));
             }
             None if self.is_empty().map_err(RemoteFault::away)? => {
-                return Err(unmounted("the imported folder is empty"));
+                return Err(unmounted("the imported directory is empty"));
             }
             Some(_) | None => {}
         }
@@ -142,7 +143,7 @@ impl Folder {
             // Linux tells this from 5.8 on.
             Ok(found) if !found.stx_attributes_mask.contains(StatxAttributes::MOUNT_ROOT) => Ok(()),
             Ok(found) if found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) => Ok(()),
-            _ => Err(unmounted("a folder around it is no longer a mount point")),
+            _ => Err(unmounted("a directory around it is no longer a mount point")),
         }
     }
 
@@ -233,7 +234,7 @@ mod tests {
     }
 
     #[test]
-    fn nothing_leads_out_of_the_folder() {
+    fn nothing_leads_out_of_the_directory() {
         let home = tempfile::tempdir().unwrap();
         let home = home.path().canonicalize().unwrap();
         let (root, outside) = (home.join("root"), home.join("outside"));
@@ -242,12 +243,12 @@ mod tests {
         symlink(&outside, root.join("link")).unwrap();
         symlink(&home, root.join("swapped")).unwrap();
         rustix::fs::mknodat(CWD, root.join("fifo"), FileType::Fifo, Mode::RWXU, 0).unwrap();
-        let folder = Folder::open(&name(&root)).unwrap();
+        let directory = Directory::open(&name(&root)).unwrap();
         for path in [&b"link"[..], b"swapped/outside", b"../outside", &name(&outside), b"fifo", b"", b"a\0"] {
-            assert!(is_bad(folder.read(path, &stamp(&outside), 0..4)), "{path:?}");
+            assert!(is_bad(directory.read(path, &stamp(&outside), 0..4)), "{path:?}");
         }
-        assert!(is_bad(Folder::open(&name(&root.join("swapped")))));
-        assert!(is_bad(Folder::open(b".")));
+        assert!(is_bad(Directory::open(&name(&root.join("swapped")))));
+        assert!(is_bad(Directory::open(b".")));
     }
 
     #[test]
@@ -255,22 +256,22 @@ mod tests {
         let home = tempfile::tempdir().unwrap();
         let (root, path) = (home.path().canonicalize().unwrap(), home.path().join("f"));
         fs::write(&path, "first").unwrap();
-        let (folder, first) = (Folder::open(&name(&root)).unwrap(), stamp(&path));
-        assert_eq!(folder.read(b"f", &first, 1..4).unwrap(), "irs");
-        assert!(is_bad(folder.read(b"f", &first, 1..6)));
+        let (directory, first) = (Directory::open(&name(&root)).unwrap(), stamp(&path));
+        assert_eq!(directory.read(b"f", &first, 1..4).unwrap(), "irs");
+        assert!(is_bad(directory.read(b"f", &first, 1..6)));
 
         let modified = fs::metadata(&path).unwrap().modified().unwrap();
         // Longer than a tick of the file system's clock.
         std::thread::sleep(Duration::from_millis(20));
         fs::write(&path, "other").unwrap();
         File::open(&path).unwrap().set_modified(modified).unwrap();
-        assert_eq!(folder.read(b"f", &first, 1..4), Err(RemoteFault::changed()));
+        assert_eq!(directory.read(b"f", &first, 1..4), Err(RemoteFault::changed()));
         fs::remove_file(&path).unwrap();
-        assert!(is_bad(folder.check(b"f", &first)));
+        assert!(is_bad(directory.check(b"f", &first)));
     }
 
     #[test]
-    fn a_file_is_missing_only_from_a_folder_that_is_mounted() {
+    fn a_file_is_missing_only_from_a_directory_that_is_mounted() {
         let home = tempfile::tempdir().unwrap();
         let home = home.path().canonicalize().unwrap();
         let (root, aside) = (home.join("nas"), home.join("aside"));
@@ -283,8 +284,10 @@ mod tests {
             (Landmarks::default(), Landmarks { top_inode, mount_point: Some("inner".into()) });
         let verdicts = || {
             [&known, &old, &nested].map(|landmarks| {
-                let check = |folder: &Folder| folder.check(b"inner/f", &stamp);
-                match Folder::open(&name(&root)).and_then(|folder| folder.if_mounted(landmarks, check)) {
+                let check = |directory: &Directory| directory.check(b"inner/f", &stamp);
+                match Directory::open(&name(&root))
+                    .and_then(|directory| directory.if_mounted(landmarks, check))
+                {
                     Ok(()) => "good",
                     outcome => {
                         if is_bad(outcome) {
@@ -310,14 +313,14 @@ mod tests {
 
     #[tokio::test]
     #[expect(clippy::await_holding_lock, reason = "the held lock is what makes the threads hang")]
-    async fn a_folder_that_hangs_takes_only_its_share_of_threads() {
+    async fn a_directory_that_hangs_takes_only_its_share_of_threads() {
         let homes = [(); 2].map(|()| tempfile::tempdir().unwrap());
         let [hung, healthy] = homes.each_ref().map(|home| name(&home.path().canonicalize().unwrap()));
-        let (folders, gate) = (Folders::default(), Arc::new(Mutex::new(())));
+        let (directories, gate) = (Directories::default(), Arc::new(Mutex::new(())));
         let (started, _closed) = (Arc::new(AtomicUsize::new(0)), gate.lock());
         let calls = (0..THREADS_MAX + 1).map(|_| {
             let (gate, started) = (gate.clone(), started.clone());
-            folders.run(&hung, move |_| {
+            directories.run(&hung, move |_| {
                 started.fetch_add(1, Ordering::SeqCst);
                 drop(gate.lock());
                 Ok(())
@@ -326,7 +329,7 @@ mod tests {
         tokio::time::pause();
         assert!(join_all(calls).await.iter().all(|call| matches!(call, Err(RemoteFault::Away { .. }))));
         tokio::time::resume();
-        assert_eq!(folders.run(&healthy, |_| Ok(7)).await, Ok(7));
-        assert!(started.load(Ordering::SeqCst) <= THREADS_PER_FOLDER_MAX);
+        assert_eq!(directories.run(&healthy, |_| Ok(7)).await, Ok(7));
+        assert!(started.load(Ordering::SeqCst) <= THREADS_PER_DIRECTORY_MAX);
     }
 }

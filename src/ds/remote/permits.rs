@@ -15,43 +15,43 @@ pub enum Queue {
     /// The READs on the connection with this peer.
     ReadsOn(SocketAddr),
     ReadsOfOn(Arc<Source>, SocketAddr),
-    Errands,
-    ErrandsOf(Arc<Source>),
+    Tasks,
+    TasksOf(Arc<Source>),
 }
 
 impl Queue {
-    fn places(&self) -> usize {
+    fn limit(&self) -> usize {
         match self {
             Self::Reads => 32 << 10,
             Self::ReadsOf(_) => 8 << 10,
             Self::ReadsOn(_) => 384,
             Self::ReadsOfOn(..) => 128,
-            Self::Errands => 256,
-            Self::ErrandsOf(_) => 64,
+            Self::Tasks => 256,
+            Self::TasksOf(_) => 64,
         }
     }
 }
 
 #[derive(Default)]
-pub struct Places(Mutex<HashMap<Queue, usize>>);
+pub struct Permits(Mutex<HashMap<Queue, usize>>);
 
-pub struct Place<'a>(&'a Places, [Queue; 2]);
+pub struct Permit<'a>(&'a Permits, [Queue; 2]);
 
-impl Places {
+impl Permits {
     /// Takes a permit of both queues, unless one is full.
-    pub fn take(&self, queues: [Queue; 2]) -> Option<Place<'_>> {
+    pub fn take(&self, queues: [Queue; 2]) -> Option<Permit<'_>> {
         let mut taken = self.0.lock();
-        if queues.iter().any(|queue| taken.get(queue) == Some(&queue.places())) {
+        if queues.iter().any(|queue| taken.get(queue) == Some(&queue.limit())) {
             return None;
         }
         for queue in queues.iter() {
             *taken.entry(queue.clone()).or_default() += 1;
         }
-        Some(Place(self, queues))
+        Some(Permit(self, queues))
     }
 }
 
-impl Drop for Place<'_> {
+impl Drop for Permit<'_> {
     fn drop(&mut self) {
         let mut taken = self.0.0.lock();
         for queue in &self.1 {

@@ -1,4 +1,4 @@
-//! Listing a folder that this node has mounted. These calls block.
+//! Listing a directory that this node has mounted. These calls block.
 
 use std::ffi::{CStr, OsStr};
 use std::mem::MaybeUninit;
@@ -24,7 +24,7 @@ use rustix::fs::{
 use rustix::io::Errno;
 
 use super::holes;
-use crate::folder::{Folder, again_if_stale};
+use crate::directory::{Directory, again_if_stale};
 
 /// The bytes of extended attributes, ACLs and lists of holes at which a page ends. It is also the most for the
 /// attributes of one file.
@@ -53,37 +53,37 @@ pub fn resolve(root: &[u8], drives: &[String]) -> Result<Bytes, RemoteFault> {
     Ok(root.into_os_string().into_vec().into())
 }
 
-pub fn describe_top(top: &Folder) -> Result<Scanned, RemoteFault> {
+pub fn describe_top(top: &Directory) -> Result<Scanned, RemoteFault> {
     Opened::new(top, b"")?.describe(c".")
 }
 
-/// The gates of the folders above `root`, whose path has no symbolic link in it.
+/// The gates of the directories above `root`, whose path has no symbolic link in it.
 pub fn gates_above(root: &[u8]) -> Result<List<Gate, GATES_MAX>, RemoteFault> {
     let (mut gates, mut xattrs) = (Vec::new(), XattrReader::new());
-    for folder in Path::new(OsStr::from_bytes(root)).ancestors().skip(1) {
-        let about = |error: Errno| RemoteFault::from(error).of(format!("{folder:?}"));
+    for directory in Path::new(OsStr::from_bytes(root)).ancestors().skip(1) {
+        let about = |error: Errno| RemoteFault::from(error).of(format!("{directory:?}"));
         let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_FORCE_SYNC;
         let mut item =
-            item_of(Kind::Folder, &statx(CWD, folder, flags, StatxFlags::BASIC_STATS).map_err(about)?);
-        xattrs.read_acl(folder.as_os_str().as_bytes(), &mut item, |_| true).map_err(about)?;
+            item_of(Kind::Folder, &statx(CWD, directory, flags, StatxFlags::BASIC_STATS).map_err(about)?);
+        xattrs.read_acl(directory.as_os_str().as_bytes(), &mut item, |_| true).map_err(about)?;
         gates.extend(Gate::of(&item).filter(|gate| !gates.contains(gate)));
     }
     if gates.len() > GATES_MAX {
-        return Err(RemoteFault::bad(format!("more than {GATES_MAX} folders above it keep people out")));
+        return Err(RemoteFault::bad(format!("more than {GATES_MAX} directories above it keep people out")));
     }
     Ok(List(gates))
 }
 
-pub fn list(top: &Folder, path: &[u8], cursor: &Cursor) -> Result<SourcePage, RemoteFault> {
+pub fn list(top: &Directory, path: &[u8], cursor: &Cursor) -> Result<SourcePage, RemoteFault> {
     let mut opened = Opened::new(top, path)?;
-    let (footing, folder) = (opened.footing()?, opened.folder.try_clone()?);
+    let (footing, directory) = (opened.footing()?, opened.directory.try_clone()?);
     if let &Cursor::Offset(offset) = cursor {
-        seek(&folder, SeekFrom::Start(offset))?;
+        seek(&directory, SeekFrom::Start(offset))?;
     }
     let mut page = SourcePage { footing, entries: List::default(), skipped: List::default(), next: None };
     let (began, mut xattr_bytes) = (Instant::now(), 0);
     let mut buffer = [MaybeUninit::uninit(); LISTING_BUFFER_BYTES];
-    let mut listing = RawDir::new(&folder, &mut buffer);
+    let mut listing = RawDir::new(&directory, &mut buffer);
     while let Some(entry) = listing.next().transpose()? {
         let name = entry.file_name();
         if name == c"." || name == c".." {
@@ -115,7 +115,7 @@ pub fn list(top: &Folder, path: &[u8], cursor: &Cursor) -> Result<SourcePage, Re
     Ok(page)
 }
 
-pub fn lacks(top: &Folder, path: &[u8], children: &[Child]) -> Result<ScanReply, RemoteFault> {
+pub fn lacks(top: &Directory, path: &[u8], children: &[Child]) -> Result<ScanReply, RemoteFault> {
     let opened = Opened::new(top, path)?;
     let is_lacking = |child: &Child| match opened.status(&child.name[..]) {
         Ok(status) => (file_type(&status) == FileType::Directory) != child.is_folder,
@@ -158,7 +158,7 @@ fn has_just_changed(status: &Statx) -> bool {
 }
 
 struct Opened {
-    folder: OwnedFd,
+    directory: OwnedFd,
     /// The directory's path through `/proc`. Extended attributes are read by path, or from a file that is open, which a
     /// NAS or a device would notice.
     path_in_proc: String,
@@ -166,16 +166,16 @@ struct Opened {
 }
 
 impl Opened {
-    fn new(top: &Folder, path: &[u8]) -> Result<Self, Errno> {
-        let folder = again_if_stale(|| top.open_beneath(path, OFlags::RDONLY | OFlags::DIRECTORY))?;
-        let path_in_proc = format!("/proc/self/fd/{}/", folder.as_raw_fd());
-        Ok(Self { folder, path_in_proc, xattrs: XattrReader::new() })
+    fn new(top: &Directory, path: &[u8]) -> Result<Self, Errno> {
+        let directory = again_if_stale(|| top.open_beneath(path, OFlags::RDONLY | OFlags::DIRECTORY))?;
+        let path_in_proc = format!("/proc/self/fd/{}/", directory.as_raw_fd());
+        Ok(Self { directory, path_in_proc, xattrs: XattrReader::new() })
     }
 
     /// A file's status from the NAS itself, not from the client's cache of attributes.
     fn status(&self, name: impl rustix::path::Arg + Copy) -> Result<Statx, Errno> {
         let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::STATX_FORCE_SYNC;
-        again_if_stale(|| statx(&self.folder, name, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME))
+        again_if_stale(|| statx(&self.directory, name, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME))
     }
 
     fn footing(&self) -> Result<Footing, Errno> {
@@ -198,7 +198,7 @@ impl Opened {
             FileType::RegularFile => Kind::File { size: status.stx_size },
             FileType::Directory => Kind::Folder,
             FileType::Symlink => {
-                Kind::Symlink(readlinkat(&self.folder, name, Vec::new())?.into_bytes().into())
+                Kind::Symlink(readlinkat(&self.directory, name, Vec::new())?.into_bytes().into())
             }
             FileType::BlockDevice => Kind::Block { major, minor },
             FileType::CharacterDevice => Kind::Character { major, minor },
@@ -214,10 +214,11 @@ impl Opened {
         }
         // Better now than at the first read: a NAS that squashes root shuts the data servers out.
         if item.size() > 0 && (item.acl.is_some() || item.mode & 0o444 != 0o444) {
-            let readable = accessat(&self.folder, name, Access::READ_OK, AtFlags::EACCESS);
+            let readable = accessat(&self.directory, name, Access::READ_OK, AtFlags::EACCESS);
             readable.map_err(|error| RemoteFault::from(error).of("the data server cannot read it"))?;
         }
-        let holes = List(if item.size() > 0 { holes::find(&self.folder, name, &status) } else { Vec::new() });
+        let holes =
+            List(if item.size() > 0 { holes::find(&self.directory, name, &status) } else { Vec::new() });
         let name = Bytes::copy_from_slice(name.to_bytes());
         Ok(Scanned { name, item, stamp: Stamp::of_file(&status), born: birth(&status), holes, warning })
     }

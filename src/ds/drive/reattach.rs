@@ -15,7 +15,7 @@ use crate::journal::Record;
 
 /// The pause before a drive is reattached. It keeps a disk that hangs again and again from coming back each time at
 /// once.
-const REST: Duration = Duration::from_secs(5);
+const REATTACH_PAUSE: Duration = Duration::from_secs(5);
 
 impl<D: Disk> Drive<D> {
     pub(super) async fn fail_on_hang(&self) -> DriveError {
@@ -25,16 +25,16 @@ impl<D: Disk> Drive<D> {
 
     /// Makes the successor of a drive that has failed, or returns `None` if that is for good. The successor may have
     /// failed too.
-    pub async fn revive(&self) -> Option<Self> {
+    pub async fn reattach(&self) -> Option<Self> {
         let Failure::Hang = self.failure.get()? else { return None };
-        let revived = self.successor().await;
+        let reattached = self.successor().await;
         let path = &self.setting.path;
-        revived.inspect_err(|error| tracing::error!("drive {path:?} stays failed: {error:#}")).ok()
+        reattached.inspect_err(|error| tracing::error!("drive {path:?} stays failed: {error:#}")).ok()
     }
 
     async fn successor(&self) -> anyhow::Result<Self> {
         anyhow::ensure!(self.disk.drain().await, "its disk has dropped writes");
-        sleep(REST).await;
+        sleep(REATTACH_PAUSE).await;
         let loaded = Loaded::read(self.disk.unwatched().clone()).await?;
         let Some(mut loaded) = loaded.filter(|loaded| loaded.identity == self.identity) else {
             anyhow::bail!("it has lost its identity");

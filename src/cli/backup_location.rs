@@ -17,7 +17,7 @@ use tokio::runtime::Handle;
 const PART_BYTES: usize = 32 << 20;
 const RANGE_BYTES: u64 = 8 << 20;
 
-pub enum Place {
+pub enum Location {
     File(PathBuf),
     /// Standard output for a backup, and standard input for a restore.
     Pipe,
@@ -35,7 +35,7 @@ async fn head(key: &Prefix) -> anyhow::Result<Option<ObjectMeta>> {
     request(0, look).await
 }
 
-impl Place {
+impl Location {
     /// The location that `name` stands for. `bucket` is its bucket, if it is a URL.
     pub fn new(name: &Path, bucket: Option<Bucket>) -> anyhow::Result<Self> {
         let Some(bucket) = bucket else {
@@ -156,8 +156,10 @@ impl Sink<'_> {
                 // A rename would replace a file that has appeared meanwhile, and NFS has no rename that does not.
                 out.sync_all().and_then(|()| fs::hard_link(&partial, &file))?;
                 fs::remove_file(partial)?;
-                let folder = std::path::absolute(file)?.with_file_name("");
-                File::open(folder).and_then(|folder| folder.sync_all()).context("cannot sync the folder")
+                let directory = std::path::absolute(file)?.with_file_name("");
+                File::open(directory)
+                    .and_then(|directory| directory.sync_all())
+                    .context("cannot sync the directory")
             }
             Self::Pipe => Ok(io::stdout().flush()?),
             Self::Key { key, part, upload: None } => {
@@ -196,19 +198,19 @@ mod tests {
         let (network, bucket) = (tokio::runtime::Runtime::new().unwrap(), MemoryBucket::default());
         for length in [1, PART_BYTES, 2 * PART_BYTES + 1] {
             let url = format!("s3://cold/backups/{length}");
-            let place = Place::Key(Buckets::from(&bucket).open(&Bucket::at(url)).unwrap());
+            let location = Location::Key(Buckets::from(&bucket).open(&Bucket::at(url)).unwrap());
             let data = b"seventeen letters".repeat(length / 17 + 1)[..length].to_vec();
             network.block_on(async {
-                let mut sink = place.create().await.unwrap();
+                let mut sink = location.create().await.unwrap();
                 for piece in data.chunks(5 << 20) {
                     sink.write(piece).await.unwrap();
                 }
-                assert!(place.create().await.is_ok(), "it has appeared before its end");
+                assert!(location.create().await.is_ok(), "it has appeared before its end");
                 sink.finish().await.unwrap();
-                assert!(place.create().await.is_err_and(|error| error.to_string().contains("exists")));
+                assert!(location.create().await.is_err_and(|error| error.to_string().contains("exists")));
             });
             let mut read = Vec::new();
-            place.open(network.handle()).unwrap().0.read_to_end(&mut read).unwrap();
+            location.open(network.handle()).unwrap().0.read_to_end(&mut read).unwrap();
             assert!(read == data);
         }
     }

@@ -85,10 +85,10 @@ async fn a_bucket_that_hangs_holds_up_neither_intents_nor_a_rejoin() {
     let upload = RemoteErrand::Upload { source: at(1, Rights::empty(), 0), to: copy.clone() };
     let fetch = RemoteErrand::Fetch { target: at(2, Rights::WRITE, 0), from: copy.clone(), length: 100 };
     let erase = RemoteErrand::Erase { bucket: rig.bucket.clone(), key: "9".into() };
-    let errands = [upload, fetch, erase, RemoteErrand::Check(copy)];
+    let tasks = [upload, fetch, erase, RemoteErrand::Check(copy)];
     let (link, started) = (rig.mds.link(), Instant::now());
     let (outcomes, ()) =
-        tokio::join!(join_all(errands.iter().cycle().take(1000).map(|it| link.call(it))), async {
+        tokio::join!(join_all(tasks.iter().cycle().take(1000).map(|it| link.call(it))), async {
             sleep(Duration::from_secs(1)).await;
             assert!(matches!(rig.mds.apply(3, Epoch(11), Action::Delete).await, DriveReply::Objects(_)));
             let joins = rig.mds.script().joins.len();

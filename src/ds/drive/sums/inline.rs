@@ -1,4 +1,5 @@
-//! The part of an object's checksums that changes at once: all of them, if the object is small.
+//! The inline checksums, which are the part of an object's checksums that changes at once: all of them, if the object
+//! is small.
 
 use bytes::{Buf, BufMut, Bytes};
 use fanfs_layout::ObjectId;
@@ -6,40 +7,40 @@ use fanfs_layout::ObjectId;
 use super::block::{BLOCK_BYTES, SUM_BYTES, Sum};
 
 /// The most that encoded inline checksums take: a sector, which a power cut does not tear.
-pub const HEAD_BYTES_MAX: usize = 512;
+pub const INLINE_SUMS_BYTES_MAX: usize = 512;
 /// The number of blocks whose checksums are inline. It is a part of the disk format.
-pub const HEAD_BLOCKS: u64 = 120;
+pub const INLINE_BLOCKS: u64 = 120;
 const FIXED_BYTES: usize = 24;
 const CHECK_BYTES: usize = 4;
-const _: () = assert!(FIXED_BYTES + (HEAD_BLOCKS * SUM_BYTES) as usize <= HEAD_BYTES_MAX);
+const _: () = assert!(FIXED_BYTES + (INLINE_BLOCKS * SUM_BYTES) as usize <= INLINE_SUMS_BYTES_MAX);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Head {
+pub struct InlineSums {
     /// How many bytes the sums cover.
     pub length: u64,
     /// The fingerprint of the sums in the checksum file.
-    pub rest_fingerprint: u64,
+    pub file_fingerprint: u64,
     /// The sum of the last block, if that is not among the first. An append overwrites it in the checksum file.
     pub last: Sum,
-    /// The sum of each block, up to [`HEAD_BLOCKS`].
+    /// The sum of each block, up to [`INLINE_BLOCKS`].
     pub first: Vec<Sum>,
 }
 
-impl Head {
+impl InlineSums {
     pub fn block_count(&self) -> u64 {
         self.length.div_ceil(BLOCK_BYTES)
     }
 
     pub fn resize(&mut self, length: u64) {
         self.length = length;
-        self.first.resize(self.block_count().min(HEAD_BLOCKS) as usize, Sum::HOLE);
+        self.first.resize(self.block_count().min(INLINE_BLOCKS) as usize, Sum::HOLE);
     }
 
     pub fn encode(&self, object: ObjectId) -> Bytes {
         let mut bytes = Vec::with_capacity(FIXED_BYTES + self.first.len() * SUM_BYTES as usize);
         bytes.put_u32(0);
         bytes.put_u64(self.length);
-        bytes.put_u64(self.rest_fingerprint);
+        bytes.put_u64(self.file_fingerprint);
         bytes.put_u32(self.last.0);
         for sum in self.first.iter() {
             bytes.put_u32(sum.0);
@@ -53,11 +54,11 @@ impl Head {
     pub fn decode(object: ObjectId, bytes: &[u8]) -> Option<Self> {
         let mut fixed = bytes.get(..FIXED_BYTES)?;
         let (expected, length) = (fixed.get_u32(), fixed.get_u64());
-        let count = length.div_ceil(BLOCK_BYTES).min(HEAD_BLOCKS);
+        let count = length.div_ceil(BLOCK_BYTES).min(INLINE_BLOCKS);
         let bytes = bytes.get(..FIXED_BYTES + (count * SUM_BYTES) as usize)?;
         (check(object, bytes) == expected).then(|| Self {
             length,
-            rest_fingerprint: fixed.get_u64(),
+            file_fingerprint: fixed.get_u64(),
             last: Sum(fixed.get_u32()),
             first: Sum::decode_all(&bytes[FIXED_BYTES..]).collect(),
         })
@@ -76,21 +77,21 @@ mod tests {
 
     /// Short lengths, and those around the longest that inline checksums cover.
     fn lengths() -> impl Strategy<Value = u64> {
-        prop_oneof![0..3 * BLOCK_BYTES, (HEAD_BLOCKS - 1) * BLOCK_BYTES..(HEAD_BLOCKS + 2) * BLOCK_BYTES]
+        prop_oneof![0..3 * BLOCK_BYTES, (INLINE_BLOCKS - 1) * BLOCK_BYTES..(INLINE_BLOCKS + 2) * BLOCK_BYTES]
     }
 
     proptest! {
         #[test]
-        fn only_a_whole_head_of_the_same_object_decodes(length in lengths(), at: usize, noise: Vec<u8>) {
-            let (object, mut head) = (ObjectId(7), Head::default());
-            head.resize(length);
-            let mut bytes = head.encode(object).to_vec();
-            prop_assert_eq!(Head::decode(object, &bytes), Some(head));
-            prop_assert_eq!(Head::decode(ObjectId(8), &bytes), None);
+        fn only_whole_inline_sums_of_the_same_object_decode(length in lengths(), at: usize, noise: Vec<u8>) {
+            let (object, mut inline) = (ObjectId(7), InlineSums::default());
+            inline.resize(length);
+            let mut bytes = inline.encode(object).to_vec();
+            prop_assert_eq!(InlineSums::decode(object, &bytes), Some(inline));
+            prop_assert_eq!(InlineSums::decode(ObjectId(8), &bytes), None);
             let at = at % bytes.len();
             bytes[at] ^= 1;
-            prop_assert_eq!(Head::decode(object, &bytes), None);
-            prop_assert_eq!(Head::decode(object, &noise), None);
+            prop_assert_eq!(InlineSums::decode(object, &bytes), None);
+            prop_assert_eq!(InlineSums::decode(object, &noise), None);
         }
     }
 }

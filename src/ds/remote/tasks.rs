@@ -11,12 +11,12 @@ use fanfs_remote::in_time;
 use object_store::ObjectStoreExt;
 
 use super::metrics::Request;
-use super::places::Queue;
+use super::permits::Queue;
 use super::{Gateway, Remote};
 use crate::disk::Disk;
 use crate::drive::DriveError;
-use crate::errands::failed;
 use crate::session::Session;
+use crate::tasks::failed;
 
 impl From<DriveError> for RemoteOutcome {
     fn from(error: DriveError) -> Self {
@@ -25,21 +25,20 @@ impl From<DriveError> for RemoteOutcome {
 }
 
 impl<D: Disk> Session<D> {
-    pub async fn run_remote_errand(&self, errand: RemoteErrand) -> RemoteOutcome {
+    pub async fn run_remote_task(&self, ds_task: RemoteErrand) -> RemoteOutcome {
         let gateway = &self.gateway;
-        let remote = gateway.open(match errand.clone() {
+        let remote = gateway.open(match ds_task.clone() {
             RemoteErrand::Upload { to: copy, .. }
             | RemoteErrand::Fetch { from: copy, .. }
             | RemoteErrand::Check(copy)
             | RemoteErrand::Verify(copy) => copy,
             RemoteErrand::Erase { bucket, key } => RemoteCopy::at(Location::Archived { bucket, key }, 0),
         });
-        let Some(_place) =
-            gateway.places.take([Queue::Errands, Queue::ErrandsOf(remote.lane.source.clone())])
+        let Some(_permit) = gateway.permits.take([Queue::Tasks, Queue::TasksOf(remote.lane.source.clone())])
         else {
             return Outcome::Again.into();
         };
-        let done = match errand {
+        let done = match ds_task {
             RemoteErrand::Upload { source, .. } => self.upload(&source, &remote).await,
             RemoteErrand::Fetch { target, length, .. } => self.fetch(&target, &remote, length).await,
             RemoteErrand::Verify(RemoteCopy { location: Location::Archived { .. }, .. }) => {
@@ -73,9 +72,9 @@ impl Gateway {
                 Location::Archived { .. } => self.archive(copy)?.check().await,
                 Location::Imported(Original { source: Source::Folder(root), path, stamp, .. }) => {
                     self.remotes
-                        .folders
-                        .run(&root, move |folder| {
-                            folder.if_mounted(&landmarks, |folder| folder.check(&path, &stamp))
+                        .directories
+                        .run(&root, move |directory| {
+                            directory.if_mounted(&landmarks, |directory| directory.check(&path, &stamp))
                         })
                         .await
                 }

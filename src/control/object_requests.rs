@@ -142,7 +142,7 @@ xdr_union! {
         Again = 2,
         Full = 3,
         Failed { reason: String } = 4,
-        /// One of this node's objects that the errand names is missing or damaged.
+        /// One of this node's objects that the task names is missing or damaged.
         Damaged = 5,
         /// The peer does not answer this node.
         Unreachable = 6,

@@ -1,4 +1,4 @@
-//! A configured drive folder, on its way from locked to serving.
+//! A configured drive directory, on its way from locked to serving.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use super::clock::ClusterClock;
 use super::disk::{Disk, LocalDisk};
 use super::drive::{self, Drive, Journalling, Loaded, Setting};
 use super::engine::Workers;
-use super::metadata_copy::MetadataFolder;
+use super::metadata_copy::MetadataDirectory;
 use super::metrics::Metrics;
 
 const DESCRIPTORS_PER_DRIVE_MIN: usize = 8;
@@ -24,7 +24,7 @@ const DESCRIPTORS_PER_DRIVE_MAX: usize = 16 * 1024;
 const OPEN_ENTRIES_MAX: usize = 1 << 20;
 const CLOSED_ENTRIES_MAX: usize = 128 * 1024;
 
-pub struct Bay<D: Disk> {
+pub struct DriveSlot<D: Disk> {
     disk: D,
     filesystem: u64,
     /// The size of the journal, should the drive have to be formatted.
@@ -33,7 +33,7 @@ pub struct Bay<D: Disk> {
     /// The drive as it was read, until it is recovered.
     loaded: Option<Loaded<D>>,
     drive: Option<Arc<Drive<D>>>,
-    metadata: Option<Arc<MetadataFolder<D>>>,
+    metadata: Option<Arc<MetadataDirectory<D>>>,
     /// The successor of a drive that hung. It takes over at the next join.
     successor: Arc<Mutex<Option<Arc<Drive<D>>>>>,
     /// The epoch of the first join with the drive. Older handles may have written bytes that are lost.
@@ -42,19 +42,19 @@ pub struct Bay<D: Disk> {
     running: DropGuard,
 }
 
-/// Locks and reads the folders, and changes nothing in them. The node will have `drive_count` in all.
+/// Locks and reads the directories, and changes nothing in them. The node will have `drive_count` in all.
 pub async fn open_all(
     paths: &[PathBuf],
     drive_count: usize,
     changed: &Arc<Notify>,
     clock: &Arc<ClusterClock>,
     metrics: &Metrics,
-) -> anyhow::Result<Vec<Bay<LocalDisk>>> {
+) -> anyhow::Result<Vec<DriveSlot<LocalDisk>>> {
     let mut disks: Vec<LocalDisk> = Vec::new();
     for path in paths {
         let disk = LocalDisk::new(path).with_context(|| format!("drive {path:?}"))?;
-        if let Some(first) = disks.iter().position(|earlier| earlier.is_same_folder(&disk)) {
-            bail!("drives {:?} and {path:?} are the same folder; list it once", paths[first]);
+        if let Some(first) = disks.iter().position(|earlier| earlier.is_same_directory(&disk)) {
+            bail!("drives {:?} and {path:?} are the same directory; list it once", paths[first]);
         }
         disks.push(disk);
     }
@@ -76,13 +76,13 @@ pub async fn open_all(
             changed: changed.clone(),
             clock: clock.clone(),
         };
-        Bay::open(disk.filesystem(), disk, drive::journal_bytes(space), setting).await
+        DriveSlot::open(disk.filesystem(), disk, drive::journal_bytes(space), setting).await
     }))
     .await
 }
 
-impl<D: Disk> Bay<D> {
-    /// Reads the folder, and changes nothing in it.
+impl<D: Disk> DriveSlot<D> {
+    /// Reads the directory, and changes nothing in it.
     pub async fn open(
         filesystem: u64,
         disk: D,
@@ -112,7 +112,7 @@ impl<D: Disk> Bay<D> {
         self.drive.as_ref()
     }
 
-    pub fn metadata(&self) -> Option<Arc<MetadataFolder<D>>> {
+    pub fn metadata(&self) -> Option<Arc<MetadataDirectory<D>>> {
         self.metadata.clone()
     }
 
@@ -135,13 +135,13 @@ impl<D: Disk> Bay<D> {
         if let Some(loaded) = self.loaded.take() {
             let mut drive = Arc::new(loaded.recover(self.setting.clone()).await);
             self.metadata =
-                Some(MetadataFolder::open(self.disk.clone(), drive.identity().uuid, self.path()).await);
+                Some(MetadataDirectory::open(self.disk.clone(), drive.identity().uuid, self.path()).await);
             self.drive = Some(drive.clone());
             let (successor, changed) = (self.successor.clone(), self.setting.changed.clone());
             let run = async move {
                 drive.run().await;
-                while let Some(revived) = drive.revive().await {
-                    drive = Arc::new(revived);
+                while let Some(reattached) = drive.reattach().await {
+                    drive = Arc::new(reattached);
                     if drive.failure().is_none() {
                         *successor.lock() = Some(drive.clone());
                         changed.notify_one();
@@ -166,7 +166,7 @@ impl<D: Disk> Bay<D> {
     }
 
     /// Whether a drive that hung could serve again, if the node joined anew.
-    pub fn has_revived(&self) -> bool {
+    pub fn can_reattach(&self) -> bool {
         self.successor.lock().is_some()
     }
 
@@ -177,7 +177,7 @@ impl<D: Disk> Bay<D> {
             epoch: self.drive().map(|drive| drive.newest_epoch()).unwrap_or_default(),
             newest_object: self.drive().and_then(|drive| drive.newest_object()).unwrap_or_default(),
             has_restarted: self.joined_at.is_none(),
-            metadata: self.metadata.as_ref().map(|folder| folder.held()).unwrap_or_default(),
+            metadata: self.metadata.as_ref().map(|directory| directory.held()).unwrap_or_default(),
         }
     }
 
