@@ -32,9 +32,9 @@ fn stat_of(metadata: &fs::Metadata) -> Stat {
 pub async fn stat(path: PathBuf) -> io::Result<Stat> {
     blocking(move || {
         let found = statx(CWD, &path, AtFlags::STATX_FORCE_SYNC, StatxFlags::BASIC_STATS)?;
-        let is_folder = rustix::fs::FileType::from_raw_mode(found.stx_mode.into()).is_dir();
+        let is_directory = rustix::fs::FileType::from_raw_mode(found.stx_mode.into()).is_dir();
         Ok(Stat {
-            kind: if is_folder { FileType::Directory } else { FileType::Regular },
+            kind: if is_directory { FileType::Directory } else { FileType::Regular },
             size: found.stx_size,
         })
     })

@@ -97,7 +97,7 @@ async fn from_server(config: &Config, sink: &mut Sink<'_>) -> anyhow::Result<(u6
 
 async fn from_store(config: &Config, sink: &mut Sink<'_>) -> anyhow::Result<(u64, BackupPage)> {
     let mds = config.mds.as_ref().context("--offline needs the configuration of a metadata server")?;
-    if let StoreLocation::Folder(directory) = &mds.store {
+    if let StoreLocation::Directory(directory) = &mds.store {
         let mut entries =
             directory.read_dir().with_context(|| format!("cannot read the store {directory:?}"))?;
         ensure!(entries.next().is_some(), "the store {directory:?} is empty");

@@ -37,7 +37,7 @@ fn mds_settings(
     MdsConfig { listen, store, lease, exports, policies, buckets, cache_bytes, failure_domain, healing }: MdsConfig,
 ) -> Value {
     let store = match store {
-        StoreLocation::Folder(directory) => directory.display().to_string(),
+        StoreLocation::Directory(directory) => directory.display().to_string(),
         StoreLocation::Postgres(url) => format!("{url:?}"),
     };
     let buckets =

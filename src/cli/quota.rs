@@ -2,7 +2,7 @@
 
 use fanfs_config::parse_size;
 use fanfs_control::Query;
-use fanfs_control::quota::{FolderReport, Limits, QuotaList, QuotaQuery};
+use fanfs_control::quota::{DirectoryReport, Limits, QuotaList, QuotaQuery};
 
 use super::cluster::Options;
 use super::output::{headed, size};
@@ -55,8 +55,8 @@ pub enum Action {
     Remove(Directory),
 }
 
-fn render(directories: &[FolderReport]) -> String {
-    let row = |it: &FolderReport| {
+fn render(directories: &[DirectoryReport]) -> String {
+    let row = |it: &DirectoryReport| {
         let bytes_limit = it.bytes_limit.map_or("-".to_owned(), size);
         let files_limit = it.files_limit.map_or("-".to_owned(), |files| files.to_string());
         [size(it.bytes), bytes_limit, it.files.to_string(), files_limit, it.path.clone()]
@@ -67,7 +67,7 @@ fn render(directories: &[FolderReport]) -> String {
 impl Directory {
     fn run(self, query: impl FnOnce(bytes::Bytes) -> QuotaQuery) -> anyhow::Result<()> {
         let query = Query::Quota(query(self.path.resolve(&self.options)?));
-        self.options.report(&query, |report: &FolderReport| render(std::slice::from_ref(report)))
+        self.options.report(&query, |report: &DirectoryReport| render(std::slice::from_ref(report)))
     }
 }
 

@@ -54,7 +54,7 @@ struct RecoverReport {
 pub fn run(Arguments { timeout, lose_data, options }: Arguments) -> anyhow::Result<()> {
     let config = options.config.load_to_serve()?;
     let mds = config.mds.as_ref().context("`recover` needs the configuration of the metadata server")?;
-    let StoreLocation::Folder(store) = &mds.store else {
+    let StoreLocation::Directory(store) = &mds.store else {
         bail!("a store in PostgreSQL has no copy on the drives; promote a replica, or restore a backup");
     };
     become_owner(&config, store)?;

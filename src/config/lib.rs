@@ -119,7 +119,7 @@ impl Default for Healing {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum StoreLocation {
     /// An embedded store in this directory, which may be missing if its parent exists.
-    Folder(PathBuf),
+    Directory(PathBuf),
     Postgres(Box<PostgresUrl>),
 }
 

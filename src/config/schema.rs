@@ -187,7 +187,7 @@ fn read_mds(
     ports.claim("mds.listen", listen, section.line_of("listen"))?;
 
     let store = section.require("store", "/var/lib/fanfs")?.parse(|text| store(text, base))?;
-    if let StoreLocation::Folder(path) = &store {
+    if let StoreLocation::Directory(path) = &store {
         directories.store = Some(Directory { path: path.clone(), line: section.line_of("store") });
     }
     Ok(MdsConfig {
@@ -263,7 +263,7 @@ fn store(text: &str, base: &Path) -> Result<StoreLocation, Fault> {
         None if text.starts_with("postgres") && text.contains('@') || text.contains("password=") => {
             Err(Fault::new("this is neither a directory nor a URL", suggestion))
         }
-        None => Ok(StoreLocation::Folder(local_path(text, base))),
+        None => Ok(StoreLocation::Directory(local_path(text, base))),
     }
 }
 

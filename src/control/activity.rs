@@ -15,7 +15,7 @@ pub const BRIEFING_PROCEDURE: u32 = 1;
 pub const BRIEFED_SERVERS_MAX: usize = 16_384;
 
 pub const SAMPLE_SECONDS_MAX: u32 = 20;
-pub const FOLDER_DEPTH_MAX: u32 = 8;
+pub const DIRECTORY_DEPTH_MAX: u32 = 8;
 
 xdr_union! {
     /// A question about clients and their load. A client is named by its id, its address or its host name.
@@ -138,7 +138,8 @@ pub struct NamedLoad {
 pub struct JobLoad {
     pub client: String,
     pub user: String,
-    pub folder: String,
+    #[serde(rename = "folder")]
+    pub directory: String,
     #[serde(flatten)]
     pub load: Load,
 }
@@ -154,7 +155,8 @@ pub struct TopReport {
     pub clients: Vec<NamedLoad>,
     /// The load of each user, named by uid.
     pub users: Vec<NamedLoad>,
-    pub folders: Vec<NamedLoad>,
+    #[serde(rename = "folders")]
+    pub directories: Vec<NamedLoad>,
     pub servers: Vec<NamedLoad>,
     /// The host names of those clients.
     pub hosts: BTreeMap<String, String>,

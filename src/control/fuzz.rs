@@ -64,7 +64,7 @@ fn damaged_access_lists() {
         [(nfs4::XATTR_NAME, damaged(&aces.into_bytes())), (posix::ACCESS_XATTR_NAME, damaged(&access))];
     for (name, value) in lists {
         let mode = within(0..=0o7777);
-        let mut item = Item { mode, ..Item::bare(Kind::Folder, Timestamp::default()) };
+        let mut item = Item { mode, ..Item::bare(Kind::Directory, Timestamp::default()) };
         let value_of = |wanted: &str| Ok((wanted == name).then(|| Bytes::from(value.clone())));
         item.read_acl(&mut nfs4::Names::default(), value_of).unwrap();
         let narrowed = item.mode_without_acl();

@@ -25,7 +25,7 @@ pub type AclEntries = List<AclEntry, { 8 * ACL_ENTRIES_MAX }>;
 xdr_struct! {
     /// A directory or a bucket, as a command names it.
     pub struct Outside {
-        pub place: Source,
+        pub location: Source,
         /// The endpoint in the command's environment, for a bucket that neither it nor the configuration gives one.
         pub default_endpoint: Option<String>,
     }
@@ -99,7 +99,7 @@ xdr_struct! {
 
     pub struct Child {
         pub name: Bytes,
-        pub is_folder: bool,
+        pub is_directory: bool,
     }
 
     /// Asks a data server about a source. It keeps nothing between two calls.
@@ -110,14 +110,14 @@ xdr_struct! {
 
     /// Which file system a directory is on. It tells a NAS from the empty directory that it is mounted over.
     #[derive(Copy, Default)]
-    pub struct Footing {
+    pub struct MountIdentity {
         pub device: u64,
         pub inode: u64,
         pub is_mount_point: bool,
     }
 
     pub struct SourcePage {
-        pub footing: Footing,
+        pub mount_identity: MountIdentity,
         pub entries: List<Scanned, PAGE_ITEMS_MAX>,
         pub skipped: List<Skipped, PAGE_ITEMS_MAX>,
         /// Where the next page begins, or `None` on the last page.
@@ -127,7 +127,7 @@ xdr_struct! {
     pub struct Listed {
         pub name: Bytes,
         pub file: FileId,
-        pub is_folder: bool,
+        pub is_directory: bool,
     }
 
     pub struct Exported {
@@ -147,7 +147,7 @@ xdr_struct! {
 xdr_union! {
     pub enum Kind {
         File { size: u64 } = 1,
-        Folder = 2,
+        Directory = 2,
         Block { major: u32, minor: u32 } = 3,
         Character { major: u32, minor: u32 } = 4,
         Symlink(Bytes) = 5,
@@ -180,7 +180,7 @@ xdr_union! {
         /// The source can be imported. `source` is in its one canonical form.
         Checked { source: Source, top: Item, warning: Option<String> } = 0,
         Page(SourcePage) = 1,
-        Lacking { footing: Footing, is_lacking: List<bool, PAGE_ITEMS_MAX> } = 2,
+        Lacking { mount_identity: MountIdentity, is_lacking: List<bool, PAGE_ITEMS_MAX> } = 2,
         Failed { reason: String } = 3,
         Gates(List<Gate, GATES_MAX>) = 4,
         Refused(List<Skipped, PAGE_ITEMS_MAX>) = 5,
@@ -191,7 +191,7 @@ xdr_union! {
         /// Begins an export. Fails if writing `path` out to `target` could change an imported file that is still
         /// needed.
         Begin { path: Bytes, target: Outside } = 0,
-        List { folder: FileId, after: u64 } = 1,
+        List { directory: FileId, after: u64 } = 1,
         /// Asks for a file's attributes. The answer reflects every write that a client has flushed.
         Look(FileId) = 2,
         FindData { file: FileId, offset: u64 } = 3,
@@ -230,7 +230,7 @@ impl Account {
 impl Outside {
     /// Gives a bucket what the command leaves open: as for the first of `known` that has its name, or else the default.
     pub fn completed<'a>(self, known: impl Iterator<Item = &'a Bucket>) -> Source {
-        let Source::Prefix(mut bucket) = self.place else { return self.place };
+        let Source::Prefix(mut bucket) = self.location else { return self.location };
         let namesakes: Vec<_> = known.filter(|other| other.name() == bucket.name()).collect();
         let is_given = bucket.endpoint.is_some();
         if !is_given {
@@ -257,8 +257,8 @@ impl Item {
         Self { kind, mode: 0, acl: None, owner, links: 1, accessed: modified, modified, xattrs }
     }
 
-    pub fn is_folder(&self) -> bool {
-        self.kind == Kind::Folder
+    pub fn is_directory(&self) -> bool {
+        self.kind == Kind::Directory
     }
 
     /// The size of a regular file, or zero for anything else.

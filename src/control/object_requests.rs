@@ -114,11 +114,11 @@ xdr_union! {
         /// Fence writes, drain those in flight, sync. If the object is absent, fence reads too.
         Seal = 0,
         /// As `Seal`, but fence reads too and drop the bytes from `length` on. Never extends.
-        Cut { length: u64 } = 1,
+        Truncate { length: u64 } = 1,
         /// Fence everything and free the space.
         Delete = 2,
         /// The file may now be longer than this object: disregard `ENDS_FILE` in handles. Fences nothing.
-        Outgrow = 3,
+        MarkNotLast = 3,
         /// As `Seal`, but fence reads too and make this range a hole. The length stays.
         Punch { offset: u64, length: u64 } = 4,
         /// One of a shared object's files lets go of it. Fence everything, and change nothing.
@@ -126,7 +126,7 @@ xdr_union! {
     }
 
     /// Work on one segment for a client's operation. What it changes is stable by the reply.
-    pub enum Errand {
+    pub enum DsTask {
         Seek { from: Position, sought: Sought } = 0,
         /// Sets space aside, and lengthens the object to the range's end.
         Allocate { at: Position, length: u64 } = 1,

@@ -42,11 +42,11 @@ procedures! {
     // From the metadata server to a data server.
     Apply = 10 -> DriveReply;
     Probe = 11 -> DriveReply;
-    Errand = 12 -> Outcome;
+    DsTask = 12 -> Outcome;
     RaiseFloor = 13 -> ();
     Verify = 14 -> DriveReply;
     ListObjects = 15 -> ListReply;
-    RemoteErrand = 16 -> RemoteOutcome;
+    RemoteTask = 16 -> RemoteOutcome;
     Scan = 17 -> ScanReply;
     Ping = 18 -> ();
     CollectUsage = 19 -> Charges;

@@ -13,7 +13,7 @@ xdr_struct! {
 }
 
 xdr_union! {
-    /// A request about quotas. `List` is answered with a [`QuotaList`], and the others with a [`FolderReport`].
+    /// A request about quotas. `List` is answered with a [`QuotaList`], and the others with a [`DirectoryReport`].
     pub enum QuotaQuery {
         /// Sets a directory's limits. A limit that is not given stays as it is.
         Set { path: Bytes, limits: Limits } = 0,
@@ -24,7 +24,7 @@ xdr_union! {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct FolderReport {
+pub struct DirectoryReport {
     pub path: String,
     /// The space of one replica of every file below the directory.
     pub bytes: u64,
@@ -37,5 +37,5 @@ pub struct FolderReport {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct QuotaList {
-    pub quotas: Vec<FolderReport>,
+    pub quotas: Vec<DirectoryReport>,
 }

@@ -46,12 +46,12 @@ xdr_struct! {
         pub location: Location,
         /// The length of the object.
         pub length: u64,
-        pub landmarks: Landmarks,
+        pub mount_evidence: MountEvidence,
     }
 
     /// What tells an imported directory from the bare mount point that is left when it is not mounted.
     #[derive(Default, Hash)]
-    pub struct Landmarks {
+    pub struct MountEvidence {
         /// The inode number of the source's top. An import by release 0.1 has not noted it.
         pub top_inode: Option<u64>,
         /// The innermost directory around the file that was a mount point, as a path below the source.
@@ -71,7 +71,7 @@ xdr_struct! {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Source {
     /// A directory, by its absolute path on every data server.
-    Folder(Bytes),
+    Directory(Bytes),
     Prefix(Bucket),
 }
 
@@ -79,7 +79,7 @@ pub enum Source {
 impl Xdr for Source {
     fn encode(&self, out: &mut Encoder) {
         match self {
-            Self::Folder(path) => out.put(&0u32).put(path),
+            Self::Directory(path) => out.put(&0u32).put(path),
             Self::Prefix(Bucket { url, endpoint, account }) if *account == Account::default() => {
                 out.put(&1u32).put(url).put(endpoint)
             }
@@ -89,7 +89,7 @@ impl Xdr for Source {
 
     fn decode(input: &mut Decoder) -> Result<Self, XdrError> {
         match input.get::<u32>()? {
-            0 => input.get().map(Self::Folder),
+            0 => input.get().map(Self::Directory),
             1 => Ok(Self::Prefix(Bucket {
                 url: input.get()?,
                 endpoint: input.get()?,
@@ -119,7 +119,7 @@ xdr_union! {
     }
 
     /// A data server's task on a remote copy. Each ends within a bounded time, and at once if its link closes.
-    pub enum RemoteErrand {
+    pub enum RemoteTask {
         /// Writes an object that this node holds to a bucket. It is done only once that has been verified.
         Upload { source: Position, to: RemoteCopy } = 0,
         /// Copies `length` bytes to the target, from its position on, and makes them stable. They are at most
@@ -146,7 +146,7 @@ impl fmt::Display for Location {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let (top, below) = match self {
             Self::Archived { bucket, key } => (bucket.url.as_bytes(), key.as_bytes()),
-            Self::Imported(Original { source: Source::Folder(root), path, .. }) => (&root[..], &path[..]),
+            Self::Imported(Original { source: Source::Directory(root), path, .. }) => (&root[..], &path[..]),
             Self::Imported(Original { source: Source::Prefix(bucket), path, .. }) => {
                 (bucket.url.as_bytes(), &path[..])
             }
@@ -163,7 +163,7 @@ impl fmt::Display for Location {
 impl RemoteCopy {
     /// Describes a copy that is in no imported directory.
     pub fn at(location: Location, length: u64) -> Self {
-        Self { location, length, landmarks: Landmarks::default() }
+        Self { location, length, mount_evidence: MountEvidence::default() }
     }
 }
 
@@ -197,7 +197,7 @@ impl Source {
     /// The path or the URL. One bucket can have several endpoints, so those tell nothing apart.
     pub fn address(&self) -> &[u8] {
         match self {
-            Self::Folder(path) => path,
+            Self::Directory(path) => path,
             Self::Prefix(bucket) => bucket.url.as_bytes(),
         }
     }

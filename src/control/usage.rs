@@ -115,8 +115,8 @@ impl Recorder {
 
     /// Begins the sample of a call from `peer`.
     #[inline]
-    pub fn open(self: &Arc<Self>, peer: SocketAddr, file: Option<FileId>) -> Tab {
-        Tab(self.is_on().then(|| {
+    pub fn open(self: &Arc<Self>, peer: SocketAddr, file: Option<FileId>) -> UsageSample {
+        UsageSample(self.is_on().then(|| {
             let source = Source { client: peer.ip(), user: None, file };
             let charge = Charge { source, usage: Usage { calls: 1, ..Usage::default() } };
             Box::new(Running { recorder: self.clone(), port: peer.port(), began: Instant::now(), charge })
@@ -165,9 +165,9 @@ struct Running {
 
 /// The usage of one call, which is recorded when this is dropped. The default one records nothing.
 #[derive(Default)]
-pub struct Tab(Option<Box<Running>>);
+pub struct UsageSample(Option<Box<Running>>);
 
-impl Tab {
+impl UsageSample {
     #[inline]
     fn amend(&mut self, change: impl FnOnce(&mut Charge)) {
         if let Some(running) = &mut self.0 {

@@ -149,12 +149,12 @@ impl<D: Disk> Handler for ControlHandler<D> {
                 self.joined(&link).await.ok_or(Rejection::SystemError)?.floor.raise(floor);
                 return Ok(Encoder::default());
             }
-            Procedure::Errand => {
+            Procedure::DsTask => {
                 let session = self.joined(&link).await.ok_or(Rejection::SystemError)?;
                 let (Ok(outcome) | Err(outcome)) = session.run_task(&self.peers, arguments.get()?).await;
                 return Ok(Encoder::of(&outcome));
             }
-            Procedure::RemoteErrand => {
+            Procedure::RemoteTask => {
                 let session = self.joined(&link).await.ok_or(Rejection::SystemError)?;
                 return Ok(Encoder::of(&Box::pin(session.run_remote_task(arguments.get()?)).await));
             }

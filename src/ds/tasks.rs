@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::pin::pin;
 
 use bytes::Bytes;
-use fanfs_control::{Errand, Outcome, PULL_BYTES_MAX, Peers, Position, Sought, TRANSFER_BYTES_MAX};
+use fanfs_control::{DsTask, Outcome, PULL_BYTES_MAX, Peers, Position, Sought, TRANSFER_BYTES_MAX};
 use fanfs_layout::{DataHandle, Rights};
 use fanfs_xdr::nfs3::{Procedure, ReadArgs, ReadOk, Reply, Status};
 use fanfs_xdr::{Encoder, Opaque};
@@ -95,9 +95,9 @@ impl<D: Disk> Session<D> {
         Ok(Part { drive, ticket, range: start..start + length, is_remote, base: segment.start })
     }
 
-    pub async fn run_task(&self, peers: &Peers, ds_task: Errand) -> Result<Outcome, Outcome> {
+    pub async fn run_task(&self, peers: &Peers, ds_task: DsTask) -> Result<Outcome, Outcome> {
         match ds_task {
-            Errand::Seek { from, sought } => {
+            DsTask::Seek { from, sought } => {
                 let part = self.part(&from, 0, Rights::empty())?;
                 let at = if part.is_remote {
                     self.seek_remote(&part, sought).await?
@@ -106,13 +106,13 @@ impl<D: Disk> Session<D> {
                 };
                 Ok(Outcome::Found(at.map(|at| part.base + at)))
             }
-            Errand::Allocate { at, length } => {
+            DsTask::Allocate { at, length } => {
                 let part = self.part(&at, length, Rights::WRITE)?;
                 part.drive.allocate(part.ticket, part.range.clone()).await?;
                 part.commit().await
             }
-            Errand::Pull { length, .. } if length > PULL_BYTES_MAX => Err(failed("too long a pull")),
-            Errand::Pull { target, source, peer, length } => {
+            DsTask::Pull { length, .. } if length > PULL_BYTES_MAX => Err(failed("too long a pull")),
+            DsTask::Pull { target, source, peer, length } => {
                 let target = self.part(&target, length, Rights::WRITE)?;
                 let start = target.range.start;
                 if let Some(peer) = peer {

@@ -43,9 +43,9 @@ impl Permission {
     pub const ENFORCED: Self = Self::of_digit(7, true).union(Self::BEYOND_THE_MODE);
 
     /// What the lowest three bits of a mode allow.
-    pub const fn of_digit(digit: u32, is_folder: bool) -> Self {
+    pub const fn of_digit(digit: u32, is_directory: bool) -> Self {
         let write = Self::WRITE.union(Self::APPEND);
-        let write = if is_folder { write.union(Self::DELETE_CHILD) } else { write };
+        let write = if is_directory { write.union(Self::DELETE_CHILD) } else { write };
         (if digit & 4 != 0 { Self::READ } else { Self::empty() })
             .union(if digit & 2 != 0 { write } else { Self::empty() })
             .union(if digit & 1 != 0 { Self::EXECUTE } else { Self::empty() })
@@ -62,7 +62,7 @@ bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct Inheritance: u32 {
         const FILES = 0x1;
-        const FOLDERS = 0x2;
+        const DIRECTORIES = 0x2;
         const ONE_LEVEL = 0x4;
         /// The entry has no effect on the directory that holds it.
         const ONLY = 0x8;
@@ -141,7 +141,7 @@ impl AclEntry {
     }
 
     pub fn is_inheritable(&self) -> bool {
-        self.inheritance.intersects(Inheritance::FILES | Inheritance::FOLDERS)
+        self.inheritance.intersects(Inheritance::FILES | Inheritance::DIRECTORIES)
     }
 }
 

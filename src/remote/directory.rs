@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak, mpsc};
 use std::{iter, thread};
 
 use bytes::Bytes;
-use fanfs_control::{Landmarks, RemoteFault, Stamp};
+use fanfs_control::{MountEvidence, RemoteFault, Stamp};
 use fanfs_rt::rng::HashMap;
 use parking_lot::Mutex;
 use rustix::fs::{
@@ -118,17 +118,20 @@ impl Directory {
     /// Runs `call`. A file is taken for missing or changed only in a directory that is seen to be mounted.
     pub fn if_mounted<T>(
         &self,
-        landmarks: &Landmarks,
+        mount_evidence: &MountEvidence,
         call: impl Fn(&Self) -> Result<T, RemoteFault>,
     ) -> Result<T, RemoteFault> {
         match call(self) {
             // Once more, since it may have been mounted only just now.
-            Err(RemoteFault::Bad { .. }) => self.check_mounted(landmarks).and_then(|()| call(self)),
+            Err(RemoteFault::Bad { .. }) => self.check_mounted(mount_evidence).and_then(|()| call(self)),
             outcome => outcome,
         }
     }
 
-    fn check_mounted(&self, Landmarks { top_inode, mount_point }: &Landmarks) -> Result<(), RemoteFault> {
+    fn check_mounted(
+        &self,
+        MountEvidence { top_inode, mount_point }: &MountEvidence,
+    ) -> Result<(), RemoteFault> {
         match *top_inode {
             Some(inode) if status(&self.0).map_err(RemoteFault::away)?.stx_ino != inode => {
                 return Err(unmounted("another directory is in the place of the imported one"));
@@ -279,14 +282,14 @@ mod tests {
         fs::write(root.join("inner/f"), "text").unwrap();
         let stamp = stamp(&root.join("inner/f"));
         let top_inode = Some(status(File::open(&root).unwrap()).unwrap().stx_ino);
-        let known = Landmarks { top_inode, mount_point: None };
+        let known = MountEvidence { top_inode, mount_point: None };
         let (old, nested) =
-            (Landmarks::default(), Landmarks { top_inode, mount_point: Some("inner".into()) });
+            (MountEvidence::default(), MountEvidence { top_inode, mount_point: Some("inner".into()) });
         let verdicts = || {
-            [&known, &old, &nested].map(|landmarks| {
+            [&known, &old, &nested].map(|mount_evidence| {
                 let check = |directory: &Directory| directory.check(b"inner/f", &stamp);
                 match Directory::open(&name(&root))
-                    .and_then(|directory| directory.if_mounted(landmarks, check))
+                    .and_then(|directory| directory.if_mounted(mount_evidence, check))
                 {
                     Ok(()) => "good",
                     outcome => {

@@ -99,7 +99,7 @@ impl Cluster {
         let config = MdsConfig {
             buckets: [archive_at(ARCHIVE_URL)].into(),
             listen: NFS_ADDRESS,
-            store: StoreLocation::Folder(Default::default()),
+            store: StoreLocation::Directory(Default::default()),
             lease: LEASE,
             exports: vec![export("/")],
             policies: vec![policy],

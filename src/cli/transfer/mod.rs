@@ -111,7 +111,7 @@ impl BucketOptions {
             config.and_then(|config| config.mds.as_ref()).into_iter().flat_map(|mds| mds.buckets.values());
         Ok(match self.outside(given.into())?.completed(configured) {
             Source::Prefix(bucket) => Some(bucket),
-            Source::Folder(_) => None,
+            Source::Directory(_) => None,
         })
     }
 
@@ -129,8 +129,8 @@ impl BucketOptions {
                 "--region, --profile and --credentials-file are for a bucket"
             );
             let path = std::path::absolute(&given).with_context(|| format!("{given:?}"))?;
-            let place = Source::Folder(path.into_os_string().into_vec().into());
-            return Ok(Outside { place, default_endpoint: None });
+            let location = Source::Directory(path.into_os_string().into_vec().into());
+            return Ok(Outside { location, default_endpoint: None });
         }
         // The endpoint is stored, and shown in messages.
         let has_keys = self.endpoint.as_ref().is_some_and(|url| url.contains('@'));
@@ -138,7 +138,7 @@ impl BucketOptions {
         let url = given.into_string().ok().context("a bucket's prefix must be UTF-8")?;
         let mut variables = ENDPOINT_VARIABLES.iter().filter_map(|name| std::env::var(name).ok());
         Ok(Outside {
-            place: Source::Prefix(Bucket { endpoint: self.endpoint, account, ..Bucket::at(url) }),
+            location: Source::Prefix(Bucket { endpoint: self.endpoint, account, ..Bucket::at(url) }),
             default_endpoint: variables.find(|value| !value.is_empty()),
         })
     }
@@ -147,7 +147,7 @@ impl BucketOptions {
 /// Refuses an import that could go on importing what it has made, through a mount of the cluster. Only this machine's
 /// mounts are known here.
 fn refuse_own_result(source: &Source, path: &[u8], options: &Options) -> anyhow::Result<()> {
-    if let Source::Folder(directory) = source
+    if let Source::Directory(directory) = source
         && let Some(real) = real_path(Path::new(OsStr::from_bytes(directory)))
         && let Some(inside) = in_namespace(&real, options)?
     {
@@ -206,10 +206,10 @@ pub fn run(command: Command) -> anyhow::Result<()> {
             options,
         } => {
             let (source, path) = (bucket.outside(source)?, path.resolve(&options)?);
-            let is_bucket = matches!(source.place, Source::Prefix(_));
+            let is_bucket = matches!(source.location, Source::Prefix(_));
             ensure!(is_bucket || owner.is_none() && mode.is_none(), "--owner and --mode are for a bucket");
             takes_defaults = is_bucket && owner.is_none() && mode.is_none();
-            refuse_own_result(&source.place, &path, &options)?;
+            refuse_own_result(&source.location, &path, &options)?;
             let query = ImportQuery {
                 source,
                 path,

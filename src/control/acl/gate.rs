@@ -171,7 +171,7 @@ impl Item {
             self.owner.uid = ROOT;
             self.mode &= !SET_UID;
         }
-        let owners = Permission::of_digit(self.mode >> 6, self.is_folder());
+        let owners = Permission::of_digit(self.mode >> 6, self.is_directory());
         entries.push(AclEntry::new(Allow, Owner, owners | Permission::ANYONES));
         entries.extend(gate.intersect(&own, known).into_iter().map(|entry| match entry.who {
             User(uid) if uid == self.owner.uid => AclEntry { who: Owner, ..entry },

@@ -22,13 +22,13 @@ use crate::import::Item;
 /// The extended attributes that hold lists.
 const XATTR_NAMES: [&str; 3] = [nfs4::XATTR_NAME, posix::ACCESS_XATTR_NAME, posix::DEFAULT_XATTR_NAME];
 /// The flags of an entry that is for all that is made below a directory, and not for the directory itself.
-const HANDED_DOWN: Inheritance = Inheritance::FILES.union(Inheritance::FOLDERS).union(Inheritance::ONLY);
+const HANDED_DOWN: Inheritance = Inheritance::FILES.union(Inheritance::DIRECTORIES).union(Inheritance::ONLY);
 
 /// The mode digit that someone is sure to have, if the entries for `is_meant` apply to them and those for
 /// `may_be_meant` might.
 fn assured_digit<'a>(
     entries: impl IntoIterator<Item = &'a AclEntry>,
-    is_folder: bool,
+    is_directory: bool,
     is_meant: impl Fn(Principal) -> bool,
     may_be_meant: impl Fn(Principal) -> bool,
 ) -> u32 {
@@ -42,7 +42,7 @@ fn assured_digit<'a>(
         }
     }
     // A directory's `w` also lets one add directories, and remove entries.
-    if is_folder && (!allowed.contains(Permission::APPEND) || denied.contains(Permission::DELETE_CHILD)) {
+    if is_directory && (!allowed.contains(Permission::APPEND) || denied.contains(Permission::DELETE_CHILD)) {
         allowed -= Permission::WRITE;
     }
     allowed.digit()
@@ -53,7 +53,7 @@ impl Item {
     fn effective_entries(&self) -> Vec<AclEntry> {
         match &self.acl {
             Some(acl) => acl.iter().copied().filter(AclEntry::is_effective).collect(),
-            None => posix::Acl::of_mode(self.mode).entries(self.is_folder()),
+            None => posix::Acl::of_mode(self.mode).entries(self.is_directory()),
         }
     }
 
@@ -64,7 +64,7 @@ impl Item {
     pub fn mode_without_acl(&self) -> u32 {
         let entries = self.effective_entries();
         let digit =
-            |class| assured_digit(&entries, self.is_folder(), |who| who == class, Principal::is_named);
+            |class| assured_digit(&entries, self.is_directory(), |who| who == class, Principal::is_named);
         self.mode & (!0o77 | digit(OwningGroup) << 3 | digit(Everyone))
     }
 
@@ -94,7 +94,7 @@ impl Item {
         let is_too_long = entries.len() > ACL_ENTRIES_MAX;
         if is_too_long {
             let rest = entries.split_off(ACL_ENTRIES_MAX - 3);
-            let owners = Permission::of_digit(self.mode >> 6, self.is_folder());
+            let owners = Permission::of_digit(self.mode >> 6, self.is_directory());
             let denial = AclEntry::new(Deny, Everyone, Permission::of_digit(7, true) | Permission::DELETE);
             entries.extend([AclEntry::new(Allow, Owner, owners), denial]);
             if rest.iter().any(AclEntry::is_inheritable) {

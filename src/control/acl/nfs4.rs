@@ -59,7 +59,7 @@ fn id_of(who: &[u8], is_group: bool) -> Option<u32> {
 /// Whether the mode gives each class no more than the entries do, and they name nobody and hand nothing down.
 fn mode_will_do(entries: &[AclEntry], item: &Item) -> bool {
     let gives = |class, shift: u32| {
-        item.mode >> shift & 7 == assured_digit(entries, item.is_folder(), |who| who == class, |_| false)
+        item.mode >> shift & 7 == assured_digit(entries, item.is_directory(), |who| who == class, |_| false)
     };
     let is_plain = |entry: &AclEntry| {
         let protects = entry.effect == Deny && entry.permissions.contains(Permission::DELETE);
@@ -101,7 +101,8 @@ pub(super) fn decode(
             Allow => {}
             // It may be meant for anyone. The owner could lift it.
             Deny => {
-                let permissions = entry.permissions & Permission::of_digit(item.mode >> 6, item.is_folder());
+                let permissions =
+                    entry.permissions & Permission::of_digit(item.mode >> 6, item.is_directory());
                 entries.extend([AclEntry { effect: Allow, who: Owner, permissions, ..entry }, entry]);
             }
         }

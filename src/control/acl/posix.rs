@@ -101,14 +101,14 @@ impl Acl {
         value
     }
 
-    pub(super) fn entries(&self, is_folder: bool) -> Vec<AclEntry> {
+    pub(super) fn entries(&self, is_directory: bool) -> Vec<AclEntry> {
         let users = self.users.iter().map(|(&uid, &digit)| (User(uid), digit));
         let groups = self.groups.iter().map(|(&gid, &digit)| (Group(gid), digit));
         let groups = Vec::from_iter([(OwningGroup, self.group)].into_iter().chain(groups));
         let offered = groups.iter().fold(self.others, |all, (_, digit)| all | digit);
         let offered_to_owner = self.users.values().fold(offered, |all, digit| all | digit);
 
-        let permissions = |digit| Permission::of_digit(digit, is_folder);
+        let permissions = |digit| Permission::of_digit(digit, is_directory);
         let allow = |(who, digit): (Principal, u32)| match who.is_named() {
             true => AclEntry::new(Allow, who, permissions(digit)),
             false => AclEntry::new(Allow, who, permissions(digit) | Permission::ANYONES),
@@ -163,12 +163,12 @@ impl Acl {
 /// A file's entries from the values of its two attributes. `None` if one is malformed.
 pub(super) fn decode(access: Option<&[u8]>, default: Option<&[u8]>, item: &Item) -> Option<Vec<AclEntry>> {
     let access = match access {
-        Some(value) if item.is_folder() => Acl::decode(value)?.without_idle_writes(),
+        Some(value) if item.is_directory() => Acl::decode(value)?.without_idle_writes(),
         Some(value) => Acl::decode(value)?,
         None => Acl::of_mode(item.mode),
     };
-    let mut entries = access.entries(item.is_folder());
-    if let Some(value) = default.filter(|_| item.is_folder()) {
+    let mut entries = access.entries(item.is_directory());
+    if let Some(value) = default.filter(|_| item.is_directory()) {
         let handed_down = Acl::decode(value)?.entries(true).into_iter();
         entries.extend(handed_down.map(|entry| AclEntry { inheritance: HANDED_DOWN, ..entry }));
     }
@@ -177,9 +177,9 @@ pub(super) fn decode(access: Option<&[u8]>, default: Option<&[u8]>, item: &Item)
 
 /// What a class is sure to get, and what it gets if no other entry matches. A user or a member of a group may be
 /// in any further group. The others are in none, since all that are named have entries of their own.
-fn digits(entries: &[AclEntry], is_folder: bool, class: Principal) -> [u32; 2] {
+fn digits(entries: &[AclEntry], is_directory: bool, class: Principal) -> [u32; 2] {
     [!matches!(class, Owner | Everyone), false].map(|may_have_groups| {
-        assured_digit(entries, is_folder, |who| who == class, |who| may_have_groups && is_group(who))
+        assured_digit(entries, is_directory, |who| who == class, |who| may_have_groups && is_group(who))
     })
 }
 
@@ -198,7 +198,7 @@ impl Lists {
         };
         let (entries, mut is_whole) = (item.effective_entries(), !all.iter().any(is_beyond));
         let access = Acl::naming(&entries, |class| {
-            let [assured, alone] = digits(&entries, item.is_folder(), class);
+            let [assured, alone] = digits(&entries, item.is_directory(), class);
             is_whole &= assured == alone;
             assured
         });
@@ -206,7 +206,7 @@ impl Lists {
         let inheritable = Vec::from_iter(all.iter().copied().filter(AclEntry::is_inheritable));
         let goes_on =
             |entry: &AclEntry| entry.effect == Deny || !entry.inheritance.contains(Inheritance::ONE_LEVEL);
-        let [for_files, for_directories] = [Inheritance::FILES, Inheritance::FOLDERS].map(|kind| {
+        let [for_files, for_directories] = [Inheritance::FILES, Inheritance::DIRECTORIES].map(|kind| {
             Vec::from_iter(
                 inheritable.iter().copied().filter(|it| it.inheritance.contains(kind) && goes_on(it)),
             )
@@ -214,9 +214,9 @@ impl Lists {
         let default = (!inheritable.is_empty()).then(|| {
             Acl::naming(&inheritable, |class| {
                 // Unless an entry says otherwise, the maker of a file has what it asks for.
-                let digits = |entries: &[AclEntry], is_folder| match class {
+                let digits = |entries: &[AclEntry], is_directory| match class {
                     Owner if entries.iter().all(|entry| entry.who != Owner) => [7, 7],
-                    _ => digits(entries, is_folder, class),
+                    _ => digits(entries, is_directory, class),
                 };
                 let ([file, file_alone], [directory, directory_alone]) =
                     (digits(&for_files, false), digits(&for_directories, true));

@@ -97,7 +97,7 @@ fn directories() -> impl Strategy<Value = Item> {
         .prop_map(|(effect, who, digit)| AclEntry::new(effect, who, Permission::of_digit(digit, true)));
     (0..0o1000u32, 1..3u32, 1..3u32, proptest::option::of(vec(entry, 0..7))).prop_map(
         |(mode, uid, gid, acl)| {
-            let mut item = Item { acl: acl.map(List), ..item(Kind::Folder, mode, uid, gid) };
+            let mut item = Item { acl: acl.map(List), ..item(Kind::Directory, mode, uid, gid) };
             item.mode = mode & 0o77 | digit(&item, &(uid, vec![gid])) << 6;
             item
         },
@@ -120,7 +120,7 @@ proptest! {
 
     #[test]
     fn a_default_list_is_only_handed_down_and_is_written_back(value in posix_values()) {
-        let plain = item(Kind::Folder, 0o751, 1, 1);
+        let plain = item(Kind::Directory, 0o751, 1, 1);
         let (directory, _) = with_value(plain.clone(), posix::DEFAULT_XATTR_NAME, &value);
         let lists = posix::Lists::of(&directory);
         let written = lists.default.unwrap().encode();
@@ -163,11 +163,11 @@ proptest! {
 #[test]
 fn gates_take_no_more_than_they_must() {
     let behind = |(mode, uid, gid), mut directory: Item| {
-        let gates = Vec::from_iter(Gate::of(&item(Kind::Folder, mode, uid, gid)));
+        let gates = Vec::from_iter(Gate::of(&item(Kind::Directory, mode, uid, gid)));
         directory.confine(&gates, &Memberships([(3, [2].into())].into()));
         directory
     };
-    let directory = |mode, uid, gid| item(Kind::Folder, mode, uid, gid);
+    let directory = |mode, uid, gid| item(Kind::Directory, mode, uid, gid);
     assert_eq!(behind((0o711, 2, 2), directory(0o2775, 1, 1)), directory(0o2775, 1, 1));
     assert_eq!(behind((0o700, 1, 1), directory(0o2775, 1, 1)), directory(0o2700, 1, 1));
     assert_eq!(behind((0o750, 0, 2), directory(0o775, 3, 2)), directory(0o770, 3, 2));

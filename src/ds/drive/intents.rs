@@ -89,7 +89,7 @@ impl<D: Disk> Drive<D> {
         self.journal.flush().await?;
         self.look_at_space()?;
         let frees_space = |intent: &Intent| {
-            matches!(intent.action, Action::Cut { .. } | Action::Punch { .. } | Action::Delete)
+            matches!(intent.action, Action::Truncate { .. } | Action::Punch { .. } | Action::Delete)
         };
         if self.space.lock().is_full() && intents.iter().any(frees_space) {
             // ext4 counts freed blocks only once its own journal has committed.
@@ -108,7 +108,7 @@ impl<D: Disk> Drive<D> {
         }
         let target = ObjectRef { object, stored_length };
         match intent.action {
-            Action::Outgrow => {
+            Action::MarkNotLast => {
                 self.record(object, Redo::Nothing, |entry| {
                     entry.marked_not_last = entry.marked_not_last.max(Some(epoch))
                 });
@@ -116,12 +116,12 @@ impl<D: Disk> Drive<D> {
             Action::Seal if epoch <= entry.write_fence => {}
             Action::Seal => self.seal(target, slot, epoch).await?,
             Action::Release => self.record(object, Redo::Nothing, |entry| entry.fence_all(epoch)),
-            Action::Cut { .. } | Action::Punch { .. } | Action::Delete
+            Action::Truncate { .. } | Action::Punch { .. } | Action::Delete
                 if entry.has_seen_truncation(epoch) =>
             {
                 self.record(object, Redo::Nothing, |entry| entry.fence_all(epoch));
             }
-            Action::Cut { length } => self.truncate(target, slot, epoch, length).await?,
+            Action::Truncate { length } => self.truncate(target, slot, epoch, length).await?,
             Action::Punch { offset, length } => {
                 self.punch(target, slot, epoch, offset..offset.saturating_add(length)).await?;
             }
@@ -131,18 +131,18 @@ impl<D: Disk> Drive<D> {
             }
         }
         let stored_length = match intent.action {
-            Action::Cut { length } => stored_length.min(length),
+            Action::Truncate { length } => stored_length.min(length),
             Action::Delete => 0,
-            Action::Seal | Action::Outgrow | Action::Punch { .. } | Action::Release => stored_length,
+            Action::Seal | Action::MarkNotLast | Action::Punch { .. } | Action::Release => stored_length,
         };
         let state = async {
             let found = self.examine(ObjectRef { object, stored_length }, slot, IfMissing::Fail).await?;
             found.check(stored_length)?;
             match intent.action {
-                Action::Seal | Action::Cut { .. } | Action::Punch { .. } => {
+                Action::Seal | Action::Truncate { .. } | Action::Punch { .. } => {
                     self.state_with_digest(&self.trim(found).await?).await
                 }
-                Action::Delete | Action::Outgrow | Action::Release => Ok(found.state()),
+                Action::Delete | Action::MarkNotLast | Action::Release => Ok(found.state()),
             }
         };
         let mut state = state_of(object, state.await)?;

@@ -41,7 +41,7 @@ impl Metrics {
         let kind = match location {
             Location::Archived { .. } => "bucket",
             Location::Imported(Original { source: Source::Prefix(_), .. }) => "prefix",
-            Location::Imported(Original { source: Source::Folder(_), .. }) => "folder",
+            Location::Imported(Original { source: Source::Directory(_), .. }) => "folder",
         };
         let (op, bytes) = match request {
             Request::Read(bytes) => ("read", bytes),

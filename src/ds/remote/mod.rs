@@ -15,7 +15,7 @@ use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
-use fanfs_control::{Landmarks, Location, Original, RemoteCopy, RemoteFault, Source};
+use fanfs_control::{Location, MountEvidence, Original, RemoteCopy, RemoteFault, Source};
 use fanfs_remote::{Archive, Buckets, Remotes};
 use fanfs_rpc::LogLimit;
 use fanfs_rt::rng::HashMap;
@@ -102,7 +102,7 @@ impl Gateway {
     async fn read(self: &Arc<Self>, remote: &Remote, range: Range<u64>) -> Result<Bytes, RemoteFault> {
         match *remote.lane.source {
             _ if range.is_empty() => Ok(Bytes::new()),
-            Source::Folder(_) => self.load(&remote.copy, range).await,
+            Source::Directory(_) => self.load(&remote.copy, range).await,
             Source::Prefix(_) => self.read_chunks(remote, range).await,
         }
     }
@@ -114,7 +114,7 @@ impl Gateway {
             let data = match &copy.location {
                 Location::Archived { .. } => self.archive(copy)?.read(range).await?,
                 Location::Imported(original) => {
-                    self.read_original(original.clone(), copy.landmarks.clone(), range).await?
+                    self.read_original(original.clone(), copy.mount_evidence.clone(), range).await?
                 }
             };
             if data.len() as u64 == length { Ok(data) } else { Err(RemoteFault::bad("it is too short")) }
@@ -125,18 +125,19 @@ impl Gateway {
     async fn read_original(
         &self,
         original: Original,
-        landmarks: Landmarks,
+        mount_evidence: MountEvidence,
         range: Range<u64>,
     ) -> Result<Bytes, RemoteFault> {
         let Original { source, path, offset, stamp } = original;
         let range = offset.saturating_add(range.start)..offset.saturating_add(range.end);
         match source {
-            Source::Folder(root) => {
+            Source::Directory(root) => {
                 self.remotes
                     .directories
                     .run(&root, move |directory| {
-                        directory
-                            .if_mounted(&landmarks, |directory| directory.read(&path, &stamp, range.clone()))
+                        directory.if_mounted(&mount_evidence, |directory| {
+                            directory.read(&path, &stamp, range.clone())
+                        })
                     })
                     .await
             }

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use fanfs_control::{
-    Location, Original, Outcome, PULL_BYTES_MAX, Position, RemoteCopy, RemoteErrand, RemoteFault,
-    RemoteOutcome, Source,
+    Location, Original, Outcome, PULL_BYTES_MAX, Position, RemoteCopy, RemoteFault, RemoteOutcome,
+    RemoteTask, Source,
 };
 use fanfs_layout::Rights;
 use fanfs_remote::in_time;
@@ -25,29 +25,29 @@ impl From<DriveError> for RemoteOutcome {
 }
 
 impl<D: Disk> Session<D> {
-    pub async fn run_remote_task(&self, ds_task: RemoteErrand) -> RemoteOutcome {
+    pub async fn run_remote_task(&self, ds_task: RemoteTask) -> RemoteOutcome {
         let gateway = &self.gateway;
         let remote = gateway.open(match ds_task.clone() {
-            RemoteErrand::Upload { to: copy, .. }
-            | RemoteErrand::Fetch { from: copy, .. }
-            | RemoteErrand::Check(copy)
-            | RemoteErrand::Verify(copy) => copy,
-            RemoteErrand::Erase { bucket, key } => RemoteCopy::at(Location::Archived { bucket, key }, 0),
+            RemoteTask::Upload { to: copy, .. }
+            | RemoteTask::Fetch { from: copy, .. }
+            | RemoteTask::Check(copy)
+            | RemoteTask::Verify(copy) => copy,
+            RemoteTask::Erase { bucket, key } => RemoteCopy::at(Location::Archived { bucket, key }, 0),
         });
         let Some(_permit) = gateway.permits.take([Queue::Tasks, Queue::TasksOf(remote.lane.source.clone())])
         else {
             return Outcome::Again.into();
         };
         let done = match ds_task {
-            RemoteErrand::Upload { source, .. } => self.upload(&source, &remote).await,
-            RemoteErrand::Fetch { target, length, .. } => self.fetch(&target, &remote, length).await,
-            RemoteErrand::Verify(RemoteCopy { location: Location::Archived { .. }, .. }) => {
+            RemoteTask::Upload { source, .. } => self.upload(&source, &remote).await,
+            RemoteTask::Fetch { target, length, .. } => self.fetch(&target, &remote, length).await,
+            RemoteTask::Verify(RemoteCopy { location: Location::Archived { .. }, .. }) => {
                 self.verify(&remote).await
             }
-            RemoteErrand::Check(copy) | RemoteErrand::Verify(copy) => {
+            RemoteTask::Check(copy) | RemoteTask::Verify(copy) => {
                 self.while_joined(gateway.check(&copy)).await
             }
-            RemoteErrand::Erase { .. } => self.while_joined(gateway.erase(&remote.copy)).await,
+            RemoteTask::Erase { .. } => self.while_joined(gateway.erase(&remote.copy)).await,
         };
         done.err().unwrap_or(RemoteOutcome::Done)
     }
@@ -66,20 +66,22 @@ impl<D: Disk> Session<D> {
 
 impl Gateway {
     async fn check(&self, copy: &RemoteCopy) -> Result<(), RemoteOutcome> {
-        let landmarks = copy.landmarks.clone();
+        let mount_evidence = copy.mount_evidence.clone();
         let check = async {
             match copy.location.clone() {
                 Location::Archived { .. } => self.archive(copy)?.check().await,
-                Location::Imported(Original { source: Source::Folder(root), path, stamp, .. }) => {
+                Location::Imported(Original { source: Source::Directory(root), path, stamp, .. }) => {
                     self.remotes
                         .directories
                         .run(&root, move |directory| {
-                            directory.if_mounted(&landmarks, |directory| directory.check(&path, &stamp))
+                            directory.if_mounted(&mount_evidence, |directory| directory.check(&path, &stamp))
                         })
                         .await
                 }
                 // Not HEAD, whose answer cannot tell a missing key from a missing bucket.
-                Location::Imported(original) => self.read_original(original, landmarks, 0..1).await.map(drop),
+                Location::Imported(original) => {
+                    self.read_original(original, mount_evidence, 0..1).await.map(drop)
+                }
             }
         };
         Ok(self.request(copy, Request::Check, check).await?)

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use fanfs_control::usage::Tab;
+use fanfs_control::usage::UsageSample;
 use fanfs_layout::{DataHandle, Rights};
 use fanfs_xdr::nfs3::Status;
 
@@ -53,10 +53,10 @@ impl<D: Disk> Access<D> {
     }
 
     /// Begins the usage sample of a call. Only a client's own calls are charged to it.
-    pub(super) fn sample(&self, caller: &Caller) -> Tab {
+    pub(super) fn sample(&self, caller: &Caller) -> UsageSample {
         match self.is_direct() {
             true => self.session.recorder.open(caller.connection.peer(), Some(self.handle.file)),
-            false => Tab::default(),
+            false => UsageSample::default(),
         }
     }
 

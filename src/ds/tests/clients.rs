@@ -154,7 +154,7 @@ async fn a_read_ends_where_the_file_does() {
     assert_eq!(client.read(inner, START, 4).await, Ok((b"abcd".to_vec(), false)));
     assert_eq!(mds.script().end_questions, 0);
 
-    mds.apply(1, FLOOR.next(), Action::Outgrow).await;
+    mds.apply(1, FLOOR.next(), Action::MarkNotLast).await;
     let hole = DataHandle { object: None, ..last };
     for (handle, offset, size, data, eof) in [
         (inner, START, START + 4, &b"abcd"[..], true),
@@ -204,7 +204,7 @@ async fn fences_hold_across_a_restart() {
     for handle in [sealed, truncated, deleted] {
         client.write(handle, START, b"abcd", UNSTABLE).await.unwrap();
     }
-    let actions = [Action::Seal, Action::Cut { length: 1 }, Action::Delete, Action::Seal];
+    let actions = [Action::Seal, Action::Truncate { length: 1 }, Action::Delete, Action::Seal];
     for (object, action) in (1..).zip(actions) {
         mds.apply(object, Epoch(FLOOR.0 + object), action).await;
     }

@@ -162,7 +162,7 @@ impl Tally {
 
     fn folder_of(&mut self, core: &mut Core, file: FileId) -> Option<Arc<str>> {
         let inode = core.tables.inode(file).ok()?;
-        let folder = if inode.is_folder() { file } else { inode.home?.folder };
+        let folder = if inode.is_directory() { file } else { inode.home?.folder };
         if !self.folders.contains_key(&folder) {
             self.folders.insert(folder, path_text(&mut core.tables, folder, self.depth)?.into());
         }
@@ -200,7 +200,7 @@ impl Tally {
         let jobs = jobs.map(|(job, sum)| JobLoad {
             client: job.client.to_string(),
             user: Job::user_name(job.user),
-            folder: job.folder.to_string(),
+            directory: job.folder.to_string(),
             load: sum.load(self.time),
         });
         let clients = self.rows(self.grouped(|job| job.client), |address| address.to_string());
@@ -215,7 +215,7 @@ impl Tally {
             hosts: clients.iter().filter_map(host).collect::<BTreeMap<_, _>>(),
             clients,
             users: self.rows(self.grouped(|job| job.user), Job::user_name),
-            folders: self.rows(self.grouped(|job| job.folder.clone()), |folder| folder.to_string()),
+            directories: self.rows(self.grouped(|job| job.folder.clone()), |folder| folder.to_string()),
             servers: self.rows(self.servers.clone(), |name| name),
             silent_servers: self.silent.into_iter().collect(),
         }

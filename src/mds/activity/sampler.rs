@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::ensure;
-use fanfs_control::activity::{FOLDER_DEPTH_MAX, SAMPLE_SECONDS_MAX, TopReport};
+use fanfs_control::activity::{DIRECTORY_DEPTH_MAX, SAMPLE_SECONDS_MAX, TopReport};
 use fanfs_control::usage::{CHARGES_MAX, Charges, CollectUsage, RECORDING_TIME, Recorder};
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep_until, timeout};
@@ -66,7 +66,7 @@ impl MetadataServer {
 
     pub(super) async fn sample(&self, seconds: u32, depth: u32) -> anyhow::Result<TopReport> {
         ensure!((1..=SAMPLE_SECONDS_MAX).contains(&seconds), "a sample takes 1 to {SAMPLE_SECONDS_MAX} s");
-        ensure!((1..=FOLDER_DEPTH_MAX).contains(&depth), "the depth is from 1 to {FOLDER_DEPTH_MAX}");
+        ensure!((1..=DIRECTORY_DEPTH_MAX).contains(&depth), "the depth is from 1 to {DIRECTORY_DEPTH_MAX}");
         let (mut tally, mut after) = (Tally::new(depth as usize), Instant::now());
         while tally.time < FRAME_TIME * seconds {
             let frame = self.frame_after(after).await;

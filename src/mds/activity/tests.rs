@@ -81,7 +81,7 @@ async fn two_watchers_each_see_all_calls_by_user_and_folder() {
     for (report, folder) in [(shallow.unwrap(), "/sets"), (deep.unwrap(), "/sets/deep")] {
         let report: TopReport = serde_json::from_value(report).unwrap();
         let job = report.jobs.iter().find(|job| job.user == "1000").unwrap();
-        assert_eq!((&job.folder[..], &report.hosts[&job.client][..]), (folder, "a"));
+        assert_eq!((&job.directory[..], &report.hosts[&job.client][..]), (folder, "a"));
         assert_eq!((job.load.write_bytes_per_second * report.seconds).round(), 4000.0);
         assert_eq!(report.silent_servers.len(), 1);
     }

@@ -71,7 +71,7 @@ impl OfflineStore {
     pub async fn open(config: &MdsConfig, command: &str) -> anyhow::Result<Self> {
         let registry = Registry::new();
         let (store, lease) = match &config.store {
-            StoreLocation::Folder(folder) => (Store::open(folder, config.cache_bytes, &registry)?, None),
+            StoreLocation::Directory(folder) => (Store::open(folder, config.cache_bytes, &registry)?, None),
             StoreLocation::Postgres(url) => {
                 let member = Member { name: format!("fanfs {command}"), ..Member::default() };
                 let lease = SharedStore::new(url, member)?.campaign(Rival::Command).await?;

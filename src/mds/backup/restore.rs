@@ -123,11 +123,11 @@ fn disarm_intent(row: Bytes, dropped_cuts: &mut u64) -> anyhow::Result<Option<By
     match intent.action {
         Action::Delete => return Ok(None),
         // The segment waits for an answer, and learns the object's length from it.
-        Action::Cut { .. } | Action::Punch { .. } => {
+        Action::Truncate { .. } | Action::Punch { .. } => {
             intent.action = Action::Seal;
             *dropped_cuts += 1;
         }
-        Action::Seal | Action::Outgrow | Action::Release => {}
+        Action::Seal | Action::MarkNotLast | Action::Release => {}
     }
     Ok(Some(intent.to_bytes()))
 }
@@ -172,8 +172,11 @@ mod tests {
 
     #[tokio::test]
     async fn nothing_that_destroys_data_is_repeated() {
-        let page =
-            backup_with(&[Action::Delete, Action::Cut { length: 1 }, Action::Punch { offset: 0, length: 1 }]);
+        let page = backup_with(&[
+            Action::Delete,
+            Action::Truncate { length: 1 },
+            Action::Punch { offset: 0, length: 1 },
+        ]);
         let mut tables = Tables::new(Store::in_memory());
         let restoration = restore(&mut tables, || Ok(page.clone()), SystemTime::now()).await.unwrap();
         let left: Vec<Intent> = tables.all(&Table::Intent.key()).unwrap();

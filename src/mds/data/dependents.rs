@@ -44,7 +44,7 @@ xdr_union! {
 impl SourceFile {
     /// A folder's file keeps this through a rename and any other change of its ctime alone.
     pub fn of(source: &Source, path: &[u8], stamp: &Stamp) -> Self {
-        let identity = if let Source::Folder(_) = source { stamp.identity() } else { None };
+        let identity = if let Source::Directory(_) = source { stamp.identity() } else { None };
         Self(xxh3_64(identity.unwrap_or(path)))
     }
 }

@@ -1,6 +1,6 @@
 //! Having a data server seek, allocate or copy, under the same handles and fences as a client.
 
-use fanfs_control::{Errand, HEARTBEAT_INTERVAL, Outcome, Position};
+use fanfs_control::{DsTask, HEARTBEAT_INTERVAL, Outcome, Position};
 use fanfs_layout::{DataHandle, FileId, Rights};
 use futures_util::future::join_all;
 use tokio::time::sleep;
@@ -31,7 +31,7 @@ impl MetadataServer {
     ///
     /// There is no timeout: a pull that was given up could land on later writes. The call ends with the
     /// link at the latest, and the node then finishes its errands before it serves again.
-    pub(super) async fn send(&self, handles: &[DataHandle], errand: &Errand) -> Result<Outcome, FsError> {
+    pub(super) async fn send(&self, handles: &[DataHandle], errand: &DsTask) -> Result<Outcome, FsError> {
         let first = handles.first().ok_or(FsError::Io)?;
         let permit = self.proxy.errands.acquire().await;
         let link = self.transact(|core| core.cluster.link_to(first.drive, core.now)).0?;
@@ -76,7 +76,7 @@ impl MetadataServer {
         offset: u64,
         length: u64,
     ) -> Result<(), FsError> {
-        self.send(&[handle], &Errand::Allocate { at: self.position(handle, offset), length }).await.map(drop)
+        self.send(&[handle], &DsTask::Allocate { at: self.position(handle, offset), length }).await.map(drop)
     }
 
     /// Each of `target` and `source` has an offset in its own file.
@@ -88,7 +88,7 @@ impl MetadataServer {
     ) -> Result<(), FsError> {
         let peer = self.transact(|core| core.cluster.peer_address(target.drive, source.drive, core.now)).0?;
         let (to, from) = (self.position(target, target_offset), self.position(source, source_offset));
-        self.send(&[target, source], &Errand::Pull { target: to, source: from, peer, length }).await.map(drop)
+        self.send(&[target, source], &DsTask::Pull { target: to, source: from, peer, length }).await.map(drop)
     }
 
     /// Errands are not passed down the chain. Should a write race with one, sealing finds the difference.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use fanfs_control::{Action, Errand, Outcome, Sought};
+use fanfs_control::{Action, DsTask, Outcome, Sought};
 use fanfs_layout::{DataHandle, FILE_SIZE_MAX, FileId};
 use fanfs_rt::clock;
 
@@ -114,7 +114,7 @@ impl MetadataServer {
             if handle.object.is_none() {
                 return Ok((sought == Sought::Hole).then_some(offset));
             }
-            match self.send(&[handle], &Errand::Seek { from: self.position(handle, offset), sought }).await? {
+            match self.send(&[handle], &DsTask::Seek { from: self.position(handle, offset), sought }).await? {
                 Outcome::Found(at) => Ok(at.filter(|at| (offset..handle.range().end).contains(at))),
                 _ => Err(FsError::Io),
             }

@@ -21,7 +21,7 @@ impl Core {
 
     /// Queues an intent that the copy answers with its contents.
     pub fn ask_copy(&mut self, object: &mut Object, drive: DriveId, action: Action) -> Fence {
-        if let (Action::Cut { length }, Some(replica)) = (action, object.replica_mut(drive)) {
+        if let (Action::Truncate { length }, Some(replica)) = (action, object.replica_mut(drive)) {
             replica.stored_length = replica.stored_length.min(length);
         }
         let fence = self.cluster.queue(&mut self.tables, drive, object.target(drive), action);
@@ -73,7 +73,7 @@ impl Core {
         match standing {
             // No file's size includes the rest.
             Standing::Current if is_alone && contents.length > object.length => {
-                self.ask_copy(object, drive, Action::Cut { length: object.length });
+                self.ask_copy(object, drive, Action::Truncate { length: object.length });
             }
             Standing::Current if is_alone => {
                 (object.length, object.digest) = (contents.length, contents.digest);
@@ -159,7 +159,8 @@ impl Core {
             .into_iter()
             .for_each(|drive| self.demote(&mut object, drive, Standing::Spare));
         object.replica_mut(spare).into_iter().for_each(|replica| replica.standing = Standing::Current);
-        let action = if object.is_sealed() { Action::Cut { length: object.length } } else { Action::Seal };
+        let action =
+            if object.is_sealed() { Action::Truncate { length: object.length } } else { Action::Seal };
         object.epoch = self.ask_copy(&mut object, spare, action).epoch;
         self.put_object(&mut object).map(drop)
     }

@@ -20,7 +20,7 @@ impl Core {
             self.tables.put_inode(inode);
             if let Some(first) = &mut first {
                 for drive in first.drives(Standing::Current) {
-                    self.fence_copy(first, drive, Action::Outgrow);
+                    self.fence_copy(first, drive, Action::MarkNotLast);
                 }
                 self.put_object(first)?;
             }
@@ -52,7 +52,7 @@ impl Core {
                 } else if range.end > size && !(segment.object.is_sealed() && segment.object.length <= length)
                 {
                     let object = self.own_to_alter(inode, segment)?;
-                    fences.extend(self.alter(inode, object, Action::Cut { length })?);
+                    fences.extend(self.alter(inode, object, Action::Truncate { length })?);
                 }
             }
             let body = inode.file_mut()?;

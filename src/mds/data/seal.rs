@@ -41,7 +41,7 @@ impl Core {
                 object.replica_mut(fence.drive).into_iter().for_each(|spare| spare.answer = Answer::Judged);
             }
         }
-        if let Action::Cut { length } = action {
+        if let Action::Truncate { length } = action {
             object.length = object.length.min(length);
             object.reserved_length = object.reserved_length.min(length);
         }
@@ -127,7 +127,7 @@ impl Core {
         intent: &Intent,
         state: ObjectState,
     ) -> Result<(), FsError> {
-        if matches!(intent.action, Action::Delete | Action::Release | Action::Outgrow) {
+        if matches!(intent.action, Action::Delete | Action::Release | Action::MarkNotLast) {
             return Ok(());
         }
         let Some(mut object) = self.tables.object(intent.target.object)? else { return Ok(()) };

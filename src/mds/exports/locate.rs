@@ -96,7 +96,7 @@ impl Exports {
         if !place.is_revoked && (place.is_passage() || has_only_root) {
             return Ok(place);
         }
-        if inode.is_folder() {
+        if inode.is_directory() {
             let path = tables.path_head(inode.id, self.depth)?;
             return match path.and_then(|path| self.looked_up(peer, &path, inode.id)) {
                 Some((id, _)) if id == place.id => Ok(place),

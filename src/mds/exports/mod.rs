@@ -241,7 +241,7 @@ impl Exports {
         for (_, export) in deep.filter(|(_, export)| closeness(export, peer).is_some()) {
             let names = export.path.names();
             for depth in (1..=names.len()).filter(|&depth| name.is_none_or(|name| names[depth - 1] == name)) {
-                if tables.resolve(&names[..depth])? == Some(file) && tables.inode(file)?.is_folder() {
+                if tables.resolve(&names[..depth])? == Some(file) && tables.inode(file)?.is_directory() {
                     return Ok(Some(&names[..depth]));
                 }
             }

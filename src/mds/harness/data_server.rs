@@ -75,9 +75,9 @@ impl Drive {
             let (fences, object) =
                 (self.fences.entry(target.object).or_default(), self.objects.get_mut(&target.object));
             match (action, object) {
-                (Action::Outgrow, _) => fences.outgrown = true,
+                (Action::MarkNotLast, _) => fences.outgrown = true,
                 (Action::Seal, Some(_)) => fences.writes = epoch,
-                (Action::Cut { length }, Some(object)) => {
+                (Action::Truncate { length }, Some(object)) => {
                     (fences.reads, fences.writes) = (epoch, epoch);
                     object.bytes.split_off(&length);
                     object.length = object.length.min(length);
@@ -87,7 +87,8 @@ impl Drive {
                     object.bytes.retain(|at, _| !(offset..offset + length).contains(at));
                 }
                 (Action::Release, _) => (fences.reads, fences.writes) = (epoch, epoch),
-                (Action::Delete, _) | (Action::Seal | Action::Cut { .. } | Action::Punch { .. }, None) => {
+                (Action::Delete, _)
+                | (Action::Seal | Action::Truncate { .. } | Action::Punch { .. }, None) => {
                     (fences.reads, fences.writes) = (epoch, epoch);
                     self.objects.remove(&target.object);
                 }
@@ -307,7 +308,7 @@ impl Handler for DataServer {
                 drive.probes += 1;
                 arguments.get::<Probe>()?.objects.iter().map(|&target| drive.state(target)).collect()
             }
-            Procedure::Errand if let Errand::Pull { target, source, length, .. } = arguments.get()? => {
+            Procedure::DsTask if let DsTask::Pull { target, source, length, .. } = arguments.get()? => {
                 return Ok(Encoder::of(&drive.pull(&target, &source, length).unwrap_or(Outcome::Again)));
             }
             Procedure::Ping => return Ok(Encoder::default()),

@@ -1,7 +1,7 @@
 //! The commands on snapshots and quotas, and whole files by their paths.
 
 use fanfs_control::Task;
-use fanfs_control::quota::{FolderReport, Limits, QuotaQuery};
+use fanfs_control::quota::{DirectoryReport, Limits, QuotaQuery};
 use fanfs_control::snapshot::{SnapshotQuery, SnapshotReport};
 use fanfs_xdr::nfs4::{Claim, FileHandle, Status};
 use serde::de::DeserializeOwned;
@@ -40,12 +40,12 @@ impl Cluster {
 
     pub async fn set_quota(&self, path: &str, bytes_limit: Option<u64>, files: Option<u64>) {
         let query = QuotaQuery::Set { path: bytes(path), limits: Limits { bytes: bytes_limit, files } };
-        self.ask_quota::<FolderReport>(query).await.unwrap();
+        self.ask_quota::<DirectoryReport>(query).await.unwrap();
     }
 
     /// Bytes and files.
     pub async fn du(&self, path: &str) -> (u64, u64) {
-        let report: FolderReport = self.ask_quota(QuotaQuery::Usage(bytes(path))).await.unwrap();
+        let report: DirectoryReport = self.ask_quota(QuotaQuery::Usage(bytes(path))).await.unwrap();
         (report.bytes, report.files)
     }
 

@@ -134,7 +134,7 @@ impl Cluster {
         let config = MdsConfig {
             buckets: Default::default(),
             listen: NFS_ADDRESS,
-            store: StoreLocation::Folder(Default::default()),
+            store: StoreLocation::Directory(Default::default()),
             lease: LEASE,
             exports: vec![export("/")],
             policies: vec![Rule {

@@ -34,7 +34,7 @@ impl Core {
                 Source::Prefix(bucket) => {
                     Some(self.with_account(&bucket)?).filter(|it| it.account != Account::default())
                 }
-                Source::Folder(_) => None,
+                Source::Directory(_) => None,
             };
         Ok(outside.completed(stored.iter().chain(&imported).chain(self.mover.remotes.buckets.values())))
     }
@@ -46,7 +46,7 @@ impl Core {
                 self.tables.delete(&account_key(bucket))
             }
             Source::Prefix(bucket) => self.tables.put(&account_key(bucket), &bucket.account),
-            Source::Folder(_) => {}
+            Source::Directory(_) => {}
         }
     }
 
@@ -63,7 +63,7 @@ impl Core {
             *bucket = self.with_account(bucket)?;
         }
         if let Some((copy, original)) = copy.as_mut().zip(object.original()) {
-            copy.landmarks = self.landmarks(original)?;
+            copy.mount_evidence = self.mount_evidence(original)?;
         }
         Ok(copy)
     }

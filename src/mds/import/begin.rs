@@ -55,7 +55,7 @@ async fn check(
             quoted(source.address())
         );
     }
-    let child = |entry: &Scanned| Child { name: entry.name.clone(), is_folder: entry.item.is_folder() };
+    let child = |entry: &Scanned| Child { name: entry.name.clone(), is_directory: entry.item.is_directory() };
     let children = page.entries.iter().take(SAMPLE_NAMES).map(child).collect();
     let (lacks, checked) = (&Question::Lacks { path: Bytes::new(), children }, &source);
     let checks = others.iter().map(|other| async move {
@@ -206,7 +206,7 @@ impl MetadataServer {
         self.index_dependents().await?;
         self.forget_deleted_imports().await?;
         if let Some(known) =
-            known.as_ref().filter(|job| matches!(job.source, Source::Folder(_)) && !query.accepts_empty)
+            known.as_ref().filter(|job| matches!(job.source, Source::Directory(_)) && !query.accepts_empty)
         {
             self.check_still_mounted(known, &scanners[0]).await?;
         }

@@ -34,7 +34,7 @@ impl Inode {
     pub(super) fn as_item(&self) -> Item {
         let kind = match &self.body {
             Body::File(body) => Kind::File { size: body.size },
-            Body::Folder(_) => Kind::Folder,
+            Body::Folder(_) => Kind::Directory,
             &Body::Block(Device { major, minor }) => Kind::Block { major, minor },
             &Body::Character(Device { major, minor }) => Kind::Character { major, minor },
             Body::Symlink(target) => Kind::Symlink(target.clone()),
@@ -83,7 +83,7 @@ impl Core {
     }
 
     fn listed(&mut self, name: Bytes, file: FileId) -> Result<Listed, FsError> {
-        Ok(Listed { name, file, is_folder: self.tables.inode(file)?.is_folder() })
+        Ok(Listed { name, file, is_directory: self.tables.inode(file)?.is_directory() })
     }
 
     /// The sources of imports, of deleted ones too, that an export of `path` would write into.
@@ -120,7 +120,7 @@ impl MetadataServer {
     async fn answer_export(&self, request: Export, link: &Link) -> anyhow::Result<ExportReply> {
         Ok(match request {
             Export::Begin { path, target } => self.begin_export(&path, target).await?,
-            Export::List { folder, after } => {
+            Export::List { directory: folder, after } => {
                 let page = |core: &mut Core| {
                     core.tables.inode(folder)?;
                     let entries = core.tables.list(folder, Cookie(after), ENTRIES_PER_PAGE)?;
@@ -191,7 +191,7 @@ impl MetadataServer {
             let file = core.tables.resolve(names)?.ok_or(FsError::NotFound)?;
             let top = core.listed(names.last().cloned().unwrap_or_default(), file)?;
             // A single file goes into the target under its name.
-            let folder = if top.is_folder { names } else { &names[..names.len() - 1] };
+            let folder = if top.is_directory { names } else { &names[..names.len() - 1] };
             Ok((core.sources_in_the_way(folder, &target)?, top, core.gates_above(names)?))
         };
         let (sources, top, gates) = self.durably(find).await.with_context(|| quoted(path))?;

@@ -68,13 +68,13 @@ fanfs_xdr::xdr_union! {
 impl Job {
     /// Gives an object the owner and the mode that it lacks. A folder can be entered by whoever may read.
     pub fn dressed(&self, item: Item) -> Item {
-        let mode = if item.is_folder() { self.mode | 0o700 | (self.mode & 0o444) >> 2 } else { self.mode };
+        let mode = if item.is_directory() { self.mode | 0o700 | (self.mode & 0o444) >> 2 } else { self.mode };
         if let Source::Prefix(_) = self.source { Item { mode, owner: self.owner, ..item } } else { item }
     }
 }
 
 impl Record {
-    pub fn is_folder(&self) -> bool {
+    pub fn is_directory(&self) -> bool {
         matches!(self.shape, Shape::Folder { .. })
     }
 }

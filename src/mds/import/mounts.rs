@@ -6,8 +6,8 @@
 use std::collections::BTreeSet;
 
 use bytes::{Buf, Bytes};
-use fanfs_control::import::{Footing, SourcePage};
-use fanfs_control::{Landmarks, Original, Source};
+use fanfs_control::import::{MountIdentity, SourcePage};
+use fanfs_control::{MountEvidence, Original, Source};
 use fanfs_layout::FileId;
 
 use super::ledger::{Job, Ledger, Record};
@@ -44,11 +44,14 @@ impl Mounts {
         self.points.iter().any(|point| is_within(point, top))
     }
 
-    fn landmarks(&self, path: &[u8]) -> Landmarks {
+    fn mount_evidence(&self, path: &[u8]) -> MountEvidence {
         // The top's inode number says more than that it is a mount point, and also holds on the NAS itself.
         let matters =
             |point: &&Bytes| !(point.is_empty() && self.top_inode.is_some()) && is_within(path, point);
-        Landmarks { top_inode: self.top_inode, mount_point: self.points.iter().rev().find(matters).cloned() }
+        MountEvidence {
+            top_inode: self.top_inode,
+            mount_point: self.points.iter().rev().find(matters).cloned(),
+        }
     }
 }
 
@@ -78,14 +81,14 @@ impl Tables {
 
 impl Core {
     /// What a data server needs to tell that the file's folder is not mounted.
-    pub fn landmarks(&mut self, original: &Original) -> Result<Landmarks, FsError> {
-        let Source::Folder(root) = &original.source else { return Ok(Landmarks::default()) };
+    pub fn mount_evidence(&mut self, original: &Original) -> Result<MountEvidence, FsError> {
+        let Source::Directory(root) = &original.source else { return Ok(MountEvidence::default()) };
         if !self.import.mounts.contains_key(root) {
             let newest = self.tables.jobs()?.into_iter().rfind(|job| job.source == original.source);
             let mounts = newest.map(|job| self.tables.mounts(job.top)).transpose()?.unwrap_or_default();
             self.import.mounts.insert(root.clone(), mounts);
         }
-        Ok(self.import.mounts[root].landmarks(&original.path))
+        Ok(self.import.mounts[root].mount_evidence(&original.path))
     }
 
     /// Why the first page of a folder that an earlier run has seen may show a bare mount point.
@@ -94,7 +97,7 @@ impl Core {
         job: &Job,
         (origin, page): (FileId, &SourcePage),
     ) -> Result<Option<String>, FsError> {
-        let (ledger, Footing { is_mount_point, inode, .. }) = (Ledger(job.top), page.footing);
+        let (ledger, MountIdentity { is_mount_point, inode, .. }) = (Ledger(job.top), page.mount_identity);
         let reason = if !is_mount_point && self.tables.get::<()>(&ledger.mount_key(origin))?.is_some() {
             NO_MOUNT_POINT
         } else if origin != job.top {
@@ -113,7 +116,7 @@ impl Core {
 
     /// Folders do not count, since a job that ran without the NAS may have made the same ones on its mount point.
     fn knows_a_file(&mut self, top: FileId, page: &SourcePage) -> Result<bool, FsError> {
-        for entry in page.entries.iter().filter(|entry| !entry.item.is_folder()) {
+        for entry in page.entries.iter().filter(|entry| !entry.item.is_directory()) {
             if self.tables.get::<Record>(&Ledger(top).record_key(top, &entry.name))?.is_some() {
                 return Ok(true);
             }
@@ -121,10 +124,15 @@ impl Core {
         Ok(false)
     }
 
-    pub(super) fn note_footing(&mut self, job: &Job, place: &Place, footing: Footing) -> Result<(), FsError> {
-        let (ledger, Source::Folder(root)) = (Ledger(job.top), &job.source) else { return Ok(()) };
+    pub(super) fn note_footing(
+        &mut self,
+        job: &Job,
+        place: &Place,
+        mount_identity: MountIdentity,
+    ) -> Result<(), FsError> {
+        let (ledger, Source::Directory(root)) = (Ledger(job.top), &job.source) else { return Ok(()) };
         let (key, path_key) = (ledger.mount_key(place.origin), ledger.mount_path_key(place.origin));
-        if footing.is_mount_point {
+        if mount_identity.is_mount_point {
             self.tables.put(&key, &());
             self.tables.put(&path_key, &place.path);
         } else if self.tables.get::<()>(&key)?.is_some() {
@@ -134,7 +142,7 @@ impl Core {
             return Ok(());
         }
         if place.path.is_empty() {
-            self.tables.put(&ledger.top_inode_key(), &footing.inode);
+            self.tables.put(&ledger.top_inode_key(), &mount_identity.inode);
         }
         self.import.mounts.remove(root);
         Ok(())

@@ -89,7 +89,7 @@ fn is_within(path: &str, top: &str) -> bool {
 fn item(tree: &Tree, size: Option<u64>) -> Item {
     Item {
         kind: match size {
-            None => Kind::Folder,
+            None => Kind::Directory,
             SYMLINK => Kind::Symlink("/elsewhere".into()),
             Some(size) => Kind::File { size },
         },
@@ -126,8 +126,8 @@ impl Nas {
         Item { mode: item.mode | if self.is_public { item.mode >> 3 & 7 } else { 0 }, ..item }
     }
 
-    fn footing(&self, path: &str) -> Footing {
-        Footing {
+    fn mount_identity(&self, path: &str) -> MountIdentity {
+        MountIdentity {
             device: 1,
             inode: self.top_inode.load(Ordering::Relaxed),
             is_mount_point: self.mount_points.lock().contains(path),
@@ -166,7 +166,7 @@ impl Scanner for Nas {
                 let next = (entries.len() == NAMES_PER_PAGE)
                     .then(|| Cursor::Offset((skipped + NAMES_PER_PAGE) as u64));
                 ScanReply::Page(SourcePage {
-                    footing: self.footing(&folder),
+                    mount_identity: self.mount_identity(&folder),
                     entries,
                     skipped: List::default(),
                     next,
@@ -175,10 +175,10 @@ impl Scanner for Nas {
             Question::Lacks { path, children } => {
                 let lacks = |child: &Child| {
                     tree.get(&text(&below(&path, &child.name)))
-                        .is_none_or(|size| size.is_none() != child.is_folder)
+                        .is_none_or(|size| size.is_none() != child.is_directory)
                 };
                 ScanReply::Lacking {
-                    footing: self.footing(&text(&path)),
+                    mount_identity: self.mount_identity(&text(&path)),
                     is_lacking: children.iter().map(lacks).collect(),
                 }
             }
@@ -187,7 +187,7 @@ impl Scanner for Nas {
 }
 
 fn query() -> ImportQuery {
-    let source = Outside { place: Source::Folder("/nas".into()), default_endpoint: None };
+    let source = Outside { location: Source::Directory("/nas".into()), default_endpoint: None };
     ImportQuery {
         source,
         path: "/old".into(),
@@ -222,7 +222,7 @@ impl Cluster {
         while let Some((path, folder)) = ahead.pop() {
             for entry in tables.list(folder, Cookie::default(), usize::MAX).unwrap() {
                 let (path, inode) = (below(&path, &entry.name), tables.inode(entry.file).unwrap());
-                ahead.extend(inode.is_folder().then(|| (path.clone(), inode.id)));
+                ahead.extend(inode.is_directory().then(|| (path.clone(), inode.id)));
                 found.insert(String::from_utf8(path.to_vec()).unwrap(), inode);
             }
         }
@@ -483,7 +483,7 @@ async fn hard_links_follow_a_folder_that_is_renamed_in_the_source() {
         nas.put(&format!("{new}/f"), Some(1));
         cluster.import(&nas).await;
         cluster.import(&nas).await;
-        for inode in cluster.imported().values().filter(|inode| !inode.is_folder()) {
+        for inode in cluster.imported().values().filter(|inode| !inode.is_directory()) {
             let object = cluster.server().lock().tables.segments(inode).unwrap().remove(0).object;
             let Some(Site::Source(original)) = object.sound_site() else { panic!("it has left its source") };
             assert!(nas.tree.lock().contains_key(str::from_utf8(&original.path).unwrap()), "{original:?}");
@@ -506,7 +506,7 @@ async fn a_folder_has_one_source_and_its_ledger_goes_after_it() {
         (Cluster::start().await, Client::mount("a").await, Nas::with(&[("f", Some(1))]));
     cluster.import(&nas).await;
     let other = ImportQuery {
-        source: Outside { place: Source::Folder("/other".into()), default_endpoint: None },
+        source: Outside { location: Source::Directory("/other".into()), default_endpoint: None },
         ..query()
     };
     assert!(
@@ -679,7 +679,7 @@ fn runs_follow_the_source_and_spare_every_edit_whenever_they_are_cut_short() {
             assert_eq!(cluster.imported(), found, "a second run");
 
             let files: Vec<_> =
-                found.iter().filter(|(path, inode)| !inode.is_folder() && *path != "anchor").collect();
+                found.iter().filter(|(path, inode)| !inode.is_directory() && *path != "anchor").collect();
             if seed % 2 == 1 && !files.is_empty() {
                 let (path, inode) = files[random.random_range(0..files.len())];
                 touched.extend(

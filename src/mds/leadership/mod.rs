@@ -51,7 +51,7 @@ impl Leadership {
     ) -> anyhow::Result<(Arc<Self>, BoxFuture<'static, anyhow::Result<()>>)> {
         let shared = match &config.store {
             StoreLocation::Postgres(url) => Some(SharedStore::new(url, member(node, config))?),
-            StoreLocation::Folder(_) => None,
+            StoreLocation::Directory(_) => None,
         };
         let role = Arc::new(Self {
             name: node.name.clone(),
@@ -64,7 +64,7 @@ impl Leadership {
         });
         metrics::register(role.clone(), registry)?;
 
-        let running = if let (StoreLocation::Folder(folder), Some(listener)) = (&config.store, listener) {
+        let running = if let (StoreLocation::Directory(folder), Some(listener)) = (&config.store, listener) {
             let first = role.begin_alone(folder, &stop).await?;
             role.clone().rule(folder.clone(), first, listener, stop).boxed()
         } else {

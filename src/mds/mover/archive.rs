@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use fanfs_control::{Location, RemoteCopy, RemoteErrand, RemoteFault};
+use fanfs_control::{Location, RemoteCopy, RemoteFault, RemoteTask};
 use fanfs_layout::{DataHandle, Epoch, ObjectId, Rights, Tier};
 use fanfs_xdr::xdr_struct;
 use futures_util::future::try_join_all;
@@ -115,7 +115,7 @@ impl MetadataServer {
             let location = self.lock().mover.remotes.locate(&site, object.id).ok_or(FsError::Wait)?;
             self.pay(object.id, &[source.drive], object.allocated_bytes).await?;
             let to = RemoteCopy::at(location.clone(), object.length);
-            let errand = RemoteErrand::Upload { source: self.position(*source, source.range().start), to };
+            let errand = RemoteTask::Upload { source: self.position(*source, source.range().start), to };
             if let Err(fault) = self.send_remote(&site, Runner::Holder(*source), &errand).await? {
                 let core = &mut *self.lock();
                 core.mover.remotes.note_away(&site, &fault.to_string(), core.now);
@@ -156,7 +156,7 @@ impl MetadataServer {
         };
         let site = Site::Bucket { name: bucket.clone(), epoch: object.epoch };
         let location = self.lock().mover.remotes.locate(&site, id).ok_or(FsError::Wait)?;
-        let check = RemoteErrand::Check(RemoteCopy::at(location, object.length));
+        let check = RemoteTask::Check(RemoteCopy::at(location, object.length));
         match self.send_remote(&site, Runner::Any(id), &check).await? {
             Ok(()) => {}
             Err(RemoteFault::Bad { .. }) => return Ok(false),
@@ -170,7 +170,7 @@ impl MetadataServer {
         let location = self.lock().mover.remotes.locate(&site, object);
         let Some(Location::Archived { bucket: url, key }) = location else { return Err(FsError::Wait) };
         let erased =
-            self.send_remote(&site, Runner::Any(object), &RemoteErrand::Erase { bucket: url, key }).await?;
+            self.send_remote(&site, Runner::Any(object), &RemoteTask::Erase { bucket: url, key }).await?;
         erased.map_err(|_| FsError::Wait)?;
         self.transact(|core| {
             let erased_once = &mut core.mover.remotes.erased_once;

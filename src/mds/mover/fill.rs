@@ -1,6 +1,6 @@
 //! Making one copy: the new drive pulls the bytes, and the copy counts once its digest is found equal.
 
-use fanfs_control::{Action, RemoteErrand};
+use fanfs_control::{Action, RemoteTask};
 use fanfs_layout::{DataHandle, DriveId, Rights};
 
 use super::remotes::Runner;
@@ -102,7 +102,7 @@ impl MetadataServer {
             }
             self.durably(|core| {
                 let mut object = core.being_filled(target, drive)?;
-                core.ask_copy(&mut object, drive, Action::Cut { length: target.length });
+                core.ask_copy(&mut object, drive, Action::Truncate { length: target.length });
                 core.put_object(&mut object)
             })
             .await?;
@@ -140,7 +140,7 @@ impl MetadataServer {
             let copied = match from {
                 Origin::Drive(from) => self.pull((to, at), (from, from.range().start + offset), length).await,
                 Origin::Remote(source) => {
-                    let fetch = |from| RemoteErrand::Fetch { target: self.position(to, at), from, length };
+                    let fetch = |from| RemoteTask::Fetch { target: self.position(to, at), from, length };
                     self.consult_remote(&source, Runner::Holder(to), fetch).await
                 }
             };

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fanfs_control::{Bucket, Location, RemoteCopy, RemoteErrand, RemoteFault, RemoteOutcome, Source};
+use fanfs_control::{Bucket, Location, RemoteCopy, RemoteFault, RemoteOutcome, RemoteTask, Source};
 use fanfs_layout::{ClusterId, DataHandle, Epoch, FileId, ObjectId, SegmentIndex, Tier};
 use fanfs_rt::rng::HashMap;
 use hashlink::LinkedHashMap;
@@ -55,7 +55,7 @@ impl fmt::Display for Site {
         match self {
             Self::Bucket { name, .. } => write!(out, "bucket {name}"),
             Self::Source(original) => match &original.source {
-                Source::Folder(path) => write!(out, "source {}", quoted(path)),
+                Source::Directory(path) => write!(out, "source {}", quoted(path)),
                 Source::Prefix(bucket) => write!(out, "source {:?}", bucket.url),
             },
         }
@@ -204,7 +204,7 @@ impl MetadataServer {
         &self,
         site: &Site,
         runner: Runner,
-        errand: &RemoteErrand,
+        errand: &RemoteTask,
     ) -> Result<Result<(), RemoteFault>, FsError> {
         let new_turns = || Arc::new(Semaphore::new(ERRANDS_PER_SITE));
         let turns = self.lock().mover.remotes.turns.entry(site.to_string()).or_insert_with(new_turns).clone();
@@ -252,7 +252,7 @@ impl MetadataServer {
         &self,
         object: &Object,
         runner: Runner,
-        errand: impl FnOnce(RemoteCopy) -> RemoteErrand,
+        errand: impl FnOnce(RemoteCopy) -> RemoteTask,
     ) -> Result<(), FsError> {
         let remote = object.remote.as_ref().ok_or(FsError::Io)?;
         // Nothing can be learnt about a bucket that is not in the configuration.

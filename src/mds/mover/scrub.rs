@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use fanfs_control::{Contents, DriveReply, ObjectState, RemoteErrand, Verify};
+use fanfs_control::{Contents, DriveReply, ObjectState, RemoteTask, Verify};
 use fanfs_layout::{DriveId, ObjectId};
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
@@ -184,7 +184,7 @@ impl MetadataServer {
 
     /// A bucket charges for reading and keeps checksums of its own, so only a copy that was found bad is read.
     pub(crate) async fn check_remote(&self, object: &Object) -> Result<Verdict, FsError> {
-        let errand = if object.sound_site().is_some() { RemoteErrand::Check } else { RemoteErrand::Verify };
+        let errand = if object.sound_site().is_some() { RemoteTask::Check } else { RemoteTask::Verify };
         match self.consult_remote(object, Runner::Any(object.id), errand).await {
             Ok(()) if object.sound_site().is_some() => Ok(Verdict::Good),
             Ok(()) => self.durably(|core| core.note_remote_sound(object)).await.map(|()| Verdict::Good),

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
-use fanfs_control::{Link, Location, Original, RemoteCopy, RemoteErrand, RemoteFault, RemoteOutcome, Source};
+use fanfs_control::{Link, Location, Original, RemoteCopy, RemoteFault, RemoteOutcome, RemoteTask, Source};
 use fanfs_layout::{DriveId, FileId, ObjectId, SegmentIndex};
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
@@ -53,7 +53,9 @@ impl Outages {
 impl Site {
     fn folder(&self) -> Option<(&Bytes, &Original)> {
         match self {
-            Self::Source(original @ Original { source: Source::Folder(root), .. }) => Some((root, original)),
+            Self::Source(original @ Original { source: Source::Directory(root), .. }) => {
+                Some((root, original))
+            }
             Self::Source(_) | Self::Bucket { .. } => None,
         }
     }
@@ -106,11 +108,11 @@ impl Core {
         for (key, Outage { link, original, met_at, .. }) in self.mover.remotes.outages.0.clone() {
             let is_needed = self.tables.source_usage(&original.source)?.is_some();
             if is_needed && !link.connection().is_closed() && self.now < met_at + OUTAGE_KEPT {
-                let landmarks = self.landmarks(&original)?;
+                let mount_evidence = self.mount_evidence(&original)?;
                 probes.push((
                     key,
                     link,
-                    RemoteCopy { location: Location::Imported(original), length: 0, landmarks },
+                    RemoteCopy { location: Location::Imported(original), length: 0, mount_evidence },
                 ));
             } else {
                 self.mover.remotes.outages.0.remove(&key);
@@ -164,7 +166,7 @@ impl MetadataServer {
             let probes = probes.into_iter().map(|(key, link, copy)| async move {
                 // A file that is found missing shows just as well that its folder is there.
                 if let Ok(Ok(RemoteOutcome::Done | RemoteOutcome::Remote(RemoteFault::Bad { .. }))) =
-                    timeout(PROBE_PATIENCE, link.call(&RemoteErrand::Check(copy))).await
+                    timeout(PROBE_PATIENCE, link.call(&RemoteTask::Check(copy))).await
                 {
                     self.lock().end_outage(&key);
                 }

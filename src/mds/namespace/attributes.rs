@@ -62,7 +62,7 @@ pub fn change_attributes(
     }
     check(caller, inode, changes)?;
     inode.note_change(now);
-    if (changes.uid.is_some() || changes.gid.is_some()) && !inode.is_folder() {
+    if (changes.uid.is_some() || changes.gid.is_some()) && !inode.is_directory() {
         drop_privileges(inode);
     }
     inode.uid = changes.uid.unwrap_or(inode.uid);

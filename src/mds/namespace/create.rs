@@ -92,7 +92,7 @@ pub fn create(
     }
     change_attributes(caller, &mut inode, &Changes { mode: None, umask: 0, acl: None, ..*wanted }, now)?;
     inode.mode = mode;
-    if inode.is_folder() {
+    if inode.is_directory() {
         tables.new_names.note_folder(inode.id);
         tables.note_unused(&account_key(inode.id));
         inode.mode = mode & !SET_GID | if inherits_group { SET_GID } else { 0 };
@@ -102,7 +102,7 @@ pub fn create(
         Some(entries) => set_acl(&mut inode, entries)?,
         None => inherit(&mut inode, &folder, asked),
     }
-    if !inode.is_folder()
+    if !inode.is_directory()
         && (mode | inode.mode) & GROUP_EXECUTE != 0
         && !caller.is_root()
         && !caller.is_in(inode.gid)
@@ -122,7 +122,7 @@ pub fn link(
     mut inode: Inode,
     now: Timestamp,
 ) -> Result<FolderChange, FsError> {
-    if inode.is_folder() {
+    if inode.is_directory() {
         return Err(FsError::IsFolder);
     }
     check_new_name(tables, caller, &folder, name, &inode.body)?;

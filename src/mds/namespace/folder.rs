@@ -133,7 +133,7 @@ impl Tables {
         let body = folder.folder()?;
         let last_cookie = body.last_cookie + u64::from(cookie.is_none());
         folder.body = Body::Folder(FolderBody { entries: body.entries + 1, last_cookie, ..body });
-        folder.links = folder.links.checked_add(child.is_folder().into()).ok_or(FsError::TooManyLinks)?;
+        folder.links = folder.links.checked_add(child.is_directory().into()).ok_or(FsError::TooManyLinks)?;
         let entry =
             Entry { cookie: cookie.unwrap_or(Cookie(last_cookie)), file: child.id, name: name.0.clone() };
         self.new_names.note_name(folder.id, &entry.name);
@@ -146,7 +146,7 @@ impl Tables {
     pub fn detach(&mut self, folder: &mut Inode, entry: &Entry, child: &mut Inode) -> Result<(), FsError> {
         let body = folder.folder()?;
         folder.body = Body::Folder(FolderBody { entries: body.entries - 1, ..body });
-        folder.links -= u32::from(child.is_folder());
+        folder.links -= u32::from(child.is_directory());
         self.delete(&name_key(folder.id, &entry.name));
         self.delete(&listing_key(folder.id, entry.cookie));
         self.count_detached(folder.id, child)?;

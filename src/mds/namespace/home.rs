@@ -55,7 +55,7 @@ impl Tables {
         }
         (inode.home, inode.last_folder) = (None, inode.file().is_ok().then_some(home.folder));
         if inode.links > 1
-            && !inode.is_folder()
+            && !inode.is_directory()
             && let Some(other) = self.scan(&links_key(inode.id), &links_key(inode.id), 1)?.pop()
         {
             self.delete_link(inode, &other)?;

@@ -131,7 +131,7 @@ impl FolderBody {
 }
 
 impl Inode {
-    pub fn is_folder(&self) -> bool {
+    pub fn is_directory(&self) -> bool {
         matches!(self.body, Body::Folder(_))
     }
 

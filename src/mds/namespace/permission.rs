@@ -37,7 +37,7 @@ impl Caller {
         let mut verdict = Verdict::default();
         if self.is_root() {
             verdict.allowed = Permission::all();
-            verdict.allowed.set(Permission::EXECUTE, inode.is_folder() || inode.mode & ANY_EXECUTE != 0);
+            verdict.allowed.set(Permission::EXECUTE, inode.is_directory() || inode.mode & ANY_EXECUTE != 0);
         } else if let Some(acl) = &inode.acl {
             verdict = acl.verdict(self, inode);
         } else {
@@ -46,7 +46,7 @@ impl Caller {
                 () if self.is_in(inode.gid) => 3,
                 () => 0,
             };
-            verdict.allowed = Permission::of_digit(inode.mode >> shift, inode.is_folder());
+            verdict.allowed = Permission::of_digit(inode.mode >> shift, inode.is_directory());
         }
         verdict
     }

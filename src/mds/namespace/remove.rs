@@ -21,7 +21,7 @@ pub(super) fn unlink(
         return Err(FsError::NotEmpty);
     }
     tables.detach(folder, entry, &mut victim)?;
-    victim.links = if victim.is_folder() { 0 } else { victim.links - 1 };
+    victim.links = if victim.is_directory() { 0 } else { victim.links - 1 };
     victim.note_change(now);
     tables.put_inode(&victim);
     Ok(Unlinked(victim))

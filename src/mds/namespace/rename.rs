@@ -35,7 +35,7 @@ pub fn rename(
     let mut moved = tables.inode(entry.file)?;
     let same_folder = source.id == target.id;
     caller.check_remove_from(&source, &moved)?;
-    caller.check_add_to(&target, moved.is_folder())?;
+    caller.check_add_to(&target, moved.is_directory())?;
     if let Body::Folder(body) = moved.body
         && !same_folder
     {
@@ -56,7 +56,7 @@ pub fn rename(
 
     let mut replaced = None;
     if let Some((existing, victim)) = existing.as_ref().zip(victim) {
-        match (moved.is_folder(), victim.is_folder()) {
+        match (moved.is_directory(), victim.is_directory()) {
             (true, false) => return Err(FsError::NotFolder),
             (false, true) => return Err(FsError::IsFolder),
             _ => replaced = Some(unlink(tables, &mut target, existing, victim, now)?),

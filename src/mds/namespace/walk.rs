@@ -52,7 +52,7 @@ impl Walk {
         let (position, mut files, mut segments) = (self.ahead.len(), Vec::new(), 0);
         for entry in entries {
             let (inode, path) = (tables.inode(entry.file)?, [&path[..], b"/", &entry.name].concat().into());
-            if inode.is_folder() {
+            if inode.is_directory() {
                 self.ahead.push((inode.id, Cookie::default(), path));
             } else if let Ok(body) = inode.file() {
                 segments += body.segment_limit;

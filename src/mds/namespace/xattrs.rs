@@ -66,14 +66,14 @@ fn value_key(file: FileId, name: &[u8]) -> Key {
 /// The rules of xattr(7): on other kinds of file the mode is about something else than their contents.
 impl Caller {
     pub fn check_read_xattrs(&self, inode: &Inode) -> Result<(), FsError> {
-        if !inode.is_folder() && inode.file().is_err() {
+        if !inode.is_directory() && inode.file().is_err() {
             return Err(FsError::NoXattr);
         }
         self.check(inode, Permission::READ)
     }
 
     pub fn check_write_xattrs(&self, inode: &Inode) -> Result<(), FsError> {
-        let open_to_it = match inode.is_folder() {
+        let open_to_it = match inode.is_directory() {
             true => inode.mode & STICKY == 0 || self.controls(inode),
             false => inode.file().is_ok(),
         };

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use fanfs_control::usage::Tab;
+use fanfs_control::usage::UsageSample;
 use fanfs_layout::FileId;
 use fanfs_rpc::{Call, Credential, Rejection};
 use fanfs_store::Sequence;
@@ -73,7 +73,7 @@ pub struct Compound<'a> {
     /// Where the result that is being written begins.
     result_start: usize,
     depends_on: Sequence,
-    pub tab: Tab,
+    pub tab: UsageSample,
 }
 
 impl<'a> Compound<'a> {

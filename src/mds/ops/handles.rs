@@ -144,7 +144,7 @@ impl<'a> Compound<'a> {
         };
         let changes = AccessFlags::MODIFY | AccessFlags::EXTEND;
         answer(AccessFlags::READ, held.contains(Permission::READ));
-        if inode.is_folder() {
+        if inode.is_directory() {
             let searches = held.contains(Permission::EXECUTE);
             answer(AccessFlags::LOOKUP, searches);
             answer(changes, writable && searches && held.intersects(Permission::WRITE | Permission::APPEND));

@@ -15,7 +15,7 @@ use crate::namespace::Inode;
 impl Core {
     /// `None` unless it is a file or a folder.
     pub fn explain_policy(&mut self, inode: &Inode) -> Result<Option<PolicyReport>, FsError> {
-        let (now, is_subject) = (clock::paced_now(), inode.is_folder() || inode.file().is_ok());
+        let (now, is_subject) = (clock::paced_now(), inode.is_directory() || inode.file().is_ok());
         let Some(lineage) = self.tables.lineage(inode, true)?.filter(|_| is_subject) else { return Ok(None) };
         let (rules, subject) = (self.policy.rules(), lineage.subject(facts(inode, now).ok()));
         let Ruling { settings, next_idle_seconds, .. } = Ruling::of(rules, &subject);

@@ -124,7 +124,7 @@ impl Core {
     pub fn review_renamed(&mut self, inode: Inode) -> Result<(), FsError> {
         let RuleSet { has_paths, has_tags, .. } = *self.policy.in_force;
         // It may have moved from where a sweep has yet to come to where that has been.
-        if inode.is_folder() && (has_paths || has_tags || self.policy.sweep_from.is_some()) {
+        if inode.is_directory() && (has_paths || has_tags || self.policy.sweep_from.is_some()) {
             self.queue_review(inode.id);
         }
         self.review_inode(inode)
@@ -138,7 +138,7 @@ impl Core {
         if self.tables.tags_attribute(&inode)?.len() > TAGS_BYTES_MAX {
             return Err(FsError::XattrTooLarge);
         }
-        if inode.is_folder() && self.policy.in_force.has_tags {
+        if inode.is_directory() && self.policy.in_force.has_tags {
             self.queue_review(inode.id);
         }
         self.review_inode(inode)

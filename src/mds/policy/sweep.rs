@@ -76,7 +76,7 @@ impl Tables {
             {
                 let is_at_home =
                     inode.home.as_ref().is_some_and(|home| home.folder == folder && home.name == entry.name);
-                if inode.is_folder() {
+                if inode.is_directory() {
                     page.folders.push(inode.id);
                 } else if is_at_home && inode.file().is_ok() {
                     *work += inode.segment_limit();

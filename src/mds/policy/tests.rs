@@ -38,7 +38,7 @@ type Place = (usize, &'static str);
 
 struct Node {
     handle: FileHandle,
-    is_folder: bool,
+    is_directory: bool,
     uid: u32,
     is_hot: bool,
     places: Vec<Place>,
@@ -52,10 +52,10 @@ struct Model {
 }
 
 impl Model {
-    fn add(&mut self, handle: FileHandle, is_folder: bool, newest: Option<Place>) {
+    fn add(&mut self, handle: FileHandle, is_directory: bool, newest: Option<Place>) {
         self.nodes.push(Node {
             handle,
-            is_folder,
+            is_directory,
             uid: 0,
             is_hot: false,
             places: Vec::from_iter(newest),
@@ -102,7 +102,7 @@ impl Model {
 
     /// The server decides whether a change is allowed.
     async fn change(&mut self, client: &Client) {
-        let (node, place) = (self.any(|_| true), (self.any(|node| node.is_folder), pick(&NAMES)));
+        let (node, place) = (self.any(|_| true), (self.any(|node| node.is_directory), pick(&NAMES)));
         let (handle, folder) = (self.nodes[node].handle.clone(), self.nodes[place.0].handle.clone());
         let is_free = client.lookup(&folder, place.1).await.is_err();
         match within(0..10) {
@@ -142,7 +142,7 @@ impl Model {
 
     async fn assert_agrees(&self, cluster: &Cluster) {
         until("the review has ended", || !cluster.server().lock().tables.is_reviewing().unwrap()).await;
-        for node in self.nodes.iter().filter(|node| !node.is_folder && !node.places.is_empty()) {
+        for node in self.nodes.iter().filter(|node| !node.is_directory && !node.places.is_empty()) {
             let path = self.trace(node.places[0]).0;
             let stored = placement(cluster, &path);
             let deciding = node.newest.map_or(node.places.clone(), |newest| vec![newest]);

@@ -58,7 +58,7 @@ impl Quotas {
     }
 
     pub(super) fn note_arrival(&mut self, inode: &Inode) {
-        if inode.is_folder() || self.arrivals.len() >= ARRIVALS_MAX {
+        if inode.is_directory() || self.arrivals.len() >= ARRIVALS_MAX {
             self.has_unknown_arrivals = true;
         } else if inode.file().is_ok_and(|body| body.unsealed_segments > 0) {
             self.arrivals.push(inode.id);
@@ -233,7 +233,7 @@ impl Tables {
             return Ok(());
         }
         let (quotas, had_name) = (self.quotas_over(Some(to))?, self.quotas_over(from)?);
-        if inode.is_folder() && quotas != had_name {
+        if inode.is_directory() && quotas != had_name {
             self.quotas.recheck.request();
         }
         if quotas.is_empty() {
@@ -245,7 +245,7 @@ impl Tables {
             let mut wanted = Totals::of_files((!had_name.contains(&quota) && replaced.is_none()).into());
             if !had_contents.contains(&quota) {
                 self.quotas.note_arrival(inode);
-                wanted = wanted.plus(match inode.is_folder() {
+                wanted = wanted.plus(match inode.is_directory() {
                     true => self.totals(inode.id)?,
                     false => {
                         Totals::of_bytes(inode.charge().map_or(0, |(_, bytes)| bytes.saturating_sub(freed)))
@@ -264,7 +264,7 @@ impl Tables {
         let inode = self.inode(file)?;
         let mut allowances = [None::<Allowance>; 2];
         let quotas =
-            if inode.is_folder() { self.quotas_over(Some(file)) } else { self.quotas_counting(&inode) };
+            if inode.is_directory() { self.quotas_over(Some(file)) } else { self.quotas_counting(&inode) };
         for Quota { folder, limits } in quotas? {
             let used = self.used(folder)?;
             for (allowance, (limit, used)) in

@@ -18,7 +18,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use bytes::Bytes;
-use fanfs_control::quota::{FolderReport, Limits, QuotaList, QuotaQuery};
+use fanfs_control::quota::{DirectoryReport, Limits, QuotaList, QuotaQuery};
 use fanfs_layout::FileId;
 
 pub use self::limits::{Allowance, Quotas};
@@ -50,10 +50,10 @@ pub struct QuotaState {
 }
 
 impl Tables {
-    fn folder_report(&mut self, folder: FileId) -> Result<FolderReport, FsError> {
+    fn folder_report(&mut self, folder: FileId) -> Result<DirectoryReport, FsError> {
         let (path, Totals { bytes, files }) = (self.shown_path(folder)?, self.used(folder)?);
         let Limits { bytes: bytes_limit, files: files_limit } = self.limits(folder);
-        Ok(FolderReport { path, bytes, files, bytes_limit, files_limit })
+        Ok(DirectoryReport { path, bytes, files, bytes_limit, files_limit })
     }
 
     /// Says whether there was room for one more.

@@ -87,7 +87,7 @@ async fn the_tightest_of_nested_quotas_decides_and_df_shows_the_nearest() {
 
     client.rename((&folder, "inner"), (&client.root().await, "inner")).await.unwrap();
     client.mkdir(&deep, "fifth").await.unwrap();
-    cluster.ask_quota::<FolderReport>(QuotaQuery::Remove(bytes("/q"))).await.unwrap();
+    cluster.ask_quota::<DirectoryReport>(QuotaQuery::Remove(bytes("/q"))).await.unwrap();
     assert_eq!(df(&client, &folder).await[5], df(&client, &client.root().await).await[5]);
 }
 
@@ -220,7 +220,7 @@ async fn links_are_found_after_a_folder_moves_a_quota_is_set_or_an_upgrade() {
     sleep(SECOND).await;
     assert_eq!(client.put("/q/more", b"x").await, Err(Status::DQuot));
 
-    cluster.ask_quota::<FolderReport>(QuotaQuery::Remove(bytes("/q"))).await.unwrap();
+    cluster.ask_quota::<DirectoryReport>(QuotaQuery::Remove(bytes("/q"))).await.unwrap();
     assert_eq!(cluster.server().lock().tables.row_count(Table::LinkQuota), 0);
     cluster.set_quota("/q", Some(1000), None).await;
     assert_eq!(cluster.du("/q").await.0, 1000);

@@ -163,7 +163,7 @@ impl Copier {
             }
             _ => {}
         }
-        if has_other_names && !copy.is_folder() {
+        if has_other_names && !copy.is_directory() {
             self.linked.insert(file, id);
         }
         if copy.has_xattrs {

@@ -101,7 +101,7 @@ impl Tables {
         if top == ROOT || inode.id == top || self.folder_lies_within(home.folder, top)? {
             return Ok(true);
         }
-        if inode.is_folder() || inode.links == 1 {
+        if inode.is_directory() || inode.links == 1 {
             return Ok(false);
         }
         let links = Table::Link.key().number(inode.id.0);

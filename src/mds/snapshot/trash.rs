@@ -135,7 +135,7 @@ impl Core {
         let segments = inode.file().map_or(0, |body| body.segment_limit as usize);
         self.tables.detach(&mut folder, entry, &mut inode)?;
         self.tables.put_inode(&folder);
-        if inode.is_folder() {
+        if inode.is_directory() {
             self.tables.discard_folder(inode)?;
         } else {
             inode.links -= 1;

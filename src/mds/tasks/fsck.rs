@@ -133,7 +133,7 @@ impl Core {
         let share = match inode.charge() {
             Some((folder, bytes)) => Some((folder, Totals::of_bytes(bytes))),
             // A missing parent is reported with its entries.
-            None if inode.is_folder() => self
+            None if inode.is_directory() => self
                 .tables
                 .counting_parent(inode)
                 .unwrap_or(None)
@@ -164,14 +164,14 @@ impl Core {
 
     fn audit_links(&mut self, audit: &mut Audit, inode: &Inode) -> Result<(), FsError> {
         let (file, names) = (inode.id, audit.names.get(&inode.id).copied().unwrap_or(0));
-        let is_top = file == ROOT || inode.is_folder() && names == 0 && self.tables.is_in_trash(file)?;
-        let expected = if inode.is_folder() { u32::from(!is_top) } else { inode.links };
+        let is_top = file == ROOT || inode.is_directory() && names == 0 && self.tables.is_in_trash(file)?;
+        let expected = if inode.is_directory() { u32::from(!is_top) } else { inode.links };
         let is_kept =
             names > 0 || is_top || self.tables.get::<FileId>(&Table::Orphan.key().number(file.0))?.is_some();
         if (names != expected || !is_kept) && !self.has_changed(&inode_key(file)) {
             audit.fault(format!("Inode {} has {names} names, and a link count of {}.", file.0, inode.links));
         }
-        if inode.is_folder() { self.audit_account(audit, inode) } else { Ok(()) }
+        if inode.is_directory() { self.audit_account(audit, inode) } else { Ok(()) }
     }
 
     fn audit_segment(&mut self, audit: &mut Audit, row: &SegmentRow) -> Result<(), FsError> {
@@ -280,7 +280,7 @@ impl MetadataServer {
                     audit.fault(format!("Folder {} lacks its snapshots.", inode.id.0));
                 }
             }
-            if inode.is_folder() {
+            if inode.is_directory() {
                 folders.push(inode)
             } else {
                 core.audit_file(audit, &inode)?

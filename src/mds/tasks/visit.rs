@@ -28,7 +28,7 @@ impl MetadataServer {
     /// A regular file or a folder. A symbolic link must not pass for an empty tree.
     pub(super) async fn tree_named(&self, path: &[u8]) -> anyhow::Result<Inode> {
         let top = self.named(path).await?;
-        if !top.is_folder() {
+        if !top.is_directory() {
             top.file().with_context(|| quoted(path))?;
         }
         Ok(top)

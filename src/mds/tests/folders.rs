@@ -99,10 +99,10 @@ impl World {
         (bytes, self.below(top).len() as u64 - 1)
     }
 
-    fn pick(&mut self, is_folder: bool) -> Option<usize> {
+    fn pick(&mut self, is_directory: bool) -> Option<usize> {
         let mut nodes: Vec<_> =
             [0, 1].iter().flat_map(|&top| self.below(top)).map(|(_, node)| node).collect();
-        nodes.retain(|&node| self.nodes[node].contents.data.is_none() == is_folder);
+        nodes.retain(|&node| self.nodes[node].contents.data.is_none() == is_directory);
         nodes.get(self.random.random_range(0..nodes.len().max(1))).copied()
     }
 

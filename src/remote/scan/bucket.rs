@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use bytes::Bytes;
 use fanfs_control::import::{
-    Child, Cursor, Footing, Item, Kind, ScanReply, Scanned, Skipped, SourcePage, below,
+    Child, Cursor, Item, Kind, MountIdentity, ScanReply, Scanned, Skipped, SourcePage, below,
 };
 use fanfs_control::{Bucket, RemoteFault, Source, Stamp};
 use fanfs_layout::Timestamp;
@@ -28,7 +28,12 @@ fn stem(prefix: &Prefix, path: &[u8]) -> Result<String, RemoteFault> {
 }
 
 fn empty_page(next: Option<Cursor>) -> SourcePage {
-    SourcePage { footing: Footing::default(), entries: List::default(), skipped: List::default(), next }
+    SourcePage {
+        mount_identity: MountIdentity::default(),
+        entries: List::default(),
+        skipped: List::default(),
+        next,
+    }
 }
 
 async fn has_keys_below(prefix: &Prefix, key: &Path) -> Result<bool, RemoteFault> {
@@ -136,7 +141,7 @@ async fn page(
         }
     }
     for directory in &listed.result.common_prefixes {
-        let (item, stamp) = (Item::bare(Kind::Folder, Timestamp::default()), Stamp(Bytes::new()));
+        let (item, stamp) = (Item::bare(Kind::Directory, Timestamp::default()), Stamp(Bytes::new()));
         match name_of(directory) {
             Some(name) => page.entries.0.push(Scanned::new(name, item, stamp)),
             None => page.skipped.0.push(skipped("/", "the key begins with a slash")),
@@ -150,7 +155,7 @@ pub async fn check(prefix: &Prefix, mut bucket: Bucket) -> Result<ScanReply, Rem
     bucket.url = bucket.url.trim_end_matches('/').to_owned();
     Ok(ScanReply::Checked {
         source: Source::Prefix(bucket),
-        top: Item::bare(Kind::Folder, Timestamp::default()),
+        top: Item::bare(Kind::Directory, Timestamp::default()),
         warning: None,
     })
 }
@@ -182,12 +187,12 @@ pub async fn probe(prefix: &Prefix, path: &[u8], names: Vec<Bytes>) -> Result<Sc
 /// two.
 pub async fn lacks(prefix: &Prefix, path: &[u8], children: &[Child]) -> Result<ScanReply, RemoteFault> {
     let stem = stem(prefix, path)?;
-    let key = |name: &[u8], is_folder| {
-        String::from_utf8_lossy(name).into_owned() + if is_folder { "/" } else { "" }
+    let key = |name: &[u8], is_directory| {
+        String::from_utf8_lossy(name).into_owned() + if is_directory { "/" } else { "" }
     };
-    let keys: Vec<_> = children.iter().map(|child| key(&child.name, child.is_folder)).collect();
+    let keys: Vec<_> = children.iter().map(|child| key(&child.name, child.is_directory)).collect();
     let found_in = |page: &SourcePage| -> Vec<String> {
-        let entries = page.entries.iter().map(|entry| key(&entry.name, entry.item.is_folder()));
+        let entries = page.entries.iter().map(|entry| key(&entry.name, entry.item.is_directory()));
         entries.chain(page.skipped.iter().map(|skipped| key(&skipped.name, false))).collect()
     };
     let mut lacking: BTreeSet<_> = keys.iter().cloned().collect();
@@ -208,7 +213,7 @@ pub async fn lacks(prefix: &Prefix, path: &[u8], children: &[Child]) -> Result<S
         }
     }
     let is_lacking = keys.iter().map(|key| lacking.contains(key)).collect();
-    Ok(ScanReply::Lacking { footing: Footing::default(), is_lacking })
+    Ok(ScanReply::Lacking { mount_identity: MountIdentity::default(), is_lacking })
 }
 
 #[cfg(test)]
@@ -226,16 +231,17 @@ mod tests {
         }
         let prefix = bucket.buckets().open(&Bucket::at("s3://cold/top")).unwrap();
         let page = list(&prefix, b"", Cursor::Start).await.unwrap();
-        let there = BTreeSet::from_iter(page.entries.iter().map(|it| (it.name.clone(), it.item.is_folder())));
+        let there =
+            BTreeSet::from_iter(page.entries.iter().map(|it| (it.name.clone(), it.item.is_directory())));
         let wanted = [("a", true), ("a-b", false), ("b", false), ("b0", true), ("c", false)];
-        assert_eq!(there, wanted.map(|(name, is_folder)| (name.into(), is_folder)).into());
+        assert_eq!(there, wanted.map(|(name, is_directory)| (name.into(), is_directory)).into());
 
-        let both = |name| [false, true].map(|is_folder| Child { name: Bytes::from(name), is_folder });
+        let both = |name| [false, true].map(|is_directory| Child { name: Bytes::from(name), is_directory });
         let all = ["a", "a-b", "b", "b0", "c", "d"].map(both).concat();
         for children in all.windows(1).chain(all.windows(4)) {
             let is_lacking =
-                children.iter().map(|it| !there.contains(&(it.name.clone(), it.is_folder))).collect();
-            let wanted = ScanReply::Lacking { footing: Footing::default(), is_lacking };
+                children.iter().map(|it| !there.contains(&(it.name.clone(), it.is_directory))).collect();
+            let wanted = ScanReply::Lacking { mount_identity: MountIdentity::default(), is_lacking };
             assert_eq!(lacks(&prefix, b"", children).await, Ok(wanted), "{children:?}");
         }
     }
@@ -252,12 +258,16 @@ mod tests {
             let (mut cursor, mut found, mut skipped) = (Some(Cursor::Start), BTreeSet::new(), Vec::new());
             while let Some(from) = cursor {
                 let page = page(&prefix, ("", ""), from, count).await.unwrap();
-                found.extend(page.entries.iter().map(|it| (it.name.clone(), it.item.is_folder())));
+                found.extend(page.entries.iter().map(|it| (it.name.clone(), it.item.is_directory())));
                 skipped.extend(page.skipped.iter().map(|it| it.name.clone()));
                 cursor = page.next;
             }
             let wanted = [("d", true), ("d-x", false), ("e", true), ("z", false)];
-            assert_eq!(found, wanted.map(|(name, is_folder)| (name.into(), is_folder)).into(), "{count}");
+            assert_eq!(
+                found,
+                wanted.map(|(name, is_directory)| (name.into(), is_directory)).into(),
+                "{count}"
+            );
             assert_eq!(skipped, ["e"]);
         }
     }

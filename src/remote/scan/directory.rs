@@ -10,8 +10,8 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 use bytes::Bytes;
 use fanfs_control::acl::nfs4::Names;
 use fanfs_control::import::{
-    Child, Cursor, Footing, GATES_MAX, Gate, Hole, Item, Kind, Owner, PAGE_ITEMS_MAX, ScanReply, Scanned,
-    Skipped, SourcePage, XATTRS_MAX, Xattr,
+    Child, Cursor, GATES_MAX, Gate, Hole, Item, Kind, MountIdentity, Owner, PAGE_ITEMS_MAX, ScanReply,
+    Scanned, Skipped, SourcePage, XATTRS_MAX, Xattr,
 };
 use fanfs_control::{RemoteFault, Stamp};
 use fanfs_layout::{AclEntry, Timestamp};
@@ -64,7 +64,7 @@ pub fn gates_above(root: &[u8]) -> Result<List<Gate, GATES_MAX>, RemoteFault> {
         let about = |error: Errno| RemoteFault::from(error).of(format!("{directory:?}"));
         let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_FORCE_SYNC;
         let mut item =
-            item_of(Kind::Folder, &statx(CWD, directory, flags, StatxFlags::BASIC_STATS).map_err(about)?);
+            item_of(Kind::Directory, &statx(CWD, directory, flags, StatxFlags::BASIC_STATS).map_err(about)?);
         xattrs.read_acl(directory.as_os_str().as_bytes(), &mut item, |_| true).map_err(about)?;
         gates.extend(Gate::of(&item).filter(|gate| !gates.contains(gate)));
     }
@@ -76,11 +76,12 @@ pub fn gates_above(root: &[u8]) -> Result<List<Gate, GATES_MAX>, RemoteFault> {
 
 pub fn list(top: &Directory, path: &[u8], cursor: &Cursor) -> Result<SourcePage, RemoteFault> {
     let mut opened = Opened::new(top, path)?;
-    let (footing, directory) = (opened.footing()?, opened.directory.try_clone()?);
+    let (mount_identity, directory) = (opened.mount_identity()?, opened.directory.try_clone()?);
     if let &Cursor::Offset(offset) = cursor {
         seek(&directory, SeekFrom::Start(offset))?;
     }
-    let mut page = SourcePage { footing, entries: List::default(), skipped: List::default(), next: None };
+    let mut page =
+        SourcePage { mount_identity, entries: List::default(), skipped: List::default(), next: None };
     let (began, mut xattr_bytes) = (Instant::now(), 0);
     let mut buffer = [MaybeUninit::uninit(); LISTING_BUFFER_BYTES];
     let mut listing = RawDir::new(&directory, &mut buffer);
@@ -118,11 +119,11 @@ pub fn list(top: &Directory, path: &[u8], cursor: &Cursor) -> Result<SourcePage,
 pub fn lacks(top: &Directory, path: &[u8], children: &[Child]) -> Result<ScanReply, RemoteFault> {
     let opened = Opened::new(top, path)?;
     let is_lacking = |child: &Child| match opened.status(&child.name[..]) {
-        Ok(status) => (file_type(&status) == FileType::Directory) != child.is_folder,
+        Ok(status) => (file_type(&status) == FileType::Directory) != child.is_directory,
         Err(error) => error == Errno::NOENT,
     };
     Ok(ScanReply::Lacking {
-        footing: opened.footing()?,
+        mount_identity: opened.mount_identity()?,
         is_lacking: children.iter().map(is_lacking).collect(),
     })
 }
@@ -178,9 +179,9 @@ impl Opened {
         again_if_stale(|| statx(&self.directory, name, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME))
     }
 
-    fn footing(&self) -> Result<Footing, Errno> {
+    fn mount_identity(&self) -> Result<MountIdentity, Errno> {
         let status = self.status(c".")?;
-        Ok(Footing {
+        Ok(MountIdentity {
             device: u64::from(status.stx_dev_major) << 32 | u64::from(status.stx_dev_minor),
             inode: status.stx_ino,
             is_mount_point: status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT),
@@ -196,7 +197,7 @@ impl Opened {
         let (major, minor) = (status.stx_rdev_major, status.stx_rdev_minor);
         let kind = match file_type(&status) {
             FileType::RegularFile => Kind::File { size: status.stx_size },
-            FileType::Directory => Kind::Folder,
+            FileType::Directory => Kind::Directory,
             FileType::Symlink => {
                 Kind::Symlink(readlinkat(&self.directory, name, Vec::new())?.into_bytes().into())
             }

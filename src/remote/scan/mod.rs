@@ -16,26 +16,26 @@ impl Remotes {
     pub async fn scan(&self, Scan { source, question }: Scan, drives: Vec<String>) -> ScanReply {
         let answer = async {
             match (source, question) {
-                (Source::Folder(root), Question::Check) => {
+                (Source::Directory(root), Question::Check) => {
                     let top = Bytes::from_static(b"/");
                     let resolve = move |_: &_| Ok(directory::resolve(&root, &drives));
                     let root = self.directories.run(&top, resolve).await??;
                     let top = self.directories.run(&root, directory::describe_top).await?;
                     Ok(ScanReply::Checked {
-                        source: Source::Folder(root),
+                        source: Source::Directory(root),
                         top: top.item,
                         warning: top.warning,
                     })
                 }
-                (Source::Folder(root), Question::List { path, cursor }) => self
+                (Source::Directory(root), Question::List { path, cursor }) => self
                     .directories
                     .run(&root, move |top| directory::list(top, &path, &cursor))
                     .await
                     .map(ScanReply::Page),
-                (Source::Folder(root), Question::Lacks { path, children }) => {
+                (Source::Directory(root), Question::Lacks { path, children }) => {
                     self.directories.run(&root, move |top| directory::lacks(top, &path, &children)).await
                 }
-                (Source::Folder(root), Question::Gates) => {
+                (Source::Directory(root), Question::Gates) => {
                     let path = root.clone();
                     self.directories
                         .run(&root, move |_| directory::gates_above(&path))
@@ -43,7 +43,7 @@ impl Remotes {
                         .map(ScanReply::Gates)
                 }
                 // The listing has tried each file.
-                (Source::Folder(_), Question::Probe { .. }) => Ok(ScanReply::Refused(List::default())),
+                (Source::Directory(_), Question::Probe { .. }) => Ok(ScanReply::Refused(List::default())),
                 (Source::Prefix(name), question) => {
                     let prefix = self.buckets.open(&name)?;
                     match question {

@@ -178,14 +178,14 @@ def case_overwrite_after_a_snapshot(lab: Lab) -> None:
     replace(6)
 
 
-def write_beside(cluster: Cluster, writer: Client, reader: Client, paths: list[str], chore: Callable[[], None]) -> None:
-    """Writes each path in turn while `chore` is repeated, and checks it and a snapshot made right after the close."""
+def write_beside(cluster: Cluster, writer: Client, reader: Client, paths: list[str], task: Callable[[], None]) -> None:
+    """Writes each path in turn while `task` is repeated, and checks it and a snapshot made right after the close."""
     stop = threading.Event()
 
     def repeat() -> int:
         count, pauses = 0, random.Random(0)
         while not stop.wait(pauses.uniform(0, 0.2)):
-            chore()
+            task()
             count += 1
         return count
 
@@ -199,7 +199,7 @@ def write_beside(cluster: Cluster, writer: Client, reader: Client, paths: list[s
                 expect_version(reader, f".snapshot/after{number}/{path}", number)
         finally:
             stop.set()
-    assert admin.result() >= 3, f"the chore ran only {admin.result()} times"
+    assert admin.result() >= 3, f"the task ran only {admin.result()} times"
     expect_no_recall(cluster)
 
 

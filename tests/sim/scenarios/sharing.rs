@@ -1,7 +1,7 @@
 //! Snapshots and clones of data that is not on the drives, and across a restore.
 
 use fanfs_control::import::{ImportQuery, Outside, TransferReport};
-use fanfs_control::quota::{FolderReport, Limits, QuotaList, QuotaQuery};
+use fanfs_control::quota::{DirectoryReport, Limits, QuotaList, QuotaQuery};
 use fanfs_control::snapshot::{SnapshotList, SnapshotQuery, SnapshotReport};
 use fanfs_control::{Backup, BackupPage, BackupReply, Bucket, Query, Source, Task};
 use fanfs_ds::simulated::Condition;
@@ -17,8 +17,8 @@ async fn snapshot(query: SnapshotQuery) {
 
 /// Imports `s3://old/data` to `/old`.
 async fn import() -> TransferReport {
-    let place = Source::Prefix(Bucket::at("s3://old/data"));
-    let (source, path) = (Outside { place, default_endpoint: None }, bytes("/old"));
+    let location = Source::Prefix(Bucket::at("s3://old/data"));
+    let (source, path) = (Outside { location, default_endpoint: None }, bytes("/old"));
     let query = ImportQuery {
         source,
         path,
@@ -210,7 +210,7 @@ fn a_restore_brings_back_snapshots_clones_and_quotas() {
         snapshot(cloning("/set", "v1", "/clone")).await;
         let limits = Limits { bytes: Some(1 << 20), files: Some(1) };
         let set = QuotaQuery::Set { path: bytes("/clone"), limits };
-        admin::ask::<FolderReport>(Query::Quota(set)).await.unwrap();
+        admin::ask::<DirectoryReport>(Query::Quota(set)).await.unwrap();
         let backup = site.back_up().await;
 
         snapshot(taking("/set", "v2")).await;

@@ -59,7 +59,8 @@ impl Holder<'_> {
                 let plain = Item { mode, ..Item::bare(item.kind.clone(), item.modified) };
                 self.set(nfs4::XATTR_NAME, &nfs4::encode(&plain))?;
             }
-            for name in [ACCESS_XATTR_NAME].into_iter().chain(item.is_folder().then_some(DEFAULT_XATTR_NAME))
+            for name in
+                [ACCESS_XATTR_NAME].into_iter().chain(item.is_directory().then_some(DEFAULT_XATTR_NAME))
             {
                 if self.get(name)?.is_some() {
                     self.remove(name)?;

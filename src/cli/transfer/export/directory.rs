@@ -153,7 +153,7 @@ fn may_give_more(copy: &Item, item: &Item) -> bool {
 fn file_type(kind: &Kind) -> (FileType, u64) {
     match *kind {
         Kind::File { .. } => (FileType::RegularFile, 0),
-        Kind::Folder => (FileType::Directory, 0),
+        Kind::Directory => (FileType::Directory, 0),
         Kind::Block { major, minor } => (FileType::BlockDevice, makedev(major, minor)),
         Kind::Character { major, minor } => (FileType::CharacterDevice, makedev(major, minor)),
         Kind::Symlink(_) => (FileType::Symlink, 0),
@@ -270,7 +270,7 @@ impl Target for Disk {
         let (may_change, handle) = (self.may_change(directory), directory.handle.clone());
         blocking(move || {
             let is_closed =
-                gate.is_kept_by(&describe(Kind::Folder, &fstat(&handle)?, &Holder::Open(handle.as_fd()))?)
+                gate.is_kept_by(&describe(Kind::Directory, &fstat(&handle)?, &Holder::Open(handle.as_fd()))?)
                     || may_change && fchmod(&handle, Mode::from_raw_mode(UNFINISHED)).is_ok();
             Ok((!is_closed).then_some(gate))
         })

@@ -125,7 +125,7 @@ pub fn run(
     overwrites: bool,
     options: &Options,
 ) -> anyhow::Result<TransferReport> {
-    if let Source::Folder(given) = &mut target.place {
+    if let Source::Directory(given) = &mut target.location {
         let named = Path::new(OsStr::from_bytes(given));
         let real = real_path(named).with_context(|| format!("{named:?} leads nowhere"))?;
         // Through a mount of the cluster, an export could go on copying its own copies.
@@ -149,9 +149,9 @@ pub fn run(
         };
         let reader = Reader::new(link);
         match target {
-            Source::Folder(path) => {
+            Source::Directory(path) => {
                 let path = Path::new(OsStr::from_bytes(&path));
-                let opened = directory::Disk::open(path, overwrites, top.is_folder);
+                let opened = directory::Disk::open(path, overwrites, top.is_directory);
                 let (target, directory) = opened.with_context(|| format!("{path:?}"))?;
                 // A special file gets its mode as it is made: chmod would follow a link put in its place.
                 rustix::process::umask(rustix::fs::Mode::empty());
@@ -179,7 +179,7 @@ impl<T: Target> Exporter<T> {
         gates: Vec<Gate>,
     ) -> anyhow::Result<TransferReport> {
         let (began, display) = (Instant::now(), Display::new()?);
-        let level = if top.is_folder {
+        let level = if top.is_directory {
             let item = self.look_behind(top.file, &gates, b"").await?.item;
             self.begin_level(directory, Bytes::new(), item, top.file).await?
         } else {
@@ -227,7 +227,7 @@ impl<T: Target> Exporter<T> {
         loop {
             let level = levels.last_mut()?;
             match (level.entries.pop_front(), level.next) {
-                (Some(listed), _) if !listed.is_folder => return Some((level.open.clone(), listed)),
+                (Some(listed), _) if !listed.is_directory => return Some((level.open.clone(), listed)),
                 (Some(listed), _) => {
                     let path = below(&level.open.path, &listed.name);
                     match self.enter(&level.open, &listed, path.clone()).await {

@@ -129,7 +129,7 @@ impl Reader {
     }
 
     pub async fn list(&self, directory: FileId, after: u64) -> anyhow::Result<(Vec<Listed>, Option<u64>)> {
-        match self.ask(Export::List { folder: directory, after }).await? {
+        match self.ask(Export::List { directory, after }).await? {
             ExportReply::Page { entries, next } => Ok((entries.0, next)),
             _ => Err(unexpected()),
         }

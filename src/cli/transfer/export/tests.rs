@@ -26,8 +26,9 @@ fn having_listed(offset: u64, test: impl AsyncFnOnce(&Client, Reader, Listed, &P
     site.visit(async |client| {
         write(client, offset).await;
         let link = connect(&site.loaded_config(), Arc::new(NoHandler)).await.unwrap();
-        let place = Source::Folder(Bytes::copy_from_slice(out.as_os_str().as_bytes()));
-        let begin = Export::Begin { path: "/file".into(), target: Outside { place, default_endpoint: None } };
+        let location = Source::Directory(Bytes::copy_from_slice(out.as_os_str().as_bytes()));
+        let begin =
+            Export::Begin { path: "/file".into(), target: Outside { location, default_endpoint: None } };
         let Ok(ExportReply::Begun { top, .. }) = link.call(&begin).await else { panic!("it has not begun") };
         test(client, Reader::new(link), top, &out).await;
     });

@@ -1,4 +1,4 @@
-//! Short trials of the servers and of the mount. Each has a time limit, since a hard mount has none.
+//! Short tests of the servers and of the mount. Each has a time limit, since a hard mount has none.
 
 use std::fs::{self, OpenOptions};
 use std::io;

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use fanfs_config::{Config, parse_duration};
-use fanfs_control::activity::{ActivityQuery, FOLDER_DEPTH_MAX, SAMPLE_SECONDS_MAX, TopReport};
+use fanfs_control::activity::{ActivityQuery, DIRECTORY_DEPTH_MAX, SAMPLE_SECONDS_MAX, TopReport};
 use fanfs_control::{NoHandler, Query, QueryReply};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event};
@@ -37,7 +37,7 @@ pub struct Arguments {
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = parse_seconds)]
     interval: u32,
     /// Add files up by this many directories of their paths
-    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=i64::from(FOLDER_DEPTH_MAX)))]
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=i64::from(DIRECTORY_DEPTH_MAX)))]
     depth: u32,
     #[command(flatten)]
     options: Options,

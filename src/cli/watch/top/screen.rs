@@ -198,7 +198,7 @@ mod tests {
         let row = |name: &str, load| NamedLoad { name: name.into(), load };
         TopReport {
             total: bulk,
-            folders: vec![row("/\x1b[2J", chatter), row("/sets", bulk)],
+            directories: vec![row("/\x1b[2J", chatter), row("/sets", bulk)],
             ..TopReport::default()
         }
     }

@@ -24,7 +24,7 @@ impl Group {
         match self {
             Self::Client => &report.clients,
             Self::User => &report.users,
-            Self::Directory => &report.folders,
+            Self::Directory => &report.directories,
             Self::Server => &report.servers,
         }
     }
@@ -58,10 +58,10 @@ pub fn cells(label: String, load: &Load) -> [String; 8] {
     ]
 }
 
-pub fn describe_job(report: &TopReport, JobLoad { client, user, folder, load }: &JobLoad) -> String {
+pub fn describe_job(report: &TopReport, JobLoad { client, user, directory, load }: &JobLoad) -> String {
     let share = if report.total.busy > 0.0 { load.busy / report.total.busy } else { 0.0 };
     let (user, client) = (Group::User.label(report, user), Group::Client.label(report, client));
-    format!("user {user} on {client} in {}, with {} of the servers' time", plain(folder), percent(share))
+    format!("user {user} on {client} in {}, with {} of the servers' time", plain(directory), percent(share))
 }
 
 pub fn headline(report: &TopReport) -> String {

@@ -37,7 +37,8 @@ async fn sealed() -> (MemoryDisk, Digest) {
 #[tokio::test]
 async fn every_kind_of_damage_is_found_and_can_be_repaired() {
     let (data, sums_file, pack) = (object_name(OBJECT), sums_name(OBJECT), pack_name(0));
-    for (harm, action) in (0..9).flat_map(|harm| [(harm, Action::Delete), (harm, Action::Cut { length: 0 })])
+    for (harm, action) in
+        (0..9).flat_map(|harm| [(harm, Action::Delete), (harm, Action::Truncate { length: 0 })])
     {
         let (disk, digest) = sealed().await;
         match harm {
@@ -164,7 +165,10 @@ async fn no_change_makes_damage_look_sound() {
                 ObjectState::Lost
             );
             assert!(is_damaged(read(3, 4096).await));
-            assert_eq!(drive.order(stored(4), Action::Cut { length: base + 6000 }).await, ObjectState::Lost);
+            assert_eq!(
+                drive.order(stored(4), Action::Truncate { length: base + 6000 }).await,
+                ObjectState::Lost
+            );
             assert!(is_damaged(read(4, 4096).await));
 
             // Its neighbours are served, and a write of the whole block heals it.

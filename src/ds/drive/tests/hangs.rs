@@ -59,7 +59,7 @@ async fn a_drive_that_hung_at_any_moment_comes_back_with_all_that_it_answered() 
         let disk = formatted(turns).await;
         let check = async |drive: &TestDrive| {
             assert_eq!(drive.read_all(ticket(1, 1)).await.unwrap(), b"new and unstable");
-            assert!(digest_in(drive.order(ticket(2, 2), Action::Cut { length: 3 }).await).is_some());
+            assert!(digest_in(drive.order(ticket(2, 2), Action::Truncate { length: 3 }).await).is_some());
             assert_eq!(drive.read_all(ticket(2, 2)).await.unwrap(), b"cut");
             assert_eq!(drive.order(ticket(3, 3), Action::Delete).await, ObjectState::Absent);
             assert_eq!(disk.contents(&object_name(ObjectId(3))), None);
@@ -72,7 +72,7 @@ async fn a_drive_that_hung_at_any_moment_comes_back_with_all_that_it_answered() 
             drive.put(ticket(1, 1), 0, b"new and unstable", Unstable).await.unwrap();
             let intent =
                 |object, action| Intent { epoch: Epoch(object), target: ticket(object, 0).target(), action };
-            let intents = [intent(2, Action::Cut { length: 3 }), intent(3, Action::Delete)];
+            let intents = [intent(2, Action::Truncate { length: 3 }), intent(3, Action::Delete)];
             let hang = async {
                 for _ in 0..turns {
                     tokio::task::yield_now().await;

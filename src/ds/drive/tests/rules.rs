@@ -59,10 +59,10 @@ async fn a_missing_or_short_object_is_lost_until_it_is_truncated_or_deleted() {
             drive.assert_lost(lost).await;
         }
         assert_eq!(drive.order(ticket(2, 2), Action::Seal).await, ObjectState::Lost);
-        assert_eq!(drive.order(ticket(2, 3), Action::Cut { length: 4101 }).await, ObjectState::Lost);
-        drive.order(Ticket { stored_length: 5000, ..ticket(2, 4) }, Action::Cut { length: 4096 }).await;
+        assert_eq!(drive.order(ticket(2, 3), Action::Truncate { length: 4101 }).await, ObjectState::Lost);
+        drive.order(Ticket { stored_length: 5000, ..ticket(2, 4) }, Action::Truncate { length: 4096 }).await;
         assert_eq!(drive.read_all(ticket(2, 4)).await.unwrap(), [1; 4096]);
-        assert_eq!(drive.order(ticket(1, 5), Action::Cut { length: 0 }).await, ObjectState::Absent);
+        assert_eq!(drive.order(ticket(1, 5), Action::Truncate { length: 0 }).await, ObjectState::Absent);
         assert_eq!(drive.order(ticket(3, 6), Action::Delete).await, ObjectState::Absent);
     })
     .await;
@@ -99,7 +99,7 @@ async fn written_at_rises_with_writes_only() {
     disk.cut_power();
     serve(&disk, async |drive| {
         assert_eq!(written_at(drive.order(ticket(1, 2), Action::Seal).await), last);
-        assert_eq!(written_at(drive.order(ticket(1, 3), Action::Cut { length: 1 }).await), last);
+        assert_eq!(written_at(drive.order(ticket(1, 3), Action::Truncate { length: 1 }).await), last);
         assert_eq!(drive.newest_epoch(), Epoch(3));
     })
     .await;
@@ -140,7 +140,7 @@ async fn a_full_drive_refuses_writes_and_still_frees_space() {
 
         disk.state().available_bytes = 0;
         for epoch in 2..40 {
-            drive.order(ticket(1, epoch), Action::Cut { length: 1 }).await;
+            drive.order(ticket(1, epoch), Action::Truncate { length: 1 }).await;
         }
         drive.order(ticket(2, 40), Action::Delete).await;
         assert_eq!(disk.contents(&object_name(ObjectId(1))).unwrap(), b"c");
@@ -240,7 +240,8 @@ async fn a_directory_that_is_not_blank_or_whole_is_refused() {
 async fn a_truncation_survives_a_kill_and_then_a_power_cut_at_any_steps() {
     for (first, second, seed) in (0..2000).map(|case| (case % 10, case / 10 % 40, case)) {
         let disk = formatted(seed).await;
-        let truncate = async |drive: &TestDrive| drive.order(ticket(1, 2), Action::Cut { length: 3 }).await;
+        let truncate =
+            async |drive: &TestDrive| drive.order(ticket(1, 2), Action::Truncate { length: 3 }).await;
         serve(&disk, async |drive| {
             drive.put(ticket(1, 1), 0, b"oldest", Stable).await.unwrap();
             drive.checkpoint().await.unwrap();

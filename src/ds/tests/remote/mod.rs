@@ -6,8 +6,8 @@ mod tasks;
 
 use bytes::Bytes;
 use fanfs_control::{
-    Action, Bucket, DriveReply, Errand, FileEnd, Location, Original, Outcome, Peers, Position, RemoteCopy,
-    RemoteErrand, RemoteFault, RemoteOutcome, Source, Stamp,
+    Action, Bucket, DriveReply, DsTask, FileEnd, Location, Original, Outcome, Peers, Position, RemoteCopy,
+    RemoteFault, RemoteOutcome, RemoteTask, Source, Stamp,
 };
 use fanfs_layout::Epoch;
 use fanfs_remote::Buckets;
@@ -108,7 +108,7 @@ impl Rig {
         data
     }
 
-    async fn order(&self, ds_task: RemoteErrand) -> RemoteOutcome {
+    async fn order(&self, ds_task: RemoteTask) -> RemoteOutcome {
         self.mds.link().call(&ds_task).await.unwrap()
     }
 
@@ -118,16 +118,16 @@ impl Rig {
 
     async fn upload(&self, object: u64, length: u64) -> RemoteOutcome {
         let to = self.archived(object, length);
-        self.order(RemoteErrand::Upload { source: at(object, Rights::empty(), 0), to }).await
+        self.order(RemoteTask::Upload { source: at(object, Rights::empty(), 0), to }).await
     }
 
     async fn fetch(&self, object: u64, from: &RemoteCopy) -> RemoteOutcome {
         let target = at(object, Rights::WRITE, 0);
-        self.order(RemoteErrand::Fetch { target, from: from.clone(), length: from.length }).await
+        self.order(RemoteTask::Fetch { target, from: from.clone(), length: from.length }).await
     }
 
     async fn erase(&self, object: u64) -> RemoteOutcome {
-        self.order(RemoteErrand::Erase { bucket: self.bucket.clone(), key: object.to_string() }).await
+        self.order(RemoteTask::Erase { bucket: self.bucket.clone(), key: object.to_string() }).await
     }
 
     /// Writes and uploads an object, and has the metadata server describe it.

@@ -87,11 +87,11 @@ async fn damage_is_reported_and_is_an_error() {
     for object in 1..=3 {
         assert_eq!(rig.read_through(object, 599 << 10, 4096).await, Err(Status::Io));
         assert!(matches!(&rig.take_troubles()[..], [trouble] if is_bad(trouble)));
-        assert!(is_bad(&rig.order(RemoteErrand::Verify(rig.archived(object, MIB))).await));
+        assert!(is_bad(&rig.order(RemoteTask::Verify(rig.archived(object, MIB))).await));
         assert!(is_bad(&rig.fetch(object + 10, &rig.archived(object, MIB)).await));
     }
 
-    assert_eq!(rig.order(RemoteErrand::Verify(rig.archived(4, MIB))).await, RemoteOutcome::Done);
+    assert_eq!(rig.order(RemoteTask::Verify(rig.archived(4, MIB))).await, RemoteOutcome::Done);
     rig.read_through(4, 0, 1).await.unwrap();
     rig.mds.script().remotes.clear();
     rig.erase(4).await;
@@ -173,11 +173,11 @@ async fn an_imported_object_is_never_mixed_with_its_successor() {
     };
     let copy = describe().await;
     assert_eq!(rig.read_through(1, 0, 9).await.unwrap(), data[7..16]);
-    assert_eq!(rig.order(RemoteErrand::Check(copy.clone())).await, RemoteOutcome::Done);
+    assert_eq!(rig.order(RemoteTask::Check(copy.clone())).await, RemoteOutcome::Done);
     bucket.edit(&path, |_| ()).await;
     assert_eq!(rig.read_through(1, MIB - 9, 9).await, Err(Status::Io));
-    assert!(is_bad(&rig.order(RemoteErrand::Check(copy.clone())).await));
-    assert!(is_away(&rig.order(RemoteErrand::Upload { source: at(2, Rights::empty(), 0), to: copy }).await));
+    assert!(is_bad(&rig.order(RemoteTask::Check(copy.clone())).await));
+    assert!(is_away(&rig.order(RemoteTask::Upload { source: at(2, Rights::empty(), 0), to: copy }).await));
     rig.take_troubles();
     describe().await;
     assert_eq!(rig.read_through(1, MIB - 9, 9).await.unwrap(), data[MIB as usize - 2..][..9]);
@@ -191,10 +191,10 @@ async fn an_imported_file_is_read_until_it_changes() {
     let path = root.join("file");
     std::fs::write(&path, &data).unwrap();
     let stamp = Stamp::of_file(&statx(CWD, &path, AtFlags::empty(), StatxFlags::BASIC_STATS).unwrap());
-    let source = Source::Folder(root.as_os_str().as_bytes().to_vec().into());
+    let source = Source::Directory(root.as_os_str().as_bytes().to_vec().into());
     let copy = rig.describe(1, imported(source, stamp, 7, MIB + 1));
     assert_eq!(rig.read_through(1, 1, 9).await.unwrap(), data[8..17]);
-    assert_eq!(rig.order(RemoteErrand::Check(copy.clone())).await, RemoteOutcome::Done);
+    assert_eq!(rig.order(RemoteTask::Check(copy.clone())).await, RemoteOutcome::Done);
     assert_eq!(rig.fetch(2, &copy).await, RemoteOutcome::Done);
     assert!(rig.read_all(2, Rights::empty(), MIB + 1).await == data[7..MIB as usize + 8]);
 
@@ -202,5 +202,5 @@ async fn an_imported_file_is_read_until_it_changes() {
     assert_eq!(rig.read_through(1, 1, 9).await, Err(Status::Io));
     assert!(is_bad(&rig.fetch(3, &copy).await));
     drop(home);
-    assert!(is_away(&rig.order(RemoteErrand::Check(copy)).await));
+    assert!(is_away(&rig.order(RemoteTask::Check(copy)).await));
 }

@@ -84,7 +84,7 @@ async fn a_real_server_keeps_objects_and_its_errors_are_understood() {
     let mut rig = Rig::start(buckets("test-secret")).await;
     rig.bucket.endpoint = Some(server.endpoint.clone());
     let prefix = buckets("test-secret").open(&rig.bucket).unwrap();
-    let check = async |copy: &RemoteCopy| rig.order(RemoteErrand::Check(copy.clone())).await;
+    let check = async |copy: &RemoteCopy| rig.order(RemoteTask::Check(copy.clone())).await;
 
     for (object, length) in [(1, 0), (2, 100), (3, 9 * MIB + 1)] {
         let data = pattern(length);

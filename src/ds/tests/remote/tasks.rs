@@ -12,7 +12,7 @@ async fn objects_come_back_as_they_went_with_their_holes() {
     for (object, length) in [(1, 0), (2, 1), (3, 64 * KIB), (4, MIB + 7)] {
         let data = pattern(length);
         let copy = rig.archive(object, &data).await;
-        assert_eq!(rig.order(RemoteErrand::Check(copy.clone())).await, RemoteOutcome::Done);
+        assert_eq!(rig.order(RemoteTask::Check(copy.clone())).await, RemoteOutcome::Done);
         assert_eq!(rig.fetch(object + 10, &copy).await, RemoteOutcome::Done);
         assert_eq!(rig.read_all(object + 10, Rights::empty(), length).await, data);
     }
@@ -22,14 +22,14 @@ async fn objects_come_back_as_they_went_with_their_holes() {
     assert_eq!(rig.upload(5, LONG).await, RemoteOutcome::Done);
     assert_eq!(rig.fetch(15, &rig.archived(5, LONG)).await, RemoteOutcome::Done);
     assert!(rig.read_all(15, Rights::empty(), LONG).await == rig.read_all(5, Rights::empty(), LONG).await);
-    let seek = Errand::Seek { from: at(15, Rights::empty(), 0), sought: Sought::Hole };
+    let seek = DsTask::Seek { from: at(15, Rights::empty(), 0), sought: Sought::Hole };
     assert_eq!(rig.mds.link().call(&seek).await.unwrap(), Outcome::Found(Some(BASE + MIB)));
 
     for object in [1, 2, 3, 4, 5, 5] {
         assert_eq!(rig.erase(object).await, RemoteOutcome::Done);
     }
     assert_eq!((bucket.keys().await, bucket.counts().open_uploads), (vec![], 0));
-    assert!(is_bad(&rig.order(RemoteErrand::Check(rig.archived(4, MIB + 7))).await));
+    assert!(is_bad(&rig.order(RemoteTask::Check(rig.archived(4, MIB + 7))).await));
 }
 
 #[tokio::test(start_paused = true)]
@@ -82,10 +82,10 @@ async fn a_bucket_that_hangs_holds_up_neither_intents_nor_a_rejoin() {
     let (_network, rig, bucket) = simulated().await;
     let copy = rig.archive(1, &pattern(100)).await;
     bucket.set(Condition::Hung);
-    let upload = RemoteErrand::Upload { source: at(1, Rights::empty(), 0), to: copy.clone() };
-    let fetch = RemoteErrand::Fetch { target: at(2, Rights::WRITE, 0), from: copy.clone(), length: 100 };
-    let erase = RemoteErrand::Erase { bucket: rig.bucket.clone(), key: "9".into() };
-    let tasks = [upload, fetch, erase, RemoteErrand::Check(copy)];
+    let upload = RemoteTask::Upload { source: at(1, Rights::empty(), 0), to: copy.clone() };
+    let fetch = RemoteTask::Fetch { target: at(2, Rights::WRITE, 0), from: copy.clone(), length: 100 };
+    let erase = RemoteTask::Erase { bucket: rig.bucket.clone(), key: "9".into() };
+    let tasks = [upload, fetch, erase, RemoteTask::Check(copy)];
     let (link, started) = (rig.mds.link(), Instant::now());
     let (outcomes, ()) =
         tokio::join!(join_all(tasks.iter().cycle().take(1000).map(|it| link.call(it))), async {
@@ -105,7 +105,7 @@ async fn pulls_and_seeks_take_remote_handles() {
     let (data, link) = (pattern(2 * MIB), rig.mds.link());
     rig.archive(1, &data).await;
     rig.write(1, 0, &"not these".into()).await;
-    let pull = |object, peer| Errand::Pull {
+    let pull = |object, peer| DsTask::Pull {
         target: at(object, Rights::WRITE, 0),
         source: at(1, Rights::REMOTE, 3),
         peer,
@@ -125,7 +125,7 @@ async fn pulls_and_seeks_take_remote_handles() {
     for (offset, sought, found) in
         [(5, Sought::Data, Some(5)), (5, Sought::Hole, Some(2 * MIB)), (2 * MIB, Sought::Data, None)]
     {
-        let seek = Errand::Seek { from: at(1, Rights::REMOTE, offset), sought };
+        let seek = DsTask::Seek { from: at(1, Rights::REMOTE, offset), sought };
         assert_eq!(link.call(&seek).await.unwrap(), Outcome::Found(found.map(|at| BASE + at)));
     }
     rig.mds.apply(1, Epoch(11), Action::Release).await;

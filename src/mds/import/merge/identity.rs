@@ -16,7 +16,7 @@ use crate::namespace::Inode;
 impl Merge<'_> {
     /// Only a folder's file with bytes in it has one.
     fn identity(&self, Scanned { item, stamp, born, .. }: &Scanned) -> Option<Identity> {
-        let has_one = matches!(self.job.source, Source::Folder(_)) && item.size() > 0;
+        let has_one = matches!(self.job.source, Source::Directory(_)) && item.size() > 0;
         let identity = stamp.0.slice_ref(stamp.identity().filter(|_| has_one)?);
         Some(Identity { digest: short_digest(Encoder::of(&identity)), born: *born })
     }

@@ -21,7 +21,7 @@ impl Merge<'_> {
     ) -> Result<T, FsError> {
         let folder = self.core.tables.inode(place.folder)?;
         let follows_source =
-            folder.modified == place.modified && matches!(self.job.source, Source::Folder(_));
+            folder.modified == place.modified && matches!(self.job.source, Source::Directory(_));
         let outcome = change(self.core, folder)?;
         if follows_source {
             let folder = Inode { modified: place.modified, ..self.core.tables.inode(place.folder)? };
@@ -69,7 +69,7 @@ impl Merge<'_> {
         }
         let body = match item.kind {
             Kind::File { .. } => Body::empty_file(self.core.policy.defaults(), None),
-            Kind::Folder => Body::empty_folder(place.folder),
+            Kind::Directory => Body::empty_folder(place.folder),
             Kind::Block { major, minor } => Body::Block(Device { major, minor }),
             Kind::Character { major, minor } => Body::Character(Device { major, minor }),
             Kind::Symlink(ref target) => Body::Symlink(target.clone()),
@@ -79,7 +79,7 @@ impl Merge<'_> {
         let (mut inode, _) = self.in_folder(place, |core, folder| {
             namespace::create(&mut core.tables, &root, folder, &checked_name, body, &Changes::default(), now)
         })?;
-        if item.is_folder() {
+        if item.is_directory() {
             return self.take_over_folder(inode, scanned);
         }
         self.set_attributes(&mut inode, item)?;
@@ -110,7 +110,7 @@ impl Merge<'_> {
     pub fn take_over_folder(&mut self, mut inode: Inode, scanned: &Scanned) -> Result<Record, FsError> {
         let item = &scanned.item;
         self.set_attributes(&mut inode, item)?;
-        if let Source::Folder(_) = self.job.source {
+        if let Source::Directory(_) = self.job.source {
             (inode.accessed, inode.modified) = (item.accessed, item.modified);
         }
         self.core.tables.put_inode(&inode);

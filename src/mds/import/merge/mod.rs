@@ -81,7 +81,7 @@ impl Merge<'_> {
     pub fn print(&self, Scanned { item, stamp, .. }: &Scanned) -> Print {
         let mut parts = Encoder::new();
         parts.put(&item.kind).put(&item.mode).put(&item.owner).put(&item.xattrs);
-        if !item.is_folder() {
+        if !item.is_directory() {
             parts.put(&item.modified).put(stamp).put(&self.job.source);
         }
         // Without an ACL, a file has the print that it had before ACLs were imported.
@@ -106,7 +106,7 @@ impl Merge<'_> {
             Some(record) if here == Some(record.file) && self.has_become_marker(&record, scanned)? => {
                 (Outcome::Updated, self.replace((place, &record), scanned, print)?)
             }
-            Some(record) if record.is_folder() != scanned.item.is_folder() => {
+            Some(record) if record.is_directory() != scanned.item.is_directory() => {
                 return Ok((Outcome::Displaces(record), None));
             }
             Some(record) if here.is_some() || !self.restores => match record.shape {
@@ -151,7 +151,7 @@ impl Merge<'_> {
         if record.print == print {
             self.note_identity(place, scanned)?;
         }
-        let inner = record.is_folder().then(|| below(&place.path, &record.name));
+        let inner = record.is_directory().then(|| below(&place.path, &record.name));
         Ok((outcome, inner.and_then(|path| Place::of(&record, path, known.is_none()))))
     }
 
@@ -173,8 +173,8 @@ impl Merge<'_> {
     /// Whether an empty key that was imported as a file now marks a folder, which it must not keep out.
     fn has_become_marker(&mut self, record: &Record, scanned: &Scanned) -> Result<bool, FsError> {
         Ok(matches!(self.job.source, Source::Prefix(_))
-            && scanned.item.is_folder()
-            && !record.is_folder()
+            && scanned.item.is_directory()
+            && !record.is_directory()
             && !has_bytes(&self.core.tables.inode(record.file)?)
             && !self.is_edited(record.file, record.baseline)?)
     }
@@ -225,11 +225,13 @@ impl Merge<'_> {
             tables.entry(place.folder, &record.name)?.is_some_and(|entry| entry.file == record.file);
         let outcome = match self.core.surviving(record.file)? {
             None => Outcome::Nothing,
-            Some(inode) if inode.is_folder() && (!is_here || inode.folder()?.entries > 0) => Outcome::Nothing,
+            Some(inode) if inode.is_directory() && (!is_here || inode.folder()?.entries > 0) => {
+                Outcome::Nothing
+            }
             Some(_) if !is_here && record.shape == Shape::Linked => Outcome::Nothing,
             Some(_) if !is_here => Outcome::Conflict("it is gone from the source, and was renamed here"),
             Some(inode) => {
-                let is_edited = match inode.is_folder() {
+                let is_edited = match inode.is_directory() {
                     true => self.attributes_digest(&inode)? != record.baseline,
                     false => self.is_edited(record.file, record.baseline)?,
                 };
@@ -335,7 +337,7 @@ impl Merge<'_> {
 
     /// The file that another of its names has been imported as, if that is still the same.
     fn twin(&mut self, scanned: &Scanned, print: Print) -> Result<Option<Twin>, FsError> {
-        if scanned.item.links < 2 || scanned.item.is_folder() {
+        if scanned.item.links < 2 || scanned.item.is_directory() {
             return Ok(None);
         }
         let Some(twin) = self.core.tables.get::<Twin>(&self.ledger().twin_key(print))? else {

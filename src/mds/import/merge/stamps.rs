@@ -49,7 +49,7 @@ impl Merge<'_> {
     /// The stamp that a new file's objects get.
     pub(super) fn stamp_to_keep(&self, Scanned { item, stamp, born, .. }: &Scanned) -> Stamp {
         match self.job.source {
-            Source::Folder(_) => stamp.with(Witness::Attributes { digest: attributes(item), born: *born }),
+            Source::Directory(_) => stamp.with(Witness::Attributes { digest: attributes(item), born: *born }),
             Source::Prefix(_) => stamp.clone(),
         }
     }
@@ -64,7 +64,7 @@ impl Merge<'_> {
     ) -> Result<bool, FsError> {
         let (source, stamp) = (&self.job.source, &scanned.stamp);
         let has_bytes = matches!(scanned.item.kind, Kind::File { size: 1.. });
-        if restamping == Restamping::Needless || !has_bytes || !matches!(source, Source::Folder(_)) {
+        if restamping == Restamping::Needless || !has_bytes || !matches!(source, Source::Directory(_)) {
             return Ok(false);
         }
         let known: Option<Record> =
@@ -121,7 +121,7 @@ impl Merge<'_> {
     ) -> Result<bool, FsError> {
         let is_current = |original: &Original| original.stamp.bare() == scanned.stamp;
         let segments = self.core.tables.segments(inode)?;
-        Ok(matches!(self.job.source, Source::Folder(_))
+        Ok(matches!(self.job.source, Source::Directory(_))
             && (record.shape == Shape::Linked) == (scanned.item.links > 1)
             && segments.iter().all(|segment| segment.object.original().is_some_and(is_current)))
     }

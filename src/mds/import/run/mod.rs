@@ -14,7 +14,7 @@ use anyhow::{Context, bail};
 use bytes::Bytes;
 use fanfs_control::Source;
 use fanfs_control::import::{
-    Cursor, Footing, Gate, ImportQuery, Item, ProblemKind, Question, Scan, ScanReply, Scanned, Skipped,
+    Cursor, Gate, ImportQuery, Item, MountIdentity, ProblemKind, Question, Scan, ScanReply, Scanned, Skipped,
     SourcePage, TransferReport, below,
 };
 use fanfs_store::Sequence;
@@ -256,8 +256,8 @@ impl<'a, S: Scanner> Run<'a, S> {
             for skipped in page.skipped.iter() {
                 self.fail(&below(&path, &skipped.name), &skipped.reason);
             }
-            visit.device = Some(page.footing.device);
-            let has_folders = page.entries.iter().any(|entry| entry.item.is_folder());
+            visit.device = Some(page.mount_identity.device);
+            let has_folders = page.entries.iter().any(|entry| entry.item.is_directory());
             if page.next.as_ref().is_some_and(|cursor| !visit.advance(cursor)) {
                 self.fail(&path, "the source lists it in circles, so some of its names may be missing");
                 break;
@@ -277,7 +277,7 @@ impl<'a, S: Scanner> Run<'a, S> {
 
     /// Why the page may show the bare mount point of a NAS, whose files would all seem to be gone.
     async fn doubt(&self, visit: &Visit, page: &SourcePage) -> anyhow::Result<Option<String>> {
-        let (Footing { device, is_mount_point, .. }, place) = (page.footing, &visit.place);
+        let (MountIdentity { device, is_mount_point, .. }, place) = (page.mount_identity, &visit.place);
         if visit.cursor != Cursor::Start {
             return Ok((visit.device != Some(device)).then(|| IS_UNMOUNTED.into()));
         } else if place.is_new && !is_mount_point && !place.path.is_empty() {
@@ -290,7 +290,7 @@ impl<'a, S: Scanner> Run<'a, S> {
             {
                 return Ok(Some(reason));
             }
-            core.note_footing(job, place, page.footing).map(|()| None)
+            core.note_footing(job, place, page.mount_identity).map(|()| None)
         })
         .await
     }
@@ -299,7 +299,7 @@ impl<'a, S: Scanner> Run<'a, S> {
     async fn without_unmounted(&self, place: &Place, entries: Vec<Scanned>) -> anyhow::Result<Vec<Scanned>> {
         let mut mounted = Vec::with_capacity(entries.len());
         for entry in entries {
-            if entry.item.is_folder()
+            if entry.item.is_directory()
                 && let path = below(&place.path, &entry.name)
                 && self.mounts.is_point(&path)
             {
@@ -307,7 +307,7 @@ impl<'a, S: Scanner> Run<'a, S> {
                     .ask(&path, Question::Lacks { path: path.clone(), children: List::default() })
                     .await?
                 {
-                    Some(ScanReply::Lacking { footing, .. }) if footing.is_mount_point => {}
+                    Some(ScanReply::Lacking { mount_identity, .. }) if mount_identity.is_mount_point => {}
                     Some(_) => {
                         self.fail(&path, format!("{NO_MOUNT_POINT}; {ACCEPT_EMPTY}"));
                         continue;
@@ -335,11 +335,11 @@ impl<'a, S: Scanner> Run<'a, S> {
     }
 
     fn leave_out_snapshots(&self, path: &[u8], page: &mut SourcePage) {
-        if self.query.takes_snapshots || !matches!(self.job.source, Source::Folder(_)) {
+        if self.query.takes_snapshots || !matches!(self.job.source, Source::Directory(_)) {
             return;
         }
         let is_shelf = |name: &Bytes| SNAPSHOT_FOLDERS.contains(&&name[..]);
-        let listed = page.entries.0.extract_if(.., |it| it.item.is_folder() && is_shelf(&it.name));
+        let listed = page.entries.0.extract_if(.., |it| it.item.is_directory() && is_shelf(&it.name));
         let unreadable = page.skipped.0.extract_if(.., |it| is_shelf(&it.name));
         for name in listed.map(|it| it.name).chain(unreadable.map(|it| it.name)) {
             self.warn(&below(path, &name), IS_SNAPSHOTS);

@@ -46,10 +46,14 @@ impl<S: Scanner> Run<'_, S> {
     /// A listing may miss a name while its folder changes, so each is asked for. Says whether that could be done.
     pub(super) async fn remove_lacking(&self, visit: &Visit, records: Vec<Record>) -> anyhow::Result<bool> {
         let path = &visit.place.path;
-        let children =
-            records.iter().map(|it| Child { name: it.name.clone(), is_folder: it.is_folder() }).collect();
+        let children = records
+            .iter()
+            .map(|it| Child { name: it.name.clone(), is_directory: it.is_directory() })
+            .collect();
         let is_lacking = match self.ask(path, Question::Lacks { path: path.clone(), children }).await? {
-            Some(ScanReply::Lacking { footing, is_lacking }) if visit.device == Some(footing.device) => {
+            Some(ScanReply::Lacking { mount_identity, is_lacking })
+                if visit.device == Some(mount_identity.device) =>
+            {
                 is_lacking
             }
             Some(ScanReply::Lacking { .. }) => {
@@ -62,7 +66,7 @@ impl<S: Scanner> Run<'_, S> {
         let lacking = records.into_iter().zip(is_lacking.0).filter(|&(_, is_lacking)| is_lacking);
         // An automounter takes the mount point away together with the mount.
         let (unmounted, gone): (Vec<_>, Vec<_>) = lacking.map(|(record, _)| record).partition(|record| {
-            record.is_folder() && self.mounts.has_point_within(&below(path, &record.name))
+            record.is_directory() && self.mounts.has_point_within(&below(path, &record.name))
         });
         for record in unmounted {
             self.fail(

@@ -78,7 +78,7 @@ impl Inode {
     pub fn acl_entries(&self) -> Vec<AclEntry> {
         match &self.acl {
             Some(acl) => acl.limited().collect(),
-            None => mode::as_acl(self.mode, self.is_folder()).entries.0,
+            None => mode::as_acl(self.mode, self.is_directory()).entries.0,
         }
     }
 }
@@ -88,7 +88,7 @@ pub fn set_acl(inode: &mut Inode, entries: &[AclEntry]) -> Result<(), FsError> {
     if entries.len() > ACL_ENTRIES_MAX {
         return Err(FsError::NoSpace);
     }
-    let acl = if inode.is_folder() {
+    let acl = if inode.is_directory() {
         Acl::new(entries.iter().copied())
     } else {
         let effective = entries.iter().filter(|entry| entry.is_effective());

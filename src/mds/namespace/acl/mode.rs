@@ -21,8 +21,8 @@ fn ceiling(digit: u32) -> Permission {
 }
 
 /// At most one entry of each effect for each class: what `ls` takes for no ACL, and shows without a `+`.
-pub(super) fn as_acl(mode: u32, is_folder: bool) -> Acl {
-    let classes = digits(mode).map(|digit| Permission::of_digit(digit, is_folder));
+pub(super) fn as_acl(mode: u32, is_directory: bool) -> Acl {
+    let classes = digits(mode).map(|digit| Permission::of_digit(digit, is_directory));
     Acl::new([]).reshaped(classes, classes[0], Permission::all())
 }
 
@@ -54,16 +54,16 @@ impl Acl {
         owner.digit() << 6 | (group | self.given_by_name()).digit() << 3 | others.digit()
     }
 
-    fn says_no_more_than(&self, mode: u32, is_folder: bool) -> bool {
+    fn says_no_more_than(&self, mode: u32, is_directory: bool) -> bool {
         let is_plain = |entry: &AclEntry| {
             !entry.who.is_named()
                 && !entry.is_inheritable()
                 && !entry.permissions.contains(Permission::DELETE)
         };
-        let ignored = if is_folder { Permission::empty() } else { Permission::DELETE_CHILD };
+        let ignored = if is_directory { Permission::empty() } else { Permission::DELETE_CHILD };
         let agrees = |classes: &[Principal], digit, anyway: Permission| {
             let allowed = (self.verdict_for(classes).allowed & Permission::ENFORCED) - ignored - anyway;
-            allowed == Permission::of_digit(digit, is_folder)
+            allowed == Permission::of_digit(digit, is_directory)
         };
         let [owner, group, others] = digits(mode);
         self.entries.iter().all(is_plain)
@@ -139,10 +139,10 @@ impl Acl {
     }
 
     /// Takes away all that `mode` does not allow, and adds the bits of `gained`.
-    fn bounded_by(self, mode: u32, gained: u32, is_folder: bool) -> Self {
+    fn bounded_by(self, mode: u32, gained: u32, is_directory: bool) -> Self {
         let (before, ceilings, gained) = (self.classes(), digits(mode).map(ceiling), digits(gained));
         let after: Classes = std::array::from_fn(|class| {
-            before[class] & ceilings[class] | Permission::of_digit(gained[class], is_folder)
+            before[class] & ceilings[class] | Permission::of_digit(gained[class], is_directory)
         });
         let [owner_ceiling, limit, _] = ceilings;
         let is_owner_settled = (owner_ceiling | Permission::OWNERS).contains(self.offered())
@@ -157,7 +157,7 @@ impl Acl {
 
 pub(super) fn install(inode: &mut Inode, acl: Acl) {
     inode.mode = inode.mode & !NINE_BITS | acl.mode();
-    inode.acl = (!acl.says_no_more_than(inode.mode, inode.is_folder())).then_some(acl);
+    inode.acl = (!acl.says_no_more_than(inode.mode, inode.is_directory())).then_some(acl);
 }
 
 /// chmod. A group bit that stays set gives the group nothing that only a named user had.
@@ -165,14 +165,14 @@ pub fn apply_mode(inode: &mut Inode, mode: u32) {
     let gained = mode & !inode.mode;
     inode.mode = mode;
     if let Some(acl) = inode.acl.take() {
-        install(inode, acl.bounded_by(mode, gained, inode.is_folder()));
+        install(inode, acl.bounded_by(mode, gained, inode.is_directory()));
     }
 }
 
 /// What a new file or folder gets of one of its parent's entries (RFC 8881 section 6.4.3).
 fn handed_down(entry: &AclEntry, to_folder: bool) -> Option<AclEntry> {
     let flags = entry.inheritance;
-    let applies = flags.contains(if to_folder { Inheritance::FOLDERS } else { Inheritance::FILES });
+    let applies = flags.contains(if to_folder { Inheritance::DIRECTORIES } else { Inheritance::FILES });
     let goes_on = to_folder && entry.is_inheritable() && !flags.contains(Inheritance::ONE_LEVEL);
     let inheritance = match (applies, goes_on) {
         (true, true) => flags - Inheritance::ONLY,
@@ -186,8 +186,8 @@ fn handed_down(entry: &AclEntry, to_folder: bool) -> Option<AclEntry> {
 /// Gives a new inode what `folder` hands down. `asked` is its creator's mode before the umask, which
 /// is ignored if an inherited entry applies (RFC 8275 section 5).
 pub fn inherit(inode: &mut Inode, folder: &Inode, asked: u32) {
-    let (Some(parent), is_folder) = (&folder.acl, inode.is_folder()) else { return };
-    let acl = Acl::new(parent.entries.iter().filter_map(|entry| handed_down(entry, is_folder)));
+    let (Some(parent), is_directory) = (&folder.acl, inode.is_directory()) else { return };
+    let acl = Acl::new(parent.entries.iter().filter_map(|entry| handed_down(entry, is_directory)));
     let mut effective = acl.entries.iter().filter(|entry| entry.is_effective()).peekable();
     let (mode, gained) = if effective.peek().is_none() {
         (inode.mode, inode.mode)
@@ -198,6 +198,6 @@ pub fn inherit(inode: &mut Inode, folder: &Inode, asked: u32) {
         (asked, asked & 0o700)
     };
     if !acl.entries.is_empty() {
-        install(inode, acl.bounded_by(mode, gained, is_folder));
+        install(inode, acl.bounded_by(mode, gained, is_directory));
     }
 }

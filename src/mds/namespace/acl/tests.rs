@@ -53,7 +53,7 @@ fn model(entries: &[AclEntry], caller: &Caller) -> Permission {
 }
 
 fn assert_enforces(inode: &Inode, entries: &[AclEntry]) {
-    let counted = if inode.is_folder() {
+    let counted = if inode.is_directory() {
         Permission::ENFORCED
     } else {
         Permission::ENFORCED - Permission::DELETE_CHILD

@@ -50,7 +50,7 @@ impl World {
         let refusals = [
             self.check_exist(&[node, folder]),
             self.tree.check_add(actor.uid, folder, name),
-            refuse_if(self.tree.is_folder(node), Status::IsDir),
+            refuse_if(self.tree.is_directory(node), Status::IsDir),
             refuse_if(self.tree.links(node) == 0, Status::NoEnt),
         ];
         if self.judge("link", outcome, &refusals).is_some() {

@@ -59,7 +59,7 @@ impl Tree {
         self.nodes.len() - 1
     }
 
-    pub fn is_folder(&self, node: NodeId) -> bool {
+    pub fn is_directory(&self, node: NodeId) -> bool {
         self.nodes[node].kind == FileType::Directory
     }
 
@@ -72,8 +72,8 @@ impl Tree {
     }
 
     pub fn links(&self, node: NodeId) -> usize {
-        let subfolders = self.nodes[node].entries.values().filter(|&&child| self.is_folder(child));
-        if self.is_folder(node) { 2 + subfolders.count() } else { self.names(node) }
+        let subfolders = self.nodes[node].entries.values().filter(|&&child| self.is_directory(child));
+        if self.is_directory(node) { 2 + subfolders.count() } else { self.names(node) }
     }
 
     fn contains(&self, top: NodeId, node: NodeId) -> bool {
@@ -155,18 +155,19 @@ impl Tree {
         };
         refusals.extend(self.check_detach(uid, from, moved));
         refusals.extend(self.check_mode(uid, to, MAY_WRITE));
-        if self.is_folder(moved) && from != to {
+        if self.is_directory(moved) && from != to {
             refusals.extend(self.check_mode(uid, moved, MAY_WRITE));
             refusals.extend(refuse_if(self.contains(moved, to), Status::Inval));
         }
         if let Some(replaced) = replaced {
             refusals.extend(self.check_remove(uid, to, new));
-            let mismatch = if self.is_folder(moved) { Status::NotDir } else { Status::IsDir };
+            let mismatch = if self.is_directory(moved) { Status::NotDir } else { Status::IsDir };
             // RFC 8881 section 18.26.3 has one status for all that is wrong with the target.
-            if self.is_folder(moved) != self.is_folder(replaced) || refusals.contains(&Status::NotEmpty) {
+            if self.is_directory(moved) != self.is_directory(replaced) || refusals.contains(&Status::NotEmpty)
+            {
                 refusals.push(Status::Exist);
             }
-            refusals.extend(refuse_if(self.is_folder(moved) != self.is_folder(replaced), mismatch));
+            refusals.extend(refuse_if(self.is_directory(moved) != self.is_directory(replaced), mismatch));
         }
         refusals
     }

@@ -165,10 +165,10 @@ impl<'a> User<'a> {
     async fn intend(&mut self, drive: &TestDrive, action: Action) {
         self.unacknowledged = Some((Ticket { epoch: Epoch(next(self.counter)), ..self.handle }, action));
         let state = self.deliver(drive).await;
-        if action != Action::Outgrow {
+        if action != Action::MarkNotLast {
             self.make_stable();
         }
-        self.check_state(state.unwrap(), !matches!(action, Action::Outgrow | Action::Release));
+        self.check_state(state.unwrap(), !matches!(action, Action::MarkNotLast | Action::Release));
     }
 
     fn check_state(&self, state: ObjectState, has_digest: bool) {
@@ -185,7 +185,7 @@ impl<'a> User<'a> {
         self.last_intent = self.unacknowledged.take();
         let old = std::mem::replace(&mut self.handle, ticket);
         let length = match action {
-            Action::Outgrow => {
+            Action::MarkNotLast => {
                 self.marked_not_last.push(old);
                 return Some(state);
             }
@@ -200,7 +200,7 @@ impl<'a> User<'a> {
                 self.supersede(range);
                 usize::MAX
             }
-            Action::Cut { length } => length as usize,
+            Action::Truncate { length } => length as usize,
             Action::Delete => 0,
         };
         self.is_rotten &= length > 0;
@@ -294,10 +294,10 @@ impl<'a> User<'a> {
                 11..13 => self.intend(drive, Action::Seal).await,
                 13..15 => {
                     let length = self.some_range(1).start as u64;
-                    self.intend(drive, Action::Cut { length }).await;
+                    self.intend(drive, Action::Truncate { length }).await;
                 }
                 15 => self.intend(drive, Action::Delete).await,
-                16 => self.intend(drive, Action::Outgrow).await,
+                16 => self.intend(drive, Action::MarkNotLast).await,
                 20..22 => {
                     let range = self.some_range(WINDOW_BYTES / 2);
                     self.intend(
@@ -319,7 +319,7 @@ impl<'a> User<'a> {
                     if let Some((ticket, action)) = self.last_intent {
                         let state = drive.order(ticket, action).await;
                         assert_ne!(state, ObjectState::Lost);
-                        if matches!(action, Action::Seal | Action::Cut { .. } | Action::Punch { .. }) {
+                        if matches!(action, Action::Seal | Action::Truncate { .. } | Action::Punch { .. }) {
                             self.check_state(state, true);
                         }
                     }

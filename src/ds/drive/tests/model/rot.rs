@@ -41,7 +41,7 @@ impl User<'_> {
     }
 
     async fn discard(&mut self, drive: &TestDrive) {
-        let action = if self.random.random() { Action::Delete } else { Action::Cut { length: 0 } };
+        let action = if self.random.random() { Action::Delete } else { Action::Truncate { length: 0 } };
         self.intend(drive, action).await;
     }
 }
