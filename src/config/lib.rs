@@ -2,7 +2,7 @@
 //!
 //! `document` turns YAML into a tree that remembers its lines, `schema` and `policies` read the keys,
 //! `values`, `units` and `tiers` parse what they hold, and `files` checks what they name on disk. Every fault
-//! carries its line and a way to mend it. `docs/configuration.md` is the reference for users.
+//! carries its line and a way to mend it. `docs/reference/configuration.md` is the reference for users.
 
 mod document;
 mod error;

@@ -4,7 +4,7 @@
 //! on a `drive`, which keeps its `journal` and reaches its `disk` through the `engine`.
 //! `chain` passes writes on to the other copies, and `remote` reaches buckets and imported sources.
 //! `metadata_copy` keeps a copy of the metadata server's store.
-//! `docs/data-server.md` has the on-disk format.
+//! `docs/internals/data-server.md` has the on-disk format.
 
 mod chain;
 mod clock;

@@ -1,6 +1,6 @@
 //! The form in which an object is kept in a bucket: frames, each with a checksum of its own.
 //!
-//! So any range is read and verified with one request. `docs/data-server.md` describes the format.
+//! So any range is read and verified with one request. `docs/internals/data-server.md` describes the format.
 
 use std::ops::Range;
 

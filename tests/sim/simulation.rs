@@ -1,7 +1,7 @@
 //! A whole cluster in one thread: the real servers on a simulated clock, network and disks.
 //!
 //! [`cluster`] runs the servers and breaks them, and [`client`] behaves as Linux does. [`seeds`] sets [`job`]s and
-//! [`faults`] against each other at random, and [`scenarios`] test one rule each. See `docs/testing.md`.
+//! [`faults`] against each other at random, and [`scenarios`] test one rule each. See `docs/internals/testing.md`.
 
 mod admin;
 mod client;

@@ -54,7 +54,7 @@ impl Reloader {
         ensure!(
             secret_change != SecretChange::Abrupt,
             "a new secret at one stroke would cut this node off from the others. First name it as \
-             second_secret_file on every node, then swap the two: see docs/upgrading.md"
+             second_secret_file on every node, then swap the two: see docs/admin/upgrading.md"
         );
         if let (Some(server), Some(old), Some(new)) = (&self.roles.ds, &mut self.ds_in_force, &new.ds) {
             server.reconfigure(old, new).await?;

@@ -101,7 +101,7 @@ impl Arguments {
     fn configuration(&self, host: IpAddr) -> String {
         let mut text = format!(
             "# Written by `fanfs init`. After an edit: systemctl reload fanfs
-# `fanfs config check FILE` finds faults; docs/configuration.md lists every key.
+# `fanfs config check FILE` finds faults; docs/reference/configuration.md lists every key.
 
 secret_file: secret  # The same text on every node.
 admin: \"{}\"  # Joins, commands, /metrics and /ready.
