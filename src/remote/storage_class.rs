@@ -5,10 +5,10 @@
 use std::collections::BTreeMap;
 
 use async_trait::async_trait;
-use object_store::ClientOptions;
 use object_store::client::{
     HttpClient, HttpConnector, HttpError, HttpRequest, HttpResponse, HttpService, ReqwestConnector,
 };
+use object_store::{ClientConfigKey, ClientOptions};
 use serde::Deserialize;
 
 /// The storage classes that need a restore. `GLACIER_IR` is read like any other class.
@@ -47,7 +47,18 @@ pub struct Connector;
 
 impl HttpConnector for Connector {
     fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
-        Ok(HttpClient::new(Service(ReqwestConnector::default().connect(options)?)))
+        Ok(HttpClient::new(Service(connect(options)?)))
+    }
+}
+
+/// Makes the HTTP client. reqwest refuses to make one on a machine without CA certificates, although an `http://`
+/// endpoint needs none. Such an endpoint then gets a client that trusts no certificate.
+fn connect(options: &ClientOptions) -> object_store::Result<HttpClient> {
+    let connector = ReqwestConnector::default();
+    let allows_http = options.get_config_value(&ClientConfigKey::AllowHttp).as_deref() == Some("true");
+    match connector.connect(options) {
+        Err(_) if allows_http => connector.connect(&options.clone().with_no_system_certificates(true)),
+        outcome => outcome,
     }
 }
 

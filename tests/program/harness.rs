@@ -56,6 +56,8 @@ pub fn fanfs() -> Command {
     command.env_remove("FANFS_CONFIG").env_remove("RUST_LOG");
     // Without keys, an S3 client would ask the cloud's metadata service for some.
     command.env("AWS_ACCESS_KEY_ID", "test").env("AWS_SECRET_ACCESS_KEY", "test");
+    // As on a machine without CA certificates, where an `http://` endpoint must still work.
+    command.env("SSL_CERT_FILE", "/dev/null").env_remove("SSL_CERT_DIR");
     command
 }
 
