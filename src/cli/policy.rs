@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use fanfs_config::Config;
 use fanfs_control::Query;
 use fanfs_control::policy::{Amount, Change, ChangeKind, CheckReport, PolicyQuery};
+use fanfs_control::reports::counted;
 use fanfs_xdr::List;
 
 use super::cluster::Options;
@@ -42,9 +43,9 @@ fn render(CheckReport { examined, changed, changes, warnings }: &CheckReport) ->
         text = headed(["SETTING", "FROM", "TO", "FILES", "SIZE"], changes.iter().map(change_row)) + "\n";
     }
     text += &format!(
-        "{} of {} files would change ({} of {}).\n",
+        "{} of {} would change ({} of {}).\n",
         changed.files,
-        examined.files,
+        counted(examined.files, "file", "files"),
         size(changed.bytes),
         size(examined.bytes)
     );

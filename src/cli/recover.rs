@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use fanfs_config::{Config, MdsConfig, StoreLocation};
+use fanfs_control::reports::counted;
 use fanfs_ds::DataServer;
 use fanfs_mds::{OfflineStore, Recovery, RecoveryOptions, Witnesses};
 use fanfs_rpc::net::Listener;
@@ -119,9 +120,8 @@ async fn recover(config: &Config, mds: &MdsConfig, options: &RecoveryOptions) ->
 
 fn render(report: &RecoverReport) -> String {
     let RecoverReport { node, last_commit_at, files, .. } = report;
-    let mut text = format!(
-        "Recovered {files} files and directories from the copy on node {node:?}, as of {last_commit_at}.\n"
-    );
+    let files = counted(*files, "file or directory", "files and directories");
+    let mut text = format!("Recovered {files} from the copy on node {node:?}, as of {last_commit_at}.\n");
     text += &match &report.shortfall {
         None => "Start the metadata server. Mounted clients carry on.\n".to_owned(),
         Some(cause) => format!(
@@ -132,7 +132,10 @@ fn render(report: &RecoverReport) -> String {
     };
     text += &truncations_warning(report.dropped_cuts);
     if let [first, others @ ..] = &report.absent_nodes[..] {
-        let others = if others.is_empty() { String::new() } else { format!(" and {} others", others.len()) };
+        let others = match others.len() as u64 {
+            0 => String::new(),
+            count => format!(" and {}", counted(count, "other", "others")),
+        };
         text += &format!(
             "warning: Node {first:?}{others} showed no drives. A node that knows of later changes is refused when it joins.\n"
         );

@@ -4,6 +4,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use fanfs_control::reports::counted;
 use fanfs_control::{BackupPage, Progress};
 use fanfs_mds::{OfflineStore, Restoration};
 use fanfs_store::ArchiveReader;
@@ -72,15 +73,14 @@ pub fn run(Arguments { file, check, bucket, options }: Arguments) -> anyhow::Res
 
 fn render(RestoreReport { backup, files, dropped_cuts }: &RestoreReport) -> String {
     let warning = truncations_warning(*dropped_cuts);
-    format!(
-        "Restored {files} files and directories as of {}. Clients must mount again.\n{warning}",
-        backup.taken_at
-    )
+    let files = counted(*files, "file or directory", "files and directories");
+    format!("Restored {files} as of {}. Clients must mount again.\n{warning}", backup.taken_at)
 }
 
 pub fn truncations_warning(count: u64) -> String {
     match count {
         0 => String::new(),
+        1 => "warning: 1 truncation or punched hole was under way, and is not repeated.\n".to_owned(),
         _ => format!("warning: {count} truncations or punched holes were under way, and are not repeated.\n"),
     }
 }

@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStringExt;
 
 use bytes::Bytes;
 use fanfs_control::Query;
+use fanfs_control::reports::counted;
 use fanfs_control::snapshot::{SnapshotList, SnapshotQuery, SnapshotReport};
 
 use super::cluster::Options;
@@ -70,7 +71,8 @@ impl Named {
                     plain(source)
                 )
             });
-            format!("{verb} {place}: {files} files, {}.\n{}", size(*bytes), String::from_iter(warnings))
+            let files = counted(*files, "file", "files");
+            format!("{verb} {place}: {files}, {}.\n{}", size(*bytes), String::from_iter(warnings))
         })
     }
 }

@@ -2,6 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
+/// Puts a count before the words that agree with it, as in "1 file is" and "2 files are".
+pub fn counted(count: u64, singular: &str, plural: &str) -> String {
+    format!("{count} {}", if count == 1 { singular } else { plural })
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Health {

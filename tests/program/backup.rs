@@ -88,7 +88,7 @@ fn a_backup_goes_through_a_pipe() {
     let mut backup = run(&mds, "backup", Stdio::null());
     let restore = run(&fresh, "restore", backup.stdout.take().unwrap().into()).wait_with_output().unwrap();
     assert!(backup.wait().unwrap().success() && restore.status.success());
-    assert!(restore.stdout.starts_with(b"Restored 1 files"));
+    assert!(restore.stdout.starts_with(b"Restored 1 file or directory as of"));
 }
 
 #[test]
