@@ -5,13 +5,16 @@ import time
 from collections.abc import Iterator
 from statistics import median
 
+from harness.cluster import MDS_HOST
 from harness.lab import Lab
-from harness.machines import Database
+from harness.machines import DATABASE_HOST, Database
 
 from .clusters import load, new_cluster, peak_mebibytes, running
-from .common import print_table
+from .common import finish_bench, print_table, start_bench
+from .distance import far_away
 
-COPY_ROUNDS = 5
+ROUNDS = 5
+DATABASE_ROUND_TRIP = 0.002
 WORKLOADS = ["create", "stat", "list", "remove"]
 
 
@@ -68,7 +71,7 @@ def copy(lab: Lab, _: argparse.Namespace) -> None:
             assert cluster.ask("status")["metadata_copy"]["state"] == state
         return [many.rate, alone.rate, 1e6 / alone.rate]
 
-    rounds = [(measure("ds1", "one_domain"), measure("mds", "current")) for _ in range(COPY_ROUNDS)]
+    rounds = [(measure("ds1", "one_domain"), measure("mds", "current")) for _ in range(ROUNDS)]
     rows = [[title, *map(median, zip(*samples))] for title, samples in zip(["Without", "With"], zip(*rounds))]
     print_table(["The copy", "Creates/s", "Creates/s, one in flight", "Microseconds for that one"], rows)
 
@@ -85,3 +88,28 @@ def postgres(lab: Lab, _: argparse.Namespace) -> None:
     with Database(lab) as database:
         rows = [row("Embedded", "mds"), row("PostgreSQL", database.url)]
     print_table(["Store", "Creates/s", "Stats/s", "Entries listed/s", "Removes/s", "Creates/s, one in flight"], rows)
+
+
+def distant_database(lab: Lab, _: argparse.Namespace) -> None:
+    """Measures what one client's misses cost another whose files are cached. The restart empties the cache."""
+    cached, cold = "--keep cached --files 2000 -w stat", "--keep cold --files 300000 -w stat"
+    with Database(lab) as database, far_away(DATABASE_HOST, 5432, DATABASE_ROUND_TRIP) as port:
+        cluster = new_cluster(lab, 1)
+        cluster.mds.config["mds"]["store"] = database.url
+        with running(cluster):
+            for files in (cached, cold):
+                load(cluster, f"{files} --duration 1s")
+            cluster.mds.config["mds"]["store"] = database.url.replace(DATABASE_HOST, f"{DATABASE_HOST}:{port}")
+            cluster.restart(cluster.mds)
+            load(cluster, f"{cached} --duration 2s")
+
+            def measure() -> list[float]:
+                alone = load(cluster, f"{cached} --duration 2s")["stat"].rate
+                rival = start_bench(lab.program, MDS_HOST, f"{cold} --duration 3s --depth 4")
+                time.sleep(0.5)
+                beside = load(cluster, f"{cached} --duration 2s")["stat"].rate
+                return [alone, beside, beside / alone, finish_bench(rival)["stat"].rate]
+
+            alone, beside, kept, rival = map(median, zip(*(measure() for _ in range(ROUNDS))))
+    heading = ["Cached stats/s, alone", "Beside cold stats", "Kept", "Cold stats/s"]
+    print_table(heading, [[alone, beside, f"{kept:.0%}", rival]])

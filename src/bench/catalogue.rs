@@ -57,9 +57,9 @@ pub struct Model {
     file_bytes: u64,
     pub read_bytes: u64,
     pub gpu: &'static str,
-    /// What one GPU takes while it never waits.
+    /// The bytes a second that one GPU consumes if it never waits.
     bytes_per_second: f64,
-    /// The bytes a second that one GPU takes while it never waits.
+    /// The share of the time for which the GPUs must be busy to pass the benchmark.
     pub busy_share: f64,
 }
 

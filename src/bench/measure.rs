@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Context;
 use hdrhistogram::Histogram;
 
-/// With these a quantile is within 1%.
+/// The precision of the latency histogram. It keeps a quantile within 1%.
 const SIGNIFICANT_DIGITS: u8 = 2;
 /// The unit of times in `/proc`, whatever the kernel's own tick.
 const PROC_TICK: Duration = Duration::from_millis(10);
@@ -30,7 +30,7 @@ impl Latencies {
     }
 }
 
-/// User and system time of all threads of the processes, so far.
+/// The user and system CPU time that all threads of `processes` have used so far.
 pub fn cpu_time(processes: &[u32]) -> anyhow::Result<Duration> {
     let of = |process| {
         let path = format!("/proc/{process}/stat");

@@ -102,8 +102,8 @@ async fn from_store(config: &Config, sink: &mut Sink<'_>) -> anyhow::Result<(u64
             directory.read_dir().with_context(|| format!("cannot read the store {directory:?}"))?;
         ensure!(entries.next().is_some(), "the store {directory:?} is empty");
     }
-    let mut store = OfflineStore::open(mds, "backup").await?;
-    let outcome = copy(sink, async |request| store.backup_page(request)).await;
+    let store = OfflineStore::open(mds, "backup").await?;
+    let outcome = copy(sink, async |request| store.backup_page(request).await).await;
     let closed = store.close().await;
     outcome.and_then(|copied| closed.map(|()| copied))
 }

@@ -154,7 +154,8 @@ async fn connect_to(address: &str, secret: &Secret, handler: Arc<impl Handler>) 
     Err(fault)
 }
 
-/// A link to the active server or, failing that, to one that can say why. It is for a command that makes several calls.
+/// Connects to the active server or, failing that, to one that can say why. This is for a command that makes several
+/// calls.
 pub async fn connect(config: &Config, handler: Arc<impl Handler>) -> anyhow::Result<Link> {
     let addresses = locate(&addresses(config).await, &config.secret, LOCATE_TIMEOUT).await;
     let address = addresses.first().context("the configuration names no metadata server")?;

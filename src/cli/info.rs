@@ -81,7 +81,7 @@ fn place(CopyReport { node, tier, drive, cached, .. }: &CopyReport) -> String {
     format!("{node}{drive} ({tier}{})", if *cached { ", cached" } else { "" })
 }
 
-/// Each sentence once, with the number of segments that it is said of.
+/// The rows for the segments' pending work: each distinct message, with the number of segments that have it.
 fn pending_rows(segments: &[SegmentReport]) -> Vec<[String; 2]> {
     let mut counts = LinkedHashMap::<_, u64>::new();
     for sentence in segments.iter().flat_map(|segment| &segment.pending) {

@@ -113,7 +113,7 @@ pub fn run() -> ExitCode {
     }
 }
 
-/// A runtime of one thread, which is enough for a command that only asks.
+/// Builds a single-threaded runtime, which is enough for a command that only sends requests.
 fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()
 }

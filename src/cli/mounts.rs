@@ -67,7 +67,7 @@ impl Mount {
         matches!(&self.kind[..], "nfs" | "nfs4")
     }
 
-    /// What the server calls `local`, which lies under this mount.
+    /// The server's path for `local`, which lies under this mount.
     pub fn remote_path(&self, local: &Path) -> Option<PathBuf> {
         let source = self.source.as_bytes();
         let path = &source[source.windows(2).position(|pair| pair == b":/")? + 1..];

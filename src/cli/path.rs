@@ -49,7 +49,7 @@ fn translate(mounts: &Mounts, volume: &str, local: &Path) -> Option<PathBuf> {
     mounts.holding(local).filter(|mount| mount.volume.as_deref() == Some(volume))?.remote_path(local)
 }
 
-/// What the namespace calls a [`real_path`] of this machine, if that lies under a mount of the cluster.
+/// The namespace path for a [`real_path`] of this machine, if that lies under a mount of the cluster.
 pub fn in_namespace(local: &Path, options: &Options) -> anyhow::Result<Option<PathBuf>> {
     let mounts = Mounts::read().unwrap_or_default();
     if !mounts.holding(local).is_some_and(Mount::is_nfs) {

@@ -48,7 +48,8 @@ struct RecoverReport {
     node: String,
     last_commit_at: String,
     files: u64,
-    dropped_cuts: u64,
+    #[serde(rename = "dropped_cuts")]
+    dropped_truncations: u64,
     absent_nodes: Vec<String>,
 }
 
@@ -61,7 +62,7 @@ pub fn run(Arguments { timeout, lose_data, options }: Arguments) -> anyhow::Resu
     become_owner(&config, store)?;
     // A longer time would overflow the clock.
     let recovery = RecoveryOptions {
-        patience: timeout.min(Duration::from_hours(365 * 24)),
+        timeout: timeout.min(Duration::from_hours(365 * 24)),
         lose_data,
         now: clock::now(),
     };
@@ -73,7 +74,7 @@ pub fn run(Arguments { timeout, lose_data, options }: Arguments) -> anyhow::Resu
         node,
         last_commit_at: rfc3339(last_commit_at),
         files: restoration.files,
-        dropped_cuts: restoration.dropped_cuts,
+        dropped_truncations: restoration.dropped_truncations,
         absent_nodes,
     };
     print_report(&report, options.json, render)
@@ -103,7 +104,7 @@ async fn recover(config: &Config, mds: &MdsConfig, options: &RecoveryOptions) ->
         let server = DataServer::open(config, ds, Listener::bind(ds.listen).await?, &registry).await?;
         own_drives = Some(tokio::spawn(server.run(stop.clone())));
     }
-    let mut store = OfflineStore::open(mds, "recover").await?;
+    let store = OfflineStore::open(mds, "recover").await?;
     let (witnesses, display) = (Arc::new(Witnesses::default()), Display::new()?);
     let node = Node { secret: config.secret.clone(), registry, is_ready: Box::new(|| false) };
     tokio::spawn(admin::serve(listener, node, witnesses.clone(), stop.clone()));
@@ -130,7 +131,7 @@ fn render(report: &RecoverReport) -> String {
             plain(cause)
         ),
     };
-    text += &truncations_warning(report.dropped_cuts);
+    text += &truncations_warning(report.dropped_truncations);
     if let [first, others @ ..] = &report.absent_nodes[..] {
         let others = match others.len() as u64 {
             0 => String::new(),

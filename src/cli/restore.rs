@@ -41,7 +41,8 @@ struct RestoreReport {
     #[serde(flatten)]
     backup: BackupReport,
     files: u64,
-    dropped_cuts: u64,
+    #[serde(rename = "dropped_cuts")]
+    dropped_truncations: u64,
 }
 
 pub fn run(Arguments { file, check, bucket, options }: Arguments) -> anyhow::Result<()> {
@@ -62,17 +63,17 @@ pub fn run(Arguments { file, check, bucket, options }: Arguments) -> anyhow::Res
     let mds = options.config.load_to_serve()?.mds;
     let mds = mds.context("a restore needs the configuration of a metadata server")?;
     let mut pages = open("restoring")?;
-    let Restoration { files, dropped_cuts } = runtime()?.block_on(async {
-        let mut store = OfflineStore::open(&mds, "restore").await?;
+    let Restoration { files, dropped_truncations } = runtime()?.block_on(async {
+        let store = OfflineStore::open(&mds, "restore").await?;
         let outcome = store.restore(|| pages.next()).await;
         let closed = store.close().await;
         outcome.and_then(|restoration| closed.map(|()| restoration))
     })?;
-    print_report(&RestoreReport { backup: pages.report()?, files, dropped_cuts }, options.json, render)
+    print_report(&RestoreReport { backup: pages.report()?, files, dropped_truncations }, options.json, render)
 }
 
-fn render(RestoreReport { backup, files, dropped_cuts }: &RestoreReport) -> String {
-    let warning = truncations_warning(*dropped_cuts);
+fn render(RestoreReport { backup, files, dropped_truncations }: &RestoreReport) -> String {
+    let warning = truncations_warning(*dropped_truncations);
     let files = counted(*files, "file or directory", "files and directories");
     format!("Restored {files} as of {}. Clients must mount again.\n{warning}", backup.taken_at)
 }
@@ -85,7 +86,7 @@ pub fn truncations_warning(count: u64) -> String {
     }
 }
 
-/// One pass over a backup, with its progress on show.
+/// A reader that makes one pass over a backup's pages, and shows its progress.
 struct Pages<'a> {
     file: &'a Path,
     reader: ArchiveReader<Box<dyn Read>>,

@@ -58,7 +58,7 @@ pub enum Action {
 }
 
 impl Named {
-    /// Asks what `query` makes of the path and the name, and says that the snapshot was so treated.
+    /// Sends the query that `query` builds from the path and the name, and reports the result with `verb`.
     fn run(self, verb: &str, query: impl FnOnce(Bytes, Bytes) -> SnapshotQuery) -> anyhow::Result<()> {
         let query = query(self.path.resolve(&self.options)?, self.name.into_vec().into());
         let json = self.options.follow(&Query::Snapshot(query), None)?;

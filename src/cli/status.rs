@@ -134,7 +134,7 @@ fn sources_left(report: &StatusReport) -> String {
     format!("{total} still in {}{others}", most.source)
 }
 
-/// One line for each kind of warning. Warnings of a kind differ only in their quoted names.
+/// Formats one line for each kind of warning. Warnings of a kind differ only in their quoted names.
 fn warning_lines(warnings: &[String]) -> impl Iterator<Item = String> {
     let mut kinds = BTreeMap::<String, (usize, usize)>::new();
     for (index, warning) in warnings.iter().enumerate() {
@@ -196,7 +196,7 @@ fn node_table(nodes: &[NodeReport]) -> String {
     section(["NODE / DRIVE", "STATE", "USED", "FREE", "SIZE", "TIER", "ADDRESS"], rows)
 }
 
-/// A node's row. It has no free space and size: drives may share a file system, so theirs do not add up.
+/// A node's table row. It omits free space and size: drives may share a file system, so theirs do not add up.
 fn node_row(node: &NodeReport) -> [String; 7] {
     let tier = match node.cached_bytes {
         0 => node.tier.clone(),

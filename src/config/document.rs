@@ -126,7 +126,7 @@ impl<'a> Node<'a> {
         self.key
     }
 
-    /// A single value, read by `parser`.
+    /// Parses a single value with `parser`.
     pub fn parse<T>(self, parser: impl FnOnce(&str) -> Result<T, Fault>) -> Result<T, Fault> {
         match self.value {
             Value::Text(text) if !text.trim().is_empty() => {

@@ -48,7 +48,7 @@ impl fmt::Display for Fault {
     }
 }
 
-/// A user's text, made safe for a terminal.
+/// Quotes a user's text, escaped and truncated so that it is safe for a terminal.
 pub fn quoted(text: &str) -> String {
     match text.char_indices().nth(QUOTED_CHARACTERS_MAX) {
         Some((end, _)) => format!("{:?}...", &text[..end]),

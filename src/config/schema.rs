@@ -127,7 +127,7 @@ pub fn read(
     Ok((Config { name, secret, admin, mds, ds }, directories))
 }
 
-/// Where the node's other ports are by default. A shared store's NFS address may be on another machine.
+/// The default address of the node's other ports. With a shared store, the NFS address may be on another machine.
 fn own_host(mds: &MdsConfig) -> IpAddr {
     match mds.listen.ip() {
         host if !mds.is_shared() || host.is_loopback() => host,
@@ -140,7 +140,7 @@ pub fn host_name() -> Result<String, Fault> {
     values::node_name(&rustix::system::uname().nodename().to_string_lossy())
 }
 
-/// Where to listen so that these clients can connect: on loopback if that is enough.
+/// The address to listen on so that these clients can connect. It is loopback if that is enough.
 pub fn host_for(clients: &[IpNet]) -> IpAddr {
     let is_remote = |client: &&IpNet| !LOOPBACK.iter().any(|loopback| loopback.contains(*client));
     let is_ipv6 = |client: &IpNet| client.addr().is_ipv6();

@@ -110,7 +110,7 @@ pub struct HoldingReport {
 pub struct HoldingsReport {
     /// The locks, and then the open files and delegations.
     pub holdings: Vec<HoldingReport>,
-    /// How many more there are than are listed.
+    /// The number of further holdings that are not listed.
     pub omitted: usize,
 }
 
@@ -133,7 +133,7 @@ pub struct NamedLoad {
     pub load: Load,
 }
 
-/// One user on one client in one directory, named as in the other lists.
+/// The load of one user on one client in one directory, each named as in the other lists.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JobLoad {
     pub client: String,

@@ -76,7 +76,7 @@ xdr_struct! {
         pub name: Bytes,
         pub item: Item,
         pub stamp: Stamp,
-        /// When the inode was made, if the file system tells. A new file may get the number of a deleted one.
+        /// The inode's birth time, if the file system gives one. A new file may get the inode number of a deleted one.
         pub born: Option<Timestamp>,
         /// The file's holes, in order. A file system that cannot tell gives none.
         pub holes: List<Hole, HOLES_MAX>,
@@ -165,14 +165,14 @@ xdr_union! {
 
     /// What a data server is asked about a source. Paths are below the source, without a leading slash.
     pub enum Question {
-        /// Can the source be imported? Only here may a directory's path have symbolic links in it.
+        /// Asks whether the source can be imported. Only here may a directory's path have symbolic links in it.
         Check = 0,
         List { path: Bytes, cursor: Cursor } = 1,
-        /// Which of these is the directory sure not to have?
+        /// Asks which of `children` the directory is sure not to have.
         Lacks { path: Bytes, children: List<Child, PAGE_ITEMS_MAX> } = 2,
-        /// Whom do the directories above the source keep out?
+        /// Asks whom the directories above the source keep out.
         Gates = 3,
-        /// Which of these objects does the bucket refuse to give out? It is asked for one byte of each.
+        /// Asks which of these objects the bucket refuses to give out. The bucket is asked for one byte of each.
         Probe { path: Bytes, names: List<Bytes, PAGE_ITEMS_MAX> } = 4,
     }
 
@@ -198,7 +198,7 @@ xdr_union! {
         /// Asks for handles to read the segment at `offset`. `has_failed` says that a READ there has just given an I/O
         /// error.
         Grant { file: FileId, offset: u64, has_failed: bool } = 4,
-        /// What is left of these permissions for those who pass the gates?
+        /// Asks what is left of the item's permissions for those who pass the gates.
         Confine { item: Item, gates: List<Gate, GATES_MAX> } = 5,
     }
 
@@ -219,7 +219,7 @@ xdr_union! {
 }
 
 impl Account {
-    /// This account, with what it leaves open from `other`. A profile and a file go together.
+    /// Fills this account's unset fields from `other`. The profile and the credentials file are taken as a pair.
     fn or(self, other: &Self) -> Self {
         let region = self.region.clone().or(other.region.clone());
         let has_keys = self.profile.is_some() || self.credentials_file.is_some();

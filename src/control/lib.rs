@@ -3,6 +3,7 @@
 pub mod acl;
 pub mod activity;
 mod backup;
+mod changes;
 mod fault;
 #[cfg(test)]
 mod fuzz;
@@ -12,6 +13,7 @@ mod link;
 mod locate;
 mod membership;
 mod metadata_copy;
+mod meter;
 pub mod metrics;
 mod object_requests;
 mod peers;
@@ -29,11 +31,13 @@ mod tests;
 pub mod usage;
 
 pub use backup::{Backup, BackupPage, BackupReply, RowChange};
+pub use changes::{ChangeCursor, ChangeLog, Changes, ChangesReply, ListChanges};
 pub use handshake::FIRST_BYTE;
 pub use link::{Handler, Link, LinkError, NoHandler};
 pub use locate::{AskRole, Role, locate};
 pub use membership::*;
 pub use metadata_copy::*;
+pub use meter::Meter;
 pub use object_requests::*;
 pub use peers::{NFS3_RECORD_BYTES_MAX, Peers, TRANSFER_BYTES_MAX, call_nfs3};
 pub use procedures::*;

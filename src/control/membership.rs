@@ -88,10 +88,10 @@ xdr_struct! {
     /// The last call of a data server that stops. It will answer no client again, so its lease may end now.
     pub struct Leave(pub ());
 
-    /// Where is the NFS port of the node that serves this drive now?
+    /// Asks for the address of the NFS port of the node that now serves this drive.
     pub struct Locate(pub DriveId);
 
-    /// A READ reaches past its object's end: is the rest a hole, or the end of the file?
+    /// Asks whether the part of a READ past its object's end is a hole, or the end of the file.
     pub struct FindEnd {
         pub file: FileId,
         pub segment: SegmentIndex,
@@ -122,9 +122,9 @@ xdr_union! {
     #[derive(Copy)]
     pub enum Advertised {
         At(SocketAddr) = 0,
-        /// At the address that the node joined from.
+        /// The server is at the address that the node joined from.
         JoinedFrom { port: u32 } = 1,
-        /// In the metadata server's process: at whichever address the client reached that.
+        /// The server is in the metadata server's process, so at whichever address the client reached that.
         BesideMetadata { port: u32 } = 2,
     }
 
@@ -135,7 +135,8 @@ xdr_union! {
         /// Every drive without an identity is new: format those, then join again.
         Format { cluster: ClusterId } = 1,
         Refused { reason: String } = 2,
-        /// Not now: this metadata server is not the active one, or waits for something that the reason names.
+        /// The node cannot join yet: this metadata server is not the active one, or waits for something that the reason
+        /// names.
         Standby { reason: String } = 3,
         /// `fanfs recover` is at this address, and may read the drives' metadata. Keep the link, and ask again.
         Recovering = 4,

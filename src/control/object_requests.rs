@@ -121,7 +121,7 @@ xdr_union! {
         MarkNotLast = 3,
         /// As `Seal`, but fence reads too and make this range a hole. The length stays.
         Punch { offset: u64, length: u64 } = 4,
-        /// One of a shared object's files lets go of it. Fence everything, and change nothing.
+        /// Fence everything and change nothing, because one of the files that share the object drops its reference.
         Release = 5,
     }
 

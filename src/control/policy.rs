@@ -8,7 +8,7 @@ pub const READS_PER_REPORT_MAX: usize = 4096;
 
 xdr_union! {
     pub enum PolicyQuery {
-        /// What would these rules change? Gives a [`CheckReport`].
+        /// Asks what these rules would change. The answer is a [`CheckReport`].
         Check(List<Rule, RULES_MAX>) = 0,
     }
 }

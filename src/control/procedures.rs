@@ -50,6 +50,7 @@ procedures! {
     Scan = 17 -> ScanReply;
     Ping = 18 -> ();
     CollectUsage = 19 -> Charges;
+    ListChanges = 22 -> ChangesReply;
     Trim = 29 -> DriveReply;
     AppendEntry = 50 -> AppendReply;
     PostNotice = 51 -> ();

@@ -59,7 +59,7 @@ xdr_union! {
     }
 
     pub enum StageTarget {
-        /// One copy, spread over the tier's nodes.
+        /// One copy of the data, spread over the tier's nodes.
         Tier(Tier) = 0,
         /// A whole copy on each of these nodes.
         Nodes(List<String, STAGE_NODES_MAX>) = 1,

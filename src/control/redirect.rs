@@ -5,7 +5,7 @@ use fanfs_layout::Epoch;
 use fanfs_xdr::{xdr_struct, xdr_union};
 
 xdr_struct! {
-    /// Where does this call go now? The metadata server does what it would for a LAYOUTGET.
+    /// Asks where a client's call should go now. The metadata server does what it would for a LAYOUTGET.
     pub struct Redirect {
         /// The handle from the client's layout, as it was signed.
         pub handle: Bytes,

@@ -58,7 +58,8 @@ xdr_struct! {
         pub mount_point: Option<Bytes>,
     }
 
-    /// A READ has a handle to this object's remote copy: where is that? `None` if it has none any more.
+    /// Asks where this object's remote copy is, for a READ with a handle to it. The answer is `None` if the object has
+    /// no such copy any more.
     pub struct Describe(pub ObjectId);
 
     /// Reports that a READ of the object's remote copy has failed. It is answered once a client's retry will be told.

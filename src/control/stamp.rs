@@ -42,7 +42,7 @@ impl Stamp {
         self.0.get(..IDENTITY_BYTES)
     }
 
-    /// A file's stamp without its witness.
+    /// This file stamp without its witness.
     pub fn bare(&self) -> Self {
         Self(self.0.slice(..self.0.len().min(FILE_STAMP_BYTES)))
     }
@@ -51,7 +51,7 @@ impl Stamp {
         Witness::from_bytes(self.0.slice(self.0.len().min(FILE_STAMP_BYTES)..)).ok()
     }
 
-    /// A file's stamp with this witness in the place of any other.
+    /// This file stamp with `witness` in the place of any other.
     pub fn with(&self, witness: Witness) -> Self {
         Self([self.bare().0, witness.to_bytes()].concat().into())
     }

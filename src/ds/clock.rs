@@ -26,8 +26,8 @@ pub fn timestamp(time: Nanoseconds) -> Timestamp {
 }
 
 pub struct ClusterClock {
-    /// When the clock was last set. It is not the timers' instant: when a test pauses those, the metadata server's wall
-    /// clock runs on.
+    /// The instant from which the clock counts. It is not the timers' instant: when a test pauses those, the metadata
+    /// server's wall clock runs on.
     origin: Instant,
     time_at_origin: AtomicI64,
 }

@@ -4,8 +4,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use fanfs_control::{
-    Apply, DriveReply, Handler, Link, ListObjects, ListReply, PULL_BYTES_MAX, Peers, PostNotice, Probe,
-    Procedure, RaiseFloor, Trim, Verify,
+    Apply, ChangesReply, DriveReply, Handler, Link, ListChanges, ListObjects, ListReply, PULL_BYTES_MAX,
+    Peers, PostNotice, Probe, Procedure, RaiseFloor, Trim, Verify,
 };
 use fanfs_layout::DriveId;
 use fanfs_rpc::Rejection;
@@ -137,6 +137,14 @@ impl<D: Disk> Handler for ControlHandler<D> {
                 let page = self.on_drive(&link, drive, |drive| async move { drive.list(cursor).await }).await;
                 return Ok(Encoder::of(
                     &page.map_or_else(|reason| ListReply::Failed { reason }, ListReply::Page),
+                ));
+            }
+            Procedure::ListChanges => {
+                let ListChanges { drive, file, since } = arguments.get()?;
+                let changes =
+                    self.on_drive(&link, drive, |drive| async move { drive.list_changes(file, since) }).await;
+                return Ok(Encoder::of(
+                    &changes.map_or_else(|reason| ChangesReply::Failed { reason }, ChangesReply::Changes),
                 ));
             }
             Procedure::CollectUsage => {

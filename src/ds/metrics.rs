@@ -13,8 +13,8 @@ use prometheus::{
 
 use super::drive::Health;
 
-/// One call in so many is timed, as timing all would cost small reads two looks at the clock. It is a prime, so as to
-/// follow no job's rhythm.
+/// The number of calls for each one that is timed. Timing all would cost small reads two looks at the clock. It is a
+/// prime, so as to follow no job's rhythm.
 const CALLS_PER_TIMING: u32 = 17;
 const CONDITIONS: [(DriveCondition, &str); 3] = [
     (DriveCondition::Healthy, "healthy"),
@@ -39,7 +39,7 @@ pub struct Metrics {
     drive_condition: IntGaugeVec,
 }
 
-/// One procedure's calls. The counter of successes is looked up once.
+/// The metrics of one procedure's calls. The counter of successes is looked up once.
 #[derive(Clone)]
 pub struct Calls {
     procedure: &'static str,

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 /// The most subjects that are remembered. One that is forgotten comes up once more than it need.
 const SUBJECTS_MAX: usize = 65_536;
 
-/// When each subject last came up.
+/// A rate limiter that lets each subject come up once in each interval.
 pub struct Pacing<K> {
     interval: Duration,
     raised: Mutex<LruCache<K, Instant>>,

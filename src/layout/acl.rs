@@ -42,7 +42,7 @@ impl Permission {
     /// The permissions that are checked. The others are only stored.
     pub const ENFORCED: Self = Self::of_digit(7, true).union(Self::BEYOND_THE_MODE);
 
-    /// What the lowest three bits of a mode allow.
+    /// The permissions that the lowest three bits of a mode allow.
     pub const fn of_digit(digit: u32, is_directory: bool) -> Self {
         let write = Self::WRITE.union(Self::APPEND);
         let write = if is_directory { write.union(Self::DELETE_CHILD) } else { write };

@@ -24,7 +24,7 @@ bitflags::bitflags! {
     pub struct Rights: u8 {
         /// The holder may write as well as read.
         const WRITE = 1;
-        /// When the handle was made, the file ended where this object does.
+        /// The file ended where this object does, when the handle was made.
         const ENDS_FILE = 2;
         /// The handle is a server's, for a client without layouts or one whose own handle is out of date.
         const PROXY = 4;

@@ -81,7 +81,7 @@ impl Epoch {
 }
 
 impl Timestamp {
-    /// This time, or the nanosecond after `earlier` if the clock has not passed it.
+    /// Returns this time, or the nanosecond after `earlier` if the clock has not passed that.
     pub fn but_after(self, earlier: Self) -> Self {
         self.max(match earlier.nanoseconds {
             999_999_999.. => Self { seconds: earlier.seconds.saturating_add(1), nanoseconds: 0 },

@@ -92,7 +92,7 @@ impl Secret {
         self.digests().accepted().map(|digest| Self::new(digest, None))
     }
 
-    /// A key for one `purpose`, which tells nothing about the keys for others.
+    /// Derives a key for one `purpose`. It tells nothing about the keys for other purposes.
     pub fn key(&self, purpose: &'static str, salt: &[u8]) -> [u8; 32] {
         let root = self.digests().own.root;
         *blake3::Hasher::new_derive_key(purpose).update(&root).update(salt).finalize().as_bytes()

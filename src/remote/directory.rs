@@ -201,7 +201,7 @@ pub(super) fn again_if_stale<T>(call: impl Fn() -> Result<T, Errno>) -> Result<T
     call().or_else(|error| if error == Errno::STALE { call() } else { Err(error) })
 }
 
-/// A file's status from the NAS itself, not from the client's cache of attributes.
+/// Reads a file's status from the NAS itself, not from the client's cache of attributes.
 fn status(file: impl AsFd) -> Result<Statx, Errno> {
     statx(file, c"", AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC, StatxFlags::BASIC_STATS)
 }

@@ -52,7 +52,7 @@ impl Ration {
         self.is_enforced.load(Ordering::Relaxed)
     }
 
-    /// The price of a charge of `permits`, if it has one now.
+    /// The permits that a charge of `permits` takes from the ration, or `None` while that is not enforced.
     fn permits(&self, permits: u32) -> Option<u32> {
         self.is_enforced().then(|| permits.min(self.bytes_max as u32))
     }

@@ -37,6 +37,9 @@ pub(super) const SHARES_PER_BUDGET: usize = 4;
 pub(super) const RATION_BYTES: usize = 16 << 20;
 /// How many calls a client starts on a thread before it is the others' turn.
 pub(super) const QUANTUM_CALLS: usize = 8;
+
+/// How long one connection may start calls before its thread looks for other input.
+pub(super) const POLL_TIME_MAX: Duration = Duration::from_millis(5);
 /// The payload that counts as one more call, since moving it takes about as long as a small call.
 pub(super) const BYTES_PER_CALL: usize = 16 * 1024;
 

@@ -120,7 +120,7 @@ impl Reader {
         self.is_admitted = true;
     }
 
-    /// Where the next bytes of the stream go, after [`Next::Incomplete`]. Report them with [`Self::filled`].
+    /// The buffer for the next bytes of the stream, after [`Next::Incomplete`]. Report them with [`Self::filled`].
     pub fn space(&mut self) -> Limit<&mut BytesMut> {
         if let Some(fragment) = self.fragment.filter(|_| self.is_admitted) {
             return (&mut self.record).limit(fragment.missing_bytes);

@@ -19,7 +19,7 @@ pub fn group_id(name: &str) -> Option<u32> {
     Some(Group::from_name(name).ok()??.gid.as_raw())
 }
 
-/// Every group of a user, or `None` if there is no such user.
+/// Looks up all groups of a user. Returns `None` if there is no such user.
 pub fn groups_of(uid: u32) -> io::Result<Option<Vec<u32>>> {
     // getpwuid(3) lists ENOENT for "not found" too, but it is also what a stopped sssd gives. So it stays an error.
     let Some(user) = User::from_uid(uid.into())? else { return Ok(None) };

@@ -47,6 +47,10 @@ impl<T> Sender<T> {
         Receiver { inner: self.inner.subscribe(), queue: self.queue.clone() }
     }
 
+    pub fn receiver_count(&self) -> usize {
+        self.inner.receiver_count()
+    }
+
     pub fn send_replace(&self, value: T) -> T {
         let old = self.inner.send_replace(value);
         self.wake_queue();

@@ -58,7 +58,7 @@ impl<R: Read> ArchiveReader<R> {
         Ok(reader)
     }
 
-    /// To be called until a page is the last.
+    /// Reads the next page. It is called until one is the last.
     pub fn read(&mut self) -> anyhow::Result<BackupPage> {
         let length = u32::from_be_bytes(self.array()?) as usize;
         ensure!(length <= PAGE_BYTES_MAX, "it is damaged: a page's length is impossible");

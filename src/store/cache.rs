@@ -1,7 +1,7 @@
 //! The keys that were used lately, present or absent, within a budget of bytes.
 //!
 //! Entries lie end to end in chunks, in the order in which they came. That wastes little memory, allocates
-//! nothing for an entry, and keeps a folder's files together for a listing. The oldest chunk leaves first, but an
+//! nothing for an entry, and keeps a directory's files together for a listing. The oldest chunk leaves first, but an
 //! entry that has been read meanwhile goes round again.
 
 use std::collections::VecDeque;
@@ -13,16 +13,20 @@ use foldhash::quality::RandomState;
 
 use super::{Sequence, Version};
 
-/// Clearing one takes some tens of microseconds.
-const CHUNK_BYTES: usize = if cfg!(test) { 256 } else { 32 << 10 };
+/// A chunk is this share of the budget, within the two bounds.
+const CHUNKS_PER_BUDGET: usize = 16;
+const CHUNK_BYTES_MIN: usize = 256;
+/// Clearing a chunk of this size takes some tens of microseconds.
+const CHUNK_BYTES_MAX: usize = 32 << 10;
 /// An entry's slot in the index, which is two thirds full on average and grows by doubling.
 const INDEX_BYTES: usize = 32;
-/// For one insertion, which must not walk a cache in which everything has been read.
+/// The most chunks whose entries go round again in one insertion, which must not walk a cache in which everything has
+/// been read.
 const REPRIEVED_CHUNKS_MAX: usize = 2;
 /// Other rows lie between the inodes of two files that were made one after the other.
 const LOOK_AHEAD_ENTRIES: usize = 4;
 
-/// Its state, the lengths of its key and value, and its sequence. The key and the value follow.
+/// An entry begins with its state, the lengths of its key and value, and its sequence. The key and the value follow.
 const HEAD_BYTES: usize = 1 + 2 + 4 + 8;
 const NO_VALUE: u32 = u32::MAX;
 const UNREAD: u8 = 0;
@@ -60,7 +64,7 @@ impl<'a> Entry<'a> {
 
 #[derive(Clone, Copy)]
 struct Place {
-    /// Counts all that there have been, and wraps.
+    /// The chunk's number, which counts all that there have been, and wraps.
     chunk: u32,
     offset: u32,
 }
@@ -68,20 +72,24 @@ struct Place {
 #[derive(Default)]
 pub struct Cache {
     hasher: RandomState,
-    /// By the key's hash. Of two keys with the same one, only the later is cached.
+    /// Each entry's place, by the key's hash. Of two keys with the same one, only the later is cached.
     index: HashMap<u64, Place>,
     chunks: VecDeque<Vec<u8>>,
     first_chunk: u32,
     last_hit: Option<Place>,
     chunks_bytes: usize,
-    /// Of the entries that are not removed.
+    /// The size of the entries that are not removed.
     live_bytes: usize,
     bytes_max: usize,
+    /// The size of a new chunk, unless its first entry is larger.
+    new_chunk_bytes: usize,
 }
 
 impl Cache {
     pub fn new(bytes_max: u64) -> Self {
-        Self { bytes_max: bytes_max.try_into().unwrap_or(usize::MAX), ..Self::default() }
+        let bytes_max = bytes_max.try_into().unwrap_or(usize::MAX);
+        let new_chunk_bytes = (bytes_max / CHUNKS_PER_BUDGET).clamp(CHUNK_BYTES_MIN, CHUNK_BYTES_MAX);
+        Self { bytes_max, new_chunk_bytes, ..Self::default() }
     }
 
     /// The entry at `place`, and whatever follows it.
@@ -131,6 +139,10 @@ impl Cache {
             return;
         }
         let (hash, entry) = (self.hasher.hash_one(key), Entry { state: UNREAD, sequence, key, value });
+        // An entry that cannot stay must not push out all others first.
+        if entry.bytes() + INDEX_BYTES > self.bytes_max {
+            return self.remove(key);
+        }
         if let Some(&place) = self.index.get(&hash) {
             // Most rows keep their length, and a few are written all the time.
             let bytes = self.bytes_at(place);
@@ -145,7 +157,7 @@ impl Cache {
 
     fn append(&mut self, hash: u64, entry: &Entry) {
         if self.chunks.back().is_none_or(|last| last.capacity() - last.len() < entry.bytes()) {
-            let chunk = Vec::with_capacity(CHUNK_BYTES.max(entry.bytes()));
+            let chunk = Vec::with_capacity(self.new_chunk_bytes.max(entry.bytes()));
             self.chunks_bytes += chunk.capacity();
             self.chunks.push_back(chunk);
         }
@@ -163,7 +175,7 @@ impl Cache {
 
     fn make_room(&mut self) {
         // Otherwise files that come and go would fill the whole budget with holes.
-        if self.chunks_bytes > 3 * self.live_bytes + 2 * CHUNK_BYTES {
+        if self.chunks_bytes > 3 * self.live_bytes + 2 * self.new_chunk_bytes {
             self.clear_oldest_chunk(|_| true);
         }
         let mut cleared_count = 0;
@@ -258,6 +270,6 @@ mod tests {
             put(&mut cache, number);
             cache.remove(&number.to_be_bytes());
         }
-        assert!(cache.bytes() <= 4 * CHUNK_BYTES && cache.get(&0u32.to_be_bytes()).is_some());
+        assert!(cache.bytes() <= 4 * cache.new_chunk_bytes && cache.get(&0u32.to_be_bytes()).is_some());
     }
 }

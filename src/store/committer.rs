@@ -1,11 +1,11 @@
-//! The thread that commits. It never waits for a group to fill: whatever was finished during one
+//! The thread that commits. It never waits for a group to fill: whatever was queued during one
 //! commit forms the next, so groups grow with the load and a lone operation pays for one sync.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::commits::Work;
-use super::engine::{Change, Engine, Epoch, Unit};
+use super::engine::{Change, Engine, Generation, WriteBatch};
 use super::metrics::Metrics;
 use super::{Commits, StoreError};
 
@@ -15,26 +15,31 @@ const IDLE_INTERVAL: Duration = Duration::from_millis(50);
 #[derive(Clone)]
 pub struct Committer {
     engine: Arc<dyn Engine>,
-    epoch: Epoch,
+    generation: Generation,
     commits: Commits,
     metrics: Metrics,
     /// The group between [`Self::begin_group`] and [`Self::finish_group`].
     #[cfg(any(test, feature = "sim"))]
-    begun: Arc<parking_lot::Mutex<Vec<Unit>>>,
+    begun: Arc<parking_lot::Mutex<Vec<WriteBatch>>>,
+    /// The lock that keeps the groups in order where any thread may commit in place of the committer's own.
+    #[cfg(any(test, feature = "sim"))]
+    turn: Arc<parking_lot::Mutex<()>>,
 }
 
 impl Committer {
     pub fn new(engine: Arc<dyn Engine>, commits: Commits, metrics: Metrics) -> Result<Self, StoreError> {
-        let epoch = engine.take_epoch()?;
+        let generation = engine.take_generation()?;
         engine.maintain()?;
         commits.set_space(engine.space()?);
         Ok(Self {
             engine,
-            epoch,
+            generation,
             commits,
             metrics,
             #[cfg(any(test, feature = "sim"))]
             begun: Arc::default(),
+            #[cfg(any(test, feature = "sim"))]
+            turn: Arc::default(),
         })
     }
 
@@ -51,25 +56,27 @@ impl Committer {
     /// Commits the next group, if there is one, and keeps house.
     pub fn commit_group(&self) {
         #[cfg(any(test, feature = "sim"))]
+        let _turn = self.turn.lock();
+        #[cfg(any(test, feature = "sim"))]
         self.finish_group();
         if let Err(error) = self.commit(&self.commits.take_group()).and_then(|()| self.maintain()) {
             self.commits.fail(error);
         }
     }
 
-    fn commit(&self, group: &[Unit]) -> Result<(), StoreError> {
+    fn commit(&self, group: &[WriteBatch]) -> Result<(), StoreError> {
         if group.is_empty() {
             return Ok(());
         }
-        group.iter().try_for_each(Unit::check_limits)?;
+        group.iter().try_for_each(WriteBatch::check_limits)?;
         let changes = coalesce(group);
         self.commits.begin(&changes);
         self.store(group, &changes)
     }
 
-    fn store(&self, group: &[Unit], changes: &[&Change]) -> Result<(), StoreError> {
+    fn store(&self, group: &[WriteBatch], changes: &[&Change]) -> Result<(), StoreError> {
         let start = Instant::now();
-        self.engine.commit(self.epoch, changes)?;
+        self.engine.commit(self.generation, changes)?;
         self.metrics.commits.inc();
         self.metrics.commit_changes.observe(changes.len() as f64);
         self.metrics.commit_seconds.observe(start.elapsed().as_secs_f64());
@@ -99,7 +106,7 @@ impl Committer {
         self.finish_group();
         let group = self.commits.take_group();
         if !group.is_empty() {
-            group.iter().try_for_each(Unit::check_limits).unwrap();
+            group.iter().try_for_each(WriteBatch::check_limits).unwrap();
             self.commits.begin(&coalesce(&group));
         }
         *self.begun.lock() = group;
@@ -113,10 +120,10 @@ impl Committer {
     }
 }
 
-/// The last change to each key: many creates in one folder write its record once. In the order of the keys,
+/// The last change to each key: many creates in one directory write its record once. In the order of the keys,
 /// which an engine inserts faster.
-fn coalesce(group: &[Unit]) -> Vec<&Change> {
-    let mut changes: Vec<_> = group.iter().rev().flat_map(|unit| unit.changes.iter()).collect();
+fn coalesce(group: &[WriteBatch]) -> Vec<&Change> {
+    let mut changes: Vec<_> = group.iter().rev().flat_map(|batch| batch.changes.iter()).collect();
     changes.sort_by_key(|change| &change.key);
     changes.dedup_by_key(|change| &change.key);
     changes

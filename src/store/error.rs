@@ -16,17 +16,19 @@ fn remedy(version: u32) -> &'static str {
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum StoreError {
-    #[error("the metadata store {0:?} is in use by another server; stop that one or choose another folder")]
+    #[error(
+        "the metadata store {0:?} is in use by another server; stop that one or choose another directory"
+    )]
     Locked(PathBuf),
     #[error(
-        "the metadata store {folder:?} has format version {version}, and this fanfs reads \
+        "the metadata store {directory:?} has format version {version}, and this fanfs reads \
          version {FORMAT_VERSION}; {}", remedy(*.version)
     )]
-    OtherFormat { folder: PathBuf, version: u32 },
+    OtherFormat { directory: PathBuf, version: u32 },
     #[error(
-        "the metadata store {folder:?} is damaged: {fault}; move it aside and run `fanfs recover`, or restore a backup"
+        "the metadata store {directory:?} is damaged: {fault}; move it aside and run `fanfs recover`, or restore a backup"
     )]
-    Damaged { folder: PathBuf, fault: String },
+    Damaged { directory: PathBuf, fault: String },
     #[error("another metadata server has taken over the store")]
     Fenced,
     #[error("{holder:?} is active on the metadata store; stop every metadata server first")]

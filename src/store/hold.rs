@@ -1,8 +1,8 @@
 //! A mark among the rows that keeps a store from being served.
 
-use super::{Store, StoreError};
+use super::{Caching, Store, StoreError};
 
-/// No table of the metadata server begins with a zero.
+/// The key of the hold. No table of the metadata server begins with a zero.
 pub(super) const HOLD_KEY: &[u8] = b"\0hold";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,16 +23,19 @@ impl From<Hold> for StoreError {
 }
 
 impl Store {
-    pub fn hold(&mut self) -> Result<Option<Hold>, StoreError> {
+    pub async fn hold(&self) -> Result<Option<Hold>, StoreError> {
         let hold =
             |value: &[u8]| if value == [Hold::Restoring as u8] { Hold::Restoring } else { Hold::Behind };
-        Ok(self.get(HOLD_KEY)?.as_deref().map(hold))
+        Ok(self.get(HOLD_KEY).await?.as_deref().map(hold))
     }
 
-    pub fn set_hold(&mut self, hold: Option<Hold>) {
+    /// Queues a batch that sets or lifts the hold.
+    pub fn set_hold(&self, hold: Option<Hold>) {
+        let mut transaction = self.begin();
         match hold {
-            Some(hold) => self.put(HOLD_KEY, vec![hold as u8].into()),
-            None => self.delete(HOLD_KEY),
+            Some(hold) => transaction.put(HOLD_KEY, vec![hold as u8].into(), Caching::Keep),
+            None => transaction.delete(HOLD_KEY),
         }
+        transaction.commit();
     }
 }

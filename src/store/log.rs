@@ -73,7 +73,8 @@ impl Log {
         !self.held.is_empty()
     }
 
-    /// A commit that is not given, or is too large for an entry, leaves a gap that only a new image bridges.
+    /// Begins the entry of a commit. A commit that is not given, or is too large for an entry, leaves a gap that only a
+    /// new image bridges.
     pub(super) fn begin(&mut self, changes: Option<Bytes>) {
         self.begun.0 += 1;
         match changes.filter(|changes| changes.len() <= COMMIT_BYTES_MAX) {
@@ -114,20 +115,20 @@ impl Log {
         (self.base()..=self.begun).contains(&end)
     }
 
-    fn batch_after(&self, end: CommitNumber) -> Option<Batch> {
+    /// The commits after `end` that fit in one entry, and whether they reach the last that has begun.
+    fn commits_after(&self, end: CommitNumber) -> Option<(Vec<Bytes>, bool)> {
         if !self.continues(end) {
             return None;
         }
-        let mut batch = Batch { end, is_latest: false, changes: Encoder::new() };
+        let (mut commits, mut bytes) = (Vec::new(), 0);
         for changes in self.kept.range((end.0 - self.base().0) as usize..) {
-            if batch.end > end && batch.changes.len() + changes.len() > BATCH_BYTES_MAX {
-                break;
+            bytes += changes.len();
+            if !commits.is_empty() && bytes > BATCH_BYTES_MAX {
+                return Some((commits, false));
             }
-            batch.changes.raw(changes);
-            batch.end.0 += 1;
+            commits.push(changes.clone());
         }
-        batch.is_latest = batch.end == self.begun;
-        Some(batch)
+        Some((commits, true))
     }
 }
 
@@ -148,7 +149,7 @@ impl Batch {
 
 /// A walk over the engine's rows, which goes on while they change. The commits that go with its pages make up for that.
 pub enum Image {
-    /// At the first key that it has not passed.
+    /// The walk is at this key, the first that it has not passed.
     Walking(Vec<u8>),
     /// The walk saw nothing of commits after this one.
     Walked(CommitNumber),
@@ -168,8 +169,8 @@ pub struct CommitLog {
 }
 
 impl Store {
-    /// `None` if the engine has replicas of its own. It must come before the first change.
-    pub fn begin_log(&mut self) -> Option<CommitLog> {
+    /// Begins the log, unless the engine has replicas of its own. This must come before the first change.
+    pub fn begin_log(&self) -> Option<CommitLog> {
         self.commits.begin_log(Log::new(self.engine.last_commit()?));
         Some(CommitLog { commits: self.commits.clone(), engine: self.engine.clone() })
     }
@@ -181,7 +182,7 @@ impl CommitLog {
         self.commits.with_log(|log| log.begun)
     }
 
-    /// From now on commits wait for [`Self::note_copied`]. Gives the last one that may not have waited.
+    /// Has commits wait for [`Self::note_copied`] from now on. Gives the last one that may not have waited.
     pub fn require_copy(&self) -> CommitNumber {
         self.commits.with_log(|log| {
             log.is_copy_required = true;
@@ -206,7 +207,7 @@ impl CommitLog {
         self.commits.with_log(|log| log.held.front().map(|(number, _)| *number))
     }
 
-    /// Whether it has every commit after `end`.
+    /// Whether the log has every commit after `end`.
     pub fn continues(&self, end: CommitNumber) -> bool {
         self.commits.with_log(|log| log.continues(end))
     }
@@ -232,9 +233,16 @@ impl CommitLog {
         self.commits.await_log(|log| log.begun > end).await;
     }
 
-    /// What a copy that ends at `end` needs next: the commits since, if any, and the image's next page.
+    /// Gives what a copy that ends at `end` needs next: the commits since, if any, and the image's next page.
     pub async fn next_batch(&self, end: CommitNumber, image: &mut Image) -> Result<Batch, StoreError> {
-        let mut batch = self.commits.with_log(|log| log.batch_after(end)).ok_or(StoreError::CopyBehind)?;
+        let (commits, is_latest) =
+            self.commits.with_log(|log| log.commits_after(end)).ok_or(StoreError::CopyBehind)?;
+        // They are copied outside the queue's lock, which every transaction needs for its commit.
+        let mut batch =
+            Batch { end: CommitNumber(end.0 + commits.len() as u64), is_latest, changes: Encoder::new() };
+        for changes in commits {
+            batch.changes.raw(&changes);
+        }
         let Image::Walking(from) = image else { return Ok(batch) };
         // The page follows the commits in the copy, so it must not be older than they are.
         self.commits.await_log(|log| log.stored >= batch.end).await;
@@ -264,11 +272,10 @@ mod tests {
 
     #[test]
     fn a_required_copy_holds_the_reply_and_the_next_commit() {
-        let mut store = MemoryDisk::default().open_manual();
+        let store = MemoryDisk::default().open_manual();
         let (log, commits) = (store.begin_log().unwrap(), store.commits());
-        let mut commit = || {
-            store.put(b"key", "value".into());
-            let sequence = store.finish();
+        let commit = || {
+            let sequence = store.put_now(b"key", "value".into());
             store.commit_queued();
             sequence
         };
@@ -289,32 +296,31 @@ mod tests {
     async fn a_copy_equals_the_store_whenever_it_says_that_it_is_whole() {
         for seed in 0..8 {
             let (mut random, disk) = (StdRng::seed_from_u64(seed), MemoryDisk::default());
-            let (mut store, mut copy) = (disk.open_manual(), Store::in_memory());
+            let (store, copy) = (disk.open_manual(), Store::in_memory());
             let (log, committer) = (store.begin_log().unwrap(), store.committer());
-            let mut churn = |store: &mut Store, count| {
+            let mut churn = |store: &Store, count| {
                 for _ in 0..count {
                     let key = (1 << 12 | random.random_range(0..1500_u16)).to_be_bytes();
                     match random.random_bool(0.7) {
-                        true => store.put(&key, vec![random.random(); 1000].into()),
-                        false => store.delete(&key),
-                    }
-                    store.finish();
+                        true => store.put_now(&key, vec![random.random(); 1000].into()),
+                        false => store.delete_now(&key),
+                    };
                 }
             };
             for _ in 0..4 {
-                churn(&mut store, 500);
+                churn(&store, 500);
                 store.commit_queued();
             }
             let ((mut image, mut end), mut whole_count) = (log.begin_image(), 0);
             for round in 0..12 {
-                churn(&mut store, 50);
+                churn(&store, 50);
                 committer.begin_group();
                 // The batch is taken before the engine has its commit, and in some rounds the next comes before the page.
                 let finish = async {
                     tokio::task::yield_now().await;
                     committer.finish_group();
                     if round % 3 != 2 {
-                        churn(&mut store, 50);
+                        churn(&store, 50);
                         store.commit_queued();
                     }
                 };
@@ -323,9 +329,7 @@ mod tests {
                 end = batch.end;
                 copy.import(&EncodedChanges(batch.changes.into_bytes()).decode_all().unwrap()).await.unwrap();
                 if image.is_whole_at(end) && end == log.last() {
-                    assert!(
-                        copy.scan(b"", b"", usize::MAX).unwrap() == store.scan(b"", b"", usize::MAX).unwrap()
-                    );
+                    assert!(copy.all_rows() == store.all_rows());
                     whole_count += 1;
                 }
             }
@@ -335,13 +339,12 @@ mod tests {
 
     #[tokio::test]
     async fn a_copy_that_falls_too_far_behind_cannot_go_on() {
-        let mut store = Store::in_memory();
+        let store = Store::in_memory();
         let log = store.begin_log().unwrap();
         let (mut image, start) = log.begin_image();
         for _ in 0..=KEPT_BYTES_MAX / 100_000 {
             assert!(log.continues(start));
-            store.put(b"key", vec![0; 100_000].into());
-            store.finish();
+            store.put_now(b"key", vec![0; 100_000].into());
         }
         assert!(matches!(log.next_batch(start, &mut image).await, Err(StoreError::CopyBehind)));
     }

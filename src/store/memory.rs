@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use fanfs_control::CommitNumber;
 use parking_lot::Mutex;
 use prometheus::Registry;
 
-use super::engine::{Change, Engine, Epoch, Row, Space};
+use super::engine::{Change, Distance, Engine, Generation, Row, Space};
 use super::{Committer, Driver, Store, StoreError};
 
 const CACHE_BYTES: u64 = 1 << 20;
@@ -22,24 +23,26 @@ pub struct MemoryDisk(Arc<Mutex<Contents>>);
 #[derive(Clone, Default)]
 struct Contents {
     rows: BTreeMap<Vec<u8>, Bytes>,
-    epoch: Epoch,
+    generation: Generation,
     last_commit: CommitNumber,
     is_low: bool,
     unreadable: Option<u8>,
+    cache_bytes: Option<u64>,
+    read_delay: Duration,
 }
 
 impl MemoryDisk {
-    /// A store that commits each unit within `finish`.
+    /// Opens a store that commits each batch as soon as it is queued.
     pub fn open(&self) -> Store {
         self.start(Driver::AtOnce)
     }
 
-    /// A store that commits only in [`Store::commit_queued`].
+    /// Opens a store that commits only in [`Store::commit_queued`].
     pub fn open_manual(&self) -> Store {
         self.start(Driver::Manual)
     }
 
-    /// Gives a way back to what it holds now.
+    /// Gives a way back to what the disk holds now.
     pub fn snapshot(&self) -> impl FnOnce() + use<> {
         let (disk, Contents { rows, last_commit, .. }) = (self.clone(), self.0.lock().clone());
         move || {
@@ -48,13 +51,29 @@ impl MemoryDisk {
         }
     }
 
-    /// It becomes a new, blank disk.
+    /// Makes the disk new and blank. Its cache size and read delay stay.
     pub fn destroy(&self) {
         let mut contents = self.0.lock();
-        *contents = Contents { epoch: Epoch(contents.epoch.0 + 1), ..Contents::default() };
+        let Contents { generation, cache_bytes, read_delay, .. } = *contents;
+        *contents = Contents {
+            generation: Generation(generation.0 + 1),
+            cache_bytes,
+            read_delay,
+            ..Contents::default()
+        };
     }
 
-    /// A store notices at its next commit or [`Store::commit_queued`].
+    /// Sets the size of the cache for the stores that are opened from now on.
+    pub fn set_cache_bytes(&self, bytes: u64) {
+        self.0.lock().cache_bytes = Some(bytes);
+    }
+
+    /// Makes each fetch take this long after it has read the rows, so that they can change meanwhile.
+    pub fn set_read_delay(&self, delay: Duration) {
+        self.0.lock().read_delay = delay;
+    }
+
+    /// Makes the disk nearly full, or not. A store notices at its next commit or [`Store::commit_queued`].
     pub fn set_low(&self, is_low: bool) {
         self.0.lock().is_low = is_low;
     }
@@ -67,14 +86,15 @@ impl MemoryDisk {
     fn check_readable(&self, key: &[u8]) -> Result<(), StoreError> {
         let is_unreadable = self.0.lock().unreadable.is_some_and(|byte| key.starts_with(&[byte]));
         if is_unreadable {
-            Err(StoreError::Damaged { folder: "memory".into(), fault: "a read has failed".into() })
+            Err(StoreError::Damaged { directory: "memory".into(), fault: "a read has failed".into() })
         } else {
             Ok(())
         }
     }
 
     fn start(&self, driver: fn(Committer) -> Driver) -> Store {
-        Store::start(Arc::new(self.clone()), CACHE_BYTES, &Registry::new(), |committer| Ok(driver(committer)))
+        let cache_bytes = self.0.lock().cache_bytes.unwrap_or(CACHE_BYTES);
+        Store::start(Arc::new(self.clone()), cache_bytes, &Registry::new(), |committer| Ok(driver(committer)))
             .unwrap()
     }
 }
@@ -89,7 +109,7 @@ impl Store {
         self.committer().commit_group();
     }
 
-    /// For running the two halves of a commit at different times.
+    /// Gives the committer, for running the two halves of a commit at different times.
     pub fn committer(&self) -> Committer {
         match &self.driver {
             Driver::AtOnce(committer) | Driver::Manual(committer) => committer.clone(),
@@ -112,15 +132,19 @@ impl Engine for MemoryDisk {
         Ok(rows.map(|(key, value)| (key[..].into(), value.clone())).collect())
     }
 
-    fn take_epoch(&self) -> Result<Epoch, StoreError> {
-        let mut contents = self.0.lock();
-        contents.epoch.0 += 1;
-        Ok(contents.epoch)
+    fn distance(&self) -> Distance {
+        Distance::Simulated(self.0.lock().read_delay)
     }
 
-    fn commit(&self, epoch: Epoch, changes: &[&Change]) -> Result<(), StoreError> {
+    fn take_generation(&self) -> Result<Generation, StoreError> {
         let mut contents = self.0.lock();
-        if epoch != contents.epoch {
+        contents.generation.0 += 1;
+        Ok(contents.generation)
+    }
+
+    fn commit(&self, generation: Generation, changes: &[&Change]) -> Result<(), StoreError> {
+        let mut contents = self.0.lock();
+        if generation != contents.generation {
             return Err(StoreError::Fenced);
         }
         for Change { key, value } in changes {

@@ -59,7 +59,7 @@ impl Decoder {
         self.rest.len()
     }
 
-    /// Up to `limit` of the bytes that come next.
+    /// Returns up to `limit` of the next bytes, without consuming them.
     pub fn peek(&self, limit: usize) -> &[u8] {
         &self.rest[..limit.min(self.rest.len())]
     }

@@ -75,7 +75,7 @@ pub async fn placement(path: &str) -> Vec<Vec<Host>> {
 
 impl Cluster {
     pub fn status(&self) -> StatusReport {
-        self.metadata().durable_status()
+        self.at_once(self.metadata().durable_status())
     }
 
     /// Returns at a moment when every node serves and every segment is as its policy asks.
@@ -123,7 +123,7 @@ impl Cluster {
     pub async fn assert_empty(&self) {
         until(|| {
             let (rows, objects) =
-                (self.metadata().leftovers(), self.objects().into_keys().collect::<Vec<_>>());
+                (self.at_once(self.metadata().leftovers()), self.objects().into_keys().collect::<Vec<_>>());
             if rows.is_empty() && objects.is_empty() { Ok(()) } else { Err((rows, objects)) }
         })
         .await;

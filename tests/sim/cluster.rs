@@ -11,7 +11,7 @@ use fanfs_control::{Bucket, Link};
 use fanfs_ds::simulated::{MemoryBucket, MemoryDisk, SimulatedServer, Tables};
 use fanfs_layout::{NamespacePath, Rule, Stripe, Tier};
 use fanfs_mds::harness::{CONTROL_ADDRESS, NFS_ADDRESS, SECOND, SEGMENT_BYTES, address, export, secret};
-use fanfs_mds::{MetadataServer, OfflineStore, Recovery, RecoveryOptions, Witnesses};
+use fanfs_mds::{MetadataServer, OfflineStore, Recovery, RecoveryOptions, ServerLimits, Witnesses};
 use fanfs_rpc::net::Listener;
 use fanfs_rt::rng;
 use fanfs_rt::task::Process;
@@ -85,6 +85,8 @@ pub struct Cluster {
     pub commit_ms_max: u64,
     pub tables: Tables,
     pub store: fanfs_store::MemoryDisk,
+    /// How long the store takes for a read that misses its cache.
+    pub read_delay: Duration,
     pub bucket: MemoryBucket,
     metadata: RefCell<Option<Arc<MetadataServer>>>,
     nodes: RefCell<BTreeMap<Host, Node>>,
@@ -112,6 +114,7 @@ impl Cluster {
             commit_ms_max: 2,
             tables: Tables::default(),
             store: Default::default(),
+            read_delay: Duration::ZERO,
             bucket: Default::default(),
             metadata: Default::default(),
             nodes: Default::default(),
@@ -154,7 +157,7 @@ impl Cluster {
     pub fn set_policies(&self, rules: Vec<Rule>) {
         info!("the policies become {rules:?}");
         if let Some(server) = &*self.metadata.borrow() {
-            server.reload_policies(&rules);
+            self.at_once(server.reload_policies(&rules));
         }
         self.config.borrow_mut().policies = rules;
     }
@@ -186,6 +189,14 @@ impl Cluster {
         self.metadata.borrow().clone().expect("the metadata server runs")
     }
 
+    /// Does work on the metadata server while no time passes.
+    pub fn at_once<T>(&self, work: impl Future<Output = T>) -> T {
+        self.store.set_read_delay(Duration::ZERO);
+        let outcome = fanfs_mds::at_once(work);
+        self.store.set_read_delay(self.read_delay);
+        outcome
+    }
+
     /// Undoes a crash or a power cut.
     pub fn start(&self, host: Host) {
         network().set_unplugged(host.ip(), false);
@@ -197,8 +208,13 @@ impl Cluster {
         // The last process lets go of its ports and disks meanwhile.
         let loading = sleep(SECOND / 100);
         if host == Host::METADATA {
-            let server =
-                MetadataServer::in_memory(self.store.open_manual(), &self.config.borrow(), &secret());
+            let limits = ServerLimits { name_filter_words: 16, ..ServerLimits::default() };
+            let server = self.at_once(MetadataServer::in_memory(
+                self.store.open_manual(),
+                &self.config.borrow(),
+                limits,
+                &secret(),
+            ));
             self.metadata.replace(Some(server.clone()));
             let serving = server.simulate(NFS_ADDRESS, CONTROL_ADDRESS, secret(), self.commit_ms_max);
             process.spawn(async {
@@ -279,7 +295,7 @@ impl Cluster {
         // The real time would give other ids in each run of a seed.
         let now = self.recovery_time.get() + Duration::from_hours(24 * 30);
         self.recovery_time.set(now);
-        let options = RecoveryOptions { patience: 30 * SECOND, lose_data, now };
+        let options = RecoveryOptions { timeout: 30 * SECOND, lose_data, now };
         let outcome = OfflineStore::of(self.store.open()).recover(&witnesses, &options, drop).await;
         process.kill();
         outcome

@@ -42,6 +42,11 @@ fn any_cluster(copies: u32) -> Cluster {
     let node_count = copies + within(0..=2);
     let mut cluster = Cluster::new(rule("/", copies, within(1..=copies.min(node_count - 1).max(1))));
     cluster.commit_ms_max = pick(&[1, 5, 50]);
+    // Transactions are then run again after other work has come in between.
+    cluster.read_delay = pick(&[Duration::ZERO, Duration::from_millis(1)]);
+    if one_in(2) {
+        cluster.store.set_cache_bytes(0);
+    }
     cluster.tables = Tables { closed_max: pick(&[2, 8, 64]), open_max: pick(&[8, 64, 64]) };
     let healing = &mut cluster.config.get_mut().healing;
     healing.rebuild_after = pick(&[1, 8, 300]) * SECOND;

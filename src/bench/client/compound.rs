@@ -64,7 +64,7 @@ struct Calls {
     have_timed_out: AtomicBool,
 }
 
-/// Counts the end of a call, also of one that is dropped.
+/// A guard that counts the end of a call, even if the call is dropped.
 struct Underway<'a>(&'a AtomicUsize);
 
 impl Drop for Underway<'_> {
@@ -206,7 +206,7 @@ impl Results {
         }
     }
 
-    /// What follows the result last taken: the body of an error, or READDIR's items.
+    /// Decodes what follows the result last taken: the body of an error, or READDIR's items.
     pub fn get<T: Xdr>(&mut self) -> Result<T, Error> {
         Ok(self.rest.get()?)
     }

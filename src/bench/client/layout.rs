@@ -132,7 +132,7 @@ impl Segment {
     }
 }
 
-/// What the server has granted for a file. The default is no layout.
+/// The layout that the server has granted for a file. The default is no layout.
 #[derive(Default)]
 pub struct Held {
     pub stateid: Option<StateId>,

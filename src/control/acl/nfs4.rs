@@ -68,7 +68,8 @@ fn mode_will_do(entries: &[AclEntry], item: &Item) -> bool {
     entries.iter().all(is_plain) && gives(Owner, 6) && gives(OwningGroup, 3) && gives(Everyone, 0)
 }
 
-/// A file's entries, unless its mode will do, and what was lost of them. `None` if the value is malformed.
+/// Decodes an NFSv4 ACL into a file's entries, unless its mode suffices, and a note on what was lost. Returns `None` if
+/// the value is malformed.
 pub(super) fn decode(
     value: Bytes,
     item: &Item,

@@ -160,7 +160,7 @@ impl Acl {
     }
 }
 
-/// A file's entries from the values of its two attributes. `None` if one is malformed.
+/// Decodes a file's entries from its access and default ACL attributes. Returns `None` if one is malformed.
 pub(super) fn decode(access: Option<&[u8]>, default: Option<&[u8]>, item: &Item) -> Option<Vec<AclEntry>> {
     let access = match access {
         Some(value) if item.is_directory() => Acl::decode(value)?.without_idle_writes(),
@@ -175,8 +175,8 @@ pub(super) fn decode(access: Option<&[u8]>, default: Option<&[u8]>, item: &Item)
     Some(entries)
 }
 
-/// What a class is sure to get, and what it gets if no other entry matches. A user or a member of a group may be
-/// in any further group. The others are in none, since all that are named have entries of their own.
+/// Two mode digits for `class`: what it is sure to get, and what it gets if no other entry matches. A user or a member
+/// of a group may be in any further group. The others are in none, since all that are named have entries of their own.
 fn digits(entries: &[AclEntry], is_directory: bool, class: Principal) -> [u32; 2] {
     [!matches!(class, Owner | Everyone), false].map(|may_have_groups| {
         assured_digit(entries, is_directory, |who| who == class, |who| may_have_groups && is_group(who))

@@ -38,7 +38,7 @@ struct Route {
     failed_at: Option<Instant>,
 }
 
-/// When a server was last tested, and whether it answered.
+/// The time at which a server was last probed, and whether it answered.
 type Pulse = Option<(Instant, bool)>;
 type Shared<T> = Arc<tokio::sync::Mutex<T>>;
 

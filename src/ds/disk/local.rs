@@ -69,8 +69,8 @@ impl LocalDisk {
         }
     }
 
-    /// An id that is equal for directories on one file system, also in different processes, and unlike any other
-    /// machine's.
+    /// The id of the file system. It is the same for all directories on it, also in different processes, and unlike any
+    /// other machine's.
     pub fn filesystem(&self) -> u64 {
         let machine = std::fs::read("/proc/sys/kernel/random/boot_id")
             .unwrap_or_else(|_| rustix::system::uname().nodename().to_bytes().to_vec());

@@ -131,7 +131,7 @@ impl MemoryDisk {
         Self { state: Arc::new(Mutex::new(state)), halt: Arc::default(), attached_in: None }
     }
 
-    /// A handle for one run of a server.
+    /// A handle to this disk for one run of a server. It works until the next [`Self::detach_all`].
     pub fn attach(&self) -> Self {
         Self { attached_in: Some(self.state().generation), ..self.clone() }
     }

@@ -79,6 +79,17 @@ impl<D: Disk> Drive<D> {
     }
 
     async fn change(&self, ticket: Ticket, range: Range<u64>, change: Change) -> Result<(), DriveError> {
+        let changed = self.change_object(ticket, range, change).await;
+        self.note_change(ticket);
+        changed
+    }
+
+    async fn change_object(
+        &self,
+        ticket: Ticket,
+        range: Range<u64>,
+        change: Change,
+    ) -> Result<(), DriveError> {
         let (object, length) = (ticket.object, range.end - range.start);
         let slot = self.slot(object);
         let _guard = slot.lock.lock().await;

@@ -9,6 +9,7 @@
 
 mod audit;
 mod bulk;
+mod changes;
 mod descriptors;
 mod error;
 mod identity;
@@ -31,7 +32,7 @@ use std::fmt::Display;
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
-use fanfs_control::{DriveCondition, DriveIdentity};
+use fanfs_control::{ChangeLog, DriveCondition, DriveIdentity};
 use fanfs_layout::{Epoch, ObjectId};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
@@ -111,6 +112,7 @@ pub struct Drive<D: Disk> {
     /// The objects' entries. Records are appended under this lock, so the journal has them in the table's order.
     table: Mutex<Table>,
     descriptors: Mutex<Descriptors<D::File>>,
+    changes: Mutex<ChangeLog>,
     space: Mutex<Space>,
     failure: OnceLock<Failure>,
     intents: Semaphore,

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use fanfs_control::{Contents, ObjectRef, ObjectState};
-use fanfs_layout::{DataHandle, Epoch, ObjectId, Rights, Timestamp};
+use fanfs_layout::{DataHandle, Epoch, FileId, ObjectId, Rights, Timestamp};
 use tokio::sync::MutexGuard;
 use tokio::time::{Instant, timeout_at};
 
@@ -19,6 +19,7 @@ use crate::journal::Entry;
 /// The part of a verified handle that concerns the drive.
 #[derive(Clone, Copy, Debug)]
 pub struct Ticket {
+    pub file: FileId,
     pub object: ObjectId,
     pub epoch: Epoch,
     pub stored_length: u64,
@@ -31,9 +32,9 @@ pub struct Ticket {
 impl Ticket {
     /// The ticket of a handle, or `None` for a hole.
     #[inline]
-    pub fn of(&DataHandle { object, epoch, stored_length, rights, .. }: &DataHandle) -> Option<Self> {
+    pub fn of(&DataHandle { file, object, epoch, stored_length, rights, .. }: &DataHandle) -> Option<Self> {
         let is_reserved = rights.contains(Rights::RESERVED);
-        Some(Self { object: object?, epoch, stored_length, is_reserved, deadline: None })
+        Some(Self { file, object: object?, epoch, stored_length, is_reserved, deadline: None })
     }
 
     pub(super) async fn lock_object<F>(self, slot: &Slot<F>) -> Result<MutexGuard<'_, ()>, DriveError> {

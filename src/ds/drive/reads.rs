@@ -15,10 +15,12 @@ impl<D: Disk> Drive<D> {
         let found = self.look_up(ticket.target()).await;
         // A fence comes before the truncation that it guards, so it explains whatever was just seen.
         self.check_readable(ticket)?;
+        self.note_if_damaged(ticket, &found);
         found
     }
 
-    /// All of `bytes` in a pipe, if they are cached and match their checksums. Otherwise [`Self::read`] has the say.
+    /// Puts all of `bytes` in a pipe, if they are cached and match their checksums. Otherwise it returns `None`, and
+    /// the outcome is left to [`Self::read`].
     pub async fn pipe(&self, ticket: Ticket, found: &Found<D::File>, bytes: Range<u64>) -> Option<Piped> {
         let (file, sums) = (found.file.as_ref()?, found.sums.as_ref().filter(|it| it.length() >= bytes.end)?);
         let blocks = blocks_of(&bytes);
@@ -45,6 +47,7 @@ impl<D: Disk> Drive<D> {
             data = Box::pin(self.read_locked(ticket, &bytes)).await;
         }
         self.check_readable(ticket)?;
+        self.note_if_damaged(ticket, &data);
         self.count_damage(data)
     }
 

@@ -91,6 +91,7 @@ impl<D: Disk> Loaded<D> {
             table: Mutex::new(self.table),
             descriptors: Mutex::new(Descriptors::new(setting.descriptors_max)),
             setting,
+            changes: Mutex::default(),
             space: Mutex::default(),
             failure: OnceLock::new(),
             intents: Semaphore::new(PARALLEL_OBJECTS_MAX),

@@ -63,7 +63,10 @@ impl<D: Disk> Drive<D> {
         let guard = ticket.lock_object(&slot).await?;
         let may_stay_unstable = self.descriptors.lock().has_room_for_unstable(ticket.object);
         let persistence = if may_stay_unstable { asked } else { Persistence::Stable };
-        let is_journalled = match self.write_locked(ticket, &slot, offset, data, persistence).await {
+        let written = self.write_locked(ticket, &slot, offset, data, persistence).await;
+        // Also after a failure, which may have changed a part of the file or found it lost.
+        self.note_change(ticket);
+        let is_journalled = match written {
             Err(DriveError::Io(error)) if is_out_of_space(&error) => {
                 self.change_space(|space| space.was_refused = true);
                 return Err(DriveError::Full);
@@ -178,8 +181,14 @@ impl<D: Disk> Drive<D> {
         let slot = self.slot(ticket.object);
         let guard = ticket.lock_object(&slot).await?;
         self.check_readable(ticket)?;
-        self.examine(ticket.target(), &slot, IfMissing::Fail).await?.check(ticket.stored_length)?;
-        self.stabilise(ticket.object, &slot).await?;
+        let stabilised = async {
+            self.examine(ticket.target(), &slot, IfMissing::Fail).await?.check(ticket.stored_length)?;
+            self.stabilise(ticket.object, &slot).await
+        };
+        let stabilised = stabilised.await;
+        // Some file systems count an object's blocks only once it is synced.
+        self.note_change(ticket);
+        stabilised?;
         drop(guard);
         // Also if there was nothing to sync: the record of someone else's sync may still be queued.
         Ok(self.journal.flush().await?)

@@ -111,7 +111,7 @@ impl Workers {
     }
 }
 
-/// A ring for each worker, or none at all.
+/// Creates an io_uring for each worker, or none at all if threads are to do the I/O.
 fn rings_for(
     engine: Engine,
     count: usize,

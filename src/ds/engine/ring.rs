@@ -216,7 +216,8 @@ mod tests {
 
     use super::*;
 
-    /// Other tests read what they have just written, which the page cache answers without the ring.
+    /// Reads through the ring itself. Other tests read what they have just written, which the page cache answers
+    /// without the ring.
     #[tokio::test]
     async fn a_read_appends_to_its_buffer_and_stops_at_the_end_of_the_file() {
         let mut file = tempfile::tempfile().unwrap();

@@ -22,7 +22,7 @@ xdr_struct! {
         pub write_fence: Epoch,
         /// The epoch below which handles may do nothing.
         pub all_fence: Epoch,
-        /// When the drive was told that the file may be longer than the object.
+        /// The epoch at which the drive was told that the file may be longer than the object.
         pub marked_not_last: Option<Epoch>,
         /// The epoch of the newest handle that has written and is not fenced. The object is open while there is one.
         pub writer: Option<Epoch>,

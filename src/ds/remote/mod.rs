@@ -48,7 +48,7 @@ pub struct Gateway {
     complaints: LogLimit,
 }
 
-/// One source's share of this node.
+/// One source's limits on this node: its downloads in flight, and its memory for replies and uploads.
 struct Lane {
     source: Arc<Source>,
     downloads: Arc<Semaphore>,

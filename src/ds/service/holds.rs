@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
 
 const HOLD_TIME_MAX: Duration = Duration::from_secs(20);
-/// How long a call waits behind one that was held for too long, being as old as that.
+/// How long a call may wait behind one that was held for too long. It is short, as the two are equally old.
 const BEHIND_HOLD_TIME_MAX: Duration = Duration::from_millis(100);
 /// How long unread calls may be overdue: long enough to empty the sockets at both ends, and over before the calls that
 /// got JUKEBOX come back.
@@ -25,14 +25,14 @@ const BACKED_UP_CONNECTIONS_MAX: usize = 32 * 1024;
 
 struct Pulse {
     at: Instant,
-    /// When the calls that came while the process was stopped will all have been read.
+    /// The time by which all calls that came while the process was stopped will have been read.
     drained_at: Instant,
 }
 
 /// What the server knows of the age of unread calls.
 pub struct Holds {
     pulse: Mutex<Pulse>,
-    /// When each connection last had a call that was held for too long.
+    /// The time at which each connection last had a call that was held for too long.
     backed_up: Mutex<LruCache<ConnectionId, Instant>>,
 }
 

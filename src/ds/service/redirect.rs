@@ -58,7 +58,8 @@ pub(super) enum Served<T> {
     Failed,
 }
 
-/// Whether another route may do better. The others are the call's own fault, or ask the client to repeat it.
+/// Whether another route may avoid this status. The other statuses are the call's own fault, or ask the client to
+/// repeat it.
 fn is_curable(status: Status) -> bool {
     !matches!(status, Status::Jukebox | Status::Access | Status::Inval)
 }

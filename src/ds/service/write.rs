@@ -17,7 +17,7 @@ use crate::drive::{Drive, DriveError, Persistence, Ticket};
 /// The pause between tries while a drive is at its limit of open objects, and the metadata server seals some.
 const SATURATED_PAUSE: Duration = Duration::from_millis(50);
 
-/// How far a write's bytes have got, on every copy.
+/// The result of a WRITE: the stability that its bytes have reached on every copy.
 pub(super) struct Written(Stability);
 
 impl From<WriteOk> for Written {
@@ -26,7 +26,7 @@ impl From<WriteOk> for Written {
     }
 }
 
-/// Every copy has synced.
+/// The result of a COMMIT: every copy has synced.
 pub(super) struct Committed;
 
 impl From<CommitOk> for Committed {

@@ -27,11 +27,11 @@ fn column(list: &Value, field: &str) -> Value {
 #[tokio::test(start_paused = true)]
 async fn holdings_are_listed_with_locks_first_and_within_a_limit() {
     let (_cluster, a, _b) = (Cluster::start().await, Client::mount("a").await, Client::mount("b").await);
-    let folder = a.mkdir(&a.root().await, "d").await.unwrap();
+    let directory = a.mkdir(&a.root().await, "d").await.unwrap();
     for index in 0..20 {
         a.create(&format!("f{index}")).await;
     }
-    let file = a.open(&folder, creating("locked", BOTH)).await.unwrap();
+    let file = a.open(&directory, creating("locked", BOTH)).await.unwrap();
     a.at(&file.handle, locking(&file, "x", LockType::Read, 5, 10)).await.unwrap();
     a.remove(&a.root().await, "f0").await.unwrap();
 
@@ -67,7 +67,7 @@ async fn eviction_fences_the_writer_and_frees_its_lock() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn two_watchers_each_see_all_calls_by_user_and_folder() {
+async fn two_watchers_each_see_all_calls_by_user_and_directory() {
     let (_cluster, root) = (Cluster::start().await, Client::mount("a").await);
     let user = root.as_user(1000);
     let top = user.mkdir(&root.root().await, "sets").await.unwrap();
@@ -78,10 +78,10 @@ async fn two_watchers_each_see_all_calls_by_user_and_folder() {
     };
     let sample = |depth| ask(ActivityQuery::Sample { seconds: 2, depth });
     let (shallow, deep, ()) = tokio::join!(sample(1), sample(2), work);
-    for (report, folder) in [(shallow.unwrap(), "/sets"), (deep.unwrap(), "/sets/deep")] {
+    for (report, directory) in [(shallow.unwrap(), "/sets"), (deep.unwrap(), "/sets/deep")] {
         let report: TopReport = serde_json::from_value(report).unwrap();
         let job = report.jobs.iter().find(|job| job.user == "1000").unwrap();
-        assert_eq!((&job.directory[..], &report.hosts[&job.client][..]), (folder, "a"));
+        assert_eq!((&job.directory[..], &report.hosts[&job.client][..]), (directory, "a"));
         assert_eq!((job.load.write_bytes_per_second * report.seconds).round(), 4000.0);
         assert_eq!(report.silent_servers.len(), 1);
     }

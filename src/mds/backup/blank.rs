@@ -5,35 +5,30 @@
 
 use std::time::Duration;
 
-use crate::MetadataServer;
-use crate::core::Core;
-use crate::error::FsError;
+use crate::fs::FileSystem;
 
 /// The data servers of a lost store dial more often than this.
 const DIAL_INTERVAL_MAX: Duration = Duration::from_secs(3);
 
-impl Core {
-    /// Whether the store has never held anything, and the only drives that have come belong to another.
-    pub(crate) fn replaces_a_lost_store(&mut self) -> Result<bool, FsError> {
-        Ok(self.cluster.has_met_foreign_drives() && self.is_blank()?)
-    }
-
-    /// Whether that is so, or the lost store's drives have yet to have their chance to show it.
-    pub(crate) fn may_replace_a_lost_store(&mut self) -> Result<bool, FsError> {
-        let is_early = self.now < self.cluster.began_at() + DIAL_INTERVAL_MAX;
-        Ok((is_early || self.cluster.has_met_foreign_drives()) && self.is_blank()?)
-    }
-
-    fn is_blank(&mut self) -> Result<bool, FsError> {
-        Ok(!self.cluster.has_drives() && self.tables.is_unused()?)
-    }
+/// Says whether the store has never held anything, and the only drives that have come belong to another.
+pub fn replaces_a_lost_store(fs: &FileSystem) -> bool {
+    fs.cluster().has_met_foreign_drives() && is_blank(fs)
 }
 
-impl MetadataServer {
-    pub(crate) async fn hold_clients_if_blank(&self) {
-        let check =
-            |core: &mut Core| if core.may_replace_a_lost_store()? { Err(FsError::Wait) } else { Ok(()) };
-        // A store that cannot be read is not a blank one.
-        let _ = self.eventually(check).await;
+/// Says whether the store replaces a lost one, or that one's drives have yet to have their chance to show it.
+pub fn may_replace_a_lost_store(fs: &FileSystem) -> bool {
+    let is_early = fs.db().now() < fs.cluster().began_at() + DIAL_INTERVAL_MAX;
+    (is_early || fs.cluster().has_met_foreign_drives()) && is_blank(fs)
+}
+
+fn is_blank(fs: &FileSystem) -> bool {
+    !fs.cluster().view().has_drives() && fs.db().ids().is_unused()
+}
+
+/// Returns once it is clear that the store replaces no lost one.
+pub async fn hold_clients_if_blank(fs: &FileSystem) {
+    let mut budget = fs.db().retry_budget();
+    while may_replace_a_lost_store(fs) {
+        budget.wait().await;
     }
 }

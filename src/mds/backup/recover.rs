@@ -3,29 +3,33 @@
 //! A copy that has every acknowledged commit gives a store that clients cannot tell from a restarted one. Any other is
 //! treated as a backup is.
 
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, bail, ensure};
+use fanfs_control::reports::counted;
 use fanfs_control::{EntriesReply, Progress, ReadEntries, Serial};
-use fanfs_layout::Timestamp;
-use fanfs_store::check_format;
+use fanfs_layout::{Timestamp, VolumeId};
+use fanfs_store::{Store, check_format};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::restore::{self, Restoration};
+use super::restore::Restoration;
 use super::witnesses::{FoundCopy, Testimony, Witnesses};
-use crate::cluster::Cluster;
-use crate::shipping::Origin;
-use crate::tables::Tables;
+use super::{read_record, restore};
+use crate::fs::RestoreTime;
+use crate::schema::{AdminState, COUNTERS, DRIVES, VOLUME};
+use crate::shipping::begin_lineage;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
+
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct RecoveryOptions {
     /// How long data servers are waited for.
-    pub patience: Duration,
-    /// Go on with an older copy although the newest is on a node that has not answered.
+    pub timeout: Duration,
+    /// The recovery goes on with an older copy although the newest is on a node that has not answered.
     pub lose_data: bool,
-    /// New ids are derived from it.
+    /// New ids are derived from this time.
     pub now: SystemTime,
 }
 
@@ -44,18 +48,18 @@ struct Loaded {
     copy: FoundCopy,
     last_commit_at: Timestamp,
     damage: Option<String>,
-    /// Those that the copy knows of.
+    /// The nodes that the metadata replica knows of.
     nodes: Vec<String>,
 }
 
-pub async fn recover(
-    tables: &mut Tables,
+pub(super) async fn recover(
+    store: &Arc<Store>,
     witnesses: &Witnesses,
     options: &RecoveryOptions,
     show: impl Fn(Progress),
 ) -> anyhow::Result<Recovery> {
-    restore::check_unused(tables)?;
-    let (deadline, mut loaded) = (Instant::now() + options.patience, None::<Loaded>);
+    restore::check_unused(store).await?;
+    let (deadline, mut loaded) = (Instant::now() + options.timeout, None::<Loaded>);
     let (loaded, testimony) = loop {
         let is_late = Instant::now() >= deadline;
         let testimony = loaded.as_ref().map(|loaded| witnesses.testimony(loaded.copy.cluster));
@@ -63,7 +67,7 @@ pub async fn recover(
         if let Some(copy) = witnesses.newest_copy()?
             && loaded.as_ref().is_none_or(|loaded| loaded.copy.held.end < copy.held.end)
         {
-            loaded = Some(load(tables, copy, &show).await?);
+            loaded = Some(load(store, copy, &show).await?);
             continue;
         }
         let mut activity = "waiting for a data server that has a copy".to_owned();
@@ -78,9 +82,9 @@ pub async fn recover(
         }
         ensure!(
             !is_late,
-            "{} data servers have answered, and none has a copy of the metadata. Start the others, whose `join` must \
+            "{} answered, and none has a copy of the metadata. Start the others, whose `join` must \
              lead to this admin address, or restore a backup",
-            witnesses.count()
+            counted(witnesses.count() as u64, "data server has", "data servers have")
         );
         show(Progress { activity, ..Progress::default() });
         sleep(POLL_INTERVAL).await;
@@ -93,28 +97,31 @@ pub async fn recover(
             loaded.copy.node
         );
     }
-    let shortfall = shortfall(tables, &loaded, &testimony)?;
-    let dropped_cuts = match shortfall {
-        Some(_) => restore::disarm(tables, loaded.last_commit_at, options.now).await?,
+    let shortfall = shortfall(store, &loaded, &testimony).await?;
+    let db = restore::open_imported(store).await?;
+    let dropped_truncations = match shortfall {
+        Some(_) => restore::disarm(&db, loaded.last_commit_at, options.now).await?,
         None => {
             // With every node away the lost store may have gone on unseen, and given clients handles of new files.
-            tables.skip_ids(options.now).context("cannot choose new ids")?;
+            let time = RestoreTime::new(&db, options.now).context("cannot choose new ids")?;
             let term = loaded.copy.held.end.term;
-            Origin::begin(
-                tables,
-                testimony.newest_notice().map_or(Serial { term, count: 0 }, |it| it.issued),
-            );
+            let knows_until = testimony.newest_notice().map_or(Serial { term, count: 0 }, |it| it.issued);
+            restore::transact(&db, |txn| {
+                time.skip_ids(txn);
+                Ok(begin_lineage(txn, knows_until))
+            })
+            .await?;
             0
         }
     };
-    let restoration = restore::finish(tables, dropped_cuts).await?;
+    let restoration = restore::finish(&db, dropped_truncations).await?;
     let Loaded { copy, last_commit_at, nodes, .. } = loaded;
     let absent_nodes = nodes.into_iter().filter(|node| !testimony.nodes.contains(node)).collect();
     Ok(Recovery { node: copy.node, last_commit_at, absent_nodes, shortfall, restoration })
 }
 
-async fn load(tables: &mut Tables, copy: FoundCopy, show: &impl Fn(Progress)) -> anyhow::Result<Loaded> {
-    restore::begin(tables).await?;
+async fn load(store: &Store, copy: FoundCopy, show: &impl Fn(Progress)) -> anyhow::Result<Loaded> {
+    restore::begin(store).await?;
     let context = || format!("cannot read the copy on node {:?}", copy.node);
     let (mut offset, mut whole_at) = (0, None);
     let damage = loop {
@@ -131,7 +138,7 @@ async fn load(tables: &mut Tables, copy: FoundCopy, show: &impl Fn(Progress)) ->
             changes.extend(entry.changes.decode_all().with_context(context)?);
             whole_at = entry.is_whole.then_some(entry.written_at);
         }
-        tables.store().import(&changes).await?;
+        store.import(&changes).await?;
         show(Progress { activity: format!("reading the copy on node {:?}", copy.node), done: next, total });
         if next >= total {
             break None;
@@ -141,15 +148,15 @@ async fn load(tables: &mut Tables, copy: FoundCopy, show: &impl Fn(Progress)) ->
     let Some(last_commit_at) = whole_at else {
         bail!("{}: its image is damaged ({:?}); restore a backup", context(), damage.unwrap_or_default());
     };
-    let (term, now) = (copy.held.end.term, Instant::now());
-    let nodes = Cluster::load(tables, term, now)?.members(now).map(|(name, _)| name.to_owned()).collect();
+    let nodes = nodes_in_use(store).await?;
     Ok(Loaded { copy, last_commit_at, damage, nodes })
 }
 
-/// What shows that the lost store got further than the copy, if anything does.
-fn shortfall(tables: &mut Tables, loaded: &Loaded, testimony: &Testimony) -> anyhow::Result<Option<String>> {
-    let (term, last_object) =
-        (tables.volume()?.context("the copy holds no volume")?.term, tables.last_object_id()?);
+/// Gives what shows that the lost store got further than the copy, if anything does.
+async fn shortfall(store: &Store, loaded: &Loaded, testimony: &Testimony) -> anyhow::Result<Option<String>> {
+    let term = read_record(store, VOLUME.at(())).await?.context("the copy holds no volume")?.term;
+    let last_object =
+        VolumeId::ROOT.object(read_record(store, COUNTERS.at(())).await?.unwrap_or_default().last_object);
     Ok(if let Some(damage) = &loaded.damage {
         Some(format!("the rest of the copy is damaged ({damage:?})"))
     } else if let Some(node) = testimony.missing_copy() {
@@ -165,4 +172,16 @@ fn shortfall(tables: &mut Tables, loaded: &Loaded, testimony: &Testimony) -> any
     } else {
         None
     })
+}
+
+/// Gives the nodes that have a drive, in the order in which they first joined.
+async fn nodes_in_use(store: &Store) -> anyhow::Result<Vec<String>> {
+    let (drives, mut nodes) = (DRIVES.all(), Vec::new());
+    for (_, value) in store.scan(drives.prefix(), drives.prefix(), usize::MAX).await? {
+        let record = drives.first().decode(value).context("the record of a drive is damaged")?;
+        if record.admin_state != AdminState::Removed && !nodes.contains(&record.node) {
+            nodes.push(record.node);
+        }
+    }
+    Ok(nodes)
 }

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 
 #[derive(Default)]
 pub struct Witnesses {
-    /// By node: its latest join.
+    /// Each node's latest join.
     joins: Mutex<BTreeMap<String, (Link, Join)>>,
 }
 
@@ -32,7 +32,7 @@ pub struct FoundCopy {
 #[derive(Default)]
 pub struct Testimony {
     pub answered: BTreeSet<String>,
-    /// Those that have answered with a drive of the cluster. A machine that replaces a lost one has none.
+    /// The nodes that have answered with a drive of the cluster. A machine that replaces a lost one has none.
     pub nodes: BTreeSet<String>,
     pub drives: Vec<JoiningDrive>,
 }
@@ -108,7 +108,7 @@ impl Testimony {
             .max_by_key(|notice| notice.issued)
     }
 
-    /// The node of the copy that was current in the end, if no drive has shown that copy.
+    /// Gives the node of the copy that was current in the end, if no drive has shown that copy.
     pub fn missing_copy(&self) -> Option<&str> {
         let current = self.newest_notice()?.current.as_ref()?;
         let mut copies = self.drives.iter().flat_map(|drive| drive.metadata.copies.iter());

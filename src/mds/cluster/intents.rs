@@ -1,95 +1,101 @@
 //! Changes to objects that are recorded here first, and repeated until their drive acknowledges them.
 
-use fanfs_control::{Action, BATCH_MAX, Intent, ObjectRef};
+use std::sync::Arc;
+
+use fanfs_control::{BATCH_MAX, Intent};
 use fanfs_layout::{DriveId, Epoch};
-use fanfs_xdr::xdr_struct;
-use tokio::time::Instant;
+use tokio::sync::Notify;
 
-use super::{Cluster, Duty};
-use crate::core::Core;
+use super::view::ClusterView;
 use crate::error::FsError;
-use crate::tables::{Key, Table, Tables};
+use crate::schema::{AdminState, Fence, INTENTS};
+use crate::txn::{Db, Txn};
 
-xdr_struct! {
-    /// An intent that someone waits to see in force.
-    #[derive(Copy)]
-    pub struct Fence {
-        pub drive: DriveId,
-        pub epoch: Epoch,
-    }
-}
-
-fn intent_key(drive: DriveId, epoch: Epoch) -> Key {
-    Table::Intent.key().number(drive.0).number(epoch.0)
-}
-
-impl Cluster {
-    pub fn next_epoch(&mut self) -> Epoch {
-        self.epoch = self.epoch.next();
-        self.epoch
+impl ClusterView<'_> {
+    /// Records an intent, whose epoch the transaction has taken. A drive that has been removed gets none.
+    pub fn queue(&self, txn: &mut Txn, drive: DriveId, intent: &Intent) {
+        if let Some(known) =
+            self.map.drives.get(&drive).filter(|known| known.record.admin_state != AdminState::Removed)
+        {
+            txn.put(&INTENTS.at((drive, intent.epoch)), intent);
+            let queued = known.intents_queued.clone();
+            txn.on_commit(move || queued.notify_one());
+        }
     }
 
-    pub fn queue(&mut self, tables: &mut Tables, drive: DriveId, target: ObjectRef, action: Action) -> Fence {
-        let epoch = self.next_epoch();
-        if let Some(known) = self.drives.get(&drive).filter(|known| known.record.duty != Duty::Removed) {
-            tables.put(&intent_key(drive, epoch), &Intent { epoch, target, action });
-            known.intents_queued.notify_one();
+    /// Gives a fence that is in force once every intent so far is.
+    pub fn barrier(&self, db: &Db, drive: DriveId) -> Fence {
+        let epoch = db.epochs().current();
+        if let Some(drive) = self.map.drives.get(&drive) {
+            drive.intents_queued.notify_one();
         }
         Fence { drive, epoch }
     }
 
-    /// In force once every intent so far is.
-    pub fn barrier(&self, drive: DriveId) -> Fence {
-        self.drives.get(&drive).inspect(|drive| drive.intents_queued.notify_one());
-        Fence { drive, epoch: self.epoch }
+    /// Gives what wakes the sender of the drive's intents.
+    pub fn intents_queued(&self, drive: DriveId) -> Option<Arc<Notify>> {
+        Some(self.map.drives.get(&drive)?.intents_queued.clone())
     }
 
-    /// Drops some of a removed drive's intents, and says whether there were any.
-    pub fn drop_intents(&mut self, tables: &mut Tables, drive: DriveId) -> Result<bool, FsError> {
-        let batch = self.pending(tables, drive)?;
-        batch.iter().for_each(|intent| self.acknowledge(tables, drive, intent.epoch));
-        Ok(!batch.is_empty())
-    }
-
-    /// The drive's oldest unacknowledged intents.
-    pub(super) fn pending(&mut self, tables: &mut Tables, id: DriveId) -> Result<Vec<Intent>, FsError> {
-        let drive = self.drives.get_mut(&id).ok_or(FsError::Io)?;
-        let batch = tables.scan(
-            &Table::Intent.key().number(id.0),
-            &intent_key(id, drive.applied.next()),
-            BATCH_MAX,
-        )?;
+    /// Gives the drive's oldest unacknowledged intents. `closed` is from [`Epochs::closed`], before the transaction.
+    pub fn pending_intents(
+        &self,
+        txn: &mut Txn,
+        drive: DriveId,
+        closed: Epoch,
+    ) -> Result<Vec<Intent>, FsError> {
+        let applied = self.status_of(drive).ok_or(FsError::Io)?.applied;
+        let mut batch = txn.scan(&INTENTS.under(drive).after(&INTENTS.at((drive, applied))), BATCH_MAX)?;
+        batch.retain(|intent| intent.epoch <= closed);
         if batch.is_empty() {
-            drive.applied = self.epoch;
+            self.note_applied(txn, drive, closed);
         }
         Ok(batch)
     }
 
-    pub(super) fn acknowledge(&mut self, tables: &mut Tables, id: DriveId, epoch: Epoch) {
-        tables.delete(&intent_key(id, epoch));
-        if let Some(drive) = self.drives.get_mut(&id) {
-            drive.applied = drive.applied.max(epoch);
+    fn note_applied(&self, txn: &mut Txn, drive: DriveId, epoch: Epoch) {
+        if let Some(status) = self.map.drives.get(&drive).map(|drive| drive.status.clone()) {
+            txn.on_commit(move || {
+                let mut status = status.lock();
+                status.applied = status.applied.max(epoch);
+            });
         }
     }
 
-    /// Whether no client can get past `fence` any more, now or later.
-    pub fn is_in_force(&mut self, fence: Fence, now: Instant) -> bool {
-        let is_gone = self.reach(fence.drive, now).is_gone();
-        let Some(drive) = self.drives.get_mut(&fence.drive) else { return true };
-        let excused = drive.applied < fence.epoch && is_gone;
-        if excused {
-            drive.excused = drive.excused.max(fence.epoch);
-        }
-        excused || drive.applied >= fence.epoch
+    /// Drops an intent that the drive has carried out, as it has all before it.
+    pub fn acknowledge(&self, txn: &mut Txn, drive: DriveId, epoch: Epoch) {
+        txn.delete(&INTENTS.at((drive, epoch)));
+        self.note_applied(txn, drive, epoch);
     }
-}
 
-impl Core {
-    pub fn await_fences(&mut self, fences: &[Fence]) -> Result<(), FsError> {
-        if fences.iter().all(|&fence| self.cluster.is_in_force(fence, self.now)) {
-            Ok(())
-        } else {
-            Err(FsError::Wait)
+    /// Says whether no client can get past `fence` any more, now or later. If that is because the drive is gone, its
+    /// node gets no lease before it has caught up.
+    pub fn is_in_force(&self, fence: Fence) -> bool {
+        let Some(drive) =
+            self.map.drives.get(&fence.drive).filter(|drive| drive.record.admin_state != AdminState::Removed)
+        else {
+            return true;
+        };
+        // The node's lock keeps a heartbeat from coming between the look and the excuse.
+        let (node, mut status) = (self.map.node(drive.node).status.lock(), drive.status.lock());
+        if status.applied >= fence.epoch {
+            return true;
         }
+        let is_gone = node.liveness(&status, self.now).is_gone();
+        if is_gone && status.excused < fence.epoch {
+            status.excused = fence.epoch;
+            // The intent may yet be rolled back, and then only this moves the sender past its epoch.
+            drive.intents_queued.notify_one();
+        }
+        is_gone
+    }
+
+    pub fn are_in_force(&self, fences: &[Fence]) -> bool {
+        fences.iter().all(|&fence| self.is_in_force(fence))
+    }
+
+    /// Waits for `fences`, and has the transaction committed meanwhile, since it may hold their intents.
+    pub fn await_fences(&self, txn: &mut Txn, fences: &[Fence]) -> Result<(), FsError> {
+        if self.are_in_force(fences) { Ok(()) } else { Err(txn.commit_then_retry()) }
     }
 }

@@ -2,26 +2,29 @@
 //!
 //! A handle names a file and the export through which it was reached, and is signed, so a client can
 //! only hold handles that it was led to. Whether the export still admits the client, and still holds the file, is
-//! checked on every use. Folders above a client's exports are a *passage*: read-only, and showing only the way down.
+//! checked on every use. Directories above a client's exports are a *pseudo file system* (RFC 8881 section 7.3): read-only, and showing only the way down.
 
 mod locate;
-mod revocation;
+mod table;
 
+use std::fmt::Debug;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes};
 use fanfs_config::{Access, Export, Squash};
-use fanfs_layout::{FileId, NamespacePath};
+use fanfs_layout::FileId;
 use fanfs_rpc::Credential;
 use fanfs_xdr::Opaque;
 use fanfs_xdr::nfs4::{FileHandle, Status};
 use ipnet::IpNet;
 
-use super::error::FsError;
-use super::namespace::{Caller, Inode};
-use super::tables::Tables;
-use super::volume::ROOT;
+pub use self::table::ExportTable;
+use crate::error::FsError;
+use crate::export_id::ExportId;
+use crate::fs::Tx;
+use crate::namespace::{Caller, is_copy_of, resolve};
+use crate::schema::{Inode, ROOT};
 
 const HANDLE_FORMAT: u8 = 1;
 const BODY_BYTES: usize = 17;
@@ -29,38 +32,20 @@ const SIGNATURE_BYTES: usize = 8;
 /// How many earlier lists of exports are remembered.
 const FORMER_LISTS_MAX: usize = 64;
 
-/// A digest of an export's path, so that handles survive any edit of the configuration that keeps it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct ExportId(u64);
-
-impl ExportId {
-    const PASSAGE: Self = Self(0);
-
-    fn of(path: &NamespacePath) -> Self {
-        let digest = blake3::hash(&path.names().join(&b'/'));
-        Self(Buf::get_u64(&mut &digest.as_bytes()[..]) | 1)
-    }
-
-    /// The export that one of this server's handles names.
-    pub fn in_handle(handle: &[u8]) -> Self {
-        Self((&handle[BODY_BYTES - size_of::<Self>()..]).get_u64())
-    }
-}
-
 /// A file as one client sees it.
 #[derive(Clone, Copy, Debug)]
-pub struct Place<'a> {
+pub struct Resolved<'a> {
     pub file: FileId,
     /// The export that its handle names.
     id: ExportId,
-    /// The export whose terms hold, which is `None` in a passage.
+    /// The export whose terms hold, which is `None` in a pseudo directory.
     export: Option<&'a Export>,
-    is_frozen: bool,
-    /// Its handle serves only to give back what the client holds.
+    is_read_only: bool,
+    /// The client has lost the export, so the handle serves only to give back what it holds.
     is_revoked: bool,
 }
 
-impl<'a> Place<'a> {
+impl<'a> Resolved<'a> {
     pub fn with(self, file: FileId) -> Self {
         Self { file, ..self }
     }
@@ -69,9 +54,9 @@ impl<'a> Place<'a> {
         self.id
     }
 
-    /// Wherever a step may have led into a snapshot or out of one.
+    /// Notes whether `inode` is in a snapshot. It must follow any step that may have led into one or out of one.
     pub fn holding(self, inode: &Inode) -> Self {
-        Self { is_frozen: inode.is_frozen, ..self }
+        Self { is_read_only: inode.is_read_only, ..self }
     }
 
     /// The status is not STALE, because after ACCESS Linux sends CLOSE and DELEGRETURN again without their GETATTR.
@@ -84,12 +69,12 @@ impl<'a> Place<'a> {
         self.export.map(|it| (it.squash, it.anonuid, it.anongid, it.manage_gids))
     }
 
-    pub fn is_passage(self) -> bool {
+    pub fn is_pseudo(self) -> bool {
         self.export.is_none()
     }
 
     pub fn is_writable(self) -> bool {
-        !self.is_frozen && self.export.is_some_and(|export| export.access == Access::ReadWrite)
+        !self.is_read_only && self.export.is_some_and(|export| export.access == Access::ReadWrite)
     }
 
     pub fn writable(self) -> Result<Self, Status> {
@@ -104,9 +89,10 @@ impl<'a> Place<'a> {
         self.export.is_some_and(|export| export.manage_gids && export.squash != Squash::All)
     }
 
-    /// `looked_up` is what this machine knows of the user's groups.
+    /// Gives the caller that the export's terms make of a credential. `looked_up` is what this machine knows of the
+    /// user's groups.
     pub fn caller(self, credential: &Credential, looked_up: Option<&[u32]>) -> Caller {
-        // A passage leads to an export whatever the modes of its folders.
+        // A pseudo directory leads to an export whatever the modes of its directories.
         let Some(export) = self.export else { return Caller::default() };
         let user = match credential {
             Credential::Sys(user) if export.squash != Squash::All => user,
@@ -143,7 +129,7 @@ fn closeness(export: &Export, peer: SocketAddr) -> Option<u8> {
         .max()
 }
 
-/// Of several entries for one path, the one that names the client most closely, then the first.
+/// Finds the export's entry for a client: the one that names the client most closely, then the first.
 fn entry_for(list: &ExportList, peer: SocketAddr, id: ExportId) -> Option<&Export> {
     let entries = list.iter().rev().filter(|entry| entry.0 == id).map(|(_, export)| export);
     entries.filter(|it| closeness(it, peer).is_some()).max_by_key(|it| closeness(it, peer))
@@ -163,7 +149,7 @@ impl Exports {
         }
     }
 
-    /// What a reload makes of these. `None` if it changes nothing.
+    /// Gives the exports after a reload, or `None` if that changes nothing.
     pub fn replaced_by(&self, exports: &[Export]) -> Option<Self> {
         let mut new = Self::new(exports, self.key);
         if !new.only_add_clients_to(self) {
@@ -198,41 +184,41 @@ impl Exports {
         checks.reduce(Result::or).unwrap_or(Err(Status::Access))
     }
 
-    fn place(&self, peer: SocketAddr, id: ExportId, file: FileId) -> Result<Place<'_>, Status> {
-        if id == ExportId::PASSAGE {
-            return self.admit(peer).map(|()| Place {
+    fn resolved(&self, peer: SocketAddr, id: ExportId, file: FileId) -> Result<Resolved<'_>, Status> {
+        if id == ExportId::PSEUDO {
+            return self.admit(peer).map(|()| Resolved {
                 file,
                 id,
                 export: None,
-                is_frozen: false,
+                is_read_only: false,
                 is_revoked: false,
             });
         }
         let export = entry_for(&self.exports, peer, id).ok_or(Status::Access)?;
-        check_port(export, peer).map(|()| Place {
+        check_port(export, peer).map(|()| Resolved {
             file,
             id,
             export: Some(export),
-            is_frozen: false,
+            is_read_only: false,
             is_revoked: false,
         })
     }
 
     /// The file at `path`, through the deepest of the client's exports that holds it.
-    fn place_at(&self, peer: SocketAddr, path: &[Bytes], file: FileId) -> Result<Place<'_>, Status> {
+    fn resolve_path(&self, peer: SocketAddr, path: &[Bytes], file: FileId) -> Result<Resolved<'_>, Status> {
         let holding = self.listing(peer).filter(|(_, export)| path.starts_with(export.path.names()));
         let deepest = holding.max_by_key(|(_, export)| export.path.names().len());
-        self.place(peer, deepest.map_or(ExportId::PASSAGE, |entry| entry.0), file)
+        self.resolved(peer, deepest.map_or(ExportId::PSEUDO, |entry| entry.0), file)
     }
 
-    pub fn root(&self, peer: SocketAddr) -> Result<Place<'_>, Status> {
-        self.place_at(peer, &[], ROOT)
+    pub fn root(&self, peer: SocketAddr) -> Result<Resolved<'_>, Status> {
+        self.resolve_path(peer, &[], ROOT)
     }
 
-    /// The path of `file`, if it is a folder that is one of the client's exports or on the way to one.
-    fn landmark(
+    /// The path of `file`, if it is a directory that is one of the client's exports or on the way to one.
+    fn junction(
         &self,
-        tables: &mut Tables,
+        tx: &mut Tx,
         peer: SocketAddr,
         file: FileId,
         name: Option<&Bytes>,
@@ -241,7 +227,7 @@ impl Exports {
         for (_, export) in deep.filter(|(_, export)| closeness(export, peer).is_some()) {
             let names = export.path.names();
             for depth in (1..=names.len()).filter(|&depth| name.is_none_or(|name| names[depth - 1] == name)) {
-                if tables.resolve(&names[..depth])? == Some(file) && tables.inode(file)?.is_directory() {
+                if resolve(tx, &names[..depth])? == Some(file) && tx.inode(file)?.is_directory() {
                     return Ok(Some(&names[..depth]));
                 }
             }
@@ -249,73 +235,76 @@ impl Exports {
         Ok(None)
     }
 
-    /// A snapshot must not show a deeper export on the terms of the one around it.
+    /// Says whether a directory in a snapshot is the copy of another export. A snapshot must not show that on the terms
+    /// of the one around it.
     fn copies_other_export(
         &self,
-        tables: &mut Tables,
+        tx: &mut Tx,
         peer: SocketAddr,
-        folder: Place,
+        directory: Resolved,
         name: &Bytes,
         file: FileId,
     ) -> Result<bool, FsError> {
         for (id, export) in self.listing(peer).filter(|(_, export)| export.path.names().last() == Some(name))
         {
-            let differs = self.place(peer, *id, file).map(Place::identities) != Ok(folder.identities());
-            if differs && tables.is_copy_of(file, export.path.names())? {
+            let differs =
+                self.resolved(peer, *id, file).map(Resolved::identities) != Ok(directory.identities());
+            if differs && is_copy_of(tx, file, export.path.names())? {
                 return Ok(true);
             }
         }
         Ok(false)
     }
 
-    /// Steps from `folder` to its entry `name`. `None` if a passage hides that.
+    /// Steps from `directory` to its entry `name`. `None` if a pseudo directory hides that.
     pub fn child<'a>(
         &'a self,
-        tables: &mut Tables,
+        tx: &mut Tx,
         peer: SocketAddr,
-        folder: Place<'a>,
+        directory: Resolved<'a>,
         name: &Bytes,
         file: FileId,
-    ) -> Result<Option<Place<'a>>, Status> {
-        match self.landmark(tables, peer, file, Some(name))? {
-            Some(path) => self.place_at(peer, path, file).map(Some),
-            None if folder.is_frozen && self.copies_other_export(tables, peer, folder, name, file)? => {
+    ) -> Result<Option<Resolved<'a>>, Status> {
+        match self.junction(tx, peer, file, Some(name))? {
+            Some(path) => self.resolve_path(peer, path, file).map(Some),
+            None if directory.is_read_only
+                && self.copies_other_export(tx, peer, directory, name, file)? =>
+            {
                 Ok(None)
             }
-            None => Ok((!folder.is_passage()).then(|| folder.with(file))),
+            None => Ok((!directory.is_pseudo()).then(|| directory.with(file))),
         }
     }
 
     pub fn parent<'a>(
         &'a self,
-        tables: &mut Tables,
+        tx: &mut Tx,
         peer: SocketAddr,
-        folder: Place<'a>,
+        directory: Resolved<'a>,
         parent: FileId,
-    ) -> Result<Place<'a>, Status> {
-        match self.landmark(tables, peer, folder.file, None)? {
-            Some(path) => self.place_at(peer, &path[..path.len() - 1], parent),
-            None if folder.is_passage() => Err(Status::Stale),
-            None => Ok(folder.with(parent)),
+    ) -> Result<Resolved<'a>, Status> {
+        match self.junction(tx, peer, directory.file, None)? {
+            Some(path) => self.resolve_path(peer, &path[..path.len() - 1], parent),
+            None if directory.is_pseudo() => Err(Status::Stale),
+            None => Ok(directory.with(parent)),
         }
     }
 
-    /// Moving one of its own exports would let a client change it on the terms of the one around it.
+    /// Refuses to let a client move one of its own exports, which it could then change on the terms of the one around
+    /// it.
     pub fn check_movable(
         &self,
-        tables: &mut Tables,
+        tx: &mut Tx,
         peer: SocketAddr,
-        folder: FileId,
+        directory: FileId,
         name: &Bytes,
     ) -> Result<(), FsError> {
         let is_named = |(_, export): &(_, Export)| export.path.names().contains(name);
         if !self.exports.iter().any(is_named) {
             return Ok(());
         }
-        match tables.entry(folder, name)? {
-            Some(entry) if self.landmark(tables, peer, entry.file, Some(name))?.is_some() => {
-                Err(FsError::Denied)
-            }
+        match tx.entry(directory, name)? {
+            Some(entry) if self.junction(tx, peer, entry.file, Some(name))?.is_some() => Err(FsError::Denied),
             _ => Ok(()),
         }
     }
@@ -324,23 +313,24 @@ impl Exports {
         Buf::get_u64(&mut &blake3::keyed_hash(&self.key, body).as_bytes()[..])
     }
 
-    pub fn signed(&self, place: Place) -> [u8; BODY_BYTES + SIGNATURE_BYTES] {
+    pub fn signed(&self, resolved: Resolved) -> [u8; BODY_BYTES + SIGNATURE_BYTES] {
         let mut handle = [0; BODY_BYTES + SIGNATURE_BYTES];
         let (body, mut signature) = handle.split_at_mut(BODY_BYTES);
         let mut fields = &mut *body;
         fields.put_u8(HANDLE_FORMAT);
-        fields.put_u64(place.file.0);
-        fields.put_u64(place.id.0);
+        fields.put_u64(resolved.file.0);
+        fields.put_u64(resolved.id.0);
         signature.put_u64(self.signature(body));
         handle
     }
 
-    pub fn handle(&self, place: Place) -> FileHandle {
-        Opaque(Bytes::copy_from_slice(&self.signed(place)))
+    pub fn handle(&self, resolved: Resolved) -> FileHandle {
+        Opaque(Bytes::copy_from_slice(&self.signed(resolved)))
     }
 
-    /// If the client has lost the handle's export, the place is revoked unless [`Self::locate`] finds it another.
-    pub fn follow(&self, peer: SocketAddr, handle: &[u8]) -> Result<Place<'_>, Status> {
+    /// Resolves a file handle. If the client has lost its export, the result is revoked unless [`Self::locate`] finds
+    /// another.
+    pub fn follow(&self, peer: SocketAddr, handle: &[u8]) -> Result<Resolved<'_>, Status> {
         if handle.len() != BODY_BYTES + SIGNATURE_BYTES || handle[0] != HANDLE_FORMAT {
             return Err(Status::BadHandle);
         }
@@ -349,11 +339,11 @@ impl Exports {
         if (&handle[BODY_BYTES..]).get_u64() != self.signature(&handle[..BODY_BYTES]) {
             return Err(Status::Stale);
         }
-        match self.place(peer, id, file) {
-            Err(Status::Access) if id != ExportId::PASSAGE => {
-                Ok(Place { file, id, export: None, is_frozen: false, is_revoked: true })
+        match self.resolved(peer, id, file) {
+            Err(Status::Access) if id != ExportId::PSEUDO => {
+                Ok(Resolved { file, id, export: None, is_read_only: false, is_revoked: true })
             }
-            place => place,
+            resolved => resolved,
         }
     }
 }

@@ -21,7 +21,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 use tracing::warn;
 
-use super::error::FsError;
+use crate::error::FsError;
 
 /// How long a change of membership may go unnoticed.
 const LIFETIME: Duration = Duration::from_secs(60);
@@ -38,7 +38,7 @@ pub type Membership = Option<Arc<[u32]>>;
 type Source = dyn Fn(u32) -> io::Result<Option<Vec<u32>>> + Send + Sync;
 
 struct Known {
-    /// With the time of expiry.
+    /// Each user's groups, with their time of expiry.
     cached: LruCache<u32, (Membership, Instant)>,
     in_flight: HashMap<u32, watch::Receiver<Membership>>,
 }

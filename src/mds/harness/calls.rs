@@ -140,16 +140,16 @@ impl Client {
         Ok((results.take::<O>()?, results.take::<GetFhArgs>()?.0))
     }
 
-    pub async fn lookup(&self, folder: &FileHandle, name: &str) -> Result<FileHandle, Status> {
-        Ok(self.follow(folder, LookupArgs(bytes(name))).await?.1)
+    pub async fn lookup(&self, directory: &FileHandle, name: &str) -> Result<FileHandle, Status> {
+        Ok(self.follow(directory, LookupArgs(bytes(name))).await?.1)
     }
 
-    pub async fn mkdir(&self, folder: &FileHandle, name: &str) -> Result<FileHandle, Status> {
-        Ok(self.follow(folder, making(name, CreateType::Directory)).await?.1)
+    pub async fn mkdir(&self, directory: &FileHandle, name: &str) -> Result<FileHandle, Status> {
+        Ok(self.follow(directory, making(name, CreateType::Directory)).await?.1)
     }
 
-    pub async fn remove(&self, folder: &FileHandle, name: &str) -> Result<(), Status> {
-        self.at(folder, RemoveArgs(bytes(name))).await.map(drop)
+    pub async fn remove(&self, directory: &FileHandle, name: &str) -> Result<(), Status> {
+        self.at(directory, RemoveArgs(bytes(name))).await.map(drop)
     }
 
     async fn between(
@@ -162,8 +162,8 @@ impl Client {
         Some(self.send(&request).await.status).filter(|&status| status != Status::Ok).map_or(Ok(()), Err)
     }
 
-    pub async fn link(&self, file: &FileHandle, folder: &FileHandle, name: &str) -> Result<(), Status> {
-        self.between(file, folder, LinkArgs(bytes(name))).await
+    pub async fn link(&self, file: &FileHandle, directory: &FileHandle, name: &str) -> Result<(), Status> {
+        self.between(file, directory, LinkArgs(bytes(name))).await
     }
 
     pub async fn rename(&self, from: (&FileHandle, &str), to: (&FileHandle, &str)) -> Result<(), Status> {
@@ -173,10 +173,10 @@ impl Client {
     /// One page, and whether it is the last.
     pub async fn list(
         &self,
-        folder: &FileHandle,
+        directory: &FileHandle,
         page: ReadDirArgs,
     ) -> Result<(Vec<DirectoryEntry>, bool), Status> {
-        let mut results = self.send(&Request::at(folder).then(page)).await.after_handle()?;
+        let mut results = self.send(&Request::at(directory).then(page)).await.after_handle()?;
         results.take::<ReadDirArgs>()?;
         let mut entries = Vec::new();
         loop {

@@ -7,15 +7,16 @@ use std::sync::Arc;
 use bytes::Bytes;
 use fanfs_rpc::net::memory::Network;
 use fanfs_rpc::{Call, Connection, Credential, Limits, Rejection, Service, Target};
+use fanfs_rt::rng::HashMap;
 use fanfs_xdr::nfs4::*;
 use fanfs_xdr::rpc::AuthSys;
 use fanfs_xdr::{Encoder, List, Opaque};
-use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
 use super::{LEASE, NFS_ADDRESS, Request, Results, address, until};
-use crate::{BUFFER_BUDGET_BYTES, RECORD_BYTES_MAX};
+use crate::limits::RECORD_BYTES_MAX;
+use crate::server::BUFFER_BUDGET_BYTES;
 
 pub const SLOTS: u32 = 8;
 const CALLBACK_PROGRAM: u32 = 0x4000_0000;
@@ -116,7 +117,9 @@ impl Client {
 
     /// It neither renews its lease nor answers until it connects again.
     pub fn fall_silent(&self) {
-        self.memory().connection.take().inspect(|connection| connection.close());
+        if let Some(connection) = self.memory().connection.take() {
+            connection.close();
+        }
     }
 
     /// Takes up its old session on a new connection.

@@ -33,7 +33,7 @@ struct Object {
 struct Fences {
     reads: Epoch,
     writes: Epoch,
-    outgrown: bool,
+    first_is_not_last: bool,
 }
 
 #[derive(Default)]
@@ -47,8 +47,12 @@ struct Drive {
     fences: BTreeMap<ObjectId, Fences>,
     silent: bool,
     holds_intents: bool,
+    changes: ChangeLog,
     probes: usize,
+    probed_objects: usize,
     clock_offset_seconds: i64,
+    /// The size that it reports, all of it free, in place of a vast one.
+    reported_bytes: Option<u64>,
     link: Option<Link>,
 }
 
@@ -75,7 +79,7 @@ impl Drive {
             let (fences, object) =
                 (self.fences.entry(target.object).or_default(), self.objects.get_mut(&target.object));
             match (action, object) {
-                (Action::MarkNotLast, _) => fences.outgrown = true,
+                (Action::MarkNotLast, _) => fences.first_is_not_last = true,
                 (Action::Seal, Some(_)) => fences.writes = epoch,
                 (Action::Truncate { length }, Some(object)) => {
                     (fences.reads, fences.writes) = (epoch, epoch);
@@ -119,7 +123,7 @@ impl Drive {
         let absent = Object::default();
         let object = handle.object.and_then(|object| self.objects.get(&object)).unwrap_or(&absent);
         let eof = handle.rights.contains(Rights::ENDS_FILE)
-            && !fences.outgrown
+            && !fences.first_is_not_last
             && start + u64::from(count) >= object.length;
         let count = if eof { object.length.saturating_sub(start) } else { count.into() };
         let mut data = vec![0; count as usize];
@@ -137,6 +141,7 @@ impl Drive {
         object.bytes.extend((start..).zip(data));
         object.length = object.length.max(start + u64::from(count));
         object.written_at = clock::now::<Timestamp>().but_after(object.written_at);
+        self.changes.note(handle.file, handle.object.unwrap());
         Ok(WriteOk { wcc: Default::default(), count, committed: Stability::FileSync, verifier: [0; 8] })
     }
 }
@@ -151,6 +156,7 @@ impl Drive {
         let object = self.objects.entry(to.object.unwrap()).or_default();
         object.bytes.extend(bytes);
         object.length = object.length.max(at + length);
+        self.changes.note(to.file, to.object.unwrap());
         Ok(Outcome::Stored(Contents::default()))
     }
 }
@@ -219,15 +225,16 @@ impl DataServer {
     async fn stay_joined(&self, link: &Link) -> Option<()> {
         let (drive, condition) = (self.join(link).await?, DriveCondition::Healthy);
         self.0.lock().link = Some(link.clone());
-        let report = DriveReport {
-            drive,
-            condition,
-            filesystem: 1,
-            total_bytes: 1 << 60,
-            free_bytes: 1 << 60,
-            is_saturated: false,
-        };
         loop {
+            let bytes = self.0.lock().reported_bytes.unwrap_or(1 << 60);
+            let report = DriveReport {
+                drive,
+                condition,
+                filesystem: 1,
+                total_bytes: bytes,
+                free_bytes: bytes,
+                is_saturated: false,
+            };
             let sent_at = Instant::now();
             let clock_offset_seconds = self.0.lock().clock_offset_seconds;
             let heartbeat = Heartbeat { drives: List(vec![report]), clock_offset_seconds };
@@ -257,6 +264,10 @@ impl DataServer {
         self.0.lock().lease_ends.is_some_and(|end| Instant::now() < end)
     }
 
+    pub fn report_size(&self, bytes: u64) {
+        self.0.lock().reported_bytes = Some(bytes);
+    }
+
     /// Cuts it off from the metadata server. Clients still reach it.
     pub fn set_silent(&self, silent: bool) {
         self.0.lock().silent = silent;
@@ -278,6 +289,16 @@ impl DataServer {
 
     pub fn lose_objects(&self) {
         self.0.lock().objects.clear();
+    }
+
+    /// Forgets which objects have changed, as a restart does.
+    pub fn forget_changes(&self) {
+        self.0.lock().changes = ChangeLog::default();
+    }
+
+    /// Gives how many objects all probes so far have named.
+    pub fn probed_object_count(&self) -> usize {
+        self.0.lock().probed_objects
     }
 
     pub fn object_count(&self) -> usize {
@@ -305,8 +326,15 @@ impl Handler for DataServer {
                 arguments.get::<Apply>()?.intents.iter().map(|intent| drive.apply(intent)).collect()
             }
             Procedure::Probe | Procedure::Trim => {
+                let Probe { objects, .. } = arguments.get()?;
                 drive.probes += 1;
-                arguments.get::<Probe>()?.objects.iter().map(|&target| drive.state(target)).collect()
+                drive.probed_objects += objects.len();
+                objects.iter().map(|&target| drive.state(target)).collect()
+            }
+            Procedure::ListChanges => {
+                let ListChanges { file, since, .. } = arguments.get()?;
+                drive.probes += 1;
+                return Ok(Encoder::of(&ChangesReply::Changes(drive.changes.list(file, since))));
             }
             Procedure::DsTask if let DsTask::Pull { target, source, length, .. } = arguments.get()? => {
                 return Ok(Encoder::of(&drive.pull(&target, &source, length).unwrap_or(Outcome::Again)));

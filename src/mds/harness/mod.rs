@@ -7,7 +7,7 @@
 mod calls;
 mod client;
 mod data_server;
-mod folders;
+mod directories;
 mod request;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -30,10 +30,12 @@ use tokio_util::sync::CancellationToken;
 pub use self::calls::*;
 pub use self::client::{Callback, Client, Delegated, SLOTS, limits};
 pub use self::data_server::DataServer;
-pub use self::folders::*;
+pub use self::directories::*;
 pub use self::request::{Request, Results};
-use super::MetadataServer;
-use super::tables::Table;
+use crate::fs::FileSystem;
+use crate::limits::ServerLimits;
+use crate::schema::CLIENTS;
+use crate::server::MetadataServer;
 
 pub const LEASE: Duration = Duration::from_secs(15);
 pub const SECOND: Duration = Duration::from_secs(1);
@@ -64,6 +66,26 @@ pub fn export(path: &str) -> Export {
     }
 }
 
+/// Gives the settings that a test begins with.
+pub fn config() -> MdsConfig {
+    MdsConfig {
+        buckets: Default::default(),
+        listen: NFS_ADDRESS,
+        store: StoreLocation::Directory(Default::default()),
+        lease: LEASE,
+        exports: vec![export("/")],
+        policies: vec![Rule {
+            stripe: Stripe::from_bytes(SEGMENT_BYTES),
+            copies: Some(1),
+            ..Rule::default()
+        }],
+        cache_bytes: 0,
+        // That of the stand-in for data servers, which keeps no copy of the metadata.
+        failure_domain: "node".into(),
+        healing: Healing { scrub_every: None, ..Healing::default() },
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Commits {
     AtOnce,
@@ -82,7 +104,8 @@ struct Process {
 impl Process {
     async fn start(disk: &MemoryDisk, config: &MdsConfig, commits: Commits) -> Self {
         let store = if commits == Commits::AtOnce { disk.open() } else { disk.open_manual() };
-        let (server, mut tasks) = (MetadataServer::in_memory(store, config, &secret()), JoinSet::new());
+        let (server, mut tasks) =
+            (MetadataServer::in_memory(store, config, ServerLimits::SMALL, &secret()).await, JoinSet::new());
         let (links, commits_held) = (Arc::new(Mutex::new(Vec::new())), Arc::new(AtomicBool::new(false)));
         let running =
             server.clone().run(Listener::bind(NFS_ADDRESS).await.unwrap(), CancellationToken::new());
@@ -101,7 +124,7 @@ impl Process {
                 loop {
                     sleep(COMMIT_INTERVAL).await;
                     if !held.load(Ordering::Relaxed) {
-                        server.lock().tables.commit_queued();
+                        server.fs().db().store().commit_queued();
                     }
                 }
             });
@@ -131,22 +154,7 @@ impl Cluster {
     }
 
     pub async fn committing(commits: Commits) -> Self {
-        let config = MdsConfig {
-            buckets: Default::default(),
-            listen: NFS_ADDRESS,
-            store: StoreLocation::Directory(Default::default()),
-            lease: LEASE,
-            exports: vec![export("/")],
-            policies: vec![Rule {
-                stripe: Stripe::from_bytes(SEGMENT_BYTES),
-                copies: Some(1),
-                ..Rule::default()
-            }],
-            cache_bytes: 0,
-            // That of the stand-in for data servers, which keeps no copy of the metadata.
-            failure_domain: "node".into(),
-            healing: Healing { scrub_every: None, ..Healing::default() },
-        };
+        let config = config();
         let (network, disk) = (Network::install(), MemoryDisk::default());
         let process = Process::start(&disk, &config, commits).await;
         let data = DataServer::start().await;
@@ -158,12 +166,27 @@ impl Cluster {
     pub async fn restart(&mut self) {
         self.process.assert_running();
         self.process.tasks.shutdown().await;
-        self.process.links.lock().iter().for_each(|link| link.connection().close());
+        for link in self.process.links.lock().iter() {
+            link.connection().close();
+        }
         self.process = Process::start(&self.disk, &self.config, self.commits).await;
     }
 
     pub fn server(&self) -> &MetadataServer {
         &self.process.server
+    }
+
+    pub(crate) fn fs(&self) -> &FileSystem {
+        self.server().fs()
+    }
+
+    /// Runs a transaction that must succeed.
+    #[cfg(test)]
+    pub(crate) async fn transact<'a, T>(
+        &'a self,
+        body: impl FnMut(&mut crate::fs::Tx<'_, 'a>) -> Result<T, crate::error::FsError>,
+    ) -> T {
+        self.server().transact(body).await
     }
 
     pub fn hold_commits(&self, held: bool) {
@@ -173,11 +196,11 @@ impl Cluster {
 
     /// What a data server would be told that asked about a call under this layout.
     pub async fn redirect(&self, layout: &Segment, purpose: Purpose) -> Directions {
-        self.server().redirect(Redirect { handle: layout.handle.0.clone(), purpose }).await
+        self.server().control().redirect(Redirect { handle: layout.handle.0.clone(), purpose }).await
     }
 
     pub fn in_grace(&self) -> bool {
-        self.process.server.lock().state.in_grace()
+        self.server().is_in_grace()
     }
 
     pub async fn grace_ends(&self) {
@@ -185,25 +208,28 @@ impl Cluster {
     }
 
     pub fn knows(&self, client: ClientId) -> bool {
-        self.process.server.lock().state.owner_of(client).is_ok()
+        self.fs().state().clients().get(client).is_some_and(|client| !client.is_expelled())
     }
 
     pub fn has_revoked(&self, client: ClientId, stateid: StateId) -> bool {
-        self.process.server.lock().state.test_stateid(client, stateid) == Status::DelegRevoked
+        let state = self.fs().state();
+        let test = |client: Arc<crate::state::Client>| {
+            Some(state.files().peek(client.file_of(stateid)?).test_stateid(&client, stateid))
+        };
+        state.clients().get(client).and_then(test) == Some(Status::DelegRevoked)
     }
 
     pub fn count(&self, table: &str) -> usize {
-        self.process.server.lock().state.census().find(|(name, _)| *name == table).unwrap().1
+        self.fs().state().census().into_iter().find(|(name, _)| *name == table).unwrap().1
     }
 
     /// For when every client has left and every file is removed: nothing may stay behind, anywhere.
     pub async fn assert_empty(&mut self) {
         sleep(LEASE + 2 * SECOND).await;
         self.process.assert_running();
-        let mut left = self.process.server.leftovers();
-        let core = &mut *self.process.server.lock();
-        left.extend(core.state.census().chain(core.state.index_census()));
-        left.push(("stored clients", core.tables.row_count(Table::Client)));
+        let mut left = self.process.server.leftovers().await;
+        left.extend(self.fs().state().census().into_iter().chain(self.fs().state().index_census()));
+        left.push(("stored clients", self.server().row_count(CLIENTS.all()).await));
         left.push(("objects", self.data.object_count()));
         left.retain(|&(_, count)| count > 0);
         assert_eq!(left, []);

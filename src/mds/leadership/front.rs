@@ -10,7 +10,7 @@ use fanfs_xdr::{Decoder, Encoder, Xdr};
 
 use super::Leadership;
 use super::term::Active;
-use crate::queries;
+use crate::backup::{backup_page, is_outrun_by};
 
 impl Handler for Leadership {
     async fn handle(
@@ -22,6 +22,7 @@ impl Handler for Leadership {
         let is_status = procedure == Procedure::Query && arguments.clone().get() == Ok(Query::Status);
         let answer = match self.active() {
             Some(_) if procedure == Procedure::AskRole => Some(Ok(Encoder::of(&Role::Active))),
+            Some(active) if procedure == Procedure::Heartbeat => renew(&active, &link, arguments),
             Some(active) => pass_on(active, link.clone(), procedure, arguments).await,
             None => None,
         };
@@ -34,42 +35,49 @@ impl Handler for Leadership {
     }
 }
 
-/// `None` unless the tenure outlasted the work. A data server's lease counts from before its request, so it
-/// then began within the tenure.
+/// Answers a heartbeat on the caller's thread, so that a busy term costs no data server its lease.
+///
+/// Gives `None` unless the leader lease has outlasted the work. A data server's lease counts from before its request, so
+/// it then began within the leader lease.
+fn renew(active: &Active, link: &Link, mut arguments: Decoder) -> Option<Result<Encoder, Rejection>> {
+    let renewal = arguments.get().map(|heartbeat| Encoder::of(&active.server.heartbeat(&heartbeat, link)));
+    active.leader_lease().is_held().then_some(renewal.map_err(Into::into))
+}
+
+/// Has the term's threads answer. Gives `None` unless the leader lease has outlasted the work.
 async fn pass_on(
-    Active { server, threads, end, .. }: Active,
+    active: Active,
     link: Link,
     procedure: Procedure,
     mut arguments: Decoder,
 ) -> Option<Result<Encoder, Rejection>> {
-    let tenure = server.commits.tenure().clone();
+    let leader_lease = active.leader_lease().clone();
+    let Active { server, threads, end, .. } = active;
     let work = threads.spawn(async move {
-        match procedure {
-            Procedure::Backup => Ok(Encoder::of(&server.backup_page(arguments.get()?).await)),
-            Procedure::Join
-                if server
-                    .is_outrun_by(&arguments.clone().get()?)
-                    .await
-                    .map_err(|_| Rejection::SystemError)? =>
-            {
-                end.cancel();
-                Ok(Encoder::of(&JoinReply::Standby { reason: "it is beginning a new term".into() }))
-            }
-            _ => server.handle(link, procedure, arguments).await,
+        if procedure == Procedure::Backup {
+            return Ok(Encoder::of(&backup_page(server.fs(), server.io(), arguments.get()?).await));
         }
+        if procedure == Procedure::Join {
+            let join = arguments.clone().get()?;
+            if is_outrun_by(server.fs(), &join).await.map_err(|_| Rejection::SystemError)? {
+                end.cancel();
+                return Ok(Encoder::of(&JoinReply::Standby { reason: "it is beginning a new term".into() }));
+            }
+        }
+        server.handle(link, procedure, arguments).await
     });
     tokio::select! {
-        answer = work => answer.ok().filter(|_| tenure.is_held()),
-        () = tenure.lapsed() => None,
+        answer = work => answer.ok().filter(|_| leader_lease.is_held()),
+        () = leader_lease.lapsed() => None,
     }
 }
 
 fn json(report: &StatusReport) -> Result<QueryReply, Rejection> {
-    queries::json(report).map(QueryReply::Json).map_err(|_| Rejection::SystemError)
+    crate::report::json(report).map(QueryReply::Json).map_err(|_| Rejection::SystemError)
 }
 
 impl Leadership {
-    /// With this server's own state as it is now, not as it was last read.
+    /// Gives the roster with this server's own state as it is now, not as it was last read.
     fn roster(&self, own_state: MetadataServerState) -> Roster {
         let Some(shared) = &self.shared else { return Roster::default() };
         let (mut roster, own) = (shared.roster(), shared.member());
@@ -103,7 +111,7 @@ impl Leadership {
             Procedure::Join => Encoder::of(&JoinReply::Standby { reason }),
             Procedure::Query => Encoder::of(&QueryReply::Failed { reason }),
             Procedure::Backup => Encoder::of(&BackupReply::Failed { reason }),
-            // A data server that had joined. It should look for the active one at once.
+            // The caller is a data server that had joined. It should look for the active one at once.
             _ => {
                 link.connection().close();
                 return Err(Rejection::SystemError);
@@ -137,8 +145,12 @@ fn add_roster(report: &mut StatusReport, Roster { members, warnings }: Roster) {
                 .warnings
                 .push(format!("Metadata server {name:?} is down. Start it; it is forgotten after a day."));
         } else if let Some((active, _)) = active {
-            differs_in.extend((*policies != active.policies).then(|| "policies".to_owned()));
-            differs_in.extend((*exports != active.exports).then(|| "exports".to_owned()));
+            if *policies != active.policies {
+                differs_in.push("policies".to_owned());
+            }
+            if *exports != active.exports {
+                differs_in.push("exports".to_owned());
+            }
         }
         if !differs_in.is_empty() {
             report.warnings.push(format!(

@@ -1,8 +1,8 @@
 //! A node's metadata role: alone on an embedded store, or on a shared one standing by and leading in turn.
 //!
-//! A successor begins its term only after the old leader's tenure has run out, and a leader answers nothing
-//! outside its tenure. So a data server's last lease from the old leader began before the new term did, and
-//! [`super::cluster`] waits it out as it does after a restart.
+//! A successor begins its term only after the old leader's lease has run out, and a leader answers nothing
+//! outside its leader lease. So a data server's last lease from the old leader began before the new term did, and
+//! [`crate::cluster`] waits it out as it does after a restart.
 
 mod front;
 mod metrics;
@@ -26,13 +26,13 @@ use tracing::warn;
 use self::term::{Active, Threads};
 
 /// How long a stopping leader waits for the database to take changes that nobody has been promised.
-const STOP_PATIENCE: Duration = Duration::from_secs(2);
+const STOP_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Leadership {
     name: String,
     listen: SocketAddr,
     cache_bytes: u64,
-    /// Locked while a term begins, so that a reload either comes before it or finds it.
+    /// The settings. They are locked while a term begins, so that a reload either comes before it or finds it.
     config: tokio::sync::Mutex<MdsConfig>,
     secret: Secret,
     shared: Option<SharedStore>,
@@ -40,7 +40,7 @@ pub struct Leadership {
 }
 
 impl Leadership {
-    /// The role, and what runs it. An embedded store is open when this returns, and is served on `listener`.
+    /// Gives the role, and what runs it. An embedded store is open when this returns, and is served on `listener`.
     /// With a shared one there is no listener: the port is opened with each term.
     pub async fn start(
         node: &Config,
@@ -64,9 +64,10 @@ impl Leadership {
         });
         metrics::register(role.clone(), registry)?;
 
-        let running = if let (StoreLocation::Directory(folder), Some(listener)) = (&config.store, listener) {
-            let first = role.begin_alone(folder, &stop).await?;
-            role.clone().rule(folder.clone(), first, listener, stop).boxed()
+        let running = if let (StoreLocation::Directory(directory), Some(listener)) = (&config.store, listener)
+        {
+            let first = role.begin_alone(directory, &stop).await?;
+            role.clone().rule(directory.clone(), first, listener, stop).boxed()
         } else {
             role.clone().share(stop).boxed()
         };
@@ -88,9 +89,6 @@ impl Leadership {
             if has_new_secret {
                 fanfs_rt::task::spawn(server.clone().renew_layouts());
             }
-            if let Some(shipping) = &mut server.lock().shipping {
-                shipping.set_failure_domain(&config.failure_domain);
-            }
             server.reconfigure(&config).await
         });
         // If the term has ended instead, the next begins with them.
@@ -99,14 +97,14 @@ impl Leadership {
         }
     }
 
-    /// Returns once the term's threads have run a transaction, or there is no term to serve.
+    /// Returns once the term's threads have ended all their transactions and run another, or there is no term to serve.
     pub async fn roll_call(&self) {
-        let Some(Active { server, threads, .. }) = self.active() else { return };
-        let tenure = server.commits.tenure().clone();
+        let Some(active) = self.active() else { return };
+        let server = active.server.clone();
         tokio::select! {
-            _ = threads.spawn(async move { drop(server.lock()) }) => {}
-            // They wait for the database then.
-            () = tenure.lapsed() => {}
+            _ = active.threads.spawn(async move { server.fs().attempt(|tx| tx.run_alone()).await }) => {}
+            // The term waits for the database then.
+            () = active.leader_lease().lapsed() => {}
         }
     }
 
@@ -118,9 +116,9 @@ impl Leadership {
         self.shared.is_some()
     }
 
-    /// The term, while its tenure is held.
+    /// Gives the term, while its leader lease is held.
     fn active(&self) -> Option<Active> {
-        self.term.lock().clone().filter(|active| active.server.commits.tenure().is_held())
+        self.term.lock().clone().filter(|active| active.leader_lease().is_held())
     }
 
     async fn begin(
@@ -142,18 +140,19 @@ impl Leadership {
 
     async fn begin_alone(
         &self,
-        folder: &Path,
+        directory: &Path,
         stop: &CancellationToken,
     ) -> anyhow::Result<(Threads, Active)> {
-        let (threads, folder, cache_bytes) = (Threads::start()?, folder.to_owned(), self.cache_bytes);
-        let active =
-            self.begin(&threads, move |registry| Store::open(&folder, cache_bytes, registry), stop).await?;
+        let (threads, directory, cache_bytes) = (Threads::start()?, directory.to_owned(), self.cache_bytes);
+        let active = self
+            .begin(&threads, move |registry| Store::open(&directory, cache_bytes, registry), stop)
+            .await?;
         Ok((threads, active))
     }
 
     async fn rule(
         self: Arc<Self>,
-        folder: PathBuf,
+        directory: PathBuf,
         (mut threads, mut active): (Threads, Active),
         mut listener: Listener,
         stop: CancellationToken,
@@ -165,7 +164,7 @@ impl Leadership {
                 return outcome;
             }
             listener = Listener::bind(self.listen).await?;
-            (threads, active) = self.begin_alone(&folder, &stop).await?;
+            (threads, active) = self.begin_alone(&directory, &stop).await?;
         }
     }
 
@@ -199,11 +198,11 @@ impl Leadership {
         let outcome = tokio::select! {
             // First, since it is the cause of whatever else fails then.
             biased;
-            cause = lease.tenure().ended() => Err(cause.into()),
+            cause = lease.leader_lease().ended() => Err(cause.into()),
             outcome = term => outcome,
-            () = async { stop.cancelled().await; tokio::time::sleep(STOP_PATIENCE).await } => Ok(()),
+            () = async { stop.cancelled().await; tokio::time::sleep(STOP_TIMEOUT).await } => Ok(()),
         };
-        let outcome = outcome.map_err(|error| lease.tenure().ending().map_or(error, Into::into));
+        let outcome = outcome.map_err(|error| lease.leader_lease().ending().map_or(error, Into::into));
         lease.resign();
         self.end(threads).await;
         lease.release().await;
@@ -228,7 +227,7 @@ fn member(node: &Config, config: &MdsConfig) -> Member {
     }
 }
 
-/// From another machine.
+/// Gives the address at which another machine finds `admin`.
 fn reachable(admin: SocketAddr) -> String {
     match admin.ip().is_unspecified() {
         true => format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), admin.port()),

@@ -1,8 +1,7 @@
 //! One term of the metadata server, on threads of its own.
 //!
-//! A read that misses the cache holds the core's lock until the database answers, and soon every thread of the
-//! term waits behind it. Signals, the admin port and a data server in the same process run elsewhere. Ending
-//! the threads also ends every task and connection of the term, whatever it was waiting for.
+//! Signals, the admin port with its heartbeats, and a data server in the same process run elsewhere, so a busy term does
+//! not hold them up. Ending the threads also ends every task and connection of the term, whatever it was waiting for.
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
@@ -11,19 +10,17 @@ use std::time::Duration;
 use anyhow::Context;
 use fanfs_config::MdsConfig;
 use fanfs_layout::Secret;
-use fanfs_store::{Store, StoreError};
+use fanfs_store::{LeaderLease, Store, StoreError};
 use prometheus::Registry;
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio_util::sync::CancellationToken;
 
-use crate::MetadataServer;
+use crate::server::MetadataServer;
 
-/// For blocking work that nobody waits for, such as a look-up of groups.
-const END_PATIENCE: Duration = Duration::from_secs(1);
-
-/// Much of a call's work is done under one lock, so further threads would only wait for it. The other
-/// cores are left to the store and to a data server.
-const THREADS_MAX: usize = 4;
+/// The end of a term waits this long for blocking work that nobody needs, such as a look-up of groups.
+const END_TIMEOUT: Duration = Duration::from_secs(1);
+/// How many tasks a busy thread runs before it looks for new calls. With tokio's 61, slow calls would keep others unread.
+const TASKS_PER_INPUT_POLL: u32 = 16;
 
 pub struct Threads {
     handle: Handle,
@@ -32,7 +29,7 @@ pub struct Threads {
 
 #[derive(Clone)]
 pub struct Active {
-    /// Its lock may be taken only on `threads`.
+    /// The term's server, whose transactions run only on `threads`.
     pub server: Arc<MetadataServer>,
     pub threads: Handle,
     pub registry: Registry,
@@ -40,13 +37,22 @@ pub struct Active {
     pub end: CancellationToken,
 }
 
+impl Active {
+    pub fn leader_lease(&self) -> &LeaderLease {
+        self.server.fs().db().commits().leader_lease()
+    }
+}
+
 impl Threads {
     pub fn start() -> anyhow::Result<Self> {
-        let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
-        let count = (cores / 2).clamp(1, THREADS_MAX);
-        let runtime =
-            Builder::new_multi_thread().worker_threads(count).thread_name("metadata").enable_all().build();
-        let runtime = runtime.context("cannot start threads")?;
+        let count = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        let mut builder = Builder::new_multi_thread();
+        builder
+            .worker_threads(count)
+            .event_interval(TASKS_PER_INPUT_POLL)
+            .thread_name("metadata")
+            .enable_all();
+        let runtime = builder.build().context("cannot start threads")?;
         Ok(Self { handle: runtime.handle().clone(), runtime: Some(runtime) })
     }
 
@@ -67,11 +73,14 @@ impl Threads {
         self.handle.spawn(begin).await?
     }
 
-    /// The store closes with the last reference to the server, which can take a sync.
+    /// Ends the threads and the term. The store closes with
+    /// the last reference to the server, which can take a sync.
     pub async fn end(mut self, active: Option<Active>) {
         let runtime = self.runtime.take();
         let end = move || {
-            runtime.into_iter().for_each(|runtime| runtime.shutdown_timeout(END_PATIENCE));
+            if let Some(runtime) = runtime {
+                runtime.shutdown_timeout(END_TIMEOUT);
+            }
             drop(active);
         };
         // A panic has been printed.
@@ -81,6 +90,8 @@ impl Threads {
 
 impl Drop for Threads {
     fn drop(&mut self) {
-        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
     }
 }

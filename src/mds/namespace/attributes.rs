@@ -1,11 +1,13 @@
 //! chmod, chown, utimes and the setting of an ACL.
 
-use fanfs_layout::Timestamp;
+use std::fmt::Debug;
+
+use fanfs_layout::{AclEntry, Permission, Timestamp};
 
 use super::acl::{apply_mode, set_acl};
-use super::permission::{GROUP_EXECUTE, SET_GID, SET_UID};
-use super::{AclEntry, Body, Caller, Inode, Permission};
+use super::permission::{Caller, GROUP_EXECUTE, SET_GID, SET_UID};
 use crate::error::FsError;
+use crate::schema::{Body, Inode};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NewTime {
@@ -26,7 +28,7 @@ pub struct Changes {
     pub modified: Option<NewTime>,
 }
 
-/// What a change of owner or contents does to a program that runs with another's rights.
+/// Clears the set-id bits, as a change of owner or contents must.
 pub fn drop_privileges(inode: &mut Inode) {
     inode.mode &= !(SET_UID | if inode.mode & GROUP_EXECUTE != 0 { SET_GID } else { 0 });
 }

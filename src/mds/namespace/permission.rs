@@ -1,10 +1,13 @@
 //! Who may do what to an inode.
 
+use std::fmt::Debug;
+
 use fanfs_layout::Permission;
 
-use super::Inode;
-use super::acl::Verdict;
+use super::acl::verdict_of;
+use crate::acl::Verdict;
 use crate::error::FsError;
+use crate::schema::Inode;
 
 pub const SET_UID: u32 = 0o4000;
 pub const SET_GID: u32 = 0o2000;
@@ -39,7 +42,7 @@ impl Caller {
             verdict.allowed = Permission::all();
             verdict.allowed.set(Permission::EXECUTE, inode.is_directory() || inode.mode & ANY_EXECUTE != 0);
         } else if let Some(acl) = &inode.acl {
-            verdict = acl.verdict(self, inode);
+            verdict = verdict_of(acl, self, inode);
         } else {
             let shift = match () {
                 () if self.uid == inode.uid => 6,
@@ -65,27 +68,28 @@ impl Caller {
         self.check(inode, Permission::READ).or_else(|_| self.check(inode, Permission::EXECUTE))
     }
 
-    pub fn check_add_to(&self, folder: &Inode, adds_folder: bool) -> Result<(), FsError> {
-        if folder.is_frozen {
+    pub fn check_add_to(&self, directory: &Inode, adds_directory: bool) -> Result<(), FsError> {
+        if directory.is_read_only {
             return Err(FsError::ReadOnly);
         }
         self.check(
-            folder,
-            Permission::EXECUTE | if adds_folder { Permission::APPEND } else { Permission::WRITE },
+            directory,
+            Permission::EXECUTE | if adds_directory { Permission::APPEND } else { Permission::WRITE },
         )
     }
 
-    /// Whether the folder lets its entries go: if nothing is said about that, to those who may add files.
-    pub fn may_delete_children(&self, folder: &Inode) -> bool {
-        let Verdict { allowed, denied } = self.verdict(folder);
+    /// Whether the directory lets its entries go: if nothing is said about that, to those who may add files.
+    pub fn may_delete_children(&self, directory: &Inode) -> bool {
+        let Verdict { allowed, denied } = self.verdict(directory);
         allowed.contains(Permission::DELETE_CHILD)
             || allowed.contains(Permission::WRITE) && !denied.contains(Permission::DELETE_CHILD)
     }
 
-    /// RFC 8881 section 6.2.1.3.2: the leave of either the folder or the victim is enough.
-    pub fn check_remove_from(&self, folder: &Inode, victim: &Inode) -> Result<(), FsError> {
-        self.check(folder, Permission::EXECUTE)?;
-        if victim.is_frozen {
+    /// Checks that the caller may remove a name. The permission of either the directory or the file is enough (RFC 8881
+    /// section 6.2.1.3.2).
+    pub fn check_remove_from(&self, directory: &Inode, victim: &Inode) -> Result<(), FsError> {
+        self.check(directory, Permission::EXECUTE)?;
+        if victim.is_read_only {
             return Err(FsError::ReadOnly);
         }
         let Verdict { allowed, denied } = self.verdict(victim);
@@ -93,11 +97,11 @@ impl Caller {
             return Ok(());
         }
         if denied.contains(Permission::DELETE) {
-            self.check(folder, Permission::DELETE_CHILD)?;
-        } else if !self.may_delete_children(folder) {
+            self.check(directory, Permission::DELETE_CHILD)?;
+        } else if !self.may_delete_children(directory) {
             return Err(FsError::Denied);
         }
-        let protected = folder.mode & STICKY != 0 && !self.controls(folder) && !self.controls(victim);
+        let protected = directory.mode & STICKY != 0 && !self.controls(directory) && !self.controls(victim);
         if protected { Err(FsError::NotPermitted) } else { Ok(()) }
     }
 }

@@ -1,42 +1,46 @@
-//! Taking a name away.
+//! Taking a name away. An inode that has lost its last name is still stored, since someone may have it open.
 
-use fanfs_layout::Timestamp;
+use fanfs_layout::{FileId, Timestamp};
 
-use super::{Caller, Entry, FolderChange, Inode, Name};
+use super::directory::{DirectoryChange, Name, detach, look_up, note_entries_changed};
+use super::permission::Caller;
+use super::xattrs::delete_xattrs;
 use crate::error::FsError;
-use crate::tables::Tables;
+use crate::schema::Entry;
+use crate::txn::Txn;
 
-/// An inode that has lost a name. If that was its last, it is still stored: someone may have it open.
-#[must_use]
-pub struct Unlinked(pub Inode);
-
-pub(super) fn unlink(
-    tables: &mut Tables,
-    folder: &mut Inode,
-    entry: &Entry,
-    mut victim: Inode,
-    now: Timestamp,
-) -> Result<Unlinked, FsError> {
-    if victim.folder().is_ok_and(|body| body.entries > 0 || body.shelf.is_some()) {
+pub(super) fn unlink(txn: &mut Txn, directory: FileId, entry: &Entry, now: Timestamp) -> Result<(), FsError> {
+    if txn
+        .inode_for_update(entry.file)?
+        .directory()
+        .is_ok_and(|body| body.entries > 0 || body.snapshots.is_some())
+    {
         return Err(FsError::NotEmpty);
     }
-    tables.detach(folder, entry, &mut victim)?;
+    detach(txn, directory, entry)?;
+    let victim = txn.inode_mut(entry.file)?;
     victim.links = if victim.is_directory() { 0 } else { victim.links - 1 };
     victim.note_change(now);
-    tables.put_inode(&victim);
-    Ok(Unlinked(victim))
+    Ok(())
 }
 
+/// Removes a name, and gives the file that has lost it.
 pub fn remove(
-    tables: &mut Tables,
+    txn: &mut Txn,
     caller: &Caller,
-    mut folder: Inode,
+    directory: FileId,
     name: &Name,
     now: Timestamp,
-) -> Result<(Unlinked, FolderChange), FsError> {
-    let entry = tables.look_up(caller, &folder, name)?.ok_or(FsError::NotFound)?;
-    let victim = tables.view_inode(entry.file)?;
-    caller.check_remove_from(&folder, &victim)?;
-    let unlinked = unlink(tables, &mut folder, &entry, Inode::clone(&victim), now)?;
-    Ok((unlinked, tables.put_folder(&mut folder, now)))
+) -> Result<(FileId, DirectoryChange), FsError> {
+    let parent = txn.inode_for_update(directory)?;
+    let entry = look_up(txn, caller, &parent, name)?.ok_or(FsError::NotFound)?;
+    caller.check_remove_from(&parent, &*txn.inode_for_update(entry.file)?)?;
+    unlink(txn, directory, &entry, now)?;
+    Ok((entry.file, note_entries_changed(txn, directory, now)?))
+}
+
+/// Deletes an inode that has neither names nor segments, with its extended attributes.
+pub fn delete(txn: &mut Txn, file: FileId) -> Result<(), FsError> {
+    delete_xattrs(txn, file)?;
+    txn.delete_inode(file)
 }

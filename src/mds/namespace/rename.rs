@@ -1,75 +1,95 @@
 //! Moving a name, perhaps over another, in one step.
 
-use fanfs_layout::Timestamp;
+use std::sync::Arc;
 
+use fanfs_layout::{FileId, Permission, Timestamp};
+
+use super::ancestors::{Depths, descends_from};
+use super::directory::{DirectoryChange, Name, attach, detach, look_up, note_entries_changed};
+use super::permission::Caller;
 use super::remove::unlink;
-use super::{Body, Caller, FolderBody, FolderChange, Inode, Name, Permission, Unlinked};
 use crate::error::FsError;
-use crate::tables::Tables;
+use crate::schema::{Body, Entry, Inode};
+use crate::txn::{Lock, Mode, Txn};
 
-pub struct Renamed {
-    pub source: FolderChange,
-    pub target: FolderChange,
-    pub moved: Option<Inode>,
-    pub replaced: Option<Unlinked>,
+/// A name in a directory.
+#[derive(Clone, Copy)]
+pub struct NameIn<'a> {
+    pub directory: FileId,
+    pub name: &'a Name,
 }
 
-pub fn rename(
-    tables: &mut Tables,
-    caller: &Caller,
-    (mut source, old_name): (Inode, &Name),
-    (mut target, new_name): (Inode, &Name),
-    now: Timestamp,
-) -> Result<Renamed, FsError> {
-    target.folder()?;
-    let entry = tables.look_up(caller, &source, old_name)?.ok_or(FsError::NotFound)?;
-    let existing = tables.look_up(caller, &target, new_name)?;
-    if existing.as_ref().is_some_and(|existing| existing.file == entry.file) {
-        return Ok(Renamed {
-            source: FolderChange::none(&source),
-            target: FolderChange::none(&target),
-            moved: None,
-            replaced: None,
-        });
-    }
-    let mut moved = tables.inode(entry.file)?;
-    let same_folder = source.id == target.id;
-    caller.check_remove_from(&source, &moved)?;
-    caller.check_add_to(&target, moved.is_directory())?;
-    if let Body::Folder(body) = moved.body
-        && !same_folder
-    {
-        if tables.descends_from(target.id, moved.id)? {
-            return Err(FsError::Invalid);
+/// A rename that POSIX's permissions allow, and that has not been made yet.
+pub struct Rename<'a> {
+    from: NameIn<'a>,
+    to: NameIn<'a>,
+    entry: Entry,
+    existing: Option<Entry>,
+    pub moved: Arc<Inode>,
+    pub replaced: Option<Arc<Inode>>,
+}
+
+impl<'a> Rename<'a> {
+    /// Gives `None` if both names are of one file, and so nothing is to be done.
+    pub fn check(
+        txn: &mut Txn,
+        depths: &Depths,
+        caller: &Caller,
+        from: NameIn<'a>,
+        to: NameIn<'a>,
+    ) -> Result<Option<Self>, FsError> {
+        let (source, target) = (txn.inode_for_update(from.directory)?, txn.inode_for_update(to.directory)?);
+        target.directory()?;
+        let entry = look_up(txn, caller, &source, from.name)?.ok_or(FsError::NotFound)?;
+        let existing = look_up(txn, caller, &target, to.name)?;
+        if existing.as_ref().is_some_and(|existing| existing.file == entry.file) {
+            return Ok(None);
         }
-        // Its `..` changes.
-        caller.check(&moved, Permission::WRITE)?;
-        moved.body = Body::Folder(FolderBody { parent: target.id, ..body });
-    }
-
-    if !same_folder {
-        tables.check_not_paused(&target)?;
-    }
-    let victim = existing.as_ref().map(|existing| tables.inode(existing.file)).transpose()?;
-    victim.iter().try_for_each(|victim| caller.check_remove_from(&target, victim))?;
-    tables.check_arrival(&moved, Some(source.id), target.id, victim.as_ref())?;
-
-    let mut replaced = None;
-    if let Some((existing, victim)) = existing.as_ref().zip(victim) {
-        match (moved.is_directory(), victim.is_directory()) {
-            (true, false) => return Err(FsError::NotFolder),
-            (false, true) => return Err(FsError::IsFolder),
-            _ => replaced = Some(unlink(tables, &mut target, existing, victim, now)?),
+        let moved = txn.inode_for_update(entry.file)?;
+        caller.check_remove_from(&source, &moved)?;
+        caller.check_add_to(&target, moved.is_directory())?;
+        if let Body::Directory(body) = moved.body {
+            txn.lock(Lock::Tree, Mode::Exclusive)?;
+            if source.id != target.id {
+                // This comes first, since it bounds the walk that follows.
+                depths.check_room_below(txn, target.id)?;
+                if target.id == moved.id || body.entries > 0 && descends_from(txn, target.id, moved.id)? {
+                    return Err(FsError::Invalid);
+                }
+                // Its `..` changes.
+                caller.check(&moved, Permission::WRITE)?;
+            }
         }
+        let replaced = existing.as_ref().map(|existing| txn.inode_for_update(existing.file)).transpose()?;
+        if let Some(victim) = &replaced {
+            caller.check_remove_from(&target, victim)?;
+        }
+        Ok(Some(Self { from, to, entry, existing, moved, replaced }))
     }
-    tables.detach(if same_folder { &mut target } else { &mut source }, &entry, &mut moved)?;
-    // With a fresh cookie, a program that renames each entry as it lists them would never finish.
-    let cookie = existing.map(|existing| existing.cookie).or(same_folder.then_some(entry.cookie));
-    tables.attach(&mut target, new_name, &mut moved, cookie)?;
-    moved.note_change(now);
-    tables.put_inode(&moved);
 
-    let target = tables.put_folder(&mut target, now);
-    let source = if same_folder { target } else { tables.put_folder(&mut source, now) };
-    Ok(Renamed { source, target, moved: Some(moved), replaced })
+    /// Makes the rename, and gives the changes of the source and of the target.
+    pub fn apply(&self, txn: &mut Txn, now: Timestamp) -> Result<[DirectoryChange; 2], FsError> {
+        let (source, target) = (self.from.directory, self.to.directory);
+        if let Some((existing, victim)) = self.existing.as_ref().zip(self.replaced.as_ref()) {
+            match (self.moved.is_directory(), victim.is_directory()) {
+                (true, false) => return Err(FsError::NotDirectory),
+                (false, true) => return Err(FsError::IsDirectory),
+                _ => unlink(txn, target, existing, now)?,
+            }
+        }
+        if self.moved.is_directory() {
+            txn.reshape_tree()?;
+        }
+        detach(txn, source, &self.entry)?;
+        // With a fresh cookie, a program that renames each entry as it lists them would never finish.
+        let cookie = self
+            .existing
+            .as_ref()
+            .map(|existing| existing.cookie)
+            .or((source == target).then_some(self.entry.cookie));
+        attach(txn, target, self.to.name, self.moved.id, cookie)?;
+        txn.inode_mut(self.moved.id)?.note_change(now);
+        let of_target = note_entries_changed(txn, target, now)?;
+        Ok([if source == target { of_target } else { note_entries_changed(txn, source, now)? }, of_target])
+    }
 }

@@ -2,13 +2,12 @@
 
 use bytes::Bytes;
 use fanfs_layout::{Settings, Timestamp};
-use fanfs_store::MemoryDisk;
 
-use super::xattrs::{TOTAL_BYTES_MAX, VALUE_BYTES_MAX, XATTRS_MAX};
+use super::xattrs::{TOTAL_BYTES_MAX, VALUE_BYTES_MAX};
 use super::*;
 use crate::error::FsError;
-use crate::tables::{Table, Tables};
-use crate::volume::ROOT;
+use crate::schema::{Body, Inode, ROOT, XATTR_NAMES, XATTRS_MAX};
+use crate::txn::Db;
 
 pub const NOW: Timestamp = Timestamp { seconds: 1, nanoseconds: 0 };
 
@@ -20,23 +19,40 @@ pub fn file() -> Body {
     Body::empty_file(Settings::default(), None)
 }
 
-pub fn folder() -> Body {
-    Body::empty_folder(ROOT)
+pub fn directory() -> Body {
+    Body::empty_directory(ROOT)
 }
 
-/// What user 1 gets by creating `body` in `parent`, or else in the root.
+/// Gives a store in which user 1 has made `body` in `parent`, or else in the root.
+fn made(parent: Option<&Inode>, body: Body, wanted: Changes) -> Result<Subject, FsError> {
+    let (db, name) = (Db::in_memory(None), Name::new("new".into())?);
+    let inode = db.run_at_once(|txn| {
+        make_root(txn, NOW)?;
+        if let Some(parent) = parent {
+            *txn.inode_mut(ROOT)? = Inode { id: ROOT, ..parent.clone() };
+        }
+        check_new_name(txn, &user(1), ROOT, &name, matches!(body, Body::Directory(_)))?;
+        let (file, _) = create(
+            txn,
+            &user(1),
+            ROOT,
+            NewFile { name: &name, body: body.clone(), attributes: &wanted },
+            NOW,
+        )?;
+        Ok(Inode::clone(&*txn.inode(file)?))
+    })?;
+    Ok(Subject(db, inode))
+}
+
 pub fn make(parent: Option<&Inode>, body: Body, wanted: Changes) -> Result<Inode, FsError> {
-    let mut tables = Tables::new(MemoryDisk::default().open());
-    make_root(&mut tables, NOW)?;
-    let parent = parent.cloned().unwrap_or(tables.inode(ROOT)?);
-    Ok(create(&mut tables, &user(1), parent, &Name::new("new".into())?, body, &wanted, NOW)?.0)
+    made(parent, body, wanted).map(|subject| subject.1)
 }
 
 pub fn with_mode(mode: u32) -> Changes {
     Changes { mode: Some(mode), ..Changes::default() }
 }
 
-struct Subject(Tables, Inode);
+struct Subject(Db, Inode);
 
 fn name(text: &str) -> XattrName {
     XattrName::new(text.to_owned().into()).unwrap()
@@ -44,11 +60,15 @@ fn name(text: &str) -> XattrName {
 
 impl Subject {
     fn new(body: Body, mode: u32) -> Self {
-        Self(Tables::new(MemoryDisk::default().open()), make(None, body, with_mode(mode)).unwrap())
+        made(None, body, with_mode(mode)).unwrap()
     }
 
     fn set(&mut self, uid: u32, text: &str, bytes: usize, expect: Expect) -> Result<(), FsError> {
-        self.0.set_xattr(&user(uid), &mut self.1, (&name(text), &vec![7; bytes].into()), expect, NOW)
+        self.1 = self.0.run_at_once(|txn| {
+            set_xattr(txn, &user(uid), self.1.id, &name(text), &vec![7; bytes].into(), expect, NOW)?;
+            Ok(Inode::clone(&*txn.inode(self.1.id)?))
+        })?;
+        Ok(())
     }
 }
 
@@ -62,18 +82,18 @@ fn xattrs_change_the_inode_and_go_with_it() {
     }
     assert_eq!(subject.set(1, "a", 1, Expect::Absent), Err(FsError::Exists));
     subject.set(1, "a", 2, Expect::Present).unwrap();
-    let Subject(mut tables, mut inode) = subject;
-    assert_eq!(tables.xattr(&user(2), &inode, &name("a")), Ok(vec![7; 2].into()));
+    let Subject(db, inode) = subject;
+    assert_eq!(db.run_at_once(|txn| xattr(txn, &user(2), &inode, &name("a"))), Ok(vec![7; 2].into()));
     assert!(
         inode.version > before.version && inode.changed > before.changed && inode.modified == before.modified
     );
 
-    let mut listed = tables.xattr_names(&inode).unwrap();
+    let mut listed = db.run_at_once(|txn| xattr_names(txn, &inode)).unwrap();
     assert!(listed.is_sorted_by(|first, second| first.cookie.0 < second.cookie.0));
-    tables.remove_xattr(&user(1), &mut inode, &name("a"), NOW).unwrap();
-    assert_eq!(tables.xattr_names(&inode).unwrap(), listed.split_off(1));
-    tables.delete_inode(&inode).unwrap();
-    assert_eq!(tables.all::<()>(&Table::Xattr.key()), Ok(Vec::new()));
+    db.run_at_once(|txn| remove_xattr(txn, &user(1), inode.id, &name("a"), NOW)).unwrap();
+    assert_eq!(db.run_at_once(|txn| xattr_names(txn, &inode)).unwrap(), listed.split_off(1));
+    db.run_at_once(|txn| delete(txn, inode.id)).unwrap();
+    assert_eq!(db.run_at_once(|txn| txn.scan_values(&XATTR_NAMES.all(), 1)).unwrap().len(), 0);
 }
 
 #[test]
@@ -81,12 +101,12 @@ fn xattrs_follow_the_rules_of_linux() {
     let set = |body, mode, uid| Subject::new(body, mode).set(uid, "a", 1, Expect::Anything);
     assert_eq!(set(file(), 0o444, 1), Err(FsError::Denied));
     assert_eq!(set(file(), 0o666, 2), Ok(()));
-    assert_eq!(set(folder(), 0o777, 2), Ok(()));
-    assert_eq!(set(folder(), 0o1777, 2), Err(FsError::NotPermitted));
-    assert_eq!(set(folder(), 0o1777, 1), Ok(()));
+    assert_eq!(set(directory(), 0o777, 2), Ok(()));
+    assert_eq!(set(directory(), 0o1777, 2), Err(FsError::NotPermitted));
+    assert_eq!(set(directory(), 0o1777, 1), Ok(()));
     assert_eq!(set(Body::Fifo, 0o666, 0), Err(FsError::NotPermitted));
-    let Subject(mut tables, inode) = Subject::new(file(), 0o600);
-    assert_eq!(tables.xattr(&user(2), &inode, &name("a")), Err(FsError::Denied));
+    let Subject(db, inode) = Subject::new(file(), 0o600);
+    assert_eq!(db.run_at_once(|txn| xattr(txn, &user(2), &inode, &name("a"))), Err(FsError::Denied));
 }
 
 #[test]

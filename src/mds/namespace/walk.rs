@@ -1,100 +1,122 @@
-//! Walks over files, a page at a time, while they may change.
+//! Walks over the files below a directory, a page to a transaction, while they may change.
+
+use std::sync::Arc;
 
 use bytes::Bytes;
 use fanfs_layout::FileId;
 
-use super::shelf::SHELF_NAME;
-use super::{Cookie, Inode, inode_key};
+use super::directory::listing;
 use crate::error::FsError;
-use crate::tables::{Table, Tables};
+use crate::limits::PAGE_ROWS;
+use crate::schema::{Bookmark, Cookie, INODES, Inode};
+use crate::txn::Txn;
 
-const ENTRIES_PER_PAGE: usize = 256;
-/// A page ends with the file that reaches this, so that its segments too can be read in one transaction.
-const SEGMENTS_PER_PAGE: u32 = 1024;
+/// A page ends with the file that reaches this many segments, so that those too can be read in one transaction.
+const SEGMENTS_PER_PAGE: usize = 1024;
 
-impl Tables {
-    /// Some of the files that have a segment that is not sealed, by rising id, and where to go on. A short page is
-    /// the last: busy clients would always have added one more file.
-    pub fn unsealed_after(&mut self, file: FileId) -> Result<(Vec<FileId>, Option<FileId>), FsError> {
-        let from = Table::Unsealed.key().number(file.0 + 1);
-        let files: Vec<FileId> = self.scan(&Table::Unsealed.key(), &from, ENTRIES_PER_PAGE)?;
-        let next = files.get(ENTRIES_PER_PAGE - 1).copied();
-        Ok((files, next))
+/// A regular file, under one of its names.
+pub struct WalkedFile {
+    pub name: Bytes,
+    pub inode: Arc<Inode>,
+}
+
+/// A part of one directory.
+pub struct DirectoryPage {
+    pub directory: FileId,
+    pub subdirectories: Vec<FileId>,
+    /// The directory's `.snapshot`, which comes with its first page.
+    pub snapshots: Option<FileId>,
+    pub files: Vec<WalkedFile>,
+    /// How many entries have been passed over because their records are damaged or missing.
+    pub damaged: usize,
+    /// Where the next page of the directory begins.
+    pub rest: Option<Bookmark>,
+}
+
+impl DirectoryPage {
+    /// Fails only if the store has, which is worth another try.
+    pub fn read(txn: &mut Txn, Bookmark { directory, after }: Bookmark) -> Result<Self, FsError> {
+        let mut page = Self {
+            directory,
+            subdirectories: Vec::new(),
+            snapshots: None,
+            files: Vec::new(),
+            damaged: 0,
+            rest: None,
+        };
+        if after == Cookie::default() {
+            let inode = txn.find_inode(directory);
+            page.snapshots =
+                page.unless_damaged(txn, inode)?.flatten().and_then(|inode| inode.snapshot_directory());
+        }
+        let entries = txn.scan_each(&listing(directory, after), PAGE_ROWS)?;
+        txn.preload(entries.iter().filter_map(|(_, entry)| Some(INODES.at(entry.as_ref().ok()?.file))))?;
+        let mut segments = 0;
+        for (count, (row, entry)) in (1..).zip(entries) {
+            let found =
+                entry.and_then(|entry| Ok(WalkedFile { inode: txn.inode(entry.file)?, name: entry.name }));
+            match page.unless_damaged(txn, found)? {
+                Some(file) if file.inode.is_directory() => page.subdirectories.push(file.inode.id),
+                Some(file) if file.inode.file().is_ok() => {
+                    segments += file.inode.segment_limit();
+                    page.files.push(file);
+                }
+                _ => {}
+            }
+            if count == PAGE_ROWS || segments >= SEGMENTS_PER_PAGE {
+                page.rest = row.number(1).map(|cookie| Bookmark { directory, after: Cookie(cookie) });
+                break;
+            }
+        }
+        Ok(page)
+    }
+
+    fn unless_damaged<T>(&mut self, txn: &Txn, read: Result<T, FsError>) -> Result<Option<T>, FsError> {
+        match read {
+            Err(FsError::Io | FsError::Stale) if !txn.has_failed_read() => {
+                self.damaged += 1;
+                Ok(None)
+            }
+            read => read.map(Some),
+        }
+    }
+
+    /// Gives the files whose newest name is on this page, so that one with hard links comes up once in a walk.
+    pub fn own_files(&self) -> impl Iterator<Item = &WalkedFile> {
+        self.files.iter().filter(|file| {
+            file.inode
+                .link
+                .as_ref()
+                .is_some_and(|link| link.directory == self.directory && link.name == file.name)
+        })
     }
 }
 
-/// It finds every file that stays where it is.
+/// A walk finds every file that stays where it is. It keeps no paths, and at most a page of ids for each level.
 pub struct Walk {
-    /// Folders, how far each has been listed, and their paths below the top.
-    ahead: Vec<(FileId, Cookie, Bytes)>,
+    ahead: Vec<Bookmark>,
     enters_snapshots: bool,
 }
 
 impl Walk {
-    pub fn below(folder: FileId) -> Self {
-        Self { ahead: vec![(folder, Cookie::default(), Bytes::new())], enters_snapshots: false }
+    pub fn below(directory: FileId) -> Self {
+        Self { ahead: vec![Bookmark::start_of(directory)], enters_snapshots: false }
     }
 
     pub fn with_snapshots(self) -> Self {
         Self { enters_snapshots: true, ..self }
     }
 
-    /// Some regular files with their paths, or `None` at the end.
-    pub fn next_page(&mut self, tables: &mut Tables) -> Result<Option<Vec<(Bytes, Inode)>>, FsError> {
-        let Some((folder, after, path)) = self.ahead.pop() else { return Ok(None) };
-        if self.enters_snapshots && after == Cookie::default() {
-            let shelf = tables.get::<Inode>(&inode_key(folder))?.and_then(|folder| folder.shelf());
-            self.ahead
-                .extend(shelf.map(|shelf| (shelf, after, [&path[..], b"/", SHELF_NAME].concat().into())));
-        }
-        let entries = tables.list(folder, after, ENTRIES_PER_PAGE)?;
-        let mut rest = entries.get(ENTRIES_PER_PAGE - 1).map(|last| last.cookie);
-        let (position, mut files, mut segments) = (self.ahead.len(), Vec::new(), 0);
-        for entry in entries {
-            let (inode, path) = (tables.inode(entry.file)?, [&path[..], b"/", &entry.name].concat().into());
-            if inode.is_directory() {
-                self.ahead.push((inode.id, Cookie::default(), path));
-            } else if let Ok(body) = inode.file() {
-                segments += body.segment_limit;
-                files.push((path, inode));
-            }
-            if segments >= SEGMENTS_PER_PAGE {
-                rest = Some(entry.cookie);
-                break;
-            }
-        }
-        // Below its subfolders, so that the stack holds at most a page for each level.
-        if let Some(after) = rest {
-            self.ahead.insert(position, (folder, after, path));
-        }
-        Ok(Some(files))
+    /// Takes the place of the next page, or gives `None` at the end. [`Self::descend`] must follow.
+    pub fn take_next(&mut self) -> Option<Bookmark> {
+        self.ahead.pop()
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use fanfs_layout::{Settings, Timestamp};
-    use fanfs_store::Store;
-
-    use super::*;
-    use crate::namespace::{Body, Caller, Changes, Name, create, make_root};
-    use crate::volume::ROOT;
-
-    #[test]
-    fn a_page_of_large_files_is_short_and_the_next_goes_on_after_it() {
-        let (tables, now) = (&mut Tables::new(Store::in_memory()), Timestamp::default());
-        make_root(tables, now).unwrap();
-        for name in ["a", "b", "c"] {
-            let (root, name) = (tables.inode(ROOT).unwrap(), Name::new(name.into()).unwrap());
-            let body = Body::empty_file(Settings::default(), None);
-            let (mut inode, _) =
-                create(tables, &Caller::default(), root, &name, body, &Changes::default(), now).unwrap();
-            inode.file_mut().unwrap().segment_limit = SEGMENTS_PER_PAGE / 2;
-            tables.put_inode(&inode);
-        }
-        let mut walk = Walk::below(ROOT);
-        let pages = std::iter::from_fn(|| walk.next_page(tables).unwrap());
-        let paths = pages.map(|page| Vec::from_iter(page.into_iter().map(|(path, _)| path)));
-        assert_eq!(Vec::from_iter(paths), [vec!["/a", "/b"], vec!["/c"]]);
+    /// Adds what lies behind and below a page that has been read.
+    pub fn descend(&mut self, page: &DirectoryPage) {
+        self.ahead.extend(page.rest);
+        let below =
+            page.subdirectories.iter().copied().chain(page.snapshots.filter(|_| self.enters_snapshots));
+        self.ahead.extend(below.map(Bookmark::start_of));
     }
 }

@@ -1,19 +1,19 @@
-//! The path and the tags of a file, which come from the folders above it.
+//! The path and the tags of a file, which come from the directories above it.
+
+use std::sync::Arc;
 
 use bytes::Bytes;
 use fanfs_layout::{FileFacts, Subject, split_tags};
 
 use crate::error::FsError;
-use crate::namespace::{Caller, Inode, XattrName};
-use crate::tables::Tables;
-use crate::volume::ROOT;
+use crate::namespace::Ancestors;
+use crate::schema::{Inode, ROOT, XATTR_VALUES};
+use crate::txn::Txn;
 
-/// Without Linux's `user.`.
+/// The name of the attribute that holds the tags, without Linux's `user.`.
 pub const TAGS_NAME: &[u8] = b"fanfs.tags";
+
 pub const TAGS_BYTES_MAX: usize = 1024;
-/// Any user can nest folders without end, and a review goes up through them under the lock. No path that Linux
-/// takes has more than half as many names.
-pub const DEPTH_MAX: usize = if cfg!(test) { 64 } else { 4096 };
 
 #[derive(Default)]
 pub struct Lineage {
@@ -22,7 +22,7 @@ pub struct Lineage {
 }
 
 impl Lineage {
-    /// Enough for rules that look at neither paths nor tags.
+    /// Gives a lineage of only a name, which is enough for rules that look at neither paths nor tags.
     pub fn of_name(name: Bytes) -> Self {
         Self { path: vec![name], tags: Vec::new() }
     }
@@ -30,43 +30,39 @@ impl Lineage {
     pub fn subject(&self, file: Option<FileFacts>) -> Subject<'_> {
         Subject { path: &self.path, tags: &self.tags, file }
     }
-}
 
-impl Tables {
-    pub(super) fn tags_attribute(&mut self, inode: &Inode) -> Result<Bytes, FsError> {
-        if !inode.has_xattrs {
-            return Ok(Bytes::new());
-        }
-        match self.xattr(&Caller::default(), inode, &XattrName::new(Bytes::from_static(TAGS_NAME))?) {
-            Err(FsError::NoXattr) => Ok(Bytes::new()),
-            value => value,
-        }
-    }
-
-    /// By its newest name. `None` if that does not lead to the root within [`DEPTH_MAX`] steps.
-    pub(super) fn lineage(&mut self, inode: &Inode, with_tags: bool) -> Result<Option<Lineage>, FsError> {
-        let (mut lineage, mut above, mut below_is_frozen) = (Lineage::default(), None, false);
-        for _ in 0..=DEPTH_MAX {
-            let inode = above.as_ref().unwrap_or(inode);
+    /// Gives the lineage of the newest name, or `None` if that does not lead to the root or lies too deep.
+    pub fn of(txn: &mut Txn, inode: &Inode, with_tags: bool) -> Result<Option<Self>, FsError> {
+        let (mut lineage, mut ancestors) = (Self::default(), Ancestors::from(inode.parent()));
+        let (mut above, mut below_is_read_only) = (None::<Arc<Inode>>, false);
+        loop {
+            let inode = above.as_deref().unwrap_or(inode);
             // A file in a snapshot goes by the path of its original, without `.snapshot/NAME`.
-            if std::mem::replace(&mut below_is_frozen, inode.is_frozen) && !inode.is_frozen {
+            if std::mem::replace(&mut below_is_read_only, inode.is_read_only) && !inode.is_read_only {
                 lineage.path.truncate(lineage.path.len().saturating_sub(2));
             }
             if with_tags {
                 // Only an import can have brought a longer one.
-                let value = Some(self.tags_attribute(inode)?).filter(|value| value.len() <= TAGS_BYTES_MAX);
+                let value = Some(tags_attribute(txn, inode)?).filter(|value| value.len() <= TAGS_BYTES_MAX);
                 lineage.tags.extend(value.iter().flat_map(split_tags));
             }
-            let Some(home) = &inode.home else {
+            let Some(link) = &inode.link else {
                 lineage.path.reverse();
                 return Ok((inode.id == ROOT).then_some(lineage));
             };
-            lineage.path.push(home.name.clone());
-            above = match self.inode(home.folder) {
-                Err(FsError::Stale) => return Ok(None),
-                folder => Some(folder?),
+            lineage.path.push(link.name.clone());
+            above = match ancestors.next(txn) {
+                Ok(None) | Err(FsError::TooDeep) => return Ok(None),
+                directory => directory?,
             };
         }
-        Ok(None)
     }
+}
+
+pub(super) fn tags_attribute(txn: &mut Txn, inode: &Inode) -> Result<Bytes, FsError> {
+    Ok(if inode.has_xattrs {
+        txn.get(&XATTR_VALUES.at((inode.id, TAGS_NAME)))?.unwrap_or_default()
+    } else {
+        Bytes::new()
+    })
 }

@@ -1,142 +1,93 @@
-//! Decides what each file wants, and keeps that true. The mover then makes it so.
+//! Decides where each file's data should be, and keeps that true. The mover then makes it so.
 //!
-//! [`lineage`] finds the path and tags that rules look at. [`review`] applies the rules to a file whenever one
-//! of its facts changes, and [`sweep`] to whole folders. [`idle`] counts reads, and finds the files whose time
-//! has come. [`atime`] shows reads to users. [`explain`] and [`check`] answer commands.
+//! [`lineage`] finds the path and tags that [`rules`] look at. A [`review`] applies the rules to a file whenever one of
+//! its facts changes, and a directory can be queued for a sweep of all below it. [`idle`] counts reads, and schedules
+//! the files whose time will come. [`atime`] shows reads to users, and [`explain`] the rules to admins.
 
 mod atime;
-mod check;
 mod explain;
 mod idle;
 mod lineage;
 mod review;
-mod sweep;
-#[cfg(test)]
-mod tests;
+mod rules;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use bytes::Bytes;
-use fanfs_control::policy::PolicyQuery;
-use fanfs_layout::{FileId, Rule, Ruling, Settings, Subject, Timestamp};
-use fanfs_xdr::Encoder;
+use arc_swap::ArcSwap;
+use fanfs_layout::{FileId, Rule, Timestamp};
+use parking_lot::Mutex;
 
-use self::atime::AccessTimes;
-use super::MetadataServer;
-use super::core::Core;
-use super::error::FsError;
-use super::namespace::FileBody;
-use super::queries::json;
-use super::tables::Table;
-use super::tasks::Meter;
-use super::volume::ROOT;
+pub use self::atime::{AccessTimes, note_used_without_data};
+pub use self::rules::RuleSet;
+use crate::error::FsError;
+use crate::schema::{Bookmark, POLICIES, REVIEWS, ROOT};
+use crate::txn::Txn;
 
-const CHECK_INTERVAL: Duration = Duration::from_millis(250);
-/// How many files and segments one transaction reviews. It finishes the file that it has begun.
-const WORK_PER_TURN: usize = 256;
-
-/// Rules, and what follows from them for every file.
-#[derive(Default)]
-struct RuleSet {
-    rules: Vec<Rule>,
-    /// The settings of a file that only the rules without conditions match.
-    defaults: Settings,
-    /// No rule has a condition, so nothing need be looked up.
-    is_uniform: bool,
-    has_paths: bool,
-    has_tags: bool,
-    shortest_idle_seconds: Option<u64>,
-}
-
-impl RuleSet {
-    fn new(rules: &[Rule]) -> Self {
-        Self {
-            rules: rules.to_vec(),
-            defaults: Ruling::of(rules, &Subject { path: &[], tags: &[], file: None }).settings,
-            is_uniform: rules.iter().all(Rule::holds_for_all),
-            has_paths: rules.iter().any(|rule| !rule.path.names().is_empty()),
-            has_tags: rules.iter().any(|rule| !rule.filter.tags.is_empty()),
-            shortest_idle_seconds: rules.iter().filter_map(|rule| rule.filter.idle_seconds).min(),
-        }
-    }
-
-    /// Whether a review is known to change nothing, with no look at another row.
-    fn leaves_alone(&self, file: &FileBody, is_new: bool) -> bool {
-        self.is_uniform
-            && file.placement == self.defaults.placement
-            && file.archived_idle_seconds == 0
-            && (!is_new || file.stripe == self.defaults.stripe)
-    }
-
-    /// Of what bears on files that exist.
-    fn digest(&self) -> [u8; 32] {
-        let mut text = Encoder::new();
-        for rule in self.rules.iter().filter(|rule| rule.sets_placement()) {
-            text.put(&Rule { stripe: None, ..rule.clone() });
-        }
-        *blake3::hash(&text.into_bytes()).as_bytes()
-    }
-}
-
-/// The two queues are read from where the last turn ended, since a scan is slow to pass deleted rows.
-pub struct PolicyState {
-    in_force: Arc<RuleSet>,
-    /// Where to look for the next folder to review. `None` if none is queued.
-    sweep_from: Option<FileId>,
-    /// No file is due before this. `None` if none ever is.
-    due_from: Option<Timestamp>,
+pub struct Policies {
+    /// The rules change only in a transaction that runs alone.
+    in_force: ArcSwap<RuleSet>,
+    /// How often a directory has been queued for a sweep, and how many of those are known to be done.
+    sweeps_requested: AtomicU64,
+    sweeps_done: AtomicU64,
+    /// No file is due before this time, or ever if there is none.
+    due_from: Mutex<Option<Timestamp>>,
     access_times: AccessTimes,
 }
 
-impl Default for PolicyState {
+/// The requests for sweeps up to some moment.
+#[derive(Clone, Copy)]
+pub struct SweepRequest(u64);
+
+impl Default for Policies {
     fn default() -> Self {
         Self {
-            in_force: Arc::default(),
-            sweep_from: Some(FileId(0)),
-            due_from: Some(Timestamp::default()),
+            in_force: ArcSwap::default(),
+            sweeps_requested: 1.into(),
+            sweeps_done: 0.into(),
+            due_from: Some(Timestamp::default()).into(),
             access_times: AccessTimes::default(),
         }
     }
 }
 
-impl PolicyState {
-    pub fn rules(&self) -> &[Rule] {
-        &self.in_force.rules
+impl Policies {
+    pub fn in_force(&self) -> arc_swap::Guard<Arc<RuleSet>> {
+        self.in_force.load()
     }
 
-    /// What a new file starts with, until [`Core::review_new_file`].
-    pub fn defaults(&self) -> Settings {
-        self.in_force.defaults.clone()
+    pub fn access_times(&self) -> &AccessTimes {
+        &self.access_times
     }
-}
 
-impl Core {
-    /// At a start, or while serving. If the rules differ from those in force, every file is reviewed.
-    pub fn set_policies(&mut self, rules: &[Rule]) -> Result<(), FsError> {
+    /// Takes new rules, at a start or while serving. If they differ from those in force, every file is reviewed.
+    pub fn set_rules<'a>(&'a self, txn: &mut Txn<'a>, rules: &[Rule]) -> Result<(), FsError> {
+        txn.run_alone()?;
         let rules = RuleSet::new(rules);
-        if self.tables.get(&Table::Policies.key())?.is_some_and(|known: [u8; 32]| known != rules.digest()) {
-            self.queue_review(ROOT);
+        if txn.get(&POLICIES.at(()))?.is_some_and(|known| known != rules.digest()) {
+            self.queue_sweep(txn, ROOT);
         }
-        self.tables.put(&Table::Policies.key(), &rules.digest());
-        self.policy.in_force = rules.into();
+        txn.put(&POLICIES.at(()), &rules.digest());
+        txn.on_commit(|| self.in_force.store(rules.into()));
         Ok(())
     }
-}
 
-impl MetadataServer {
-    /// Runs for as long as the server does.
-    pub(super) async fn review_policies(&self) {
-        loop {
-            let has_swept = self.in_turn(Core::sweep_folders).await == Ok(true);
-            if self.in_turn(Core::review_due).await != Ok(true) && !has_swept {
-                tokio::time::sleep(CHECK_INTERVAL).await;
-            }
-        }
+    /// Has everything below `directory` reviewed in the background. The queue is [`REVIEWS`], so a restart resumes it.
+    pub fn queue_sweep<'a>(&'a self, txn: &mut Txn<'a>, directory: FileId) {
+        txn.put(&REVIEWS.at(directory), &Bookmark::start_of(directory));
+        txn.on_commit(|| {
+            self.sweeps_requested.fetch_add(1, Ordering::AcqRel);
+        });
     }
 
-    pub(super) async fn answer_policy(&self, query: PolicyQuery, meter: &Meter) -> anyhow::Result<Bytes> {
-        let PolicyQuery::Check(rules) = query;
-        json(&self.check_policies(&RuleSet::new(&rules), meter).await?)
+    /// Gives `None` if no directory is queued.
+    pub fn pending_sweep(&self) -> Option<SweepRequest> {
+        let requested = self.sweeps_requested.load(Ordering::Acquire);
+        (requested > self.sweeps_done.load(Ordering::Acquire)).then_some(SweepRequest(requested))
+    }
+
+    /// Notes that a scan which began after `request` has found the whole queue empty.
+    pub fn note_swept(&self, request: SweepRequest) {
+        self.sweeps_done.fetch_max(request.0, Ordering::AcqRel);
     }
 }

@@ -1,167 +1,104 @@
-//! Which quotas a folder lies under, and how much room they leave.
+//! Which quotas a directory lies under, and how much room they leave.
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use fanfs_control::quota::Limits;
 use fanfs_layout::FileId;
-use fanfs_rt::rng::HashMap;
-use fanfs_xdr::xdr_struct;
 use smallvec::SmallVec;
 
-use super::Totals;
-use super::links::Recheck;
+use super::Quotas;
+use super::links::linked_bytes;
 use crate::error::FsError;
-use crate::namespace::{Inode, inode_key};
-use crate::tables::{Key, Table, Tables};
+use crate::schema::{Inode, LINKED_BYTES, QUOTAS, Quota, Totals};
+use crate::txn::{Lock, Mode, Txn};
 
-const REMEMBERED_FOLDERS_MAX: usize = 1 << 18;
-const ARRIVALS_MAX: usize = 4096;
+/// While a quota has room for this many more names, they are made side by side. It is more than there are threads.
+const NAMES_AT_ONCE_MAX: u64 = 4096;
 
-xdr_struct! {
-    #[derive(Copy)]
-    pub struct Quota {
-        pub folder: FileId,
-        pub limits: Limits,
-    }
-}
-
-/// The nearest comes first.
+/// The quotas over something, the nearest first.
 pub type Covering = SmallVec<[Quota; 2]>;
 
-impl Quota {
-    fn limit(&self) -> Totals {
-        Totals { bytes: self.limits.bytes.unwrap_or(u64::MAX), files: self.limits.files.unwrap_or(u64::MAX) }
-    }
-}
-
-#[derive(Default)]
-pub struct Quotas {
-    /// The rows of [`Table::Quota`]. A folder that has been removed may linger, as its removal may be undone.
-    limits: BTreeMap<FileId, Limits>,
-    /// For some folders, the nearest at or above them that has a quota. So depth costs a create nothing.
-    nearest: HashMap<FileId, Option<FileId>>,
-    /// Files that have come under a quota, and may have been open for writing before.
-    pub(super) arrivals: Vec<FileId>,
-    /// Any file may have.
-    pub(super) has_unknown_arrivals: bool,
-    pub(crate) recheck: Recheck,
-}
-
-impl Quotas {
-    /// `child` has got a name, or lost one.
-    pub(super) fn note_moved(&mut self, child: &Inode) {
-        match child.folder() {
-            Ok(body) if body.entries > 0 => self.nearest.clear(),
-            Ok(_) => _ = self.nearest.remove(&child.id),
-            Err(_) => {}
-        }
-    }
-
-    pub(super) fn note_arrival(&mut self, inode: &Inode) {
-        if inode.is_directory() || self.arrivals.len() >= ARRIVALS_MAX {
-            self.has_unknown_arrivals = true;
-        } else if inode.file().is_ok_and(|body| body.unsealed_segments > 0) {
-            self.arrivals.push(inode.id);
-        }
-    }
-}
-
-pub(super) fn quota_key(folder: FileId) -> Key {
-    Table::Quota.key().number(folder.0)
-}
-
-/// What `df` shows for a folder under a quota.
+/// What `df` shows for a directory under a quota.
 #[derive(Clone, Copy, Default)]
 pub struct Allowance {
-    /// Of the nearest quota that limits it.
+    /// The limit of the nearest quota that has one.
     pub limit: u64,
     pub unused: u64,
     /// The least that any quota leaves.
     pub available: u64,
 }
 
-impl Tables {
-    /// At a start.
-    pub fn load_quotas(&mut self) -> Result<(), FsError> {
-        self.reread_limits()?;
-        self.quotas.has_unknown_arrivals = !self.quotas.limits.is_empty();
-        self.load_links()?;
-        self.load_unsettled()
-    }
-
-    pub(super) fn quota_count(&self) -> usize {
-        self.quotas.limits.len()
-    }
-
-    pub(super) fn limits(&self, folder: FileId) -> Limits {
-        self.quotas.limits.get(&folder).copied().unwrap_or_default()
-    }
-
-    /// It cannot be undone.
-    pub(super) fn set_limits(&mut self, folder: FileId, limits: Limits) {
-        if limits == Limits::default() {
-            self.delete(&quota_key(folder));
-            self.quotas.limits.remove(&folder);
+impl Quotas {
+    pub fn limits(&self, directory: FileId) -> Limits {
+        if self.count() == 0 {
+            Limits::default()
         } else {
-            self.put(&quota_key(folder), &Quota { folder, limits });
-            self.quotas.limits.insert(folder, limits);
-            self.quotas.has_unknown_arrivals = true;
-        }
-        self.quotas.nearest.clear();
-        self.quotas.recheck.request();
-        self.keep();
-    }
-
-    pub(super) fn remove_quota(&mut self, folder: FileId) {
-        if self.quotas.limits.contains_key(&folder) {
-            self.delete(&quota_key(folder));
+            self.limits.read().get(&directory).copied().unwrap_or_default()
         }
     }
 
-    /// That forgets the quotas of folders that have been removed.
-    pub(super) fn reread_limits(&mut self) -> Result<(), FsError> {
-        let stored = self.all::<Quota>(&Table::Quota.key())?;
-        self.quotas.limits = stored.into_iter().map(|quota| (quota.folder, quota.limits)).collect();
-        self.quotas.nearest.clear();
+    fn publish(&self, directory: FileId, limits: Limits) {
+        let mut known = self.limits.write();
+        if limits == Limits::default() {
+            known.remove(&directory);
+        } else {
+            known.insert(directory, limits);
+        }
+        self.count.store(known.len(), Ordering::Release);
+    }
+
+    /// Sets a directory's limits. The default ones remove its quota.
+    pub fn set_limits<'a>(
+        &'a self,
+        txn: &mut Txn<'a>,
+        directory: FileId,
+        limits: Limits,
+    ) -> Result<(), FsError> {
+        txn.run_alone()?;
+        txn.reshape_tree()?;
+        txn.set(&QUOTAS.at(directory), (limits != Limits::default()).then_some(&Quota { directory, limits }));
+        txn.on_commit(move || {
+            self.publish(directory, limits);
+            self.writers.note_unknown_arrivals();
+            self.request_recheck();
+        });
         Ok(())
     }
 
-    fn parent_of(&mut self, folder: FileId) -> Result<Option<FileId>, FsError> {
-        let Some(folder) = self.get::<Inode>(&inode_key(folder))? else { return Ok(None) };
-        self.counting_parent(&folder)
+    pub(super) fn remove_quota<'a>(&'a self, txn: &mut Txn<'a>, directory: FileId) {
+        if self.limits(directory) != Limits::default() {
+            txn.delete(&QUOTAS.at(directory));
+            txn.on_commit(move || self.publish(directory, Limits::default()));
+        }
     }
 
-    fn nearest_quota(&mut self, folder: FileId) -> Result<Option<FileId>, FsError> {
-        let (mut chain, mut step) = (Vec::new(), Some(folder));
-        while let Some(at) = step.filter(|at| !self.quotas.limits.contains_key(at)) {
-            if let Some(&known) = self.quotas.nearest.get(&at) {
-                step = known;
-                break;
+    /// Gives the quotas at and above a directory. What lies in a snapshot has none.
+    pub(super) fn quotas_over(&self, txn: &mut Txn, directory: Option<FileId>) -> Result<Covering, FsError> {
+        let Some(directory) = directory.filter(|_| self.count() > 0) else { return Ok(Covering::new()) };
+        txn.lock(Lock::Tree, Mode::Shared)?;
+        let covering = self.covering.of(txn, directory, |above, inode| {
+            if inode.is_read_only {
+                Arc::default()
+            } else if self.limits(inode.id) == Limits::default() {
+                above
+            } else {
+                above.iter().copied().chain([inode.id]).collect()
             }
-            chain.push(at);
-            step = self.parent_of(at)?;
-        }
-        if self.quotas.nearest.len() > REMEMBERED_FOLDERS_MAX {
-            self.quotas.nearest.clear();
-        }
-        self.quotas.nearest.extend(chain.into_iter().map(|at| (at, step)));
-        Ok(step)
+        })?;
+        Ok(covering
+            .unwrap_or_default()
+            .iter()
+            .rev()
+            .map(|&directory| Quota { directory, limits: self.limits(directory) })
+            .filter(|quota| quota.limits != Limits::default())
+            .collect())
     }
 
-    pub(super) fn quotas_over(&mut self, folder: Option<FileId>) -> Result<Covering, FsError> {
-        let (mut quotas, mut step) = (Covering::new(), folder.filter(|_| !self.quotas.limits.is_empty()));
-        while let Some(folder) = step.map(|at| self.nearest_quota(at)).transpose()?.flatten() {
-            let Some(inode) = self.get::<Inode>(&inode_key(folder))? else { break };
-            quotas.push(Quota { folder, limits: self.limits(folder) });
-            step = self.counting_parent(&inode)?;
-        }
-        Ok(quotas)
-    }
-
-    /// Those over its home come first.
-    fn quotas_counting(&mut self, inode: &Inode) -> Result<Covering, FsError> {
-        let mut quotas = self.quotas_over(inode.counted_in())?;
-        for quota in self.quotas_by_link(inode)? {
+    /// Gives the quotas that a file counts in. Those over its newest name come first.
+    fn quotas_counting(&self, txn: &mut Txn, inode: &Inode) -> Result<Covering, FsError> {
+        let mut quotas = self.quotas_over(txn, inode.counted_in())?;
+        for quota in self.quotas_by_link(txn, inode)? {
             if !quotas.contains(&quota) {
                 quotas.push(quota);
             }
@@ -169,61 +106,80 @@ impl Tables {
         Ok(quotas)
     }
 
-    /// What counts against the quota of `folder`, or its totals if it has none.
-    pub(super) fn used(&mut self, folder: FileId) -> Result<Totals, FsError> {
-        let linked = if self.limits(folder).bytes.is_some() { self.linked_bytes(folder)? } else { 0 };
-        Ok(self.totals(folder)?.plus(Totals::of_bytes(linked)))
-    }
-
-    pub(super) fn byte_quotas_over(&mut self, file: &Inode) -> Result<Covering, FsError> {
-        let mut quotas = self.quotas_counting(file)?;
+    pub fn byte_quotas_over(&self, txn: &mut Txn, file: &Inode) -> Result<Covering, FsError> {
+        let mut quotas = self.quotas_counting(txn, file)?;
         quotas.retain(|quota| quota.limits.bytes.is_some());
         Ok(quotas)
     }
 
-    /// For a file that is kept only because it is open, and whose folder may be removed meanwhile.
-    pub fn count_at_quota(&mut self, orphan: Inode) -> Result<(), FsError> {
-        if let Some(quota) = self.byte_quotas_over(&orphan)?.first() {
-            self.put_inode(&Inode { last_folder: Some(quota.folder), ..orphan });
+    /// Gives what counts against the quota of `directory`, or its totals if it has none.
+    pub fn used(&self, txn: &mut Txn, directory: FileId) -> Result<Totals, FsError> {
+        let totals = self.unsettled.totals(txn, directory)?;
+        let linked = if self.limits(directory).bytes.is_some() { linked_bytes(txn, directory)? } else { 0 };
+        Ok(totals.plus(Totals::of_bytes(linked)))
+    }
+
+    /// Has a file that is kept only because it is open count at its quota, since its directory may be removed meanwhile.
+    pub fn count_at_quota(&self, txn: &mut Txn, orphan: &Inode) -> Result<(), FsError> {
+        if let Some(quota) = self.byte_quotas_over(txn, orphan)?.first() {
+            txn.inode_mut(orphan.id)?.last_directory = Some(quota.directory);
         }
         Ok(())
     }
 
-    /// Exactly what is left, or else an amount that is left and that covers `enough`.
-    pub(super) fn room(&mut self, quota: &Quota, enough: Totals) -> Result<Totals, FsError> {
-        let linked = Totals::of_bytes(self.linked_bytes(quota.folder)?);
-        let at_most = self.totals_at_most(quota.folder)?.combine(linked, u64::saturating_add);
-        let at_least = quota.limit().combine(at_most, u64::saturating_sub);
+    fn room_at_least(&self, txn: &mut Txn, quota: &Quota) -> Result<Totals, FsError> {
+        let at_most = self.unsettled.totals_at_most(txn, quota.directory)?;
+        let linked = Totals::of_bytes(linked_bytes(txn, quota.directory)?);
+        Ok(quota.limit().combine(at_most.combine(linked, u64::saturating_add), u64::saturating_sub))
+    }
+
+    /// Gives exactly what is left, or else an amount that is left and that covers `enough`.
+    fn room(&self, txn: &mut Txn, quota: &Quota, enough: Totals) -> Result<Totals, FsError> {
+        let at_least = self.room_at_least(txn, quota)?;
         if at_least.covers(enough) {
             return Ok(at_least);
         }
-        Ok(quota.limit().combine(self.used(quota.folder)?, u64::saturating_sub))
+        Ok(quota.limit().combine(self.used(txn, quota.directory)?, u64::saturating_sub))
     }
 
-    /// The least that `quotas` leave: exactly, if it is below `enough`.
-    pub(super) fn byte_room(&mut self, quotas: &[Quota], enough: u64) -> Result<u64, FsError> {
-        let mut rooms = quotas.iter().map(|quota| self.room(quota, Totals::of_bytes(enough)));
-        rooms.try_fold(u64::MAX, |least, room| Ok(least.min(room?.bytes)))
+    /// Gives the least that `quotas` leave: exactly, if that is below `enough`.
+    pub fn byte_room(&self, txn: &mut Txn, quotas: &[Quota], enough: u64) -> Result<u64, FsError> {
+        quotas.iter().try_fold(u64::MAX, |least, quota| {
+            Ok(least.min(self.room(txn, quota, Totals::of_bytes(enough))?.bytes))
+        })
     }
 
-    fn check_fits(&mut self, quotas: &[Quota], wanted: Totals) -> Result<(), FsError> {
-        for quota in quotas {
-            if !self.room(quota, wanted)?.covers(wanted) {
-                return Err(FsError::OverQuota);
-            }
+    /// Keeps others from using the quota's room until the commit. They all read the row that this locks.
+    pub(super) fn lock_room(txn: &mut Txn, quota: &Quota) -> Result<(), FsError> {
+        txn.lock_row(&LINKED_BYTES.at(quota.directory), Mode::Exclusive)
+    }
+
+    fn check_fits(&self, txn: &mut Txn, quota: &Quota, wanted: Totals) -> Result<(), FsError> {
+        if wanted == Totals::of_files(1)
+            && (quota.limits.files.is_none() || self.room_at_least(txn, quota)?.files > NAMES_AT_ONCE_MAX)
+        {
+            return Ok(());
         }
-        Ok(())
+        Self::lock_room(txn, quota)?;
+        if self.room(txn, quota, wanted)?.covers(wanted) { Ok(()) } else { Err(FsError::OverQuota) }
     }
 
-    /// Before `folder` gets one more name.
-    pub fn check_name_fits(&mut self, folder: FileId) -> Result<(), FsError> {
-        let quotas = self.quotas_over(Some(folder))?;
-        self.check_fits(&quotas, Totals::of_files(1))
+    /// Checks that `directory` may get one more name.
+    pub fn check_name_fits(&self, txn: &mut Txn, directory: FileId) -> Result<(), FsError> {
+        self.check_names_fit(txn, directory, 1)
     }
 
-    /// Before `inode` gets its newest name in the folder `to`: by a rename `from` another, or in addition.
-    pub fn check_arrival(
-        &mut self,
+    /// Checks that `directory` may get `count` more names. Those that this transaction has made must be among them.
+    pub fn check_names_fit(&self, txn: &mut Txn, directory: FileId, count: u64) -> Result<(), FsError> {
+        self.quotas_over(txn, Some(directory))?
+            .iter()
+            .try_for_each(|quota| self.check_fits(txn, quota, Totals::of_files(count)))
+    }
+
+    /// Checks that `inode` may get its newest name in the directory `to`: by a rename `from` another, or in addition.
+    pub fn check_arrival<'a>(
+        &'a self,
+        txn: &mut Txn<'a>,
         inode: &Inode,
         from: Option<FileId>,
         to: FileId,
@@ -232,41 +188,44 @@ impl Tables {
         if from == Some(to) && inode.counted_in() == from {
             return Ok(());
         }
-        let (quotas, had_name) = (self.quotas_over(Some(to))?, self.quotas_over(from)?);
+        let (quotas, had_name) = (self.quotas_over(txn, Some(to))?, self.quotas_over(txn, from)?);
         if inode.is_directory() && quotas != had_name {
-            self.quotas.recheck.request();
+            txn.on_commit(|| self.request_recheck());
         }
         if quotas.is_empty() {
             return Ok(());
         }
-        let had_contents = self.quotas_counting(inode)?;
+        let had_contents = self.quotas_counting(txn, inode)?;
         let freed = replaced.filter(|it| it.links == 1).and_then(Inode::charge).map_or(0, |(_, bytes)| bytes);
         for quota in quotas {
             let mut wanted = Totals::of_files((!had_name.contains(&quota) && replaced.is_none()).into());
             if !had_contents.contains(&quota) {
-                self.quotas.note_arrival(inode);
-                wanted = wanted.plus(match inode.is_directory() {
-                    true => self.totals(inode.id)?,
-                    false => {
-                        Totals::of_bytes(inode.charge().map_or(0, |(_, bytes)| bytes.saturating_sub(freed)))
-                    }
-                });
+                self.writers.note_arrival(txn, inode);
+                let brought = if inode.is_directory() {
+                    self.unsettled.totals(txn, inode.id)?
+                } else {
+                    Totals::of_bytes(inode.charge().map_or(0, |(_, bytes)| bytes.saturating_sub(freed)))
+                };
+                wanted = wanted.plus(brought);
             }
             if !had_name.contains(&quota) {
-                self.check_fits(&[quota], wanted)?;
+                self.check_fits(txn, &quota, wanted)?;
             }
         }
         Ok(())
     }
 
-    /// In bytes and in files, for a folder or a file.
-    pub fn allowances(&mut self, file: FileId) -> Result<[Option<Allowance>; 2], FsError> {
-        let inode = self.inode(file)?;
+    /// Gives what the quotas over a directory or a file allow, in bytes and in files.
+    pub fn allowances(&self, txn: &mut Txn, file: FileId) -> Result<[Option<Allowance>; 2], FsError> {
+        let inode = txn.inode(file)?;
         let mut allowances = [None::<Allowance>; 2];
-        let quotas =
-            if inode.is_directory() { self.quotas_over(Some(file)) } else { self.quotas_counting(&inode) };
-        for Quota { folder, limits } in quotas? {
-            let used = self.used(folder)?;
+        let quotas = if inode.is_directory() {
+            self.quotas_over(txn, Some(file))
+        } else {
+            self.quotas_counting(txn, &inode)
+        };
+        for Quota { directory, limits } in quotas? {
+            let used = self.used(txn, directory)?;
             for (allowance, (limit, used)) in
                 allowances.iter_mut().zip([(limits.bytes, used.bytes), (limits.files, used.files)])
             {

@@ -1,128 +1,108 @@
 //! A file with hard links counts in every quota that holds one of its names, as `du` would count it there.
 //!
-//! The [`totals`](super::totals) have its bytes once, at its home. For each other name a row lists the quotas over it,
-//! and a row for the file counts those names by quota. A quota that has such a name but not the home is *charged* the
-//! file's bytes, on top of its folder's totals. Links, renames and removals of a file keep all this exact. When a folder
+//! The [`totals`](super::totals) have its bytes once, at its newest name. For each other name a row lists the quotas over it,
+//! and a row for the file counts those names by quota. A quota that has such a name but not the newest is *charged* the
+//! file's bytes, on top of its directory's totals. Links, renames and removals of a file keep all this exact. When a directory
 //! moves between quotas, or a quota changes, a pass over the hard links follows in the background.
 
-use bytes::Buf;
 use fanfs_layout::FileId;
-use fanfs_xdr::{List, xdr_struct};
+use fanfs_xdr::List;
 
-use super::limits::{Covering, Quota};
+use super::Quotas;
+use super::limits::Covering;
 use crate::error::FsError;
-use crate::namespace::{Home, Inode, inode_key};
-use crate::tables::{Key, Table, Tables};
-
-/// A file's row with this many still fits a value of the store.
-const QUOTAS_PER_FILE_MAX: usize = 4096;
-const NAMES_PER_TURN: usize = 64;
-
-type QuotaIds = List<FileId, QUOTAS_PER_FILE_MAX>;
-
-xdr_struct! {
-    #[derive(Copy)]
-    struct Share {
-        quota: FileId,
-        /// The file's names under the quota, without its home.
-        names: u32,
-        is_charged: bool,
-    }
-
-    #[derive(Default)]
-    struct LinkedFile {
-        /// What each charged quota has of it.
-        bytes: u64,
-        shares: List<Share, QUOTAS_PER_FILE_MAX>,
-    }
-}
+use crate::schema::{
+    Inode, LINKED_BYTES, LINKED_FILES, LINKS, LinkShare, LinkedFile, ParentLink, QUOTAS_BY_LINK,
+    QUOTAS_PER_FILE_MAX, Quota, QuotaIds, Row,
+};
+use crate::txn::Txn;
 
 /// The pass over all hard links. Every start makes one, so it need not be stored.
-#[derive(Default)]
-pub struct Recheck {
-    from: Option<Key>,
-    /// Another must begin when this one ends.
-    is_due: bool,
+pub(super) struct Recheck {
+    pub is_due: bool,
+    pub is_running: bool,
 }
 
-impl Recheck {
-    pub fn request(&mut self) {
-        self.is_due = true;
+/// Gives the bytes that count in `quota` though their files' newest names are elsewhere.
+pub(super) fn linked_bytes(txn: &mut Txn, quota: FileId) -> Result<u64, FsError> {
+    Ok(txn.get(&LINKED_BYTES.at(quota))?.unwrap_or(0))
+}
+
+impl Quotas {
+    pub fn request_recheck(&self) {
+        self.recheck.lock().is_due = true;
     }
 
-    fn is_pending(&self) -> bool {
-        self.is_due || self.from.is_some()
+    /// Ends a pass over [`LINKS`] if one has run, and says whether another is to begin.
+    pub fn next_recheck(&self) -> bool {
+        let mut recheck = self.recheck.lock();
+        recheck.is_running = std::mem::take(&mut recheck.is_due);
+        recheck.is_running
     }
-}
 
-fn name_key(file: FileId, name: &Home) -> Key {
-    Table::LinkQuota.key().bytes(b"n").number(file.0).number(name.folder.0).bytes(&name.name)
-}
+    /// Says whether there may be rows about links. Otherwise a hard link costs nothing here.
+    fn tracks_links(&self) -> bool {
+        self.count() > 0 || {
+            let recheck = self.recheck.lock();
+            recheck.is_due || recheck.is_running
+        }
+    }
 
-fn file_key(file: FileId) -> Key {
-    Table::LinkQuota.key().bytes(b"f").number(file.0)
-}
+    /// Gives the quotas that `file` counts in besides those over its newest name.
+    pub(super) fn quotas_by_link(&self, txn: &mut Txn, file: &Inode) -> Result<Covering, FsError> {
+        if file.links <= 1 || file.file().is_err() || !self.tracks_links() {
+            return Ok(Covering::new());
+        }
+        let linked = txn.get(&LINKED_FILES.at(file.id))?.unwrap_or_default();
+        let charged = linked
+            .shares
+            .iter()
+            .filter(|share| share.is_charged)
+            .map(|share| Quota { directory: share.quota, limits: self.limits(share.quota) });
+        // Before the next pass, a quota may have been removed.
+        Ok(charged.filter(|quota| quota.limits != Default::default()).collect())
+    }
 
-fn charge_key(quota: FileId) -> Key {
-    Table::LinkQuota.key().bytes(b"q").number(quota.0)
-}
-
-impl Tables {
-    pub(super) fn load_links(&mut self) -> Result<(), FsError> {
-        let table = Table::LinkQuota.key();
-        if self.quota_count() > 0 || !self.scan_each::<()>(&table, &table, 1)?.is_empty() {
-            self.quotas.recheck.request();
+    pub(super) fn count_changed_links(&self, txn: &mut Txn) -> Result<(), FsError> {
+        for (row, _) in txn.changed_rows(&LINKS.all()) {
+            match self.count_link(txn, &row) {
+                // The run is void. It goes on so that the rows which the other links miss are fetched too.
+                Err(FsError::Restart) => {}
+                counted => counted?,
+            }
         }
         Ok(())
     }
 
-    /// Otherwise there are no rows, and a hard link costs nothing here.
-    fn tracks_links(&self) -> bool {
-        self.quota_count() > 0 || self.quotas.recheck.is_pending()
-    }
-
-    /// The bytes that count in `quota` though their home is elsewhere.
-    pub(super) fn linked_bytes(&mut self, quota: FileId) -> Result<u64, FsError> {
-        Ok(self.get(&charge_key(quota))?.unwrap_or(0))
-    }
-
-    /// The quotas that `file` counts in besides those over its home.
-    pub(super) fn quotas_by_link(&mut self, file: &Inode) -> Result<Covering, FsError> {
-        let mut quotas = Covering::new();
-        if file.links > 1 && file.file().is_ok() && self.tracks_links() {
-            let linked: LinkedFile = self.get(&file_key(file.id))?.unwrap_or_default();
-            for share in linked.shares.iter().filter(|share| share.is_charged) {
-                // Before the next pass, its folder may have been emptied by a move and then removed.
-                if self.get::<Inode>(&inode_key(share.quota))?.is_some() {
-                    quotas.push(Quota { folder: share.quota, limits: self.limits(share.quota) });
-                }
-            }
-        }
-        Ok(quotas)
-    }
-
-    /// `name` is a name of `file` other than its home. Storing the inode then settles the charges.
-    pub fn count_link(&mut self, file: &Inode, name: &Home) -> Result<(), FsError> {
-        if file.file().is_err() || !self.tracks_links() {
+    /// Brings the rows about one name in line with where that lies, or with its absence. [`Self::recharge`] must follow.
+    fn count_link(&self, txn: &mut Txn, link: &Row<ParentLink>) -> Result<(), FsError> {
+        let file = link.file();
+        if !self.tracks_links() {
             return Ok(());
         }
-        let quotas = self.quotas_over(Some(name.folder))?;
-        let on_bytes = quotas.iter().filter(|quota| quota.limits.bytes.is_some());
-        self.set_quotas_of_name(file.id, name, on_bytes.map(|quota| quota.folder).collect())
-    }
-
-    /// `name` has been removed, or has become the home.
-    pub fn uncount_link(&mut self, file: &Inode, name: &Home) -> Result<(), FsError> {
-        if self.tracks_links() { self.set_quotas_of_name(file.id, name, QuotaIds::default()) } else { Ok(()) }
-    }
-
-    fn set_quotas_of_name(&mut self, file: FileId, name: &Home, new: QuotaIds) -> Result<(), FsError> {
-        let key = name_key(file, name);
-        let old: QuotaIds = self.get(&key)?.unwrap_or_default();
+        let row = QUOTAS_BY_LINK.at((file, FileId(link.number(1).unwrap_or(0)), link.text(2)));
+        match txn.find_inode(file)? {
+            Some(inode) if inode.file().is_ok() => {}
+            Some(_) => return Ok(()),
+            // An import can remove all names of a file in one transaction. They are of one directory, so none is charged.
+            None => {
+                txn.delete(&row);
+                txn.delete(&LINKED_FILES.at(file));
+                return Ok(());
+            }
+        }
+        let directory = txn.get(link)?.map(|link| link.directory);
+        let new: QuotaIds = self
+            .quotas_over(txn, directory)?
+            .iter()
+            .filter(|quota| quota.limits.bytes.is_some())
+            .map(|quota| quota.directory)
+            .collect();
+        let old = txn.get(&row)?.unwrap_or_default();
         if old == new {
             return Ok(());
         }
-        let mut linked: LinkedFile = self.get(&file_key(file))?.unwrap_or_default();
+        let mut linked = txn.get(&LINKED_FILES.at(file))?.unwrap_or_default();
         let shares = &mut linked.shares.0;
         for share in shares.iter_mut().filter(|share| old.contains(&share.quota)) {
             share.names = share.names.saturating_sub(1);
@@ -130,77 +110,56 @@ impl Tables {
         for &quota in new.iter() {
             match shares.iter_mut().find(|share| share.quota == quota) {
                 Some(share) => share.names += 1,
-                None => shares.push(Share { quota, names: 1, is_charged: false }),
+                None => shares.push(LinkShare { quota, names: 1, is_charged: false }),
             }
         }
         if shares.len() > QUOTAS_PER_FILE_MAX {
             return Err(FsError::TooManyLinks);
         }
-        self.put(&file_key(file), &linked);
-        if new.is_empty() {
-            self.delete(&key);
-        } else {
-            self.put(&key, &new);
-        }
+        txn.put(&LINKED_FILES.at(file), &linked);
+        txn.set(&row, (!new.is_empty()).then_some(&new));
         Ok(())
     }
 
-    /// Brings the charges in line with the size and the names of `file`. If it fails, it has changed nothing.
-    pub(super) fn recharge(&mut self, file: &Inode) -> Result<(), FsError> {
+    /// Brings the charges in line with the size and the names of `file`. If this fails, it has changed nothing.
+    pub(super) fn recharge<'a>(&'a self, txn: &mut Txn<'a>, file: &Inode) -> Result<(), FsError> {
         if !self.tracks_links() {
             return Ok(());
         }
-        let Some(old) = self.get::<LinkedFile>(&file_key(file.id))? else { return Ok(()) };
-        let at_home = self.quotas_over(file.counted_in())?;
-        let mut new = LinkedFile { bytes: file.file()?.allocated_bytes, shares: List::default() };
-        let mut charges = Vec::new();
+        let row = LINKED_FILES.at(file.id);
+        let Some(old) = txn.get(&row)? else { return Ok(()) };
+        let over_newest = self.quotas_over(txn, file.counted_in())?;
+        let (mut new, mut charges) =
+            (LinkedFile { bytes: file.file()?.allocated_bytes, shares: List::default() }, Vec::new());
         for &share in old.shares.iter() {
-            let is_charged = share.names > 0 && at_home.iter().all(|quota| quota.folder != share.quota);
+            let is_charged =
+                share.names > 0 && over_newest.iter().all(|quota| quota.directory != share.quota);
             let (had, has) = (old.bytes * u64::from(share.is_charged), new.bytes * u64::from(is_charged));
             if had != has {
-                charges.push((share.quota, self.linked_bytes(share.quota)?.saturating_sub(had) + has));
+                charges.push((share.quota, linked_bytes(txn, share.quota)?.saturating_sub(had) + has));
             }
             if is_charged && !share.is_charged {
-                self.quotas.note_arrival(file);
+                self.writers.note_arrival(txn, file);
             }
             if share.names > 0 {
-                new.shares.0.push(Share { is_charged, ..share });
+                new.shares.0.push(LinkShare { is_charged, ..share });
             }
         }
         for (quota, bytes) in charges {
-            if bytes == 0 { self.delete(&charge_key(quota)) } else { self.put(&charge_key(quota), &bytes) }
+            txn.set(&LINKED_BYTES.at(quota), (bytes > 0).then_some(&bytes));
         }
-        if new.shares.is_empty() {
-            self.delete(&file_key(file.id));
-        } else if new != old {
-            self.put(&file_key(file.id), &new);
+        if new != old || new.shares.is_empty() {
+            txn.set(&row, (!new.shares.is_empty()).then_some(&new));
         }
         Ok(())
     }
 
-    fn recheck_link(&mut self, file: FileId, name: &Home) -> Result<(), FsError> {
-        let file = self.inode(file)?;
-        self.count_link(&file, name)?;
-        self.recharge(&file)
-    }
-
-    /// One turn of the pass. Says whether there is more.
-    pub(super) fn recheck_some_links(&mut self) -> Result<bool, FsError> {
-        let Recheck { from, is_due } = &mut self.quotas.recheck;
-        if from.is_none() && std::mem::take(is_due) {
-            *from = Some(Table::Link.key());
-        }
-        let Some(from) = from.clone() else { return Ok(false) };
-        let rows = self.scan_each::<Home>(&Table::Link.key(), &from, NAMES_PER_TURN)?;
-        let next = rows.get(NAMES_PER_TURN - 1).map(|(key, _)| key.clone().bytes(&[0]));
-        for (key, name) in rows {
-            // A damaged record has been noted, and holds up no other file.
-            match name.and_then(|name| self.recheck_link(FileId((&key[1..]).get_u64()), &name)) {
-                Ok(()) => self.keep(),
-                Err(_) => self.undo(),
-            }
-        }
-        self.quotas.recheck.from = next;
-        Ok(self.quotas.recheck.is_pending())
+    /// Takes one row of [`LINKS`] in the pass.
+    pub fn recheck_link<'a>(&'a self, txn: &mut Txn<'a>, link: &Row<ParentLink>) -> Result<(), FsError> {
+        let Some(file) = txn.find_inode(link.file())?.filter(|inode| inode.file().is_ok()) else {
+            return Ok(());
+        };
+        self.count_link(txn, link)?;
+        self.recharge(txn, &file)
     }
 }

@@ -5,20 +5,23 @@
 //! which lets only overwrites pass at the limit. An older Linux keeps its layouts, and has those writes redirected.
 //! Two rules bound what many files together can take beyond it:
 //!
-//! - While open segments could fill the room, the [`watch`](super::watch) measures their files twice a second.
+//! - While open segments could fill the room, a background job measures their files twice a second.
 //! - At the limit, a file that still grows is sealed. Each of its writes is then redirected, and checked.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Debug;
 use std::ops::Range;
 use std::time::Duration;
 
-use fanfs_layout::SegmentIndex;
+use fanfs_layout::{FileId, SegmentIndex};
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::core::Core;
+use super::Quotas;
 use crate::error::FsError;
-use crate::namespace::Inode;
-use crate::tables::Tables;
+use crate::objects::stored_within;
+use crate::schema::{FileBody, Inode, Quota};
+use crate::txn::{Lock, Mode, Txn};
 
 pub const ROUND_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -29,120 +32,186 @@ pub enum Admission {
     ThroughServer,
 }
 
-pub struct Writer {
-    /// Segments that may be filling. They are forgotten once the file has rested for a round, as a sparse file never
-    /// fills them.
+/// How many files that have come under a quota are kept by id. Beyond that, all unsealed files are looked at.
+const ARRIVALS_MAX: usize = 4096;
+
+#[derive(Clone)]
+struct WatchedFile {
+    /// The segments that may be filling. They are forgotten once the file has rested for a round, as a sparse file
+    /// never fills them.
     recent: BTreeSet<SegmentIndex>,
-    /// When it last got a new segment, or was seen to grow.
+    /// When the file last got a new segment, or was seen to grow.
     active_at: Instant,
-    /// At the last look.
+    /// What the file took at the last look.
     allocated_bytes: u64,
 }
 
-impl Writer {
-    /// Says whether the file has grown.
-    pub(super) fn note_measured(&mut self, allocated_bytes: u64, now: Instant) -> bool {
-        let has_grown = allocated_bytes > std::mem::replace(&mut self.allocated_bytes, allocated_bytes);
+/// The files that have come under a quota, and may have been open for writing before.
+#[derive(Default)]
+pub struct Arrivals {
+    pub files: Vec<FileId>,
+    /// The set is incomplete: any file with an unsealed segment may be a writer's.
+    pub may_be_any: bool,
+}
+
+#[derive(Default)]
+struct Watched {
+    files: BTreeMap<FileId, WatchedFile>,
+    to_measure: BTreeSet<FileId>,
+    arrivals: Arrivals,
+}
+
+/// The files under a quota on bytes that have an open segment.
+pub struct WatchedWriters(Mutex<Watched>);
+
+impl WatchedFile {
+    fn new(file: &FileBody, now: Instant) -> Self {
+        Self { recent: BTreeSet::new(), active_at: now, allocated_bytes: file.allocated_bytes }
+    }
+}
+
+impl WatchedWriters {
+    pub(super) fn new(may_be_any: bool) -> Self {
+        Self(Watched { arrivals: Arrivals { files: Vec::new(), may_be_any }, ..Watched::default() }.into())
+    }
+
+    pub(super) fn note_unknown_arrivals(&self) {
+        self.0.lock().arrivals.may_be_any = true;
+    }
+
+    pub(super) fn note_arrival<'a>(&'a self, txn: &mut Txn<'a>, inode: &Inode) {
+        let (id, is_directory, is_unsealed) = (inode.id, inode.is_directory(), inode.is_unsealed());
+        txn.on_commit(move || {
+            let arrivals = &mut self.0.lock().arrivals;
+            if is_directory || arrivals.files.len() >= ARRIVALS_MAX {
+                arrivals.may_be_any = true;
+            } else if is_unsealed {
+                arrivals.files.push(id);
+            }
+        });
+    }
+
+    pub fn take_arrivals(&self) -> Arrivals {
+        std::mem::take(&mut self.0.lock().arrivals)
+    }
+
+    pub fn files(&self) -> Vec<FileId> {
+        self.0.lock().files.keys().copied().collect()
+    }
+
+    pub fn watch(&self, id: FileId, file: &FileBody, now: Instant) {
+        self.0.lock().files.entry(id).or_insert_with(|| WatchedFile::new(file, now));
+    }
+
+    /// Stops watching a file. The caller holds its lock, so that no grant comes between its look and this.
+    pub fn forget(&self, id: FileId) {
+        self.0.lock().files.remove(&id);
+    }
+
+    /// Takes the size of a watched file that has just been measured, and says whether it has grown.
+    pub fn note_measured(&self, id: FileId, allocated_bytes: u64, now: Instant) -> bool {
+        let mut watched = self.0.lock();
+        let Some(file) = watched.files.get_mut(&id) else { return false };
+        let has_grown = allocated_bytes > std::mem::replace(&mut file.allocated_bytes, allocated_bytes);
         if has_grown {
-            self.active_at = now;
+            file.active_at = now;
         }
         has_grown
     }
-}
 
-impl Tables {
-    /// At least and at most how many bytes of `range` take space. Where an object's holes lie is not known here.
-    pub(super) fn stored_within(&mut self, inode: &Inode, range: Range<u64>) -> Result<(u64, u64), FsError> {
-        let (body, mut least, mut most) = (inode.file()?, 0, 0);
-        let last = body.stripe.segment_at(range.end.saturating_sub(1)).0;
-        for index in
-            (body.stripe.segment_at(range.start).0..body.segment_limit.min(last + 1)).map(SegmentIndex)
-        {
-            let Some(segment) = self.segment(inode, index)? else { continue };
-            let (start, object) = (body.stripe.range(index).start, segment.object);
-            let overlap = range.end.min(start + object.length).saturating_sub(range.start.max(start));
-            least += overlap.saturating_sub(object.length.saturating_sub(object.allocated_bytes));
-            most += overlap.min(object.allocated_bytes);
-        }
-        Ok((least, most))
+    pub fn request_measuring(&self, files: impl IntoIterator<Item = FileId>) {
+        self.0.lock().to_measure.extend(files);
     }
 
-    /// At most how much writing all of `range` adds.
-    pub(super) fn growth(&mut self, inode: &Inode, range: Range<u64>) -> Result<u64, FsError> {
-        Ok((range.end - range.start).saturating_sub(self.stored_within(inode, range)?.0))
+    pub fn take_to_measure(&self) -> BTreeSet<FileId> {
+        std::mem::take(&mut self.0.lock().to_measure)
     }
 }
 
-impl Core {
-    pub(super) fn watch(&mut self, inode: &Inode) -> Result<&mut Writer, FsError> {
-        let allocated_bytes = inode.file()?.allocated_bytes;
-        let writer = Writer { recent: BTreeSet::new(), active_at: self.now, allocated_bytes };
-        Ok(self.quota.writers.entry(inode.id).or_insert(writer))
-    }
+/// Gives at most how much writing all of `range` adds.
+pub fn growth(txn: &mut Txn, inode: &Inode, range: Range<u64>) -> Result<u64, FsError> {
+    Ok((range.end - range.start).saturating_sub(stored_within(txn, inode, range)?.0))
+}
 
-    /// Before a write layout is given for the segment of `range`.
-    pub fn admit_write(&mut self, inode: &Inode, range: Range<u64>) -> Result<Admission, FsError> {
-        match self.check_write_fits(inode, range) {
-            // Linux 6.12 drops this error when it resends an O_DIRECT write after a recall, and `write` returns 0.
-            // That of a WRITE does arrive.
+impl Quotas {
+    /// Decides how a client that asks for a write layout at `offset` is to write.
+    pub fn admit_layout<'a>(
+        &'a self,
+        txn: &mut Txn<'a>,
+        inode: &Inode,
+        offset: u64,
+    ) -> Result<Admission, FsError> {
+        let quotas = self.byte_quotas_over(txn, inode)?;
+        match self.admit(txn, &quotas, inode, offset..offset.saturating_add(1)) {
+            // Linux 6.12 drops this error when it resends an O_DIRECT write after a recall, and `write` returns 0. That
+            // of a WRITE does arrive.
             Err(FsError::OverQuota) if inode.file()?.allocated_bytes > 0 => Ok(Admission::ThroughServer),
             // A data server could only answer EIO at the limit, where this server answers EDQUOT.
-            Ok(Admission::Direct) if self.could_overshoot(inode)? => Ok(Admission::ThroughServer),
-            outcome => outcome,
+            Ok((Admission::Direct, unfilled)) if self.byte_room(txn, &quotas, unfilled)? < unfilled => {
+                Ok(Admission::ThroughServer)
+            }
+            outcome => outcome.map(|(admission, _)| admission),
         }
     }
 
-    /// Whether the file's latest segments could take more than its quotas leave.
-    fn could_overshoot(&mut self, inode: &Inode) -> Result<bool, FsError> {
-        let Some(recent) = self.quota.writers.get(&inode.id).map(|writer| writer.recent.clone()) else {
-            return Ok(false);
-        };
-        let mut unfilled = 0;
-        for index in recent {
-            unfilled += self.tables.growth(inode, inode.file()?.stripe.range(index))?;
-        }
-        let quotas = self.tables.byte_quotas_over(inode)?;
-        Ok(self.tables.byte_room(&quotas, unfilled)? < unfilled)
+    /// Checks one write, and notes that the file is being written.
+    pub fn admit_write<'a>(
+        &'a self,
+        txn: &mut Txn<'a>,
+        inode: &Inode,
+        range: Range<u64>,
+    ) -> Result<Admission, FsError> {
+        let quotas = self.byte_quotas_over(txn, inode)?;
+        self.admit(txn, &quotas, inode, range).map(|(admission, _)| admission)
     }
 
-    /// Also notes that the file is being written.
-    pub fn check_write_fits(&mut self, inode: &Inode, range: Range<u64>) -> Result<Admission, FsError> {
-        let quotas = self.tables.byte_quotas_over(inode)?;
+    /// Decides on a write layout, and gives how much the latest segments of the file could still take.
+    fn admit<'a>(
+        &'a self,
+        txn: &mut Txn<'a>,
+        quotas: &[Quota],
+        inode: &Inode,
+        range: Range<u64>,
+    ) -> Result<(Admission, u64), FsError> {
         if quotas.is_empty() {
-            return Ok(Admission::Direct);
+            return Ok((Admission::Direct, 0));
         }
-        let (stripe, now) = (inode.file()?.stripe, self.now);
-        let index = stripe.segment_at(range.start);
-        let writer = self.watch(inode)?;
-        let mut recent = std::mem::take(&mut writer.recent);
-        if now >= writer.active_at + ROUND_INTERVAL {
-            recent.clear();
+        txn.lock(Lock::File(inode.id), Mode::Exclusive)?;
+        let (id, body, now) = (inode.id, inode.file()?, txn.now());
+        let (stripe, index) = (body.stripe, body.stripe.segment_at(range.start));
+        let mut file =
+            self.writers.0.lock().files.get(&id).cloned().unwrap_or_else(|| WatchedFile::new(body, now));
+        let (earlier, mut unfilled) = (std::mem::take(&mut file.recent), 0);
+        for other in earlier.into_iter().filter(|_| now < file.active_at + ROUND_INTERVAL) {
+            let growth = growth(txn, inode, stripe.range(other))?;
+            if growth > 0 {
+                unfilled += growth;
+                file.recent.insert(other);
+            }
         }
-        let mut unfilled = 0;
-        for other in std::mem::take(&mut recent) {
-            let growth = self.tables.growth(inode, stripe.range(other))?;
-            unfilled += growth;
-            recent.extend((growth > 0).then_some(other));
-        }
-        let is_new = !recent.contains(&index);
-        self.watch(inode)?.recent = recent;
-        let room = self.tables.byte_room(&quotas, unfilled + 1)?;
-        if room > unfilled || room > 0 && !is_new {
-            let writer = self.watch(inode)?;
-            if writer.recent.insert(index) {
-                writer.active_at = now;
+        let room = self.byte_room(txn, quotas, unfilled + 1)?;
+        let admission = if room > unfilled || room > 0 && file.recent.contains(&index) {
+            if file.recent.insert(index) {
+                file.active_at = now;
+                unfilled += growth(txn, inode, stripe.range(index))?;
             }
             Ok(Admission::Direct)
-        } else if self.tables.growth(inode, stripe.range(index))? == 0 && range.end <= stripe.range(index).end
-        {
+        } else if growth(txn, inode, stripe.range(index))? == 0 && range.end <= stripe.range(index).end {
             Ok(Admission::Direct)
         } else if room > 0 {
-            self.quota.to_measure.insert(inode.id);
-            Err(FsError::Wait)
-        } else if self.tables.growth(inode, range)? == 0 {
+            txn.on_commit(move || self.writers.request_measuring([id]));
+            Err(txn.commit_then_retry())
+        } else if growth(txn, inode, range)? == 0 {
             Ok(Admission::ThroughServer)
         } else {
             Err(FsError::OverQuota)
-        }
+        };
+        txn.on_commit(move || {
+            let mut watched = self.writers.0.lock();
+            let known = watched.files.entry(id).or_insert_with(|| file.clone());
+            known.active_at = known.active_at.max(file.active_at);
+            known.recent = file.recent;
+        });
+        admission.map(|admission| (admission, unfilled))
     }
 }

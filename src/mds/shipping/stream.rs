@@ -26,21 +26,21 @@ pub struct Target {
 
 #[derive(Clone, Default)]
 pub struct Progress {
-    /// The last commit that the copy has.
+    /// The last commit that the replica has.
     pub end: CommitNumber,
     /// The copy is whole, and its last entry had every commit that had begun.
     pub has_caught_up: bool,
     pub bytes: u64,
-    /// Set once the copy is whole.
+    /// The stored image, once the replica is whole.
     pub image: Option<StoredImage>,
-    /// When the entry that has no answer yet was sent.
+    /// The entry that has no answer yet was sent then.
     pub asked_at: Option<Instant>,
     pub failure: Option<String>,
-    /// Whether the copy's answers let commits be acknowledged.
+    /// The copy's answers let commits be acknowledged.
     pub is_current: bool,
 }
 
-/// Dropping it ends the feed.
+/// The feed of one copy, which ends when this is dropped.
 pub struct Stream {
     pub target: Target,
     feed: Arc<Feed>,
@@ -51,7 +51,7 @@ struct Feed {
     log: CommitLog,
     positions: Positions,
     progress: Mutex<Progress>,
-    /// Told when the stream fails, and of each entry that a whole copy stores while it is not current.
+    /// Signals that the stream has failed, or that a whole replica has stored an entry while it is not current.
     wake: Arc<Notify>,
 }
 

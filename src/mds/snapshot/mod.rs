@@ -1,144 +1,82 @@
-//! Snapshots: read-only copies of a tree's metadata, which share its objects.
+//! What every transaction has to do while a snapshot is being made.
 //!
-//! [`pause`] finds a moment at which all the tree's data is sealed. [`past`] keeps the tree as it was then, while
-//! clients go on and a [`job`] drives the [`copier`]. One last commit takes the copy out of the [`trash`] and puts it
-//! in the [`catalog`], so a crash leaves all of a snapshot or nothing. A clone is such a copy of a snapshot.
+//! First the tree is *paused*, so that all its data can be sealed: whoever would write there, or move something in,
+//! waits. From then on the [`pre_images`] keep the tree as it was, while clients go on and a job copies it.
 
-mod catalog;
-mod copier;
-mod job;
-mod past;
-mod pause;
-#[cfg(test)]
-mod tests;
-mod trash;
+mod pre_images;
 
-use anyhow::{Context, ensure};
-use bytes::Bytes;
-use fanfs_control::snapshot::{SnapshotList, SnapshotQuery, SnapshotReport};
-use fanfs_layout::{FileId, NamespacePath};
-use fanfs_rt::clock;
+use std::sync::Arc;
 
-use self::catalog::Snapshot;
-use self::job::Job;
-pub use self::job::SnapshotState;
-pub use self::past::Past;
-use super::MetadataServer;
-use super::core::Core;
-use super::error::{FsError, quoted};
-use super::namespace::Name;
-use super::queries::json;
-use super::tasks::Meter;
+use arc_swap::ArcSwapOption;
+use fanfs_layout::FileId;
 
-/// What one reply holds.
-const LISTED_MAX: usize = 40_000;
+pub use self::pre_images::{PastPage, PreImages};
+use crate::error::FsError;
+use crate::namespace::lies_within;
+use crate::objects::Retention;
+use crate::schema::{SEGMENTS, SegmentRow};
+use crate::txn::{Db, Txn};
 
-impl MetadataServer {
-    async fn report_on(&self, top: FileId) -> anyhow::Result<SnapshotReport> {
-        self.durably(|core| core.tables.snapshot_report(top)).await?.context("it has just been deleted")
+#[derive(Default)]
+pub struct Snapshots {
+    /// The top of the tree whose writers wait.
+    paused: ArcSwapOption<FileId>,
+    pre_images: ArcSwapOption<PreImages>,
+}
+
+impl Snapshots {
+    /// Pauses the tree below `top`. No transaction that has not seen that is under way after the commit.
+    pub fn pause<'a>(&'a self, txn: &mut Txn<'a>, top: FileId) -> Result<(), FsError> {
+        txn.run_alone()?;
+        txn.on_commit(move || self.paused.store(Some(top.into())));
+        Ok(())
     }
 
-    async fn create_snapshot(
-        &self,
-        folder: FileId,
-        name: &Name,
-        meter: &Meter,
-    ) -> anyhow::Result<SnapshotReport> {
-        let workshop = self.lock().snapshot.workshop.clone();
-        let job = Job::begin(self, &workshop, meter).await;
-        let rehearse = |core: &mut Core| core.tables.shelf_for(folder, name).inspect(|_| core.tables.undo());
-        self.durably(rehearse).await??;
-        self.pause(folder, meter).await?;
-        let taken_at = clock::now();
-        let (top, sources) = job.copy(folder, true, meter).await?;
-        let publish = |core: &mut Core| {
-            let added = core.tables.add_snapshot(folder, name, Snapshot { top, taken_at })?;
-            Ok(added.map(|()| core.queue_review(top)))
-        };
-        self.durably(publish).await??;
-        Ok(SnapshotReport { sources, ..self.report_on(top).await? })
+    pub fn is_paused(&self) -> bool {
+        self.paused.load().is_some()
     }
 
-    async fn find_snapshot(&self, folder: FileId, name: &Name) -> anyhow::Result<FileId> {
-        let found = self.durably(|core| core.tables.snapshot_entry(folder, name)).await?;
-        Ok(found.with_context(|| format!("it has no snapshot named {}", quoted(name.bytes())))?.1.file)
+    /// Guards a file that is about to be written, or a directory that is about to get an existing file.
+    pub fn check_not_paused(&self, txn: &mut Txn, file: FileId) -> Result<(), FsError> {
+        let Some(top) = self.paused.load().as_deref().copied() else { return Ok(()) };
+        let inode = txn.inode(file)?;
+        if lies_within(txn, &inode, top)? { Err(FsError::Wait) } else { Ok(()) }
     }
 
-    async fn delete_snapshot(&self, folder: FileId, name: &Name) -> anyhow::Result<SnapshotReport> {
-        let report = self.report_on(self.find_snapshot(folder, name).await?).await?;
-        let delete = |core: &mut Core| {
-            core.snapshot.workshop.has_trash.notify_one();
-            core.tables.remove_snapshot(folder, name)
-        };
-        Ok(self.durably(delete).await.map(|()| report)?)
+    /// Ends any pause, and keeps the tree below `top` as it is at this transaction's commit.
+    pub fn begin_copy<'a>(&'a self, txn: &mut Txn<'a>, top: FileId) -> Result<Arc<PreImages>, FsError> {
+        txn.run_alone()?;
+        let pre_images = Arc::new(PreImages::new(top, txn.db().ids().last_file()));
+        let kept = pre_images.clone();
+        txn.on_commit(|| {
+            self.pre_images.store(Some(kept));
+            self.paused.store(None);
+        });
+        txn.note_progress();
+        Ok(pre_images)
     }
 
-    async fn clone_snapshot(
-        &self,
-        top: FileId,
-        target: &[u8],
-        meter: &Meter,
-    ) -> anyhow::Result<SnapshotReport> {
-        let path = NamespacePath::parse(target).ok_or(FsError::BadName).with_context(|| quoted(target))?;
-        let (name, parents) =
-            path.names().split_last().ok_or(FsError::Exists).with_context(|| quoted(target))?;
-        let name = Name::new(name.clone()).with_context(|| quoted(target))?;
-        let folder = self.folder_at(&[b"/", &parents.join(&b'/')[..]].concat()).await?;
-        let workshop = self.lock().snapshot.workshop.clone();
-        let job = Job::begin(self, &workshop, meter).await;
-        let report = self.report_on(top).await?;
-        let checked = self.durably(|core| core.tables.folder_for_clone(folder, &name, top)).await;
-        checked.with_context(|| quoted(target))?;
-        let (copy, sources) = job.copy(top, false, meter).await?;
-        let publish =
-            |core: &mut Core| core.tables.add_clone(folder, &name, copy).map(|()| core.queue_review(copy));
-        self.durably(publish)
-            .await
-            .with_context(|| quoted(target))
-            .map(|()| SnapshotReport { sources, ..report })
+    /// Ends the pause or the copy, whether or not that has succeeded.
+    pub fn end(&self, db: &Db) {
+        self.paused.store(None);
+        self.pre_images.store(None);
+        db.note_progress();
     }
 
-    async fn list_snapshots(&self, folder: Option<FileId>) -> anyhow::Result<SnapshotList> {
-        let (mut snapshots, mut after) = (Vec::new(), Some(0));
-        while let Some(last) = after {
-            let page = |core: &mut Core| {
-                let tops = core.tables.snapshots_after(folder, last)?;
-                for &(_, top) in &tops {
-                    snapshots.extend(core.tables.snapshot_report(top)?);
-                }
-                Ok(tops.last().map(|&(position, _)| position))
-            };
-            after = self.in_turn(page).await?;
-            ensure!(
-                snapshots.len() <= LISTED_MAX,
-                "there are more than {LISTED_MAX} snapshots; name a folder"
-            );
+    /// Keeps the old values of the rows that the transaction has changed. It is called last before the commit.
+    pub fn keep_pre_images(&self, txn: &mut Txn) {
+        if let Some(pre_images) = &*self.pre_images.load() {
+            pre_images.keep_changed(txn);
         }
-        snapshots.sort_by(|one, other| one.path.cmp(&other.path));
-        Ok(SnapshotList { snapshots })
     }
+}
 
-    pub(super) async fn answer_snapshot(&self, query: SnapshotQuery, meter: &Meter) -> anyhow::Result<Bytes> {
-        let (path, name) = match &query {
-            SnapshotQuery::List(None) => return json(&self.list_snapshots(None).await?),
-            SnapshotQuery::List(Some(path)) => {
-                return json(&self.list_snapshots(Some(self.folder_at(path).await?)).await?);
-            }
-            SnapshotQuery::Create { path, name }
-            | SnapshotQuery::Delete { path, name }
-            | SnapshotQuery::Clone { path, name, .. } => (path, name),
-        };
-        let folder = self.folder_at(path).await?;
-        let name =
-            Name::new(name.clone()).with_context(|| format!("{} cannot name a snapshot", quoted(name)))?;
-        let report = match &query {
-            SnapshotQuery::Clone { target, .. } => {
-                let top = self.find_snapshot(folder, &name).await.with_context(|| quoted(path))?;
-                return json(&self.clone_snapshot(top, target, meter).await?);
-            }
-            SnapshotQuery::Delete { .. } => self.delete_snapshot(folder, &name).await,
-            _ => self.create_snapshot(folder, &name, meter).await,
-        };
-        json(&report.with_context(|| quoted(path))?)
+impl Retention for Snapshots {
+    fn needs(&self, txn: &mut Txn, segment: &SegmentRow) -> Result<bool, FsError> {
+        let Some(pre_images) = &*self.pre_images.load() else { return Ok(false) };
+        Ok(pre_images.member(txn, segment.file)?.is_some()
+            && pre_images
+                .get(txn, &SEGMENTS.at((segment.file, segment.index)))?
+                .is_some_and(|then| then.object == segment.object))
     }
 }

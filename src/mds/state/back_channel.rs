@@ -12,9 +12,10 @@ use fanfs_xdr::{Decoder, Encoder, List, Opaque, Xdr};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use super::CallId;
+use super::sessions::CallId;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+
 /// Linux's most for `nconnect`. The newest are kept.
 const CONNECTIONS_MAX: usize = 16;
 

@@ -1,113 +1,65 @@
-//! Recalls and notices (RFC 8881 section 20): queued under the core's lock, and sent outside it.
+//! The recalls and notices (RFC 8881 section 20) that a transaction leaves to be sent after its commit.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
-use fanfs_xdr::nfs4::{CbNotifyLockArgs, CbOpcode, ClientId, Status};
-use fanfs_xdr::{Decoder, Xdr};
-use tokio::sync::mpsc::UnboundedReceiver;
-use tokio::time::sleep;
+use fanfs_xdr::Xdr;
+use fanfs_xdr::nfs4::{Attribute, Bitmap, CbGetAttrArgs, CbNotifyLockArgs, CbOpcode, CbRecallArgs};
 
-use super::back_channel::BackChannel;
-use super::holdings::{Holding, Serial};
-use super::{CallId, State};
-use crate::MetadataServer;
+use super::client::Client;
+use super::file_state::{FileState, Holding, Serial};
+use super::sessions::CallId;
 
-const RETRY_PAUSE_MIN: Duration = Duration::from_millis(10);
-const RETRY_PAUSE_MAX: Duration = Duration::from_secs(1);
-
+#[derive(Clone)]
 pub enum Callback {
-    /// Of a delegation or a layout. It is repeated until the client agrees or the entry is gone.
+    /// The recall of a delegation or a layout, which is repeated until the client agrees or the entry is gone.
     Recall(Serial),
-    /// A hint only: the client also polls.
-    NotifyLock(CbNotifyLockArgs),
+    /// The hint that a lock may be free. The client also polls.
+    NotifyLock(Arc<Client>, CbNotifyLockArgs),
 }
 
-impl State {
-    pub(super) fn back_channel(&self, client: ClientId) -> Option<Arc<BackChannel>> {
-        let sessions =
-            self.clients.get(&client)?.sessions.iter().rev().filter_map(|id| self.sessions.get(id));
-        sessions.map(|session| &session.back).find(|back| back.is_up()).cloned()
-    }
+/// One call to a client.
+pub struct CallbackCall {
+    pub client: Arc<Client>,
+    pub opcode: CbOpcode,
+    pub arguments: Bytes,
+    /// The call that granted what this one is about.
+    pub referring: Option<CallId>,
+}
 
-    pub(super) fn queue(&self, callback: Callback) {
-        // It fails only once the server has stopped.
-        let _ = self.callbacks.send(callback);
-    }
-
-    /// `None` once there is nothing left to recall.
-    fn recall_call(&self, serial: Serial) -> Option<(ClientId, CbOpcode, Bytes, CallId)> {
+impl FileState {
+    /// Gives `None` once there is nothing left to recall.
+    pub fn recall_call(&self, serial: Serial) -> Option<CallbackCall> {
         let entry = self.entries.get(&serial)?;
-        match &entry.holding {
-            Holding::Delegation(delegation) => Some((
-                entry.client,
-                CbOpcode::Recall,
-                delegation.recall_arguments(self.stateid(serial)).to_bytes(),
-                delegation.granted_by,
-            )),
-            Holding::Layout(layout) => Some((
-                entry.client,
-                CbOpcode::LayoutRecall,
-                layout.recall_arguments()?.to_bytes(),
-                layout.granted_by,
-            )),
-            _ => None,
-        }
-    }
-}
-
-impl MetadataServer {
-    pub(super) async fn call_back(
-        &self,
-        client: ClientId,
-        opcode: CbOpcode,
-        arguments: &Bytes,
-        referring: Option<CallId>,
-    ) -> Option<(Status, Decoder)> {
-        let channel = self.lock().state.back_channel(client)?;
-        let answer = channel.call(opcode, arguments, referring).await;
-        self.metrics.count_callback(opcode, answer.as_ref().map(|(status, _)| *status));
-        answer
-    }
-
-    pub async fn send_callbacks(self: &Arc<Self>, mut queue: UnboundedReceiver<Callback>) {
-        let mut running = tokio::task::JoinSet::new();
-        loop {
-            tokio::select! {
-                biased;
-                Some(_) = running.join_next() => {}
-                Some(callback) = queue.recv() => drop(running.spawn(self.clone().deliver(callback))),
-                else => return,
+        let (opcode, arguments, granted_by) = match &entry.holding {
+            Holding::Delegation(delegation) => {
+                let arguments = CbRecallArgs {
+                    stateid: self.stateid(serial),
+                    truncate: false,
+                    handle: delegation.handle.clone(),
+                };
+                (CbOpcode::Recall, arguments.to_bytes(), delegation.granted_by)
             }
-        }
-    }
-
-    async fn deliver(self: Arc<Self>, callback: Callback) {
-        match callback {
-            Callback::NotifyLock(notice) => drop(
-                self.call_back(notice.owner.client, CbOpcode::NotifyLock, &notice.to_bytes(), None).await,
-            ),
-            Callback::Recall(serial) => self.recall(serial).await,
-        }
-    }
-
-    async fn recall(&self, serial: Serial) {
-        let mut pause = RETRY_PAUSE_MIN;
-        loop {
-            let Some((client, opcode, arguments, granted_by)) = self.lock().state.recall_call(serial) else {
-                return;
-            };
-            match self.call_back(client, opcode, &arguments, Some(granted_by)).await {
-                Some((Status::Ok, _)) => return,
-                Some((Status::NoMatchingLayout, _)) => {
-                    let _ = self.transact(|core| core.release(serial));
-                    return;
-                }
-                // Also BADHANDLE and BAD_STATEID: a client need not wait for the referring call.
-                _ => sleep(pause).await,
+            Holding::Layout(layout) => {
+                (CbOpcode::LayoutRecall, layout.recall_arguments()?.to_bytes(), layout.granted_by)
             }
-            pause = RETRY_PAUSE_MAX.min(pause * 2);
-        }
+            _ => return None,
+        };
+        Some(CallbackCall { client: entry.client.clone(), opcode, arguments, referring: Some(granted_by) })
+    }
+
+    /// Gives the call that asks the holder of the write delegation for the file's attributes.
+    pub fn holder_view_call(&self) -> Option<CallbackCall> {
+        let (_, serial, delegation) = self.write_delegation()?;
+        let all =
+            [Attribute::Change, Attribute::Size, Attribute::TimeDelegAccess, Attribute::TimeDelegModify];
+        let attributes = Bitmap::of(if delegation.kind.times { &all } else { &all[..2] });
+        let arguments = CbGetAttrArgs { handle: delegation.handle.clone(), attributes }.to_bytes();
+        Some(CallbackCall {
+            client: self.entries.get(&serial)?.client.clone(),
+            opcode: CbOpcode::GetAttr,
+            arguments,
+            referring: None,
+        })
     }
 }

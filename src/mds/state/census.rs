@@ -1,115 +1,88 @@
-//! What an admin may see of clients and their state, and may take from them.
+//! What an admin may see of clients and their state.
 
-use std::net::IpAddr;
+use std::sync::Arc;
+#[cfg(any(test, feature = "sim"))]
+use std::sync::atomic::Ordering;
 
 use fanfs_control::activity::{ClientReport, ClientState, HoldingKind, HoldingReport, HoldingsReport};
 use fanfs_layout::FileId;
-use fanfs_rt::rng::HashMap;
 use fanfs_xdr::nfs4::ClientId;
 use tokio::time::Instant;
-use tracing::warn;
 
-use super::State;
-use super::clients::Client;
-use super::holdings::{Holding, Kind, Serial};
-use crate::core::Core;
-use crate::error::FsError;
+use super::StateTables;
+use super::client::{Client, Kind};
+use super::clients::Clients;
+use super::file_state::{FileState, Holding};
 
 const NAME_CHARACTERS_MAX: usize = 64;
 
-/// Linux calls itself `Linux NFSv4.2 HOST`, or `Linux NFSv4.2 UNIQUE_ID/HOST`.
+/// Gives the host's name in a client's owner. Linux calls itself `Linux NFSv4.2 HOST`, or `Linux NFSv4.2
+/// UNIQUE_ID/HOST`.
 fn host_name(owner: &[u8]) -> String {
     let owner = String::from_utf8_lossy(owner);
     let host = owner.strip_prefix("Linux NFSv").and_then(|rest| rest.rsplit([' ', '/']).next());
     host.unwrap_or(&owner).chars().take(NAME_CHARACTERS_MAX).collect()
 }
 
-/// Entries that are to be described, a few at a time.
-pub struct Listing(Vec<Serial>);
-
-impl State {
-    fn confirmed(&self) -> impl Iterator<Item = (ClientId, &Client)> {
-        self.clients.iter().filter(|(_, client)| client.confirmed).map(|(&id, client)| (id, client))
+impl Client {
+    pub fn host_name(&self) -> String {
+        host_name(&self.owner)
     }
 
-    pub fn client_reports(&self, now: Instant) -> Vec<(ClientId, ClientReport)> {
-        let report = |id: ClientId, client: &Client| ClientReport {
-            id: format!("{:x}", id.0),
-            name: host_name(&client.owner),
-            address: client.address,
-            state: if self.is_silent(id, now) { ClientState::Silent } else { ClientState::Active },
-            idle_seconds: now.saturating_duration_since(client.renewed_at).as_secs(),
-            opens: client.tally.count(Kind::Open),
-            locks: client.tally.count(Kind::LockRange),
-            delegations: client.tally.count(Kind::Delegation),
-            layouts: client.tally.count(Kind::Layout),
-            proxied_bytes: client.proxied_bytes,
-        };
-        self.confirmed().map(|(id, client)| (id, report(id, client))).collect()
+    pub fn proxied_bytes(&self) -> u64 {
+        self.status().proxied_bytes
     }
 
-    /// One machine has a client id for each minor version that it mounts with.
-    pub fn clients_by_address(&self) -> HashMap<IpAddr, Vec<ClientId>> {
-        let mut clients = HashMap::<_, Vec<_>>::default();
-        self.confirmed().for_each(|(id, client)| clients.entry(client.address).or_default().push(id));
-        clients
-    }
-
-    pub fn host_name(&self, client: ClientId) -> Option<String> {
-        self.clients.get(&client).map(|client| host_name(&client.owner))
-    }
-
-    pub fn note_proxied(&mut self, client: ClientId, bytes: u64) {
-        self.clients.entry(client).and_modify(|client| client.proxied_bytes += bytes);
-    }
-
-    pub fn proxied_bytes(&self, address: IpAddr) -> u64 {
-        let there = self.clients.values().filter(|client| client.address == address);
-        there.map(|client| client.proxied_bytes).sum()
-    }
-
-    /// Who last asked for this client's layout.
-    pub fn layout_user(&self, client: ClientId, file: FileId) -> Option<u32> {
-        match self.holding(self.layout_of(client, file)?)? {
-            Holding::Layout(layout) => layout.user,
-            _ => None,
+    pub fn report(&self, now: Instant) -> ClientReport {
+        let (state, status) =
+            (if self.is_silent(now) { ClientState::Silent } else { ClientState::Active }, self.status());
+        let count = |kind: Kind| status.counts[kind as usize];
+        ClientReport {
+            id: format!("{:x}", self.id.0),
+            name: self.host_name(),
+            address: self.address,
+            state,
+            idle_seconds: now.saturating_duration_since(status.renewed_at).as_secs(),
+            opens: count(Kind::Open),
+            locks: count(Kind::LockRange),
+            delegations: count(Kind::Delegation),
+            layouts: count(Kind::Layout),
+            proxied_bytes: status.proxied_bytes,
         }
     }
+}
 
-    pub fn held_by(&self, client: ClientId) -> Listing {
-        Listing(self.entries_of(client).collect())
+impl Clients {
+    /// Gives the clients that have made a session. One machine has one for each minor version that it mounts with.
+    pub fn confirmed(&self) -> Vec<Arc<Client>> {
+        self.all().into_iter().filter(|client| client.status().is_confirmed).collect()
     }
+}
 
-    pub fn holders_of(&self, file: FileId) -> Listing {
-        let serials = self.files.get(&file).into_iter().flat_map(|state| {
-            state.locks.values().chain(state.opens.values()).chain(state.delegations.values())
-        });
-        Listing(serials.copied().collect())
-    }
-
-    /// About `count` more, without their paths, or `None` at the end.
-    pub fn describe(&self, listing: &mut Listing, count: usize) -> Option<HoldingsReport> {
-        let page = listing.0.split_off(listing.0.len().saturating_sub(count));
-        let (mut reports, mut locks) = (Vec::new(), 0);
-        for entry in page.iter().filter_map(|serial| self.entries.get(serial)) {
-            let Some(client) = self.clients.get(&entry.client) else { continue };
+impl FileState {
+    /// Describes what `client` or else everybody holds, without paths, and with at most `locks_max` locked ranges.
+    pub fn describe(&self, file: FileId, client: Option<ClientId>, locks_max: usize) -> HoldingsReport {
+        let (mut holdings, mut locks) = (Vec::new(), 0);
+        for entry in
+            self.entries.values().filter(|entry| client.is_none_or(|client| entry.client.id == client))
+        {
             let report = |kind, write, range| HoldingReport {
                 kind,
                 write,
                 range,
-                inode: entry.file.0,
+                inode: file.0,
                 path: None,
-                client: host_name(&client.owner),
-                address: client.address,
+                client: entry.client.host_name(),
+                address: entry.client.address,
             };
             match &entry.holding {
-                Holding::Open(_) => reports.push(report(HoldingKind::Open, entry.holding.writes(), None)),
+                Holding::Open(_) => holdings.push(report(HoldingKind::Open, entry.holding.writes(), None)),
                 Holding::Delegation(held) => {
-                    reports.push(report(HoldingKind::Delegation, held.kind.write, None))
+                    holdings.push(report(HoldingKind::Delegation, held.kind.write, None))
                 }
                 Holding::Lock(lock) => {
-                    for span in lock.ranges.iter().take(count.saturating_sub(locks)) {
-                        reports.push(report(
+                    for span in lock.ranges.iter().take(locks_max.saturating_sub(locks)) {
+                        holdings.push(report(
                             HoldingKind::Lock,
                             span.exclusive,
                             Some((span.first, span.last)),
@@ -120,20 +93,38 @@ impl State {
                 Holding::Layout(_) | Holding::Revoked => {}
             }
         }
-        (!page.is_empty())
-            .then_some(HoldingsReport { holdings: reports, omitted: locks.saturating_sub(count) })
+        HoldingsReport { holdings, omitted: locks.saturating_sub(locks_max) }
     }
 }
 
-impl Core {
-    /// As if its lease had run out and another needed all that it holds.
-    pub fn evict_client(&mut self, id: ClientId) -> Result<(), FsError> {
-        if let Some(client) = self.state.clients.get(&id).filter(|client| client.expulsion.is_none()) {
-            warn!(client = %client.address, name = ?host_name(&client.owner), "an admin evicts a client");
-        }
-        self.expel(id)?;
-        self.note_progress();
-        Ok(())
+impl StateTables {
+    /// Gives how many files are in doubt.
+    pub fn doubt_count(&self) -> usize {
+        self.files.to_sweep().into_iter().filter(|&file| self.files.peek(file).has_doubts()).count()
+    }
+
+    /// Gives the size of every table, by name.
+    pub fn census(&self) -> Vec<(&'static str, usize)> {
+        let (clients, sessions) =
+            (self.clients.all().len(), self.clients.sessions.each().map(|shard| shard.len()).sum());
+        let held = Kind::NAMED.map(|(kind, name)| (name, self.clients.count(kind)));
+        [("clients", clients), ("sessions", sessions), ("doubts", self.doubt_count())]
+            .into_iter()
+            .chain(held)
+            .collect()
+    }
+
+    /// Gives the size of the indexes behind those tables.
+    #[cfg(any(test, feature = "sim"))]
+    pub fn index_census(&self) -> [(&'static str, usize); 5] {
+        let owners = self.clients.registry.lock().by_owner.len();
+        [
+            ("owners", owners),
+            ("slots", self.clients.slot_count.load(Ordering::Relaxed)),
+            ("files", self.files.select(|_| true).len()),
+            ("swept", self.files.to_sweep().len()),
+            ("waiters", self.files.waiter_count.load(Ordering::Relaxed)),
+        ]
     }
 }
 

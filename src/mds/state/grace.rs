@@ -4,154 +4,222 @@
 //! grace ends as soon as all of them have. A client loses its record before its state passes to another,
 //! and when it misses a grace period, which closes both edge conditions of section 8.4.3.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use fanfs_layout::{FileId, Term};
+use fanfs_layout::Term;
 use fanfs_rt::rng::HashSet;
-use fanfs_xdr::nfs4::{ClientId, Status};
+use fanfs_store::SequenceCell;
+use fanfs_xdr::nfs4::Status;
+use parking_lot::Mutex;
 use tokio::time::Instant;
 use tracing::info;
 
 use super::State;
-use super::clients::Client;
-use crate::core::Core;
+use super::client::Client;
 use crate::error::FsError;
-use crate::tables::{Key, Table, Tables};
-use crate::volume::Volume;
+use crate::schema::{CLIENTS, VOLUME, Volume};
+use crate::txn::{Mode, Txn};
 
 /// Grace does not run out within this of the last reclaim, unless it has lasted two leases.
 const QUIET_BEFORE_END: Duration = Duration::from_secs(2);
 
-pub struct Grace {
+struct Period {
+    /// The owners that may still reclaim.
     awaited: HashSet<Bytes>,
+    /// The owners that have missed their chance, and whose records go before grace ends.
+    missing: Vec<Bytes>,
     ends_at: Instant,
     ends_at_latest: Instant,
 }
 
-fn client_key(owner: &[u8]) -> Key {
-    Table::Client.key().bytes(owner)
+pub struct Grace {
+    /// Grace ends in a transaction that runs alone, so this does not change during any other.
+    lasts: AtomicBool,
+    period: Mutex<Period>,
+    /// The commit that last took a client's right to reclaim.
+    last_forfeit: SequenceCell,
 }
 
 impl Grace {
-    pub(super) fn begin(tables: &mut Tables, volume: &Volume, now: Instant) -> Result<Option<Self>, FsError> {
-        let awaited: HashSet<Bytes> = tables.all(&Table::Client.key())?.into_iter().collect();
-        let lease = Duration::from_secs(volume.lease_seconds.into());
-        if !awaited.is_empty() {
-            info!(clients = awaited.len(), "waiting up to {lease:?} for clients to reclaim their state");
+    pub(super) fn begin(txn: &mut Txn, volume: &Volume) -> Result<Self, FsError> {
+        let awaited: HashSet<Bytes> = txn.scan_all(&CLIENTS.all())?.into_iter().collect();
+        let (lease, clients) = (Duration::from_secs(volume.lease_seconds.into()), awaited.len());
+        if clients > 0 {
+            txn.on_commit(move || {
+                info!(clients, "waiting up to {lease:?} for clients to reclaim their state")
+            });
         }
-        Ok((volume.term > Term(1)).then(|| Self {
+        let period = Period {
             awaited,
-            ends_at: now + lease,
-            ends_at_latest: now + 2 * lease,
-        }))
+            missing: Vec::new(),
+            ends_at: txn.now() + lease,
+            ends_at_latest: txn.now() + 2 * lease,
+        };
+        Ok(Self {
+            lasts: (volume.term > Term(1)).into(),
+            period: period.into(),
+            last_forfeit: SequenceCell::default(),
+        })
+    }
+
+    pub fn lasts(&self) -> bool {
+        self.lasts.load(Ordering::Acquire)
+    }
+
+    /// Guards anything that could conflict with state that has yet to be reclaimed.
+    pub fn check_over(&self) -> Result<(), FsError> {
+        if !self.lasts() {
+            return Ok(());
+        }
+        // If only the data servers are still waited for, that is over soon enough to hold the call.
+        Err(if self.period.lock().awaited.is_empty() { FsError::Wait } else { FsError::Grace })
+    }
+
+    /// Says whether grace lasts, and no client is worth waiting for any more.
+    pub fn is_due(&self, now: Instant) -> bool {
+        self.lasts() && {
+            let period = self.period.lock();
+            period.awaited.is_empty() || now >= period.ends_at
+        }
+    }
+
+    /// Refuses all further reclaims, and gives the owners that have not finished theirs.
+    pub fn close(&self) -> Vec<Bytes> {
+        let Period { awaited, missing, .. } = &mut *self.period.lock();
+        missing.extend(awaited.drain());
+        missing.sort();
+        missing.clone()
     }
 }
 
-impl State {
-    pub fn in_grace(&self) -> bool {
-        self.grace.is_some()
+impl<'a> State<'_, 'a> {
+    /// Checks that the client may take new state now, or reclaim old.
+    pub fn check_claim(&mut self, client: &Client, is_reclaim: bool) -> Result<(), Status> {
+        if client.is_expelled() {
+            return Err(Status::BadSession);
+        }
+        let has_reclaimed = client.status().reclaim_complete;
+        if !is_reclaim {
+            return if has_reclaimed { Ok(self.grace.check_over()?) } else { Err(Status::Grace) };
+        }
+        let mut period = self.grace.period.lock();
+        if has_reclaimed || !self.grace.lasts() || !period.awaited.contains(&client.owner) {
+            return Err(Status::NoGrace);
+        }
+        period.ends_at = period.ends_at.max(self.txn.now() + QUIET_BEFORE_END).min(period.ends_at_latest);
+        Ok(())
     }
 
-    /// For anything that could conflict with state that has yet to be reclaimed.
-    pub fn check_not_in_grace(&self) -> Result<(), Status> {
-        match &self.grace {
-            None => Ok(()),
-            // Only the data servers are still waited for, which is over soon enough to hold the call.
-            Some(grace) if grace.awaited.is_empty() => Err(Status::Delay),
-            Some(_) => Err(Status::Grace),
-        }
+    /// Records a client that is about to take state, unless it has yet to acknowledge a loss. The reply waits until its
+    /// record is durable, and until that of whoever held the state before is gone.
+    pub fn record(&mut self, client: &Arc<Client>) -> Result<(), FsError> {
+        let has_reclaimed = client.status().reclaim_complete;
+        let may_reclaim = has_reclaimed || self.grace.period.lock().awaited.contains(&client.owner);
+        if may_reclaim { self.write_record(client) } else { Ok(()) }
     }
 
-    /// Whether the client may take new state now, or reclaim old.
-    pub fn check_claim(&mut self, id: ClientId, reclaim: bool, now: Instant) -> Result<(), Status> {
-        let client =
-            self.clients.get(&id).filter(|client| client.expulsion.is_none()).ok_or(Status::BadSession)?;
-        if !reclaim {
-            return if client.reclaim_complete { self.check_not_in_grace() } else { Err(Status::Grace) };
+    fn write_record(&mut self, client: &Arc<Client>) -> Result<(), FsError> {
+        let is_recorded = self.txn.get(&client.row)?.is_some();
+        self.txn.depend_on(self.grace.last_forfeit.get());
+        if client.is_expelled() || client.status().revoked > 0 {
+            return Ok(());
         }
-        match &mut self.grace {
-            Some(grace) if !client.reclaim_complete && grace.awaited.contains(&client.owner) => {
-                grace.ends_at = grace.ends_at.max(now + QUIET_BEFORE_END).min(grace.ends_at_latest);
-                Ok(())
-            }
-            _ => Err(Status::NoGrace),
+        if !is_recorded {
+            self.txn.put(&client.row, &client.owner);
         }
+        let (client, now) = (client.clone(), self.txn.now());
+        self.txn.on_commit(move || client.status().recorded_at = Some(now));
+        Ok(())
     }
-}
 
-impl Core {
-    /// The client is about to take state. The reply waits until its record is durable, and until that of
-    /// whoever held the state before is gone.
-    pub(super) fn record(&mut self, id: ClientId) -> Result<(), FsError> {
-        self.tables.depend_on(self.state.last_forfeit);
-        let in_grace = self.state.in_grace();
-        let may_reclaim = |client: &&mut Client| client.revoked == 0 && (client.reclaim_complete || in_grace);
-        let Some(client) = self.state.clients.get_mut(&id).filter(may_reclaim) else { return Ok(()) };
-        client.recorded_at = Some(self.now);
-        let key = client_key(&client.owner);
-        if self.tables.get::<Bytes>(&key)?.is_none() {
-            self.tables.put(&key, &client.owner);
+    fn unrecord(&mut self, client: &Arc<Client>) -> Result<(), FsError> {
+        self.txn.lock_row(&client.row, Mode::Exclusive)?;
+        if client.status().recorded_at.is_some() {
+            self.txn.delete(&client.row);
+            let client = client.clone();
+            self.txn.on_commit(move || client.status().recorded_at = None);
+        } else {
+            // The deletion may not be durable yet, and reading the row makes this transaction depend on it.
+            self.txn.get(&client.row)?;
         }
         Ok(())
     }
 
-    pub(super) fn unrecord(&mut self, id: ClientId) {
-        if let Some(client) = self.state.clients.get_mut(&id)
-            && client.recorded_at.take().is_some()
-        {
-            self.tables.delete(&client_key(&client.owner));
-            self.tables.keep();
-        }
-    }
-
-    /// The client's state is about to pass to others, so it must not be able to reclaim it.
-    pub(super) fn forfeit(&mut self, id: ClientId) {
-        self.unrecord(id);
-        self.note_forfeit();
+    /// Drops the record of a client that holds nothing.
+    pub fn unrecord_idle(&mut self, client: &Arc<Client>) -> Result<(), FsError> {
+        self.txn.lock_row(&client.row, Mode::Exclusive)?;
+        let is_idle = client.status().entries.is_empty();
+        if is_idle { self.unrecord(client) } else { Ok(()) }
     }
 
     fn note_forfeit(&mut self) {
-        self.state.last_forfeit = self.state.last_forfeit.max(self.tables.dependency());
+        let grace = self.grace;
+        self.txn.on_commit_with(|sequence| grace.last_forfeit.raise(sequence));
     }
 
-    /// A client that has just mounted is recorded too, which saves its first OPEN a commit.
-    pub fn complete_reclaim(&mut self, id: ClientId) -> Result<(), Status> {
-        let client = self.state.client(id).map_err(|_| Status::BadSession)?;
-        if std::mem::replace(&mut client.reclaim_complete, true) {
+    /// Keeps a client from reclaiming state that is about to pass to others (RFC 8881 section 8.4.3).
+    pub fn forfeit(&mut self, client: &Arc<Client>) -> Result<(), FsError> {
+        self.unrecord(client)?;
+        self.note_forfeit();
+        Ok(())
+    }
+
+    /// Waits for the transactions that are giving an expelled client state. After this there are no more.
+    pub fn shut_out(&mut self, client: &Client) -> Result<(), FsError> {
+        self.txn.lock_row(&client.row, Mode::Exclusive)
+    }
+
+    /// Answers RECLAIM_COMPLETE. A client that has just mounted is recorded too, which saves its first OPEN a commit.
+    pub fn complete_reclaim(&mut self, client: &Arc<Client>) -> Result<(), Status> {
+        self.shut_out(client)?;
+        self.check_present(client)?;
+        if client.status().reclaim_complete {
             return Err(Status::CompleteAlready);
         }
-        let owner = client.owner.clone();
-        if let Some(grace) = &mut self.state.grace {
-            grace.awaited.remove(&owner);
-        }
-        self.state.last_mount_at = self.now;
-        self.record(id)?;
-        Ok(self.end_grace_if_due()?)
+        self.write_record(client)?;
+        let (client, clients, grace, now) = (client.clone(), self.clients, self.grace, self.txn.now());
+        self.txn.on_commit(move || {
+            client.status().reclaim_complete = true;
+            grace.period.lock().awaited.remove(&client.owner);
+            clients.registry.lock().last_mount_at = now;
+        });
+        Ok(())
     }
 
-    pub fn end_grace_if_due(&mut self) -> Result<(), FsError> {
-        let due = |grace: &mut Grace| {
-            (grace.awaited.is_empty() || self.now >= grace.ends_at)
-                && self.cluster.fence_earlier_terms(self.now)
-        };
-        let Some(grace) = self.state.grace.take_if(due) else { return Ok(()) };
-        info!(clients_missing = grace.awaited.len(), "grace has ended");
-        for owner in &grace.awaited {
-            // One that reclaimed only a part could otherwise reclaim the rest after the next restart.
-            let unfinished = self.state.owners.get(owner).and_then(|incarnations| incarnations.confirmed);
-            if let Some(client) = unfinished.and_then(|id| self.state.clients.get_mut(&id)) {
-                client.recorded_at = None;
-            }
-            self.tables.delete(&client_key(owner));
-            self.tables.keep();
+    /// Drops the record of an owner that has missed grace. If it reclaimed only a part, it could otherwise reclaim the
+    /// rest after the next restart.
+    pub fn forfeit_missing(&mut self, owner: &Bytes) -> Result<(), FsError> {
+        self.txn.run_alone()?;
+        let client = self.clients.registry.lock().by_owner.get(owner).and_then(|it| it.confirmed.clone());
+        // Its RECLAIM_COMPLETE can still come after grace has been closed.
+        if client.as_ref().is_some_and(|client| client.status().reclaim_complete) {
+            return Ok(());
+        }
+        self.txn.delete(&CLIENTS.at(owner));
+        if let Some(client) = client {
+            self.txn.on_commit(move || client.status().recorded_at = None);
         }
         self.note_forfeit();
-        Volume::settle_lease(&mut self.tables, self.state.lease.as_secs() as u32)?;
-        self.note_progress();
-        for orphan in self.tables.all::<FileId>(&Table::Orphan.key())? {
-            self.despite_damage(|core| core.reap(orphan))?;
-        }
+        Ok(())
+    }
+
+    /// Ends grace. Every client has learnt this term's lease by now.
+    pub fn end_grace(&mut self) -> Result<(), FsError> {
+        self.txn.run_alone()?;
+        let (volume, grace) = (self.txn.get(&VOLUME.at(()))?.ok_or(FsError::Io)?, self.grace);
+        self.txn
+            .put(&VOLUME.at(()), &Volume { lease_seconds: self.clients.lease().as_secs() as u32, ..volume });
+        self.txn.on_commit(|| {
+            grace.lasts.store(false, Ordering::Release);
+            info!(
+                clients_missing = std::mem::take(&mut grace.period.lock().missing).len(),
+                "grace has ended"
+            );
+        });
+        self.txn.note_progress();
         Ok(())
     }
 }

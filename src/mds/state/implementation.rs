@@ -1,12 +1,14 @@
 //! What a client says of its software in EXCHANGE_ID, where that decides what is safe.
 
+use std::fmt::Debug;
+
 /// The oldest Linux that is known to retry a page within the flush that met the change of route.
 const LINUX_THAT_RETRIES: (u32, u32) = (6, 1);
 
 /// What a client does with a flush for which it gets no layout.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Fallback {
-    /// It sends all of it to this server.
+    /// The client sends all of the request to this server.
     #[default]
     Whole,
     /// Linux 5.10 leaves the first page dirty, and `close` succeeds without it (`ff_layout_pg_init_write` fails that

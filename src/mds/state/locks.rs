@@ -2,6 +2,8 @@
 //!
 //! A blocked client polls only every 30 s, so waiters are told when their lock may be free.
 
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use fanfs_layout::FileId;
@@ -11,152 +13,114 @@ use fanfs_xdr::nfs4::{
 };
 use tokio::time::Instant;
 
-use super::holdings::{Holding, Kind, Owner, Serial};
+use super::State;
+use super::callbacks::Callback;
+use super::client::{Client, Kind};
+use super::delegations::Use;
+use super::file_state::{Event, FileState, Holding, Owner, Serial, StateEntry};
 use super::ranges::{Ranges, Span};
-use super::{Callback, State, Use};
-use crate::core::Core;
 use crate::error::FsError;
 
 /// Beyond these a waiter is not told, and finds out by polling.
 const WAITERS_PER_FILE_MAX: usize = 16_384;
+
 const WAITERS_MAX: usize = 1 << 18;
+
 /// How many ranges one waking may look at. The waiters beyond that poll.
 const WAKING_RANGES_MAX: usize = 1 << 20;
-/// Two of Linux's polls.
+
+/// How long a waiter is kept, which is two of Linux's polls.
 const WAITER_LIFETIME: Duration = Duration::from_secs(65);
 
-pub struct Lock {
+fn wire_owner(owner: &Owner) -> StateOwner {
+    StateOwner { client: owner.client, owner: Opaque(owner.name.clone()) }
+}
+
+/// The ranges that one lock-owner holds.
+#[derive(Clone)]
+pub(super) struct ByteLock {
     pub owner: Owner,
     pub open: Serial,
     pub ranges: Ranges,
 }
 
-pub struct Waiter {
+#[derive(Clone)]
+pub(super) struct Waiter {
+    client: Arc<Client>,
     owner: Owner,
     span: Span,
     handle: FileHandle,
     asked_at: Instant,
 }
 
-fn wire_owner(owner: &Owner) -> StateOwner {
-    StateOwner { client: owner.client, owner: Opaque(owner.name.clone()) }
+/// A lock that nothing stands in the way of.
+pub struct FreeLock {
+    owner: Owner,
+    open: Serial,
+    span: Span,
 }
 
-impl State {
-    fn lock_at(&self, serial: Serial) -> Option<&Lock> {
-        match self.holding(serial)? {
-            Holding::Lock(lock) => Some(lock),
+impl FileState {
+    fn byte_locks(&self) -> impl Iterator<Item = (&Arc<Client>, &ByteLock)> {
+        self.locks.values().filter_map(|serial| match self.entries.get(serial)? {
+            StateEntry { client, holding: Holding::Lock(lock), .. } => Some((client, lock)),
             _ => None,
-        }
+        })
     }
 
-    fn clashes(&self, file: FileId, owner: &Owner, wanted: Span) -> impl Iterator<Item = (&Owner, Span)> {
-        let locks = self.files.get(&file).into_iter().flat_map(|state| state.locks.values());
-        let others =
-            locks.filter_map(|&serial| self.lock_at(serial)).filter(move |lock| lock.owner != *owner);
-        others.filter_map(move |lock| Some((&lock.owner, lock.ranges.clash(wanted)?)))
+    fn clashes(&self, owner: &Owner, wanted: Span) -> impl Iterator<Item = (&Arc<Client>, &Owner, Span)> {
+        let others = self.byte_locks().filter(move |(_, lock)| lock.owner != *owner);
+        others.filter_map(move |(client, lock)| Some((client, &lock.owner, lock.ranges.clash(wanted)?)))
     }
 
-    fn change_ranges(&mut self, serial: Serial, change: impl FnOnce(&mut Ranges)) -> StateId {
-        if let Some(Holding::Lock(lock)) = self.holding_mut(serial) {
-            let (client, before) = (lock.owner.client, lock.ranges.len());
+    fn change_ranges(&mut self, serial: Serial, change: impl FnOnce(&mut Ranges)) {
+        if let Some(StateEntry { client, holding: Holding::Lock(lock), .. }) = self.entries.get_mut(&serial) {
+            let before = lock.ranges.len();
             change(&mut lock.ranges);
-            let after = lock.ranges.len();
-            self.recount(client, Kind::LockRange, before, after);
-        }
-        self.advance(serial)
-    }
-
-    /// The lock-owner, and the open that it locks through.
-    fn locker(&self, client: ClientId, file: FileId, locker: &Locker) -> Result<(Owner, Serial), Status> {
-        match locker {
-            Locker::New { open_stateid, owner, .. } => {
-                Ok((Owner::new(client, &owner.owner), self.find_open(client, file, *open_stateid)?.0))
-            }
-            Locker::Existing { stateid, .. } => match self.find(client, file, *stateid)?.1 {
-                Holding::Lock(lock) => Ok((lock.owner.clone(), lock.open)),
-                _ => Err(Status::BadStateId),
-            },
+            self.events.push(Event::RangesChanged {
+                client: client.clone(),
+                before,
+                after: lock.ranges.len(),
+            });
         }
     }
 
-    fn add_waiter(&mut self, file: FileId, waiter: Waiter) {
-        let waiters = &mut self.files.entry(file).or_default().waiters;
-        if let Some(known) = waiters.iter_mut().find(|known| known.owner == waiter.owner) {
-            *known = waiter;
-        } else if waiters.len() < WAITERS_PER_FILE_MAX && self.waiter_count < WAITERS_MAX {
-            waiters.push(waiter);
-            self.waiter_count += 1;
-        }
-        self.awaited.insert(file);
+    fn change_waiters(&mut self, change: impl FnOnce(&mut Self, &mut Vec<Waiter>)) {
+        let mut waiters = self.waiters.take().map(Arc::unwrap_or_clone).unwrap_or_default();
+        change(self, &mut waiters);
+        self.waiters = (!waiters.is_empty()).then(|| waiters.into());
     }
 
     /// Tells the oldest waiters that could all have their locks. If one has gone away, the sweep tells the next.
-    pub(super) fn wake_lock_waiters(&mut self, file: FileId, now: Instant) {
-        let Some(state) = self.files.get_mut(&file).filter(|state| !state.waiters.is_empty()) else { return };
-        let mut waiters = std::mem::take(&mut state.waiters);
-        let locks = self.files.get(&file).into_iter().flat_map(|state| state.locks.values());
-        let held: usize = locks.filter_map(|&serial| Some(1 + self.lock_at(serial)?.ranges.len())).sum();
+    pub(super) fn wake_lock_waiters(&mut self, now: Instant) {
+        if self.waiters.is_none() {
+            return;
+        }
+        let held: usize = self.byte_locks().map(|(_, lock)| 1 + lock.ranges.len()).sum();
         let (mut promised, mut looked_at) = (Ranges::default(), 0);
-        waiters.retain(|Waiter { owner, span, handle, asked_at }| {
-            if now > *asked_at + WAITER_LIFETIME || self.is_silent(owner.client, now) {
-                return false;
-            }
-            let is_too_late = looked_at > WAKING_RANGES_MAX;
-            looked_at += held + promised.len();
-            let blocked = is_too_late
-                || promised.clash(*span).is_some()
-                || self.clashes(file, owner, *span).any(|(holder, _)| !self.is_silent(holder.client, now));
-            if !blocked {
-                promised.lock(*span);
-                self.queue(Callback::NotifyLock(CbNotifyLockArgs {
-                    handle: handle.clone(),
-                    owner: wire_owner(owner),
-                }));
-            }
-            blocked
+        self.change_waiters(|state, waiters| {
+            waiters.retain(|Waiter { client, owner, span, handle, asked_at }| {
+                if now > *asked_at + WAITER_LIFETIME || client.is_silent(now) {
+                    return false;
+                }
+                let is_too_late = looked_at > WAKING_RANGES_MAX;
+                looked_at += held + promised.len();
+                let is_blocked = is_too_late
+                    || promised.clash(*span).is_some()
+                    || state.clashes(owner, *span).any(|(holder, ..)| !holder.is_silent(now));
+                if !is_blocked {
+                    promised.lock(*span);
+                    let notice = CbNotifyLockArgs { handle: handle.clone(), owner: wire_owner(owner) };
+                    state.events.push(Event::Callback(Callback::NotifyLock(client.clone(), notice)));
+                }
+                is_blocked
+            });
         });
-        self.files.entry(file).and_modify(|state| state.waiters = waiters);
-    }
-
-    /// Catches the holders that have fallen silent, too.
-    pub fn wake_all_lock_waiters(&mut self, now: Instant) {
-        self.waiter_count = 0;
-        for file in std::mem::take(&mut self.awaited) {
-            self.wake_lock_waiters(file, now);
-            if let Some(state) = self.files.get(&file).filter(|state| !state.waiters.is_empty()) {
-                self.waiter_count += state.waiters.len();
-                self.awaited.insert(file);
-            }
-        }
-    }
-
-    pub fn unlock(
-        &mut self,
-        client: ClientId,
-        file: FileId,
-        stateid: StateId,
-        span: Span,
-        now: Instant,
-    ) -> Result<StateId, Status> {
-        let (serial, Holding::Lock(lock)) = self.find(client, file, stateid)? else {
-            return Err(Status::BadStateId);
-        };
-        let splits = lock
-            .ranges
-            .clash(Span { exclusive: true, ..span })
-            .is_some_and(|held| held.first < span.first && span.last < held.last);
-        if splits && !self.has_room(client, Kind::LockRange) {
-            return Err(Status::LockRange);
-        }
-        let stateid = self.change_ranges(serial, |ranges| ranges.unlock(span));
-        self.wake_lock_waiters(file, now);
-        Ok(stateid)
     }
 }
 
-impl Core {
-    fn obstacle(&mut self, file: FileId, owner: &Owner, span: Span) -> Result<Option<LockDenied>, Status> {
+impl State<'_, '_> {
+    fn obstacle(&mut self, file: FileId, owner: &Owner, span: Span) -> Result<Option<LockDenied>, FsError> {
         // A delegation's holder keeps its locks to itself.
         self.clear_delegations(
             Some(owner.client),
@@ -164,8 +128,8 @@ impl Core {
             if span.exclusive { Use::Change } else { Use::Read },
         )?;
         let mut silent = Vec::new();
-        for (holder, held) in self.state.clashes(file, owner, span) {
-            if !self.state.is_silent(holder.client, self.now) {
+        for (client, holder, held) in self.file(file)?.clashes(owner, span) {
+            if !client.is_silent(self.txn.now()) {
                 let kind = if held.exclusive { LockType::Write } else { LockType::Read };
                 return Ok(Some(LockDenied {
                     offset: held.first,
@@ -174,10 +138,9 @@ impl Core {
                     owner: wire_owner(holder),
                 }));
             }
-            silent.push(holder.client);
+            silent.push(client.clone());
         }
-        self.expel_if_silent(&silent)?;
-        Ok(None)
+        self.expel_if_silent(silent).map(|()| None)
     }
 
     pub fn test_lock(
@@ -186,61 +149,117 @@ impl Core {
         file: FileId,
         owner: &[u8],
         span: Span,
-    ) -> Result<Option<LockDenied>, Status> {
-        self.state.check_not_in_grace()?;
+    ) -> Result<Option<LockDenied>, FsError> {
+        self.grace.check_over()?;
         self.obstacle(file, &Owner::new(client, owner), span)
     }
 
-    /// `waits_on` is the handle by which a client that will wait knows the file. `check_free` runs once nothing
-    /// stands in the way of the lock, and may still hold it up.
-    pub fn lock(
+    /// Finds out whether a lock can be had. `waits_on` is the handle by which a client that will wait knows the file.
+    pub fn check_lock(
         &mut self,
-        (client, file): (ClientId, FileId),
+        client: &Arc<Client>,
+        file: FileId,
         locker: &Locker,
         span: Span,
         waits_on: Option<&FileHandle>,
-        check_free: impl FnOnce(&mut Self) -> Result<(), FsError>,
-    ) -> Result<Result<StateId, LockDenied>, Status> {
-        let (owner, open) = self.state.locker(client, file, locker)?;
-        if span.exclusive && !self.state.holding(open).is_some_and(Holding::writes) {
+    ) -> Result<Result<FreeLock, LockDenied>, Status> {
+        let state = self.file(file)?;
+        let (owner, open) = match locker {
+            Locker::New { open_stateid, owner, .. } => {
+                (Owner::new(client.id, &owner.owner), state.find_open(client, *open_stateid)?.0)
+            }
+            Locker::Existing { stateid, .. } => match state.find(client, *stateid)?.1 {
+                Holding::Lock(lock) => (lock.owner.clone(), lock.open),
+                _ => return Err(Status::BadStateId),
+            },
+        };
+        if span.exclusive && !state.holding(open).is_some_and(Holding::writes) {
             return Err(Status::OpenMode);
         }
-        if let Some(denied) = self.obstacle(file, &owner, span)? {
-            if let Some(handle) = waits_on {
-                self.state
-                    .add_waiter(file, Waiter { owner, span, handle: handle.clone(), asked_at: self.now });
-            }
-            return Ok(Err(denied));
+        let Some(denied) = self.obstacle(file, &owner, span)? else {
+            return Ok(Ok(FreeLock { owner, open, span }));
+        };
+        if let Some(handle) = waits_on {
+            let waiter = Waiter {
+                client: client.clone(),
+                owner,
+                span,
+                handle: handle.clone(),
+                asked_at: self.txn.now(),
+            };
+            let has_room = self.files.waiter_count.load(Ordering::Relaxed) < WAITERS_MAX;
+            self.file_mut(file)?.change_waiters(|_, waiters| {
+                if let Some(known) = waiters.iter_mut().find(|known| known.owner == waiter.owner) {
+                    *known = waiter;
+                } else if has_room && waiters.len() < WAITERS_PER_FILE_MAX {
+                    waiters.push(waiter);
+                }
+            });
         }
-        check_free(self)?;
+        Ok(Err(denied))
+    }
+
+    pub fn add_lock(
+        &mut self,
+        client: &Arc<Client>,
+        file: FileId,
+        FreeLock { owner, open, span }: FreeLock,
+    ) -> Result<StateId, Status> {
+        self.check_present(client)?;
         self.record(client)?;
-        let state = &mut self.state;
-        let known = state.files.get(&file).and_then(|file| file.locks.get(&owner)).copied();
-        if !state.has_room(client, Kind::LockRange)
-            || known.is_none() && !state.has_room(client, Kind::LockOwner)
+        let (clients, now) = (self.clients, self.txn.now());
+        let state = self.file_mut(file)?;
+        let known = state.locks.get(&owner).copied();
+        if !clients.has_room(client, Kind::LockRange)
+            || known.is_none() && !clients.has_room(client, Kind::LockOwner)
         {
             // LOCK has no status for a full table (RFC 8881 section 15.2).
             return Err(Status::Delay);
         }
-        let serial = known.unwrap_or_else(|| {
-            let serial = state.insert(
+        let serial = known.unwrap_or_else(|| clients.next_serial());
+        if known.is_some() {
+            state.advance(serial);
+        } else {
+            state.insert(
+                serial,
                 client,
-                file,
-                Holding::Lock(Lock { owner: owner.clone(), open, ranges: Ranges::default() }),
+                Holding::Lock(ByteLock { owner: owner.clone(), open, ranges: Ranges::default() }),
             );
+            state.locks.insert_mut(owner.clone(), serial);
             if let Some(Holding::Open(open)) = state.holding_mut(open) {
-                open.locks.insert(serial);
+                open.locks.insert_mut(serial);
             }
-            serial
-        });
-        let file_state = state.files.entry(file).or_default();
-        file_state.waiters.retain(|waiter| waiter.owner != owner);
-        file_state.locks.insert(owner, serial);
-        let stateid = state.change_ranges(serial, |ranges| ranges.lock(span));
-        if !span.exclusive {
-            // It may have been a write lock until now.
-            state.wake_lock_waiters(file, self.now);
         }
-        Ok(Ok(stateid))
+        state.change_waiters(|_, waiters| waiters.retain(|waiter| waiter.owner != owner));
+        state.change_ranges(serial, |ranges| ranges.lock(span));
+        // It may have been a write lock until now.
+        if !span.exclusive {
+            state.wake_lock_waiters(now);
+        }
+        Ok(state.stateid(serial))
+    }
+
+    pub fn unlock(
+        &mut self,
+        client: &Client,
+        file: FileId,
+        stateid: StateId,
+        span: Span,
+    ) -> Result<StateId, Status> {
+        let (clients, now) = (self.clients, self.txn.now());
+        let state = self.file_mut(file)?;
+        let (serial, Holding::Lock(lock)) = state.find(client, stateid)? else {
+            return Err(Status::BadStateId);
+        };
+        let splits = lock
+            .ranges
+            .clash(Span { exclusive: true, ..span })
+            .is_some_and(|held| held.first < span.first && span.last < held.last);
+        if splits && !clients.has_room(client, Kind::LockRange) {
+            return Err(Status::LockRange);
+        }
+        state.change_ranges(serial, |ranges| ranges.unlock(span));
+        state.wake_lock_waiters(now);
+        Ok(state.advance(serial))
     }
 }

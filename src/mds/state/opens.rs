@@ -1,17 +1,21 @@
 //! Opens and their share reservations (RFC 8881 section 9.7), and the stateids that I/O comes with.
 
-use std::collections::BTreeSet;
+use std::fmt::Debug;
+use std::sync::Arc;
 
 use fanfs_layout::FileId;
 use fanfs_xdr::nfs4::{ClientId, ShareAccess, ShareDeny, StateId, Status};
+use tokio::time::Instant;
 
-use super::holdings::{Holding, Kind, Owner, Serial};
-use super::{State, Use};
-use crate::core::Core;
+use super::client::{Client, Kind};
+use super::delegations::Use;
+use super::file_state::{Consequence, FileState, Holding, Owner, Serial, StateEntry};
+use super::{SharedSet, State};
 use crate::error::FsError;
-use crate::exports::ExportId;
+use crate::export_id::ExportId;
 
 const READ: u32 = 1;
+
 const WRITE: u32 = 2;
 
 /// What an open may do, and what it forbids others.
@@ -42,7 +46,7 @@ impl Share {
         self.access & WRITE != 0
     }
 
-    /// What it means for others' delegations.
+    /// Gives what the access means for others' delegations.
     pub fn as_use(self) -> Use {
         if self.writes() || self.deny & READ != 0 { Use::Change } else { Use::Read }
     }
@@ -57,8 +61,8 @@ impl Share {
 }
 
 /// How many of a file's opens have each bit, so that the usual open looks at none of them.
-#[derive(Default)]
-pub struct Shares {
+#[derive(Clone, Default)]
+pub(super) struct Shares {
     counts: [u32; 4],
 }
 
@@ -86,187 +90,162 @@ impl Shares {
     }
 }
 
-pub struct Open {
+#[derive(Clone)]
+pub(super) struct Open {
     pub owner: Owner,
     pub share: Share,
-    pub locks: BTreeSet<Serial>,
+    pub locks: SharedSet<Serial>,
 }
 
-impl State {
-    fn open_at(&self, serial: Serial) -> Option<&Open> {
-        match self.holding(serial)? {
-            Holding::Open(open) => Some(open),
-            _ => None,
-        }
-    }
-
-    fn set_share(&mut self, file: FileId, serial: Serial, share: Share) -> StateId {
+impl FileState {
+    fn set_share(&mut self, serial: Serial, share: Share) -> StateId {
         if let Some(Holding::Open(open)) = self.holding_mut(serial) {
             let old = std::mem::replace(&mut open.share, share);
-            self.files.entry(file).or_default().shares.replace(Some(old), Some(share));
+            self.shares.replace(Some(old), Some(share));
         }
         self.advance(serial)
     }
 
-    pub(super) fn find_open(
-        &self,
-        client: ClientId,
-        file: FileId,
-        stateid: StateId,
-    ) -> Result<(Serial, Share), Status> {
-        match self.find(client, file, stateid)? {
+    pub(super) fn find_open(&self, client: &Client, stateid: StateId) -> Result<(Serial, Share), Status> {
+        match self.find(client, stateid)? {
             (serial, Holding::Open(open)) => Ok((serial, open.share)),
             _ => Err(Status::BadStateId),
         }
     }
 
-    pub fn has_open(&self, owner: &Owner, file: FileId) -> bool {
-        self.files.get(&file).is_some_and(|state| state.opens.contains_key(owner))
+    pub fn has_open(&self, owner: &Owner) -> bool {
+        self.opens.contains_key(owner)
     }
 
-    /// The client's opens and delegation of `file` whose handles name another export than `export`.
-    pub fn held_through_others(
-        &self,
-        (client, file): (ClientId, FileId),
-        export: ExportId,
-    ) -> impl Iterator<Item = &Holding> {
-        let held = self
-            .files
-            .get(&file)
-            .into_iter()
-            .flat_map(move |state| state.opens_of(client).chain(state.delegations.get(&client).copied()));
-        held.filter_map(|serial| self.holding(serial)).filter(move |it| it.export() != Some(export))
+    /// Says whether the client has the file open or delegated through another export than `export`, and if so,
+    /// whether for writing.
+    pub fn writes_through_others(&self, client: ClientId, export: ExportId) -> Option<bool> {
+        self.rights_of(client).filter(|it| it.export() != Some(export)).map(Holding::writes).max()
     }
 
-    /// Whether I/O that was admitted with `stateid` is being fenced, or has been since.
-    pub fn is_cut_off(&self, client: ClientId, file: FileId, stateid: StateId) -> bool {
+    /// Says whether the client has the file open or delegated, and if so, whether for writing.
+    pub(super) fn client_writes(&self, client: ClientId) -> Option<bool> {
+        self.rights_of(client).map(Holding::writes).max()
+    }
+
+    /// Says whether I/O that was admitted with `stateid` is being fenced, or has been since.
+    pub fn is_cut_off(&self, client: &Client, stateid: StateId) -> bool {
         matches!(self.test_stateid(client, stateid), Status::BadSession | Status::DelegRevoked)
-            || self.is_being_revoked(file)
+            || self.is_being_revoked()
     }
 
-    /// Whether the client has the file open or delegated, and if so, whether for writing.
-    pub(super) fn client_writes(&self, client: ClientId, file: FileId) -> Option<bool> {
-        let state = self.files.get(&file)?;
-        let held = state.opens_of(client).chain(state.delegations.get(&client).copied());
-        held.filter_map(|serial| self.holding(serial)).map(Holding::writes).max()
+    pub fn downgrade(&mut self, client: &Client, stateid: StateId, share: Share) -> Result<StateId, Status> {
+        let (serial, held) = self.find_open(client, stateid)?;
+        if held.union(share) != held {
+            return Err(Status::Inval);
+        }
+        if held.writes() {
+            self.cause(Consequence::WriterLeft);
+        }
+        let stateid = self.set_share(serial, share);
+        self.review_doubt(client.id);
+        Ok(stateid)
+    }
+
+    pub fn close(&mut self, client: &Client, stateid: StateId, now: Instant) -> Result<(), Status> {
+        let (serial, _) = self.find_open(client, stateid)?;
+        self.release(serial, now);
+        Ok(())
     }
 }
 
-impl Core {
-    /// Whether `share` goes with every open but those that `is_own`.
-    fn is_shareable(
-        &mut self,
-        file: FileId,
-        share: Share,
-        is_own: impl Fn(&Owner) -> bool,
-    ) -> Result<bool, Status> {
-        let Some(state) =
-            self.state.files.get(&file).filter(|state| state.shares.union().clashes_with(share))
-        else {
+impl State<'_, '_> {
+    /// Says whether `share` goes with every open but that of `own`.
+    fn is_shareable(&mut self, file: FileId, share: Share, own: Option<&Owner>) -> Result<bool, FsError> {
+        let state = self.file(file)?;
+        if !state.shares.union().clashes_with(share) {
             return Ok(true);
-        };
-        let others = state
-            .opens
-            .values()
-            .filter_map(|&serial| self.state.open_at(serial))
-            .filter(|open| !is_own(&open.owner));
+        }
+        let clashes = |entry: &&StateEntry| matches!(&entry.holding, Holding::Open(open) if Some(&open.owner) != own && open.share.clashes_with(share));
         let holders: Vec<_> =
-            others.filter(|open| open.share.clashes_with(share)).map(|open| open.owner.client).collect();
-        self.expel_if_silent(&holders)?;
-        Ok(holders.is_empty())
+            state.entries.values().filter(clashes).map(|entry| entry.client.clone()).collect();
+        let is_free = holders.is_empty();
+        self.expel_if_silent(holders).map(|()| is_free)
     }
 
-    /// Everything that can refuse an open, so that `add_open` cannot fail after the file was created.
-    pub fn check_open(&mut self, owner: &Owner, file: Option<FileId>, share: Share) -> Result<(), Status> {
-        let client = owner.client;
-        if !self.state.has_room(client, Kind::Open) {
-            // Before the next sweep would: this status reaches the application.
-            if self.state.is_crowded() {
-                self.expel_longest_silent()?;
+    /// Checks all that can refuse an open, of `file` or of one that is about to be made.
+    pub fn check_open(
+        &mut self,
+        client: &Arc<Client>,
+        owner: &Owner,
+        file: Option<FileId>,
+        share: Share,
+    ) -> Result<(), Status> {
+        if !self.clients.has_room(client, Kind::Open) {
+            // This status reaches the application, so it does not wait for the next sweep.
+            if self.clients.is_crowded() {
+                self.expel_if_silent(Vec::from_iter(self.clients.longest_silent(self.txn.now())))?;
             }
             return Err(Status::NoSpc);
         }
         if let Some(file) = file {
             // A delegation covers only what its client does through the same handle.
-            let own = self
-                .state
-                .files
-                .get(&file)
-                .and_then(|state| self.state.holding(*state.delegations.get(&client)?));
-            let is_covered = own.is_some_and(|delegation| delegation.export() == owner.export);
-            self.clear_delegations(is_covered.then_some(client), file, share.as_use())?;
-            if !self.is_shareable(file, share, |other| other == owner)? {
+            let state = self.file(file)?;
+            let is_covered = state
+                .delegations
+                .get(&client.id)
+                .and_then(|&serial| state.holding(serial))
+                .is_some_and(|own| own.export() == owner.export);
+            self.clear_delegations(is_covered.then_some(client.id), file, share.as_use())?;
+            if !self.is_shareable(file, share, Some(owner))? {
                 return Err(Status::ShareDenied);
             }
         }
+        self.check_present(client)?;
         Ok(self.record(client)?)
     }
 
-    pub fn add_open(&mut self, owner: Owner, file: FileId, share: Share) -> StateId {
-        let (state, client) = (&mut self.state, owner.client);
-        let known = state.files.get(&file).and_then(|file| file.opens.get(&owner)).copied();
-        if let Some((serial, open)) = known.and_then(|serial| Some((serial, state.open_at(serial)?))) {
-            return state.set_share(file, serial, open.share.union(share));
-        }
-        let serial = state.insert(
-            client,
-            file,
-            Holding::Open(Open { owner: owner.clone(), share, locks: BTreeSet::new() }),
-        );
-        let file = state.files.entry(file).or_default();
-        file.opens.insert(owner, serial);
-        file.shares.replace(None, Some(share));
-        state.advance(serial)
-    }
-
-    pub fn downgrade(
+    /// Adds an open that has passed [`Self::check_open`].
+    pub fn add_open(
         &mut self,
-        client: ClientId,
+        client: &Arc<Client>,
+        owner: Owner,
         file: FileId,
-        stateid: StateId,
         share: Share,
-    ) -> Result<StateId, Status> {
-        let (serial, held) = self.state.find_open(client, file, stateid)?;
-        if held.union(share) != held {
-            return Err(Status::Inval);
+    ) -> Result<StateId, FsError> {
+        let clients = self.clients;
+        let state = self.file_mut(file)?;
+        if let Some(&serial) = state.opens.get(&owner)
+            && let Some(Holding::Open(open)) = state.holding(serial)
+        {
+            return Ok(state.set_share(serial, open.share.union(share)));
         }
-        if held.writes() {
-            self.activities.note_written(file, self.now);
-        }
-        let stateid = self.state.set_share(file, serial, share);
-        self.state.review_doubt(client, file);
-        Ok(stateid)
+        let serial = clients.next_serial();
+        state.opens.insert_mut(owner.clone(), serial);
+        state.shares.replace(None, Some(share));
+        Ok(state.insert(serial, client, Holding::Open(Open { owner, share, locks: SharedSet::default() })))
     }
 
-    pub fn close(&mut self, client: ClientId, file: FileId, stateid: StateId) -> Result<(), Status> {
-        let (serial, _) = self.state.find_open(client, file, stateid)?;
-        Ok(self.release(serial)?)
-    }
-
-    /// Checks the stateid of a READ, a WRITE or the like. `permission` counts only for I/O without
-    /// an open, as that of an open was checked when it was made.
+    /// Checks the stateid of a READ, a WRITE or the like. `permission` counts only for I/O without an open, as that of
+    /// an open was checked when it was made.
     pub fn check_io(
         &mut self,
-        client: ClientId,
+        client: &Client,
         file: FileId,
         stateid: StateId,
         wanted: Share,
         permission: Result<(), FsError>,
     ) -> Result<(), Status> {
         if stateid == StateId::ANONYMOUS || stateid == StateId::READ_BYPASS {
-            // First, so that a user who may not touch the file costs nobody a delegation.
+            // This comes first, so that a user who may not touch the file costs nobody a delegation.
             permission?;
-            self.state.check_not_in_grace()?;
-            self.clear_delegations(Some(client), file, wanted.as_use())?;
+            self.grace.check_over()?;
+            self.clear_delegations(Some(client.id), file, wanted.as_use())?;
             let bypasses = stateid == StateId::READ_BYPASS && !wanted.writes();
-            return if bypasses || self.is_shareable(file, wanted, |_| false)? {
+            return if bypasses || self.is_shareable(file, wanted, None)? {
                 Ok(())
             } else {
                 Err(Status::Locked)
             };
         }
-        let holding = match self.state.find(client, file, stateid)?.1 {
-            Holding::Lock(lock) => self.state.holding(lock.open).ok_or(Status::BadStateId)?,
+        let state = self.file(file)?;
+        let holding = match state.find(client, stateid)?.1 {
+            Holding::Lock(lock) => state.holding(lock.open).ok_or(Status::BadStateId)?,
             Holding::Layout(_) => return Err(Status::BadStateId),
             other => other,
         };

@@ -1,8 +1,10 @@
 //! The byte ranges that one lock-owner holds, which split and merge as POSIX's do.
 
-use std::collections::BTreeMap;
+use std::fmt::Debug;
 
 use fanfs_xdr::nfs4::{LENGTH_ALL, Status};
+
+use super::SharedMap;
 
 /// Bytes `first` to `last`, locked for writing or only for reading.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,7 +15,7 @@ pub struct Span {
 }
 
 impl Span {
-    /// RFC 8881 section 18.10.3.
+    /// Gives the range of a lock's offset and length (RFC 8881 section 18.10.3).
     pub fn new(offset: u64, length: u64, exclusive: bool) -> Result<Self, Status> {
         let last = match length {
             0 => return Err(Status::Inval),
@@ -33,12 +35,12 @@ impl Span {
 }
 
 /// Disjoint spans, by their first byte.
-#[derive(Default)]
-pub struct Ranges(BTreeMap<u64, Span>);
+#[derive(Clone, Default)]
+pub struct Ranges(SharedMap<u64, Span>);
 
 impl Ranges {
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.0.size()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -59,12 +61,12 @@ impl Ranges {
 
     pub fn unlock(&mut self, gone: Span) {
         for held in self.overlapping(gone.first, gone.last).collect::<Vec<_>>() {
-            self.0.remove(&held.first);
+            self.0.remove_mut(&held.first);
             if held.first < gone.first {
-                self.0.insert(held.first, Span { last: gone.first - 1, ..held });
+                self.0.insert_mut(held.first, Span { last: gone.first - 1, ..held });
             }
             if held.last > gone.last {
-                self.0.insert(gone.last + 1, Span { first: gone.last + 1, ..held });
+                self.0.insert_mut(gone.last + 1, Span { first: gone.last + 1, ..held });
             }
         }
     }
@@ -75,11 +77,11 @@ impl Ranges {
             self.overlapping(new.first.saturating_sub(1), new.last.saturating_add(1)).collect();
         for held in neighbours {
             if held.exclusive == new.exclusive {
-                self.0.remove(&held.first);
+                self.0.remove_mut(&held.first);
                 (new.first, new.last) = (new.first.min(held.first), new.last.max(held.last));
             }
         }
-        self.0.insert(new.first, new);
+        self.0.insert_mut(new.first, new);
     }
 }
 

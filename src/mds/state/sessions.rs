@@ -1,60 +1,53 @@
 //! Sessions and their connections (RFC 8881 sections 2.10, 18.34, 18.36, 18.37 and 18.46).
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 use fanfs_rpc::Connection;
 use fanfs_xdr::nfs4::{
-    BackchannelCtlArgs, ChannelAttributes, ClientId, CreateSessionArgs, CreateSessionOk, SequenceArgs,
-    SequenceFlags, SequenceOk, SessionFlags, SessionId, Status,
+    BackchannelCtlArgs, ChannelAttributes, CreateSessionArgs, CreateSessionOk, SequenceArgs, SequenceFlags,
+    SequenceOk, SessionFlags, SessionId, Status,
 };
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::back_channel::BackChannel;
-use super::clients::{Incarnations, Principal};
+use super::client::{Client, Principal};
+use super::clients::{Clients, Incarnations};
 use super::slots::{Arrival, Slot};
-use super::{SESSIONS_PER_CLIENT_MAX, SLOTS_MAX, SLOTS_PER_SESSION_MAX, State};
-use crate::RECORD_BYTES_MAX;
-use crate::core::Core;
+use crate::limits::RECORD_BYTES_MAX;
 
 const OPERATIONS_MAX: u32 = 256;
+
 const CACHED_REPLY_BYTES_MAX: u32 = 8192;
+
 /// An RPC header and a lone SEQUENCE.
 const REQUEST_BYTES_MIN: u32 = 88;
+
 const REPLY_BYTES_MIN: u32 = 80;
+
 /// Linux's `nconnect` is at most 16. Beyond this the oldest is forgotten, and binds again when used.
 const CONNECTIONS_PER_SESSION_MAX: usize = 64;
 
+const SESSIONS_PER_CLIENT_MAX: usize = 16;
+const SLOTS_PER_SESSION_MAX: u32 = 256;
+/// The most slots of all sessions. A slot holds its last reply, which is typically 300 bytes.
+pub(super) const SLOTS_MAX: usize = 1 << 20;
+
 pub struct Session {
-    client: ClientId,
+    client: Arc<Client>,
     fore: ChannelAttributes,
-    slots: Vec<Slot>,
-    connections: Vec<Connection>,
-    pub back: Arc<BackChannel>,
-}
-
-impl Session {
-    fn bind(&mut self, connection: &Connection) {
-        if !self.is_bound_to(connection) {
-            self.connections.retain(|bound| !bound.is_closed());
-            if self.connections.len() == CONNECTIONS_PER_SESSION_MAX {
-                self.connections.remove(0);
-            }
-            self.connections.push(connection.clone());
-        }
-    }
-
-    fn is_bound_to(&self, connection: &Connection) -> bool {
-        self.connections.iter().any(|bound| bound.id() == connection.id())
-    }
+    back: Arc<BackChannel>,
+    slots: Box<[Mutex<Slot>]>,
+    connections: Mutex<Vec<Connection>>,
 }
 
 /// A COMPOUND's hold on its slot.
-#[derive(Clone, Copy)]
-pub struct Turn {
-    pub client: ClientId,
+#[derive(Clone)]
+pub struct SlotUse {
+    session: Arc<Session>,
     pub arguments: SequenceArgs,
-    pub limits: ChannelAttributes,
 }
 
 /// What a session has to know of a COMPOUND to admit it.
@@ -75,43 +68,74 @@ pub struct CallId {
     pub sequence: u32,
 }
 
-impl Turn {
+pub enum Sequenced {
+    New(SlotUse, SequenceOk),
+    /// The call has run before. This has its whole reply, if that was kept.
+    Retry(SequenceOk, Option<Bytes>),
+}
+
+impl Session {
+    fn bind(&self, connection: &Connection) {
+        let mut connections = self.connections.lock();
+        if connections.iter().all(|bound| bound.id() != connection.id()) {
+            connections.retain(|bound| !bound.is_closed());
+            if connections.len() == CONNECTIONS_PER_SESSION_MAX {
+                connections.remove(0);
+            }
+            connections.push(connection.clone());
+        }
+    }
+}
+
+impl SlotUse {
+    pub fn client(&self) -> &Arc<Client> {
+        &self.session.client
+    }
+
+    pub fn limits(&self) -> &ChannelAttributes {
+        &self.session.fore
+    }
+
     pub fn call_id(&self) -> CallId {
         let SequenceArgs { session, slot, sequence, .. } = self.arguments;
         CallId { session, slot, sequence }
     }
 
     pub fn check_fits(&self, reply_bytes: usize) -> Result<(), Status> {
-        if reply_bytes > self.limits.response_bytes_max as usize {
+        if reply_bytes > self.limits().response_bytes_max as usize {
             Err(Status::RepTooBig)
-        } else if self.arguments.cache_this && reply_bytes > self.limits.cached_response_bytes_max as usize {
+        } else if self.arguments.cache_this && reply_bytes > self.limits().cached_response_bytes_max as usize
+        {
             Err(Status::RepTooBigToCache)
         } else {
             Ok(())
         }
     }
-}
 
-pub enum Sequenced {
-    New(Turn, SequenceOk),
-    /// It has run before; the whole reply, if that was kept.
-    Retry(SequenceOk, Option<Bytes>),
-}
-
-impl State {
-    fn session(&mut self, id: SessionId) -> Result<&mut Session, Status> {
-        self.sessions.get_mut(&id).ok_or(Status::BadSession)
+    pub fn redirect_callbacks(&self, arguments: &BackchannelCtlArgs) -> Result<(), Status> {
+        self.session.back.redirect(arguments.callback_program, &arguments.callback_security)
     }
 
-    pub(super) fn remove_session(&mut self, id: SessionId) {
-        if let Some(session) = self.sessions.remove(&id) {
-            self.slot_count -= session.slots.len();
-            self.clients.entry(session.client).and_modify(|client| client.sessions.retain(|&own| own != id));
-        }
+    /// Frees the slot, which keeps `reply` for a retry.
+    pub fn finish(&self, reply: Option<Bytes>, now: Instant) {
+        self.session.slots[self.arguments.slot as usize].lock().finish(reply);
+        self.session.client.renew(now);
+    }
+}
+
+impl Clients {
+    fn session(&self, id: SessionId) -> Result<Arc<Session>, Status> {
+        self.sessions.of(&id).get(&id).cloned().ok_or(Status::BadSession)
     }
 
-    pub fn destroy_session(&mut self, id: SessionId, connection: &Connection) -> Result<(), Status> {
-        if !self.session(id)?.is_bound_to(connection) {
+    pub(super) fn remove_session(&self, id: SessionId) {
+        let Some(session) = self.sessions.of(&id).remove(&id) else { return };
+        self.slot_count.fetch_sub(session.slots.len(), Ordering::Relaxed);
+        session.client.status().sessions.retain(|(own, _)| *own != id);
+    }
+
+    pub fn destroy_session(&self, id: SessionId, connection: &Connection) -> Result<(), Status> {
+        if self.session(id)?.connections.lock().iter().all(|bound| bound.id() != connection.id()) {
             return Err(Status::ConnNotBoundToSession);
         }
         self.remove_session(id);
@@ -119,7 +143,7 @@ impl State {
     }
 
     pub fn bind_connection(
-        &mut self,
+        &self,
         id: SessionId,
         connection: &Connection,
         for_callbacks: bool,
@@ -132,22 +156,15 @@ impl State {
         Ok(())
     }
 
-    pub fn redirect_callbacks(
-        &mut self,
-        id: SessionId,
-        arguments: &BackchannelCtlArgs,
-    ) -> Result<(), Status> {
-        self.session(id)?.back.redirect(arguments.callback_program, &arguments.callback_security)
-    }
-
     pub fn sequence(
-        &mut self,
+        &self,
         arguments: SequenceArgs,
         connection: &Connection,
         request: Request,
         now: Instant,
     ) -> Result<Sequenced, Status> {
-        let session = self.sessions.get_mut(&arguments.session).ok_or(Status::BadSession)?;
+        let slot_use = SlotUse { session: self.session(arguments.session)?, arguments };
+        let session = &slot_use.session;
         if request.bytes > session.fore.request_bytes_max as usize {
             return Err(Status::ReqTooBig);
         }
@@ -155,23 +172,29 @@ impl State {
             return Err(Status::TooManyOps);
         }
         // A SEQUENCE that fails must leave its slot as it was (RFC 8881 section 2.10.6.1.2).
-        let turn = Turn { client: session.client, arguments, limits: session.fore };
-        turn.check_fits(request.reply_bytes)?;
-        let client = self.clients.get_mut(&session.client).ok_or(Status::BadSession)?;
-        let slot = session.slots.get_mut(arguments.slot as usize).ok_or(Status::BadSlot)?;
-        let arrival = slot.begin(arguments.sequence, request.fingerprint)?;
+        slot_use.check_fits(request.reply_bytes)?;
+        let arrival = session
+            .slots
+            .get(arguments.slot as usize)
+            .ok_or(Status::BadSlot)?
+            .lock()
+            .begin(arguments.sequence, request.fingerprint)?;
         session.bind(connection);
-        client.renewed_at = now;
-
         let mut flags = SequenceFlags::empty();
         // Linux answers this by binding its connections again.
         flags.set(SequenceFlags::CB_PATH_DOWN_SESSION, session.back.is_broken());
+        let mut client = session.client.status();
+        if session.client.is_expelled() {
+            return Err(Status::BadSession);
+        }
+        client.renewed_at = now;
         if client.revoked > 0 {
             flags.insert(SequenceFlags::RECALLABLE_STATE_REVOKED);
             client.told_of_loss_at.get_or_insert(now);
         }
-        let SequenceArgs { session: id, sequence, slot, .. } = arguments;
-        let highest_slot = session.fore.requests_max - 1;
+        drop(client);
+        let (SequenceArgs { session: id, sequence, slot, .. }, highest_slot) =
+            (arguments, session.fore.requests_max - 1);
         let reply = SequenceOk {
             session: id,
             sequence,
@@ -181,20 +204,15 @@ impl State {
             flags,
         };
         Ok(match arrival {
-            Arrival::New => Sequenced::New(turn, reply),
+            Arrival::New => Sequenced::New(slot_use, reply),
             Arrival::Retry(cached) => Sequenced::Retry(reply, cached),
         })
     }
 
-    pub(super) fn has_running_calls(&self) -> bool {
-        self.sessions.values().flat_map(|session| &session.slots).any(Slot::is_running)
-    }
-
-    pub fn finish_turn(&mut self, turn: &Turn, reply: Option<Bytes>, now: Instant) {
-        if let Some(session) = self.sessions.get_mut(&turn.arguments.session) {
-            session.slots[turn.arguments.slot as usize].finish(reply);
-            self.renew(turn.client, now);
-        }
+    pub fn has_running_calls(&self) -> bool {
+        let sessions: Vec<_> =
+            self.sessions.each().flat_map(|shard| Vec::from_iter(shard.values().cloned())).collect();
+        sessions.iter().flat_map(|session| &session.slots).any(|slot| slot.lock().is_running())
     }
 
     fn negotiate(&self, asked: &CreateSessionArgs) -> Result<(ChannelAttributes, ChannelAttributes), Status> {
@@ -208,7 +226,7 @@ impl State {
             return Err(Status::TooSmall);
         }
         // As the table fills, sessions get fewer slots, so that the last clients still get some.
-        let spare_slots = (SLOTS_MAX - self.slot_count).div_ceil(1024) as u32;
+        let spare_slots = (SLOTS_MAX - self.slot_count.load(Ordering::Relaxed)).div_ceil(1024) as u32;
         if spare_slots == 0 {
             return Err(Status::NoSpc);
         }
@@ -223,62 +241,67 @@ impl State {
         };
         Ok((fore, ChannelAttributes { header_pad_bytes: 0, rdma_ird: None, ..asked.back }))
     }
-}
 
-impl Core {
+    /// Answers CREATE_SESSION. NFS4ERR_DELAY lasts until the client's former incarnation has gone.
     pub fn create_session(
-        &mut self,
+        &self,
         asked: &CreateSessionArgs,
         principal: Principal,
         connection: &Connection,
         minor_version: u32,
+        now: Instant,
     ) -> Result<CreateSessionOk, Status> {
-        let client = self.state.client(asked.client)?;
-        if !client.confirmed && client.principal != principal {
+        let mut registry = self.registry.lock();
+        let client = registry.by_id.get(&asked.client).cloned().ok_or(Status::StaleClientId)?;
+        let mut status = client.status();
+        if client.is_expelled() {
+            return Err(Status::StaleClientId);
+        }
+        if !status.is_confirmed && client.principal != principal {
             return Err(Status::ClientIdInUse);
         }
-        match (asked.sequence.wrapping_sub(client.create_sequence), &client.create_reply) {
+        match (asked.sequence.wrapping_sub(status.create_sequence), &status.create_reply) {
             (0, Some(reply)) => return Ok(reply.clone()),
-            (1, _) if client.sessions.len() < SESSIONS_PER_CLIENT_MAX => {}
+            (1, _) if status.sessions.len() < SESSIONS_PER_CLIENT_MAX => {}
             (1, _) => return Err(Status::NoSpc),
             _ => return Err(Status::SeqMisordered),
         }
-        let (owner, confirmed) = (client.owner.clone(), client.confirmed);
-        let (fore, back) = self.state.negotiate(asked)?;
-        let id = SessionId(fanfs_rt::rng::random());
-        let channel = BackChannel::new(id, minor_version, &back);
+        let ((fore, back), id) = (self.negotiate(asked)?, SessionId(fanfs_rt::rng::random()));
+        let channel = Arc::new(BackChannel::new(id, minor_version, &back));
         channel.redirect(asked.callback_program, &asked.callback_security)?;
-        if !confirmed {
+        if !status.is_confirmed {
             // It may not have rebooted but be another machine of the same name, so it is fenced like any other.
             if let Some(former) =
-                self.state.owners.get(&owner).and_then(|incarnations| incarnations.confirmed)
+                registry.by_owner.get(&client.owner).and_then(|incarnations| incarnations.confirmed.as_ref())
             {
-                self.expel(former)?;
+                self.expel(former);
+                return Err(Status::Delay);
             }
-            self.state
-                .owners
-                .insert(owner, Incarnations { confirmed: Some(asked.client), unconfirmed: None });
+            registry.by_owner.insert(
+                client.owner.clone(),
+                Incarnations { confirmed: Some(client.clone()), unconfirmed: None },
+            );
         }
-
         let flags = asked.flags & SessionFlags::CONN_BACK_CHAN;
         if !flags.is_empty() {
             channel.bind(connection);
         }
-        let slots = vec![Slot::default(); fore.requests_max as usize];
-        self.state.slot_count += slots.len();
+        let slots: Box<[_]> = (0..fore.requests_max).map(|_| Mutex::default()).collect();
+        self.slot_count.fetch_add(slots.len(), Ordering::Relaxed);
         let session = Session {
-            client: asked.client,
+            client: client.clone(),
             fore,
+            back: channel.clone(),
             slots,
-            connections: vec![connection.clone()],
-            back: Arc::new(channel),
+            connections: vec![connection.clone()].into(),
         };
-        self.state.sessions.insert(id, session);
+        self.sessions.of(&id).insert(id, session.into());
         let reply = CreateSessionOk { session: id, sequence: asked.sequence, flags, fore, back };
-        let client = self.state.client(asked.client)?;
-        (client.confirmed, client.renewed_at) = (true, self.now);
-        (client.create_sequence, client.create_reply) = (asked.sequence, Some(reply.clone()));
-        client.sessions.push(id);
+        status.is_confirmed = true;
+        status.renewed_at = now;
+        status.create_sequence = asked.sequence;
+        status.create_reply = Some(reply.clone());
+        status.sessions.push((id, channel));
         Ok(reply)
     }
 }

@@ -1,6 +1,8 @@
 //! One slot of a session: it runs each request once, and answers a retry from its cache
 //! (RFC 8881 section 2.10.6).
 
+use std::fmt::Debug;
+
 use bytes::Bytes;
 use fanfs_xdr::nfs4::Status;
 

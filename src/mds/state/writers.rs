@@ -6,24 +6,25 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::sync::atomic::Ordering;
 
 use fanfs_layout::{DriveId, Epoch, FileId, WriterId};
 use fanfs_xdr::nfs4::ClientId;
 use tokio::time::Instant;
 
-use super::State;
-use super::holdings::{Entry, Holding, Serial};
+use super::file_state::{Consequence, FileState, Holding, Serial, StateEntry};
 use super::layouts::Layout;
+use super::{SharedSet, State};
 use crate::cluster::NodeId;
-use crate::core::Core;
 use crate::error::FsError;
 
-pub struct Writer {
-    pub id: WriterId,
+#[derive(Clone)]
+pub(super) struct Writer {
+    id: WriterId,
     as_root: bool,
-    /// Those that its writes may have reached.
-    drives: BTreeSet<DriveId>,
-    /// The last restart of one of them.
+    /// The drives that the writes may have reached.
+    drives: SharedSet<DriveId>,
+    /// The last restart of one of those.
     lost_at: Epoch,
     /// Calls may be on their way that the client has cancelled or given up.
     has_strays: bool,
@@ -40,225 +41,205 @@ pub struct WriterRights {
     pub lost_at: Epoch,
 }
 
-impl State {
-    fn layout(&self, client: ClientId, file: FileId) -> Option<&Layout> {
-        match self.holding(self.layout_of(client, file)?)? {
-            Holding::Layout(layout) => Some(layout),
-            _ => None,
-        }
-    }
-
-    fn writer_mut(&mut self, client: ClientId, file: FileId) -> Option<&mut Writer> {
-        match self.holding_mut(self.layout_of(client, file)?)? {
-            Holding::Layout(layout) => layout.writer.as_mut(),
-            _ => None,
-        }
-    }
-
-    /// The writer of the client's layout, which is about to write along `chain`.
+impl State<'_, '_> {
+    /// Gives the writer of the client's layout, which is about to write along `chain`.
     pub fn admit_writer(
         &mut self,
-        (client, file): (ClientId, FileId),
+        client: ClientId,
+        file: FileId,
         as_root: bool,
         chain: impl Iterator<Item = DriveId>,
-    ) -> Option<WriterId> {
-        let serial = self.layout_of(client, file)?;
-        if self.writer_mut(client, file).is_none() {
-            self.last_writer = WriterId(self.last_writer.0.checked_add(1).unwrap_or(1));
-            let id = self.last_writer;
-            let Holding::Layout(layout) = self.holding_mut(serial)? else { return None };
-            layout.writer = Some(Writer {
-                id,
-                as_root,
-                drives: BTreeSet::new(),
-                lost_at: Epoch::default(),
-                has_strays: false,
-            });
-            self.count_nodes(serial);
-        }
-        let writer = self.writer_mut(client, file)?;
+    ) -> Result<Option<WriterId>, FsError> {
+        let last_writer = &self.files.last_writer;
+        let state = self.file_mut(file)?;
+        let Some(layout) = state.layout_mut(client) else { return Ok(None) };
+        let writer = layout.writer.get_or_insert_with(|| {
+            let id = WriterId(last_writer.fetch_add(1, Ordering::Relaxed) % u32::MAX + 1);
+            Writer { id, as_root, drives: SharedSet::default(), lost_at: Epoch::default(), has_strays: false }
+        });
         writer.as_root &= as_root;
-        writer.drives.extend(chain);
-        Some(writer.id)
+        for drive in chain {
+            writer.drives.insert_mut(drive);
+        }
+        let id = writer.id;
+        state.count_nodes(client);
+        Ok(Some(id))
+    }
+}
+
+impl FileState {
+    fn writer_mut(&mut self, client: ClientId) -> Option<&mut Writer> {
+        self.layout_mut(client)?.writer.as_mut()
     }
 
     /// Brings the file's writers up to date with a layout that has new nodes, or has been recalled.
-    pub(super) fn count_nodes(&mut self, serial: Serial) {
-        if let Some(Entry { file, holding: Holding::Layout(layout), .. }) = self.entries.get(&serial)
-            && let Some((writer, state)) = layout.writer.as_ref().zip(self.files.get_mut(file))
+    pub(super) fn count_nodes(&mut self, client: ClientId) {
+        if let Some(&serial) = self.layouts.get(&client)
+            && let Some(StateEntry { holding: Holding::Layout(layout), .. }) = self.entries.get(&serial)
+            && let Some(writer) = &layout.writer
         {
-            state.writers.note_calling(writer.id, serial, &layout.nodes);
+            self.writers.note_calling(writer.id, serial, &layout.nodes);
             if layout.is_recalled() {
-                state.writers.note_recalled(writer.id);
+                self.writers.note_recalled(writer.id);
             }
         }
     }
 
-    /// `None` once its layout has been returned, or its client has lost the file.
-    pub fn writer_rights(&self, file: FileId, id: WriterId) -> Option<WriterRights> {
-        let entry = self.entries.get(&self.files.get(&file)?.writers.layout_of(id)?)?;
-        let Holding::Layout(Layout { writer: Some(writer), .. }) = &entry.holding else { return None };
-        let client = self.clients.get(&entry.client).filter(|client| client.expulsion.is_none())?;
+    pub fn has_write_layout(&self) -> bool {
+        !self.writers.is_empty()
+    }
+
+    pub fn has_doubts(&self) -> bool {
+        !self.doubts.is_empty()
+    }
+
+    /// Says whether the client may have writes on their way.
+    pub fn is_written_by(&self, client: ClientId) -> bool {
+        self.client_writes(client) == Some(true) || self.layout(client).is_some_and(|layout| layout.writes)
+    }
+
+    /// Gives `None` once the writer's layout has been returned, or its client has lost the file.
+    pub fn writer_rights(&self, id: WriterId) -> Option<WriterRights> {
+        let StateEntry { client, holding: Holding::Layout(Layout { writer: Some(writer), .. }), .. } =
+            self.entries.get(&self.writers.layout_of(id)?)?
+        else {
+            return None;
+        };
+        let may_write = self.client_writes(client.id).filter(|_| !client.is_expelled())?;
         Some(WriterRights {
-            client: entry.client,
+            client: client.id,
             address: client.address,
             as_root: writer.as_root,
-            may_write: self.client_writes(entry.client, file)?,
+            may_write,
             lost_at: writer.lost_at,
         })
     }
 
-    /// From now on its handles are refused wherever they are fenced.
-    pub(super) fn take_writer(&mut self, serial: Serial) -> Option<Writer> {
-        let entry = self.entries.get_mut(&serial)?;
-        let Holding::Layout(layout) = &mut entry.holding else { return None };
-        let writer = layout.writer.take()?;
-        self.files.get_mut(&entry.file)?.writers.remove(writer.id);
+    /// Has the handles of the client's write layout refused from now on, wherever they are fenced.
+    pub(super) fn take_writer_of(&mut self, client: ClientId) -> Option<Writer> {
+        let writer = self.layout_mut(client)?.writer.take()?;
+        self.writers.remove(writer.id);
         Some(writer)
     }
 
-    /// The client's pages may have been made dirty again. Only one that may write the file can have any.
-    pub fn raise_doubt(&mut self, client: ClientId, file: FileId, now: Instant) {
-        if self.client_writes(client, file) == Some(true) {
-            self.doubts.raise(file, client, now);
+    /// Ends the writer of a layout that is returned or taken away. Calls that its client has given up must not outlive it.
+    pub(super) fn end_writer(&mut self, serial: Serial, now: Instant) {
+        let Some(StateEntry { client, holding: Holding::Layout(_), .. }) = self.entries.get(&serial) else {
+            return;
+        };
+        let client = client.id;
+        if self.take_writer_of(client).is_some_and(|writer| writer.has_strays) {
+            self.fence_strays(client, now);
         }
     }
 
-    /// For a fault whose victim is not known.
-    pub fn doubt_every_writer(&mut self, file: FileId, now: Instant) {
-        let Some(state) = self.files.get(&file) else { return };
-        let holders = state.opens.keys().map(|owner| owner.client).chain(state.delegations.keys().copied());
-        for client in BTreeSet::from_iter(holders) {
-            self.raise_doubt(client, file, now);
+    /// The client is about to write pages again, and earlier calls with the same pages may still be on their way.
+    fn fence_strays(&mut self, client: ClientId, now: Instant) {
+        self.raise_doubt(client, now);
+        self.cause(Consequence::FenceWriters);
+    }
+
+    /// Notes that a client has reclaimed an open for writing. Linux has dropped its layouts, and whatever it had not committed.
+    pub fn note_write_reclaimed(&mut self, client: ClientId, now: Instant) {
+        self.fence_strays(client, now);
+        self.doubts.note_reclaimed(client, now);
+    }
+
+    /// Notes that the client's pages may have been made dirty again. Only one that may write the file can have any.
+    pub fn raise_doubt(&mut self, client: ClientId, now: Instant) {
+        if self.client_writes(client) == Some(true) {
+            self.doubts.raise(client, now);
         }
     }
 
-    /// Calls under the client's write layout may have failed, or been cancelled, with their outcome unknown.
-    pub fn note_interrupted(&mut self, client: ClientId, file: FileId, now: Instant) {
-        if let Some(writer) = self.writer_mut(client, file) {
+    /// Raises the doubts for a fault whose victim is not known.
+    pub fn doubt_every_writer(&mut self, now: Instant) {
+        let holders: BTreeSet<_> =
+            self.opens.keys().map(|owner| owner.client).chain(self.delegations.keys().copied()).collect();
+        for client in holders {
+            self.raise_doubt(client, now);
+        }
+    }
+
+    /// Notes that calls under the client's write layout may have failed, or been cancelled, with their outcome unknown.
+    pub fn note_interrupted(&mut self, client: ClientId, now: Instant) {
+        if let Some(writer) = self.writer_mut(client) {
             writer.has_strays = true;
         }
-        if self.layout(client, file).is_some_and(|layout| layout.writes) {
-            self.raise_doubt(client, file, now);
+        if self.layout(client).is_some_and(|layout| layout.writes) {
+            self.raise_doubt(client, now);
         }
     }
 
     /// Ends the doubt about a client that has let go of its last right to write the file.
-    pub(super) fn review_doubt(&mut self, client: ClientId, file: FileId) {
-        if self.client_writes(client, file) != Some(true) {
-            self.doubts.clear(file, client);
+    pub(super) fn review_doubt(&mut self, client: ClientId) {
+        if self.client_writes(client) != Some(true) {
+            self.doubts.clear(client);
         }
     }
 
-    /// A node has joined with `drives` that may have lost unstable data.
+    /// Gives the clients whose writes may have reached one of `drives`.
+    pub fn writers_to(&self, drives: &[DriveId]) -> Vec<ClientId> {
+        self.layouts_where(|_, layout| {
+            layout
+                .writer
+                .as_ref()
+                .is_some_and(|writer| drives.iter().any(|drive| writer.drives.contains(drive)))
+        })
+    }
+
+    /// Notes that `node` has joined at `epoch` with `drives` that may have lost unstable data.
     pub fn note_restart(&mut self, node: NodeId, drives: &[DriveId], epoch: Epoch, now: Instant) {
-        let mut interrupted = Vec::new();
-        for entry in self.entries.values_mut() {
-            if let Holding::Layout(Layout { writer: Some(writer), nodes, .. }) = &mut entry.holding
-                && drives.iter().any(|drive| writer.drives.contains(drive))
-            {
-                writer.lost_at = epoch;
-                if nodes.contains(&node) {
-                    interrupted.push((entry.client, entry.file));
-                }
+        for client in self.writers_to(drives) {
+            if let Some(writer) = self.writer_mut(client) {
+                writer.lost_at = writer.lost_at.max(epoch);
+            }
+            if self.layout(client).is_some_and(|layout| layout.nodes.contains(&node)) {
+                self.note_interrupted(client, now);
             }
         }
-        for (client, file) in interrupted {
-            self.note_interrupted(client, file, now);
-        }
     }
 
-    /// Whether a writer other than `asker` may have closed the file with pages unwritten.
-    pub fn is_in_doubt(&self, file: FileId, asker: Option<ClientId>, now: Instant) -> bool {
+    /// Says whether a writer other than `asker` may have closed the file with pages unwritten.
+    pub fn is_in_doubt(&self, asker: Option<ClientId>, now: Instant) -> bool {
         // Until a recalled layout is back, its calls may be cancelled or time out at any moment.
         let is_returning = |serial| {
-            let client = self.entries.get(&serial).map(|entry| entry.client);
-            client != asker
-                && client
-                    .is_some_and(|it| !self.is_silent(it, now) && self.client_writes(it, file) == Some(true))
+            self.entries.get(&serial).is_some_and(|StateEntry { client, .. }| {
+                Some(client.id) != asker
+                    && !client.is_silent(now)
+                    && self.client_writes(client.id) == Some(true)
+            })
         };
-        self.doubts.writers_of(file, now).any(|writer| Some(writer) != asker)
-            || self.files.get(&file).is_some_and(|state| state.writers.recalled().any(is_returning))
+        self.doubts.writers(now).any(|writer| Some(writer) != asker)
+            || self.writers.recalled().any(is_returning)
     }
 
-    /// Whether the client itself may have pages of the file to write again.
-    pub fn is_doubted(&self, client: ClientId, file: FileId, now: Instant) -> bool {
-        self.doubts.covers(file, client, now)
+    /// Says whether the client itself may have pages of the file to write again.
+    pub fn is_doubted(&self, client: ClientId, now: Instant) -> bool {
+        self.doubts.covers(client, now)
     }
 
-    /// The nodes to which writers other than `asker` send the file's writes.
-    pub fn nodes_written_to(&self, file: FileId, asker: Option<ClientId>) -> Vec<NodeId> {
-        let Some(state) = self.files.get(&file).filter(|state| !state.writers.is_empty()) else {
-            return Vec::new();
-        };
-        state.writers.nodes(asker.and_then(|client| Some(self.layout(client, file)?.writer.as_ref()?.id)))
+    /// Gives the nodes to which writers other than `asker` send the file's writes.
+    pub fn nodes_written_to(&self, asker: Option<ClientId>) -> Vec<NodeId> {
+        self.writers.nodes(asker.and_then(|client| Some(self.layout(client)?.writer.as_ref()?.id)))
     }
 
-    /// The files that have write layouts or are in doubt.
-    pub fn files_with_writers(&self) -> Vec<FileId> {
-        let written = self.files.iter().filter(|(_, state)| !state.writers.is_empty()).map(|(&file, _)| file);
-        BTreeSet::from_iter(written.chain(self.doubts.files())).into_iter().collect()
+    /// Notes that the client gets a write layout on `node`. Says whether that is to report the first write, for a file in doubt.
+    pub fn await_arrival(&mut self, client: ClientId, node: NodeId, now: Instant) -> bool {
+        self.doubts.await_arrival(client, node, now)
     }
 
-    pub fn doubt_count(&self) -> usize {
-        BTreeSet::from_iter(self.doubts.files()).len()
-    }
-
-    /// The client gets a write layout on `node`. Says whether that is to report the first write, for a file in doubt.
-    pub fn await_arrival(&mut self, client: ClientId, file: FileId, node: NodeId, now: Instant) -> bool {
-        self.doubts.await_arrival(file, client, node, now)
-    }
-
-    pub fn note_arrival(&mut self, client: ClientId, file: FileId, node: NodeId, now: Instant) {
-        self.doubts.note_arrival(file, client, node, now);
+    pub fn note_arrival(&mut self, client: ClientId, node: NodeId, now: Instant) {
+        self.doubts.note_arrival(client, node, now);
     }
 
     /// Keeps a doubt alive while its writer tries to write back.
-    pub fn note_writing(&mut self, client: ClientId, file: FileId, now: Instant) {
-        self.doubts.note_writing(file, client, now);
+    pub fn note_writing(&mut self, client: ClientId, now: Instant) {
+        self.doubts.note_writing(client, now);
     }
 
     /// Keeps a doubt alive while its writer is told to wait.
-    pub fn note_delayed(&mut self, client: ClientId, file: FileId, now: Instant) {
-        self.doubts.note_delayed(file, client, now);
-    }
-}
-
-impl Core {
-    /// A write layout is returned or taken away. Calls that its client has given up must not outlive it.
-    pub(super) fn end_writer(&mut self, serial: Serial) -> Result<(), FsError> {
-        let Some((client, file)) = self.state.entries.get(&serial).map(|entry| (entry.client, entry.file))
-        else {
-            return Ok(());
-        };
-        if self.state.take_writer(serial).is_some_and(|writer| writer.has_strays) {
-            self.fence_strays(client, file)?;
-        }
-        Ok(())
-    }
-
-    /// A client has reclaimed an open for writing. Linux has dropped its layouts, and whatever it had not committed.
-    pub fn note_write_reclaimed(&mut self, client: ClientId, file: FileId) -> Result<(), FsError> {
-        self.fence_strays(client, file)?;
-        self.state.doubts.note_reclaimed(file, client, self.now);
-        Ok(())
-    }
-
-    /// No recall can end a call under a layout from before the restart. So while a node is out of a writer's reach,
-    /// such a call may yet be given up.
-    pub fn review_doubts(&mut self) {
-        let (State { doubts, clients, .. }, now) = (&mut self.state, self.now);
-        let has_absent_node = self.cluster.has_absent_node(now);
-        let is_cut_off = |client| clients.get(&client).is_some_and(|client| client.unreachable.has_any(now));
-        doubts.renew_for_unknown_calls(|client| has_absent_node || is_cut_off(client), now);
-        doubts.forget_ended(now);
-    }
-
-    /// The client is about to write pages again, and earlier calls with the same pages may still be on their way.
-    fn fence_strays(&mut self, client: ClientId, file: FileId) -> Result<(), FsError> {
-        self.state.raise_doubt(client, file, self.now);
-        self.seal(file)?;
-        self.tables.keep();
-        Ok(())
+    pub fn note_delayed(&mut self, client: ClientId, now: Instant) {
+        self.doubts.note_delayed(client, now);
     }
 }

@@ -104,15 +104,15 @@ fn damage(random: &mut StdRng, request: &mut Request) {
 }
 
 /// Whatever the requests have made, under whatever names.
-async fn remove_all(client: &Client, folder: &FileHandle) {
+async fn remove_all(client: &Client, directory: &FileHandle) {
     loop {
-        let (entries, ended) = client.list(folder, listing(0, 4096)).await.unwrap();
+        let (entries, ended) = client.list(directory, listing(0, 4096)).await.unwrap();
         for DirectoryEntry { name, .. } in entries {
-            let handle = client.follow(folder, LookupArgs(name.clone())).await.unwrap().1;
+            let handle = client.follow(directory, LookupArgs(name.clone())).await.unwrap().1;
             if client.stat(&handle).await.unwrap().kind == FileType::Directory {
                 Box::pin(remove_all(client, &handle)).await;
             }
-            client.at(folder, RemoveArgs(name)).await.unwrap();
+            client.at(directory, RemoveArgs(name)).await.unwrap();
         }
         if ended {
             return;
@@ -123,29 +123,23 @@ async fn remove_all(client: &Client, folder: &FileHandle) {
 /// The records that are left out are plain structs of the parts of these.
 #[test]
 fn stored_records_are_refused_or_read_exactly() {
-    use crate::{cluster, data, mover, namespace, quota, volume};
+    use crate::schema;
     macro_rules! each {
         ($($type:ty),+) => { $(fanfs_testkit::fuzz::xdr::<$type>();)+ };
     }
     fanfs_testkit::fuzz::rounds(20, |_| {
-        each!(volume::Volume, volume::Counters, volume::Restored, cluster::Duty, quota::Totals);
+        each!(schema::Volume, schema::Counters, schema::Restored, schema::AdminState, schema::Totals);
+        each!(schema::Inode, schema::FileBody, fanfs_layout::AclEntry, schema::Entry, schema::XattrEntry);
         each!(
-            namespace::Inode,
-            namespace::FileBody,
-            namespace::AclEntry,
-            namespace::Entry,
-            namespace::XattrEntry
+            schema::Object,
+            schema::Replica,
+            schema::Remote,
+            schema::CacheRequest,
+            schema::SegmentRow,
+            schema::Cached,
+            schema::Expiry
         );
-        each!(
-            data::Object,
-            data::Replica,
-            data::Remote,
-            data::Wish,
-            data::SegmentRow,
-            data::Cached,
-            data::Expiry
-        );
-        each!(mover::Chore, fanfs_control::Intent, fanfs_layout::Rule);
+        each!(schema::WorkItem, fanfs_control::Intent, fanfs_layout::Rule);
     });
 }
 

@@ -1,6 +1,7 @@
 //! The whole server under seeded random requests. The rules one by one are in `ops/tests`.
 
 mod damage;
-mod folders;
+mod directories;
 mod fuzz;
+mod interleavings;
 mod model;

@@ -21,7 +21,7 @@ use crate::{Prefix, bucket_fault, in_time};
 const KEYS_PER_PAGE: usize = 1000;
 const PROBES_AT_A_TIME: usize = 16;
 
-/// What the keys in a directory begin with.
+/// The prefix that all keys in the directory at `path` begin with.
 fn stem(prefix: &Prefix, path: &[u8]) -> Result<String, RemoteFault> {
     let directory = if path.is_empty() { prefix.root.clone() } else { prefix.key(path)? };
     Ok(if directory.as_ref().is_empty() { String::new() } else { format!("{directory}/") })
@@ -50,7 +50,7 @@ async fn has_keys_below(prefix: &Prefix, key: &Path) -> Result<bool, RemoteFault
     }
 }
 
-/// Up to `count` of the keys that begin with `stem`, and then with `start`.
+/// Lists up to `count` of the keys that begin with `stem` followed by `start`.
 async fn page(
     prefix: &Prefix,
     (stem, start): (&str, &str),

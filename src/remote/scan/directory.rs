@@ -136,7 +136,7 @@ fn timestamp(time: StatxTimestamp) -> Timestamp {
     Timestamp { seconds: time.tv_sec, nanoseconds: time.tv_nsec.min(999_999_999) }
 }
 
-/// When the inode was made. NFS gives no such time on Linux 6.12, and some file systems give zero for an old inode.
+/// The inode's birth time, if known. NFS gives none on Linux 6.12, and some file systems give zero for an old inode.
 fn birth(status: &Statx) -> Option<Timestamp> {
     let is_known = status.stx_mask & StatxFlags::BTIME.bits() != 0 && status.stx_btime.tv_sec != 0;
     is_known.then(|| timestamp(status.stx_btime))
@@ -173,7 +173,7 @@ impl Opened {
         Ok(Self { directory, path_in_proc, xattrs: XattrReader::new() })
     }
 
-    /// A file's status from the NAS itself, not from the client's cache of attributes.
+    /// Reads a file's status from the NAS itself, not from the client's cache of attributes.
     fn status(&self, name: impl rustix::path::Arg + Copy) -> Result<Statx, Errno> {
         let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::STATX_FORCE_SYNC;
         again_if_stale(|| statx(&self.directory, name, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME))

@@ -23,12 +23,14 @@ use tokio::sync::Notify;
 use crate::LogLimit;
 use crate::limits::ACCEPTED_MAX;
 
-/// For the metadata store's files, connections to other servers, the log and the runtimes.
+/// The descriptors that are set aside for the metadata store's files, connections to other servers, the log and the
+/// runtimes.
 const RESERVED_DESCRIPTORS: usize = 384;
 const CONNECTIONS_MIN: usize = 16;
-/// One host cannot have this fraction of the room.
+/// The divisor that gives the part of the connection limit which one host must leave to the others.
 const OTHER_HOSTS_DIVISOR: usize = 8;
-/// Choosing looks at every connection, so this fraction of the room is made at once.
+/// The divisor that gives the part of the connection limit which is evicted at once. Eviction is batched because
+/// choosing looks at every connection.
 const BATCH_DIVISOR: usize = 256;
 
 /// The values of [`Entry::state`] that are no time.
@@ -174,7 +176,7 @@ impl Admission {
     }
 }
 
-/// One host's idle connections, each with the time since which it is idle.
+/// One host's idle connections, each with the time at which it fell idle. The one idle for longest comes last.
 fn longest_idle_last(entries: &BTreeMap<u64, Arc<Entry>>) -> Vec<(u64, Arc<Entry>)> {
     let states = entries.values().map(|entry| (entry.state.load(Ordering::Acquire), entry));
     let mut idle: Vec<_> =
@@ -206,7 +208,7 @@ pub(super) struct Slot {
 }
 
 impl Slot {
-    /// Is ready, with the error for the connection's reader, once the connection has been evicted.
+    /// Polls for the connection's eviction, and then gives the error for its reader.
     pub fn poll_evicted(&self, context: &Context) -> Poll<io::Error> {
         self.entry.reader.register(context.waker());
         if self.entry.state.load(Ordering::Acquire) == EVICTED {

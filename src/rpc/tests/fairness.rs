@@ -3,7 +3,7 @@
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 
-use super::limits::{QUANTUM_CALLS, RATION_BYTES};
+use super::limits::{POLL_TIME_MAX, QUANTUM_CALLS, RATION_BYTES};
 use super::net::Duplex;
 use super::*;
 
@@ -146,4 +146,32 @@ async fn a_client_with_slow_connections_may_use_more_of_them() {
 async fn a_connection_that_is_not_read_does_not_keep_the_link_from_its_siblings() {
     let received = read_over_a_full_link(&[GREEDY, GREEDY, MODEST], Box::new, 1, 10).await;
     assert!(received[1] > received[2] / 2, "{received:?}");
+}
+
+/// A [`Ledger`] whose calls keep their thread for longer than a connection may.
+struct SlowLedger(Arc<Ledger>);
+
+impl Service for SlowLedger {
+    async fn call(self: Arc<Self>, call: Call) -> Result<Encoder, Rejection> {
+        // The clock moves at the first poll.
+        let _ = tokio::time::advance(2 * POLL_TIME_MAX).now_or_never();
+        self.0.clone().call(call).await
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_connection_with_slow_calls_gives_way_although_its_client_is_alone() {
+    let (ledger, limits) = (Arc::new(Ledger::default()), Limits::new(MIB, MIB));
+    let service = Arc::new(SlowLedger(ledger.clone()));
+    let mut peers = [GREEDY; 2].map(|host| connect((&service, &limits), host, |it| it));
+    pass(0.01).await;
+    for peer in &mut peers {
+        peer.send(&call_record(1, ECHO, &0u32).repeat(20)).await;
+    }
+    for peer in &mut peers {
+        for _ in 0..20 {
+            peer.receive().await.unwrap();
+        }
+    }
+    assert!(ledger.0.lock().chunk_by(|one, next| one.id() == next.id()).all(|run| run.len() <= 2));
 }

@@ -35,7 +35,7 @@ pub struct Process {
     state: Arc<Mutex<State>>,
 }
 
-/// One poll of a task.
+/// A guard that lasts for one poll of a task.
 struct Turn(Option<Process>);
 
 impl Drop for Turn {

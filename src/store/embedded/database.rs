@@ -14,28 +14,28 @@ use fjall::{AbstractTree, CompressionType, Keyspace, KeyspaceCreateOptions, Pers
 use parking_lot::{MappedRwLockReadGuard, RwLock, RwLockReadGuard};
 
 use super::Fault;
-use crate::engine::{Change, Epoch, Row};
+use crate::engine::{Change, Generation, Row};
 
 pub const HEADER_KEY: &[u8] = &[0];
 const ROW_TAG: &[u8] = &[1];
 
 const TABLE_BYTES: u64 = 16 << 20;
 const MEMTABLE_BYTES_MAX: u64 = 32 << 20;
-/// Beside the one that takes writes.
+/// The most memtables beside the one that takes writes.
 const SEALED_MEMTABLES_MAX: usize = 2;
-/// At 20, fjall stalls commits in a loop that never notices a dead worker.
+/// The most runs on level 0. At 20, fjall stalls commits in a loop that never notices a dead worker.
 const LEVEL_0_RUNS_MAX: usize = 16;
-/// With two, fjall's first worker spins while the other compacts.
+/// How many threads flush and compact. With two, fjall's first worker spins while the other compacts.
 const WORKER_THREADS: usize = 3;
 const OPEN_TABLES_MAX: usize = 256;
 /// What a table spends on a row beside its key and value: lengths, sequence, index and filter.
 const ROW_OVERHEAD_BYTES: u64 = 8;
 
-/// Part of every commit.
+/// The header is part of every commit.
 #[derive(Clone, Copy)]
 pub struct Header {
     pub version: u32,
-    pub epoch: Epoch,
+    pub generation: Generation,
     /// Counts commits from 1, across restarts.
     pub commit: u64,
 }
@@ -46,18 +46,22 @@ impl Header {
     fn encode(self) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(Self::BYTES);
         bytes.put_u32(self.version);
-        bytes.put_u64(self.epoch.0);
+        bytes.put_u64(self.generation.0);
         bytes.put_u64(self.commit);
         bytes
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let mut bytes = bytes.get(..Self::BYTES)?;
-        Some(Self { version: bytes.get_u32(), epoch: Epoch(bytes.get_u64()), commit: bytes.get_u64() })
+        Some(Self {
+            version: bytes.get_u32(),
+            generation: Generation(bytes.get_u64()),
+            commit: bytes.get_u64(),
+        })
     }
 }
 
-/// Who flushes and compacts.
+/// The mode says who flushes and compacts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
     /// fjall's workers, in the background.
@@ -200,7 +204,7 @@ impl Database {
         Ok(self.open()?.rows.disk_space())
     }
 
-    /// An upper bound on what all memtables take as a table.
+    /// Gives an upper bound on what all memtables take as a table.
     pub fn unflushed_bytes(&self) -> Result<u64, Fault> {
         Ok(self.open()?.fjall.write_buffer_size())
     }
@@ -224,13 +228,13 @@ fn row_key(key: &[u8]) -> Slice {
     ByteView::fused(ROW_TAG, key).into()
 }
 
-/// fjall stores these when the database is created. Its default bloom filters, on every level,
-/// answer the lookup of the absent name that precedes each create.
+/// Gives the options of the keyspace. fjall stores these when the database is created. Its default bloom filters, on
+/// every level, answer the lookup of the absent name that precedes each create.
 fn keyspace_options() -> KeyspaceCreateOptions {
     KeyspaceCreateOptions::default()
         // Memtables are sealed by the committer, which knows today's memory budget.
         .max_memtable_size(u64::MAX)
-        // Reads happen under the metadata server's lock, and `fits_in` must predict sizes.
+        // Most reads happen on a thread that serves calls, and `fits_in` must predict sizes.
         .data_block_compression_policy(CompressionPolicy::disabled())
         // A whole table's filter or index could be too large for the block cache to keep.
         .filter_block_partitioning_policy(PartitioningPolicy::new([false, true]))

@@ -62,7 +62,7 @@ impl Guard {
         Ok((Self { file, slot: 1 - slot, unsynced_since: None }, mark))
     }
 
-    /// A guard that says that the store is still being created.
+    /// Creates a guard that says that the store is still being created.
     pub fn create(path: &Path) -> io::Result<Self> {
         let file = File::create(path)?;
         let mut block = encode(FORMAT_VERSION, Mark::default());
@@ -99,7 +99,7 @@ impl Drop for Guard {
     }
 }
 
-/// Later versions must keep this layout, or they would be taken for damage.
+/// Encodes a mark. Later versions must keep this layout, or they would be taken for damage.
 pub fn encode(version: u32, mark: Mark) -> Vec<u8> {
     let mut record = MAGIC.to_vec();
     record.put_u32(version);

@@ -127,17 +127,17 @@ impl Journal {
 
     /// Replaces all journals with an empty one. fjall must be closed, with everything in tables.
     pub fn start_afresh(&mut self) -> io::Result<()> {
-        let folder = File::open(&self.database)?;
+        let directory = File::open(&self.database)?;
         let old = list(&self.database)?;
         let id = old.last().map_or(0, |last| last + 1);
         File::create_new(path(&self.database, id))?;
         *self = Self::follow(&self.database, id, 0)?;
         // Oldest first and one at a time, so that a crash leaves no gap.
         for id in old {
-            folder.sync_all()?;
+            directory.sync_all()?;
             std::fs::remove_file(path(&self.database, id))?;
         }
-        folder.sync_all()
+        directory.sync_all()
     }
 }
 

@@ -1,4 +1,4 @@
-//! The embedded engine: fjall in a folder.
+//! The embedded engine: fjall in a directory.
 //!
 //! fjall alone falls short in two ways, and most of this module is about them:
 //! - It takes a damaged journal block for the end of the journal, and drops every later commit
@@ -7,7 +7,7 @@
 //!   [`space`] keeps room aside, and [`upkeep`] does fjall's housekeeping when room is short.
 
 mod database;
-mod folder;
+mod directory;
 mod guard;
 mod journal;
 mod space;
@@ -26,7 +26,7 @@ use space::{Measure, Usage};
 use writer::Writer;
 
 use super::StoreError;
-use super::engine::{BACKLOG_BYTES_MAX, Change, Engine, Epoch, Row, Space};
+use super::engine::{BACKLOG_BYTES_MAX, Change, Distance, Engine, Generation, Row, Space};
 
 pub struct Embedded {
     database: Database,
@@ -34,12 +34,12 @@ pub struct Embedded {
 }
 
 impl Embedded {
-    pub fn open(folder: &Path, memory_bytes: u64) -> Result<Self, StoreError> {
-        Self::open_measured(folder, memory_bytes, Box::new(Usage::of))
+    pub fn open(directory: &Path, memory_bytes: u64) -> Result<Self, StoreError> {
+        Self::open_measured(directory, memory_bytes, Box::new(Usage::of))
     }
 
-    fn open_measured(folder: &Path, memory_bytes: u64, measure: Measure) -> Result<Self, StoreError> {
-        let writer = Writer::open(folder, memory_bytes, measure)?;
+    fn open_measured(directory: &Path, memory_bytes: u64, measure: Measure) -> Result<Self, StoreError> {
+        let writer = Writer::open(directory, memory_bytes, measure)?;
         Ok(Self { database: writer.database.clone(), writer: Mutex::new(writer) })
     }
 }
@@ -53,30 +53,34 @@ impl Engine for Embedded {
         self.database.scan(prefix, from, limit).map_err(|fault| StoreError::failed("read", fault))
     }
 
-    fn take_epoch(&self) -> Result<Epoch, StoreError> {
-        // The folder's lock keeps other processes out, so the epoch can wait for the next commit
-        // to be written, and a start needs no space.
-        let mut writer = self.writer.lock();
-        writer.header.epoch.0 += 1;
-        Ok(writer.header.epoch)
+    fn distance(&self) -> Distance {
+        Distance::Local
     }
 
-    fn commit(&self, epoch: Epoch, changes: &[&Change]) -> Result<(), StoreError> {
+    fn take_generation(&self) -> Result<Generation, StoreError> {
+        // The directory's lock keeps other processes out, so the generation can wait for the next commit
+        // to be written, and a start needs no space.
         let mut writer = self.writer.lock();
-        if epoch != writer.header.epoch {
+        writer.header.generation.0 += 1;
+        Ok(writer.header.generation)
+    }
+
+    fn commit(&self, generation: Generation, changes: &[&Change]) -> Result<(), StoreError> {
+        let mut writer = self.writer.lock();
+        if generation != writer.header.generation {
             return Err(StoreError::Fenced);
         }
-        writer.commit(changes).map_err(|fault| writer.folder.error("commit to", fault))
+        writer.commit(changes).map_err(|fault| writer.directory.error("commit to", fault))
     }
 
     fn space(&self) -> Result<Space, StoreError> {
         let writer = self.writer.lock();
-        writer.space().map_err(|fault| writer.folder.error("measure", fault))
+        writer.space().map_err(|fault| writer.directory.error("measure", fault))
     }
 
     fn maintain(&self) -> Result<(), StoreError> {
         let mut writer = self.writer.lock();
-        writer.maintain().map_err(|fault| writer.folder.error("maintain", fault))
+        writer.maintain().map_err(|fault| writer.directory.error("maintain", fault))
     }
 
     fn last_commit(&self) -> Option<CommitNumber> {
@@ -88,7 +92,7 @@ impl Engine for Embedded {
     }
 }
 
-/// What went wrong, before [`folder::Folder::error`] says where.
+/// What went wrong, before [`directory::Directory::error`] says where.
 #[derive(Debug, thiserror::Error)]
 enum Fault {
     #[error(transparent)]

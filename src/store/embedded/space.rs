@@ -22,13 +22,13 @@ pub struct Usage {
 }
 
 impl Usage {
-    pub fn of(folder: &Path) -> io::Result<Self> {
-        let disk = rustix::fs::statvfs(folder)?;
+    pub fn of(directory: &Path) -> io::Result<Self> {
+        let disk = rustix::fs::statvfs(directory)?;
         let bytes = |blocks: u64| blocks.saturating_mul(disk.f_frsize);
         Ok(Self { total_bytes: bytes(disk.f_blocks), free_bytes: bytes(disk.f_bavail) })
     }
 
-    /// Room for a journal, its flush and an ordinary compaction.
+    /// Gives the room for a journal, its flush and an ordinary compaction.
     pub fn working_bytes(self) -> u64 {
         (self.total_bytes / 200).clamp(24 * MIB, 2048 * MIB).min(self.total_bytes / 8)
     }

@@ -4,54 +4,54 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::database::{Database, Header, Mode};
-use super::folder::{self, BALLAST, DATABASE, Folder, GUARD};
+use super::directory::{self, BALLAST, DATABASE, Directory, GUARD};
 use super::guard::{Guard, Mark};
 use super::journal::{self, Journal};
 use super::space::{Ballast, Measure, Usage};
 use super::upkeep::Upkeep;
 use super::{Fault, StoreError};
-use crate::engine::{Change, Epoch, Space};
+use crate::engine::{Change, Generation, Space};
 use crate::{FORMAT_VERSION, READABLE_VERSIONS};
 
 /// How long a commit waits for space once the ballast is gone, before the store fails.
-const FULL_DISK_PATIENCE: Duration = Duration::from_secs(10);
+const FULL_DISK_TIMEOUT: Duration = Duration::from_secs(10);
 const FULL_DISK_RETRY_INTERVAL: Duration = Duration::from_millis(200);
 
 pub struct Writer {
     pub database: Database,
     pub mode: Mode,
-    /// That of the last commit, with the current epoch.
+    /// The header of the last commit, with the current generation.
     pub header: Header,
     pub journal: Journal,
     pub ballast: Ballast,
     pub upkeep: Upkeep,
-    /// As last measured.
+    /// The disk's usage, as last measured.
     pub usage: Usage,
     measure: Measure,
     guard: Guard,
     mark: Mark,
-    /// Last, so that the lock outlives the other files.
-    pub folder: Folder,
+    /// The directory comes last, so that the lock outlives the other files.
+    pub directory: Directory,
 }
 
 impl Writer {
     pub fn open(path: &Path, memory_bytes: u64, measure: Measure) -> Result<Self, StoreError> {
-        Self::open_locked(Folder::lock(path)?, memory_bytes, measure)
-            .map_err(|fault| folder::explain(path, "open", fault))
+        Self::open_locked(Directory::lock(path)?, memory_bytes, measure)
+            .map_err(|fault| directory::explain(path, "open", fault))
     }
 
-    fn open_locked(folder: Folder, memory_bytes: u64, measure: Measure) -> Result<Self, Fault> {
-        let database = Database::closed(&folder.path.join(DATABASE), memory_bytes);
-        let usage = measure(&folder.path)?;
+    fn open_locked(directory: Directory, memory_bytes: u64, measure: Measure) -> Result<Self, Fault> {
+        let database = Database::closed(&directory.path.join(DATABASE), memory_bytes);
+        let usage = measure(&directory.path)?;
         let mode = Mode::Roomy.next(usage);
-        let (guard, mark) = open_guard(&folder, &database)?;
+        let (guard, mark) = open_guard(&directory, &database)?;
         let (journal, header) = if mark.commit == 0 {
             create(&database, mode)?
         } else {
             recover(&database, mode, mark, u64::MAX)?
         };
         let mut writer = Self {
-            ballast: Ballast::open(&folder.path.join(BALLAST))?,
+            ballast: Ballast::open(&directory.path.join(BALLAST))?,
             upkeep: Upkeep::new(),
             database,
             mode,
@@ -61,11 +61,11 @@ impl Writer {
             measure,
             guard,
             mark,
-            folder,
+            directory,
         };
         if mark.commit == 0 {
             writer.commit(&[])?;
-            writer.folder.sync()?;
+            writer.directory.sync()?;
             // Both slots, so that losing one can never make the store look unfinished.
             writer.sync_guard()?;
             writer.sync_guard()?;
@@ -112,7 +112,7 @@ impl Writer {
         bytes: u64,
         mut attempt: impl FnMut(&mut Self) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
-        let deadline = Instant::now() + FULL_DISK_PATIENCE;
+        let deadline = Instant::now() + FULL_DISK_TIMEOUT;
         loop {
             match attempt(self) {
                 Err(fault) if fault.is_no_space() => {
@@ -140,7 +140,7 @@ impl Writer {
     }
 
     pub fn measure(&mut self) -> Result<(), Fault> {
-        self.usage = (self.measure)(&self.folder.path)?;
+        self.usage = (self.measure)(&self.directory.path)?;
         Ok(())
     }
 
@@ -159,8 +159,8 @@ impl Drop for Writer {
 
 /// The guard is made first and says "commit 0" until the database is whole. So a crash while
 /// creating the store is told apart from the loss of either.
-fn open_guard(folder: &Folder, database: &Database) -> Result<(Guard, Mark), Fault> {
-    let path = folder.path.join(GUARD);
+fn open_guard(directory: &Directory, database: &Database) -> Result<(Guard, Mark), Fault> {
+    let path = directory.path.join(GUARD);
     let has_database = database.path.try_exists()?;
     let has_guard = path.try_exists()? && path.metadata()?.len() > 0;
     if !has_guard {
@@ -168,7 +168,7 @@ fn open_guard(folder: &Folder, database: &Database) -> Result<(Guard, Mark), Fau
             return Err(Fault::Damaged("its guard file is missing or empty".into()));
         }
         let guard = Guard::create(&path)?;
-        folder.sync()?;
+        directory.sync()?;
         return Ok((guard, Mark::default()));
     }
     let (guard, mark) = Guard::open(&path)?;
@@ -187,7 +187,7 @@ fn create(database: &Database, mode: Mode) -> Result<(Journal, Header), Fault> {
         std::fs::remove_dir_all(&database.path)?;
     }
     database.reopen(mode, || Ok(()))?;
-    let header = Header { version: FORMAT_VERSION, epoch: Epoch::default(), commit: 0 };
+    let header = Header { version: FORMAT_VERSION, generation: Generation::default(), commit: 0 };
     Ok((Journal::follow(&database.path, 0, 0)?, header))
 }
 

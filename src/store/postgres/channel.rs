@@ -8,20 +8,22 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::SystemTime;
 
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio::time::sleep;
 use tokio_postgres::Row;
 
 use super::connection::{Connection, Dialer, Fault, Parameters, RETRY_PAUSE};
 use super::journal::Journal;
+use crate::engine::READERS_MAX;
 use crate::hold::HOLD_KEY;
-use crate::{Hold, StoreError, Tenure};
+use crate::{Hold, LeaderLease, StoreError};
 
 const HEAD: &str = "
     SELECT identity, owner, coalesce((SELECT max(number) FROM fanfs_journal), commits), pg_postmaster_start_time()
     FROM fanfs_head";
 const CHANGED: &str = "its server has changed";
-/// It writes even if there is a hold, since only a statement that writes waits for the synchronous replica.
+/// The statement that takes a hold. It writes even if there is one, since only a statement that writes waits for the
+/// synchronous replica.
 const HOLD: &str =
     "INSERT INTO fanfs_rows VALUES ($1, $2) ON CONFLICT (key) DO UPDATE SET value = fanfs_rows.value";
 
@@ -32,60 +34,60 @@ pub struct Instance(pub SystemTime);
 /// One holding of the lease.
 pub struct Claim {
     pub dialer: Arc<Dialer>,
-    /// The store's, drawn when its tables were made.
+    /// The store's identity, drawn when its tables were made.
     pub identity: i64,
-    /// Drawn for this holding.
+    /// The number that was drawn for this holding.
     pub owner: i64,
     /// The number of the last commit that is known to be durable.
     pub commits: AtomicI64,
     pub journal: Mutex<Journal>,
     /// Where the lease was last renewed.
     pub primary: watch::Sender<Instance>,
-    pub tenure: Tenure,
+    pub leader_lease: LeaderLease,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
     Lease,
-    Rows,
+    Reads,
+    Commits,
 }
 
+/// A channel runs each statement on a connection to itself, and makes connections as they are needed.
 pub struct Channel {
     claim: Arc<Claim>,
     purpose: Purpose,
-    connection: Option<(Connection, Instance)>,
+    /// One permit for each connection that the channel may have.
+    permits: Semaphore,
+    idle: Mutex<Vec<(Connection, Instance)>>,
 }
 
 impl Channel {
     pub fn new(claim: Arc<Claim>, purpose: Purpose) -> Self {
-        Self { claim, purpose, connection: None }
+        let connections_max = if purpose == Purpose::Reads { READERS_MAX } else { 1 };
+        Self { claim, purpose, permits: Semaphore::new(connections_max), idle: Mutex::default() }
     }
 
-    /// Repeats the statement until it is answered or the tenure ends. It may take effect more than once.
-    pub async fn query(
-        &mut self,
-        sql: &'static str,
-        parameters: Parameters<'_>,
-    ) -> Result<Vec<Row>, StoreError> {
-        let tenure = self.claim.tenure.clone();
+    /// Repeats the statement until it is answered or the leader lease ends. It may take effect more than once.
+    pub async fn query(&self, sql: &'static str, parameters: Parameters<'_>) -> Result<Vec<Row>, StoreError> {
+        let leader_lease = self.claim.leader_lease.clone();
         tokio::select! {
             biased;
-            cause = tenure.ended() => Err(cause),
-            outcome = self.persist(sql, parameters) => outcome,
+            cause = leader_lease.ended() => Err(cause),
+            outcome = self.retry(sql, parameters) => outcome,
         }
     }
 
-    async fn persist(
-        &mut self,
-        sql: &'static str,
-        parameters: Parameters<'_>,
-    ) -> Result<Vec<Row>, StoreError> {
+    async fn retry(&self, sql: &'static str, parameters: Parameters<'_>) -> Result<Vec<Row>, StoreError> {
+        let _permit = self.permits.acquire().await;
         let mut last_complaint = String::new();
         loop {
             match self.attempt(sql, parameters).await {
                 Ok(rows) => return Ok(rows),
                 Err(fault) if fault.is_lasting => return Err(fault.into()),
-                Err(fault) if fault.to_string() != last_complaint && self.claim.tenure.ending().is_none() => {
+                Err(fault)
+                    if fault.to_string() != last_complaint && self.claim.leader_lease.ending().is_none() =>
+                {
                     tracing::warn!("waiting for the database: {fault}");
                     last_complaint = fault.to_string();
                 }
@@ -95,29 +97,36 @@ impl Channel {
         }
     }
 
-    async fn attempt(&mut self, sql: &'static str, parameters: Parameters<'_>) -> Result<Vec<Row>, Fault> {
-        let (mut connection, instance) = match self.connection.take() {
+    async fn attempt(&self, sql: &'static str, parameters: Parameters<'_>) -> Result<Vec<Row>, Fault> {
+        // Each attempt looks again, so a read that is refused a further connection gets one that has become idle.
+        let idle = self.idle.lock().pop();
+        let (mut connection, instance) = match idle {
             Some(kept) => kept,
             None => self.claim.connect(self.purpose).await?,
         };
         let mut primary = self.claim.primary.subscribe();
-        let rows = tokio::select! {
+        let outcome = tokio::select! {
             biased;
-            _ = primary.wait_for(|&primary| primary != instance), if self.purpose == Purpose::Rows => {
-                return Err(Fault::passing(CHANGED));
+            _ = primary.wait_for(|&primary| primary != instance), if self.purpose != Purpose::Lease => {
+                Err(Fault::passing(CHANGED))
             }
-            rows = connection.query(sql, parameters) => rows?,
+            outcome = connection.query(sql, parameters) => outcome,
         };
+        if outcome.is_err() {
+            // The idle connections have probably been lost too, and finding that out can take a time limit for each.
+            self.idle.lock().clear();
+        }
+        let rows = outcome?;
         if self.purpose == Purpose::Lease {
             self.claim.primary.send_if_modified(|primary| std::mem::replace(primary, instance) != instance);
         }
-        self.connection = Some((connection, instance));
+        self.idle.lock().push((connection, instance));
         Ok(rows)
     }
 }
 
 impl Claim {
-    /// Ends the tenure if the database is no longer as this holder left it.
+    /// Ends the leader lease if the database is no longer as this holder left it.
     async fn connect(&self, purpose: Purpose) -> Result<(Connection, Instance), Fault> {
         let mut connection = self.dialer.connect().await?;
         let acknowledged = self.commits.load(Ordering::Acquire);
@@ -126,7 +135,7 @@ impl Claim {
             return Err(Fault::passing("the database that answers holds another store"));
         };
         let instance = Instance(head.try_get(3)?);
-        if purpose == Purpose::Rows && instance != *self.primary.borrow() {
+        if purpose != Purpose::Lease && instance != *self.primary.borrow() {
             return Err(Fault::passing(CHANGED));
         }
         let cause = if head.try_get::<_, i64>(2)? < acknowledged {
@@ -138,7 +147,7 @@ impl Claim {
         } else {
             return Ok((connection, instance));
         };
-        self.tenure.end(cause.clone());
+        self.leader_lease.end(cause.clone());
         Err(Fault::passing(cause.to_string()))
     }
 }

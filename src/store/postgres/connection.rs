@@ -29,6 +29,7 @@ const STATEMENT_TIMEOUT: Duration = Duration::from_secs(10);
 const TCP_TIMEOUT: Duration = Duration::from_secs(5);
 const TCP_PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
+/// The settings of every session, for these reasons:
 /// - A repeated commit relies on seeing what its first attempt did.
 /// - Statements that were given up must not pile up behind a lock.
 /// - A plan made while the table was small would scan all of it for ever. Forbidding that inflates the
@@ -99,7 +100,8 @@ impl From<Fault> for StoreError {
 pub struct Dialer {
     hosts: Vec<(String, Config)>,
     tls: MakeRustlsConnect,
-    /// Until then a refusal is taken for a fault in the configuration. Later it is waited out.
+    /// Whether any connection has been made. Until then a refusal is taken for a fault in the configuration. Later it
+    /// is waited out.
     has_connected: AtomicBool,
     /// The store's identity and last acknowledged commit, as this process's last lease left them.
     pub last_seen: Mutex<Option<(i64, i64)>>,
@@ -183,13 +185,14 @@ impl Dialer {
     }
 }
 
-/// A commit whose wait for the synchronous replica is cancelled succeeds, with a warning. That has no SQLSTATE of its
-/// own and its text is translated, so it is known by where it was raised.
+/// Says whether a notice means that the wait for the replica was cancelled. A commit whose wait for the synchronous
+/// replica is cancelled succeeds, with a warning. That has no SQLSTATE of its own and its text is translated, so it is
+/// known by where it was raised.
 fn ends_wait_for_replica(notice: &DbError) -> bool {
     notice.routine() == Some("SyncRepWaitForLSN") || notice.message().contains("synchronous replication")
 }
 
-/// To be dropped after any fault, which closes the socket.
+/// A connection must be dropped after any fault, which closes the socket.
 pub struct Connection {
     client: Client,
     statements: HashMap<&'static str, Statement>,
@@ -199,7 +202,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// One statement, which is one transaction.
+    /// Runs one statement, which is one transaction.
     pub async fn query(&mut self, sql: &'static str, parameters: Parameters<'_>) -> Result<Vec<Row>, Fault> {
         let rows = limited(async {
             if !self.statements.contains_key(sql) {
@@ -211,7 +214,7 @@ impl Connection {
         self.check_replicated().map(|()| rows)
     }
 
-    /// Several statements in one transaction.
+    /// Runs several statements in one transaction.
     pub async fn script(&self, sql: &str) -> Result<(), Fault> {
         limited(self.client.batch_execute(sql)).await?;
         self.check_replicated()

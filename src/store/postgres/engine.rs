@@ -1,23 +1,26 @@
-//! Reads and commits. They block their thread for as long as the database is away: an operation that is half
-//! done can neither fail nor be put aside.
+//! Reads and commits. They block their thread for as long as the database is away.
+//!
+//! Reads run on several connections beside the commits. Each consults the journal first and the rows afterwards, and
+//! the journal forgets a change only once every connection sees it in the rows. So a read shows at least the commits
+//! that had returned when it began.
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 
 use bytes::Bytes;
-use tokio::sync::Mutex;
+use foldhash::HashMap;
 use tokio_postgres::types::{FromSql, ToSql};
 
 use super::THREAD;
 use super::channel::{Channel, Claim, Purpose};
 use super::connection::Fault;
 use super::journal::{Columns, Plan};
-use crate::engine::{Change, Engine, Epoch, KEY_BYTES_MAX, Row, Space};
-use crate::{StoreError, Tenure};
+use crate::engine::{Change, Distance, Engine, Generation, KEY_BYTES_MAX, Key, Row, Space};
+use crate::{LeaderLease, StoreError};
 
-const GET: &str = "SELECT value FROM fanfs_rows WHERE key = $1";
+const GET: &str = "SELECT key, value FROM fanfs_rows WHERE key = ANY ($1)";
 const SCAN: &str = "SELECT key, value FROM fanfs_rows WHERE key >= $1 AND key < $2 ORDER BY key LIMIT $3";
-const TAKE_EPOCH: &str = "UPDATE fanfs_head SET epoch = epoch + 1 WHERE owner = $1 RETURNING epoch";
+const TAKE_GENERATION: &str = "UPDATE fanfs_head SET epoch = epoch + 1 WHERE owner = $1 RETURNING epoch";
 
 /// The start of a statement that makes commit number $3, with `turn` empty if it may not.
 ///
@@ -56,26 +59,34 @@ type Parameter = Box<dyn ToSql + Send + Sync>;
 
 pub struct Postgres {
     claim: Arc<Claim>,
-    reader: Arc<Mutex<Channel>>,
-    writer: Arc<Mutex<Channel>>,
+    reader: Arc<Channel>,
+    writer: Arc<Channel>,
 }
 
 impl Postgres {
     pub fn new(claim: Arc<Claim>) -> Self {
-        let channel = || Arc::new(Mutex::new(Channel::new(claim.clone(), Purpose::Rows)));
-        Self { reader: channel(), writer: channel(), claim }
+        let channel = |purpose| Arc::new(Channel::new(claim.clone(), purpose));
+        Self { reader: channel(Purpose::Reads), writer: channel(Purpose::Commits), claim }
+    }
+
+    /// Reads those of `keys` that are in `fanfs_rows`, with one statement.
+    fn read_rows(&self, keys: Vec<Vec<u8>>) -> Result<HashMap<Key, Bytes>, StoreError> {
+        if keys.is_empty() {
+            return Ok(HashMap::default());
+        }
+        query(&self.reader, GET, vec![Box::new(keys)])?.iter().map(key_and_value).collect()
     }
 }
 
 fn query(
-    channel: &Arc<Mutex<Channel>>,
+    channel: &Arc<Channel>,
     sql: &'static str,
     parameters: Vec<Parameter>,
 ) -> Result<Vec<tokio_postgres::Row>, StoreError> {
     let (channel, (sender, receiver)) = (channel.clone(), mpsc::sync_channel(1));
     THREAD.spawn(async move {
         let parameters: Vec<_> = parameters.iter().map(|parameter| &**parameter as _).collect();
-        sender.send(channel.lock().await.query(sql, &parameters).await)
+        sender.send(channel.query(sql, &parameters).await)
     });
     receiver.recv().map_err(|error| StoreError::failed("use its database", error))?
 }
@@ -84,11 +95,11 @@ fn column<'a, T: FromSql<'a>>(row: &'a tokio_postgres::Row, index: usize) -> Res
     Ok(row.try_get(index).map_err(Fault::from)?)
 }
 
-fn bytes(row: &tokio_postgres::Row, index: usize) -> Result<Bytes, StoreError> {
-    column(row, index).map(Bytes::copy_from_slice)
+fn key_and_value(row: &tokio_postgres::Row) -> Result<Row, StoreError> {
+    Ok((column::<&[u8]>(row, 0)?.into(), Bytes::copy_from_slice(column(row, 1)?)))
 }
 
-/// A key above all that have `prefix`, and not above any later one.
+/// Gives a key above all that have `prefix`, and not above any later one.
 fn end_of(prefix: &[u8]) -> Vec<u8> {
     match prefix.iter().rposition(|&byte| byte < u8::MAX) {
         Some(last) => [&prefix[..last], &[prefix[last] + 1]].concat(),
@@ -98,10 +109,19 @@ fn end_of(prefix: &[u8]) -> Vec<u8> {
 
 impl Engine for Postgres {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>, StoreError> {
-        if let Some(value) = self.claim.journal.lock().get(key) {
-            return Ok(value);
-        }
-        query(&self.reader, GET, vec![Box::new(key.to_vec())])?.first().map(|row| bytes(row, 0)).transpose()
+        self.get_many(&[key.into()]).pop().expect("each key is answered")
+    }
+
+    fn get_many(&self, keys: &[Key]) -> Vec<Result<Option<Bytes>, StoreError>> {
+        let journaled: Vec<_> = keys.iter().map(|key| self.claim.journal.lock().get(key)).collect();
+        let others = keys.iter().zip(&journaled).filter(|(_, value)| value.is_none());
+        let rows = self.read_rows(others.map(|(key, _)| key.to_vec()).collect());
+        let answer = |(key, journaled)| match (journaled, &rows) {
+            (Some(value), _) => Ok(value),
+            (None, Ok(rows)) => Ok(rows.get(key).cloned()),
+            (None, Err(error)) => Err(error.clone()),
+        };
+        keys.iter().zip(journaled).map(answer).collect()
     }
 
     fn scan(&self, prefix: &[u8], from: &[u8], limit: usize) -> Result<Vec<Row>, StoreError> {
@@ -112,16 +132,20 @@ impl Engine for Postgres {
             SCAN,
             vec![Box::new(from.to_vec()), Box::new(end_of(prefix)), Box::new(count)],
         )?;
-        let rows = rows.iter().map(|row| Ok((column::<&[u8]>(row, 0)?.into(), bytes(row, 1)?)));
+        let rows = rows.iter().map(key_and_value);
         Ok(overlay.lay_over(rows.collect::<Result<_, StoreError>>()?, limit))
     }
 
-    fn take_epoch(&self) -> Result<Epoch, StoreError> {
-        let rows = query(&self.writer, TAKE_EPOCH, vec![Box::new(self.claim.owner)])?;
-        Ok(Epoch(column::<i64>(rows.first().ok_or(StoreError::Fenced)?, 0)? as u64))
+    fn distance(&self) -> Distance {
+        Distance::Remote
     }
 
-    fn commit(&self, epoch: Epoch, changes: &[&Change]) -> Result<(), StoreError> {
+    fn take_generation(&self) -> Result<Generation, StoreError> {
+        let rows = query(&self.writer, TAKE_GENERATION, vec![Box::new(self.claim.owner)])?;
+        Ok(Generation(column::<i64>(rows.first().ok_or(StoreError::Fenced)?, 0)? as u64))
+    }
+
+    fn commit(&self, generation: Generation, changes: &[&Change]) -> Result<(), StoreError> {
         let number = self.claim.commits.load(Ordering::Acquire) + 1;
         let (sql, Columns { deleted, keys, contents }, previous) =
             match self.claim.journal.lock().plan(number, changes) {
@@ -130,7 +154,7 @@ impl Engine for Postgres {
             };
         let mut parameters: Vec<Parameter> = vec![
             Box::new(self.claim.owner),
-            Box::new(epoch.0 as i64),
+            Box::new(generation.0 as i64),
             Box::new(number),
             Box::new(deleted),
             Box::new(keys),
@@ -148,16 +172,16 @@ impl Engine for Postgres {
         Ok(())
     }
 
-    /// SQL does not tell. A commit waits while the database's disk is full.
+    /// Reports unlimited space, since SQL does not tell. A commit waits while the database's disk is full.
     fn space(&self) -> Result<Space, StoreError> {
         Ok(Space { free_bytes: u64::MAX, is_low: false })
     }
 
     fn maintain(&self) -> Result<(), StoreError> {
-        self.claim.tenure.ending().map_or(Ok(()), Err)
+        self.claim.leader_lease.ending().map_or(Ok(()), Err)
     }
 
-    fn tenure(&self) -> Tenure {
-        self.claim.tenure.clone()
+    fn leader_lease(&self) -> LeaderLease {
+        self.claim.leader_lease.clone()
     }
 }

@@ -30,7 +30,7 @@ pub struct Overlay(BTreeMap<Key, Option<Bytes>>);
 #[derive(Default)]
 pub struct Journal {
     overlay: Overlay,
-    /// Of all its commits, also where a later one has replaced the value.
+    /// The size of all its commits, also where a later one has replaced the value.
     bytes: usize,
     /// The number of the last checkpoint.
     checkpoint: i64,
@@ -63,7 +63,7 @@ impl Columns {
 /// How a commit is to be made.
 pub enum Plan {
     Append(Columns),
-    /// It has the journal's changes too. `previous` is the checkpoint before it.
+    /// A checkpoint has the journal's changes too. `previous` is the checkpoint before it.
     Checkpoint {
         columns: Columns,
         previous: i64,
@@ -71,7 +71,7 @@ pub enum Plan {
 }
 
 impl Journal {
-    /// Also gives the number of the last commit. The caller has fenced every other writer.
+    /// Reads the journal, and also gives the number of the last commit. The caller has fenced every other writer.
     pub async fn load(connection: &mut Connection) -> Result<(Self, i64), Fault> {
         let rows = connection.query(LOAD, &[]).await?;
         let (first, last) =
@@ -119,12 +119,13 @@ impl Journal {
         *self = Self { checkpoint: number, ..Self::default() };
     }
 
-    /// `None` if the rows have the answer.
+    /// The key's last value in the journal, or `None` if the rows have the answer.
     pub fn get(&self, key: &[u8]) -> Option<Option<Bytes>> {
         self.overlay.0.get(key).cloned()
     }
 
-    /// All of it that a scan can need. Take it before reading the rows, or a checkpoint in between would be missed.
+    /// Gives all of the journal that a scan can need. Take it before reading the rows, or a checkpoint in between would
+    /// be missed.
     pub fn range(&self, prefix: &[u8], from: &[u8], limit: usize) -> Overlay {
         let (mut part, mut values) = (BTreeMap::new(), 0);
         for (key, value) in self.overlay.0.range::<[u8], _>((Bound::Included(from), Bound::Unbounded)) {
@@ -139,7 +140,7 @@ impl Journal {
 }
 
 impl Overlay {
-    /// A scan must read this many rows more than it wants.
+    /// Gives how many rows a scan must read beyond those that it wants.
     pub fn deletions(&self) -> usize {
         self.0.values().filter(|value| value.is_none()).count()
     }

@@ -1,6 +1,6 @@
 //! Winning, keeping and giving up the lease.
 //!
-//! The holder raises a counter, the beat. A rival that has seen it stand still for longer than a tenure takes
+//! The holder raises a counter, the beat. A rival that has seen it stand still beyond the lease's duration takes
 //! the lease, if it still stands. Each measures on its own clock, so clocks need agree only in their rate.
 
 use std::sync::Arc;
@@ -15,11 +15,11 @@ use super::channel::{Channel, Claim, Instance, Purpose};
 use super::connection::{Connection, Dialer, Fault, RETRY_PAUSE};
 use super::engine::Postgres;
 use super::journal::Journal;
-use super::{FORMAT_WITHOUT_JOURNAL, Member, THREAD, make_tables};
-use crate::tenure::{RENEWAL_INTERVAL, TENURE};
-use crate::{Driver, FORMAT_VERSION, Store, StoreError, Tenure, for_caches};
+use super::{Member, THREAD, make_tables};
+use crate::leader_lease::{LEASE_DURATION, RENEWAL_INTERVAL};
+use crate::{Driver, FORMAT_VERSION, LeaderLease, READABLE_VERSIONS, Store, StoreError, for_caches};
 
-const SILENCE_BEFORE_TAKEOVER: Duration = TENURE.saturating_add(Duration::from_millis(300));
+const SILENCE_BEFORE_TAKEOVER: Duration = LEASE_DURATION.saturating_add(Duration::from_millis(300));
 /// After a slower answer a rival counts afresh: the holder was probably kept waiting too.
 const PROMPT_ANSWER: Duration = Duration::from_secs(1);
 /// A holder that is cut off cannot learn of a successor. After this it lets its clients go.
@@ -27,6 +27,7 @@ const OUTAGE_MAX: Duration = Duration::from_secs(120);
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(1);
 
 const OBSERVE: &str = "SELECT beat, lease.owner, name, format FROM fanfs_lease AS lease, fanfs_head";
+/// Taking the lease raises the format, so that the servers of an older release refuse the database from then on.
 /// The first holder begins the journal at `commits`, which is the last commit of a database that had none.
 const TAKE: &str = "
     WITH lease AS (
@@ -49,7 +50,7 @@ pub enum Rival {
     Command,
 }
 
-/// Renews itself until it is lost or dropped.
+/// A lease renews itself until it is lost or dropped.
 pub struct Lease(Arc<Claim>);
 
 struct Campaign {
@@ -80,7 +81,8 @@ impl Campaign {
         }
     }
 
-    /// Counting starts again with each connection, so the holder keeps the lease over an outage.
+    /// Tries for the lease until the connection ends. Counting starts again with each connection, so the holder keeps
+    /// the lease over an outage.
     async fn on_one_connection(&mut self) -> Result<Result<Lease, StoreError>, Fault> {
         let mut connection = self.dialer.connect().await?;
         make_tables(&mut connection).await?;
@@ -92,7 +94,7 @@ impl Campaign {
                 rows.first().ok_or_else(|| Fault::passing("its table fanfs_lease or fanfs_head is empty"))?;
             let (beat, owner): (i64, Option<i64>) = (row.try_get(0)?, row.try_get(1)?);
             let (holder, version): (String, i32) = (row.try_get(2)?, row.try_get(3)?);
-            if ![FORMAT_WITHOUT_JOURNAL, FORMAT_VERSION].contains(&(version as u32)) {
+            if !READABLE_VERSIONS.contains(&(version as u32)) {
                 return Ok(Err(StoreError::OtherDatabase { version: version as u32 }));
             }
             let earlier = last_beat.replace(beat);
@@ -132,7 +134,7 @@ impl Campaign {
             commits: earlier.map_or(commits, |(_, seen)| seen.max(commits)).into(),
             journal: journal.into(),
             primary: watch::Sender::new(Instance(head.try_get(1)?)),
-            tenure: Tenure::begin(asked_at),
+            leader_lease: LeaderLease::begin(asked_at),
         });
         THREAD.spawn(keep(claim.clone()));
         Ok(Some(Lease(claim)))
@@ -140,26 +142,26 @@ impl Campaign {
 }
 
 async fn keep(claim: Arc<Claim>) {
-    let mut channel = Channel::new(claim.clone(), Purpose::Lease);
+    let channel = Channel::new(claim.clone(), Purpose::Lease);
     let cause = loop {
         let asked_at = Instant::now();
         match timeout(OUTAGE_MAX, channel.query(RENEW, &[&claim.owner])).await {
             Ok(Ok(rows)) if rows.is_empty() => break StoreError::Fenced,
-            Ok(Ok(_)) => claim.tenure.renew(asked_at),
+            Ok(Ok(_)) => claim.leader_lease.renew(asked_at),
             Ok(Err(cause)) => break cause,
             Err(_) => break StoreError::CutOff(OUTAGE_MAX),
         }
-        if asked_at.elapsed() > TENURE {
+        if asked_at.elapsed() > LEASE_DURATION {
             tracing::info!("the lease is renewed after a pause of {:.1?}", asked_at.elapsed());
         }
         sleep_until(asked_at + RENEWAL_INTERVAL).await;
     };
-    claim.tenure.end(cause);
+    claim.leader_lease.end(cause);
 }
 
 impl Lease {
-    pub fn tenure(&self) -> &Tenure {
-        &self.0.tenure
+    pub fn leader_lease(&self) -> &LeaderLease {
+        &self.0.leader_lease
     }
 
     pub(crate) fn engine(&self) -> Postgres {
@@ -175,13 +177,13 @@ impl Lease {
         move |registry| Store::start(engine, for_caches(memory_bytes), registry, Driver::spawn)
     }
 
-    /// Nothing is answered from now on, and whoever waits for the database gives up.
+    /// Gives the lease up. Nothing is answered from now on, and whoever waits for the database gives up.
     pub fn resign(&self) {
-        let Claim { dialer, identity, commits, tenure, .. } = &*self.0;
-        if !matches!(tenure.ending(), Some(StoreError::Behind)) {
+        let Claim { dialer, identity, commits, leader_lease, .. } = &*self.0;
+        if !matches!(leader_lease.ending(), Some(StoreError::Behind)) {
             *dialer.last_seen.lock() = Some((*identity, commits.load(Ordering::Acquire)));
         }
-        self.0.tenure.end(StoreError::Closed);
+        self.0.leader_lease.end(StoreError::Closed);
     }
 
     /// Spares the successor its wait, if the database can be told.

@@ -31,10 +31,7 @@ pub use self::lease::{Lease, Rival};
 pub use self::roster::{Member, Roster};
 use super::{FORMAT_VERSION, StoreError};
 
-/// Taking the lease converts a database of this version, whose servers then refuse it.
-const FORMAT_WITHOUT_JOURNAL: u32 = 2;
-
-/// Runs the lease holder's connections. Every other thread may be blocked in a read, or behind one.
+/// The thread that runs the lease holder's connections, so that no load on the others delays a renewal.
 static THREAD: LazyLock<Runtime> = LazyLock::new(|| {
     let mut builder = tokio::runtime::Builder::new_multi_thread();
     builder.worker_threads(1).thread_name("postgres").enable_all().build().expect("a thread can be started")
@@ -57,7 +54,7 @@ impl SharedStore {
         self.member.lock().clone()
     }
 
-    /// From now on the roster shows these digests for this server.
+    /// Has the roster show these digests for this server.
     pub fn announce(&self, policies: String, exports: String) {
         let member = &mut *self.member.lock();
         (member.policies, member.exports) = (policies, exports);

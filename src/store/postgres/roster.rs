@@ -34,7 +34,7 @@ const RISK_WARNINGS: [&str; 2] = [
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Member {
     pub name: String,
-    /// As `host:port`.
+    /// The admin address, as `host:port`.
     pub admin: String,
     /// Digests of the settings that all must share.
     pub policies: String,
@@ -44,7 +44,7 @@ pub struct Member {
 #[derive(Clone, Default)]
 pub struct Roster {
     pub members: Vec<(Member, MetadataServerState)>,
-    /// About the database.
+    /// The warnings about the database.
     pub warnings: Vec<String>,
 }
 
@@ -87,7 +87,9 @@ async fn read(connection: &mut Connection) -> Result<Roster, Fault> {
     }
     for row in connection.query(RISKS, &[]).await? {
         for (index, warning) in RISK_WARNINGS.into_iter().enumerate() {
-            roster.warnings.extend(row.try_get::<_, bool>(index)?.then(|| warning.to_owned()));
+            if row.try_get(index)? {
+                roster.warnings.push(warning.to_owned());
+            }
         }
     }
     Ok(roster)

@@ -65,7 +65,7 @@ fn a_writer_that_keeps_its_file_open_holds_others_only_until_its_write_back_has_
         let site = Site::start(2, rule("/", 2, 1)).await;
         let _open = site.begin_writing("/f").await;
         site.restart(Host::METADATA);
-        site.until_warned("1 files are in doubt").await;
+        site.until_warned("1 file is in doubt").await;
         let began = Instant::now();
         assert_eq!(read_all(&other_machine(), "/f").await, b"first ");
         assert!((35..43).contains(&began.elapsed().as_secs()), "{:?}", began.elapsed());

@@ -138,7 +138,7 @@ fn fsck_corrects_counts_of_references() {
             let (source, clone) = (site.machine.open("/0").await, site.machine.open("/clone").await);
             clone.clone_whole(&source).await;
             source.close().await;
-            site.metadata().miscount_references(wrong);
+            site.at_once(site.metadata().miscount_references(wrong));
             assert!(run(FSCK).await.contains("Corrected the count of references of 1 objects"));
             site.machine.remove("/0").await;
             assert!(clone.read(0, FILE_BYTES).await == Ok(contents("/0")));
@@ -154,7 +154,7 @@ fn fsck_keeps_an_object_that_a_faulty_store_has_lost_track_of() {
     scenario(async || {
         let site = Site::start(1, rule("/", 1, 1)).await;
         site.fill("", 1).await;
-        site.metadata().lose_a_segment_row("0");
+        site.at_once(site.metadata().lose_a_segment_row("0"));
         assert!(!attempt(FSCK).await.unwrap().succeeded);
         sleep(5 * SECOND).await;
         assert_eq!(site.object_count(site.nodes()[0]), 1);

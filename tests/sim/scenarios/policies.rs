@@ -81,11 +81,13 @@ fn idle_time_runs_on_over_a_restart_and_a_removed_file_leaves_no_row() {
         let site = Site::slow(3, &[when_idle(rule("/", 1, 1))]).await;
         site.fill("", 2).await;
         site.machine.remove("/1").await;
-        assert!(site.metadata().leftovers().contains(&("stored due times", 1)));
+        assert!(site.at_once(site.metadata().leftovers()).contains(&("stored due times", 1)));
         sleep(IDLE_SECONDS / 2 * SECOND).await;
         site.restart(Host::METADATA);
         sleep((IDLE_SECONDS / 2 + 1) * SECOND).await;
-        assert!(!site.metadata().leftovers().iter().any(|(name, _)| *name == "stored due times"));
+        assert!(
+            !site.at_once(site.metadata().leftovers()).iter().any(|(name, _)| *name == "stored due times")
+        );
         assert_eq!(copies(["/0"]).await, [1]);
     });
 }

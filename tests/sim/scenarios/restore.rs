@@ -16,7 +16,7 @@ impl Site {
         self.crash(Host::METADATA);
         restore();
         self.cluster.start(Host::METADATA);
-        self.metadata().pretend_restored();
+        self.at_once(self.metadata().pretend_restored());
         self.restart(Host::METADATA);
         sleep(SECOND * 100).await;
         Self { machine: Machine::mount(Host::client(1), Route::Layouts), ..self }
@@ -78,7 +78,7 @@ fn after_a_restore_no_copy_is_dropped_until_fsck_has_run() {
         let site = Site::start(2, rule("/", 2, 1)).await;
         site.fill("", 3).await;
         let copies = || site.nodes().into_iter().map(|node| site.object_count(node)).sum::<usize>();
-        site.metadata().pretend_restored();
+        site.at_once(site.metadata().pretend_restored());
         site.config.borrow_mut().policies = vec![rule("/", 1, 1)];
         site.restart(Host::METADATA);
         sleep(20 * SECOND).await;

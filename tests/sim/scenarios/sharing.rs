@@ -261,7 +261,8 @@ fn a_backup_in_the_middle_of_a_snapshot_restores_without_it() {
         let first_pages = site.go_on_backing_up(Vec::new(), all_but_one).await;
         let in_the_middle = async {
             let began = tokio::time::Instant::now();
-            while !site.metadata().leftovers().iter().any(|&(table, _)| table == "stored trash") {
+            while !site.at_once(site.metadata().leftovers()).iter().any(|&(table, _)| table == "stored trash")
+            {
                 assert!(began.elapsed() < 2 * SECOND, "the snapshot was never seen half done");
                 sleep(SECOND / 1000).await;
             }

@@ -45,7 +45,7 @@ fn a_rule_that_cannot_be_met_costs_no_copy_and_says_why() {
 
         site.follow(&[keep_in(GPU)]);
         until_in("/f", "default gpu").await;
-        site.until_warned("1 segments cannot be placed as policy asks: tier \"gpu\" has no drive").await;
+        site.until_warned("1 segment cannot be placed as policy asks: tier \"gpu\" has no drive").await;
         assert!(
             admin::info("/f").await.segments[0].pending.last().unwrap().starts_with("blocked: tier \"gpu\"")
         );

@@ -92,7 +92,7 @@ impl Objects {
 }
 
 impl Target for Objects {
-    /// A directory is only its path.
+    /// A directory's path, which is all that a bucket needs of it.
     type Directory = Bytes;
     const IS_FILE_SYSTEM: bool = false;
 

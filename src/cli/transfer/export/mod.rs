@@ -52,7 +52,7 @@ struct Spot<'a, F> {
     presence: Presence,
 }
 
-/// What could not be kept of something that was written.
+/// Messages about what could not be preserved of an item that was written.
 type Warnings = Vec<String>;
 
 trait Target {

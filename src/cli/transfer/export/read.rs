@@ -135,7 +135,8 @@ impl Reader {
         }
     }
 
-    /// A file's pieces, in order. The stream ends with an error unless the file is still the version that was found.
+    /// Streams a file's pieces in order. The stream ends with an error unless the file is still the version that was
+    /// found.
     pub fn pieces(
         &self,
         file: FileId,

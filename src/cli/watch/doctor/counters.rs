@@ -65,7 +65,7 @@ impl MountCounters {
         self.read_bytes.saturating_add(self.write_bytes)
     }
 
-    /// What has been added since `earlier`.
+    /// The increase of the counters since `earlier`.
     pub fn since(&self, earlier: &Self) -> Self {
         let operations = self.operations.iter().map(|(name, now)| {
             let then = earlier.operations.get(name).copied().unwrap_or_default();

@@ -77,7 +77,7 @@ pub async fn data_servers(servers: Vec<BriefedServer>) -> Vec<ServerProbe> {
     probes
 }
 
-/// `path` without symbolic links, and mounted if that is left to an automounter. As it is, if that hangs.
+/// Resolves the symbolic links in `path`, and triggers any automount. If that hangs, it only makes `path` absolute.
 pub fn real_path(path: &Path) -> io::Result<PathBuf> {
     let given = path.to_owned();
     let real = begin(move || {

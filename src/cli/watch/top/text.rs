@@ -29,7 +29,7 @@ impl Group {
         }
     }
 
-    /// What a person calls the row `name`.
+    /// The label for the row `name`: the host or user name if one is known, or else `name` itself.
     pub fn label(self, report: &TopReport, name: &str) -> String {
         let known = match self {
             Self::Client => report.hosts.get(name).cloned(),

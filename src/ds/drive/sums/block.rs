@@ -41,7 +41,7 @@ impl Sum {
     }
 }
 
-/// A hash of sums and their places, to which holes add nothing. Parts are added and removed by XOR.
+/// Hashes sums together with their block numbers. Holes add nothing, and parts are added and removed by XOR.
 pub fn fingerprint(first_block: u64, sums: &[Sum]) -> u64 {
     let stored = (first_block..).zip(sums).filter(|(_, sum)| **sum != Sum::HOLE);
     let pair = |block: u64, sum: Sum| (u128::from(block) << u32::BITS | u128::from(sum.0)).to_be_bytes();

@@ -75,7 +75,7 @@ mod tests {
 
     use super::*;
 
-    /// Short lengths, and those around the longest that inline checksums cover.
+    /// Generates short lengths, and those around the longest that inline checksums cover.
     fn lengths() -> impl Strategy<Value = u64> {
         prop_oneof![0..3 * BLOCK_BYTES, (INLINE_BLOCKS - 1) * BLOCK_BYTES..(INLINE_BLOCKS + 2) * BLOCK_BYTES]
     }

@@ -39,7 +39,7 @@ pub enum Source {
     Medium,
 }
 
-/// Where the sums of `blocks` lie in the checksum file.
+/// The byte range of the checksum file that holds the sums of `blocks`.
 fn offsets_of(blocks: &Range<u64>) -> Range<u64> {
     let [start, end] =
         [blocks.start, blocks.end].map(|block| block.saturating_sub(INLINE_BLOCKS) * SUM_BYTES);
@@ -119,7 +119,7 @@ impl<F> Sums<F> {
         self.inline.encode(self.object)
     }
 
-    /// Those of `blocks` that exist and have their sums in the checksum file.
+    /// The part of `blocks` that exists and has its sums in the checksum file.
     fn in_file(&self, blocks: &Range<u64>) -> Range<u64> {
         let start = blocks.start.max(INLINE_BLOCKS);
         start..blocks.end.min(self.inline.block_count()).max(start)

@@ -1,5 +1,6 @@
 //! A drive on a disk in memory.
 
+mod changes;
 mod damage;
 mod hangs;
 mod local;
@@ -9,7 +10,7 @@ mod rules;
 use std::sync::Arc;
 
 use fanfs_control::{Action, Digest, Intent, ObjectRef, ObjectState};
-use fanfs_layout::ClusterId;
+use fanfs_layout::{ClusterId, FileId};
 use prometheus::Registry;
 
 use super::identity::object_name;
@@ -24,6 +25,8 @@ const DESCRIPTORS_MAX: usize = 4;
 const CLOSED_ENTRIES_MAX: usize = 4;
 /// Thresholds so low that writes which fit the journal both take it and bypass it.
 const JOURNALLING: Journalling = Journalling { bulky_bytes_min: 2 << 10, busy_objects_min: 2 };
+
+const FILE: FileId = FileId(1);
 
 type TestDrive = Drive<MemoryDisk>;
 
@@ -67,6 +70,7 @@ fn digest_in(state: ObjectState) -> Option<Digest> {
 
 fn ticket(object: u64, epoch: u64) -> Ticket {
     Ticket {
+        file: FILE,
         object: ObjectId(object),
         epoch: Epoch(epoch),
         stored_length: 0,

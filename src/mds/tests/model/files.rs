@@ -108,15 +108,15 @@ impl World {
         let deny = ShareDeny::from_bits_retain(self.pick(&[0, 0, 0, 0, 0, 0, 0, 1, 2, 3]));
         let asked = access
             | self.pick(&[ShareAccess::empty(), ShareAccess::WANT_ANY_DELEG, ShareAccess::WANT_NO_DELEG]);
-        let (name_of_owner, (folder, name)) = (self.pick(&["one", "two"]), self.pick_name());
+        let (name_of_owner, (directory, name)) = (self.pick(&["one", "two"]), self.pick_name());
         let (by_handle, create) = (self.random.random_ratio(1, 2), self.random.random_ratio(3, 4));
         let (at, node, arguments) = if by_handle {
             let node = self.pick_node(|kind| kind == FileType::Regular);
             (node, Some(node), claiming(Claim::Fh, asked))
         } else {
             (
-                folder,
-                self.tree.entry(folder, name),
+                directory,
+                self.tree.entry(directory, name),
                 if create { creating(name, asked) } else { opening(name, asked) },
             )
         };
@@ -130,15 +130,15 @@ impl World {
             self.check_exist(&[at]),
             match node {
                 _ if by_handle => Vec::new(),
-                None if create => self.tree.check_add(actor.uid, folder, name),
-                _ => self.tree.check_find(actor.uid, folder, name),
+                None if create => self.tree.check_add(actor.uid, directory, name),
+                _ => self.tree.check_find(actor.uid, directory, name),
             },
             node.map(|node| self.check_open(actor.uid, key(node), access, deny)).unwrap_or_default(),
         ];
         let Some(file) = self.judge("open", outcome, &refusals) else { return };
         let node = node.unwrap_or_else(|| {
             let node = self.tree.add(file.handle.clone(), FileType::Regular, actor.uid, 0o666);
-            self.tree.bind(folder, name, Some(node));
+            self.tree.bind(directory, name, Some(node));
             node
         });
         assert_eq!(file.handle, self.handle(node));

@@ -221,12 +221,14 @@ impl World {
             self.stat(actor, node).await;
             self.compare_contents(actor, node).await;
         }
-        while let Some((folder, name)) = (0..self.tree.nodes.len()).find_map(|folder| {
-            let mut names = self.tree.nodes[folder].entries.keys();
-            names.find(|name| self.tree.check_remove(0, folder, name).is_empty()).map(|&name| (folder, name))
+        while let Some((directory, name)) = (0..self.tree.nodes.len()).find_map(|directory| {
+            let mut names = self.tree.nodes[directory].entries.keys();
+            names
+                .find(|name| self.tree.check_remove(0, directory, name).is_empty())
+                .map(|&name| (directory, name))
         }) {
-            actor.client.remove(&self.handle(folder), name).await.unwrap();
-            self.tree.bind(folder, name, None);
+            actor.client.remove(&self.handle(directory), name).await.unwrap();
+            self.tree.bind(directory, name, None);
         }
         for (key, open) in &self.opens {
             self.machines[key.machine].client.close(&open.file).await.unwrap();

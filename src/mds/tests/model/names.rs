@@ -12,9 +12,9 @@ const MODES: [u32; 8] = [0o777, 0o777, 0o1777, 0o770, 0o755, 0o700, 0o666, 0o444
 /// Room for two entries.
 const PAGE_BYTES: u32 = 110;
 
-/// A folder that is being listed while other steps change it.
+/// A directory that is being listed while other steps change it.
 pub struct Listing {
-    folder: NodeId,
+    directory: NodeId,
     cookie: u64,
     /// The entries that have not changed since it began, and how often each was listed.
     steady: BTreeMap<(&'static str, NodeId), usize>,
@@ -22,40 +22,40 @@ pub struct Listing {
 
 impl Listing {
     pub fn forget_changed(&mut self, tree: &Tree) {
-        self.steady.retain(|&(name, node), _| tree.entry(self.folder, name) == Some(node));
+        self.steady.retain(|&(name, node), _| tree.entry(self.directory, name) == Some(node));
     }
 }
 
 impl World {
-    /// A folder, or a symbolic link to its own first name.
+    /// A directory, or a symbolic link to its own first name.
     pub(super) async fn make(&mut self, actor: &Actor) {
-        let ((folder, name), kind) =
+        let ((directory, name), kind) =
             (self.pick_name(), self.pick(&[FileType::Directory, FileType::Directory, FileType::Symlink]));
         let wanted =
             if kind == FileType::Symlink { CreateType::Symlink(bytes(name)) } else { CreateType::Directory };
-        let outcome = actor.client.follow(&self.handle(folder), making(name, wanted)).await;
-        let refusals = [self.check_exist(&[folder]), self.tree.check_add(actor.uid, folder, name)];
+        let outcome = actor.client.follow(&self.handle(directory), making(name, wanted)).await;
+        let refusals = [self.check_exist(&[directory]), self.tree.check_add(actor.uid, directory, name)];
         let Some((_, handle)) = self.judge("make", outcome, &refusals) else { return };
         let node = self.tree.add(handle, kind, actor.uid, 0o777);
-        self.tree.bind(folder, name, Some(node));
+        self.tree.bind(directory, name, Some(node));
         if kind == FileType::Symlink {
             self.tree.write(node, 0, name.as_bytes());
         }
     }
 
     pub(super) async fn link(&mut self, actor: &Actor) {
-        let (node, (folder, name)) = (self.pick_node(|_| true), self.pick_name());
-        let outcome = actor.client.link(&self.handle(node), &self.handle(folder), name).await;
+        let (node, (directory, name)) = (self.pick_node(|_| true), self.pick_name());
+        let outcome = actor.client.link(&self.handle(node), &self.handle(directory), name).await;
         self.note_expulsions(&[Some(node)]);
         let refusals = [
-            self.check_exist(&[node, folder]),
-            self.tree.check_add(actor.uid, folder, name),
+            self.check_exist(&[node, directory]),
+            self.tree.check_add(actor.uid, directory, name),
             refuse_if(self.tree.is_directory(node), Status::IsDir),
             refuse_if(self.tree.links(node) == 0, Status::NoEnt),
         ];
         if self.judge("link", outcome, &refusals).is_some() {
             self.assert_recalled(actor, node);
-            self.tree.bind(folder, name, Some(node));
+            self.tree.bind(directory, name, Some(node));
         }
     }
 
@@ -74,14 +74,14 @@ impl World {
     }
 
     pub(super) async fn remove(&mut self, actor: &Actor) {
-        let (folder, name) = self.pick_name();
+        let (directory, name) = self.pick_name();
         let (node, outcome) =
-            (self.tree.entry(folder, name), actor.client.remove(&self.handle(folder), name).await);
+            (self.tree.entry(directory, name), actor.client.remove(&self.handle(directory), name).await);
         self.note_expulsions(&[node]);
-        let refusals = [self.check_exist(&[folder]), self.tree.check_remove(actor.uid, folder, name)];
+        let refusals = [self.check_exist(&[directory]), self.tree.check_remove(actor.uid, directory, name)];
         if self.judge("remove", outcome, &refusals).is_some() {
             self.assert_recalled(actor, node.unwrap());
-            self.tree.bind(folder, name, None);
+            self.tree.bind(directory, name, None);
         }
     }
 
@@ -99,11 +99,11 @@ impl World {
     }
 
     pub(super) async fn look_up(&mut self, actor: &Actor) {
-        let (folder, name) = self.pick_name();
-        let outcome = actor.client.lookup(&self.handle(folder), name).await;
-        let refusals = [self.check_exist(&[folder]), self.tree.check_find(actor.uid, folder, name)];
+        let (directory, name) = self.pick_name();
+        let outcome = actor.client.lookup(&self.handle(directory), name).await;
+        let refusals = [self.check_exist(&[directory]), self.tree.check_find(actor.uid, directory, name)];
         if let Some(handle) = self.judge("lookup", outcome, &refusals) {
-            assert_eq!(Some(handle), self.tree.entry(folder, name).map(|node| self.handle(node)));
+            assert_eq!(Some(handle), self.tree.entry(directory, name).map(|node| self.handle(node)));
         }
     }
 
@@ -133,20 +133,20 @@ impl World {
 
     pub(super) async fn list_a_page(&mut self, actor: &Actor) {
         let mut progress = self.listing.take().unwrap_or_else(|| {
-            let folder = self.pick_name().0;
+            let directory = self.pick_name().0;
             let steady =
-                self.tree.nodes[folder].entries.iter().map(|(&name, &node)| ((name, node), 0)).collect();
-            Listing { folder, cookie: 0, steady }
+                self.tree.nodes[directory].entries.iter().map(|(&name, &node)| ((name, node), 0)).collect();
+            Listing { directory, cookie: 0, steady }
         });
-        let folder = progress.folder;
-        let outcome = actor.client.list(&self.handle(folder), listing(progress.cookie, PAGE_BYTES)).await;
-        let refusals = [self.check_exist(&[folder]), self.tree.check_mode(actor.uid, folder, MAY_READ)];
+        let directory = progress.directory;
+        let outcome = actor.client.list(&self.handle(directory), listing(progress.cookie, PAGE_BYTES)).await;
+        let refusals = [self.check_exist(&[directory]), self.tree.check_mode(actor.uid, directory, MAY_READ)];
         let Some((entries, ended)) = self.judge("list", outcome, &refusals) else { return };
         self.seen.extend((ended && progress.cookie > 0).then(|| "listing in pages".to_owned()));
         for entry in entries {
             let name = str::from_utf8(&entry.name).unwrap();
             let (&name, &node) =
-                self.tree.nodes[folder].entries.get_key_value(name).expect("only entries that exist");
+                self.tree.nodes[directory].entries.get_key_value(name).expect("only entries that exist");
             progress.steady.entry((name, node)).and_modify(|times| *times += 1);
             progress.cookie = entry.cookie;
         }

@@ -63,17 +63,21 @@ impl Tree {
         self.nodes[node].kind == FileType::Directory
     }
 
-    pub fn entry(&self, folder: NodeId, name: &str) -> Option<NodeId> {
-        self.nodes[folder].entries.get(name).copied()
+    pub fn entry(&self, directory: NodeId, name: &str) -> Option<NodeId> {
+        self.nodes[directory].entries.get(name).copied()
     }
 
     pub fn names(&self, node: NodeId) -> usize {
-        self.nodes.iter().flat_map(|folder| folder.entries.values()).filter(|&&child| child == node).count()
+        self.nodes
+            .iter()
+            .flat_map(|directory| directory.entries.values())
+            .filter(|&&child| child == node)
+            .count()
     }
 
     pub fn links(&self, node: NodeId) -> usize {
-        let subfolders = self.nodes[node].entries.values().filter(|&&child| self.is_directory(child));
-        if self.is_directory(node) { 2 + subfolders.count() } else { self.names(node) }
+        let subdirectories = self.nodes[node].entries.values().filter(|&&child| self.is_directory(child));
+        if self.is_directory(node) { 2 + subdirectories.count() } else { self.names(node) }
     }
 
     fn contains(&self, top: NodeId, node: NodeId) -> bool {
@@ -81,11 +85,14 @@ impl Tree {
     }
 
     /// Gives a name to `node`, or takes it away.
-    pub fn bind(&mut self, folder: NodeId, name: &'static str, node: Option<NodeId>) {
-        let entries = &mut self.nodes[folder].entries;
+    pub fn bind(&mut self, directory: NodeId, name: &'static str, node: Option<NodeId>) {
+        let entries = &mut self.nodes[directory].entries;
         let former = entries.remove(name);
         entries.extend(node.map(|node| (name, node)));
-        [Some(folder), former, node].into_iter().flatten().for_each(|node| self.nodes[node].changed = true);
+        [Some(directory), former, node]
+            .into_iter()
+            .flatten()
+            .for_each(|node| self.nodes[node].changed = true);
     }
 
     pub fn write(&mut self, file: NodeId, offset: u64, data: &[u8]) {
@@ -119,29 +126,29 @@ impl Tree {
         refuse_if(uid != 0 && uid != self.nodes[node].uid, Status::Perm)
     }
 
-    pub fn check_find(&self, uid: u32, folder: NodeId, name: &str) -> Refusals {
+    pub fn check_find(&self, uid: u32, directory: NodeId, name: &str) -> Refusals {
         [
-            self.check_mode(uid, folder, MAY_SEARCH),
-            refuse_if(self.entry(folder, name).is_none(), Status::NoEnt),
+            self.check_mode(uid, directory, MAY_SEARCH),
+            refuse_if(self.entry(directory, name).is_none(), Status::NoEnt),
         ]
         .concat()
     }
 
-    pub fn check_add(&self, uid: u32, folder: NodeId, name: &str) -> Refusals {
-        let taken = self.entry(folder, name).is_some();
-        [self.check_mode(uid, folder, MAY_WRITE | MAY_SEARCH), refuse_if(taken, Status::Exist)].concat()
+    pub fn check_add(&self, uid: u32, directory: NodeId, name: &str) -> Refusals {
+        let taken = self.entry(directory, name).is_some();
+        [self.check_mode(uid, directory, MAY_WRITE | MAY_SEARCH), refuse_if(taken, Status::Exist)].concat()
     }
 
-    fn check_detach(&self, uid: u32, folder: NodeId, node: NodeId) -> Refusals {
-        let protected = self.nodes[folder].mode & STICKY != 0 && uid != self.nodes[folder].uid;
+    fn check_detach(&self, uid: u32, directory: NodeId, node: NodeId) -> Refusals {
+        let protected = self.nodes[directory].mode & STICKY != 0 && uid != self.nodes[directory].uid;
         let sticky = if protected { self.check_owner(uid, node) } else { Vec::new() };
-        [self.check_mode(uid, folder, MAY_WRITE | MAY_SEARCH), sticky].concat()
+        [self.check_mode(uid, directory, MAY_WRITE | MAY_SEARCH), sticky].concat()
     }
 
-    pub fn check_remove(&self, uid: u32, folder: NodeId, name: &str) -> Refusals {
-        let Some(node) = self.entry(folder, name) else { return self.check_find(uid, folder, name) };
+    pub fn check_remove(&self, uid: u32, directory: NodeId, name: &str) -> Refusals {
+        let Some(node) = self.entry(directory, name) else { return self.check_find(uid, directory, name) };
         [
-            self.check_detach(uid, folder, node),
+            self.check_detach(uid, directory, node),
             refuse_if(!self.nodes[node].entries.is_empty(), Status::NotEmpty),
         ]
         .concat()

@@ -147,7 +147,7 @@ impl Network {
         self.0.lock().delay_ms_max = delay_ms_max;
     }
 
-    /// What has arrived so far on the paths, from one host to another, that are `wanted`.
+    /// The number of bytes delivered so far on the paths, from one host to another, that are `wanted`.
     pub fn delivered_bytes(&self, wanted: impl Fn(IpAddr, IpAddr) -> bool) -> u64 {
         let state = self.0.lock();
         state

@@ -90,7 +90,7 @@ impl Pipe {
         self.silence.get_or_insert_with(|| Box::pin(sleep(silence_max))).as_mut().poll(context).is_ready()
     }
 
-    /// Is ready once there are bytes to read, or the stream has ended.
+    /// Polls for bytes to read, or for the end of the stream.
     fn poll_arrival(&self, context: &mut Context) -> Poll<()> {
         let (network, flow) = (self.network.0.lock(), &mut *self.incoming.lock());
         if flow.bytes.is_empty() && !flow.has_ended || network.drops(self.path) {

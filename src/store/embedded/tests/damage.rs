@@ -1,4 +1,4 @@
-//! What a start does with a folder that is taken, foreign, newer or damaged.
+//! What a start does with a directory that is taken, foreign, newer or damaged.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -10,7 +10,7 @@ use rand::{RngExt, SeedableRng};
 use tempfile::TempDir;
 
 use super::{assert_holds, open, put};
-use crate::embedded::folder::{DATABASE, GUARD};
+use crate::embedded::directory::{DATABASE, GUARD};
 use crate::embedded::guard::{self, Guard, Mark, SLOT_BYTES};
 use crate::embedded::{Embedded, journal};
 use crate::engine::Engine;
@@ -20,18 +20,18 @@ const ROWS: u32 = 40;
 
 /// A stopped store with one row to a commit, and a journal without its empty tail.
 async fn stopped_store() -> TempDir {
-    let folder = TempDir::new().unwrap();
-    let mut store = open(folder.path()).unwrap();
+    let directory = TempDir::new().unwrap();
+    let store = open(directory.path()).unwrap();
     for number in 0..ROWS {
-        put(&mut store, number..number + 1).await;
+        put(&store, number..number + 1).await;
     }
     drop(store);
-    drop(open(folder.path()).unwrap());
-    folder
+    drop(open(directory.path()).unwrap());
+    directory
 }
 
-fn journal_path(folder: &TempDir, id: u64) -> PathBuf {
-    journal::path(&folder.path().join(DATABASE), id)
+fn journal_path(directory: &TempDir, id: u64) -> PathBuf {
+    journal::path(&directory.path().join(DATABASE), id)
 }
 
 fn overwrite(path: &Path, offset: usize, bytes: &[u8]) {
@@ -45,9 +45,9 @@ fn batch_ends(contents: &[u8]) -> Vec<usize> {
     batches.map(|(_, rest)| contents.len() - rest.len()).collect()
 }
 
-fn fingerprints(folder: &Path) -> BTreeMap<PathBuf, blake3::Hash> {
+fn fingerprints(directory: &Path) -> BTreeMap<PathBuf, blake3::Hash> {
     let mut files = BTreeMap::new();
-    for path in folder.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+    for path in directory.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
         if path.is_dir() {
             files.extend(fingerprints(&path));
         } else if !path.ends_with("ballast") {
@@ -58,13 +58,13 @@ fn fingerprints(folder: &Path) -> BTreeMap<PathBuf, blake3::Hash> {
 }
 
 /// Two starts are refused with `message`, and change nothing.
-fn assert_refused(folder: &Path, message: &str) {
-    let before = fingerprints(folder);
+fn assert_refused(directory: &Path, message: &str) {
+    let before = fingerprints(directory);
     for _ in 0..2 {
-        let error = open(folder).err().expect("the store opened").to_string();
+        let error = open(directory).err().expect("the store opened").to_string();
         assert!(error.contains(message), "{error}");
     }
-    assert_eq!(fingerprints(folder), before);
+    assert_eq!(fingerprints(directory), before);
 }
 
 #[tokio::test]
@@ -82,127 +82,129 @@ async fn a_fuzzed_journal_gives_only_commits_that_it_had() {
 }
 
 #[test]
-fn a_missing_folder_is_created_private() {
+fn a_missing_directory_is_created_private() {
     let parent = TempDir::new().unwrap();
-    let folder = parent.path().join("new/store");
-    open(&folder).unwrap();
-    assert_eq!(folder.metadata().unwrap().permissions().mode() & 0o777, 0o700);
+    let directory = parent.path().join("new/store");
+    open(&directory).unwrap();
+    assert_eq!(directory.metadata().unwrap().permissions().mode() & 0o777, 0o700);
 }
 
 #[test]
 fn stray_files_are_left_alone() {
-    let folder = TempDir::new().unwrap();
-    fs::create_dir(folder.path().join("lost+found")).unwrap();
+    let directory = TempDir::new().unwrap();
+    fs::create_dir(directory.path().join("lost+found")).unwrap();
     for stray in ["notes.txt", "guard.bak", "database/.DS_Store", "database/0.jnl.bak"] {
-        fs::write(folder.path().join(stray), "mine").unwrap();
-        open(folder.path()).unwrap();
-        assert_eq!(fs::read(folder.path().join(stray)).unwrap(), b"mine");
+        fs::write(directory.path().join(stray), "mine").unwrap();
+        open(directory.path()).unwrap();
+        assert_eq!(fs::read(directory.path().join(stray)).unwrap(), b"mine");
     }
 }
 
 #[test]
 fn a_second_server_is_refused_until_the_first_stops() {
-    let folder = TempDir::new().unwrap();
-    let first = open(folder.path()).unwrap();
-    assert!(matches!(open(folder.path()), Err(StoreError::Locked(_))));
+    let directory = TempDir::new().unwrap();
+    let first = open(directory.path()).unwrap();
+    assert!(matches!(open(directory.path()), Err(StoreError::Locked(_))));
     drop(first);
-    open(folder.path()).unwrap();
+    open(directory.path()).unwrap();
 }
 
 #[tokio::test]
 async fn another_format_is_refused_by_name() {
-    let folder = stopped_store().await;
+    let directory = stopped_store().await;
     for version in [1, FORMAT_VERSION + 1] {
-        overwrite(&folder.path().join(GUARD), 0, &guard::encode(version, Mark::default()));
-        assert_refused(folder.path(), &format!("has format version {version}"));
+        overwrite(&directory.path().join(GUARD), 0, &guard::encode(version, Mark::default()));
+        assert_refused(directory.path(), &format!("has format version {version}"));
     }
 }
 
 #[test]
 fn the_first_commit_raises_an_older_format() {
-    let folder = TempDir::new().unwrap();
-    for (version, stored) in [(Some(2), 2), (None, FORMAT_VERSION)] {
-        let engine = Embedded::open(folder.path(), 0).unwrap();
-        version.inspect(|&version| engine.writer.lock().header.version = version);
-        engine.commit(engine.take_epoch().unwrap(), &[]).unwrap();
+    let directory = TempDir::new().unwrap();
+    for (version, stored) in [(Some(2), 2), (None, FORMAT_VERSION), (Some(3), 3), (None, FORMAT_VERSION)] {
+        let engine = Embedded::open(directory.path(), 0).unwrap();
+        if let Some(version) = version {
+            engine.writer.lock().header.version = version;
+        }
+        engine.commit(engine.take_generation().unwrap(), &[]).unwrap();
         assert_eq!(engine.database.header().unwrap().unwrap().version, stored);
     }
 }
 
 #[test]
 fn a_newer_format_is_found_in_the_database_too() {
-    let folder = TempDir::new().unwrap();
-    let engine = Embedded::open(folder.path(), 0).unwrap();
+    let directory = TempDir::new().unwrap();
+    let engine = Embedded::open(directory.path(), 0).unwrap();
     engine.writer.lock().header.version += 1;
-    engine.commit(engine.take_epoch().unwrap(), &[]).unwrap();
+    engine.commit(engine.take_generation().unwrap(), &[]).unwrap();
     drop(engine);
-    assert!(matches!(open(folder.path()), Err(StoreError::OtherFormat { .. })));
+    assert!(matches!(open(directory.path()), Err(StoreError::OtherFormat { .. })));
 }
 
 #[tokio::test]
 async fn a_zeroed_journal_block_is_refused_and_kept_as_evidence() {
-    let folder = stopped_store().await;
-    let path = journal_path(&folder, 0);
+    let directory = stopped_store().await;
+    let path = journal_path(&directory, 0);
     let intact = fs::read(&path).unwrap();
     for offset in (0..intact.len()).step_by(4096) {
         overwrite(&path, offset, &[0; 4096]);
-        assert_refused(folder.path(), "commits up to 41 were acknowledged");
+        assert_refused(directory.path(), "commits up to 41 were acknowledged");
         fs::write(&path, &intact).unwrap();
     }
-    assert_holds(&mut open(folder.path()).unwrap(), 0..ROWS);
+    assert_holds(&open(directory.path()).unwrap(), 0..ROWS);
 }
 
 #[tokio::test]
 async fn damage_in_a_sealed_journal_is_refused_though_the_last_commit_survives() {
-    let folder = stopped_store().await;
-    let intact = fs::read(journal_path(&folder, 0)).unwrap();
+    let directory = stopped_store().await;
+    let intact = fs::read(journal_path(&directory, 0)).unwrap();
     let (sealed, active) = intact.split_at(batch_ends(&intact)[20]);
-    fs::write(journal_path(&folder, 1), active).unwrap();
+    fs::write(journal_path(&directory, 1), active).unwrap();
     let mark = Mark { commit: u64::from(ROWS) + 1, journal: Some(1) };
-    overwrite(&folder.path().join(GUARD), 0, &guard::encode(FORMAT_VERSION, mark));
+    overwrite(&directory.path().join(GUARD), 0, &guard::encode(FORMAT_VERSION, mark));
     for (offset, message) in [(0, "0.jnl breaks off at byte 0"), (8192, "skip from commit 8 to 22")] {
-        fs::write(journal_path(&folder, 0), sealed).unwrap();
-        overwrite(&journal_path(&folder, 0), offset, &[0; 4096]);
-        assert_refused(folder.path(), message);
+        fs::write(journal_path(&directory, 0), sealed).unwrap();
+        overwrite(&journal_path(&directory, 0), offset, &[0; 4096]);
+        assert_refused(directory.path(), message);
     }
-    fs::write(journal_path(&folder, 0), sealed).unwrap();
-    assert_holds(&mut open(folder.path()).unwrap(), 0..ROWS);
+    fs::write(journal_path(&directory, 0), sealed).unwrap();
+    assert_holds(&open(directory.path()).unwrap(), 0..ROWS);
 }
 
 #[tokio::test]
 async fn a_torn_commit_that_was_never_acknowledged_is_dropped() {
-    let folder = stopped_store().await;
-    let guard = fs::read(folder.path().join(GUARD)).unwrap();
-    let end = journal_path(&folder, 0).metadata().unwrap().len() as usize;
-    put(&mut open(folder.path()).unwrap(), ROWS..ROWS + 5).await;
-    fs::write(folder.path().join(GUARD), guard).unwrap();
+    let directory = stopped_store().await;
+    let guard = fs::read(directory.path().join(GUARD)).unwrap();
+    let end = journal_path(&directory, 0).metadata().unwrap().len() as usize;
+    put(&open(directory.path()).unwrap(), ROWS..ROWS + 5).await;
+    fs::write(directory.path().join(GUARD), guard).unwrap();
     // Within a value, where only the checksum shows it.
-    overwrite(&journal_path(&folder, 0), end + 200, &[0; 512]);
+    overwrite(&journal_path(&directory, 0), end + 200, &[0; 512]);
 
-    let mut store = open(folder.path()).unwrap();
-    assert_holds(&mut store, 0..ROWS);
-    put(&mut store, ROWS..ROWS + 1).await;
+    let store = open(directory.path()).unwrap();
+    assert_holds(&store, 0..ROWS);
+    put(&store, ROWS..ROWS + 1).await;
     drop(store);
-    assert_holds(&mut open(folder.path()).unwrap(), 0..ROWS + 1);
+    assert_holds(&open(directory.path()).unwrap(), 0..ROWS + 1);
 }
 
 #[tokio::test]
 async fn the_guard_survives_the_loss_of_either_slot_but_not_both() {
-    let folder = stopped_store().await;
-    let path = folder.path().join(GUARD);
+    let directory = stopped_store().await;
+    let path = directory.path().join(GUARD);
     let intact = fs::read(&path).unwrap();
     for slot in 0..2 {
         fs::write(&path, &intact).unwrap();
         overwrite(&path, slot * SLOT_BYTES + 14, b"torn");
-        assert_holds(&mut open(folder.path()).unwrap(), 0..ROWS);
+        assert_holds(&open(directory.path()).unwrap(), 0..ROWS);
     }
     overwrite(&path, 14, b"torn");
-    assert_refused(folder.path(), "guard file is unreadable");
+    assert_refused(directory.path(), "guard file is unreadable");
 }
 
 #[tokio::test]
 async fn a_missing_part_is_refused() {
-    let folder = stopped_store().await;
+    let directory = stopped_store().await;
     let elsewhere = TempDir::new().unwrap();
     let aside = elsewhere.path().join("part");
     for (part, message) in [
@@ -210,35 +212,35 @@ async fn a_missing_part_is_refused() {
         (DATABASE, "database is missing"),
         ("database/0.jnl", "journal is missing"),
     ] {
-        fs::rename(folder.path().join(part), &aside).unwrap();
-        assert_refused(folder.path(), message);
-        fs::rename(&aside, folder.path().join(part)).unwrap();
+        fs::rename(directory.path().join(part), &aside).unwrap();
+        assert_refused(directory.path(), message);
+        fs::rename(&aside, directory.path().join(part)).unwrap();
     }
 }
 
 #[tokio::test]
 async fn a_database_behind_the_guard_is_refused_whatever_its_journal() {
-    let folder = stopped_store().await;
+    let directory = stopped_store().await;
     let mark = Mark { commit: 99, journal: Some(7) };
-    overwrite(&folder.path().join(GUARD), 0, &guard::encode(FORMAT_VERSION, mark));
-    assert_refused(folder.path(), "its database ends at commit 41");
+    overwrite(&directory.path().join(GUARD), 0, &guard::encode(FORMAT_VERSION, mark));
+    assert_refused(directory.path(), "its database ends at commit 41");
 }
 
 #[tokio::test]
 async fn an_interrupted_creation_starts_over_but_never_erases_rows() {
-    let folder = TempDir::new().unwrap();
-    drop(open(folder.path()).unwrap());
-    Guard::create(&folder.path().join(GUARD)).unwrap();
-    put(&mut open(folder.path()).unwrap(), 0..1).await;
+    let directory = TempDir::new().unwrap();
+    drop(open(directory.path()).unwrap());
+    Guard::create(&directory.path().join(GUARD)).unwrap();
+    put(&open(directory.path()).unwrap(), 0..1).await;
 
-    Guard::create(&folder.path().join(GUARD)).unwrap();
-    assert_refused(folder.path(), "guard file is older than its database");
+    Guard::create(&directory.path().join(GUARD)).unwrap();
+    assert_refused(directory.path(), "guard file is older than its database");
 }
 
 #[tokio::test]
 async fn no_mangled_batch_is_taken_for_whole() {
-    let folder = stopped_store().await;
-    let contents = fs::read(journal_path(&folder, 0)).unwrap();
+    let directory = stopped_store().await;
+    let contents = fs::read(journal_path(&directory, 0)).unwrap();
     let ends = batch_ends(&contents);
     let batch = &contents[ends[0]..ends[1]];
     let mut random = StdRng::seed_from_u64(1);

@@ -25,16 +25,16 @@ fn await_replay(primary: &Database, replica: &Database) {
 #[test]
 fn nothing_is_read_from_a_former_primary_that_still_answers() {
     let (primary, replica, url) = pair();
-    let (_lease, mut store) = lead(&url);
-    checkpoint(&mut store, "a", "old").unwrap();
-    assert_eq!(store.scan(b"a", b"a", 1).unwrap()[0].1, "old");
+    let (_lease, store) = lead(&url);
+    checkpoint(&store, "a", "old").unwrap();
+    assert_eq!(store.scan_now(b"a", b"a", 1)[0].1, "old");
     primary.sql("ALTER SYSTEM SET default_transaction_read_only = on");
     primary.run("pg_ctl", &["reload"]);
     until("it takes no writes", || primary.sql("SHOW transaction_read_only") == "on");
     await_replay(&primary, &replica);
     replica.run("pg_ctl", &["promote"]);
-    checkpoint(&mut store, "a", "new").unwrap();
-    assert_eq!(store.scan(b"a", b"a", 1).unwrap()[0].1, "new");
+    checkpoint(&store, "a", "new").unwrap();
+    assert_eq!(store.scan_now(b"a", b"a", 1)[0].1, "new");
     assert_eq!(primary.rows(), "a=old");
 }
 
@@ -44,17 +44,17 @@ fn a_failover_to_a_synchronous_replica_only_delays_reads_and_commits() {
     primary.sql("ALTER SYSTEM SET synchronous_standby_names = '*'");
     primary.run("pg_ctl", &["reload"]);
     until("it is synchronous", || primary.sql("SELECT sync_state FROM pg_stat_replication") == "sync");
-    let (lease, mut store) = lead(&url);
-    checkpoint(&mut store, "a", "before").unwrap();
+    let (lease, store) = lead(&url);
+    checkpoint(&store, "a", "before").unwrap();
 
     primary.crash();
-    stage(&mut store, "b", "during");
-    let reader = std::thread::spawn(move || (store.get(b"a").unwrap(), store));
-    wait(lease.tenure().lapsed());
+    stage(&store, "b", "during");
+    let reader = std::thread::spawn(move || (store.get_now(b"a"), store));
+    wait(lease.leader_lease().lapsed());
     replica.run("pg_ctl", &["promote"]);
-    let (value, mut store) = reader.join().unwrap();
+    let (value, store) = reader.join().unwrap();
     assert_eq!(value.unwrap(), "before");
-    commit(&mut store, "c", "after").unwrap();
+    commit(&store, "c", "after").unwrap();
     assert_eq!(replica.contents(), "a=before b=during c=after");
 }
 
@@ -64,9 +64,9 @@ fn a_commit_whose_wait_for_the_replica_is_cut_short_waits_again() {
     primary.sql("ALTER SYSTEM SET synchronous_standby_names = '*'");
     primary.run("pg_ctl", &["reload"]);
     until("it is synchronous", || primary.sql("SELECT sync_state FROM pg_stat_replication") == "sync");
-    let (_lease, mut store) = lead(&url);
+    let (_lease, store) = lead(&url);
     replica.crash();
-    stage(&mut store, "a", "value");
+    stage(&store, "a", "value");
     let waiter = |other_than: &str| {
         let sql = format!(
             "SELECT pid FROM pg_stat_activity WHERE wait_event = 'SyncRep' AND query LIKE 'WITH turn%'
@@ -96,8 +96,8 @@ fn a_commit_whose_wait_for_the_replica_is_cut_short_waits_again() {
 #[test]
 fn a_failover_that_loses_commits_is_noticed_and_marks_the_store() {
     let (primary, replica, url) = pair();
-    let (lease, mut store) = lead(&url);
-    commit(&mut store, "a", "kept").unwrap();
+    let (lease, store) = lead(&url);
+    commit(&store, "a", "kept").unwrap();
     await_replay(&primary, &replica);
     let watcher = shared(&url);
     let warned = async {
@@ -110,15 +110,15 @@ fn a_failover_that_loses_commits_is_noticed_and_marks_the_store() {
     });
 
     replica.crash();
-    commit(&mut store, "b", "lost").unwrap();
+    commit(&store, "b", "lost").unwrap();
     primary.crash();
     replica.start();
     replica.run("pg_ctl", &["promote"]);
-    assert!(matches!(commit(&mut store, "c", "refused"), Err(StoreError::Behind)));
+    assert!(matches!(commit(&store, "c", "refused"), Err(StoreError::Behind)));
     wait(lease.release());
-    let (_lease, mut store) = lead(&url);
-    assert_eq!(store.hold().unwrap(), Some(crate::Hold::Behind));
-    assert_eq!(store.get(b"c").unwrap(), None);
+    let (_lease, store) = lead(&url);
+    assert_eq!(wait(store.hold()).unwrap(), Some(crate::Hold::Behind));
+    assert_eq!(store.get_now(b"c"), None);
 }
 
 #[test]
@@ -126,11 +126,11 @@ fn a_loss_of_commits_is_noticed_under_a_later_lease_too() {
     let database = Database::new();
     let server = shared(&database.url());
     let lease = wait(server.campaign(Rival::Standby)).unwrap();
-    commit(&mut lease.opener(0)(&Registry::new()).unwrap(), "a", "lost").unwrap();
+    commit(&lease.opener(0)(&Registry::new()).unwrap(), "a", "lost").unwrap();
     wait(lease.release());
     database.sql("DELETE FROM fanfs_journal WHERE NOT is_checkpoint");
     let lease = wait(server.campaign(Rival::Standby)).unwrap();
-    assert!(matches!(wait(lease.tenure().ended()), StoreError::Behind));
+    assert!(matches!(wait(lease.leader_lease().ended()), StoreError::Behind));
     wait(lease.release());
-    assert_eq!(lead(&database.url()).1.hold().unwrap(), Some(crate::Hold::Behind));
+    assert_eq!(wait(lead(&database.url()).1.hold()).unwrap(), Some(crate::Hold::Behind));
 }

@@ -10,10 +10,10 @@ use crate::Sequence;
 fn a_commit_whose_answer_is_lost_is_settled_and_never_undoes_a_later_one() {
     let database = Database::new();
     let relay = Relay::to(&database);
-    let (_lease, mut store) = lead(&relay.url);
+    let (_lease, store) = lead(&relay.url);
 
     let caught = relay.catch("arrived");
-    stage(&mut store, "a", "arrived");
+    stage(&store, "a", "arrived");
     wait(wait(caught).unwrap().deliver());
     assert_eq!(database.contents(), "a=arrived");
     assert!(store.commits().flush().now_or_never().is_none(), "it cannot know yet");
@@ -21,33 +21,33 @@ fn a_commit_whose_answer_is_lost_is_settled_and_never_undoes_a_later_one() {
     wait(store.commits().flush()).unwrap();
 
     let caught = relay.catch("delayed");
-    stage(&mut store, "b", "delayed");
+    stage(&store, "b", "delayed");
     let stray = wait(caught).unwrap();
     relay.set_stalled(false);
     wait(store.commits().flush()).unwrap();
     assert_eq!(database.contents(), "a=arrived b=delayed");
-    commit(&mut store, "b", "later").unwrap();
+    commit(&store, "b", "later").unwrap();
     wait(stray.deliver());
     assert_eq!(database.contents(), "a=arrived b=later");
-    commit(&mut store, "c", "next").unwrap();
+    commit(&store, "c", "next").unwrap();
 }
 
 #[test]
 fn a_stray_attempt_undoes_nothing_whichever_commits_are_checkpoints() {
     let database = Database::new();
     let relay = Relay::to(&database);
-    let (_lease, mut store) = lead(&relay.url);
+    let (_lease, store) = lead(&relay.url);
     for stage_stray in [stage, stage_checkpoint] {
         for commit_later in [commit, checkpoint] {
             let caught = relay.catch("delayed");
-            stage_stray(&mut store, "a", "delayed");
+            stage_stray(&store, "a", "delayed");
             let stray = wait(caught).unwrap();
             relay.set_stalled(false);
             wait(store.commits().flush()).unwrap();
-            commit_later(&mut store, "a", "later").unwrap();
+            commit_later(&store, "a", "later").unwrap();
             wait(stray.deliver());
             assert_eq!(database.contents(), "a=later");
-            assert_eq!(store.scan(b"a", b"a", 1).unwrap()[0].1, "later");
+            assert_eq!(store.scan_now(b"a", b"a", 1)[0].1, "later");
         }
     }
 }
@@ -56,20 +56,20 @@ fn a_stray_attempt_undoes_nothing_whichever_commits_are_checkpoints() {
 fn a_holder_that_was_cut_off_has_stopped_answering_before_its_successor_begins() {
     let database = Database::new();
     let relay = Relay::to(&database);
-    let (lease, mut store) = lead(&relay.url);
-    commit(&mut store, "a", "old").unwrap();
+    let (lease, store) = lead(&relay.url);
+    commit(&store, "a", "old").unwrap();
 
     let caught = relay.catch("stale");
-    stage(&mut store, "a", "stale");
+    stage(&store, "a", "stale");
     let stray = wait(caught).unwrap();
-    let (_successor, mut new_store) = lead(&database.url());
-    assert!(!lease.tenure().is_held());
+    let (_successor, new_store) = lead(&database.url());
+    assert!(!lease.leader_lease().is_held());
     assert!(store.commits().durable(Sequence::default()).now_or_never().is_none(), "not even from memory");
 
     wait(stray.deliver());
     relay.set_stalled(false);
     assert!(matches!(wait(store.commits().flush()), Err(StoreError::Fenced)));
-    assert!(matches!(wait(lease.tenure().ended()), StoreError::Fenced));
-    commit(&mut new_store, "b", "new").unwrap();
+    assert!(matches!(wait(lease.leader_lease().ended()), StoreError::Fenced));
+    commit(&new_store, "b", "new").unwrap();
     assert_eq!(database.contents(), "a=old b=new");
 }

@@ -17,7 +17,7 @@ fn reads_are_exact_over_checkpoints_and_takeovers() {
     let mut random = StdRng::seed_from_u64(1);
     for _ in 0..8 {
         let engine = open();
-        let epoch = engine.take_epoch().unwrap();
+        let generation = engine.take_generation().unwrap();
         for step in 0..100_u8 {
             let mut any_key = || Key::from(vec![random.random_range(1..3), random.random_range(0..16)]);
             let (key, from) = (any_key(), any_key());
@@ -34,7 +34,7 @@ fn reads_are_exact_over_checkpoints_and_takeovers() {
                 None => model.remove(&key),
             };
             let changes = [&Change { key, value }, &Change { key: HOLD_KEY.into(), value: None }];
-            engine.commit(epoch, &changes[..if random.random_bool(0.04) { 2 } else { 1 }]).unwrap();
+            engine.commit(generation, &changes[..if random.random_bool(0.04) { 2 } else { 1 }]).unwrap();
         }
     }
 }
@@ -42,9 +42,9 @@ fn reads_are_exact_over_checkpoints_and_takeovers() {
 #[test]
 fn commits_to_one_key_leave_hardly_any_row_versions_for_an_old_snapshot_to_keep() {
     let database = Database::new();
-    let (lease, mut store) = lead(&database.url());
+    let (lease, store) = lead(&database.url());
     for count in 1..=2 * COMMITS_MAX + 12 {
-        commit(&mut store, "counter", &count.to_string()).unwrap();
+        commit(&store, "counter", &count.to_string()).unwrap();
     }
     assert_eq!(database.rows(), format!("counter={}", 2 * COMMITS_MAX + 2));
     assert_eq!(database.sql("SELECT count(*) FROM fanfs_journal"), "12");
@@ -92,8 +92,8 @@ fn a_conversion_adds_the_journal_beside_the_store_and_names_the_right_that_it_la
     assert!(format!("{refusal:#}").contains(grant), "{refusal:#}");
 
     database.sql(grant);
-    let (_lease, mut store) = lead(&url);
-    commit(&mut store, "b", "new").unwrap();
+    let (_lease, store) = lead(&url);
+    commit(&store, "b", "new").unwrap();
     assert_eq!(database.contents(), "a=old b=new");
     assert_eq!(database.sql("SELECT count(*) FROM pg_tables WHERE schemaname = 'Mds'"), "0");
 }
@@ -106,23 +106,40 @@ fn a_database_of_version_0_1_0_is_converted_only_by_the_holder_of_its_lease() {
     database.sql("UPDATE fanfs_head SET commits = 41; INSERT INTO fanfs_rows VALUES ('b', 'late')");
     assert_eq!(database.sql("SELECT format FROM fanfs_head"), "2");
 
-    let (lease, mut store) = lead(&database.url());
-    commit(&mut store, "a", "new").unwrap();
+    let (lease, store) = lead(&database.url());
+    commit(&store, "a", "new").unwrap();
     assert_eq!(
         database.sql("SELECT format, (SELECT max(number) FROM fanfs_journal) FROM fanfs_head"),
-        "3|42"
+        "4|42"
     );
     wait(lease.release());
-    let (_lease, mut store) = lead(&database.url());
-    let values = store.scan(b"", b"", 9).unwrap().into_iter().map(|(_, value)| value);
+    let (_lease, store) = lead(&database.url());
+    let values = store.scan_now(b"", b"", 9).into_iter().map(|(_, value)| value);
     assert_eq!(Vec::from_iter(values), ["new", "late"]);
+}
+
+#[test]
+fn a_database_of_format_3_keeps_its_journal_and_is_raised_by_the_holder_of_its_lease() {
+    let database = Database::new();
+    let (lease, store) = lead(&database.url());
+    checkpoint(&store, "a", "in the rows").unwrap();
+    commit(&store, "b", "in the journal").unwrap();
+    database.sql("UPDATE fanfs_head SET format = 3");
+    assert!(matches!(campaign(&database.url(), Rival::Command), Err(StoreError::Leased { .. })));
+    assert_eq!(database.sql("SELECT format FROM fanfs_head"), "3");
+
+    wait(lease.release());
+    let (_lease, store) = lead(&database.url());
+    assert_eq!(database.sql("SELECT format FROM fanfs_head"), "4");
+    let values = store.all_rows().into_iter().map(|(_, value)| value);
+    assert_eq!(Vec::from_iter(values), ["in the rows", "in the journal"]);
 }
 
 #[test]
 fn a_journal_with_a_gap_is_refused() {
     let database = Database::new();
-    let (lease, mut store) = lead(&database.url());
-    ["a", "b"].into_iter().for_each(|key| commit(&mut store, key, "value").unwrap());
+    let (lease, store) = lead(&database.url());
+    ["a", "b"].into_iter().for_each(|key| commit(&store, key, "value").unwrap());
     wait(lease.release());
     database.sql("DELETE FROM fanfs_journal WHERE number = 1");
     let error = campaign(&database.url(), Rival::Standby).err().unwrap();

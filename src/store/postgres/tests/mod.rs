@@ -3,6 +3,7 @@
 mod failover;
 mod fencing;
 mod journal;
+mod readers;
 mod relay;
 mod security;
 
@@ -13,14 +14,15 @@ use fanfs_testkit::Database;
 use prometheus::Registry;
 
 use super::*;
-use crate::Store;
 use crate::engine::Engine;
+use crate::hold::HOLD_KEY;
+use crate::{Caching, Store};
 
 /// Only ends a hang.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 fn until(what: &str, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !condition() {
         assert!(Instant::now() < deadline, "waited in vain until {what}");
         std::thread::sleep(Duration::from_millis(20));
@@ -28,7 +30,7 @@ fn until(what: &str, mut condition: impl FnMut() -> bool) {
 }
 
 fn wait<T>(work: impl Future<Output = T>) -> T {
-    THREAD.block_on(async { tokio::time::timeout(PATIENCE, work).await.expect("it never ended") })
+    THREAD.block_on(async { tokio::time::timeout(TIMEOUT, work).await.expect("it never ended") })
 }
 
 fn shared(url: &str) -> SharedStore {
@@ -40,30 +42,31 @@ fn campaign(url: &str, rival: Rival) -> Result<Lease, StoreError> {
     wait(shared(url).campaign(rival))
 }
 
-/// With no cache, so that reads show the database.
+/// Wins the lease and opens a store with no cache, so that reads show the database.
 fn lead(url: &str) -> (Lease, Store) {
     let lease = campaign(url, Rival::Standby).unwrap();
     let store = lease.opener(0)(&Registry::new()).unwrap();
     (lease, store)
 }
 
-fn stage(store: &mut Store, key: &str, value: &str) {
-    store.put(key.as_bytes(), value.to_owned().into());
-    store.finish();
+fn stage(store: &Store, key: &str, value: &str) {
+    store.put_now(key.as_bytes(), value.to_owned().into());
 }
 
-fn commit(store: &mut Store, key: &str, value: &str) -> Result<(), StoreError> {
+fn commit(store: &Store, key: &str, value: &str) -> Result<(), StoreError> {
     stage(store, key, value);
     wait(store.commits().flush())
 }
 
 /// A change to the hold makes its commit a checkpoint.
-fn stage_checkpoint(store: &mut Store, key: &str, value: &str) {
-    store.set_hold(None);
-    stage(store, key, value);
+fn stage_checkpoint(store: &Store, key: &str, value: &str) {
+    let mut transaction = store.begin();
+    transaction.delete(HOLD_KEY);
+    transaction.put(key.as_bytes(), value.to_owned().into(), Caching::Keep);
+    transaction.commit();
 }
 
-fn checkpoint(store: &mut Store, key: &str, value: &str) -> Result<(), StoreError> {
+fn checkpoint(store: &Store, key: &str, value: &str) -> Result<(), StoreError> {
     stage_checkpoint(store, key, value);
     wait(store.commits().flush())
 }

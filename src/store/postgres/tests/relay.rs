@@ -1,4 +1,4 @@
-//! A network between a server and its database that can stall, or break a connection at a chosen statement.
+//! A network between a server and its database that can stall, or delay or break a connection at a chosen statement.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -28,10 +28,14 @@ impl Caught {
     }
 }
 
+/// A delayed statement goes on when this is dropped.
+pub type Resume = oneshot::Sender<()>;
+
 #[derive(Default)]
 struct Rules {
     is_stalled: watch::Sender<bool>,
     trap: Mutex<Option<(&'static str, oneshot::Sender<Caught>)>>,
+    delay: Mutex<Option<(&'static str, oneshot::Sender<Resume>)>>,
 }
 
 pub struct Relay {
@@ -60,6 +64,13 @@ impl Relay {
         self.rules.is_stalled.send_replace(is_stalled);
     }
 
+    /// Delays the next short statement that has `marker` in it, and no other connection.
+    pub fn delay(&self, marker: &'static str) -> oneshot::Receiver<Resume> {
+        let (sender, receiver) = oneshot::channel();
+        *self.rules.delay.lock() = Some((marker, sender));
+        receiver
+    }
+
     /// Catches the next short statement that has `marker` in it, and stalls.
     pub fn catch(&self, marker: &'static str) -> oneshot::Receiver<Caught> {
         let (sender, receiver) = oneshot::channel();
@@ -84,6 +95,12 @@ async fn carry(mut client: TcpStream, target: SocketAddr, rules: Arc<Rules>) -> 
             rules.is_stalled.send_replace(true);
             let _ = catcher.send(Caught { bytes: up, database });
             return Ok(());
+        }
+        let delay = rules.delay.lock().take_if(|(marker, _)| String::from_utf8_lossy(&up).contains(*marker));
+        if let Some((_, waiter)) = delay {
+            let (resume, resumed) = oneshot::channel();
+            let _ = waiter.send(resume);
+            let _ = resumed.await;
         }
         rules.is_stalled.subscribe().wait_for(|is_stalled| !is_stalled).await.unwrap();
         database.write_all(&up).await?;

@@ -64,6 +64,7 @@ impl<'a> User<'a> {
             counter,
             handle: Ticket {
                 deadline: None,
+                file: FILE,
                 object: ObjectId(next(counter)),
                 epoch: Epoch(counter.get()),
                 stored_length: 0,
