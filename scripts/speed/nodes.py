@@ -9,6 +9,7 @@ from harness.cluster import MDS_HOST, Cluster
 from harness.lab import MIB, Lab
 from harness.machines import Machine
 
+from .cable import distant_machine
 from .clusters import load, new_cluster, running
 from .common import evict, finish_bench, print_table, start_bench
 
@@ -111,6 +112,28 @@ def interference(lab: Lab, arguments: argparse.Namespace) -> None:
         title = "One data server with no cap: uncached reads beside a checkpoint, MiB/s"
         rows.append([title, alone, shared, f"{shared / alone:.0%}", finish_bench(process)["checkpoint"].rate])
     print_table(["Four data servers, two copies", "Alone", "Beside the rival", "Kept", "The rival's rate"], rows)
+
+
+def long_links(lab: Lab, _: argparse.Namespace) -> None:
+    """Measures one client and two at once, each on a long cable of its own that has no cap."""
+
+    def row(index: int, milliseconds: int) -> list[object]:
+        first, second = (distant_machine(lab, 20 + 2 * index + number, milliseconds / 1000) for number in (0, 1))
+        with first as one, second as other, running(new_cluster(lab, 1)):
+
+            def rate(workload: str, *machines: Machine) -> float:
+                options = f"--size 512MiB --duration 2s --spot-check -w {workload} --keep"
+                processes = [start_bench(lab.program, MDS_HOST, f"{options} {it.port}", it.wrapper) for it in machines]
+                return sum(finish_bench(process)[workload].rate for process in processes)
+
+            cells: list[object] = [f"{milliseconds} ms"]
+            for workload in "write", "read":
+                alone, together = rate(workload, one), rate(workload, one, other)
+                cells += [alone, f"{together:,.0f} ({together / alone:.0%})"]
+            return cells
+
+    rows = [row(index, milliseconds) for index, milliseconds in enumerate([1, 10, 20])]
+    print_table(["Round trip", "One writer, MiB/s", "Two together", "One reader, MiB/s", "Two together"], rows)
 
 
 def rebuild(lab: Lab, _: argparse.Namespace) -> None:

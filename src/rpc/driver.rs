@@ -276,6 +276,9 @@ impl<Socket: Duplex, S: Service> Driver<Socket, S> {
             Poll::Pending => Ok(false),
             Poll::Ready(0) => Err(Ending::PeerClosed),
             Poll::Ready(bytes) => {
+                if self.prepaid.is_some() {
+                    self.link.note_received(bytes);
+                }
                 self.reader.filled(bytes);
                 self.read_watchdog.moved(bytes);
                 Ok(true)

@@ -1,11 +1,12 @@
 //! A client's share of a full link.
 //!
 //! TCP shares a link among the connections that have bytes on their way, so what the server has handed to its
-//! sockets is beyond its control. A full link shows as a queue, which lengthens round trips. While a connection
-//! sees one, and so does another client, it is *narrowed*:
+//! sockets is beyond its control. A full link shows as a queue, which lengthens round trips beyond the
+//! shortest. While there is one, and two clients have long round trips, their connections are *narrowed*:
 //! - To send, it waits until the client's other connections have each sent a record, and its socket takes little
 //!   more than is on the wire. TCP favours some connections, so a client that has fallen behind need not wait.
-//! - To receive, it offers only its part of a window that is the same for all clients.
+//! - To receive, it offers only its part of a window that is the same for all clients. That window grows with the
+//!   link's rate and length, so that one client can still fill the link.
 //!
 //! That leaves no link idle: once the queue is gone, nothing is narrowed.
 
@@ -17,10 +18,10 @@ use std::time::Duration;
 use super::Client;
 use super::recent::Recent;
 use super::ticket::Ticket;
+use super::traffic::QUEUEING_TIME_MIN;
+use crate::net::tuning::RoundTrip;
 use crate::net::{Duplex, tuning};
 
-/// The round trip from which a link counts as full. Within a cluster, only a queue makes it this long.
-const QUEUEING_ROUND_TRIP: Duration = Duration::from_millis(1);
 /// The smallest amount that waits for its turn on the link. Less is sent at once.
 const BULK_BYTES_MIN: usize = 32 << 10;
 const UNSENT_BYTES_MAX: u32 = 128 << 10;
@@ -28,10 +29,9 @@ const UNSENT_BYTES_MAX: u32 = 128 << 10;
 const LAG_BYTES_MIN: u64 = 1 << 20;
 /// The most that a client which was idle may make up for.
 const LAG_BYTES_MAX: u64 = 2 * LAG_BYTES_MIN;
-const CLIENT_WINDOW_BYTES: usize = 512 << 10;
+const CLIENT_WINDOW_BYTES_MIN: usize = 512 << 10;
 /// The smallest receive window: three jumbo frames. With fewer, a sender waits for delayed acknowledgements.
 const WINDOW_BYTES_MIN: usize = 32 << 10;
-const WINDOW_BYTES_MAX: usize = 256 << 10;
 
 /// One connection's share of the link.
 pub struct LinkShare {
@@ -63,16 +63,28 @@ impl LinkShare {
         self.is_contended = is_contended;
     }
 
-    fn is_narrow(&self, socket: &impl Duplex, delayed: &Recent) -> bool {
-        self.is_contended
-            && socket.round_trip().is_some_and(|round_trip| round_trip >= QUEUEING_ROUND_TRIP)
-            && delayed.note(self.client.tag)
+    /// Gives the round trip from which the link counts as full, if this connection is to be narrowed.
+    fn narrowing(&self, socket: &impl Duplex, delayed: &Recent) -> Option<Duration> {
+        let RoundTrip { smoothed, shortest } = self.is_contended.then(|| socket.round_trip())??;
+        let mut known = self.client.shortest_round_trip.lock();
+        *known = shortest.min(*known);
+        if smoothed < QUEUEING_TIME_MIN {
+            return None;
+        }
+        let is_shared = delayed.note(self.client.tag);
+        self.client
+            .clients
+            .crowd
+            .fullness
+            .note(RoundTrip { smoothed, shortest: *known })
+            .filter(|_| is_shared)
     }
 
     /// Whether the connection may send `bytes` now. If not, its task is woken when it may.
     pub fn may_send(&mut self, context: &mut Context, socket: &impl Duplex, bytes: usize) -> bool {
         let crowd = &self.client.clients.crowd;
-        self.sends_narrowly = bytes >= BULK_BYTES_MIN && self.is_narrow(socket, &crowd.delayed_readers);
+        self.sends_narrowly =
+            bytes >= BULK_BYTES_MIN && self.narrowing(socket, &crowd.delayed_readers).is_some();
         if !self.sends_narrowly {
             self.ticket.give_up();
             return true;
@@ -111,17 +123,29 @@ impl LinkShare {
 
     /// Narrows the peer's window to its fair share while a large record arrives.
     pub fn pace_sender(&mut self, socket: &impl Duplex) {
-        let is_narrow = self.is_narrow(socket, &self.client.clients.crowd.delayed_writers);
+        let crowd = &self.client.clients.crowd;
+        let narrowing = self.narrowing(socket, &crowd.delayed_writers);
+        let is_narrow = narrowing.is_some();
         // Again and again, because the kernel's own tuning overwrites it.
         if is_narrow || self.limits_window {
-            let part = CLIENT_WINDOW_BYTES / self.client.connection_count();
-            let bytes = is_narrow.then_some(part.clamp(WINDOW_BYTES_MIN, WINDOW_BYTES_MAX) as u32);
+            let bytes = narrowing.map(|round_trip| {
+                let window = crowd.intake.bytes_in(round_trip).max(CLIENT_WINDOW_BYTES_MIN);
+                // A client with one connection would otherwise queue more than one with several.
+                (window / self.client.connection_count().max(2)).max(WINDOW_BYTES_MIN)
+            });
             if let Some(socket) = socket.tcp() {
                 tuning::limit_window(socket, bytes);
             }
         }
         self.limits_window = is_narrow;
         self.was_narrowed |= is_narrow;
+    }
+
+    /// Notes that so much of a large record has arrived.
+    pub fn note_received(&self, bytes: usize) {
+        if self.is_contended {
+            self.client.clients.crowd.intake.note(bytes);
+        }
     }
 
     /// Lifts the socket's limits if they were not needed since the last tick. Says whether some may be left.

@@ -9,6 +9,7 @@ mod link;
 mod quantum;
 mod recent;
 mod ticket;
+mod traffic;
 
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
@@ -24,6 +25,7 @@ pub use self::link::LinkShare;
 pub use self::quantum::Quantum;
 use self::quantum::RunQueue;
 use self::recent::{Recent, Tag};
+use self::traffic::{Fullness, Intake};
 use super::budget::Ration;
 use super::limits::RATION_BYTES;
 
@@ -40,6 +42,8 @@ pub struct Crowd {
     delayed_writers: Recent,
     /// The highest of the clients' `sent_bytes`.
     leading_bytes: AtomicU64,
+    intake: Intake,
+    fullness: Fullness,
 }
 
 impl Default for Crowd {
@@ -49,6 +53,8 @@ impl Default for Crowd {
             delayed_readers: Recent::new(DELAYED_FOR),
             delayed_writers: Recent::new(DELAYED_FOR),
             leading_bytes: AtomicU64::new(0),
+            intake: Intake::default(),
+            fullness: Fullness::default(),
         }
     }
 }
@@ -78,6 +84,7 @@ impl Clients {
                 run_queues: Mutex::default(),
                 sender: Arc::new(Semaphore::new(1)),
                 sent_bytes: AtomicU64::new(0),
+                shortest_round_trip: Mutex::new(Duration::MAX),
                 connection_count: AtomicUsize::new(0),
             });
             *known = Arc::downgrade(&client);
@@ -100,6 +107,8 @@ pub struct Client {
     sender: Arc<Semaphore>,
     /// The bytes sent to the client over a full link. The count means something only beside other clients'.
     sent_bytes: AtomicU64,
+    /// TCP forgets its own figure after five minutes, for all of which the link may have been full.
+    shortest_round_trip: Mutex<Duration>,
     connection_count: AtomicUsize,
 }
 

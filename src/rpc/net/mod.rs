@@ -348,7 +348,7 @@ pub(super) trait Duplex: AsyncRead + AsyncWrite + Unpin {
         Usage::default()
     }
 
-    fn round_trip(&self) -> Option<Duration> {
+    fn round_trip(&self) -> Option<tuning::RoundTrip> {
         self.tcp().map(tuning::round_trip)
     }
 }

@@ -5,6 +5,7 @@ use parking_lot::Mutex;
 
 use super::limits::{POLL_TIME_MAX, QUANTUM_CALLS, RATION_BYTES};
 use super::net::Duplex;
+use super::net::tuning::RoundTrip;
 use super::*;
 
 const GREEDY: u8 = 1;
@@ -15,8 +16,15 @@ const CONNECTIONS: usize = 16;
 
 /// The far end of a link with a long queue.
 impl Duplex for Box<DuplexStream> {
-    fn round_trip(&self) -> Option<Duration> {
-        Some(Duration::from_millis(20))
+    fn round_trip(&self) -> Option<RoundTrip> {
+        Some(RoundTrip { smoothed: Duration::from_millis(20), shortest: Duration::from_millis(1) })
+    }
+}
+
+/// The far end of a link that is long, and has room.
+impl Duplex for Box<Box<DuplexStream>> {
+    fn round_trip(&self) -> Option<RoundTrip> {
+        Some(RoundTrip { smoothed: Duration::from_millis(22), shortest: Duration::from_millis(20) })
     }
 }
 
@@ -133,6 +141,8 @@ async fn a_full_link_is_shared_by_client_and_any_other_is_left_to_tcp() {
     assert!((40..=55).contains(&percent(&received)), "{received:?}");
     assert!(received.iter().all(|&bytes| bytes > MIB), "{received:?}");
     assert_eq!(percent(&read_over_a_full_link(&hosts, |it| it, 0, 1).await), 100 / hosts.len());
+    let distant = |pipe| Box::new(Box::new(pipe));
+    assert_eq!(percent(&read_over_a_full_link(&hosts, distant, 0, 1).await), 100 / hosts.len());
 }
 
 #[tokio::test(start_paused = true)]
