@@ -24,6 +24,25 @@ impl Site {
 }
 
 #[test]
+fn a_scrub_ends_although_files_are_made_faster_than_it_reads() {
+    scenario(async || {
+        let site = Site::slow(2, &[]).await;
+        site.fill("", 4).await;
+        let make_files = async {
+            for number in 4..100 {
+                site.write(&format!("/{number}")).await;
+                sleep(SECOND / 4).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            () = make_files => panic!("the scrub has not ended"),
+            findings = admin::run(Task::Scrub) => assert!(findings.contains("0 were damaged"), "{findings}"),
+        }
+    });
+}
+
+#[test]
 fn a_reader_gets_past_a_damaged_copy_which_is_then_replaced() {
     scenario(async || {
         let site = Site::start(1, rule("/", 2, 1)).await;

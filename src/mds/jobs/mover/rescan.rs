@@ -76,7 +76,8 @@ impl Mover {
         Ok(())
     }
 
-    /// Gives the last object that it has seen to. It passes over damaged records, which `fsck` reports.
+    /// Gives the object after which to go on, unless the page was the last: a drive that keeps gaining objects never
+    /// gives an empty one. It passes over damaged records, which `fsck` reports.
     async fn rescan_page(&self, drive: DriveId, after: ObjectId) -> Result<Option<ObjectId>, FsError> {
         let held = self
             .fs
@@ -97,6 +98,6 @@ impl Mover {
             step.await.merge_into(&mut sequence)?;
         }
         self.fs.db().commits().durable(sequence).await;
-        Ok(held.last().copied())
+        Ok(held.get(PAGE_ROWS - 1).copied())
     }
 }

@@ -50,9 +50,11 @@ fn next_page_bytes(tx: &mut Tx) -> Result<u64, FsError> {
 }
 
 impl Mover {
-    /// Scrubs the objects that follow `after`, or gives `None` if there are none.
-    pub async fn scrub_page(&self, after: ObjectId) -> Result<Option<Scrubbed>, FsError> {
-        let objects = self.fs.commit(|tx| objects_after(tx, after, OBJECTS_AT_ONCE)).await?;
+    /// Scrubs the objects that follow `after`, or gives `None` if there are none up to `newest`. A pass that took in the
+    /// objects made since it began would never end beside a busy writer.
+    pub async fn scrub_page(&self, after: ObjectId, newest: ObjectId) -> Result<Option<Scrubbed>, FsError> {
+        let mut objects = self.fs.commit(|tx| objects_after(tx, after, OBJECTS_AT_ONCE)).await?;
+        objects.retain(|object| object.id <= newest);
         let Some(last) = objects.last().map(|object| object.id) else { return Ok(None) };
         let (mut copies, mut bytes) = (Vec::new(), 0);
         for object in &objects {
@@ -103,7 +105,7 @@ impl Mover {
     /// Spreads each pass evenly over `scrub_every`, for as long as the server runs.
     pub(super) async fn scrub_in_background(&self) {
         let Some(period) = self.scrub_every else { return };
-        let mut credit_bytes = 0.0;
+        let (mut credit_bytes, mut newest) = (0.0, self.fs.db().ids().last_object());
         loop {
             sleep(CREDIT_INTERVAL).await;
             let total = self.fs.attempt(scrub_bytes).await.unwrap_or(0) as f64;
@@ -112,16 +114,19 @@ impl Mover {
             while total > 0.0
                 && credit_bytes >= self.fs.attempt(next_page_bytes).await.unwrap_or(u64::MAX) as f64
             {
-                let Ok(bytes) = self.scrub_on().await else { break };
+                let Ok(bytes) = self.scrub_on(&mut newest).await else { break };
                 credit_bytes -= bytes.max(OVERHEAD_BYTES) as f64;
             }
         }
     }
 
-    /// Scrubs one page from where the last ended, and gives its cost.
-    async fn scrub_on(&self) -> Result<u64, FsError> {
+    /// Scrubs one page from where the last ended, and gives its cost. `newest` is where the pass ends.
+    async fn scrub_on(&self, newest: &mut ObjectId) -> Result<u64, FsError> {
         let after = self.fs.attempt(|tx| tx.get(&SCRUB.at(()))).await?;
-        let page = self.scrub_page(after.unwrap_or_default()).await?;
+        let page = self.scrub_page(after.unwrap_or_default(), *newest).await?;
+        if page.is_none() {
+            *newest = self.fs.db().ids().last_object();
+        }
         let (last, bytes) = page.map_or((ObjectId::default(), 0), |page| (page.last, page.bytes));
         self.fs
             .commit(|tx| {

@@ -66,11 +66,15 @@ fn reset_if_damaged(tx: &mut Tx, row: &Row<Account>) -> Result<(), FsError> {
 }
 
 impl Tasks {
-    /// Gives the next page of `rows`, and moves those on past it. Gives `None` at their end.
-    async fn next_rows<V: Xdr>(&self, rows: &mut Rows<V>) -> Result<Option<Vec<Scanned<V>>>, FsError> {
-        let page = self.fs.commit(|tx| tx.scan_each(rows, PAGE_ROWS)).await?;
-        let Some((last, _)) = page.last() else { return Ok(None) };
-        *rows = rows.after(last);
+    /// Gives the next page of `rows`, and moves those on past it. Gives `None` at their end. A short page is the
+    /// last: busy clients would always have added one more row.
+    async fn next_rows<V: Xdr>(
+        &self,
+        rest: &mut Option<Rows<V>>,
+    ) -> Result<Option<Vec<Scanned<V>>>, FsError> {
+        let Some(rows) = rest.take() else { return Ok(None) };
+        let page = self.fs.commit(|tx| tx.scan_each(&rows, PAGE_ROWS)).await?;
+        *rest = page.get(PAGE_ROWS - 1).map(|(last, _)| rows.after(last));
         Ok(Some(page))
     }
 
@@ -104,11 +108,12 @@ impl Tasks {
     /// Runs `check` on each of `rows`, and goes on past damaged records. `show` is called after each page.
     async fn check_rows<V: Xdr>(
         &self,
-        mut rows: Rows<V>,
+        rows: Rows<V>,
         check: Check<V>,
         audit: &mut Audit,
         show: impl Fn(&Audit),
     ) -> Result<(), FsError> {
+        let mut rows = Some(rows);
         while let Some(page) = self.next_rows(&mut rows).await? {
             let mut sound = Vec::new();
             for (row, record) in page {
@@ -135,7 +140,7 @@ impl Tasks {
 
     /// Empties the damaged accounts. Totals follow from other rows, so they can be counted again.
     async fn reset_damaged_accounts(&self) -> Result<(), FsError> {
-        let (mut rows, mut has_more) = (ACCOUNTS.all(), false);
+        let (mut rows, mut has_more) = (Some(ACCOUNTS.all()), false);
         while let Some(page) = self.next_rows(&mut rows).await? {
             for (row, account) in page {
                 if account.is_err() {

@@ -12,7 +12,8 @@ impl Tasks {
     pub(super) async fn scrub(&self, meter: &Meter) -> anyhow::Result<TaskReport> {
         let (total, mut done, mut after) = (self.fs.attempt(scrub_bytes).await?, 0, ObjectId::default());
         let (mut good, mut bad, mut unread) = (0, 0, 0);
-        while let Some(page) = self.mover.scrub_page(after).await? {
+        let newest = self.fs.db().ids().last_object();
+        while let Some(page) = self.mover.scrub_page(after, newest).await? {
             for verification in page.verifications {
                 match verification {
                     Ok(Verification::Good) => good += 1,
