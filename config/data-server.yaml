@@ -19,7 +19,8 @@ ds:
   # Clients read and write here.
   listen: 0.0.0.0:2050
   # Clients are sent to the address that this node joins from. Set this if they
-  # must use another, as on a separate storage network or behind NAT.
+  # must use another, as on a separate storage network or behind NAT. List one
+  # address for each network card to spread the clients over them.
   #advertise: 10.0.0.7:2050
   # The metadata server's `admin` address.
   join: [10.0.0.1:9049]

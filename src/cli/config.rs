@@ -78,7 +78,7 @@ fn ds_settings(
 ) -> Value {
     json!({
         "listen": listen,
-        "advertise": advertise,
+        "advertise": if advertise.len() > 1 { json!(advertise) } else { json!(advertise.first()) },
         "join": join,
         "drives": Value::from_iter(drives.iter().map(|drive| drive.display().to_string())),
         "engine": Engine::NAMED.iter().find(|(_, named)| *named == engine).map(|(name, _)| name),

@@ -225,7 +225,7 @@ mod tests {
         let json = r#"{"health": "degraded", "warnings": ["b\u001b is down"], "clients": 2, "files": 10,
             "total_bytes": 4096, "free_bytes": 1536, "from_a_newer_server": 1, "nodes": [
             {"name": "a", "state": "up", "address": "10.0.0.7:2050", "used_bytes": 7, "tier": "gpu", "cached_bytes": 3,
-                "drives": [{"path": "/nvme0", "state": "full", "used_bytes": 7, "total_bytes": 4096, "free_bytes": 0}]},
+                "drives": [{"path": "/nvme0", "state": "full", "slow": false, "used_bytes": 7, "total_bytes": 4096, "free_bytes": 0}]},
             {"name": "b\u001b", "state": "down", "address": null, "used_bytes": 0, "drives": []}],
             "segments": {"lost": 0, "short_of_copies": 0, "misplaced": 4, "undrained": 1},
             "undrained_bytes": 4, "undrained_files": ["/step-9"]}"#;

@@ -161,7 +161,8 @@ pub enum Squash {
 #[derive(Clone, Debug)]
 pub struct DsConfig {
     pub listen: SocketAddr,
-    pub advertise: Option<SocketAddr>,
+    /// The addresses that clients are sent to, if they are not to be worked out. Other servers use the first.
+    pub advertise: Vec<SocketAddr>,
     /// The metadata servers' admin addresses, each as `host:port`, to be resolved at every try. Never empty.
     pub join: Vec<String>,
     pub drives: Vec<PathBuf>,

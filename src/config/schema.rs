@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use fanfs_control::LOCAL_CLIENTS_MAX;
+use fanfs_control::{ADDRESSES_PER_NODE_MAX, LOCAL_CLIENTS_MAX};
 use fanfs_layout::{NamespacePath, Secret};
 use ipnet::IpNet;
 
@@ -365,7 +365,7 @@ fn read_ds(
     let listen = section.optional("listen", |text| values::socket_address(text, DS_PORT))?;
     let listen = listen.unwrap_or(SocketAddr::new(default_host, DS_PORT));
     ports.claim("ds.listen", listen, section.line_of("listen"))?;
-    let advertise = section.optional("advertise", |text| advertised(text, listen.port()))?;
+    let advertise = advertised_addresses(section, listen)?;
 
     let join = match (section.get("join"), mds) {
         // Beside a shared store, clients would be sent to the loopback address that it joined from.
@@ -397,6 +397,35 @@ fn read_ds(
     let local_clients =
         local_clients.into_iter().map(|client| client.parse(values::network)).collect::<Result<_, _>>()?;
     Ok(DsConfig { listen, advertise, join, drives, engine, tier, failure_domain, local_clients })
+}
+
+fn advertised_addresses(section: &Section, listen: SocketAddr) -> Result<Vec<SocketAddr>, Fault> {
+    let mut addresses = Vec::new();
+    for item in section.get("advertise").map(Node::items).unwrap_or_default() {
+        let address = item.parse(|text| advertised(text, listen.port()))?;
+        if addresses.contains(&address) {
+            return Err(
+                item.fault(format!("{address} is listed twice"), "give each network card's address once")
+            );
+        } else if addresses.len() == ADDRESSES_PER_NODE_MAX {
+            return Err(item.fault(
+                format!("there are more than {ADDRESSES_PER_NODE_MAX}"),
+                "give one for each network card",
+            ));
+        } else if !addresses.is_empty() && !listen.ip().is_unspecified() {
+            return Err(item.fault(
+                format!("the node listens only on {listen}"),
+                "to serve on several addresses, set `listen: 0.0.0.0`",
+            ));
+        }
+        addresses.push(address);
+        if addresses.len() > 1 && listen.is_ipv4() && addresses.iter().any(SocketAddr::is_ipv6) {
+            return Err(
+                item.fault("the node listens only on IPv4", "to serve on IPv6 too, set `listen: \"[::]\"`")
+            );
+        }
+    }
+    Ok(addresses)
 }
 
 fn advertised(text: &str, default_port: u16) -> Result<SocketAddr, Fault> {

@@ -123,6 +123,7 @@ fn a_wrong_value_is_named_with_its_line_and_a_suggestion() {
         ("10.0.0.1:2050", "0.0.0.0:2049", 13, "the same port"),
         ("admin: 10.0.0.1:9049", "admin: '[::]:2050'", 3, "the same port"),
         ("  drives:", "  advertise: 0.0.0.0\n  drives:", 15, "wildcard"),
+        ("  drives:", "  advertise: [10.0.0.7, 10.0.0.7]\n  drives:", 15, "twice"),
         ("  drives:", "  engine: iouring\n  drives:", 15, "did you mean `io_uring`?"),
         (": 90s", ":\u{a0}90s", 7, "no-break space"),
         ("name", "```yaml\nname", 1, "Markdown"),

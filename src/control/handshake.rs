@@ -22,7 +22,7 @@ pub const FIRST_BYTE: u8 = 0xfa;
 /// The start of a handshake. Its line ends make an HTTP server answer at once, instead of waiting for more.
 const MAGIC: [u8; 8] = [FIRST_BYTE, b'f', b'a', b'n', b'f', b's', b'\n', b'\n'];
 /// The protocol's version. It is raised with every incompatible change to the handshake or the messages.
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 
 const CALLER_PROOF: &str = "fanfs 1 control link: caller's proof";
 const LISTENER_PROOF: &str = "fanfs 1 control link: listener's proof";

@@ -13,6 +13,7 @@ use super::HeldMetadata;
 pub const LEASE: Duration = Duration::from_secs(3);
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 pub const DRIVES_PER_NODE_MAX: usize = 256;
+pub const ADDRESSES_PER_NODE_MAX: usize = 16;
 pub const LOCAL_CLIENTS_MAX: usize = 256;
 
 xdr_struct! {
@@ -44,6 +45,8 @@ xdr_struct! {
     pub struct Join {
         pub name: String,
         pub address: Advertised,
+        /// Further addresses of the same port, over which clients are spread.
+        pub other_addresses: List<SocketAddr, { ADDRESSES_PER_NODE_MAX - 1 }>,
         /// Whether the node shares a process with a metadata server that other machines can join, and was perhaps lost
         /// with it.
         pub is_beside_metadata: bool,
@@ -66,6 +69,8 @@ xdr_struct! {
         pub free_bytes: u64,
         /// Whether the drive is at its limit of open objects, and holds writes to others until some are sealed.
         pub is_saturated: bool,
+        /// Whether the disk has lately stalled for seconds.
+        pub is_slow: bool,
     }
 
     /// A node's request for its lease. It is sent every [`HEARTBEAT_INTERVAL`], and at once when a drive's condition

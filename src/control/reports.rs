@@ -172,6 +172,8 @@ pub struct DriveStatus {
     pub state: DriveState,
     #[serde(default)]
     pub draining: bool,
+    /// Whether the disk has stalled for seconds in the last two minutes.
+    pub slow: bool,
     pub used_bytes: u64,
     pub total_bytes: u64,
     pub free_bytes: u64,

@@ -196,6 +196,7 @@ impl<D: Disk> DriveSlot<D> {
             total_bytes: health.total_bytes,
             free_bytes: health.free_bytes,
             is_saturated: health.is_saturated,
+            is_slow: health.is_slow,
         })
     }
 }

@@ -46,6 +46,7 @@ pub struct Membership<D: Disk> {
     pub gateway: Arc<Gateway>,
     pub secret: Secret,
     pub address: Advertised,
+    pub other_addresses: Vec<SocketAddr>,
     pub is_beside_metadata: bool,
     pub targets: Vec<String>,
     pub slots: Vec<DriveSlot<D>>,
@@ -165,6 +166,7 @@ impl<D: Disk> Membership<D> {
         let join = Join {
             name: self.name.clone(),
             address: self.address,
+            other_addresses: self.other_addresses.iter().copied().collect(),
             is_beside_metadata: self.is_beside_metadata,
             failure_domain: self.failure_domain.clone(),
             tier: self.tier.clone(),

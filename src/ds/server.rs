@@ -123,10 +123,11 @@ impl<D: Disk> DataServer<D> {
             gateway,
             secret: config.secret.clone(),
             address: advertised(
-                ds.advertise,
+                ds.advertise.first().copied(),
                 listener.local_addr(),
                 config.mds.as_ref().is_some_and(|mds| !mds.is_shared()),
             ),
+            other_addresses: ds.advertise.iter().skip(1).copied().collect(),
             is_beside_metadata: config.mds.is_some() && !config.admin.ip().is_loopback(),
             targets: ds.join.clone(),
             slots,

@@ -36,7 +36,7 @@ bitflags::bitflags! {
         const REMOTE = 32;
         /// The file is in doubt, and the metadata server is to be told of the first write that arrives.
         const AWAITED = 64;
-        /// The file's quota is used up, so every write asks the metadata server first.
+        /// Every call is redirected, because the file's quota is used up or its segment has no object yet.
         const CHECKED = 128;
     }
 }
@@ -61,8 +61,8 @@ pub struct DataHandle {
     pub file: FileId,
     pub segment: SegmentIndex,
     pub stripe: Stripe,
-    /// The segment's object, or `None` for a hole. A hole's handle only reads, and only while the metadata server
-    /// confirms the hole.
+    /// The segment's object, or `None` for a hole. A hole is read only while the metadata server confirms it, and
+    /// a write to it is redirected.
     pub object: Option<ObjectId>,
     pub drive: DriveId,
     pub followers: Followers,

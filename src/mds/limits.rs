@@ -29,6 +29,8 @@ pub struct ServerLimits {
     pub name_filter_words: usize,
     /// How many decoded inodes each thread keeps.
     pub recent_inodes: usize,
+    /// How many files in a row a client must have left empty before its next ones get no object until they are written.
+    pub empty_files_min: u32,
 }
 
 impl Default for ServerLimits {
@@ -41,6 +43,7 @@ impl Default for ServerLimits {
             copied_rows: 128,
             name_filter_words: 1 << 21,
             recent_inodes: 128,
+            empty_files_min: 4,
         }
     }
 }
@@ -56,5 +59,6 @@ impl ServerLimits {
         copied_rows: 4,
         name_filter_words: 4,
         recent_inodes: 2,
+        empty_files_min: u32::MAX,
     };
 }

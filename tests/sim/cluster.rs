@@ -87,6 +87,7 @@ pub struct Cluster {
     pub store: fanfs_store::MemoryDisk,
     /// How long the store takes for a read that misses its cache.
     pub read_delay: Duration,
+    pub limits: ServerLimits,
     pub bucket: MemoryBucket,
     metadata: RefCell<Option<Arc<MetadataServer>>>,
     nodes: RefCell<BTreeMap<Host, Node>>,
@@ -115,6 +116,7 @@ impl Cluster {
             tables: Tables::default(),
             store: Default::default(),
             read_delay: Duration::ZERO,
+            limits: ServerLimits { name_filter_words: 16, ..ServerLimits::default() },
             bucket: Default::default(),
             metadata: Default::default(),
             nodes: Default::default(),
@@ -130,7 +132,7 @@ impl Cluster {
         let mut config = DsConfig {
             tier: Default::default(),
             listen: host.at(2050),
-            advertise: None,
+            advertise: Vec::new(),
             join: vec![CONTROL_ADDRESS.to_string()],
             drives: (0..drive_count).map(|number| format!("/drive{number}").into()).collect(),
             engine: Engine::Auto,
@@ -208,11 +210,10 @@ impl Cluster {
         // The last process lets go of its ports and disks meanwhile.
         let loading = sleep(SECOND / 100);
         if host == Host::METADATA {
-            let limits = ServerLimits { name_filter_words: 16, ..ServerLimits::default() };
             let server = self.at_once(MetadataServer::in_memory(
                 self.store.open_manual(),
                 &self.config.borrow(),
-                limits,
+                self.limits,
                 &secret(),
             ));
             self.metadata.replace(Some(server.clone()));

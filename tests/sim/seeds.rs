@@ -47,6 +47,8 @@ fn any_cluster(copies: u32) -> Cluster {
     if one_in(2) {
         cluster.store.set_cache_bytes(0);
     }
+    // With none, every empty file is first written through a redirect.
+    cluster.limits.empty_files_min = pick(&[0, cluster.limits.empty_files_min]);
     cluster.tables = Tables { closed_max: pick(&[2, 8, 64]), open_max: pick(&[8, 64, 64]) };
     let healing = &mut cluster.config.get_mut().healing;
     healing.rebuild_after = pick(&[1, 8, 300]) * SECOND;

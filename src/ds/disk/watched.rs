@@ -7,7 +7,7 @@ use std::io;
 use std::ops::Range;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -26,6 +26,10 @@ const JOURNAL_OPERATIONS_MAX: u32 = 2;
 /// The unit in which time is counted, so that a process that was itself suspended does not blame its disk.
 const TICK: Duration = Duration::from_millis(250);
 const TICKS_TO_PULSE: u32 = 8;
+/// By then the pulse has waited for 2 s.
+const TICKS_TO_STALL: u32 = 16;
+/// How long a disk counts as slow after a stall, which is two minutes.
+const SLOW_TICKS: u32 = 480;
 const TICKS_TO_HANG: u32 = 32;
 const PULSE: &str = "pulse";
 static PULSE_DATA: [u8; 4096] = [0; 4096];
@@ -59,6 +63,8 @@ struct Watch {
     /// Whether something has reached the medium since the last tick. What the page cache answers proves nothing.
     has_progressed: AtomicBool,
     has_lost_writes: AtomicBool,
+    /// For how many more ticks the disk counts as slow.
+    slow_ticks: AtomicU32,
     given_up: CancellationToken,
 }
 
@@ -100,6 +106,7 @@ impl<D: Disk> Watched<D> {
             lanes: [OPERATIONS_MAX, JOURNAL_OPERATIONS_MAX].map(Lane::new),
             has_progressed: AtomicBool::new(false),
             has_lost_writes: AtomicBool::new(false),
+            slow_ticks: AtomicU32::new(0),
             given_up: CancellationToken::new(),
         };
         Self { disk, traffic: Traffic::Objects, watch: Arc::new(watch) }
@@ -123,6 +130,10 @@ impl<D: Disk> Watched<D> {
                 let is_in_use = |lane: &Lane| lane.permits.available_permits() < lane.size as usize;
                 let has_progressed = self.watch.has_progressed.swap(false, Ordering::Relaxed);
                 ticks = if has_progressed || !self.watch.lanes.iter().any(is_in_use) { 0 } else { ticks + 1 };
+                let slow_ticks = self.watch.slow_ticks.load(Ordering::Relaxed).saturating_sub(1);
+                self.watch
+                    .slow_ticks
+                    .store(if ticks >= TICKS_TO_STALL { SLOW_TICKS } else { slow_ticks }, Ordering::Relaxed);
                 if ticks == TICKS_TO_PULSE {
                     pulse_wanted.notify_one();
                 }
@@ -141,6 +152,11 @@ impl<D: Disk> Watched<D> {
             () = take_pulses => {}
             () = count_ticks => {}
         }
+    }
+
+    /// Says whether a pulse has had to wait, now or lately. Only [`Self::hang`] keeps this up to date.
+    pub fn is_slow(&self) -> bool {
+        self.watch.slow_ticks.load(Ordering::Relaxed) > 0
     }
 
     /// Gives the pulse its block beforehand, so that it need not wait for the file system's own journal.

@@ -100,6 +100,7 @@ pub struct Health {
     pub total_bytes: u64,
     pub free_bytes: u64,
     pub is_saturated: bool,
+    pub is_slow: bool,
 }
 
 pub struct Drive<D: Disk> {
@@ -156,7 +157,13 @@ impl<D: Disk> Drive<D> {
             None if space.is_full() => (DriveCondition::Full, 0),
             None => (DriveCondition::Healthy, space.free_bytes),
         };
-        Health { condition, total_bytes: space.total_bytes, free_bytes, is_saturated }
+        Health {
+            condition,
+            total_bytes: space.total_bytes,
+            free_bytes,
+            is_saturated,
+            is_slow: self.disk.is_slow(),
+        }
     }
 
     fn fail(&self, what: &str, cause: impl Display) -> DriveError {

@@ -90,11 +90,12 @@ impl<D: Disk> Nfs3Service<D> {
         handle: DataHandle,
     ) -> Result<Served<C::Outcome>, Status> {
         let (detour, purpose) = (self.detours.of(&handle), call.purpose());
-        let _guard = match (purpose, handle.object) {
-            (Purpose::Write { offset, count }, Some(object)) => {
+        let _guard = match purpose {
+            Purpose::Write { offset, count } => {
+                let object = handle.object.unwrap_or_default();
                 Some(caller.hold(detour.writing.lock(object, offset..offset + u64::from(count))).await?)
             }
-            _ => None,
+            Purpose::Read | Purpose::Commit => None,
         };
         let (mut failed, mut backoff) = (None, Backoff::new(RETRY_PAUSE_MIN, RETRY_PAUSE_MAX));
         loop {

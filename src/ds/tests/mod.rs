@@ -75,7 +75,7 @@ impl Node {
         let ds = DsConfig {
             tier: Default::default(),
             listen: address,
-            advertise: None,
+            advertise: Vec::new(),
             join: vec![mds.to_string()],
             drives,
             engine,

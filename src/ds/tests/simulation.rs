@@ -18,7 +18,7 @@ async fn a_simulated_server_keeps_a_stable_write_through_a_power_cut_and_a_hang(
     let ds = DsConfig {
         tier: Default::default(),
         listen: address,
-        advertise: None,
+        advertise: Vec::new(),
         join,
         drives,
         engine: Engine::Auto,

@@ -1,5 +1,6 @@
 //! Admitting a data server.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -163,10 +164,15 @@ impl MapEdit<'_, '_> {
     fn connect(&mut self, id: NodeId, join: &Join, link: &Link) {
         let (cluster, now, link, peer) =
             (self.cluster, self.txn.now(), link.clone(), link.connection().peer().ip());
-        let address = Address::new(join.address, peer);
+        let (address, other_addresses) = (Address::new(join, peer), join.other_addresses.to_vec());
         info!(node = ?join.name, address = %address.direct, drives = join.drives.len(), "a data server joined");
         self.map.node_mut(id).local_clients = match &join.local_clients[..] {
-            [] => vec![address.direct.ip().into(), peer.into()],
+            [] => other_addresses
+                .iter()
+                .map(SocketAddr::ip)
+                .chain([address.direct.ip(), peer])
+                .map(Into::into)
+                .collect(),
             listed => listed.to_vec(),
         };
         let node = self.map.nodes[id.0 as usize].clone();
@@ -186,6 +192,7 @@ impl MapEdit<'_, '_> {
             }
             status.note_heard(now);
             status.address = Some(address);
+            status.other_addresses = other_addresses;
             status.serving_since = None;
         });
     }

@@ -56,6 +56,9 @@ impl Cluster {
                     continue;
                 };
                 let mut status = drive.status.lock();
+                if report.is_slow && !status.is_slow() {
+                    warn!(node = ?drive.record.node, drive = ?drive.record.path, "a drive has stalled, and counts as slow");
+                }
                 if status.note_report(*report).map(|old| old.condition) != Some(report.condition) {
                     has_changed = true;
                     let (node, drive) = (&drive.record.node, &drive.record.path);

@@ -9,7 +9,7 @@ use std::net::IpAddr;
 
 use fanfs_layout::{Candidate, DriveId, FileId, Placement, SegmentIndex, place, scatter};
 
-use super::map::Zone;
+use super::map::{NodeId, Zone};
 use super::status::DriveStatus;
 use super::view::ClusterView;
 use crate::error::FsError;
@@ -37,7 +37,33 @@ impl ClusterView<'_> {
 }
 
 impl Placer<'_> {
-    /// Chooses among the serving drives of `zone` to which `weigh` gives a weight, which is their free space.
+    /// Gives those of `drives` that serve and to which `weigh` gives a weight, which is their free space.
+    ///
+    /// Slow ones are left out, if as many others have room for `bytes`. When most drives stall, the load is to blame,
+    /// and the few others could not bear it.
+    fn candidates(
+        self,
+        drives: impl IntoIterator<Item = DriveId>,
+        bytes: u64,
+        weigh: impl Fn(DriveId, &DriveStatus) -> Option<u64>,
+    ) -> Vec<Candidate<NodeId>> {
+        let (mut candidates, mut slow, mut roomy_count) = (Vec::new(), Vec::new(), 0);
+        for (drive, status) in self.0.serving(drives) {
+            let Some((node, free_bytes)) = self.0.node_of(drive).zip(weigh(drive, &status)) else { continue };
+            candidates.push(Candidate { node, drive, free_bytes });
+            if status.is_slow() {
+                slow.push(drive);
+            } else if status.room_bytes() >= bytes {
+                roomy_count += 1;
+            }
+        }
+        if slow.len() <= roomy_count {
+            candidates.retain(|candidate| !slow.contains(&candidate.drive));
+        }
+        candidates
+    }
+
+    /// Chooses among the [`Self::candidates`] of `zone`.
     fn choose(
         self,
         zone: Zone,
@@ -49,17 +75,7 @@ impl Placer<'_> {
         let (table, mut cramped) = (self.0.map.table_of(zone), None);
         let turn = scatter(spot.0.0 ^ scatter(draw)).wrapping_add(spot.1.0.into());
         for group in table.groups(turn) {
-            let candidates: Vec<_> = self
-                .0
-                .serving(group)
-                .filter_map(|(drive, status)| {
-                    Some(Candidate {
-                        node: self.0.node_of(drive)?,
-                        drive,
-                        free_bytes: weigh(drive, &status)?,
-                    })
-                })
-                .collect();
+            let candidates = self.candidates(group, bytes, &weigh);
             let chosen = place(&candidates, spot, draw, bytes);
             if candidates.iter().any(|candidate| candidate.free_bytes >= bytes) {
                 return chosen;
@@ -232,29 +248,30 @@ impl Placer<'_> {
             .nodes_of_client(client)
             .into_iter()
             .flat_map(|node| self.0.map.node(node).drives.iter().copied());
-        let roomy = self.0.serving(drives).filter(|(drive, status)| {
-            self.0.keeps(*drive) && !status.is_full() && status.room_bytes() > bytes
-        });
-        let candidates: Vec<_> = roomy
-            .map(|(drive, status)| Candidate {
-                node: self.0.node_of(drive),
-                drive,
-                free_bytes: status.room_bytes(),
-            })
-            .collect();
+        let weigh = |drive, status: &DriveStatus| {
+            Some(status.room_bytes()).filter(|&room| room > bytes && self.0.keeps(drive) && !status.is_full())
+        };
+        let candidates = self.candidates(drives, bytes, weigh);
         place(&candidates, spot, 0, bytes)
     }
 
     /// Puts a client's own node first, then cached copies, each in an order that differs between clients and objects.
+    /// Slow drives come last.
     pub fn sort_for_reader(self, drives: &mut [DriveId], object: &Object, client: Option<IpAddr>) {
         let number = client.map_or(0, |client| match client {
             IpAddr::V4(address) => address.to_bits().into(),
             IpAddr::V6(address) => address.to_bits() as u64,
         });
-        drives.sort_by_key(|&drive| {
+        // A heartbeat can change a key in the midst of the sort.
+        drives.sort_by_cached_key(|&drive| {
             let is_local = client.is_some_and(|client| self.0.is_local(drive, client));
             let is_durable = object.replica(drive).is_some_and(|replica| replica.is_durable());
-            (!is_local, is_durable, scatter(object.id.0 ^ scatter(number ^ scatter(drive.0.into()))))
+            (
+                self.0.is_slow(drive),
+                !is_local,
+                is_durable,
+                scatter(object.id.0 ^ scatter(number ^ scatter(drive.0.into()))),
+            )
         });
     }
 }

@@ -21,6 +21,7 @@ impl ClusterView<'_> {
                 None => DriveState::Absent,
             },
             draining: drive.record.admin_state == AdminState::Draining,
+            slow: report.is_some_and(|report| report.is_slow),
             used_bytes,
             total_bytes: report.map_or(0, |report| report.total_bytes),
             free_bytes: report.map_or(0, |report| report.free_bytes),

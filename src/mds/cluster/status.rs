@@ -5,9 +5,11 @@ use std::hash::Hash;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use fanfs_control::{Advertised, DriveCondition, DriveReport, HEARTBEAT_INTERVAL, LEASE, Link};
+use bytes::Buf;
+use fanfs_control::{Advertised, DriveCondition, DriveReport, HEARTBEAT_INTERVAL, Join, LEASE, Link};
 use fanfs_layout::Epoch;
 use fanfs_rt::watch;
+use fanfs_xdr::Xdr;
 use tokio::time::Instant;
 
 use super::roll_call::RollCall;
@@ -52,16 +54,20 @@ pub struct Address {
     /// As this server reaches it.
     pub direct: SocketAddr,
     beside_metadata: bool,
+    /// A digest of the node's other addresses.
+    pub others_digest: u64,
 }
 
 impl Address {
-    pub(super) fn new(advertised: Advertised, joined_from: IpAddr) -> Self {
+    pub(super) fn new(join: &Join, joined_from: IpAddr) -> Self {
         let at_port = |port| SocketAddr::new(joined_from, port as u16);
-        match advertised {
-            Advertised::At(direct) => Self { direct, beside_metadata: false },
-            Advertised::JoinedFrom { port } => Self { direct: at_port(port), beside_metadata: false },
-            Advertised::BesideMetadata { port } => Self { direct: at_port(port), beside_metadata: true },
-        }
+        let (direct, beside_metadata) = match join.address {
+            Advertised::At(direct) => (direct, false),
+            Advertised::JoinedFrom { port } => (at_port(port), false),
+            Advertised::BesideMetadata { port } => (at_port(port), true),
+        };
+        let digest = blake3::hash(&join.other_addresses.to_bytes());
+        Self { direct, beside_metadata, others_digest: (&digest.as_bytes()[..]).get_u64() }
     }
 
     /// As it is for a client that reached the metadata server at `reached`.
@@ -73,6 +79,9 @@ impl Address {
 pub(super) struct NodeStatus {
     pub link: Option<Link>,
     pub address: Option<Address>,
+    pub other_addresses: Vec<SocketAddr>,
+    /// How often clients have asked for the addresses.
+    pub address_turn: usize,
     /// The floor that the node is known to have.
     pub floor: Epoch,
     pub heard_at: Instant,
@@ -111,6 +120,8 @@ impl NodeStatus {
         Self {
             link: None,
             address: None,
+            other_addresses: Vec::new(),
+            address_turn: 0,
             floor: Epoch::default(),
             heard_at: now,
             leased_at: now,
@@ -186,6 +197,10 @@ impl DriveStatus {
 
     pub fn is_full(&self) -> bool {
         self.condition() == Some(DriveCondition::Full)
+    }
+
+    pub fn is_slow(&self) -> bool {
+        self.report.is_some_and(|report| report.is_slow)
     }
 
     pub fn free_bytes(&self) -> u64 {

@@ -150,6 +150,10 @@ impl ClusterView<'_> {
         self.serving(self.map.nodes.iter().flat_map(|node| node.drives.iter().copied()))
     }
 
+    pub fn is_slow(&self, drive: DriveId) -> bool {
+        self.status_of(drive).is_some_and(|status| status.is_slow())
+    }
+
     pub fn has_serving_drive(&self) -> bool {
         self.all_serving().next().is_some()
     }
@@ -177,6 +181,18 @@ impl ClusterView<'_> {
 
     pub fn address(&self, node: NodeId) -> Option<Address> {
         self.map.nodes.get(node.0 as usize)?.status.lock().address
+    }
+
+    /// Gives all of a node's addresses for a client that reached this server at `reached`. Each call begins with the
+    /// next, as Linux keeps to the first that answers.
+    pub fn next_addresses(&self, node: NodeId, reached: IpAddr) -> Option<(Address, Vec<SocketAddr>)> {
+        let mut status = self.map.nodes.get(node.0 as usize)?.status.lock();
+        let address = status.address?;
+        let mut addresses = [&[address.for_client(reached)], &status.other_addresses[..]].concat();
+        let first = status.address_turn % addresses.len();
+        addresses.rotate_left(first);
+        status.address_turn = first + 1;
+        Some((address, addresses))
     }
 
     pub fn members(&self) -> impl Iterator<Item = Member> {

@@ -201,6 +201,7 @@ impl DataServer {
                     tier: Default::default(),
                     name: "node".into(),
                     address: Advertised::At(ADDRESS),
+                    other_addresses: List::default(),
                     failure_domain: "node".into(),
                     local_clients: List::default(),
                     drives,
@@ -234,6 +235,7 @@ impl DataServer {
                 total_bytes: bytes,
                 free_bytes: bytes,
                 is_saturated: false,
+                is_slow: false,
             };
             let sent_at = Instant::now();
             let clock_offset_seconds = self.0.lock().clock_offset_seconds;

@@ -1,7 +1,7 @@
 //! The last moments of a server that was asked to stop, which spare its clients what a crash would cost them.
 //!
-//! Sessions' replies are not stored. So a RENAME that was done but not answered would be sent again after the
-//! restart, and fail. And grace would last until each idle client next renews its lease, up to a minute later.
+//! Calls that are under way get their replies. And grace would otherwise last until each idle client next
+//! renews its lease, up to a minute later.
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;

@@ -1,6 +1,7 @@
 //! Runs one COMPOUND (RFC 8881 section 16.2): its operations in order, until one fails.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -66,6 +67,8 @@ pub struct Compound<'a> {
     /// The operation before has just asked the data servers about this file.
     pub refreshed: Option<FileId>,
     pub follows_layout_commit: bool,
+    /// Whether an operation has gone through [`Self::run_once`].
+    pub has_run_once: AtomicBool,
     /// How many operations have been answered.
     pub position: u32,
     /// The caller's groups, once an export has had them looked up.
@@ -101,6 +104,7 @@ impl<'a> Compound<'a> {
             failure_body: None,
             refreshed: None,
             follows_layout_commit: false,
+            has_run_once: AtomicBool::new(false),
             position: 0,
             membership: None,
             result_start: reply.len(),

@@ -6,7 +6,7 @@
 use std::net::IpAddr;
 
 use bytes::{Buf, BufMut};
-use fanfs_layout::{DataHandle, FileId, Rights, WriterId};
+use fanfs_layout::{DataHandle, FileId, Rights, SegmentIndex, WriterId};
 use fanfs_xdr::nfs4::{IoMode, LENGTH_ALL, LayoutType, Opcode, StateId, Status, *};
 use fanfs_xdr::{List, Opaque, Xdr};
 use tokio::time::Instant;
@@ -29,9 +29,10 @@ const GID: &str = "1";
 /// How many of the errors in one report are looked into. They are much alike.
 const ERRORS_INVESTIGATED_MAX: usize = 8;
 
-/// Gives a node's device id. A client caches devices by id for ever, so the id changes with the address.
+/// Gives a node's device id. A client caches devices by id for ever, so the id changes with the addresses.
 fn device_id(node: NodeId, address: Address, reached: IpAddr) -> DeviceId {
     let mut hasher = blake3::Hasher::new();
+    hasher.update(&address.others_digest.to_be_bytes());
     let address = address.for_client(reached);
     match address.ip() {
         IpAddr::V4(ip) => hasher.update(&ip.octets()),
@@ -59,11 +60,21 @@ fn overflows(offset: u64, length: u64) -> bool {
     length != LENGTH_ALL && offset.checked_add(length).is_none()
 }
 
+/// What a LAYOUTGET asks for.
+#[derive(Clone, Copy)]
+struct Asked {
+    offset: u64,
+    access: Access,
+    /// No I/O need follow. Linux asks for the whole file with an OPEN, and otherwise for the page at hand.
+    is_speculative: bool,
+}
+
 /// A layout that has been granted, with the writer that its handles name.
 struct Granted {
     grant: Grant,
     stateid: StateId,
     writer: Option<WriterId>,
+    flags: FlexFlags,
 }
 
 /// Gives the routes of a write layout. There are none if the client is to send the write at hand to this server, for
@@ -72,8 +83,7 @@ fn grant_writing(
     tx: &mut Tx,
     client: &Client,
     file: FileId,
-    offset: u64,
-    access: Access,
+    Asked { offset, access, is_speculative }: Asked,
     room: &mut Room,
 ) -> Result<Option<Grant>, FsError> {
     let (inode, quotas) = (tx.inode(file)?, tx.fs().quotas());
@@ -88,11 +98,17 @@ fn grant_writing(
     if can_fall_back && admission == Admission::ThroughServer {
         return Ok(None);
     }
-    let mut grant = tx.grant(file, offset, access)?;
+    let may_stay_empty = is_speculative && client.empty_files() >= tx.fs().limits().empty_files_min;
+    let unplaced = if may_stay_empty { tx.objects().grant_unplaced(file, access.client())? } else { None };
+    let is_placed = unplaced.is_none();
+    let mut grant = match unplaced {
+        Some(grant) => grant,
+        None => tx.grant(file, offset, access)?,
+    };
     if client.cannot_reach(grant.first().node, tx.now()) {
         return Ok(None);
     }
-    if can_fall_back {
+    if can_fall_back && is_placed {
         *room = tx.objects().reserve_room_for_layout(&grant)?;
         if *room != Room::Enough {
             return Ok(None);
@@ -109,8 +125,7 @@ fn grant_layout(
     tx: &mut Tx,
     granting: &Granting,
     stateid: StateId,
-    offset: u64,
-    access: Access,
+    asked @ Asked { offset, access, .. }: Asked,
     room: &mut Room,
 ) -> Result<Result<Granted, Status>, Status> {
     let (&Granting { client, file, .. }, now) = (granting, tx.now());
@@ -125,10 +140,10 @@ fn grant_layout(
             .grant(file, offset, access)
             .map_err(|error| if error == FsError::Io { Status::BadLayout } else { error.into() })?;
         let stateid = tx.state().add_layout(granting, grant.routes().iter().map(|it| it.node))?;
-        return Ok(Ok(Granted { grant, stateid, writer: None }));
+        return Ok(Ok(Granted { grant, stateid, writer: None, flags: FlexFlags::empty() }));
     };
     tx.file_state_mut(file)?.note_writing(client.id, now);
-    let Some(mut grant) = grant_writing(tx, client, file, offset, access, room)? else {
+    let Some(mut grant) = grant_writing(tx, client, file, asked, room)? else {
         return Ok(Err(Status::BadLayout));
     };
     if tx.file_state_mut(file)?.await_arrival(client.id, grant.first().node, now) {
@@ -136,7 +151,16 @@ fn grant_layout(
     }
     let stateid = tx.state().add_layout(granting, [grant.first().node].into_iter())?;
     let writer = tx.state().admit_writer(client.id, file, as_root, grant.drives())?;
-    Ok(Ok(Granted { grant, stateid, writer }))
+    // LAYOUTCOMMIT only prompts a probe, which keeps the totals of open files up to date. That is not worth two calls for a
+    // small file that no quota counts.
+    let inode = tx.inode(file)?;
+    let is_small = grant.first().handle.segment == SegmentIndex::FIRST && inode.segment_limit() <= 1;
+    let mut flags = FlexFlags::empty();
+    flags.set(
+        FlexFlags::NO_LAYOUTCOMMIT,
+        is_small && tx.fs().quotas().byte_quotas_over(tx, &inode)?.is_empty(),
+    );
+    Ok(Ok(Granted { grant, stateid, writer, flags }))
 }
 
 /// Notes that a LAYOUTGET for writing has failed with `status`.
@@ -151,11 +175,10 @@ fn note_refused(state: &mut FileState, client: &Client, status: Status, now: Ins
 }
 
 impl Compound<'_> {
-    /// Builds the layout for a grant. `writer` goes into the handle of a layout for writing.
     fn layout(
         &self,
-        grant: &Grant,
-        (io_mode, writer): (IoMode, Option<WriterId>),
+        Granted { grant, writer, flags, .. }: Granted,
+        io_mode: IoMode,
         mirrors_max: u32,
     ) -> Layout {
         let mirror = |(&Route { handle, node, address }, efficiency)| {
@@ -170,12 +193,7 @@ impl Compound<'_> {
         };
         let count = if io_mode == IoMode::Read { mirrors_max.min(grant.routes().len() as u32) } else { 1 };
         let mirrors = grant.routes().iter().zip((1..=count).rev()).map(mirror).collect();
-        let content = flex_body(&FlexLayout {
-            stripe_unit: 0,
-            mirrors,
-            flags: FlexFlags::empty(),
-            stats_interval_seconds: 0,
-        });
+        let content = flex_body(&FlexLayout { stripe_unit: 0, mirrors, flags, stats_interval_seconds: 0 });
         let range = grant.first().handle.range();
         Layout { offset: range.start, length: range.end - range.start, io_mode, content }
     }
@@ -221,12 +239,11 @@ impl Compound<'_> {
             )
             .await?;
         }
+        let asked = Asked { offset, access, is_speculative: offset == 0 && length == LENGTH_ALL };
         let (mut room, mut has_asked) = (Room::Enough, false);
         let granted = loop {
-            let granted = self
-                .run(|tx| grant_layout(tx, &granting, stateid, offset, access, &mut room))
-                .await
-                .flatten();
+            let granted =
+                self.run(|tx| grant_layout(tx, &granting, stateid, asked, &mut room)).await.flatten();
             let is_worth_asking =
                 room == Room::Unknown && matches!(granted, Err(Status::BadLayout)) && !has_asked;
             if !is_worth_asking || Box::pin(self.server.io.refresh(resolved.file)).await.is_err() {
@@ -244,25 +261,21 @@ impl Compound<'_> {
             )
             .await?;
         }
-        let Granted { grant, stateid, writer } = granted?;
+        let granted = granted?;
         // Returning on close rides along with CLOSE. Otherwise Linux would keep layouts without limit.
         Ok(LayoutGetOk {
             return_on_close: true,
-            stateid: self.adopt(stateid),
-            layouts: List(vec![self.layout(
-                &grant,
-                (io_mode, writer),
-                arguments.reply_bytes_max / REPLY_BYTES,
-            )]),
+            stateid: self.adopt(granted.stateid),
+            layouts: List(vec![self.layout(granted, io_mode, arguments.reply_bytes_max / REPLY_BYTES)]),
         })
     }
 
     pub async fn get_device_info(&mut self, arguments: GetDeviceInfoArgs) -> Result<GetDeviceInfoOk, Status> {
         check_type(arguments.layout_type)?;
         let (node, reached) = (node_of(arguments.device), self.call.connection.local().ip());
-        let address = self.server.fs.cluster().view().address(node);
-        let address = address
-            .filter(|&address| device_id(node, address, reached) == arguments.device)
+        let addresses = self.server.fs.cluster().view().next_addresses(node, reached);
+        let (_, addresses) = addresses
+            .filter(|&(address, _)| device_id(node, address, reached) == arguments.device)
             .ok_or(Status::NoEnt)?;
         let version = FlexDeviceVersion {
             version: 3,
@@ -272,7 +285,7 @@ impl Compound<'_> {
             tightly_coupled: false,
         };
         let address = flex_body(&FlexDevice {
-            addresses: List(vec![address.for_client(reached).into()]),
+            addresses: addresses.into_iter().map(Into::into).collect(),
             versions: List(vec![version]),
         });
         let reply_bytes_min = address.to_bytes().len() as u32;

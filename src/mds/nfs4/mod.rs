@@ -14,6 +14,7 @@ mod locks;
 mod names;
 mod open;
 mod refusals;
+mod repeats;
 mod sessions;
 mod set_attributes;
 mod sparse;
@@ -33,6 +34,7 @@ use tokio::time::Instant;
 
 use self::compound::Compound;
 use self::refusals::{Refusal, Refusals};
+use self::repeats::OwedResults;
 use crate::activity::Activity;
 use crate::exports::ExportTable;
 use crate::fs::FileSystem;
@@ -51,6 +53,7 @@ pub struct Nfs4Server {
     activity: Arc<Activity>,
     metrics: Arc<Metrics>,
     refusals: Refusals,
+    owed_results: OwedResults,
     lease_seconds: u32,
     is_closing: AtomicBool,
 }
@@ -73,6 +76,7 @@ impl Nfs4Server {
             activity,
             metrics,
             refusals: Refusals::default(),
+            owed_results: OwedResults::default(),
             is_closing: AtomicBool::new(false),
         }
     }

@@ -1,12 +1,21 @@
 //! CREATE, LINK, REMOVE, RENAME and READLINK.
 
+use fanfs_layout::FileId;
 use fanfs_xdr::nfs4::{Attribute, Bitmap, CreateType, ReadLinkArgs, Status, *};
+use fanfs_xdr::xdr_struct;
 
 use super::compound::Compound;
 use super::set_attributes::Wanted;
 use crate::namespace::{DirectoryChange, Name, NameIn, NewFile};
 use crate::policy::note_used_without_data;
 use crate::schema::{Body, Device};
+
+xdr_struct! {
+    struct Created {
+        pub file: FileId,
+        pub change: ChangeInfo,
+    }
+}
 
 impl From<DirectoryChange> for ChangeInfo {
     fn from(DirectoryChange { before, after }: DirectoryChange) -> Self {
@@ -32,10 +41,14 @@ impl Compound<'_> {
         let (caller, name) = (self.caller(resolved), Name::new(arguments.name)?);
         let wanted = Wanted::at_creation(&arguments.attributes, self.header.minor_version)?;
         let new = || NewFile { name: &name, body: body.clone(), attributes: &wanted.changes };
-        let (file, change) = self.run(|tx| Ok(tx.create(&caller, resolved.file, new())?)).await?;
+        let create = self.run_once(|tx| {
+            let (file, change) = tx.create(&caller, resolved.file, new())?;
+            Ok(Created { file, change: change.into() })
+        });
+        let Created { file, change } = create.await?;
         self.move_to(resolved.with(file));
         Ok(CreateOk {
-            change: change.into(),
+            change,
             attributes_set: arguments.attributes.mask.difference(Bitmap::of(&[Attribute::Size])),
         })
     }
@@ -47,7 +60,7 @@ impl Compound<'_> {
             return Err(Status::XDev);
         }
         let (caller, name) = (self.caller(source.writable()?), Name::new(name)?);
-        self.run(|tx| Ok(LinkOk(tx.link(&caller, client.id, resolved.file, &name, source.file)?.into())))
+        self.run_once(|tx| Ok(LinkOk(tx.link(&caller, client.id, resolved.file, &name, source.file)?.into())))
             .await
     }
 
@@ -55,7 +68,7 @@ impl Compound<'_> {
         let (resolved, client) = (self.resolved()?.writable()?, self.client()?);
         let (caller, name) = (self.caller(resolved), Name::new(name)?);
         let (exports, peer) = (self.exports, self.call.connection.peer());
-        self.run(|tx| {
+        self.run_once(|tx| {
             exports.check_movable(tx, peer, resolved.file, name.bytes())?;
             Ok(RemoveOk(tx.remove(&caller, client.id, resolved.file, &name)?.into()))
         })
@@ -71,7 +84,7 @@ impl Compound<'_> {
         let (caller, old_name, new_name) =
             (self.caller(to), Name::new(arguments.old_name)?, Name::new(arguments.new_name)?);
         let (exports, peer) = (self.exports, self.call.connection.peer());
-        self.run(|tx| {
+        self.run_once(|tx| {
             exports.check_movable(tx, peer, from.file, old_name.bytes())?;
             exports.check_movable(tx, peer, to.file, new_name.bytes())?;
             let (old, new) = (

@@ -266,7 +266,7 @@ impl Opening<'_> {
         let replaces_open = self.arguments.access.contains(ShareAccess::WANT_OPEN_XOR_DELEGATION)
             && matches!(self.arguments.claim, Claim::Null(_) | Claim::Fh)
             && self.arguments.deny.is_empty()
-            && delegation_stateid(&delegation).is_some()
+            && delegation.stateid().is_some()
             && !tx.file_state(file)?.has_open(&self.owner);
         flags.set(OpenFlags::NO_OPEN_STATEID, replaces_open);
         let stateid = if replaces_open {
@@ -285,14 +285,6 @@ impl Opening<'_> {
         let reply =
             OpenOk { stateid, change: found.change, flags, attributes_set: found.attributes_set, delegation };
         Ok((found, reply))
-    }
-}
-
-fn delegation_stateid(delegation: &Delegation) -> Option<StateId> {
-    match delegation {
-        Delegation::Read(read) | Delegation::ReadWithTimes(read) => Some(read.stateid),
-        Delegation::Write(write) | Delegation::WriteWithTimes(write) => Some(write.stateid),
-        Delegation::None | Delegation::NoneExplained(_) => None,
     }
 }
 
@@ -324,7 +316,7 @@ impl Compound<'_> {
         self.move_to(resolved.with(found.inode.id));
         // The LAYOUTGET that follows needs something to stand on, also when there is no open.
         let no_open = reply.flags.contains(OpenFlags::NO_OPEN_STATEID);
-        self.adopt(delegation_stateid(&reply.delegation).filter(|_| no_open).unwrap_or(reply.stateid));
+        self.adopt(reply.delegation.stateid().filter(|_| no_open).unwrap_or(reply.stateid));
         Ok(reply)
     }
 
@@ -339,7 +331,18 @@ impl Compound<'_> {
     pub async fn close(&mut self, arguments: CloseArgs) -> Result<CloseOk, Status> {
         let (file, client, stateid) =
             (self.held_file()?, self.client()?, self.resolve_exactly(arguments.stateid)?);
-        self.change_state(file, |state, now| state.close(client, stateid, now)).await?;
+        self.run(|tx| {
+            let now = tx.now();
+            // A file whose inode is damaged can be closed too.
+            if tx.file_state_mut(file)?.close(client, stateid, now)?.writes()
+                && let Ok(inode) = tx.inode(file)
+            {
+                let client = client.clone();
+                tx.on_commit(move || client.note_closed(inode.size() == 0));
+            }
+            Ok(())
+        })
+        .await?;
         Ok(CloseOk(self.adopt(StateId::INVALID)))
     }
 

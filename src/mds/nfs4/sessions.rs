@@ -159,12 +159,12 @@ impl Compound<'_> {
             fingerprint,
             reply_bytes: self.reply_bytes_with(SEQUENCE_RESULT_BYTES),
         };
-        let (state, reply) = match self.clients().sequence(
-            arguments,
-            &self.call.connection,
-            request,
-            self.server.fs.db().now(),
-        )? {
+        let sequenced =
+            self.clients().sequence(arguments, &self.call.connection, request, self.server.fs.db().now());
+        if matches!(sequenced, Err(Status::BadSession)) {
+            Box::pin(self.note_lost_session(&arguments)).await?;
+        }
+        let (state, reply) = match sequenced? {
             Sequenced::New(slot, reply) => (SequenceState::In(slot), reply),
             Sequenced::Retry(reply, cached) => {
                 (cached.map_or(SequenceState::Forgotten, SequenceState::Replay), reply)

@@ -65,7 +65,7 @@ impl Compound<'_> {
     ) -> Result<ChangeInfo, Status> {
         let (resolved, client) = (self.resolved()?.writable()?, self.client()?);
         let caller = self.caller(resolved);
-        self.run(|tx| {
+        self.run_once(|tx| {
             let inode = tx.inode_for_update(resolved.file)?;
             caller.check_write_xattrs(&inode)?;
             tx.state().clear_delegations(Some(client.id), inode.id, Use::Change)?;

@@ -8,6 +8,7 @@ use fanfs_layout::{DataHandle, DriveId, FILE_SIZE_MAX, FileId, Followers, Rights
 use super::Objects;
 use super::replicas::serving_replicas;
 use super::segments::{Segment, segment};
+use super::writing::Chain;
 use crate::cluster::{Address, NodeId, Zone};
 use crate::error::FsError;
 use crate::schema::{Inode, Object, Phase};
@@ -40,6 +41,11 @@ impl Access {
     /// Gives the access of a server that writes for a client.
     pub fn write(as_root: bool) -> Self {
         Self::Write { as_root, client: None }
+    }
+
+    pub fn client(self) -> Option<IpAddr> {
+        let (Self::Read { client } | Self::Write { client, .. }) = self;
+        client
     }
 
     pub fn writes(self) -> bool {
@@ -137,6 +143,27 @@ impl Objects<'_, '_> {
         self.routes(&inode, index, Some(&object), &object.drives_where(|_| true), rights)
     }
 
+    /// Gives a write handle without an object, to a file that has no segment and is unlikely to get one. If it stays
+    /// empty, it needs no probe and no seal. Otherwise its first WRITE is redirected, which places the segment.
+    ///
+    /// There is none if that might not succeed at once.
+    pub fn grant_unplaced(&mut self, file: FileId, client: Option<IpAddr>) -> Result<Option<Grant>, FsError> {
+        let inode = self.txn.inode(file)?;
+        let body = inode.file()?;
+        if body.segment_limit > 0 || self.txn.check_room().is_err() {
+            return Ok(None);
+        }
+        let has_room = |chain: &Chain| {
+            self.cluster.space().has_room_for_layout(&chain.drives, &body.placement, chain.bytes)
+        };
+        let Some(chain) = self.choose_chain(&inode, SegmentIndex::FIRST, client).ok().filter(has_room) else {
+            return Ok(None);
+        };
+        // The likely head is named, so that a write will seldom have to be passed on.
+        self.routes(&inode, SegmentIndex::FIRST, None, &chain.drives[..1], Rights::WRITE | Rights::CHECKED)
+            .map(Some)
+    }
+
     /// Gives the routes to a segment. With the right to write, `drives` form a chain.
     pub(super) fn routes(
         &self,
@@ -175,7 +202,8 @@ impl Objects<'_, '_> {
         let (handle, chain) = (grant.first().handle, Vec::from_iter(grant.drives()));
         let (object, space) = (self.txn.object(handle.object.ok_or(FsError::Io)?)?, self.cluster.space());
         let bytes = handle.range().end - handle.range().start;
-        if handle.rights.contains(Rights::RESERVED) {
+        // The layout covers the whole segment, also beyond what has been set aside.
+        if object.reservation() >= bytes {
             return Ok(Room::Enough);
         }
         if !space.has_room_for_layout(&chain, &object.wanted, bytes) {

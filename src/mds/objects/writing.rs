@@ -9,10 +9,19 @@ use super::caching::renew_policy_request;
 use super::replicas::serving_replicas;
 use super::segments::{Segment, segment};
 use crate::error::FsError;
-use crate::schema::{Object, Phase, Replica, ReplicaState};
+use crate::schema::{Inode, Object, Phase, Replica, ReplicaState};
 
 /// How many segments a sequential writer gets placed in one commit.
 const SEGMENTS_AHEAD: u32 = 4;
+
+/// The drives that a new segment would get.
+pub(super) struct Chain {
+    pub drives: Vec<DriveId>,
+    /// The one drive is of the writer's own node.
+    pub is_local: bool,
+    /// The length of the segment.
+    pub bytes: u64,
+}
 
 impl Objects<'_, '_> {
     /// Gives the segment's object, open and with its whole chain serving.
@@ -128,6 +137,25 @@ impl Objects<'_, '_> {
         if is_open { Ok(()) } else { Err(self.txn.commit_then_retry()) }
     }
 
+    pub(super) fn choose_chain(
+        &self,
+        inode: &Inode,
+        index: SegmentIndex,
+        client: Option<IpAddr>,
+    ) -> Result<Chain, FsError> {
+        let (range, wanted, placer) =
+            (inode.file()?.stripe.range(index), &inode.file()?.placement, self.cluster.placer());
+        let (spot, bytes) = ((inode.id, index), range.end - range.start);
+        let local = client
+            .filter(|_| wanted.writes_locally)
+            .and_then(|writer| placer.place_locally(writer, spot, bytes));
+        let drives = match local {
+            Some(drive) => vec![drive],
+            None => placer.place_chain(Vec::new(), wanted, spot, bytes)?,
+        };
+        Ok(Chain { drives, is_local: local.is_some(), bytes })
+    }
+
     fn place_segment(
         &mut self,
         file: FileId,
@@ -135,21 +163,12 @@ impl Objects<'_, '_> {
         client: Option<IpAddr>,
     ) -> Result<ObjectId, FsError> {
         let inode = self.txn.inode(file)?;
-        let (range, wanted, placer) =
-            (inode.file()?.stripe.range(index), &inode.file()?.placement, self.cluster.placer());
-        let (spot, bytes) = ((file, index), range.end - range.start);
-        let local = client
-            .filter(|_| wanted.writes_locally)
-            .and_then(|writer| placer.place_locally(writer, spot, bytes));
-        let chain = match local {
-            Some(drive) => {
-                self.cluster.space().promise_at_once(drive, bytes);
-                vec![drive]
-            }
-            None => placer.place_chain(Vec::new(), wanted, spot, bytes)?,
-        };
-        let replicas = chain.into_iter().map(|drive| Replica::new(drive, ReplicaState::Current)).collect();
-        let object = Object { is_undrained: local.is_some(), replicas, ..self.new_object(&inode, index)? };
+        let Chain { drives, is_local, bytes } = self.choose_chain(&inode, index, client)?;
+        if is_local {
+            self.cluster.space().promise_at_once(drives[0], bytes);
+        }
+        let replicas = drives.into_iter().map(|drive| Replica::new(drive, ReplicaState::Current)).collect();
+        let object = Object { is_undrained: is_local, replicas, ..self.new_object(&inode, index)? };
         let id = object.id;
         self.attach(file, index, object).map(|()| id)
     }

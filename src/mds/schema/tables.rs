@@ -14,7 +14,7 @@ use super::key::Text;
 use super::object::{Object, Priority};
 use super::remote::{BucketUsage, Dependent, Erasure, IndexedDependents, SourceFile, SourceUsage};
 use super::table::{Guard, Table};
-use super::volume::{Counters, ExportsInForce, Origin, Restored, Volume};
+use super::volume::{Counters, ExportsInForce, Origin, Restored, StoredResult, Volume};
 
 /// The volume's identity and term.
 pub static VOLUME: Table<(), Volume> = Table::new(b"V", Guard::Row);
@@ -30,6 +30,8 @@ pub static ORIGIN: Table<(), Origin> = Table::new(b"L", Guard::Row);
 pub static EXPORTS: Table<(), ExportsInForce> = Table::new(b"X", Guard::Row);
 /// The clients that may reclaim state after a restart, by owner.
 pub static CLIENTS: Table<Text, Bytes> = Table::new(b"c", Guard::Row);
+/// The last change on each slot of a session, in a fixed number of rows that are written over.
+pub static RESULTS: Table<u64, StoredResult> = Table::new(b"A", Guard::Derived).uncached();
 
 /// The inodes. A transaction tracks them, so they are not written as rows.
 pub static INODES: Table<FileId, Inode> = Table::new(b"i", Guard::File);

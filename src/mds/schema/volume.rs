@@ -1,5 +1,6 @@
 //! The records about the volume as a whole.
 
+use bytes::Bytes;
 use fanfs_control::{Lineage, Serial};
 use fanfs_layout::{ClusterId, DriveId, Epoch, FileId, Term, Timestamp, VolumeId};
 use fanfs_xdr::xdr_struct;
@@ -46,6 +47,20 @@ xdr_struct! {
         pub lineage: Lineage,
         /// A drive with a later notice of another lineage has served a store of which this one knows nothing.
         pub knows_until: Serial,
+    }
+
+    /// What a change of names or extended attributes gave, for a client that may not have heard it.
+    pub struct StoredResult {
+        pub session: [u8; 16],
+        pub slot: u32,
+        pub sequence: u32,
+        /// A digest of the client's name and of the verifier of its boot.
+        pub incarnation: [u8; 16],
+        /// Tells the call from any other with that sequence id.
+        pub digest: [u8; 32],
+        /// The operation's place in its call.
+        pub position: u32,
+        pub result: Bytes,
     }
 
     /// The exports that layouts were last granted under. Those outlive a restart, by its grace period.

@@ -55,6 +55,8 @@ impl Kind {
 pub struct Client {
     pub id: ClientId,
     pub owner: Bytes,
+    /// A digest of `owner` and `verifier`, which outlasts a restart of the server.
+    pub incarnation: [u8; 16],
     pub address: IpAddr,
     pub(super) verifier: Verifier,
     pub(super) principal: Principal,
@@ -73,7 +75,8 @@ pub(super) struct ClientStatus {
     pub create_sequence: u32,
     pub create_reply: Option<CreateSessionOk>,
     pub sessions: Vec<(SessionId, Arc<BackChannel>)>,
-    pub reclaim_complete: bool,
+    /// When the client sent RECLAIM_COMPLETE.
+    pub reclaimed_at: Option<Instant>,
     /// When the client last took state, as long as the store has its name.
     pub recorded_at: Option<Instant>,
     /// The file of each of the client's stateids.
@@ -88,6 +91,8 @@ pub(super) struct ClientStatus {
     /// The nodes that the client could not reach, and until when it is given no write layouts on each.
     unreachable: BTreeMap<NodeId, Instant>,
     fallback: Fallback,
+    /// How many files in a row the client has opened for writing and left empty.
+    empty_files: u32,
 }
 
 /// What a machine says of itself in EXCHANGE_ID.
@@ -112,7 +117,7 @@ impl Client {
             create_sequence: 0,
             create_reply: None,
             sessions: Vec::new(),
-            reclaim_complete: false,
+            reclaimed_at: None,
             recorded_at: None,
             entries: HashMap::default(),
             counts: Default::default(),
@@ -122,9 +127,13 @@ impl Client {
             recently_opened: LruCache::new(RECENT_OPENS_MAX),
             unreachable: BTreeMap::new(),
             fallback: Fallback::default(),
+            empty_files: 0,
         };
+        let mut incarnation = [0; 16];
+        blake3::Hasher::new().update(&verifier.0).update(owner).finalize_xof().fill(&mut incarnation);
         Self {
             id,
+            incarnation,
             owner: Bytes::copy_from_slice(owner),
             address,
             verifier,
@@ -153,12 +162,26 @@ impl Client {
         self.status().renewed_at = now;
     }
 
+    pub fn reclaimed_at(&self) -> Option<Instant> {
+        self.status().reclaimed_at
+    }
+
     pub fn fallback(&self) -> Fallback {
         self.status().fallback
     }
 
     pub fn set_fallback(&self, fallback: Fallback) {
         self.status().fallback = fallback;
+    }
+
+    pub fn empty_files(&self) -> u32 {
+        self.status().empty_files
+    }
+
+    /// Notes that the client has closed a file that it could write.
+    pub fn note_closed(&self, is_empty: bool) {
+        let empty_files = &mut self.status().empty_files;
+        *empty_files = if is_empty { empty_files.saturating_add(1) } else { 0 };
     }
 
     pub fn note_proxied(&self, bytes: u64) {

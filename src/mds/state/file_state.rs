@@ -96,7 +96,7 @@ pub enum Consequence {
     FenceWriters,
     /// The same, and [`FileState::note_revocation_fences`] gets the fences.
     FenceForRevocation,
-    /// A client has given up its right to write.
+    /// A client has stopped writing under a layout, so the data servers may know more than the last probe found.
     WriterLeft,
     /// A delegation or a layout has ended, for which others may be waiting.
     Returned,
@@ -296,8 +296,7 @@ impl FileState {
 
     pub(super) fn after_release(&mut self, client: ClientId, holding: &Holding, now: Instant) {
         if holding.writes() {
-            self.review_doubt(client);
-            self.cause(Consequence::WriterLeft);
+            self.note_write_right_ended(client);
         }
         if matches!(holding, Holding::Delegation(_) | Holding::Layout(_)) {
             self.cause(Consequence::Returned);

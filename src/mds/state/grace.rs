@@ -101,7 +101,7 @@ impl<'a> State<'_, 'a> {
         if client.is_expelled() {
             return Err(Status::BadSession);
         }
-        let has_reclaimed = client.status().reclaim_complete;
+        let has_reclaimed = client.reclaimed_at().is_some();
         if !is_reclaim {
             return if has_reclaimed { Ok(self.grace.check_over()?) } else { Err(Status::Grace) };
         }
@@ -116,7 +116,7 @@ impl<'a> State<'_, 'a> {
     /// Records a client that is about to take state, unless it has yet to acknowledge a loss. The reply waits until its
     /// record is durable, and until that of whoever held the state before is gone.
     pub fn record(&mut self, client: &Arc<Client>) -> Result<(), FsError> {
-        let has_reclaimed = client.status().reclaim_complete;
+        let has_reclaimed = client.reclaimed_at().is_some();
         let may_reclaim = has_reclaimed || self.grace.period.lock().awaited.contains(&client.owner);
         if may_reclaim { self.write_record(client) } else { Ok(()) }
     }
@@ -176,13 +176,13 @@ impl<'a> State<'_, 'a> {
     pub fn complete_reclaim(&mut self, client: &Arc<Client>) -> Result<(), Status> {
         self.shut_out(client)?;
         self.check_present(client)?;
-        if client.status().reclaim_complete {
+        if client.reclaimed_at().is_some() {
             return Err(Status::CompleteAlready);
         }
         self.write_record(client)?;
         let (client, clients, grace, now) = (client.clone(), self.clients, self.grace, self.txn.now());
         self.txn.on_commit(move || {
-            client.status().reclaim_complete = true;
+            client.status().reclaimed_at = Some(now);
             grace.period.lock().awaited.remove(&client.owner);
             clients.registry.lock().last_mount_at = now;
         });
@@ -195,7 +195,7 @@ impl<'a> State<'_, 'a> {
         self.txn.run_alone()?;
         let client = self.clients.registry.lock().by_owner.get(owner).and_then(|it| it.confirmed.clone());
         // Its RECLAIM_COMPLETE can still come after grace has been closed.
-        if client.as_ref().is_some_and(|client| client.status().reclaim_complete) {
+        if client.as_ref().is_some_and(|client| client.reclaimed_at().is_some()) {
             return Ok(());
         }
         self.txn.delete(&CLIENTS.at(owner));

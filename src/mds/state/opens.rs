@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::client::{Client, Kind};
 use super::delegations::Use;
-use super::file_state::{Consequence, FileState, Holding, Owner, Serial, StateEntry};
+use super::file_state::{FileState, Holding, Owner, Serial, StateEntry};
 use super::{SharedSet, State};
 use crate::error::FsError;
 use crate::export_id::ExportId;
@@ -139,18 +139,18 @@ impl FileState {
         if held.union(share) != held {
             return Err(Status::Inval);
         }
-        if held.writes() {
-            self.cause(Consequence::WriterLeft);
-        }
         let stateid = self.set_share(serial, share);
-        self.review_doubt(client.id);
+        if held.writes() {
+            self.note_write_right_ended(client.id);
+        }
         Ok(stateid)
     }
 
-    pub fn close(&mut self, client: &Client, stateid: StateId, now: Instant) -> Result<(), Status> {
-        let (serial, _) = self.find_open(client, stateid)?;
+    /// Ends an open, and gives what it could do.
+    pub fn close(&mut self, client: &Client, stateid: StateId, now: Instant) -> Result<Share, Status> {
+        let (serial, share) = self.find_open(client, stateid)?;
         self.release(serial, now);
-        Ok(())
+        Ok(share)
     }
 }
 

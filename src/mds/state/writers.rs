@@ -119,6 +119,7 @@ impl FileState {
     pub(super) fn take_writer_of(&mut self, client: ClientId) -> Option<Writer> {
         let writer = self.layout_mut(client)?.writer.take()?;
         self.writers.remove(writer.id);
+        self.cause(Consequence::WriterLeft);
         Some(writer)
     }
 
@@ -171,10 +172,16 @@ impl FileState {
         }
     }
 
-    /// Ends the doubt about a client that has let go of its last right to write the file.
-    pub(super) fn review_doubt(&mut self, client: ClientId) {
+    /// Notes that the client has let go of a right to write the file. The last one ends any doubt about it.
+    ///
+    /// Linux returns its layout and asks for the attributes just before it closes. That probe has seen all its writes,
+    /// so a CLOSE calls for another only if the layout is still out.
+    pub(super) fn note_write_right_ended(&mut self, client: ClientId) {
         if self.client_writes(client) != Some(true) {
             self.doubts.clear(client);
+        }
+        if self.layout(client).is_some_and(|layout| layout.writes) {
+            self.cause(Consequence::WriterLeft);
         }
     }
 

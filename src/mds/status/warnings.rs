@@ -62,7 +62,7 @@ impl Warnings {
         }
     }
 
-    fn about_drive(&mut self, node: &str, DriveStatus { path, state, used_bytes, .. }: &DriveStatus) {
+    fn about_drive(&mut self, node: &str, DriveStatus { path, state, used_bytes, slow, .. }: &DriveStatus) {
         let trouble = match state {
             DriveState::Full => "is full. Free space or add a drive",
             DriveState::Failed => {
@@ -71,10 +71,11 @@ impl Warnings {
             DriveState::Absent if *used_bytes > 0 => {
                 "holds data but is not in the node's configuration. Put it back in `drives`, or `fanfs remove` it"
             }
+            DriveState::Up if *slow => "has lately stalled for seconds. Check its disk, or `fanfs drain` it",
             DriveState::Up | DriveState::Absent => return,
         };
         self.warn(format!("Drive {path:?} of node {node:?} {trouble}."));
-        self.is_degraded |= *state != DriveState::Full;
+        self.is_degraded |= matches!(state, DriveState::Failed | DriveState::Absent);
     }
 
     pub fn about_segments(&mut self, segments: &Backlog) {

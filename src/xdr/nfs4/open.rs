@@ -142,3 +142,13 @@ xdr_struct! {
     pub struct CloseOk(pub StateId);
     pub struct DelegReturnArgs(pub StateId);
 }
+
+impl Delegation {
+    pub fn stateid(&self) -> Option<StateId> {
+        match self {
+            Self::Read(read) | Self::ReadWithTimes(read) => Some(read.stateid),
+            Self::Write(write) | Self::WriteWithTimes(write) => Some(write.stateid),
+            Self::None | Self::NoneExplained(_) => None,
+        }
+    }
+}

@@ -47,7 +47,7 @@ def case_calls_per_file(lab: Lab) -> None:
     is_old = lab.kernel in ("5.10", "6.1")
     # Later kernels need no call of its own to return a layout as they close a file.
     for_layout = 1 if lab.kernel == "5.10" else 0
-    step("untar", "tar xf /run/set.tar", 7 + for_layout)
+    step("untar", "tar xf /run/set.tar", 5 + for_layout)
     client.unmount()
     for options, for_times in ("vers=4.2", 1), ("vers=4.2,noatime", 0):
         client.mount(options)

@@ -52,6 +52,20 @@ def case_versions_and_nconnect(lab: Lab) -> None:
     until(lambda: cluster.ask("status")["clients"] == 0, "the client is forgotten")
 
 
+def case_clients_are_spread_over_addresses(lab: Lab) -> None:
+    """Nobody answers at the third address, so the mount that is sent there first goes on to the next."""
+    cluster = Cluster(lab, data_servers=1)
+    cluster.data_servers[0].config["ds"] |= {"listen": "0.0.0.0:2050", "advertise": ["192.0.2.2", "192.0.2.3", "192.0.2.4:2051"]}
+    cluster.start()
+    client, peers = Client(lab), "ss -Htn state established dport = 2050 | awk '{print $4}' | sort -u"
+    for number, address in enumerate(["192.0.2.2", "192.0.2.3", "192.0.2.2"]):
+        client.mount().run(f"put a {number} && same {number} /run/a")
+        client.prints(peers, f"{address}:2050")
+        client.unmount()
+        until(lambda: not client.run(peers), "the client has left the data server")
+    cluster.expect_nothing_proxied()
+
+
 def case_ipv6(lab: Lab) -> None:
     lab.shell("for host in 1 2 3; do ip addr add 2001:db8::$host/64 dev lab0 nodad; done")
     cluster = Cluster(lab, data_servers=2, host_format="[2001:db8::{}]")

@@ -38,11 +38,14 @@ def object_bytes(cluster: Cluster) -> int:
 
 
 def await_usage(cluster: Cluster, mebibytes: int) -> None:
+    """Waits until each copy takes so much."""
+    unit = MIB * cluster.mds.config["mds"]["policies"][0]["copies"]
+
     def figures() -> set[int]:
         reported = sum(node["used_bytes"] for node in cluster.ask("status")["nodes"])
-        return {reported // MIB, object_bytes(cluster) // MIB}
+        return {reported // unit, object_bytes(cluster) // unit}
 
-    until(lambda: figures() == {mebibytes}, f"the drives hold {mebibytes} MiB, and status says so")
+    until(lambda: figures() == {mebibytes}, f"the drives hold {mebibytes} MiB of each copy, and status says so")
 
 
 def case_holes(lab: Lab) -> None:

@@ -15,6 +15,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::{File, Machine, Route};
 
+/// Linux asks for the page at hand, except with an OPEN.
+const ASKED_BYTES: u64 = 4096;
 const CONFLICT_PAUSE: Duration = Duration::from_millis(100);
 const DRAIN_PAUSE: Duration = Duration::from_millis(20);
 
@@ -58,6 +60,7 @@ pub struct Layouts {
     returning: Option<IoMode>,
     draining: Vec<Weak<Segment>>,
     errors: Vec<(u64, DeviceError)>,
+    wants_commit: bool,
 }
 
 impl Layouts {
@@ -103,7 +106,9 @@ impl Layouts {
         }
         self.stateid = Some(stateid);
         let Layout { offset, length, io_mode, content } = layouts[0].clone();
-        let mirrors = FlexLayout::from_bytes(content.body).unwrap().mirrors.0.into_iter();
+        let FlexLayout { mirrors, flags, .. } = FlexLayout::from_bytes(content.body).unwrap();
+        self.wants_commit |= io_mode == IoMode::ReadWrite && !flags.contains(FlexFlags::NO_LAYOUTCOMMIT);
+        let mirrors = mirrors.0.into_iter();
         let mirrors: Vec<_> =
             mirrors.map(|FlexMirror(it)| (it[0].device, Opaque(it[0].handles[0].0.clone()))).collect();
         assert!(mirrors.len() == 1 || io_mode == IoMode::Read);
@@ -151,6 +156,15 @@ impl Machine {
 impl File {
     /// The layout of the segment that holds `offset`, or `None` if the metadata server is to carry the data.
     pub(super) async fn segment(&self, offset: u64, writes: bool) -> Result<Option<Arc<Segment>>, Status> {
+        self.segment_asked_for(offset, ASKED_BYTES, writes).await
+    }
+
+    pub(super) async fn segment_asked_for(
+        &self,
+        offset: u64,
+        length: u64,
+        writes: bool,
+    ) -> Result<Option<Arc<Segment>>, Status> {
         if self.machine.route != Route::Layouts {
             return Ok(None);
         }
@@ -169,7 +183,10 @@ impl File {
             if held().is_some() || self.layouts.lock().returning.is_some() {
                 continue;
             }
-            let asking = |open| getting_layout(self.layouts.lock().stateid.unwrap_or(open), io_mode, offset);
+            let asking = |open| LayoutGetArgs {
+                length,
+                ..getting_layout(self.layouts.lock().stateid.unwrap_or(open), io_mode, offset)
+            };
             match Box::pin(self.call_once(asking)).await {
                 Ok(granted) => self.layouts.lock().install(granted),
                 Err(Status::BadLayout) => return Ok(None),
@@ -253,9 +270,12 @@ impl File {
         }
     }
 
-    /// Sends LAYOUTCOMMIT. The server may refuse, and Linux does not mind.
+    /// Sends LAYOUTCOMMIT, if a layout asks for it. The server may refuse, and Linux does not mind.
     pub(super) async fn commit_layouts(&self) {
-        let Some(stateid) = self.layouts.lock().stateid else { return };
+        let Some(stateid) = Some(self.layouts.lock()).filter(|it| it.wants_commit).and_then(|it| it.stateid)
+        else {
+            return;
+        };
         _ = self.call(|_| committing_layout(stateid, 1)).await;
     }
 }

@@ -117,13 +117,13 @@ impl Machine {
         *self.stuck_time.lock()
     }
 
-    /// Changes names. A restart of the server can have a change carried out twice, and the second time it gives
-    /// `repeated`.
+    /// Changes names. Only two restarts of the server in a row can have a change carried out twice, and the second
+    /// time it gives `repeated`.
     async fn change_names(self: &Arc<Self>, request: Request, repeated: Status) {
         let sessions = self.session_count().await;
         let status = self.call(|| request.clone()).await.status;
         assert!(
-            status == Status::Ok || status == repeated && self.session_count().await > sessions,
+            status == Status::Ok || status == repeated && self.session_count().await > sessions + 1,
             "{status:?}"
         );
     }

@@ -76,7 +76,7 @@ impl File {
     async fn with_first_layout(self: Arc<Self>) -> Arc<Self> {
         if self.machine.route == Route::Layouts {
             // A failure does not fail the open.
-            _ = self.segment(0, true).await;
+            _ = self.segment_asked_for(0, LENGTH_ALL, true).await;
         }
         self
     }
@@ -122,6 +122,8 @@ impl File {
         if self.opens.lock().iter().all(|open| open.phase != Phase::InUse) && self.pages.is_clean() {
             self.return_layouts().await;
         }
+        // Linux asks for the attributes between the return of the layout and the CLOSE.
+        _ = self.call(|_| GetAttrArgs(Bitmap::of(&[Attribute::Change, Attribute::Size]))).await;
         self.change_open(&owner, |open| open.phase = Phase::Closing);
         let stateid = || self.opens.lock().iter().find(|open| open.owner == owner).unwrap().stateid;
         let closed = self.call(|_| CloseArgs { seqid: 0, stateid: stateid() }).await;

@@ -1,5 +1,6 @@
 //! Calls to the metadata server. They outlast lost connections and restarts, and never give up.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -42,6 +43,8 @@ impl Backoff {
 struct Session {
     id: SessionId,
     slots: Mutex<Vec<SequenceArgs>>,
+    /// The calls that have no reply yet, by slot.
+    unanswered: Mutex<BTreeMap<u32, Request>>,
 }
 
 #[derive(Default)]
@@ -102,12 +105,14 @@ impl Machine {
         let request = Request::of(slot).then_all(request);
         let call = (session.id, slot.slot, slot.sequence);
         self.awaited_calls.lock().insert(call);
+        session.unanswered.lock().insert(slot.slot, request.clone());
         loop {
             let (connection, _) = Some(self.connect().await).filter(|(_, now)| now.id == session.id)?;
             let Some(mut results) = transmit(&connection, &request).await else { continue };
             match results.take::<SequenceArgs>() {
                 Ok(_) | Err(Status::RetryUncachedRep) => {
                     self.awaited_calls.lock().remove(&call);
+                    session.unanswered.lock().remove(&slot.slot);
                     session.slots.lock().push(SequenceArgs { sequence: slot.sequence + 1, ..slot });
                     return Some(results);
                 }
@@ -141,11 +146,20 @@ impl Machine {
     async fn reconnect(self: &Arc<Self>, link: &mut Link) -> Option<Connection> {
         let stream = network().dial(self.host.at(PRIVILEGED_PORT), NFS_ADDRESS).await.ok()?;
         let connection = Connection::start(stream, self.clone(), limits());
-        if let Some(session) = link.session.as_ref().map(|session| session.id) {
-            let bind = BindConnToSessionArgs { session, channels: ChannelsAsked::ForeOrBoth, rdma: false };
+        if let Some(session) = &link.session {
+            let bind = BindConnToSessionArgs {
+                session: session.id,
+                channels: ChannelsAsked::ForeOrBoth,
+                rdma: false,
+            };
             match transmit(&connection, &Request::of(bind)).await?.status {
                 Status::Ok => return Some(connection),
                 status => assert_eq!(status, Status::BadSession),
+            }
+            // Linux sends every call again on a new connection, and has their replies before it replaces the session.
+            let unanswered = session.unanswered.lock().clone();
+            for request in unanswered.values() {
+                assert_eq!(transmit(&connection, request).await?.status, Status::BadSession);
             }
         }
         link.session = None;
@@ -204,7 +218,11 @@ impl Machine {
             }
         }
         reclaim(Request::of(ReclaimCompleteArgs { one_fs: false })).await?;
-        Some(Session { id: session, slots: Vec::from_iter(slots.into_iter().rev()).into() })
+        Some(Session {
+            id: session,
+            slots: Vec::from_iter(slots.into_iter().rev()).into(),
+            unanswered: Mutex::default(),
+        })
     }
 
     /// Renews the lease. It also connects again as soon as the connection is lost, for the sake of the back channel.

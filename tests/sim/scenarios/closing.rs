@@ -74,6 +74,37 @@ fn another_clients_loss_of_its_export_ends_its_reads_and_disturbs_no_writer() {
 }
 
 #[test]
+fn a_client_that_leaves_its_files_empty_gets_objects_only_by_writing() {
+    scenario(async || {
+        let (site, reader) = (Site::start(3, rule("/", 2, 1)).await, other_machine());
+        let objects =
+            || site.at_once(site.metadata().leftovers()).into_iter().find(|it| it.0 == "stored objects");
+        let is_placed_at_open = async |path: &str| {
+            let before = objects();
+            let file = site.machine.open_to_write(path).await;
+            let is_placed = objects() > before;
+            file.close().await;
+            is_placed
+        };
+        for number in 0..2 * site.limits.empty_files_min {
+            assert_eq!(is_placed_at_open(&format!("/{number}")).await, number < site.limits.empty_files_min);
+        }
+
+        let file = site.machine.open_to_write("/f").await;
+        assert_eq!(file.read(0, 99).await.unwrap(), b"");
+        assert!(take_snapshot("/", "s").await);
+        file.write(0, b"first ", Stability::Unstable).await;
+        assert_eq!(file.read(0, 99).await.unwrap(), b"first ");
+        assert_eq!(holders("/f").await.len(), 2);
+        site.finish_undisturbed(&file).await;
+        assert_eq!(site.machine.refusal_count(), 0);
+        assert_eq!(read_all(&reader, "/f").await, b"first second");
+        assert_eq!(read_all(&reader, "/.snapshot/s/f").await, b"");
+        assert!(is_placed_at_open("/next").await);
+    });
+}
+
+#[test]
 fn a_snapshot_does_not_disturb_a_writer() {
     scenario(async || {
         let (site, reader) = (Site::start(3, rule("/", 2, 1)).await, other_machine());

@@ -153,6 +153,35 @@ fn a_drive_that_fails_during_an_allocation_does_not_fail_it() {
 }
 
 #[test]
+fn new_files_avoid_a_drive_that_has_stalled_unless_most_have() {
+    scenario(async || {
+        let site = Site::start(3, rule("/", 1, 1)).await;
+        let (nodes, old) = (site.nodes(), site.fill("", 6).await);
+        let stall = async |nodes: &[Host]| {
+            let set = |stall| nodes.iter().for_each(|&node| site.disks(node)[0].state().stall = stall);
+            set(Stall::Everything);
+            sleep(5 * SECOND).await;
+            set(Stall::Nothing);
+            sleep(SECOND).await;
+        };
+        let gets_files = async |directory: &str| {
+            let before = site.object_count(nodes[0]);
+            site.machine.make_directory(directory).await;
+            site.fill(directory, old.len()).await;
+            site.object_count(nodes[0]) > before
+        };
+
+        stall(&nodes[..1]).await;
+        site.until_warned(&format!("of node {:?} has lately stalled", nodes[0].name())).await;
+        assert!(!gets_files("/one").await);
+        stall(&nodes[..2]).await;
+        assert!(gets_files("/two").await);
+        sleep(130 * SECOND).await;
+        assert_eq!(site.status().warnings, [""; 0]);
+    });
+}
+
+#[test]
 fn an_expired_client_cannot_write_once_its_lock_has_passed_on() {
     scenario(async || {
         let site = Site::start(2, rule("/", 2, 1)).await;

@@ -22,7 +22,30 @@ async fn a_long_sync_is_no_hang() {
             disk.state().stall = Stall::Nothing;
         });
         committed.unwrap();
-        assert_eq!(drive.health().condition, DriveCondition::Healthy);
+        assert_eq!((drive.health().condition, drive.health().is_slow), (DriveCondition::Healthy, false));
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_disk_is_slow_for_a_while_after_a_stall() {
+    let disk = formatted(0).await;
+    serve(&disk, async |drive| {
+        for (seconds, is_slow) in [(2, false), (5, true)] {
+            disk.state().stall = Stall::Everything;
+            let (written, ()) = tokio::join!(drive.put(ticket(1, 1), 0, b"x", Stable), async {
+                sleep(Duration::from_secs(seconds)).await;
+                disk.state().stall = Stall::Nothing;
+            });
+            written.unwrap();
+            sleep(LONG / 2).await;
+            assert_eq!(
+                (drive.health().condition, drive.health().is_slow),
+                (DriveCondition::Healthy, is_slow)
+            );
+        }
+        sleep(LONG).await;
+        assert!(!drive.health().is_slow);
     })
     .await;
 }

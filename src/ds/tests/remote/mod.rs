@@ -60,7 +60,7 @@ impl Rig {
         let ds = DsConfig {
             tier: Default::default(),
             listen,
-            advertise: None,
+            advertise: Vec::new(),
             join: vec![mds.address.to_string()],
             drives: vec!["/drive".into()],
             engine: Engine::Auto,

@@ -102,7 +102,7 @@ impl Search {
         cluster.drives_with(|state| state == AdminState::Filling).into_iter().find(|&drive| {
             let rests = matches!(self.second_chances.get(&drive), Some(&Chance::From(at)) if now < at);
             let has_room = cluster.takes_data(drive) && !cluster.space().is_crowded(drive);
-            !rests && has_room && !cluster.is_unsure()
+            !rests && has_room && !cluster.is_slow(drive) && !cluster.is_unsure()
         })
     }
 

@@ -45,6 +45,39 @@ async fn a_late_layoutcommit_does_not_undo_a_truncate() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_probe_between_the_return_of_a_layout_and_a_close_is_the_last() {
+    let (cluster, a, b, _) = two_clients().await;
+    for (name, returns_layout, probes) in [("returned", true, 1), ("kept", false, 2)] {
+        let (file, before) = (a.create(name).await, cluster.data.probe_count());
+        let segment = a.layout(&file, 0).await.unwrap();
+        segment.write(0, b"data").await.unwrap();
+        if returns_layout {
+            segment.write(4, b"!").await.unwrap();
+            a.at(&file.handle, returning_layout(segment.stateid)).await.unwrap();
+        }
+        a.stat(&file.handle).await.unwrap();
+        if !returns_layout {
+            segment.write(4, b"!").await.unwrap();
+        }
+        a.close(&file).await.unwrap();
+        assert_eq!(b.stat(&file.handle).await.unwrap().size, 5);
+        assert_eq!(cluster.data.probe_count() - before, probes, "for the layout that was {name}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_probe_before_the_return_of_a_layout_is_not_the_last() {
+    let (_cluster, a, b, _) = two_clients().await;
+    let file = a.create("file").await;
+    let segment = a.layout(&file, 0).await.unwrap();
+    assert_eq!(b.stat(&file.handle).await.unwrap().size, 0);
+    segment.write(0, b"data").await.unwrap();
+    a.at(&file.handle, returning_layout(segment.stateid)).await.unwrap();
+    a.close(&file).await.unwrap();
+    assert_eq!(b.stat(&file.handle).await.unwrap().size, 4);
+}
+
+#[tokio::test(start_paused = true)]
 async fn sealing_fences_writers_and_changes_no_attribute() {
     let (mut cluster, a, _, _) = two_clients().await;
     let file = a.create("file").await;

@@ -22,6 +22,67 @@ async fn a_retry_gets_the_first_reply_even_on_a_new_connection() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_change_whose_reply_a_crash_has_lost_is_not_run_again() {
+    let (mut cluster, a, b, root) = two_clients().await;
+    let (file, at_root) = (a.create("file").await, || Request::at(&root));
+    a.close(&file).await.unwrap();
+    let renaming = RenameArgs { old_name: bytes("link"), new_name: bytes("moved") };
+    for (change, repeat_gives) in [
+        (at_root().then(making("directory", CreateType::Directory)).then(GetFhArgs), Status::Exist),
+        (
+            Request::at(&file.handle).then(SaveFhArgs).then_all(&at_root()).then(LinkArgs(bytes("link"))),
+            Status::Exist,
+        ),
+        (at_root().then(SaveFhArgs).then(renaming), Status::NoEnt),
+        (at_root().then(RemoveArgs(bytes("moved"))), Status::NoEnt),
+    ] {
+        let call = Request::of(a.take_slot()).then_all(&change);
+        let mut first = a.transmit(&call).await.unwrap();
+        first.take::<SequenceArgs>().unwrap();
+        assert_eq!(first.status, Status::Ok);
+        cluster.restart().await;
+        a.connect();
+        assert_eq!(a.transmit(&call).await.unwrap().status, Status::BadSession);
+        a.remount().await;
+        b.remount().await;
+        until("grace has ended", || !cluster.server().is_in_grace()).await;
+        assert_eq!(a.send(&change).await.remainder(), first.remainder());
+        assert_eq!(a.send(&change).await.status, repeat_gives, "the result is owed only once");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_result_is_owed_to_another_call_to_another_client_or_for_long() {
+    let (mut cluster, a, b, root) = two_clients().await;
+    let slot = a.take_slot();
+    assert_eq!(a.transmit(&mkdir_on(slot, &root, "first")).await.unwrap().status, Status::Ok);
+    let mut retransmit = async |name| {
+        cluster.restart().await;
+        a.connect();
+        assert_eq!(a.transmit(&mkdir_on(slot, &root, name)).await.unwrap().status, Status::BadSession);
+        a.remount().await;
+    };
+    let mkdir =
+        async |client: &Client, name| client.at(&root, making(name, CreateType::Directory)).await.map(drop);
+
+    retransmit("second").await;
+    assert_eq!(mkdir(&a, "first").await, Err(Status::Exist), "its reply had arrived");
+    assert_eq!(mkdir(&a, "second").await, Ok(()));
+    a.lookup(&root, "second").await.unwrap();
+
+    retransmit("first").await;
+    b.remount().await;
+    assert_eq!(mkdir(&b, "first").await, Err(Status::Exist));
+    sleep(6 * SECOND).await;
+    assert_eq!(mkdir(&a, "first").await, Err(Status::Exist));
+
+    retransmit("first").await;
+    a.reboot();
+    a.remount().await;
+    assert_eq!(mkdir(&a, "first").await, Err(Status::Exist));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_retry_while_the_first_call_runs_is_delayed_and_then_answered() {
     let cluster = Cluster::committing(Commits::Periodic).await;
     let a = Client::mount("a").await;
