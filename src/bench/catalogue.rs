@@ -24,7 +24,7 @@ pub enum Workload {
     SmallWrite,
     /// Open, read and close those files
     SmallRead,
-    /// Create and close empty files in one directory
+    /// Create and close files in one directory, which are empty unless --file-size is given
     Create,
     /// Look up those files at random, with their attributes
     Stat,
@@ -90,7 +90,7 @@ impl Workload {
     }
 
     pub fn files(self, arguments: &Arguments) -> FileSet {
-        let Arguments { size, small_files, files, ranks, .. } = *arguments;
+        let Arguments { size, small_files, files, file_size, ranks, .. } = *arguments;
         let training = |name| {
             let file_bytes = self.model().map_or(size, |model| model.file_bytes);
             (name, (size / file_bytes).max(1), file_bytes)
@@ -98,7 +98,9 @@ impl Workload {
         let (name, count, file_bytes) = match self {
             Self::Write | Self::Read | Self::RandomRead => ("large", 1, size),
             Self::SmallWrite | Self::SmallRead => ("small", small_files, SMALL_FILE_BYTES),
-            Self::Create | Self::Stat | Self::List | Self::Remove => ("empty", files, 0),
+            Self::Create | Self::Stat | Self::List | Self::Remove => {
+                (if file_size == 0 { "empty" } else { "files" }, files, file_size)
+            }
             Self::Unet3d => training("unet3d"),
             Self::Resnet50 => training("resnet50"),
             Self::Cosmoflow => training("cosmoflow"),
@@ -131,8 +133,10 @@ impl Workload {
             }
             Self::RandomRead => ("reads", RANDOM_BLOCK_BYTES),
             Self::List => ("entries", 1),
-            Self::SmallWrite | Self::SmallRead | Self::Retinanet => ("files", files.file_bytes),
-            Self::Create | Self::Stat | Self::Remove => ("files", 1),
+            Self::SmallWrite | Self::SmallRead | Self::Retinanet | Self::Create => {
+                ("files", files.file_bytes.max(1))
+            }
+            Self::Stat | Self::Remove => ("files", 1),
         }
     }
 }

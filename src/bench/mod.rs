@@ -66,9 +66,12 @@ pub struct Arguments {
     /// How many files of 110 KiB to write
     #[arg(long, default_value_t = 4000, value_name = "COUNT", value_parser = value_parser!(u64).range(1..=1_000_000))]
     small_files: u64,
-    /// How many empty files to create
+    /// How many files to create, look up, list and remove
     #[arg(long, default_value_t = 50_000, value_name = "COUNT", value_parser = value_parser!(u64).range(1..=100_000_000))]
     files: u64,
+    /// How much each of those files holds; mdtest's hard case writes 3901B
+    #[arg(long, default_value = "0B", value_name = "SIZE", value_parser = fanfs_config::parse_size)]
+    file_size: u64,
     /// How many ranks write the checkpoint
     #[arg(long, default_value_t = 8, value_name = "COUNT", value_parser = value_parser!(u64).range(1..=RANKS_MAX))]
     ranks: u64,

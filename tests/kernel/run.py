@@ -17,8 +17,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from cases import availability, buckets, closing, data, delegations, exports, faults, directories, live, locks, monitoring
-from cases import mounts, namespace, package, permissions, policies, restarts, servers, space, sparse, suites, tiers
+from cases import availability, buckets, closing, data, delegations, exports, faults, directories, generator, live, locks
+from cases import monitoring, mounts, namespace, package, permissions, policies, restarts, servers, space, sparse, suites, tiers
 from cases import transfer, watch
 from harness.lab import SCRIPTS, Lab
 
@@ -31,7 +31,7 @@ LOG_LINES = 15
 # The long ones come first, so that no core is left waiting at the end.
 SUBJECTS = (
     *(suites, availability, package, live, faults, closing, directories, locks, restarts, sparse, buckets, tiers, transfer),
-    *(data, watch, namespace, permissions, policies, delegations, space, exports, servers, mounts, monitoring),
+    *(data, watch, namespace, permissions, policies, delegations, space, exports, servers, mounts, monitoring, generator),
 )
 CASES = {
     f"{module.__name__.removeprefix('cases.')}/{name.removeprefix('case_')}": function
@@ -54,6 +54,7 @@ ROUTINE = {
     "faults/a_data_server_fails": ["6.12"],
     "faults/copies_heal_and_move": ["6.1"],
     "directories/snapshot_and_quota": ["6.12"],
+    "generator/the_generator_sends_what_linux_does": ["6.12"],
     "live/reload": ["6.12"],
     "locks/locks_exclude_other_clients": ["6.12"],
     "monitoring/dashboard_and_alerts": ["6.12"],

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fanfs_xdr::nfs4::Attribute::*;
-use fanfs_xdr::nfs4::{Attributes, Bitmap, FileType, LayoutType};
+use fanfs_xdr::nfs4::{self, Attributes, Bitmap, FileType, LayoutType, ShareAccess};
 use fanfs_xdr::{Decoder, Xdr};
 
 use super::Error;
@@ -28,6 +28,8 @@ pub const STAT: Bitmap = CONSISTENCY.union(Bitmap::of(&[
 ]));
 pub const ENTRY: Bitmap = STAT.union(Bitmap::of(&[ReadDirError, FileHandle]));
 pub const VOLUME: Bitmap = Bitmap::of(&[LeaseTime, MaxRead, MaxWrite, FsLayoutTypes]);
+/// The bit of `open_arguments` by which a server offers a delegation in place of an open (RFC 9754 section 3.1).
+const XOR_DELEGATION: Bitmap = Bitmap::from_bits(1 << 21);
 
 pub fn mode(mode: u32) -> Attributes {
     Attributes { mask: Bitmap::of(&[Mode]), values: mode.to_bytes() }
@@ -49,6 +51,13 @@ impl Stat {
         let (kind, _change, size) = (values.get()?, values.get::<u64>()?, values.get()?);
         Ok(Self { kind, size })
     }
+}
+
+/// Gives the flags that Linux 6.12 adds to an OPEN, from an answer to a GETATTR of `open_arguments`.
+pub fn open_wants(Attributes { mask, values }: Attributes) -> Result<ShareAccess, Error> {
+    let is_offered = mask.contains(OpenArguments)
+        && XOR_DELEGATION.is_subset(nfs4::OpenArguments::from_bytes(values)?.share_access_want);
+    Ok(if is_offered { ShareAccess::WANT_OPEN_XOR_DELEGATION } else { ShareAccess::empty() })
 }
 
 pub struct Volume {

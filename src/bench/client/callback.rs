@@ -1,4 +1,5 @@
-//! The back channel. A recall only marks the layout; the file's next I/O or its close returns it.
+//! The back channel. A recall only marks the layout; the file's next I/O or its close returns it. A
+//! delegation goes back with its file's close in any case.
 
 use std::sync::Arc;
 
@@ -40,8 +41,9 @@ impl Callbacks {
                     Status::Ok
                 }
                 CbOpcode::LayoutRecall => self.recall(input.get::<CbLayoutRecallArgs>()?.what),
-                // These concern delegations, which this client declines.
-                CbOpcode::Recall | CbOpcode::GetAttr => Status::BadHandle,
+                CbOpcode::Recall => input.get::<CbRecallArgs>().map(|_| Status::Ok)?,
+                // No write is cached here.
+                CbOpcode::GetAttr => Status::BadHandle,
                 CbOpcode::Illegal => Status::OpIllegal,
                 _ => Status::NotSupp,
             };

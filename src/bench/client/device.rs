@@ -71,12 +71,20 @@ impl Devices {
         let reply = session.call(&compound).await?.take::<GetDeviceInfoArgs>()?;
         let FlexDevice { addresses, versions } = FlexDevice::from_bytes(reply.address.body)?;
         let version = versions.first().filter(|first| first.version == nfs3::VERSION);
-        let address = addresses.iter().find_map(NetAddress::to_socket_address);
-        let (Some(version), Some(address)) = (version, address) else {
+        let mut addresses = addresses.iter().filter_map(NetAddress::to_socket_address);
+        let (Some(version), Some(first)) = (version, addresses.next()) else {
             return Err(Error::Protocol("a data server does not offer NFSv3 over TCP; try --no-layouts"));
         };
+        // Like Linux, this keeps to the first address that answers.
+        let connect = |address| Endpoint::connect(address, self.connections, Arc::new(NoService));
+        let mut endpoint = connect(first).await;
+        while endpoint.is_err()
+            && let Some(next) = addresses.next()
+        {
+            endpoint = connect(next).await;
+        }
         Ok(Device {
-            endpoint: Endpoint::connect(address, self.connections, Arc::new(NoService)).await?,
+            endpoint: endpoint?,
             read_bytes_max: version.read_bytes_max.clamp(1, IO_BYTES_MAX),
             write_bytes_max: version.write_bytes_max.clamp(1, IO_BYTES_MAX),
         })

@@ -27,7 +27,7 @@ pub enum Intent {
     ReadDirect,
     /// Create the file, and write to it.
     Write,
-    /// Create the file and no more, which needs no layout.
+    /// Create the file, and do not sync it.
     Create,
 }
 
@@ -35,7 +35,10 @@ pub enum Intent {
 pub struct File<'a> {
     client: &'a Client,
     handle: FileHandle,
+    /// The stateid for I/O: the open's, or that of the delegation which stands in for it.
     stateid: StateId,
+    is_open: bool,
+    delegation: Option<StateId>,
     io_mode: IoMode,
     /// The attributes as of the open.
     pub stat: Stat,
@@ -56,8 +59,8 @@ impl Client {
         let rights = AccessFlags::READ | AccessFlags::MODIFY | AccessFlags::EXTEND | AccessFlags::EXECUTE;
         let open = OpenArgs {
             seqid: 0,
-            // As for O_DIRECT: there is no cache that a delegation could serve.
-            access: access | ShareAccess::WANT_NO_DELEG,
+            access: access
+                | if intent == Intent::ReadDirect { ShareAccess::WANT_NO_DELEG } else { self.open_wants },
             deny: ShareDeny::empty(),
             owner: StateOwner { client: self.session.client, owner: Opaque("open".into()) },
             create,
@@ -68,27 +71,29 @@ impl Client {
             .then(GetFhArgs)
             .then(AccessArgs(rights))
             .then(GetAttrArgs(STAT));
-        let wants_layout = self.use_layouts && intent != Intent::Create;
-        if wants_layout {
+        if self.use_layouts {
             compound = compound.then(layout::get_arguments(io_mode, 0, LENGTH_ALL, StateId::CURRENT));
         }
 
         let mut results = self.session.call_at(&compound.cached()).await?;
-        let stateid = results.take::<OpenArgs>()?.stateid;
+        let OpenOk { stateid, flags, delegation, .. } = results.take::<OpenArgs>()?;
+        let (is_open, delegation) = (!flags.contains(OpenFlags::NO_OPEN_STATEID), delegation.stateid());
         let handle = results.take::<GetFhArgs>()?.0;
         results.take::<AccessArgs>()?;
         let file = File {
             client: self,
             handle,
-            stateid,
+            stateid: delegation.filter(|_| !is_open).unwrap_or(stateid),
+            is_open,
+            delegation,
             io_mode,
             stat: Stat::decode(results.take::<GetAttrArgs>()?.0)?,
-            layout: Arc::new(Mutex::new(Held { unavailable: !wants_layout, ..Held::default() })),
+            layout: Arc::new(Mutex::new(Held { unavailable: !self.use_layouts, ..Held::default() })),
             gate: RwLock::default(),
             fetching: Default::default(),
             unstable: Unstable::default(),
         };
-        if wants_layout {
+        if self.use_layouts {
             self.callbacks.layouts.lock().insert(file.handle.clone(), file.layout.clone());
             if let Err(error) = file.accept_layout(results, 0).await {
                 // The first error is the one worth telling.
@@ -172,24 +177,36 @@ impl File<'_> {
         } else if held.stateid.is_some() {
             self.client.forgot_layouts.store(true, Ordering::Relaxed);
         }
-        let closed = match self.send_close(returning).await {
-            Err(error) if is_layout_gone(&error) => self.send_close(None).await,
-            closed => closed,
+        let close = CloseArgs { seqid: 0, stateid: self.stateid };
+        let Some(delegation) = self.delegation else {
+            return synced.and(self.give_back(returning, close).await);
         };
-        synced.and(closed)
+        // Once it has 5,000 delegations, as it soon does with a real data set, Linux returns one with every close.
+        let closed = if self.is_open { self.give_back(None, close).await } else { Ok(()) };
+        synced.and(closed).and(self.give_back(returning, DelegReturnArgs(delegation)).await)
     }
 
-    async fn send_close(&self, returning: Option<LayoutReturnArgs>) -> Result<(), Error> {
-        let returns = returning.is_some();
-        let compound = returning.into_iter().fold(Compound::at(&self.handle), Compound::then);
-        let compound =
-            compound.then(GetAttrArgs(CONSISTENCY)).then(CloseArgs { seqid: 0, stateid: self.stateid });
-        let mut results = self.client.session.call_at(&compound.cached()).await?;
-        if returns {
-            results.take::<LayoutReturnArgs>()?;
+    /// Sends a CLOSE or a DELEGRETURN, after the return of the layout and a last look at the attributes.
+    async fn give_back<O: Operation + Clone>(
+        &self,
+        returning: Option<LayoutReturnArgs>,
+        last: O,
+    ) -> Result<(), Error> {
+        let send = async |returning: Option<LayoutReturnArgs>| {
+            let returns = returning.is_some();
+            let compound = returning.into_iter().fold(Compound::at(&self.handle), Compound::then);
+            let compound = compound.then(GetAttrArgs(CONSISTENCY)).then(last.clone());
+            let mut results = self.client.session.call_at(&compound.cached()).await?;
+            if returns {
+                results.take::<LayoutReturnArgs>()?;
+            }
+            results.take::<GetAttrArgs>()?;
+            results.take::<O>().map(drop)
+        };
+        match send(returning).await {
+            Err(error) if is_layout_gone(&error) => send(None).await,
+            sent => sent,
         }
-        results.take::<GetAttrArgs>()?;
-        results.take::<CloseArgs>().map(drop)
     }
 
     async fn call<O: Operation>(&self, arguments: O) -> Result<O::Ok, Error> {
@@ -282,7 +299,7 @@ impl File<'_> {
         Ok(())
     }
 
-    /// Sends LAYOUTCOMMIT. The caller holds `gate` alone.
+    /// Commits the writes under the layout, and sends LAYOUTCOMMIT if the server wants it. The caller holds `gate` alone.
     async fn commit_layout(&self) -> Result<(), Error> {
         let (segments, stateid, last) = {
             let mut held = self.layout.lock();
@@ -293,6 +310,9 @@ impl File<'_> {
             .await
             .into_iter()
             .collect::<Result<(), _>>()?;
+        if !segments.iter().any(|segment| segment.wants_layout_commit) {
+            return Ok(());
+        }
         let commit = LayoutCommitArgs {
             offset: 0,
             length: last + 1,

@@ -67,13 +67,14 @@ pub struct Segment {
     handle: Opaque<64>,
     credential: Credential,
     unstable: Unstable,
+    pub wants_layout_commit: bool,
 }
 
 impl Segment {
     /// The segment that a reply grants. Like Linux, this takes only the first, and reads from the best mirror.
     pub async fn granted(client: &Client, io_mode: IoMode, reply: &LayoutGetOk) -> Result<Self, Error> {
         let layout = reply.layouts.first().ok_or(Error::Protocol("LAYOUTGET succeeded without a layout"))?;
-        let FlexLayout { mirrors, .. } = FlexLayout::from_bytes(layout.content.body.clone())?;
+        let FlexLayout { mirrors, flags, .. } = FlexLayout::from_bytes(layout.content.body.clone())?;
         if mirrors.iter().any(|mirror| mirror.0.len() != 1) || (io_mode != IoMode::Read && mirrors.len() != 1)
         {
             return Err(Error::Protocol("a layout asks the client to stripe or mirror; try --no-layouts"));
@@ -91,6 +92,7 @@ impl Segment {
             handle: Opaque(handle.0.clone()),
             credential,
             unstable: Unstable::default(),
+            wants_layout_commit: !flags.contains(FlexFlags::NO_LAYOUTCOMMIT),
         })
     }
 

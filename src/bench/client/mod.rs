@@ -1,4 +1,5 @@
-//! A small NFSv4.1 client that sends what Linux would send, and caches nothing but devices.
+//! A small NFSv4.1 and 4.2 client that sends what Linux 6.12 would send, and caches nothing but devices. The kernel
+//! case `the_generator_sends_what_linux_does` compares the two.
 //!
 //! It has two layers. [`Compound`] and [`Session`] send any operations, and suit protocol tests too.
 //! [`Client`] and [`File`] offer names and bytes, and follow flexible-files layouts if there are any.
@@ -24,7 +25,7 @@ use anyhow::Context;
 use fanfs_xdr::nfs4::*;
 
 pub use self::attributes::Stat;
-use self::attributes::{VOLUME, Volume};
+use self::attributes::{VOLUME, Volume, open_wants};
 use self::callback::Callbacks;
 pub use self::compound::{Compound, Error};
 use self::device::Devices;
@@ -45,6 +46,8 @@ pub struct Client {
     session: Arc<Session>,
     root: FileHandle,
     volume: Volume,
+    /// What an OPEN adds to its access, unless it is for direct I/O.
+    open_wants: ShareAccess,
     use_layouts: bool,
     callbacks: Arc<Callbacks>,
     devices: Devices,
@@ -57,11 +60,16 @@ impl Client {
     pub async fn mount(options: &Options) -> anyhow::Result<Self> {
         let callbacks = Arc::new(Callbacks::default());
         let Options { server, connections, slots, .. } = *options;
-        let session_options = SessionOptions { connections, slots, ..SessionOptions::new(server) };
-        let session = Session::connect(&session_options, callbacks.clone())
-            .await
-            .with_context(|| format!("cannot start an NFSv4.1 session with {server}"))?;
-        let (root, volume) = match probe(&session, &options.path).await {
+        let connect = async |minor_version| {
+            let options = SessionOptions { connections, slots, minor_version, ..SessionOptions::new(server) };
+            Session::connect(&options, callbacks.clone()).await
+        };
+        let session = match connect(2).await {
+            Err(error) if error.status() == Some(Status::MinorVersionMismatch) => connect(1).await,
+            session => session,
+        };
+        let session = session.with_context(|| format!("cannot start an NFSv4.1 session with {server}"))?;
+        let (root, volume, open_wants) = match probe(&session, &options.path).await {
             Ok(found) => found,
             Err(error) => {
                 // The first error is the one worth telling.
@@ -75,6 +83,7 @@ impl Client {
             session,
             root,
             volume,
+            open_wants,
             callbacks,
             devices: Devices::new(connections),
             forgot_layouts: AtomicBool::new(false),
@@ -106,7 +115,7 @@ impl Client {
     }
 }
 
-async fn probe(session: &Session, path: &str) -> Result<(FileHandle, Volume), Error> {
+async fn probe(session: &Session, path: &str) -> Result<(FileHandle, Volume, ShareAccess), Error> {
     let mut results = session.call(&Compound::new().then(PutRootFhArgs).then(GetFhArgs)).await?;
     results.take::<PutRootFhArgs>()?;
     let mut directory = results.take::<GetFhArgs>()?.0;
@@ -114,5 +123,14 @@ async fn probe(session: &Session, path: &str) -> Result<(FileHandle, Volume), Er
         directory = namespace::lookup(session, &directory, name).await?.0;
     }
     let mut results = session.call_at(&Compound::at(&directory).then(GetAttrArgs(VOLUME))).await?;
-    Ok((directory, Volume::decode(results.take::<GetAttrArgs>()?.0)?))
+    let volume = Volume::decode(results.take::<GetAttrArgs>()?.0)?;
+    let asking = Compound::at(&directory).then(GetAttrArgs(Bitmap::of(&[Attribute::OpenArguments])));
+    let wants = match session.call_at(&asking).await?.take::<GetAttrArgs>() {
+        // Some servers refuse an attribute that they have never heard of.
+        Err(error) if matches!(error.status(), Some(Status::Inval | Status::AttrNotSupp)) => {
+            ShareAccess::empty()
+        }
+        answer => open_wants(answer?.0)?,
+    };
+    Ok((directory, volume, wants))
 }

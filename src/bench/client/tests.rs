@@ -291,7 +291,10 @@ async fn a_stable_write_needs_no_commit_and_return_on_close_is_honoured() {
     file.close().await.unwrap();
     client.open(client.root(), "f", Intent::Create).await.unwrap().close().await.unwrap();
     client.unmount().await.unwrap();
-    assert_eq!(server.log(), "layout 0, device, Write 0: 0+10, layoutcommit 9, return 1, close, close");
+    assert_eq!(
+        server.log(),
+        "layout 0, device, Write 0: 0+10, layoutcommit 9, return 1, close, layout 0, return 1, close"
+    );
 }
 
 #[tokio::test]
