@@ -74,8 +74,9 @@ impl Mover {
 
     /// Checks every remote copy. A restored store does not know which have gone since its backup.
     pub async fn check_remotes(&self) -> Result<(), FsError> {
-        let mut after = ObjectId::default();
-        while let objects = self.fs.commit(|tx| objects_after(tx, after, PAGE_ROWS)).await?
+        let (mut after, newest) = (ObjectId::default(), self.fs.db().ids().last_object());
+        while after < newest
+            && let objects = self.fs.commit(|tx| objects_after(tx, after, PAGE_ROWS)).await?
             && let Some(last) = objects.last()
         {
             let remote = objects.iter().filter(|object| object.sound_site().is_some());

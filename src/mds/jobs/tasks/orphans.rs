@@ -129,8 +129,10 @@ impl Tasks {
     }
 
     async fn find_missing(&self, drive: DriveId, tally: &mut Tally) -> Result<(), FsError> {
-        let mut after = ObjectId::default();
-        while let (mut objects, Some(last)) = self.fs.commit(|tx| page_on(tx, drive, after)).await? {
+        let (mut after, newest) = (ObjectId::default(), self.fs.db().ids().last_object());
+        while after < newest
+            && let (mut objects, Some(last)) = self.fs.commit(|tx| page_on(tx, drive, after)).await?
+        {
             objects.retain(|object| object.replica(drive).is_some_and(|replica| replica.is_confirmed()));
             let states =
                 self.states_on(drive, objects.iter().map(|object| object.target(drive)).collect()).await?;
