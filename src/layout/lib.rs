@@ -18,7 +18,7 @@ pub use grid::{FILE_SIZE_MAX, SegmentIndex, Stripe};
 pub use handle::{DataHandle, Followers, HandleKey, Rights};
 pub use ids::{ClusterId, DriveId, Epoch, FileId, ObjectId, Term, Timestamp, VolumeId, WriterId};
 pub use path::NamespacePath;
-pub use placement::{Candidate, place, scatter};
+pub use placement::{Candidate, Draw, place, scatter};
 pub use policy::{
     CHOICES_MAX, FileFacts, Filter, Patterns, RULES_MAX, Rule, Ruling, Settings, Subject, split_tags,
 };

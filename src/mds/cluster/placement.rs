@@ -7,7 +7,8 @@ use std::collections::BTreeSet;
 use std::fmt::Debug;
 use std::net::IpAddr;
 
-use fanfs_layout::{Candidate, DriveId, FileId, Placement, SegmentIndex, place, scatter};
+use fanfs_layout::{Candidate, Draw, DriveId, FileId, Placement, SegmentIndex, place, scatter};
+use smallvec::SmallVec;
 
 use super::map::{NodeId, Zone};
 use super::status::DriveStatus;
@@ -16,6 +17,8 @@ use crate::error::FsError;
 use crate::schema::Object;
 
 const HEADS_TRIED_MAX: u32 = 8;
+
+type Candidates = SmallVec<[Candidate<NodeId>; 8]>;
 
 /// The file and segment that decide between drives which would do equally well.
 pub type Spot = (FileId, SegmentIndex);
@@ -46,8 +49,8 @@ impl Placer<'_> {
         drives: impl IntoIterator<Item = DriveId>,
         bytes: u64,
         weigh: impl Fn(DriveId, &DriveStatus) -> Option<u64>,
-    ) -> Vec<Candidate<NodeId>> {
-        let (mut candidates, mut slow, mut roomy_count) = (Vec::new(), Vec::new(), 0);
+    ) -> Candidates {
+        let (mut candidates, mut slow, mut roomy_count) = (Candidates::new(), Vec::new(), 0);
         for (drive, status) in self.0.serving(drives) {
             let Some((node, free_bytes)) = self.0.node_of(drive).zip(weigh(drive, &status)) else { continue };
             candidates.push(Candidate { node, drive, free_bytes });
@@ -68,12 +71,12 @@ impl Placer<'_> {
         self,
         zone: Zone,
         spot: Spot,
-        draw: u64,
+        draw: Draw,
         bytes: u64,
         weigh: impl Fn(DriveId, &DriveStatus) -> Option<u64>,
     ) -> Option<DriveId> {
         let (table, mut cramped) = (self.0.map.table_of(zone), None);
-        let turn = scatter(spot.0.0 ^ scatter(draw)).wrapping_add(spot.1.0.into());
+        let turn = scatter(spot.0.0 ^ scatter(draw.number())).wrapping_add(spot.1.0.into());
         for group in table.groups(turn) {
             let candidates = self.candidates(group, bytes, &weigh);
             let chosen = place(&candidates, spot, draw, bytes);
@@ -91,6 +94,23 @@ impl Placer<'_> {
             && beside
                 .iter()
                 .all(|&other| !self.0.share_a_domain(drive, other) && self.0.are_connected(drive, other))
+    }
+
+    /// Gives a drive's weight for a durable replica, unless it cannot take one `beside` those.
+    fn weight_beside(self, beside: &[DriveId], drive: DriveId, status: &DriveStatus) -> Option<u64> {
+        (!status.is_full() && self.fits(drive, beside))
+            .then(|| status.free_bytes().saturating_add(status.evictable_bytes))
+    }
+
+    /// Gives the drive whose turn it is to follow `chain`, if that goes with it. A writer waits for the node that
+    /// receives most, and a choice among only the drives that fit would load them unevenly.
+    fn next_in_turn(self, wanted: &Placement, chain: &[DriveId], spot: Spot, bytes: u64) -> Option<DriveId> {
+        if chain.is_empty() {
+            return None;
+        }
+        let (zone, draw) = (Zone::for_writing(&wanted.destination), Draw::Following(chain.len() as u64));
+        self.choose(zone, spot, draw, bytes, |drive, status| self.weight_beside(&[], drive, status))
+            .filter(|&drive| self.fits(drive, chain))
     }
 
     /// Chooses a drive for one more durable replica. What its own tier cannot take goes to the default one.
@@ -127,11 +147,8 @@ impl Placer<'_> {
         if taken.len() >= table.failure_domains() {
             return Err(FsError::Wait);
         }
-        let weigh = |drive, status: &DriveStatus| {
-            (!status.is_full() && self.fits(drive, beside))
-                .then(|| status.free_bytes().saturating_add(status.evictable_bytes))
-        };
-        self.choose(zone, spot, beside.len() as u64, bytes, weigh).ok_or_else(|| {
+        let weigh = |drive, status: &DriveStatus| self.weight_beside(beside, drive, status);
+        self.choose(zone, spot, Draw::Apart(beside.len() as u64), bytes, weigh).ok_or_else(|| {
             let fitting =
                 || self.0.serving(table.drives().iter().copied().filter(|&drive| self.fits(drive, beside)));
             let may_free = self.0.is_unsure()
@@ -166,7 +183,8 @@ impl Placer<'_> {
         bytes: u64,
     ) -> Result<Vec<DriveId>, FsError> {
         while chain.len() < wanted.copies as usize {
-            match self.place(wanted, &chain, spot, bytes) {
+            let in_turn = self.next_in_turn(wanted, &chain, spot, bytes);
+            match in_turn.map_or_else(|| self.place(wanted, &chain, spot, bytes), Ok) {
                 Ok(drive) => chain.push(drive),
                 Err(error) if chain.len() < wanted.min_copies as usize || self.0.is_unsure() => {
                     return Err(error);
@@ -204,7 +222,7 @@ impl Placer<'_> {
         spot: Spot,
         will_do: impl Fn(DriveId) -> bool,
     ) -> Option<DriveId> {
-        self.choose(zone, spot, 0, 0, |drive, _| will_do(drive).then_some(0))
+        self.choose(zone, spot, Draw::HEAD, 0, |drive, _| will_do(drive).then_some(0))
     }
 
     /// Chooses a drive for reading what none holds: a hole, or a remote copy. It lies in `zone` if one there serves.
@@ -231,7 +249,9 @@ impl Placer<'_> {
             .0
             .serving(favourite)
             .find(|(drive, status)| self.0.lies_in(*drive, zone) && weigh(*drive, status).is_some());
-        let drive = favourite.map(|(drive, _)| drive).or_else(|| self.choose(zone, spot, 0, bytes, weigh))?;
+        let drive = favourite
+            .map(|(drive, _)| drive)
+            .or_else(|| self.choose(zone, spot, Draw::HEAD, bytes, weigh))?;
         let status = self.0.status_of(drive)?;
         Some(if status.spare_bytes() >= bytes.into() && !status.is_full() {
             Room::On(drive)
@@ -252,7 +272,7 @@ impl Placer<'_> {
             Some(status.room_bytes()).filter(|&room| room > bytes && self.0.keeps(drive) && !status.is_full())
         };
         let candidates = self.candidates(drives, bytes, weigh);
-        place(&candidates, spot, 0, bytes)
+        place(&candidates, spot, Draw::HEAD, bytes)
     }
 
     /// Puts a client's own node first, then cached copies, each in an order that differs between clients and objects.
