@@ -53,9 +53,7 @@ pub use self::remotes::Remotes;
 pub use self::replicas::{is_lost, serving_replicas};
 pub use self::resize::note_written;
 pub use self::seal::is_answered;
-pub use self::segments::{
-    Segment, is_with_its_maker, segment, segments, segments_between, stored_within, unsealed_after,
-};
+pub use self::segments::{Segment, is_with_its_maker, segment, segments, segments_between, stored_within};
 pub use self::transfer::{Piece, Transfer};
 pub use self::watches::{Cursors, Known, UNWATCHED_SEGMENTS_MAX, Watches};
 use crate::cluster::{Cluster, ClusterView};

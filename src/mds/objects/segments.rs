@@ -4,11 +4,10 @@ use std::fmt::Debug;
 use std::ops::Range;
 use std::sync::Arc;
 
-use fanfs_layout::{FileId, SegmentIndex};
+use fanfs_layout::SegmentIndex;
 
 use crate::error::FsError;
-use crate::limits::PAGE_ROWS;
-use crate::schema::{Inode, OBJECTS, Object, SEGMENTS, UNSEALED};
+use crate::schema::{Inode, OBJECTS, Object, SEGMENTS};
 use crate::txn::Txn;
 
 /// Up to this many segments, cached point reads beat a scan of the engine.
@@ -100,12 +99,4 @@ pub fn stored_within(txn: &mut Txn, inode: &Inode, range: Range<u64>) -> Result<
         most += overlap.min(object.allocated_bytes);
     }
     Ok((least, most))
-}
-
-/// Gives some of the files that have a segment that is not sealed, by rising id, and where to go on. A short page is
-/// the last: busy clients would always have added one more file.
-pub fn unsealed_after(txn: &mut Txn, file: FileId) -> Result<(Vec<FileId>, Option<FileId>), FsError> {
-    let files = txn.scan(&UNSEALED.all().after(&UNSEALED.at(file)), PAGE_ROWS)?;
-    let next = files.get(PAGE_ROWS - 1).copied();
-    Ok((files, next))
 }

@@ -179,6 +179,11 @@ impl<V> Rows<V> {
         &self.first.key[..self.prefix_bytes]
     }
 
+    /// Gives the id that follows the prefix in the key of one of the rows.
+    pub fn id_in(&self, row: &Row<V>) -> Option<u64> {
+        row.key.get(self.prefix_bytes..)?.try_get_u64().ok()
+    }
+
     /// Gives the lowest key that is among the rows.
     pub fn first(&self) -> &Row<V> {
         &self.first

@@ -24,6 +24,7 @@ use crate::fs::FileSystem;
 use crate::io::DataPath;
 use crate::metrics::Metrics;
 use crate::objects::{Claims, Remotes};
+use crate::txn::Pager;
 
 mod archive;
 mod erase;
@@ -65,8 +66,8 @@ pub struct Mover {
     site_permits: Mutex<BTreeMap<String, Arc<Semaphore>>>,
     /// The uploads that run, each with the epoch of its key.
     uploads: Mutex<BTreeMap<ObjectId, Epoch>>,
-    /// The rescans that run or have failed, each with the last object that it has seen to.
-    rescans: Mutex<BTreeMap<DriveId, ObjectId>>,
+    /// The rescans that run or have failed, each with the objects that it has yet to see to.
+    rescans: Mutex<BTreeMap<DriveId, Pager<ObjectId>>>,
     obstacles: Mutex<BTreeMap<String, u64>>,
     fruitless_passes: AtomicU64,
 }

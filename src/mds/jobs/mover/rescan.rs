@@ -9,9 +9,9 @@ use super::Mover;
 use crate::error::FsError;
 use crate::fs::Tx;
 use crate::limits::PAGE_ROWS;
-use crate::objects::{objects_on, priority_of};
+use crate::objects::priority_of;
 use crate::schema::{AdminState, INTENTS, OBJECTS, Object};
-use crate::txn::Retry;
+use crate::txn::{Pager, Retry};
 
 /// Gives an object the priority that it should have now, and gives the object if it exists. One that has that priority
 /// is only read, and so holds up no other reader.
@@ -60,15 +60,15 @@ impl Mover {
         // The lock comes first, so that `is_rescanning` finds the drive in one place or the other.
         let mut rescans = self.rescans.lock();
         let drive = self.fs.cluster().next_rescan()?;
-        rescans.insert(drive, ObjectId::default());
+        rescans.insert(drive, Pager::on_drive(self.fs.db(), drive));
         Some(drive)
     }
 
     async fn rescan_drive(&self, drive: DriveId) -> Result<(), FsError> {
-        let mut after = self.rescans.lock().get(&drive).copied().unwrap_or_default();
-        while let Some(last) = self.rescan_page(drive, after).await? {
-            self.rescans.lock().insert(drive, last);
-            after = last;
+        let mut pager = self.rescans.lock().get(&drive).cloned().ok_or(FsError::Io)?;
+        while let Some(held) = self.fs.next_records(&mut pager).await? {
+            self.rescan_page(&held).await?;
+            self.rescans.lock().insert(drive, pager.clone());
         }
         while self.fs.commit(|tx| drop_intents(tx, drive)).await? {}
         self.fs.attempt(|tx| self.fs.cluster().edit(tx, |edit| edit.note_rescanned(drive))).await?;
@@ -76,18 +76,11 @@ impl Mover {
         Ok(())
     }
 
-    /// Gives the object after which to go on, unless the page was the last: a drive that keeps gaining objects never
-    /// gives an empty one. It passes over damaged records, which `fsck` reports.
-    async fn rescan_page(&self, drive: DriveId, after: ObjectId) -> Result<Option<ObjectId>, FsError> {
-        let held = self
-            .fs
-            .commit(|tx| {
-                let held = objects_on(tx, drive, after, PAGE_ROWS)?;
-                tx.preload(held.iter().map(|&id| OBJECTS.at(id))).map(|()| held)
-            })
-            .await?;
+    /// Passes over damaged records, which `fsck` reports.
+    async fn rescan_page(&self, held: &[ObjectId]) -> Result<(), FsError> {
+        self.fs.attempt(|tx| tx.preload(held.iter().map(|&id| OBJECTS.at(id)))).await?;
         let mut sequence = Sequence::default();
-        for &id in &held {
+        for &id in held {
             let step = self.fs.run(Retry::Never, |tx| match reprioritize(tx, id) {
                 Err(FsError::Io) if !tx.has_failed_read() => {
                     tx.discard_changes();
@@ -98,6 +91,6 @@ impl Mover {
             step.await.merge_into(&mut sequence)?;
         }
         self.fs.db().commits().durable(sequence).await;
-        Ok(held.get(PAGE_ROWS - 1).copied())
+        Ok(())
     }
 }

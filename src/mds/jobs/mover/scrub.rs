@@ -15,9 +15,9 @@ use super::remotes::Runner;
 use crate::error::FsError;
 use crate::fs::Tx;
 use crate::io::Verification;
-use crate::limits::PAGE_ROWS;
 use crate::objects::objects_after;
-use crate::schema::{AdminState, BUCKET_USAGE, Object, Priority, ReplicaState, SCRUB, Site};
+use crate::schema::{AdminState, BUCKET_USAGE, OBJECTS, Object, Priority, ReplicaState, SCRUB, Site};
+use crate::txn::Pager;
 
 const OBJECTS_AT_ONCE: usize = 16;
 const CREDIT_INTERVAL: Duration = Duration::from_secs(1);
@@ -50,11 +50,15 @@ fn next_page_bytes(tx: &mut Tx) -> Result<u64, FsError> {
 }
 
 impl Mover {
-    /// Scrubs the objects that follow `after`, or gives `None` if there are none up to `newest`. A pass that took in the
-    /// objects made since it began would never end beside a busy writer.
-    pub async fn scrub_page(&self, after: ObjectId, newest: ObjectId) -> Result<Option<Scrubbed>, FsError> {
-        let mut objects = self.fs.commit(|tx| objects_after(tx, after, OBJECTS_AT_ONCE)).await?;
-        objects.retain(|object| object.id <= newest);
+    /// Begins a pass over the objects that follow `after`.
+    pub fn scrub_pass(&self, after: ObjectId) -> Pager<Object> {
+        Pager::by_object(self.fs.db(), OBJECTS.all().after(&OBJECTS.at(after)))
+            .with_page_rows(OBJECTS_AT_ONCE)
+    }
+
+    /// Scrubs the next page of a pass, or gives `None` at its end.
+    pub async fn scrub_page(&self, pass: &mut Pager<Object>) -> Result<Option<Scrubbed>, FsError> {
+        let objects = self.fs.next_records(pass).await?.unwrap_or_default();
         let Some(last) = objects.last().map(|object| object.id) else { return Ok(None) };
         let (mut copies, mut bytes) = (Vec::new(), 0);
         for object in &objects {
@@ -74,16 +78,12 @@ impl Mover {
 
     /// Checks every remote copy. A restored store does not know which have gone since its backup.
     pub async fn check_remotes(&self) -> Result<(), FsError> {
-        let (mut after, newest) = (ObjectId::default(), self.fs.db().ids().last_object());
-        while after < newest
-            && let objects = self.fs.commit(|tx| objects_after(tx, after, PAGE_ROWS)).await?
-            && let Some(last) = objects.last()
-        {
+        let mut pager = Pager::by_object(self.fs.db(), OBJECTS.all());
+        while let Some(objects) = self.fs.next_records(&mut pager).await? {
             let remote = objects.iter().filter(|object| object.sound_site().is_some());
             for verification in join_all(remote.map(|object| self.check_remote(object))).await {
                 verification?;
             }
-            after = last.id;
         }
         Ok(())
     }
@@ -106,7 +106,7 @@ impl Mover {
     /// Spreads each pass evenly over `scrub_every`, for as long as the server runs.
     pub(super) async fn scrub_in_background(&self) {
         let Some(period) = self.scrub_every else { return };
-        let (mut credit_bytes, mut newest) = (0.0, self.fs.db().ids().last_object());
+        let (mut credit_bytes, mut pass) = (0.0, None);
         loop {
             sleep(CREDIT_INTERVAL).await;
             let total = self.fs.attempt(scrub_bytes).await.unwrap_or(0) as f64;
@@ -115,19 +115,18 @@ impl Mover {
             while total > 0.0
                 && credit_bytes >= self.fs.attempt(next_page_bytes).await.unwrap_or(u64::MAX) as f64
             {
-                let Ok(bytes) = self.scrub_on(&mut newest).await else { break };
+                let Ok(bytes) = self.scrub_on(&mut pass).await else { break };
                 credit_bytes -= bytes.max(OVERHEAD_BYTES) as f64;
             }
         }
     }
 
-    /// Scrubs one page from where the last ended, and gives its cost. `newest` is where the pass ends.
-    async fn scrub_on(&self, newest: &mut ObjectId) -> Result<u64, FsError> {
+    /// Scrubs one page from where the last ended, and gives its cost. Without a `pass`, it goes on from the stored place.
+    async fn scrub_on(&self, pass: &mut Option<Pager<Object>>) -> Result<u64, FsError> {
         let after = self.fs.attempt(|tx| tx.get(&SCRUB.at(()))).await?;
-        let page = self.scrub_page(after.unwrap_or_default(), *newest).await?;
-        if page.is_none() {
-            *newest = self.fs.db().ids().last_object();
-        }
+        let mut pager = pass.take().unwrap_or_else(|| self.scrub_pass(after.unwrap_or_default()));
+        let page = self.scrub_page(&mut pager).await?;
+        *pass = page.is_some().then_some(pager);
         let (last, bytes) = page.map_or((ObjectId::default(), 0), |page| (page.last, page.bytes));
         self.fs
             .commit(|tx| {

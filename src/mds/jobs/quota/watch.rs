@@ -14,9 +14,9 @@ use super::QuotaJob;
 use crate::error::FsError;
 use crate::fs::Tx;
 use crate::limits::PAGE_ROWS;
-use crate::objects::unsealed_after;
 use crate::quota::{Arrivals, Covering, ROUND_INTERVAL};
-use crate::schema::Quota;
+use crate::schema::{Quota, UNSEALED};
+use crate::txn::Pager;
 
 /// How soon a file that waits for a layout is measured.
 const URGENT_INTERVAL: Duration = Duration::from_millis(20);
@@ -92,13 +92,13 @@ impl QuotaJob {
         for file in files {
             self.writer(file).await;
         }
-        let mut after = may_be_any.then_some(FileId(0));
-        while let Some(last) = after {
-            let (files, next) = self.fs.attempt(|tx| unsealed_after(tx, last)).await?;
+        let mut pager = Pager::by_file(self.fs.db(), UNSEALED.all());
+        while may_be_any && !pager.has_ended() {
+            let (files, rest) = self.fs.attempt(|tx| pager.scan(tx)).await?;
             for file in files {
                 self.writer(file).await;
             }
-            after = next;
+            pager = rest;
         }
         Ok(())
     }

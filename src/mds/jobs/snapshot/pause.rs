@@ -15,9 +15,9 @@ use tokio::time::Instant;
 use crate::error::FsError;
 use crate::fs::{FileSystem, Tx};
 use crate::namespace::{lies_within, shown_path};
-use crate::objects::unsealed_after;
-use crate::schema::Inode;
+use crate::schema::{Inode, UNSEALED};
 use crate::state::Use;
+use crate::txn::Pager;
 use crate::txn::{Retry, Txn};
 
 /// How long the wait lasts while no file gets sealed. It is enough for a silent data server and a hung drive together.
@@ -91,14 +91,14 @@ async fn await_sealed(fs: &FileSystem, mut files: Vec<FileId>, top: FileId) -> a
 
 /// Seals the tree's files. All are set going before any is waited for, so that their round trips overlap.
 async fn seal_tree(fs: &FileSystem, top: FileId, meter: &Meter) -> anyhow::Result<()> {
-    let (mut pages, mut after) = (Vec::new(), Some(FileId(0)));
-    while let Some(last) = after {
-        let (files, next) = fs.attempt(|tx| unsealed_after(tx, last)).await?;
+    let (mut pages, mut pager) = (Vec::new(), Pager::by_file(fs.db(), UNSEALED.all()));
+    while !pager.has_ended() {
+        let (files, rest) = fs.attempt(|tx| pager.scan(tx)).await?;
         let unsealed = seal_members(fs, files, top).await?;
         if !unsealed.is_empty() {
             pages.push(unsealed);
         }
-        after = next;
+        pager = rest;
         fs.db().commits().room().await;
     }
     let total = pages.len() as u64;

@@ -3,16 +3,16 @@
 use anyhow::{bail, ensure};
 use fanfs_control::reports::{TaskReport, counted};
 use fanfs_control::{Drives, Meter};
-use fanfs_layout::{DriveId, ObjectId};
+use fanfs_layout::DriveId;
 
-use super::visit::page_on;
+use super::visit::find_objects;
 use super::{Tasks, success};
 use crate::cluster::ClusterView;
 use crate::error::FsError;
 use crate::fs::Tx;
 use crate::objects::drive_usage;
 use crate::schema::{AdminState, DRIVE_USAGE, Object};
-use crate::txn::Txn;
+use crate::txn::{Pager, Txn};
 
 const IN_SERVICE: &str = "it is still in service. Run `fanfs drain`, then stop the node or take the drive out of its configuration";
 
@@ -108,12 +108,12 @@ impl Tasks {
     async fn count_last_copies(&self, drives: &[DriveId]) -> Result<usize, FsError> {
         let mut count = 0;
         for &drive in drives {
-            let mut after = ObjectId::default();
-            while let (objects, Some(last)) = self.fs.commit(|tx| page_on(tx, drive, after)).await? {
+            let mut pager = Pager::on_drive(self.fs.db(), drive);
+            while let Some(ids) = self.fs.next_records(&mut pager).await? {
+                let objects = self.fs.commit(|tx| find_objects(tx, &ids)).await?;
                 let cluster = self.fs.cluster().view();
                 count +=
                     objects.iter().filter(|object| is_last_copy(object, drive, drives, &cluster)).count();
-                after = last;
             }
         }
         Ok(count)

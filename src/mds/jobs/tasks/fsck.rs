@@ -21,8 +21,8 @@ use super::checks::{
 use crate::error::FsError;
 use crate::fs::Tx;
 use crate::limits::PAGE_ROWS;
-use crate::schema::{ACCOUNTS, Account, Cookie, INODES, OBJECTS, PINS, Row, Rows, SEGMENTS};
-use crate::txn::Scanned;
+use crate::schema::{ACCOUNTS, Account, Cookie, INODES, OBJECTS, PINS, Row, SEGMENTS};
+use crate::txn::Pager;
 
 /// How many rows one transaction checks. It locks their files and objects, so clients may have to wait for it.
 const ROWS_PER_CHECK: usize = 64;
@@ -66,18 +66,6 @@ fn reset_if_damaged(tx: &mut Tx, row: &Row<Account>) -> Result<(), FsError> {
 }
 
 impl Tasks {
-    /// Gives the next page of `rows`, and moves those on past it. Gives `None` at their end. A short page is the
-    /// last: busy clients would always have added one more row.
-    async fn next_rows<V: Xdr>(
-        &self,
-        rest: &mut Option<Rows<V>>,
-    ) -> Result<Option<Vec<Scanned<V>>>, FsError> {
-        let Some(rows) = rest.take() else { return Ok(None) };
-        let page = self.fs.commit(|tx| tx.scan_each(&rows, PAGE_ROWS)).await?;
-        *rest = page.get(PAGE_ROWS - 1).map(|(last, _)| rows.after(last));
-        Ok(Some(page))
-    }
-
     /// Checks `rows` in one transaction, and adds what it finds to the audit. If a single row fails, what was
     /// counted of it still counts, since a reference that is missed could cost an object.
     async fn check_together<V>(
@@ -108,13 +96,12 @@ impl Tasks {
     /// Runs `check` on each of `rows`, and goes on past damaged records. `show` is called after each page.
     async fn check_rows<V: Xdr>(
         &self,
-        rows: Rows<V>,
+        mut rows: Pager<V>,
         check: Check<V>,
         audit: &mut Audit,
         show: impl Fn(&Audit),
     ) -> Result<(), FsError> {
-        let mut rows = Some(rows);
-        while let Some(page) = self.next_rows(&mut rows).await? {
+        while let Some(page) = self.fs.next_rows(&mut rows).await? {
             let mut sound = Vec::new();
             for (row, record) in page {
                 match record {
@@ -140,8 +127,8 @@ impl Tasks {
 
     /// Empties the damaged accounts. Totals follow from other rows, so they can be counted again.
     async fn reset_damaged_accounts(&self) -> Result<(), FsError> {
-        let (mut rows, mut has_more) = (Some(ACCOUNTS.all()), false);
-        while let Some(page) = self.next_rows(&mut rows).await? {
+        let (mut rows, mut has_more) = (Pager::by_file(self.fs.db(), ACCOUNTS.all()), false);
+        while let Some(page) = self.fs.next_rows(&mut rows).await? {
             for (row, account) in page {
                 if account.is_err() {
                     self.fs.commit(|tx| reset_if_damaged(tx, &row)).await?;
@@ -175,20 +162,21 @@ impl Tasks {
     }
 
     async fn audit_store(&self, meter: &Meter) -> Result<Audit, FsError> {
-        let (mut audit, total) = (Audit::default(), self.fs.db().ids().counters().files);
+        let db = self.fs.db();
+        let (mut audit, total) = (Audit::default(), db.ids().counters().files);
         let show = |audit: &Audit| meter.set("checking inodes", audit.inodes().min(total), total);
-        self.check_rows(INODES.all(), check_inode, &mut audit, show).await?;
+        self.check_rows(Pager::by_file(db, INODES.all()), check_inode, &mut audit, show).await?;
         let directories = audit.take_directories();
         for (done, &directory) in directories.iter().enumerate() {
             meter.set("checking directories", done as u64, directories.len() as u64);
             self.audit_directory(directory, &mut audit).await?;
         }
         meter.set("checking links and references", 0, 0);
-        self.check_rows(INODES.all(), check_links, &mut audit, |_| ()).await?;
-        self.check_rows(SEGMENTS.all(), check_segment, &mut audit, |_| ()).await?;
-        self.check_rows(PINS.all(), count_pin, &mut audit, |_| ()).await?;
-        self.check_rows(OBJECTS.all(), check_object, &mut audit, |_| ()).await?;
-        for key in self.fs.db().damage().keys() {
+        self.check_rows(Pager::by_file(db, INODES.all()), check_links, &mut audit, |_| ()).await?;
+        self.check_rows(Pager::by_file(db, SEGMENTS.all()), check_segment, &mut audit, |_| ()).await?;
+        self.check_rows(Pager::by_object(db, PINS.all()), count_pin, &mut audit, |_| ()).await?;
+        self.check_rows(Pager::by_object(db, OBJECTS.all()), check_object, &mut audit, |_| ()).await?;
+        for key in db.damage().keys() {
             audit.pass_over(&key, "is damaged");
         }
         Ok(audit)

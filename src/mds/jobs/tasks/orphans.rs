@@ -11,13 +11,13 @@ use fanfs_control::{
 use fanfs_layout::{DriveId, ObjectId};
 
 use super::Tasks;
-use super::visit::page_on;
+use super::visit::find_objects;
 use crate::error::FsError;
 use crate::fs::{Tx, keeps_orphans, note_checked};
 use crate::io::Verification;
 use crate::objects::drive_usage;
 use crate::schema::{Fence, OBJECTS, Priority, Replica, ReplicaState};
-use crate::txn::{Lock, Mode, Txn};
+use crate::txn::{Lock, Mode, Pager, Txn};
 
 #[derive(Clone, Copy, Default)]
 struct Tally {
@@ -129,10 +129,9 @@ impl Tasks {
     }
 
     async fn find_missing(&self, drive: DriveId, tally: &mut Tally) -> Result<(), FsError> {
-        let (mut after, newest) = (ObjectId::default(), self.fs.db().ids().last_object());
-        while after < newest
-            && let (mut objects, Some(last)) = self.fs.commit(|tx| page_on(tx, drive, after)).await?
-        {
+        let mut pager = Pager::on_drive(self.fs.db(), drive);
+        while let Some(ids) = self.fs.next_records(&mut pager).await? {
+            let mut objects = self.fs.commit(|tx| find_objects(tx, &ids)).await?;
             objects.retain(|object| object.replica(drive).is_some_and(|replica| replica.is_confirmed()));
             let states =
                 self.states_on(drive, objects.iter().map(|object| object.target(drive)).collect()).await?;
@@ -143,7 +142,6 @@ impl Tasks {
                     tally.missing += 1;
                 }
             }
-            after = last;
         }
         Ok(())
     }

@@ -10,10 +10,10 @@ use crate::jobs::mover::scrub_bytes;
 
 impl Tasks {
     pub(super) async fn scrub(&self, meter: &Meter) -> anyhow::Result<TaskReport> {
-        let (total, mut done, mut after) = (self.fs.attempt(scrub_bytes).await?, 0, ObjectId::default());
+        let (total, mut done) = (self.fs.attempt(scrub_bytes).await?, 0);
         let (mut good, mut bad, mut unread) = (0, 0, 0);
-        let newest = self.fs.db().ids().last_object();
-        while let Some(page) = self.mover.scrub_page(after, newest).await? {
+        let mut pass = self.mover.scrub_pass(ObjectId::default());
+        while let Some(page) = self.mover.scrub_page(&mut pass).await? {
             for verification in page.verifications {
                 match verification {
                     Ok(Verification::Good) => good += 1,
@@ -22,7 +22,6 @@ impl Tasks {
                     Err(_) => unread += 1,
                 }
             }
-            after = page.last;
             done += page.bytes;
             meter.set("verifying", done.min(total), total);
         }

@@ -4,16 +4,15 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use anyhow::Context;
-use fanfs_layout::{DriveId, FileId, ObjectId, SegmentIndex};
+use fanfs_layout::{FileId, ObjectId, SegmentIndex};
 use fanfs_store::Sequence;
 
 use crate::error::{FsError, quoted};
 use crate::fs::{FileSystem, Tx};
 use crate::limits::PAGE_ROWS;
 use crate::namespace::Walk;
-use crate::objects::{objects_on, unsealed_after};
-use crate::schema::{INODES, Inode, OBJECTS, Object, SEGMENTS};
-use crate::txn::{Retry, Txn};
+use crate::schema::{INODES, Inode, OBJECTS, Object, SEGMENTS, UNSEALED};
+use crate::txn::{Pager, Retry, Txn};
 
 /// A pass over regular files, each of which gets transactions of its own.
 pub(super) struct Visit<'a> {
@@ -102,11 +101,9 @@ pub(super) async fn tree_named(fs: &FileSystem, path: &[u8]) -> anyhow::Result<A
 
 /// Gives the files that have a segment which may take writes.
 pub(super) async fn unsealed_files(fs: &FileSystem) -> Result<Vec<FileId>, FsError> {
-    let (mut files, mut after) = (Vec::new(), Some(FileId(0)));
-    while let Some(last) = after {
-        let (page, next) = fs.commit(|tx| unsealed_after(tx, last)).await?;
+    let (mut files, mut pager) = (Vec::new(), Pager::by_file(fs.db(), UNSEALED.all()));
+    while let Some(page) = fs.next_records(&mut pager).await? {
         files.extend(page);
-        after = next;
     }
     Ok(files)
 }
@@ -115,14 +112,4 @@ pub(super) async fn unsealed_files(fs: &FileSystem) -> Result<Vec<FileId>, FsErr
 pub(super) fn find_objects(txn: &mut Txn, ids: &[ObjectId]) -> Result<Vec<Arc<Object>>, FsError> {
     txn.preload(ids.iter().map(|&id| OBJECTS.at(id)))?;
     ids.iter().filter_map(|&id| txn.find_object(id).transpose()).collect()
-}
-
-/// Gives a page of the objects that have a replica on `drive`, and where it ends unless it is empty.
-pub(super) fn page_on(
-    txn: &mut Txn,
-    drive: DriveId,
-    after: ObjectId,
-) -> Result<(Vec<Arc<Object>>, Option<ObjectId>), FsError> {
-    let ids = objects_on(txn, drive, after, PAGE_ROWS)?;
-    Ok((find_objects(txn, &ids)?, ids.last().copied()))
 }

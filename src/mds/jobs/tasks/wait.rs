@@ -16,13 +16,14 @@ use indicatif::HumanBytes;
 use tokio::time::{Instant, sleep};
 
 use super::settle::{Settled, Standing, begin_settling, is_placed, seal_unless_written, standing_of};
-use super::visit::{Visit, find_objects, page_on, tree_named, unsealed_files};
+use super::visit::{Visit, find_objects, tree_named, unsealed_files};
 use super::{POLL_INTERVAL, Tasks};
 use crate::error::{FsError, quoted};
 use crate::fs::Tx;
 use crate::limits::PAGE_ROWS;
 use crate::objects::{backlog, work_items};
 use crate::schema::{Inode, Object, Phase, Priority, ROOT, SOURCE_USAGE, SourceUsage, WorkItem};
+use crate::txn::Pager;
 
 /// A writer is left alone for this long between two moves that hold it up.
 const WRITERS_TURN: Duration = Duration::from_millis(500);
@@ -54,15 +55,11 @@ fn awaited_work(
     Ok((awaited, items.last().copied().filter(|last| last.priority.is_awaited())))
 }
 
-/// Waits until the drive serves, or the durable copies of one page are replaced or lost. Gives where the page ends.
-fn await_copies_on(tx: &mut Tx, drive: DriveId, after: ObjectId) -> Result<Option<ObjectId>, FsError> {
-    if tx.cluster().serves(drive) {
-        return Ok(None);
-    }
-    let (objects, last) = page_on(tx, drive, after)?;
+/// Says whether the drive is away with a durable copy of one of the objects, which is neither replaced nor lost.
+fn misses_copies_on(tx: &mut Tx, drive: DriveId, ids: &[ObjectId]) -> Result<bool, FsError> {
     let is_missed =
         |it: &Arc<Object>| it.priority != Some(Priority::Lost) && it.durable_drives().contains(&drive);
-    if objects.iter().any(is_missed) { Err(FsError::Wait) } else { Ok(last) }
+    Ok(!tx.cluster().serves(drive) && find_objects(tx, ids)?.iter().any(is_missed))
 }
 
 /// Says that files rely on a source, which no rule has them leave.
@@ -228,15 +225,14 @@ impl Tasks {
         let mut has_waited = false;
         meter.set("waiting for nodes that are away", 0, 0);
         for drive in self.drives_in_use() {
-            let mut after = Some(ObjectId::default());
-            while let Some(last) = after {
+            let mut pager = Pager::on_drive(self.fs.db(), drive);
+            while !self.fs.cluster().view().serves(drive)
+                && let Some(ids) = self.fs.next_records(&mut pager).await?
+            {
                 // This can take minutes, so it is not tried again at every sign of progress.
-                match self.fs.attempt(|tx| await_copies_on(tx, drive, last)).await {
-                    Err(FsError::Wait) => {
-                        has_waited = true;
-                        sleep(POLL_INTERVAL).await;
-                    }
-                    page => after = page?,
+                while self.fs.attempt(|tx| misses_copies_on(tx, drive, &ids)).await? {
+                    has_waited = true;
+                    sleep(POLL_INTERVAL).await;
                 }
             }
         }
