@@ -18,7 +18,7 @@ use tokio::sync::Semaphore;
 use tokio::time::sleep;
 
 use self::proxy::PROXY_CALL_TIMEOUT;
-use self::refresh::Rounds;
+use self::refresh::{Batches, Rounds};
 use self::tasks::TASKS_MAX;
 pub use self::verify::{Pacer, Verification};
 use crate::error::FsError;
@@ -31,6 +31,7 @@ pub struct DataPath {
     data_key: HandleKey,
     peers: Peers,
     rounds: Rounds,
+    probes: Batches,
     task_permits: Semaphore,
     proxied_bytes: IoBytes,
 }
@@ -43,6 +44,7 @@ impl DataPath {
             metrics,
             peers: Peers::new(PROXY_CALL_TIMEOUT),
             rounds: Rounds::default(),
+            probes: Batches::default(),
             task_permits: Semaphore::new(TASKS_MAX),
             proxied_bytes: io_bytes(registry, "proxied"),
         }

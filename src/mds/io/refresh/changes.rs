@@ -13,6 +13,7 @@ use futures_util::future::try_join_all;
 use super::probes::{Plan, plan_all, plan_for, probe};
 use crate::error::FsError;
 use crate::fs::{FileSystem, Tx};
+use crate::io::DataPath;
 use crate::objects::{Cursors, Known};
 use crate::schema::{OBJECTS, Object};
 
@@ -65,7 +66,8 @@ fn plan_changed(tx: &mut Tx, file: FileId, changed: &BTreeSet<ObjectId>) -> Resu
 }
 
 /// Probes the objects that may have changed since the last complete round.
-pub async fn refresh_changed(fs: &FileSystem, file: FileId) -> Result<(), FsError> {
+pub async fn refresh_changed(io: &DataPath, file: FileId) -> Result<(), FsError> {
+    let fs = &*io.fs;
     let (activities, watches) = (fs.objects().activities(), fs.objects().watches());
     let began = activities.moment(file);
     let known = watches.known(file);
@@ -78,7 +80,7 @@ pub async fn refresh_changed(fs: &FileSystem, file: FileId) -> Result<(), FsErro
     for (head, changes) in try_join_all(calls).await? {
         cursors.insert(head, changes.next);
     }
-    probe(fs, file, &plan.questions).await?;
+    probe(io, file, &plan.questions).await?;
     if plan.is_complete {
         watches.note_refreshed(file, &known, cursors);
         activities.note_asked(file, began);

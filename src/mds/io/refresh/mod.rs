@@ -3,6 +3,7 @@
 //! LAYOUTCOMMIT is no substitute: fdatasync sends none, and a late one can follow a truncate. So its
 //! figures are never used, and it only prompts the question.
 
+mod batches;
 mod changes;
 mod probes;
 mod rounds;
@@ -12,6 +13,7 @@ mod tests;
 use fanfs_control::{FileEnd, FindEnd};
 use fanfs_layout::{FILE_SIZE_MAX, FileId};
 
+pub(super) use self::batches::Batches;
 use self::changes::refresh_changed;
 use self::probes::{Plan, plan_all, probe, questions};
 pub(super) use self::rounds::Rounds;
@@ -51,14 +53,14 @@ impl DataPath {
         match self.fs.attempt(|tx| need_of(tx, file)).await? {
             Need::Nothing => Ok(()),
             Need::ProbeAll(plan, began) => {
-                probe(&self.fs, file, &plan.questions).await?;
+                probe(self, file, &plan.questions).await?;
                 if plan.is_complete {
                     self.fs.objects().activities().note_asked(file, began);
                 }
                 Ok(())
             }
             // Boxed, so that its state does not enlarge the future of every call.
-            Need::ProbeChanged => Box::pin(self.rounds.share(file, refresh_changed(&self.fs, file))).await,
+            Need::ProbeChanged => Box::pin(self.rounds.share(file, refresh_changed(self, file))).await,
         }
     }
 
@@ -84,7 +86,7 @@ impl DataPath {
         });
         if let Ok(questions) = plan.await {
             // If this fails, the client complains again.
-            let _ = probe(&self.fs, file, &questions).await;
+            let _ = probe(self, file, &questions).await;
         }
     }
 

@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use fanfs_control::{BATCH_MAX, DriveReply, LEASE, Link, ObjectState, Probe};
+use fanfs_control::{BATCH_MAX, Link, ObjectState};
 use fanfs_layout::{DriveId, FileId};
 use futures_util::future::try_join_all;
 
+use super::batches::Batches;
 use crate::cluster::ClusterView;
 use crate::error::FsError;
-use crate::fs::{FileSystem, Tx};
+use crate::fs::Tx;
+use crate::io::DataPath;
 use crate::objects::{is_lost, segments, serving_replicas};
 use crate::schema::{OBJECTS, Object};
 
@@ -21,19 +23,10 @@ pub struct Question {
 }
 
 impl Question {
-    async fn ask(&self) -> Result<Vec<(DriveId, &Object, ObjectState)>, FsError> {
-        let drive = self.drive;
-        let probe =
-            Probe { drive, objects: self.objects.iter().map(|object| object.target(drive)).collect() };
-        match tokio::time::timeout(LEASE, self.link.call(&probe)).await {
-            Ok(Ok(DriveReply::Objects(states))) if states.len() == self.objects.len() => Ok(self
-                .objects
-                .iter()
-                .zip(states.0)
-                .map(|(object, state)| (drive, &**object, state))
-                .collect()),
-            _ => Err(FsError::Wait),
-        }
+    async fn ask(&self, batches: &Batches) -> Result<Vec<(DriveId, &Object, ObjectState)>, FsError> {
+        let targets = self.objects.iter().map(|object| object.target(self.drive)).collect();
+        let states = batches.probe(&self.link, self.drive, targets).await?;
+        Ok(self.objects.iter().zip(states).map(|(object, state)| (self.drive, &**object, state)).collect())
     }
 }
 
@@ -125,11 +118,11 @@ fn take_answers(
     if is_outdated || !lost.is_empty() { Err(tx.commit_then_retry()) } else { Ok(()) }
 }
 
-pub async fn probe(fs: &FileSystem, file: FileId, questions: &[Question]) -> Result<(), FsError> {
+pub async fn probe(io: &DataPath, file: FileId, questions: &[Question]) -> Result<(), FsError> {
     if questions.is_empty() {
         return Ok(());
     }
-    let answers = try_join_all(questions.iter().map(Question::ask)).await?.concat();
+    let answers = try_join_all(questions.iter().map(|question| question.ask(&io.probes))).await?.concat();
     // Whoever reads the inode next waits for this commit.
-    fs.attempt(|tx| take_answers(tx, file, &answers)).await
+    io.fs.attempt(|tx| take_answers(tx, file, &answers)).await
 }

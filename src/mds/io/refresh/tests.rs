@@ -1,7 +1,8 @@
-//! What a `stat` of a large open file sees, and what it costs.
+//! What a `stat` of an open file sees, and what it costs.
 
 use fanfs_rt::rng::within;
 use fanfs_xdr::nfs3;
+use futures_util::future::join_all;
 use tokio::time::sleep;
 
 use crate::harness::{Client, Cluster, File, SECOND, SEGMENT_BYTES, Segment, for_each_seed};
@@ -127,4 +128,18 @@ fn a_stat_follows_any_mix_of_writes_truncates_and_seals() {
             change = seen_change;
         }
     });
+}
+
+#[tokio::test(start_paused = true)]
+async fn stats_of_several_files_share_a_probe_and_each_gets_its_own_size() {
+    let (cluster, writer, mut files) = (Cluster::start().await, Client::mount("writer").await, Vec::new());
+    for size in 1..=4 {
+        let file = writer.create(&size.to_string()).await;
+        writer.layout(&file, 0).await.unwrap().write(size - 1, b"x").await.unwrap();
+        files.push((Client::mount(&format!("observer {size}")).await, file));
+    }
+    let before = cluster.data.probe_count();
+    let stats = join_all(files.iter().map(|(observer, file)| observer.stat(&file.handle))).await;
+    assert_eq!(Vec::from_iter(stats.into_iter().map(|stat| stat.unwrap().size)), [1, 2, 3, 4]);
+    assert!(cluster.data.probe_count() - before < 4);
 }
