@@ -128,8 +128,11 @@ impl<'a> Job<'a> {
         intent: Intent,
         work: impl AsyncFnOnce(&File<'a>) -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
-        let work = async |files: &[File<'a>]| work(&files[0]).await.with_context(|| file_name(number));
-        self.with_files(std::iter::once((lane, number)), intent, work).await
+        let name = file_name(number);
+        let file = self.directory.open(lane, &name, intent).await.with_context(|| name.clone())?;
+        let outcome = work(&file).await.context(name);
+        let closed = file.close().await;
+        outcome.and_then(|value| closed.map(|()| value))
     }
 
     pub async fn make(&self) -> anyhow::Result<Tally> {

@@ -15,6 +15,8 @@ use fanfs_xdr::{Decoder, Encoder, Opaque, Xdr, XdrError};
 pub const IO_BYTES_MAX: u32 = 1 << 20;
 /// The largest call or reply: the payload and room for all around it.
 pub const MESSAGE_BYTES_MAX: u32 = IO_BYTES_MAX + 4096;
+/// Enough for an OPEN with a LAYOUTGET.
+const USUAL_CALL_BYTES: usize = 384;
 const BUFFER_BUDGET_BYTES: usize = 256 << 20;
 /// How long a server may stay silent.
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
@@ -167,7 +169,8 @@ impl Compound {
         sequence: Option<SequenceArgs>,
     ) -> Result<Results, Error> {
         let count = self.count + u32::from(sequence.is_some());
-        let mut arguments = Encoder::of(&CompoundArgs { tag: Opaque::default(), minor_version, count });
+        let mut arguments = Encoder::with_capacity(USUAL_CALL_BYTES);
+        arguments.put(&CompoundArgs { tag: Opaque::default(), minor_version, count });
         if let Some(sequence) = sequence {
             arguments.put(&Opcode::Sequence).put(&sequence);
         }
