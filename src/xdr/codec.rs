@@ -64,6 +64,15 @@ impl Decoder {
         &self.rest[..limit.min(self.rest.len())]
     }
 
+    /// Reads so many bytes, and their padding.
+    #[inline]
+    fn take<const N: usize>(&mut self) -> Result<[u8; N], XdrError> {
+        let padded = self.rest.get(..N + padding(N)).ok_or(XdrError::Truncated)?;
+        let bytes = *padded.first_chunk().ok_or(XdrError::Truncated)?;
+        self.rest.advance(N + padding(N));
+        Ok(bytes)
+    }
+
     /// Reads a length, and checks it against `limit` and against the bytes present before anything is allocated.
     #[inline]
     fn length(&mut self, limit: usize, item_bytes_min: usize) -> Result<usize, XdrError> {
@@ -94,7 +103,7 @@ impl Decoder {
 }
 
 macro_rules! integers {
-    ($($type:ty: $get:ident),*) => {$(
+    ($($type:ty),*) => {$(
         impl Xdr for $type {
             #[inline]
             fn encode(&self, out: &mut Encoder) {
@@ -103,12 +112,12 @@ macro_rules! integers {
 
             #[inline]
             fn decode(input: &mut Decoder) -> Result<Self, XdrError> {
-                input.rest.$get().map_err(|_| XdrError::Truncated)
+                input.take().map(Self::from_be_bytes)
             }
         }
     )*};
 }
-integers!(u32: try_get_u32, i32: try_get_i32, u64: try_get_u64, i64: try_get_i64);
+integers!(u32, i32, u64, i64);
 
 impl Xdr for () {
     fn encode(&self, _: &mut Encoder) {}
@@ -141,13 +150,7 @@ impl<const N: usize> Xdr for [u8; N] {
     }
 
     fn decode(input: &mut Decoder) -> Result<Self, XdrError> {
-        if input.rest.len() < N + padding(N) {
-            return Err(XdrError::Truncated);
-        }
-        let mut array = [0; N];
-        input.rest.copy_to_slice(&mut array);
-        input.rest.advance(padding(N));
-        Ok(array)
+        input.take()
     }
 }
 

@@ -8,4 +8,4 @@ pub mod nfs4;
 pub mod rpc;
 
 pub use codec::{Decoder, List, Opaque, Xdr, XdrError, padding};
-pub use encoder::Encoder;
+pub use encoder::{Encoder, Word};

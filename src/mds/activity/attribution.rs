@@ -4,6 +4,7 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use fanfs_control::usage::{Charge, Source};
 use fanfs_layout::FileId;
@@ -24,19 +25,29 @@ const DELETED: &str = "(deleted)";
 
 /// The users of the layouts that have been returned while somebody watched.
 #[derive(Default)]
-pub struct ReturnedLayouts(Mutex<Option<LruCache<(IpAddr, FileId), u32>>>);
+pub struct ReturnedLayouts {
+    users: Mutex<Option<LruCache<(IpAddr, FileId), u32>>>,
+    /// Whether there may be any users. It spares every return the lock while nobody watches.
+    has_any: AtomicBool,
+}
 
 impl ReturnedLayouts {
     pub fn note(&self, client: IpAddr, file: FileId, user: u32) {
-        self.0.lock().get_or_insert_with(|| LruCache::new(RETURNED_LAYOUTS_MAX)).insert((client, file), user);
+        let mut users = self.users.lock();
+        users.get_or_insert_with(|| LruCache::new(RETURNED_LAYOUTS_MAX)).insert((client, file), user);
+        self.has_any.store(true, Ordering::Relaxed);
     }
 
     pub fn clear(&self) {
-        *self.0.lock() = None;
+        if self.has_any.load(Ordering::Relaxed) {
+            let mut users = self.users.lock();
+            *users = None;
+            self.has_any.store(false, Ordering::Relaxed);
+        }
     }
 
     fn user(&self, client: IpAddr, file: FileId) -> Option<u32> {
-        self.0.lock().as_ref()?.peek(&(client, file)).copied()
+        self.users.lock().as_ref()?.peek(&(client, file)).copied()
     }
 }
 

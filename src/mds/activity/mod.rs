@@ -30,7 +30,6 @@ use crate::fs::FileSystem;
 use crate::namespace::path_of;
 use crate::report::json;
 use crate::schema::ROOT;
-use crate::state::FileState;
 
 /// A report cuts paths to this length, since they have no limit of their own.
 const PATH_CHARACTERS_MAX: usize = 1024;
@@ -71,10 +70,10 @@ impl Activity {
 
     /// Remembers the user of a layout while somebody watches, since a small file is closed long before its data server
     /// is asked. It does no harm in a transaction that runs again.
-    pub fn before_layout_return(&self, state: &FileState, client: ClientId, address: IpAddr, file: FileId) {
+    pub fn before_layout_return(&self, client: ClientId, address: IpAddr, file: FileId) {
         if !self.recorder().is_on() {
             self.returned_layouts.clear();
-        } else if let Some(user) = state.layout_user(client) {
+        } else if let Some(user) = self.fs.state().files().peek(file).layout_user(client) {
             self.returned_layouts.note(address, file, user);
         }
     }

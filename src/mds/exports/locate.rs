@@ -79,6 +79,15 @@ impl Exports {
         Ok(best.map_or(Whereabouts::OutOfReach, |(_, export)| Whereabouts::In(export)))
     }
 
+    fn has_only_root(&self, peer: SocketAddr) -> bool {
+        self.listing(peer).all(|(_, export)| export.path.names().is_empty())
+    }
+
+    /// Says whether a handle's terms hold wherever its file is, so that [`Self::locate`] would change nothing.
+    pub fn holds_anywhere(&self, peer: SocketAddr, resolved: Resolved) -> bool {
+        !resolved.is_revoked && (resolved.is_pseudo() || self.has_only_root(peer))
+    }
+
     /// The place of a handle, on the terms that hold where its file is now. `uid` is that of the caller.
     ///
     /// A directory that now lies in another export, or has left its own, is stale, so the client looks it up again. A file
@@ -92,8 +101,7 @@ impl Exports {
         inode: &Inode,
     ) -> Result<Resolved<'a>, FsError> {
         let resolved = resolved.holding(inode);
-        let has_only_root = self.listing(peer).all(|(_, export)| export.path.names().is_empty());
-        if !resolved.is_revoked && (resolved.is_pseudo() || has_only_root) {
+        if self.holds_anywhere(peer, resolved) {
             return Ok(resolved);
         }
         // The caller may have read the inode without its lock.
@@ -113,7 +121,7 @@ impl Exports {
             Ok(Whereabouts::OutOfReach) => None,
             // The file is taken to be at the top of its handle's export, since a refusal would cost a writer its data.
             Ok(Whereabouts::Unknown) | Err(FsError::Io | FsError::TooDeep) => {
-                let top = origin.map(|it| it.path.names()).or(has_only_root.then_some(&[]));
+                let top = origin.map(|it| it.path.names()).or(self.has_only_root(peer).then_some(&[]));
                 top.and_then(|top| self.resolve_path(peer, top, inode.id).ok()?.export)
             }
             Err(error) => return Err(error),

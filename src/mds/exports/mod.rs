@@ -5,13 +5,14 @@
 //! checked on every use. Directories above a client's exports are a *pseudo file system* (RFC 8881 section 7.3): read-only, and showing only the way down.
 
 mod locate;
+mod signer;
 mod table;
 
 use std::fmt::Debug;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::{Buf, Bytes};
 use fanfs_config::{Access, Export, Squash};
 use fanfs_layout::FileId;
 use fanfs_rpc::Credential;
@@ -19,6 +20,7 @@ use fanfs_xdr::Opaque;
 use fanfs_xdr::nfs4::{FileHandle, Status};
 use ipnet::IpNet;
 
+use self::signer::Signer;
 pub use self::table::ExportTable;
 use crate::error::FsError;
 use crate::export_id::ExportId;
@@ -110,13 +112,15 @@ impl<'a> Resolved<'a> {
 
 type ExportList = Arc<[(ExportId, Export)]>;
 
+/// Its alignment keeps the count of its references, which every call changes, out of the cache lines of its fields.
+#[repr(align(128))]
 pub struct Exports {
     exports: ExportList,
     /// The lists that were in force before, newest first. They say as whom the files of a lost export were opened.
     former: Vec<ExportList>,
     /// How many names the longest path has.
     depth: usize,
-    key: [u8; 32],
+    signer: Signer,
 }
 
 /// How closely an export's client list names `peer`.
@@ -145,13 +149,13 @@ impl Exports {
             exports: exports.iter().map(|export| (ExportId::of(&export.path), export.clone())).collect(),
             former: Vec::new(),
             depth: exports.iter().map(|export| export.path.names().len()).max().unwrap_or(0),
-            key,
+            signer: Signer::new(key),
         }
     }
 
     /// Gives the exports after a reload, or `None` if that changes nothing.
     pub fn replaced_by(&self, exports: &[Export]) -> Option<Self> {
-        let mut new = Self::new(exports, self.key);
+        let mut new = Self::new(exports, self.signer.key());
         if !new.only_add_clients_to(self) {
             new.former.push(self.exports.clone());
         }
@@ -309,18 +313,12 @@ impl Exports {
         }
     }
 
-    fn signature(&self, body: &[u8]) -> u64 {
-        Buf::get_u64(&mut &blake3::keyed_hash(&self.key, body).as_bytes()[..])
-    }
-
     pub fn signed(&self, resolved: Resolved) -> [u8; BODY_BYTES + SIGNATURE_BYTES] {
-        let mut handle = [0; BODY_BYTES + SIGNATURE_BYTES];
-        let (body, mut signature) = handle.split_at_mut(BODY_BYTES);
-        let mut fields = &mut *body;
-        fields.put_u8(HANDLE_FORMAT);
-        fields.put_u64(resolved.file.0);
-        fields.put_u64(resolved.id.0);
-        signature.put_u64(self.signature(body));
+        let (mut body, mut handle) = ([HANDLE_FORMAT; BODY_BYTES], [0; _]);
+        body[1..9].copy_from_slice(&resolved.file.0.to_be_bytes());
+        body[9..].copy_from_slice(&resolved.id.0.to_be_bytes());
+        handle[..BODY_BYTES].copy_from_slice(&body);
+        handle[BODY_BYTES..].copy_from_slice(&self.signer.signature(resolved.file, &body).to_be_bytes());
         handle
     }
 
@@ -331,12 +329,13 @@ impl Exports {
     /// Resolves a file handle. If the client has lost its export, the result is revoked unless [`Self::locate`] finds
     /// another.
     pub fn follow(&self, peer: SocketAddr, handle: &[u8]) -> Result<Resolved<'_>, Status> {
-        if handle.len() != BODY_BYTES + SIGNATURE_BYTES || handle[0] != HANDLE_FORMAT {
+        let (body, mut signature) = handle.split_first_chunk::<BODY_BYTES>().ok_or(Status::BadHandle)?;
+        if signature.len() != SIGNATURE_BYTES || body[0] != HANDLE_FORMAT {
             return Err(Status::BadHandle);
         }
         let (file, id) = (FileId((&handle[1..]).get_u64()), ExportId::in_handle(handle));
         // Stale, not bad: the likely cause is a mount that has outlived its volume.
-        if (&handle[BODY_BYTES..]).get_u64() != self.signature(&handle[..BODY_BYTES]) {
+        if signature.get_u64() != self.signer.signature(file, body) {
             return Err(Status::Stale);
         }
         match self.resolved(peer, id, file) {

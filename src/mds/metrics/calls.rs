@@ -39,11 +39,18 @@ impl CallMetrics {
         Ok(Self { operations, seconds, counts })
     }
 
-    pub fn count(&self, opcode: Opcode, status: Status) {
-        if status == Status::Ok && (opcode as usize) < OPCODES {
-            self.counts.of_this_thread().successes[opcode as usize] += 1;
-        } else {
-            self.add(opcode, status, 1);
+    /// Counts the operations of one COMPOUND. The last has ended with `status`, and the others have succeeded.
+    pub fn count(&self, opcodes: &[Opcode], status: Status) {
+        let mut succeeded = opcodes;
+        if let Some((&last, others)) = opcodes.split_last().filter(|_| status != Status::Ok) {
+            self.add(last, status, 1);
+            succeeded = others;
+        }
+        let successes = &mut self.counts.of_this_thread().successes;
+        for &opcode in succeeded {
+            if let Some(count) = successes.get_mut(opcode as usize) {
+                *count += 1;
+            }
         }
     }
 
@@ -100,16 +107,19 @@ mod tests {
             for status in [Status::Ok, Status::Ok, Status::NoEnt] {
                 let metrics = &metrics;
                 threads.spawn(move || {
-                    metrics.count(Opcode::Lookup, status);
+                    metrics.count(&[Opcode::PutFh, Opcode::Lookup], status);
                     metrics.time_compound(Duration::ZERO);
                 });
             }
         });
         for _ in 0..2 {
             let text = TextEncoder::new().encode_to_string(&metrics.collect()).unwrap();
-            for line in
-                [r#"{op="Lookup",status="Ok"} 2"#, r#"{op="Lookup",status="NoEnt"} 1"#, "seconds_count 3"]
-            {
+            for line in [
+                r#"{op="PutFh",status="Ok"} 3"#,
+                r#"{op="Lookup",status="Ok"} 2"#,
+                r#"{op="Lookup",status="NoEnt"} 1"#,
+                "seconds_count 3",
+            ] {
                 assert!(text.contains(line), "{text}");
             }
         }

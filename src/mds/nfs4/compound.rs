@@ -10,11 +10,13 @@ use fanfs_layout::FileId;
 use fanfs_rpc::{Call, Credential, Rejection};
 use fanfs_store::{Sequence, SequenceCell};
 use fanfs_xdr::nfs4::{Bitmap, CompoundArgs, Opcode, Operation, StateId, Status, VERSION};
-use fanfs_xdr::{Decoder, Encoder, Xdr};
+use fanfs_xdr::{Decoder, Encoder, Word, Xdr};
+use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use super::Nfs4Server;
 use super::refusals::Refusal;
+use super::sighting::Sighting;
 use crate::exports::{Exports, Resolved};
 use crate::fs::{Inquiry, Tx};
 use crate::groups::Membership;
@@ -53,6 +55,13 @@ pub enum SequenceState {
     Forgotten,
 }
 
+/// The operation that is being answered.
+#[derive(Clone, Copy)]
+struct Step {
+    opcode: Opcode,
+    status_word: Word,
+}
+
 pub struct Compound<'a> {
     pub server: &'a Nfs4Server,
     pub exports: &'a Exports,
@@ -62,6 +71,7 @@ pub struct Compound<'a> {
     pub sequence_state: SequenceState,
     pub current: Option<Cursor<'a>>,
     pub saved: Option<Cursor<'a>>,
+    pub sighting: Option<Sighting>,
     /// What follows the status of the few failures that have a body.
     pub failure_body: Option<Bytes>,
     /// The operation before has just asked the data servers about this file.
@@ -101,6 +111,7 @@ impl<'a> Compound<'a> {
             sequence_state: SequenceState::Outside,
             current: None,
             saved: None,
+            sighting: None,
             failure_body: None,
             refreshed: None,
             follows_layout_commit: false,
@@ -112,19 +123,16 @@ impl<'a> Compound<'a> {
             depends_on: SequenceCell::default(),
             usage_sample: server.activity.recorder().open(call.connection.peer(), None),
         };
-        let mut status = if matches!(compound.header.minor_version, 1 | 2) {
-            Status::Ok
+        let status = if matches!(compound.header.minor_version, 1 | 2) {
+            compound.run_operations().await
         } else {
             compound.log_refusal(Refusal::Version(VERSION, Some(compound.header.minor_version)));
             Status::MinorVersionMismatch
         };
-        while status == Status::Ok && compound.position < compound.header.count {
-            status = compound.step().await;
-            if let SequenceState::Replay(cached) = &compound.sequence_state {
-                let mut reply = Encoder::new();
-                reply.raw(cached);
-                return Ok(reply);
-            }
+        if let SequenceState::Replay(cached) = &compound.sequence_state {
+            let mut reply = Encoder::new();
+            reply.raw(cached);
+            return Ok(reply);
         }
         compound.reply.fill(status_word, status as u32);
         compound.reply.fill(count_word, compound.position);
@@ -134,21 +142,22 @@ impl<'a> Compound<'a> {
         Ok(compound.reply)
     }
 
-    async fn step(&mut self) -> Status {
+    /// Reads the next opcode and begins its result. Gives whether the operation may run too.
+    fn begin_step(&mut self) -> (Step, Result<(), Status>) {
         let number = self.input.get::<u32>();
         let known = |opcode: &Opcode| {
             self.header.minor_version > 1 || *opcode as u32 <= Opcode::ReclaimComplete as u32
         };
         let opcode = number.ok().and_then(Opcode::from_number).filter(known).unwrap_or(Opcode::Illegal);
+        self.sighting.take_if(|_| !Sighting::holds_for(opcode));
         self.result_start = self.reply.len();
         let status_word = self.reply.put(&opcode).blank_word();
-        let body_start = self.reply.len();
-        let outcome = match number.map_err(Status::from).and_then(|_| self.check_position(opcode)) {
-            Ok(()) => {
-                self.dispatch(opcode).await.and_then(|()| self.check_fits(self.reply.len() - body_start))
-            }
-            Err(status) => Err(status),
-        };
+        (Step { opcode, status_word }, number.map_err(Status::from).and_then(|_| self.check_position(opcode)))
+    }
+
+    fn end_step(&mut self, Step { opcode, status_word }: Step, outcome: Result<(), Status>) -> Status {
+        let body_bytes = self.reply.len() - self.result_start - RESULT_HEADER_BYTES;
+        let outcome = outcome.and_then(|()| self.check_fits(body_bytes));
         let (status, failure_body) = (outcome.err().unwrap_or(Status::Ok), self.failure_body.take());
         if status != Status::Ok {
             self.reply.cut_at(status_word);
@@ -162,7 +171,6 @@ impl<'a> Compound<'a> {
         self.follows_layout_commit = opcode == Opcode::LayoutCommit;
         self.refreshed = self.refreshed.filter(|_| self.follows_layout_commit);
         self.position += 1;
-        self.server.metrics.calls.count(opcode, status);
         status
     }
 
@@ -189,26 +197,28 @@ impl<'a> Compound<'a> {
         }
     }
 
-    /// Operations that check no permission go on while the user database hangs.
-    async fn look_up_groups(&mut self, opcode: Opcode) -> Result<(), Status> {
+    /// Gives the user whose groups must be looked up first. Operations that check no permission go on while the user
+    /// database hangs.
+    fn user_to_look_up(&self, opcode: Opcode) -> Option<u32> {
         use Opcode::{Close, DelegReturn, GetAttr, GetFh, LayoutCommit, LayoutReturn, Unlock};
         let mut cursors = self.current.iter().chain(&self.saved);
-        if self.membership.is_none()
+        let is_needed = self.membership.is_none()
             && cursors.any(|cursor| cursor.resolved.manages_groups())
-            && !matches!(opcode, Close | DelegReturn | GetAttr | GetFh | LayoutCommit | LayoutReturn | Unlock)
-            && let Credential::Sys(user) = &self.call.credential
-        {
-            self.membership = Some(Box::pin(self.server.groups.of(user.uid)).await?);
-        }
-        Ok(())
+            && !matches!(
+                opcode,
+                Close | DelegReturn | GetAttr | GetFh | LayoutCommit | LayoutReturn | Unlock
+            );
+        self.uid().filter(|_| is_needed)
     }
 
-    async fn dispatch(&mut self, opcode: Opcode) -> Result<(), Status> {
-        self.look_up_groups(opcode).await?;
-        // Most handlers are boxed, so that their state does not enlarge the future of every call.
+    /// Runs the operations until one fails, or the call turns out to be a retry.
+    ///
+    /// A future is copied as it is made, so the handlers are awaited right here and not in one for each step. Most of
+    /// them are boxed, so that their state does not enlarge the future of every call.
+    async fn run_operations(&mut self) -> Status {
         macro_rules! handlers {
-            ([$($common:ident => $inline:ident,)+] $($opcode:ident => $boxed:ident,)+) => {
-                match opcode {
+            ($operation:expr, [$($common:ident => $inline:ident,)+] $($opcode:ident => $boxed:ident,)+) => {
+                match $operation {
                     $(Opcode::$common => handlers!(@run std::convert::identity, $inline),)+
                     $(Opcode::$opcode => handlers!(@run Box::pin, $boxed),)+
                     Opcode::GetFh => self.get_fh(),
@@ -217,70 +227,96 @@ impl<'a> Compound<'a> {
                     _ => Err(Status::NotSupp),
                 }
             };
-            (@run $wrap:path, $handler:ident) => {{
-                let arguments = self.input.get()?;
-                let put = result_writer(&arguments);
-                $wrap(self.$handler(arguments)).await.map(|result| put(&mut self.reply, result))
-            }};
+            (@run $wrap:path, $handler:ident) => {
+                match self.input.get() {
+                    Ok(arguments) => {
+                        let put = result_writer(&arguments);
+                        $wrap(self.$handler(arguments)).await.map(|result| put(&mut self.reply, result))
+                    }
+                    Err(error) => Err(error.into()),
+                }
+            };
         }
-        handlers! {
-            [
-                Sequence => sequence,
-                PutFh => put_fh,
-                Lookup => lookup,
-                Access => access,
-                Close => close,
-            ]
-            ExchangeId => exchange_id,
-            CreateSession => create_session,
-            DestroySession => destroy_session,
-            DestroyClientId => destroy_client_id,
-            BindConnToSession => bind_connection,
-            BackchannelCtl => backchannel_ctl,
-            ReclaimComplete => reclaim_complete,
-            TestStateId => test_stateid,
-            FreeStateId => free_stateid,
-            PutRootFh => put_root_fh,
-            PutPubFh => put_pub_fh,
-            SaveFh => save_fh,
-            RestoreFh => restore_fh,
-            LookupParent => lookup_parent,
-            SecInfo => sec_info,
-            SecInfoNoName => sec_info_no_name,
-            Verify => verify,
-            NVerify => n_verify,
-            SetAttr => set_attr,
-            GetXattr => get_xattr,
-            SetXattr => set_xattr,
-            ListXattrs => list_xattrs,
-            RemoveXattr => remove_xattr,
-            Create => create,
-            Link => link,
-            Remove => remove,
-            Rename => rename,
-            ReadLink => read_link,
-            Open => open,
-            OpenDowngrade => open_downgrade,
-            DelegReturn => deleg_return,
-            Lock => lock,
-            LockTest => lock_test,
-            Unlock => unlock,
-            Read => read,
-            Write => write,
-            Commit => commit,
-            ReadPlus => read_plus,
-            Seek => seek,
-            Allocate => allocate,
-            Deallocate => deallocate,
-            Clone => clone_range,
-            Copy => copy,
-            LayoutGet => layout_get,
-            GetDeviceInfo => get_device_info,
-            LayoutCommit => layout_commit,
-            LayoutReturn => layout_return,
-            LayoutError => layout_error,
-            LayoutStats => layout_stats,
+        let (mut status, mut opcodes) = (Status::Ok, SmallVec::<[_; 8]>::new());
+        while status == Status::Ok
+            && self.position < self.header.count
+            && !matches!(self.sequence_state, SequenceState::Replay(_))
+        {
+            let (step, mut outcome) = self.begin_step();
+            if let Some(uid) = self.user_to_look_up(step.opcode).filter(|_| outcome.is_ok()) {
+                outcome = Box::pin(self.look_up_groups(uid)).await;
+            }
+            if outcome.is_ok() {
+                outcome = handlers! {
+                    step.opcode,
+                    [
+                        Sequence => sequence,
+                        PutFh => put_fh,
+                        Lookup => lookup,
+                        Access => access,
+                        Close => close,
+                        LayoutReturn => layout_return,
+                        DelegReturn => deleg_return,
+                    ]
+                    ExchangeId => exchange_id,
+                    CreateSession => create_session,
+                    DestroySession => destroy_session,
+                    DestroyClientId => destroy_client_id,
+                    BindConnToSession => bind_connection,
+                    BackchannelCtl => backchannel_ctl,
+                    ReclaimComplete => reclaim_complete,
+                    TestStateId => test_stateid,
+                    FreeStateId => free_stateid,
+                    PutRootFh => put_root_fh,
+                    PutPubFh => put_pub_fh,
+                    SaveFh => save_fh,
+                    RestoreFh => restore_fh,
+                    LookupParent => lookup_parent,
+                    SecInfo => sec_info,
+                    SecInfoNoName => sec_info_no_name,
+                    Verify => verify,
+                    NVerify => n_verify,
+                    SetAttr => set_attr,
+                    GetXattr => get_xattr,
+                    SetXattr => set_xattr,
+                    ListXattrs => list_xattrs,
+                    RemoveXattr => remove_xattr,
+                    Create => create,
+                    Link => link,
+                    Remove => remove,
+                    Rename => rename,
+                    ReadLink => read_link,
+                    Open => open,
+                    OpenDowngrade => open_downgrade,
+                    Lock => lock,
+                    LockTest => lock_test,
+                    Unlock => unlock,
+                    Read => read,
+                    Write => write,
+                    Commit => commit,
+                    ReadPlus => read_plus,
+                    Seek => seek,
+                    Allocate => allocate,
+                    Deallocate => deallocate,
+                    Clone => clone_range,
+                    Copy => copy,
+                    LayoutGet => layout_get,
+                    GetDeviceInfo => get_device_info,
+                    LayoutCommit => layout_commit,
+                    LayoutError => layout_error,
+                    LayoutStats => layout_stats,
+                };
+            }
+            status = self.end_step(step, outcome);
+            opcodes.push(step.opcode);
         }
+        self.server.metrics.calls.count(&opcodes, status);
+        status
+    }
+
+    async fn look_up_groups(&mut self, uid: u32) -> Result<(), Status> {
+        self.membership = Some(self.server.groups.of(uid).await?);
+        Ok(())
     }
 
     fn free_slot(&self) {
@@ -384,7 +420,9 @@ impl<'a> Compound<'a> {
     pub async fn run<T>(&self, body: impl FnMut(&mut Tx<'_, 'a>) -> Result<T, Status>) -> Result<T, Status> {
         let mut dependency = Sequence::default();
         let outcome = self.server.fs.run(Retry::Briefly, body).await.merge_into(&mut dependency);
-        self.depends_on.raise(dependency);
+        if dependency > self.depends_on.get() {
+            self.depends_on.raise(dependency);
+        }
         outcome
     }
 

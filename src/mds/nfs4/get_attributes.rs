@@ -13,6 +13,7 @@ use fanfs_xdr::{Encoder, List};
 
 use super::Nfs4Server;
 use super::compound::Compound;
+use super::sighting::Sighting;
 use crate::error::FsError;
 use crate::exports::Resolved;
 use crate::fs::Tx;
@@ -215,19 +216,16 @@ impl Compound<'_> {
 
     async fn current_inode(&mut self, mask: Bitmap) -> Result<(Arc<Inode>, Usage), Status> {
         let (resolved, client, refreshed) = (self.resolved()?, self.client()?.id, self.refreshed.take());
-        let (mut inode, usage, delegated, current) = self
-            .run(|tx| {
-                let inode = tx.inode(resolved.file)?;
-                let (delegated, current) =
-                    (tx.file_state(inode.id)?.is_write_delegated_to_another(client), tx.is_current(&inode)?);
-                Ok((inode, Usage::of(tx, resolved.file, mask)?, delegated, current))
-            })
-            .await?;
+        let file = resolved.file;
+        let (Sighting { mut inode, is_delegated, is_current }, usage) = match self.sighting.take() {
+            Some(sighting) if mask.intersection(OF_THE_VOLUME).is_empty() => (sighting, Usage::default()),
+            _ => self.run(|tx| Ok((Sighting::of(tx, file, client)?, Usage::of(tx, file, mask)?))).await?,
+        };
         if !mask.intersection(FROM_DATA_SERVERS).is_empty() {
-            if delegated {
-                inode = Box::pin(self.as_its_holder_sees_it(resolved.file)).await?.into();
-            } else if !current && refreshed != Some(resolved.file) {
-                inode = Box::pin(self.as_data_servers_see_it(resolved.file)).await?;
+            if is_delegated {
+                inode = Box::pin(self.as_its_holder_sees_it(file)).await?.into();
+            } else if !is_current && refreshed != Some(file) {
+                inode = Box::pin(self.as_data_servers_see_it(file)).await?;
             }
         }
         Ok((inode, usage))

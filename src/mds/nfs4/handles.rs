@@ -8,6 +8,7 @@ use fanfs_xdr::nfs4::{PutFhArgs, Status, *};
 
 use super::compound::Compound;
 use super::refusals::Refusal;
+use super::sighting::Sighting;
 use crate::error::FsError;
 use crate::exports::Resolved;
 use crate::namespace::{Name, look_up};
@@ -28,18 +29,27 @@ impl<'a> Compound<'a> {
         let (exports, peer) = (self.exports, self.call.connection.peer());
         let resolved = exports.follow(peer, &handle)?;
         // A handle was only given out once its file was durable, so success depends on no commit.
-        let (fs, uid, mut dependency) = (&self.server.fs, self.uid(), Sequence::default());
+        let found = match self.server.fs.db().peek_recent_inode(resolved.file) {
+            Some(inode) if exports.holds_anywhere(peer, resolved) => resolved.holding(&inode),
+            _ => self.locate(resolved).await?,
+        };
+        self.move_to(found);
+        Ok(())
+    }
+
+    async fn locate(&self, resolved: Resolved<'a>) -> Result<Resolved<'a>, FsError> {
+        let (fs, asker) = (&self.server.fs, (self.call.connection.peer(), self.uid()));
         let found = fs.run(Retry::Never, |tx| {
             // Without the lock, a call does not queue twice for a busy directory.
             let inode = tx.peek_inode(resolved.file)?.ok_or(FsError::Stale)?;
-            exports.locate(tx, (peer, uid), resolved, &inode)
+            self.exports.locate(tx, asker, resolved, &inode)
         });
+        let mut dependency = Sequence::default();
         let found = found.await.merge_into(&mut dependency);
         if found.is_err() {
             Box::pin(fs.db().commits().durable(dependency)).await;
         }
-        self.move_to(found?);
-        Ok(())
+        found
     }
 
     pub async fn put_root_fh(&mut self, _: PutRootFhArgs) -> Result<(), Status> {
@@ -68,16 +78,17 @@ impl<'a> Compound<'a> {
         Ok(())
     }
 
-    async fn child(&mut self, name: Bytes) -> Result<Resolved<'a>, Status> {
-        let (resolved, name) = (self.resolved()?, Name::new(name));
+    async fn child(&self, name: &Result<Name, FsError>) -> Result<(Resolved<'a>, Sighting), Status> {
+        let (resolved, client) = (self.resolved()?, self.client()?.id);
         let (caller, exports, peer) = (self.caller(resolved), self.exports, self.call.connection.peer());
         self.run(|tx| {
             let directory = tx.inode(resolved.file)?;
             searchable(&directory)?;
-            let entry = look_up(tx, &caller, &directory, name.as_ref().map_err(|&error| error)?)?
-                .ok_or(Status::NoEnt)?;
-            let child = exports.child(tx, peer, resolved, &entry.name, entry.file)?;
-            Ok(child.ok_or(Status::NoEnt)?.holding(&*tx.inode(entry.file)?))
+            let name = name.as_ref().map_err(|&error| error)?;
+            let entry = look_up(tx, &caller, &directory, name)?.ok_or(Status::NoEnt)?;
+            let child = exports.child(tx, peer, resolved, &entry.name, entry.file)?.ok_or(Status::NoEnt)?;
+            let sighting = Sighting::of(tx, entry.file, client)?;
+            Ok((child.holding(&sighting.inode), sighting))
         })
         .await
     }
@@ -99,18 +110,22 @@ impl<'a> Compound<'a> {
     }
 
     pub async fn lookup(&mut self, LookupArgs(name): LookupArgs) -> Result<(), Status> {
-        let (directory, child) = (self.resolved()?, self.child(name.clone()).await);
-        match child {
-            Err(Status::Perm) => self.log_refusal(Refusal::InsecurePort),
-            Err(Status::NoEnt) if directory.is_pseudo() => {
-                self.log_refusal(Refusal::NotExported(directory.file, Bytes::copy_from_slice(&name)));
+        let (directory, name) = (self.resolved()?, Name::new(name));
+        let child = self.child(&name).await;
+        match (&child, &name) {
+            (Err(Status::Perm), _) => self.log_refusal(Refusal::InsecurePort),
+            (Err(Status::NoEnt), Ok(name)) if directory.is_pseudo() => {
+                self.log_refusal(Refusal::NotExported(directory.file, Bytes::copy_from_slice(name.bytes())));
             }
-            Err(Status::NoEnt) => {
-                self.server.refusals.note_miss(&self.slot()?.arguments, directory.file, &name)
+            (Err(Status::NoEnt), Ok(name)) => {
+                self.server.refusals.note_miss(&self.slot()?.arguments, directory.file, name.bytes())
             }
             _ => {}
         }
-        child.map(|child| self.move_to(child))
+        let (child, sighting) = child?;
+        self.move_to(child);
+        self.sighting = Some(sighting);
+        Ok(())
     }
 
     pub async fn lookup_parent(&mut self, _: LookupParentArgs) -> Result<(), Status> {
@@ -124,7 +139,7 @@ impl<'a> Compound<'a> {
     }
 
     pub async fn sec_info(&mut self, SecInfoArgs(name): SecInfoArgs) -> Result<SecInfoOk, Status> {
-        self.child(name).await.map(|_| self.flavours())
+        self.child(&Name::new(name)).await.map(|_| self.flavours())
     }
 
     pub async fn sec_info_no_name(
@@ -140,7 +155,10 @@ impl<'a> Compound<'a> {
 
     pub async fn access(&mut self, AccessArgs(asked): AccessArgs) -> Result<AccessOk, Status> {
         let resolved = self.resolved()?;
-        let inode = self.run(|tx| Ok(tx.inode(resolved.file)?)).await?;
+        let inode = match &self.sighting {
+            Some(sighting) => sighting.inode.clone(),
+            None => self.run(|tx| Ok(tx.inode(resolved.file)?)).await?,
+        };
         let (caller, writable) = (self.caller(resolved), resolved.is_writable());
         let held = caller.permissions(&inode);
         let mut result = AccessOk { supported: AccessFlags::empty(), access: AccessFlags::empty() };

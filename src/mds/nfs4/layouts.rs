@@ -5,14 +5,16 @@
 
 use std::net::IpAddr;
 
-use bytes::{Buf, BufMut};
+use bytes::Buf;
 use fanfs_layout::{DataHandle, FileId, Rights, SegmentIndex, WriterId};
 use fanfs_xdr::nfs4::{IoMode, LENGTH_ALL, LayoutType, Opcode, StateId, Status, *};
 use fanfs_xdr::{List, Opaque, Xdr};
 use tokio::time::Instant;
 use tracing::debug;
+use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use super::compound::Compound;
+use super::sighting::Sighting;
 use crate::cluster::{Address, NodeId};
 use crate::error::FsError;
 use crate::fs::Tx;
@@ -31,16 +33,14 @@ const ERRORS_INVESTIGATED_MAX: usize = 8;
 
 /// Gives a node's device id. A client caches devices by id for ever, so the id changes with the addresses.
 fn device_id(node: NodeId, address: Address, reached: IpAddr) -> DeviceId {
-    let mut hasher = blake3::Hasher::new();
-    hasher.update(&address.others_digest.to_be_bytes());
-    let address = address.for_client(reached);
-    match address.ip() {
-        IpAddr::V4(ip) => hasher.update(&ip.octets()),
-        IpAddr::V6(ip) => hasher.update(&ip.octets()),
+    let reachable = address.for_client(reached);
+    let ip = match reachable.ip() {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+        IpAddr::V6(ip) => ip,
     };
-    let mut id = [0; 16];
-    (&mut id[..4]).put_u32(node.0);
-    hasher.update(&address.port().to_be_bytes()).finalize_xof().fill(&mut id[4..]);
+    let seed = address.others_digest ^ u64::from(reachable.port());
+    let mut id = xxh3_128_with_seed(&ip.octets(), seed).to_be_bytes();
+    id[..4].copy_from_slice(&node.0.to_be_bytes());
     DeviceId(id)
 }
 
@@ -366,8 +366,10 @@ impl Compound<'_> {
         if length == 0 || overflows(offset, length) {
             return Err(Status::Inval);
         }
-        if let Ok(FlexReturn { errors }) = FlexReturn::from_bytes(body) {
-            self.investigate(&errors, arguments.io_mode != IoMode::Read).await?;
+        if let Ok(FlexReturn { errors }) = FlexReturn::from_bytes(body)
+            && !errors.is_empty()
+        {
+            Box::pin(self.investigate(&errors, arguments.io_mode != IoMode::Read)).await?;
         }
         // After a restart a client only has errors to report (RFC 9737).
         if arguments.reclaim || stateid == StateId::ANONYMOUS {
@@ -378,17 +380,22 @@ impl Compound<'_> {
             };
         }
         let whole = offset == 0 && length == LENGTH_ALL;
-        self.server.activity.before_layout_return(
-            &self.peek_state(file),
-            client.id,
-            self.call.connection.peer().ip(),
-            file,
-        );
-        let rest = self
-            .change_state(file, |state, now| {
-                state.return_layout(client, stateid, arguments.io_mode, whole, now)
-            })
-            .await?;
+        self.server.activity.before_layout_return(client.id, self.call.connection.peer().ip(), file);
+        let give_back = self.run(|tx| {
+            let now = tx.now();
+            let state = tx.file_state_mut(file)?;
+            let had_writer = state.has_write_layout();
+            let rest = state.return_layout(client, stateid, arguments.io_mode, whole, now)?;
+            // The layout of a file whose inode is damaged can be returned too.
+            let mut sighting = Sighting::of(tx, file, client.id).ok();
+            // That a writer has left is noted only at the commit.
+            if let Some(sighting) = sighting.as_mut().filter(|it| had_writer && it.inode.is_unsealed()) {
+                sighting.is_current = false;
+            }
+            Ok((rest, sighting))
+        });
+        let (rest, sighting) = give_back.await?;
+        self.sighting = sighting;
         Ok(LayoutReturnOk(rest.map(|stateid| self.adopt(stateid))))
     }
 

@@ -17,6 +17,7 @@ mod refusals;
 mod repeats;
 mod sessions;
 mod set_attributes;
+mod sighting;
 mod sparse;
 #[cfg(test)]
 mod tests;
@@ -45,6 +46,8 @@ use crate::metrics::Metrics;
 /// An NFSv3 mount begins with a call to this program (RFC 1813 appendix I).
 const MOUNT_PROGRAM: u32 = 100_005;
 
+/// Its alignment keeps the count of its references, which every call changes, out of the cache lines of its fields.
+#[repr(align(128))]
 pub struct Nfs4Server {
     fs: Arc<FileSystem>,
     io: Arc<DataPath>,

@@ -11,6 +11,7 @@ use fanfs_xdr::nfs4::{
 use super::compound::Compound;
 use super::handles::searchable;
 use super::set_attributes::Wanted;
+use super::sighting::Sighting;
 use crate::error::FsError;
 use crate::exports::{Exports, Resolved};
 use crate::fs::{Inquiry, Tx};
@@ -258,7 +259,7 @@ impl Opening<'_> {
         })
     }
 
-    fn run(&self, tx: &mut Tx, inquiry: &mut Inquiry) -> Result<(Found, OpenOk), Status> {
+    fn run(&self, tx: &mut Tx, inquiry: &mut Inquiry) -> Result<(Sighting, Vec<Fence>, OpenOk), Status> {
         let found = self.find(tx, inquiry)?;
         let file = found.inode.id;
         let mut flags = OpenFlags::LOCKTYPE_POSIX | OpenFlags::PRESERVE_UNLINKED | OpenFlags::MAY_NOTIFY_LOCK;
@@ -284,7 +285,7 @@ impl Opening<'_> {
         }
         let reply =
             OpenOk { stateid, change: found.change, flags, attributes_set: found.attributes_set, delegation };
-        Ok((found, reply))
+        Ok((Sighting::of(tx, file, self.client.id)?, found.fences, reply))
     }
 }
 
@@ -311,9 +312,13 @@ impl Compound<'_> {
                 .map(|how| Creation::new(how, self.header.minor_version))
                 .transpose()?,
         };
-        let (found, reply) = self.run_past_doubt(|tx, inquiry| opening.run(tx, inquiry)).await?;
-        self.server.fs.wait_for(&found.fences).await;
-        self.move_to(resolved.with(found.inode.id));
+        let (sighting, fences, reply) = self.run_past_doubt(|tx, inquiry| opening.run(tx, inquiry)).await?;
+        self.move_to(resolved.with(sighting.inode.id));
+        if fences.is_empty() {
+            self.sighting = Some(sighting);
+        } else {
+            self.server.fs.wait_for(&fences).await;
+        }
         // The LAYOUTGET that follows needs something to stand on, also when there is no open.
         let no_open = reply.flags.contains(OpenFlags::NO_OPEN_STATEID);
         self.adopt(reply.delegation.stateid().filter(|_| no_open).unwrap_or(reply.stateid));

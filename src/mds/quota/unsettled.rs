@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crossbeam_utils::CachePadded;
 use fanfs_layout::FileId;
 use parking_lot::Mutex;
 
@@ -35,7 +36,7 @@ impl Marks {
 }
 
 /// The rows of [`UNSETTLED`], in memory. A directory's mark changes under the lock of its account.
-pub struct Unsettled(Mutex<Marks>);
+pub struct Unsettled(CachePadded<Mutex<Marks>>);
 
 impl Unsettled {
     pub(super) fn load(txn: &mut Txn) -> Result<Self, FsError> {
@@ -44,7 +45,7 @@ impl Unsettled {
         for (row, _) in txn.scan_values(&UNSETTLED.all(), usize::MAX)? {
             marks.add(row.file(), Totals::MAX);
         }
-        Ok(Self(marks.into()))
+        Ok(Self(Mutex::new(marks).into()))
     }
 
     pub fn contains(&self, directory: FileId) -> bool {
@@ -195,7 +196,7 @@ mod tests {
 
     #[test]
     fn the_bound_on_growth_falls_although_some_directory_is_always_marked() {
-        let unsettled = Unsettled(Mutex::default());
+        let unsettled = Unsettled(CachePadded::default());
         unsettled.0.lock().add(FileId(1), Totals::MAX);
         unsettled.0.lock().add(FileId(2), Totals::of_bytes(5));
         assert_eq!(unsettled.growth_max(), Totals::MAX);

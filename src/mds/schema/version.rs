@@ -38,25 +38,26 @@ impl Versioning {
         thread_local!(static SCRATCH: RefCell<Encoder> = RefCell::default());
         SCRATCH.with_borrow_mut(|encoder| {
             encoder.clear();
-            // The version goes in as the first byte of one more word, whose other bytes are dropped.
-            let mut value = encoder.put(record).put(&(u32::from(self.version) << 24)).copy_to_bytes();
-            value.truncate(value.len() - 3);
-            value
+            let mut value = Vec::with_capacity(encoder.put(record).len() + 1);
+            for slice in encoder.slices() {
+                value.extend_from_slice(slice);
+            }
+            value.push(self.version);
+            value.into()
         })
     }
 
     pub fn decode<V: Xdr>(self, mut value: Bytes) -> Result<V, RecordError> {
-        let mut version = Self::FIRST.version;
-        if value.len() % 4 == 1 {
-            version = value[value.len() - 1];
-            value.truncate(value.len() - 1);
-        }
+        let has_version = value.len() % 4 == 1;
+        let version = if has_version { value[value.len() - 1] } else { Self::FIRST.version };
         if version > self.version {
             return Err(RecordError::Newer(version));
         }
         if version < self.version {
+            value.truncate(value.len() - usize::from(has_version));
             value = (self.upgrade)(version, value)?;
         }
+        // Cutting the version off would cost an allocation, and no field can begin in that one byte.
         V::from_bytes(value).map_err(|cause| RecordError::Garbled(cause.to_string()))
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use arc_swap::ArcSwap;
 use bytes::Bytes;
 use fanfs_rpc::{Connection, Credential, Target};
 use fanfs_xdr::nfs4::{
@@ -9,7 +10,6 @@ use fanfs_xdr::nfs4::{
     ChannelAttributes, CompoundReply, Procedure, ReferringCall, ReferringCalls, SessionId, Status,
 };
 use fanfs_xdr::{Decoder, Encoder, List, Opaque, Xdr};
-use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use super::sessions::CallId;
@@ -19,7 +19,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// Linux's most for `nconnect`. The newest are kept.
 const CONNECTIONS_MAX: usize = 16;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Route {
     target: Option<Target>,
     connections: Vec<Connection>,
@@ -38,14 +38,15 @@ pub struct BackChannel {
     session: SessionId,
     minor_version: u32,
     usable: bool,
-    route: Mutex<Route>,
+    /// Every call of the session reads this.
+    route: ArcSwap<Route>,
     slot: tokio::sync::Mutex<Slot>,
 }
 
 impl BackChannel {
     pub fn new(session: SessionId, minor_version: u32, limits: &ChannelAttributes) -> Self {
         let usable = limits.requests_max > 0 && limits.operations_max >= 2;
-        Self { session, minor_version, usable, route: Mutex::default(), slot: Default::default() }
+        Self { session, minor_version, usable, route: ArcSwap::default(), slot: Default::default() }
     }
 
     pub fn redirect(&self, program: u32, choices: &[CallbackSecurity]) -> Result<(), Status> {
@@ -59,21 +60,22 @@ impl BackChannel {
             return Err(Status::EncrAlgUnsupp);
         }
         let (version, procedure) = (CALLBACK_VERSION, Procedure::Compound as u32);
-        self.route.lock().target =
-            credential.map(|credential| Target { program, version, procedure, credential });
+        let target = credential.map(|credential| Target { program, version, procedure, credential });
+        self.route.rcu(|route| Route { target: target.clone(), ..Route::clone(route) });
         Ok(())
     }
 
     pub fn bind(&self, connection: &Connection) {
-        let route = &mut *self.route.lock();
-        route.connections.retain(|bound| !bound.is_closed() && bound.id() != connection.id());
-        route.connections.truncate(CONNECTIONS_MAX - 1);
-        route.connections.insert(0, connection.clone());
-        route.was_bound = true;
+        self.route.rcu(|route| {
+            let others =
+                route.connections.iter().filter(|bound| !bound.is_closed() && bound.id() != connection.id());
+            let connections = [connection].into_iter().chain(others).take(CONNECTIONS_MAX).cloned().collect();
+            Route { target: route.target.clone(), connections, was_bound: true }
+        });
     }
 
     fn way(&self) -> Option<(Connection, Target)> {
-        let route = self.route.lock();
+        let route = self.route.load();
         let connection = route.connections.iter().find(|bound| self.usable && !bound.is_closed())?;
         Some((connection.clone(), route.target.clone()?))
     }
@@ -83,7 +85,7 @@ impl BackChannel {
     }
 
     pub fn is_broken(&self) -> bool {
-        let route = self.route.lock();
+        let route = self.route.load();
         route.was_bound && route.connections.iter().all(Connection::is_closed)
     }
 

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 use std::net::IpAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
+use crossbeam_utils::CachePadded;
 use fanfs_layout::FileId;
 use fanfs_rt::rng::HashMap;
 use fanfs_xdr::nfs4::{ClientId, CreateSessionOk, SessionId, StateId, Verifier};
@@ -63,9 +64,12 @@ pub struct Client {
     /// The row that lets the client reclaim. Its lock is held by every transaction that gives the client state.
     pub(super) row: Row<Bytes>,
     lease: Duration,
+    /// When the client sent RECLAIM_COMPLETE.
+    pub(super) reclaimed_at: OnceLock<Instant>,
     /// The client has lost its sessions, and loses its state once its writes are fenced.
     pub(super) is_expelled: AtomicBool,
-    status: Mutex<ClientStatus>,
+    /// Every call changes this, and reads the other fields.
+    status: CachePadded<Mutex<ClientStatus>>,
 }
 
 pub(super) struct ClientStatus {
@@ -75,8 +79,6 @@ pub(super) struct ClientStatus {
     pub create_sequence: u32,
     pub create_reply: Option<CreateSessionOk>,
     pub sessions: Vec<(SessionId, Arc<BackChannel>)>,
-    /// When the client sent RECLAIM_COMPLETE.
-    pub reclaimed_at: Option<Instant>,
     /// When the client last took state, as long as the store has its name.
     pub recorded_at: Option<Instant>,
     /// The file of each of the client's stateids.
@@ -117,7 +119,6 @@ impl Client {
             create_sequence: 0,
             create_reply: None,
             sessions: Vec::new(),
-            reclaimed_at: None,
             recorded_at: None,
             entries: HashMap::default(),
             counts: Default::default(),
@@ -140,8 +141,9 @@ impl Client {
             principal,
             row: CLIENTS.at(owner),
             lease,
+            reclaimed_at: OnceLock::new(),
             is_expelled: AtomicBool::new(false),
-            status: status.into(),
+            status: Mutex::new(status).into(),
         }
     }
 
@@ -163,7 +165,7 @@ impl Client {
     }
 
     pub fn reclaimed_at(&self) -> Option<Instant> {
-        self.status().reclaimed_at
+        self.reclaimed_at.get().copied()
     }
 
     pub fn fallback(&self) -> Fallback {

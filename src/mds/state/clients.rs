@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
+use crossbeam_utils::CachePadded;
 use fanfs_layout::Term;
 use fanfs_rpc::LogLimit;
 use fanfs_rt::rng::HashMap;
@@ -60,11 +61,11 @@ pub struct Clients {
     term: Term,
     lease: Duration,
     limits: ServerLimits,
-    last_serial: AtomicU64,
+    last_serial: CachePadded<AtomicU64>,
     pub(super) registry: Mutex<Registry>,
     pub(super) sessions: Sharded<HashMap<SessionId, Arc<Session>>>,
     pub(super) slot_count: AtomicUsize,
-    counts: [AtomicUsize; Kind::NAMED.len()],
+    counts: CachePadded<[AtomicUsize; Kind::NAMED.len()]>,
     expelled: Queue<Arc<Client>>,
     clash_warning: LogLimit,
 }
@@ -97,7 +98,7 @@ impl Clients {
             term,
             lease,
             limits,
-            last_serial: AtomicU64::new(0),
+            last_serial: CachePadded::default(),
             registry: registry.into(),
             sessions: Sharded::default(),
             slot_count: AtomicUsize::new(0),

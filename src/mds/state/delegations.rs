@@ -89,7 +89,7 @@ impl FileState {
 
     /// Gives the write delegation, which is its file's only one.
     pub(super) fn write_delegation(&self) -> Option<(ClientId, Serial, &Delegation)> {
-        let (&client, &serial) = self.delegations.first()?;
+        let (&client, &serial) = self.delegations.iter().next()?;
         self.delegation_at(serial)
             .filter(|delegation| delegation.kind.write)
             .map(|delegation| (client, serial, delegation))
@@ -136,7 +136,7 @@ impl FileState {
             self.entries.get(serial).is_some_and(|entry| entry.client.id != client && entry.holding.writes())
         };
         let is_shared = if write {
-            !self.delegations.is_empty() || self.opens_of(client).count() < self.opens.size()
+            !self.delegations.is_empty() || self.opens_of(client).count() < self.opens.len()
         } else {
             self.is_write_delegated()
                 || self.shares.has_writer() && self.opens.values().any(is_foreign_writer)
@@ -185,7 +185,7 @@ impl FileState {
         let Some(entry) = self.entries.get_mut(&serial) else { return };
         let (holder, holding) =
             (entry.client.clone(), std::mem::replace(&mut entry.holding, Holding::Revoked));
-        self.delegations.remove_mut(&holder.id);
+        self.delegations.remove(&holder.id);
         self.recalled_delegations.remove_mut(&serial);
         self.after_release(holder.id, &holding, now);
         self.events.push(Event::Revoked(holder));
@@ -251,7 +251,7 @@ impl State<'_, '_> {
             HolderView { change: inode.version, size: inode.size(), accessed: None, modified: None },
         );
         let state = self.file_mut(inode.id)?;
-        state.delegations.insert_mut(client.id, serial);
+        state.delegations.insert(client.id, serial);
         state.insert(
             serial,
             client,

@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::hash::Hash;
 use std::sync::Arc;
 
-use bytes::{Buf, Bytes};
+use bytes::Buf;
 use fanfs_xdr::nfs4::{ClientId, StateId, Status};
 use smallvec::SmallVec;
 use tokio::time::Instant;
@@ -19,6 +19,7 @@ use super::locks::{ByteLock, Waiter};
 use super::opens::{Open, Shares};
 use super::{SharedMap, SharedSet};
 use crate::export_id::ExportId;
+use crate::txn::SmallMap;
 
 /// The unchanging part of a stateid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -47,12 +48,13 @@ pub struct Owner {
     pub client: ClientId,
     /// An open-owner has one open of a file for each of its handles, which Linux takes for different files.
     pub export: Option<ExportId>,
-    pub name: Bytes,
+    /// Linux's names have up to 24 bytes.
+    pub name: SmallVec<[u8; 24]>,
 }
 
 impl Owner {
     pub fn new(client: ClientId, name: &[u8]) -> Self {
-        Self { client, export: None, name: Bytes::copy_from_slice(name) }
+        Self { client, export: None, name: SmallVec::from_slice(name) }
     }
 
     pub fn of_open(client: ClientId, export: ExportId, name: &[u8]) -> Self {
@@ -76,6 +78,31 @@ pub(super) struct StateEntry {
     pub client: Arc<Client>,
     pub seqid: u32,
     pub holding: Holding,
+}
+
+/// A file's entries. They are large, so copies share them until they change.
+#[derive(Clone, Default)]
+pub(super) struct Entries(EntryMap);
+
+/// An open or a delegation, and a layout, lie inline.
+type EntryMap = SmallMap<Serial, Arc<StateEntry>, [(Serial, Arc<StateEntry>); 2]>;
+
+impl Entries {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn get(&self, serial: &Serial) -> Option<&StateEntry> {
+        self.0.get(serial).map(Arc::as_ref)
+    }
+
+    pub fn get_mut(&mut self, serial: &Serial) -> Option<&mut StateEntry> {
+        self.0.get_mut(serial).map(Arc::make_mut)
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = &StateEntry> {
+        self.0.values().map(Arc::as_ref)
+    }
 }
 
 /// A change that the clients' tables learn of when its transaction commits.
@@ -106,14 +133,14 @@ pub enum Consequence {
 
 #[derive(Clone, Default)]
 pub struct FileState {
-    pub(super) entries: SharedMap<Serial, StateEntry>,
-    pub(super) opens: SharedMap<Owner, Serial>,
+    pub(super) entries: Entries,
+    pub(super) opens: SmallMap<Owner, Serial>,
     pub(super) shares: Shares,
     pub(super) locks: SharedMap<Owner, Serial>,
     pub(super) waiters: Option<Arc<Vec<Waiter>>>,
-    pub(super) delegations: SharedMap<ClientId, Serial>,
+    pub(super) delegations: SmallMap<ClientId, Serial>,
     pub(super) recalled_delegations: SharedSet<Serial>,
-    pub(super) layouts: SharedMap<ClientId, Serial>,
+    pub(super) layouts: SmallMap<ClientId, Serial>,
     pub(super) writers: FileWriters,
     pub(super) doubts: Doubts,
     pub(super) events: Vec<Event>,
@@ -174,7 +201,7 @@ impl FileState {
 
     pub(super) fn opens_of(&self, client: ClientId) -> impl Iterator<Item = Serial> {
         self.opens
-            .range(Owner::new(client, &[])..)
+            .iter_from(Owner::new(client, &[]))
             .take_while(move |(owner, _)| owner.client == client)
             .map(|(_, &serial)| serial)
     }
@@ -197,7 +224,7 @@ impl FileState {
     /// Adds an entry, and gives its first stateid. The caller indexes it.
     pub(super) fn insert(&mut self, serial: Serial, client: &Arc<Client>, holding: Holding) -> StateId {
         self.events.push(Event::Added(client.clone(), serial, holding.kind()));
-        self.entries.insert_mut(serial, StateEntry { client: client.clone(), seqid: 1, holding });
+        self.entries.0.insert(serial, Arc::new(StateEntry { client: client.clone(), seqid: 1, holding }));
         serial.at(1)
     }
 
@@ -250,14 +277,13 @@ impl FileState {
     }
 
     /// Takes an entry out of every index. An open's locks go with it.
-    pub(super) fn remove(&mut self, serial: Serial, now: Instant) -> Option<StateEntry> {
+    pub(super) fn remove(&mut self, serial: Serial, now: Instant) -> Option<Arc<StateEntry>> {
         self.end_writer(serial, now);
-        let entry = self.entries.get(&serial)?.clone();
+        let entry = self.entries.0.remove(&serial)?;
         let (client, was_revoked) = (entry.client.clone(), matches!(entry.holding, Holding::Revoked));
-        self.entries.remove_mut(&serial);
         match &entry.holding {
             Holding::Open(open) => {
-                self.opens.remove_mut(&open.owner);
+                self.opens.remove(&open.owner);
                 self.shares.replace(Some(open.share), None);
                 for &lock in &open.locks {
                     self.remove(lock, now);
@@ -275,11 +301,11 @@ impl FileState {
                 }
             }
             Holding::Delegation(_) => {
-                self.delegations.remove_mut(&client.id);
+                self.delegations.remove(&client.id);
                 self.recalled_delegations.remove_mut(&serial);
             }
             Holding::Layout(_) => {
-                self.layouts.remove_mut(&client.id);
+                self.layouts.remove(&client.id);
             }
             Holding::Revoked => {}
         }
@@ -309,6 +335,7 @@ impl FileState {
 
     fn serials_where(&self, client: ClientId, wanted: impl Fn(&Holding) -> bool) -> Vec<Serial> {
         self.entries
+            .0
             .iter()
             .filter(|(_, entry)| entry.client.id == client && wanted(&entry.holding))
             .map(|(&serial, _)| serial)

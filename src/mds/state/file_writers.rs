@@ -2,22 +2,23 @@
 
 use fanfs_layout::WriterId;
 
+use super::SharedSet;
 use super::file_state::Serial;
-use super::{SharedMap, SharedSet};
 use crate::cluster::NodeId;
+use crate::txn::{SmallMap, SmallSet};
 
 #[derive(Clone)]
 struct Member {
     layout: Serial,
     /// The nodes that the writer calls. There are none once its layout is recalled.
-    nodes: SharedSet<NodeId>,
+    nodes: SmallSet<NodeId>,
 }
 
 #[derive(Clone, Default)]
 pub(super) struct FileWriters {
-    members: SharedMap<WriterId, Member>,
+    members: SmallMap<WriterId, Member>,
     /// How many members call each node.
-    callers: SharedMap<NodeId, u32>,
+    callers: SmallMap<NodeId, u32>,
     recalled: SharedSet<Serial>,
 }
 
@@ -43,34 +44,37 @@ impl FileWriters {
     }
 
     /// Adds a writer, or further nodes to one.
-    pub fn note_calling(&mut self, id: WriterId, layout: Serial, nodes: &SharedSet<NodeId>) {
+    pub fn note_calling(&mut self, id: WriterId, layout: Serial, nodes: &SmallSet<NodeId>) {
         let mut member =
-            self.members.get(&id).cloned().unwrap_or(Member { layout, nodes: SharedSet::default() });
+            self.members.get(&id).cloned().unwrap_or(Member { layout, nodes: SmallSet::default() });
         if !self.recalled.contains(&layout) {
             for &node in nodes.iter().filter(|node| !member.nodes.contains(node)) {
-                self.callers.insert_mut(node, self.callers.get(&node).unwrap_or(&0) + 1);
+                self.callers.insert(node, self.callers.get(&node).unwrap_or(&0) + 1);
             }
             member.nodes = nodes.clone();
         }
-        self.members.insert_mut(id, member);
+        self.members.insert(id, member);
     }
 
     pub fn note_recalled(&mut self, id: WriterId) {
         let Some(member) = self.members.get_mut(&id) else { return };
         self.recalled.insert_mut(member.layout);
-        for node in &std::mem::take(&mut member.nodes) {
+        let nodes = std::mem::take(&mut member.nodes);
+        self.uncount(&nodes);
+    }
+
+    fn uncount(&mut self, nodes: &SmallSet<NodeId>) {
+        for node in nodes.iter() {
             match self.callers.get_mut(node) {
                 Some(count) if *count > 1 => *count -= 1,
-                _ => _ = self.callers.remove_mut(node),
+                _ => _ = self.callers.remove(node),
             }
         }
     }
 
     pub fn remove(&mut self, id: WriterId) {
-        self.note_recalled(id);
-        if let Some(layout) = self.layout_of(id) {
-            self.recalled.remove_mut(&layout);
-        }
-        self.members.remove_mut(&id);
+        let Some(member) = self.members.remove(&id) else { return };
+        self.recalled.remove_mut(&member.layout);
+        self.uncount(&member.nodes);
     }
 }

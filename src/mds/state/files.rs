@@ -1,15 +1,17 @@
 //! The table of every file's state, and how a transaction reads and changes it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock};
 
+use crossbeam_utils::CachePadded;
 use fanfs_layout::FileId;
 use fanfs_rt::rng::HashMap;
 use fanfs_xdr::nfs4::Status;
 use futures_util::stream::BoxStream;
 use hashlink::LruCache;
+use smallvec::SmallVec;
 use tokio::time::Instant;
 use tracing::warn;
 
@@ -50,11 +52,12 @@ pub struct FileStates {
     shards: Sharded<Shard>,
     /// A callback is queued at most once for each entry or waiter.
     callbacks: Queue<(FileId, Callback)>,
-    pub(super) last_writer: AtomicU32,
+    pub(super) last_writer: CachePadded<AtomicU32>,
     pub(super) waiter_count: AtomicUsize,
 }
 
 /// A file's state as it was at one moment.
+#[derive(Clone)]
 pub struct FileRef(Option<Arc<FileState>>);
 
 impl Deref for FileRef {
@@ -65,23 +68,30 @@ impl Deref for FileRef {
     }
 }
 
-/// The states that one transaction has changed.
+/// The states that one transaction has changed, which are those of a few files at most.
 #[derive(Default)]
-pub struct ChangedFiles(BTreeMap<FileId, Arc<FileState>>);
+pub struct ChangedFiles {
+    states: SmallVec<[(FileId, Arc<FileState>); 2]>,
+    /// The state that was last read under its file's lock.
+    last_read: Option<(FileId, FileRef)>,
+}
 
 impl ChangedFiles {
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.states.is_empty()
+    }
+
+    fn position(&self, file: FileId) -> Option<usize> {
+        self.states.iter().position(|&(changed, _)| changed == file)
     }
 
     /// Takes what has to be done to the files' data.
-    pub fn take_consequences(&mut self) -> Vec<(FileId, Consequence)> {
-        let caused = self.0.iter_mut().filter(|(_, state)| !state.consequences.is_empty());
-        caused
-            .flat_map(|(&file, state)| {
-                std::mem::take(&mut Arc::make_mut(state).consequences).into_iter().map(move |it| (file, it))
-            })
-            .collect()
+    pub fn take_consequences(&mut self) -> SmallVec<[(FileId, Consequence); 4]> {
+        let mut all = SmallVec::new();
+        for (file, state) in self.states.iter_mut().filter(|(_, state)| !state.consequences.is_empty()) {
+            all.extend(Arc::make_mut(state).consequences.drain(..).map(|it| (*file, it)));
+        }
+        all
     }
 }
 
@@ -174,31 +184,46 @@ impl FileStates {
 impl<'t> State<'t, '_> {
     /// Gives a file's state as it is now. Later changes by this transaction do not show in it.
     pub fn file(&mut self, file: FileId) -> Result<FileRef, FsError> {
-        if let Some(changed) = self.changed.0.get(&file) {
-            return Ok(FileRef(Some(changed.clone())));
+        if let Some(position) = self.changed.position(file) {
+            return Ok(FileRef(Some(self.changed.states[position].1.clone())));
+        }
+        if let Some((_, state)) = self.changed.last_read.as_ref().filter(|(read, _)| *read == file) {
+            return Ok(state.clone());
         }
         self.txn.lock(Lock::File(file), Mode::Shared)?;
-        Ok(self.files.peek(file))
+        let state = self.files.peek(file);
+        self.changed.last_read = Some((file, state.clone()));
+        Ok(state)
+    }
+
+    /// Gives the position of the file among the changed states, to which it is added if need be.
+    fn track(&mut self, file: FileId) -> Result<usize, FsError> {
+        if let Some(position) = self.changed.position(file) {
+            return Ok(position);
+        }
+        self.txn.lock(Lock::File(file), Mode::Exclusive)?;
+        let read = self.changed.last_read.take_if(|(read, _)| *read == file);
+        let FileRef(state) = read.map_or_else(|| self.files.peek(file), |(_, state)| state);
+        self.changed.states.push((file, state.unwrap_or_default()));
+        Ok(self.changed.states.len() - 1)
     }
 
     pub fn file_mut(&mut self, file: FileId) -> Result<&mut FileState, FsError> {
-        self.txn.lock(Lock::File(file), Mode::Exclusive)?;
-        Ok(Arc::make_mut(
-            self.changed.0.entry(file).or_insert_with(|| self.files.peek(file).0.unwrap_or_default()),
-        ))
+        let position = self.track(file)?;
+        Ok(Arc::make_mut(&mut self.changed.states[position].1))
     }
 
     /// As [`Self::file_mut`], for a caller that needs nothing else.
     pub fn into_file_mut(mut self, file: FileId) -> Result<&'t mut FileState, FsError> {
-        self.file_mut(file)?;
-        self.changed.0.get_mut(&file).map(Arc::make_mut).ok_or(FsError::Io)
+        let position = self.track(file)?;
+        Ok(Arc::make_mut(&mut self.changed.states[position].1))
     }
 
     /// Has the changed states take the place of the present ones when the transaction commits.
     pub fn publish_on_commit(self) {
-        let (changed, files, clients, now) =
-            (std::mem::take(&mut self.changed.0), self.files, self.clients, self.txn.now());
-        if !changed.is_empty() {
+        if !self.changed.is_empty() {
+            let (changed, files, clients, now) =
+                (std::mem::take(&mut self.changed.states), self.files, self.clients, self.txn.now());
             self.txn.on_commit(move || {
                 for (file, state) in changed {
                     files.publish(clients, file, state, now);

@@ -182,7 +182,7 @@ impl<'a> State<'_, 'a> {
         self.write_record(client)?;
         let (client, clients, grace, now) = (client.clone(), self.clients, self.grace, self.txn.now());
         self.txn.on_commit(move || {
-            client.status().reclaimed_at = Some(now);
+            client.reclaimed_at.get_or_init(|| now);
             grace.period.lock().awaited.remove(&client.owner);
             clients.registry.lock().last_mount_at = now;
         });

@@ -14,15 +14,16 @@ use fanfs_xdr::nfs4::{
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
+use super::State;
 use super::callbacks::Callback;
 use super::client::{Client, Kind};
 use super::file_state::{Consequence, Event, FileState, Holding, StateEntry};
 use super::sessions::CallId;
 use super::writers::Writer;
-use super::{SharedSet, State};
 use crate::cluster::NodeId;
 use crate::error::FsError;
 use crate::export_id::ExportId;
+use crate::txn::SmallSet;
 
 /// Before Linux 6.1 a recall cancels nothing, so the layout comes back once its calls have timed out after 60 s.
 const WRITER_RETURN_TIME: Duration = Duration::from_secs(75);
@@ -48,7 +49,7 @@ pub(super) struct Layout {
     /// The users who asked for the layout in order to write. A client's users share it.
     writing_users: SmallVec<[Option<u32>; WRITING_USERS_MAX]>,
     /// The nodes that the client calls.
-    pub nodes: SharedSet<NodeId>,
+    pub nodes: SmallSet<NodeId>,
     pub granted_by: CallId,
     granted_at: Instant,
     recall: Option<Recall>,
@@ -284,12 +285,12 @@ impl State<'_, '_> {
                     writer: None,
                     user,
                     writing_users: SmallVec::new(),
-                    nodes: SharedSet::default(),
+                    nodes: SmallSet::default(),
                     granted_by: call,
                     granted_at: now,
                     recall: None,
                 };
-                state.layouts.insert_mut(client.id, serial);
+                state.layouts.insert(client.id, serial);
                 state.insert(serial, client, Holding::Layout(layout))
             }
         };
@@ -306,7 +307,7 @@ impl State<'_, '_> {
             layout.granted_by = call;
             layout.granted_at = now;
             for node in nodes {
-                layout.nodes.insert_mut(node);
+                layout.nodes.insert(node);
             }
         }
         state.count_nodes(client.id);

@@ -33,7 +33,7 @@ const WAKING_RANGES_MAX: usize = 1 << 20;
 const WAITER_LIFETIME: Duration = Duration::from_secs(65);
 
 fn wire_owner(owner: &Owner) -> StateOwner {
-    StateOwner { client: owner.client, owner: Opaque(owner.name.clone()) }
+    StateOwner { client: owner.client, owner: Opaque(owner.name.to_vec().into()) }
 }
 
 /// The ranges that one lock-owner holds.

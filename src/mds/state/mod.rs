@@ -48,7 +48,7 @@ use crate::limits::ServerLimits;
 use crate::schema::Volume;
 use crate::txn::Txn;
 
-/// A map whose copy takes constant time, since it shares its nodes with the original.
+/// A map that is mostly empty. Its copy takes constant time, since it shares its nodes with the original.
 type SharedMap<K, V> = rpds::RedBlackTreeMapSync<K, V>;
 type SharedSet<T> = rpds::RedBlackTreeSetSync<T>;
 

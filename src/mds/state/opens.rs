@@ -216,7 +216,7 @@ impl State<'_, '_> {
             return Ok(state.set_share(serial, open.share.union(share)));
         }
         let serial = clients.next_serial();
-        state.opens.insert_mut(owner.clone(), serial);
+        state.opens.insert(owner.clone(), serial);
         state.shares.replace(None, Some(share));
         Ok(state.insert(serial, client, Holding::Open(Open { owner, share, locks: SharedSet::default() })))
     }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use arc_swap::ArcSwap;
 use bytes::Bytes;
 use fanfs_rpc::Connection;
 use fanfs_xdr::nfs4::{
@@ -35,12 +36,14 @@ const SLOTS_PER_SESSION_MAX: u32 = 256;
 /// The most slots of all sessions. A slot holds its last reply, which is typically 300 bytes.
 pub(super) const SLOTS_MAX: usize = 1 << 20;
 
+/// Its alignment keeps the count of its references, which every call changes, out of the cache lines of its fields.
+#[repr(align(128))]
 pub struct Session {
     client: Arc<Client>,
     fore: ChannelAttributes,
     back: Arc<BackChannel>,
     slots: Box<[Mutex<Slot>]>,
-    connections: Mutex<Vec<Connection>>,
+    connections: ArcSwap<Vec<Connection>>,
 }
 
 /// A COMPOUND's hold on its slot.
@@ -75,15 +78,18 @@ pub enum Sequenced {
 }
 
 impl Session {
+    fn is_bound_to(&self, connection: &Connection) -> bool {
+        self.connections.load().iter().any(|bound| bound.id() == connection.id())
+    }
+
     fn bind(&self, connection: &Connection) {
-        let mut connections = self.connections.lock();
-        if connections.iter().all(|bound| bound.id() != connection.id()) {
-            connections.retain(|bound| !bound.is_closed());
-            if connections.len() == CONNECTIONS_PER_SESSION_MAX {
-                connections.remove(0);
-            }
-            connections.push(connection.clone());
+        if self.is_bound_to(connection) {
+            return;
         }
+        self.connections.rcu(|bound| {
+            let others = bound.iter().filter(|bound| !bound.is_closed() && bound.id() != connection.id());
+            Vec::from_iter([connection].into_iter().chain(others).take(CONNECTIONS_PER_SESSION_MAX).cloned())
+        });
     }
 }
 
@@ -135,7 +141,7 @@ impl Clients {
     }
 
     pub fn destroy_session(&self, id: SessionId, connection: &Connection) -> Result<(), Status> {
-        if self.session(id)?.connections.lock().iter().all(|bound| bound.id() != connection.id()) {
+        if !self.session(id)?.is_bound_to(connection) {
             return Err(Status::ConnNotBoundToSession);
         }
         self.remove_session(id);
@@ -293,7 +299,7 @@ impl Clients {
             fore,
             back: channel.clone(),
             slots,
-            connections: vec![connection.clone()].into(),
+            connections: ArcSwap::from_pointee(vec![connection.clone()]),
         };
         self.sessions.of(&id).insert(id, session.into());
         let reply = CreateSessionOk { session: id, sequence: asked.sequence, flags, fore, back };

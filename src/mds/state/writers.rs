@@ -12,18 +12,19 @@ use fanfs_layout::{DriveId, Epoch, FileId, WriterId};
 use fanfs_xdr::nfs4::ClientId;
 use tokio::time::Instant;
 
+use super::State;
 use super::file_state::{Consequence, FileState, Holding, Serial, StateEntry};
 use super::layouts::Layout;
-use super::{SharedSet, State};
 use crate::cluster::NodeId;
 use crate::error::FsError;
+use crate::txn::SmallSet;
 
 #[derive(Clone)]
 pub(super) struct Writer {
     id: WriterId,
     as_root: bool,
     /// The drives that the writes may have reached.
-    drives: SharedSet<DriveId>,
+    drives: SmallSet<DriveId>,
     /// The last restart of one of those.
     lost_at: Epoch,
     /// Calls may be on their way that the client has cancelled or given up.
@@ -55,11 +56,11 @@ impl State<'_, '_> {
         let Some(layout) = state.layout_mut(client) else { return Ok(None) };
         let writer = layout.writer.get_or_insert_with(|| {
             let id = WriterId(last_writer.fetch_add(1, Ordering::Relaxed) % u32::MAX + 1);
-            Writer { id, as_root, drives: SharedSet::default(), lost_at: Epoch::default(), has_strays: false }
+            Writer { id, as_root, drives: SmallSet::default(), lost_at: Epoch::default(), has_strays: false }
         });
         writer.as_root &= as_root;
         for drive in chain {
-            writer.drives.insert_mut(drive);
+            writer.drives.insert(drive);
         }
         let id = writer.id;
         state.count_nodes(client);

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::Context;
 use arc_swap::ArcSwapOption;
+use crossbeam_utils::CachePadded;
 use fanfs_layout::{FileId, ObjectId};
 use fanfs_rt::rng::HashSet;
 use fanfs_rt::watch;
@@ -22,14 +23,15 @@ use super::recent::RecentInodes;
 use super::retry::{Pending, Retry, RetryBudget};
 use crate::error::MayWait;
 use crate::limits::{ANCESTORS_MAX, ServerLimits};
-use crate::schema::{ACCOUNTS, COUNTERS, INODES, Key, OBJECTS, Row};
+use crate::schema::{ACCOUNTS, COUNTERS, INODES, Inode, Key, OBJECTS, Row};
 
 pub struct Db {
     store: Arc<Store>,
     commits: Commits,
-    locks: Locks,
-    pub(super) ids: Ids,
-    pub(super) epochs: Epochs,
+    pub(super) locks: Locks,
+    /// The counters are kept apart from the other fields, which every transaction reads.
+    pub(super) ids: CachePadded<Ids>,
+    pub(super) epochs: CachePadded<Epochs>,
     pub(super) new_names: NewNames,
     pub(super) recent_inodes: RecentInodes,
     damage: Damage,
@@ -40,10 +42,13 @@ pub struct Db {
     progress: watch::Sender<()>,
 }
 
-/// How one run of a body has ended.
-enum Run<T> {
-    Ended(T, Sequence),
-    Void { missed_ancestor: Option<FileId> },
+/// What a transaction keeps between its runs. Most run once, and so it is boxed and made only when it is needed.
+struct Reruns<'a> {
+    /// The rows that void runs have missed or fetched.
+    rows: Transaction<'a>,
+    wanted: Wanted,
+    missed_ancestor: Option<FileId>,
+    budget: RetryBudget<'a>,
 }
 
 impl Db {
@@ -70,8 +75,8 @@ impl Db {
             store,
             locks,
             new_names: NewNames::new(limits.name_filter_words, ids.last_file()),
-            ids,
-            epochs: Epochs::default(),
+            ids: ids.into(),
+            epochs: CachePadded::default(),
             recent_inodes: RecentInodes::new(limits.recent_inodes),
             damage: Damage::default(),
             tree_version: AtomicU64::new(0),
@@ -150,66 +155,91 @@ impl Db {
         }
     }
 
+    /// Gives the inode as [`Txn::peek_inode`] would, if this thread has it decoded. That needs no transaction.
+    pub fn peek_recent_inode(&self, id: FileId) -> Option<Arc<Inode>> {
+        self.recent_inodes.get(id, self.recent_inodes.change_count(id)).map(|(inode, _)| inode)
+    }
+
     /// Runs `body` as a transaction, and again after [`FsError::Wait`] for as long as `retry` says.
     pub async fn run<'a, T, E: MayWait>(
         &'a self,
         retry: Retry,
         mut body: impl FnMut(&mut Txn<'a>) -> Result<T, E>,
     ) -> Pending<'a, Result<T, E>> {
-        let (mut budget, mut wanted, mut dependency) =
-            (self.retry_budget(), Wanted::default(), Sequence::default());
-        let mut rows = self.store.begin();
+        let (mut reruns, mut dependency) = (None, Sequence::default());
         loop {
-            let run;
-            (rows, run) = self.run_once(rows, &mut wanted, &mut body);
-            let outcome = match run {
-                Run::Ended(outcome, sequence) => {
-                    dependency = dependency.max(sequence);
-                    outcome
-                }
-                // The waits are boxed, so that they do not enlarge the future of every call.
-                Run::Void { missed_ancestor } => {
-                    let prepare = async {
-                        fetch(&mut rows, missed_ancestor).await;
-                        self.locks.queue(&mut wanted).await;
-                    };
-                    Box::pin(prepare).await;
-                    continue;
-                }
+            // The waits are boxed, so that they do not enlarge the future of every call.
+            let Some(outcome) = self.run_once(&mut reruns, &mut dependency, &mut body) else {
+                Box::pin(self.prepare_rerun(self.reruns(&mut reruns))).await;
+                continue;
             };
-            if retry == Retry::Never || !outcome.as_ref().is_err_and(MayWait::is_wait) {
-                return Pending::new(outcome, dependency, &self.commits);
-            }
-            // What has been fetched keeps every later change in memory, so it is let go before a wait.
-            rows = self.store.begin();
-            if !Box::pin(budget.wait()).await && retry == Retry::Briefly {
+            if retry == Retry::Never
+                || !outcome.as_ref().is_err_and(MayWait::is_wait)
+                || !Box::pin(self.reruns(&mut reruns).budget.wait()).await && retry == Retry::Briefly
+            {
                 return Pending::new(outcome, dependency, &self.commits);
             }
         }
     }
 
+    fn reruns<'a, 'r>(&'a self, reruns: &'r mut Option<Box<Reruns<'a>>>) -> &'r mut Reruns<'a> {
+        reruns.get_or_insert_with(|| {
+            let (rows, budget) = (self.store.begin(), self.retry_budget());
+            Box::new(Reruns { rows, wanted: Wanted::default(), missed_ancestor: None, budget })
+        })
+    }
+
+    async fn prepare_rerun(&self, reruns: &mut Reruns<'_>) {
+        fetch(&mut reruns.rows, reruns.missed_ancestor).await;
+        self.locks.queue(&mut reruns.wanted).await;
+    }
+
+    /// Gives the body's outcome, unless the run is void.
     fn run_once<'a, T, E: MayWait>(
         &'a self,
-        rows: Transaction<'a>,
-        wanted: &mut Wanted,
+        reruns: &mut Option<Box<Reruns<'a>>>,
+        dependency: &mut Sequence,
         body: &mut impl FnMut(&mut Txn<'a>) -> Result<T, E>,
-    ) -> (Transaction<'a>, Run<Result<T, E>>) {
-        let mut txn = Txn::new(self, rows, self.locks.begin(wanted));
+    ) -> Option<Result<T, E>> {
+        let mut txn = Txn::new(self);
+        match reruns {
+            None => txn.held.begin(&Wanted::default()),
+            Some(reruns) => {
+                // What has been fetched keeps every later change in memory. So it goes with a run that is not void,
+                // and outlasts no wait.
+                std::mem::swap(&mut txn.rows, &mut reruns.rows);
+                txn.held.begin(&reruns.wanted);
+            }
+        }
         let outcome = body(&mut txn);
+        let will_commit = txn.will_commit(&outcome);
+        let sequence = self.end_run(&mut txn, will_commit, reruns)?;
+        *dependency = sequence.max(*dependency);
+        Some(outcome)
+    }
+
+    /// Gives the commit on which the run's outcome rests, unless the run is void.
+    fn end_run<'a>(
+        &'a self,
+        txn: &mut Txn<'a>,
+        will_commit: bool,
+        reruns: &mut Option<Box<Reruns<'a>>>,
+    ) -> Option<Sequence> {
         self.locks.interleave();
-        let sequence = if txn.will_commit(&outcome) { txn.commit() } else { txn.rows.roll_back() };
+        let sequence = if will_commit { txn.commit() } else { txn.rows.roll_back() };
         if let Some(first) = txn.first_epoch {
             self.epochs.close(first);
         }
-        txn.held.release(wanted);
+        if txn.must_restart {
+            let reruns = self.reruns(reruns);
+            txn.held.note_refusals(&mut reruns.wanted);
+            reruns.missed_ancestor = txn.missed_ancestor;
+            std::mem::swap(&mut txn.rows, &mut reruns.rows);
+        }
+        txn.held.release();
         // Under the locks, the committer's thread could take the core from their holder.
         txn.rows.wake_committer();
-        let run = if txn.must_restart {
-            Run::Void { missed_ancestor: txn.missed_ancestor }
-        } else {
-            Run::Ended(outcome, sequence)
-        };
-        (txn.rows, run)
+        (!txn.must_restart).then_some(sequence)
     }
 }
 

@@ -5,7 +5,6 @@
 //! for a disk or a peer, so a wait may block its thread. But a transaction that holds nothing yet joins the stripe's
 //! queue instead, so that the calls for one busy directory leave the threads to other calls.
 
-use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::hash::BuildHasher;
 use std::pin::pin;
@@ -116,8 +115,9 @@ pub(super) struct Wanted {
     queueings: u32,
 }
 
+/// Some stripes, in their order.
 #[derive(Default)]
-struct Stripes(BTreeMap<usize, Mode>);
+struct Stripes(Vec<(usize, Mode)>);
 
 /// How long a run waits for a stripe.
 #[derive(Clone, Copy)]
@@ -143,7 +143,7 @@ struct Hold<'a> {
 pub(super) struct Held<'a> {
     locks: &'a Locks,
     /// The holds are sorted by stripe.
-    holds: SmallVec<[Hold<'a>; 4]>,
+    holds: SmallVec<[Hold<'a>; 8]>,
     is_alone: bool,
     may_queue: bool,
     /// The run's first stripe, if that was taken.
@@ -169,12 +169,14 @@ impl Drop for Queued<'_> {
 
 impl Stripes {
     fn add(&mut self, stripe: usize, mode: Mode) {
-        let known = self.0.entry(stripe).or_insert(mode);
-        *known = mode.max(*known);
+        match self.0.binary_search_by_key(&stripe, |&(known, _)| known) {
+            Ok(position) => self.0[position].1 = mode.max(self.0[position].1),
+            Err(position) => self.0.insert(position, (stripe, mode)),
+        }
     }
 
     fn is_alone(&self) -> bool {
-        self.0.contains_key(&0)
+        matches!(self.0.first(), Some((0, _)))
     }
 }
 
@@ -250,34 +252,32 @@ impl Locks {
             let _ = timeout(QUEUE_TIME_MAX, released).await;
         }
     }
+}
+
+impl<'a> Held<'a> {
+    pub fn new(locks: &'a Locks) -> Self {
+        let (holds, refused) = (SmallVec::new(), Stripes::default());
+        Self { locks, holds, is_alone: false, may_queue: false, busy: None, refused }
+    }
 
     /// Begins a run with the stripes that earlier ones have wanted.
-    pub fn begin(&self, wanted: &Wanted) -> Held<'_> {
-        let mut held = Held {
-            locks: self,
-            holds: SmallVec::new(),
-            is_alone: wanted.stripes.is_alone(),
-            may_queue: self.scheduler.is_none() && wanted.queueings < QUEUEINGS_MAX,
-            busy: None,
-            refused: Stripes::default(),
-        };
-        if held.is_alone {
+    pub fn begin(&mut self, wanted: &Wanted) {
+        self.is_alone = wanted.stripes.is_alone();
+        self.may_queue = self.locks.scheduler.is_none() && wanted.queueings < QUEUEINGS_MAX;
+        if self.is_alone {
             for gate in 0..GATES {
-                held.take_stripe(gate, Mode::Exclusive);
+                self.take_stripe(gate, Mode::Exclusive);
             }
         } else {
-            held.take_stripe(shard_of_this_thread(), Mode::Shared);
-            for (&stripe, &mode) in &wanted.stripes.0 {
-                if !held.take_stripe(stripe, mode) {
+            self.take_stripe(shard_of_this_thread(), Mode::Shared);
+            for &(stripe, mode) in &wanted.stripes.0 {
+                if !self.take_stripe(stripe, mode) {
                     break;
                 }
             }
         }
-        held
     }
-}
 
-impl Held<'_> {
     /// Says whether the lock is held now. If it is not, the run must start again.
     pub fn take(&mut self, lock: Lock, mode: Mode) -> bool {
         self.is_alone || self.refused.0.is_empty() && self.take_stripe(lock.stripe(), mode)
@@ -325,8 +325,8 @@ impl Held<'_> {
         }
     }
 
-    /// Lets go of everything. If a stripe was refused, it is added to `wanted` with all that were held.
-    pub fn release(&mut self, wanted: &mut Wanted) {
+    /// If a stripe was refused, adds it to `wanted` with all that are held.
+    pub fn note_refusals(&mut self, wanted: &mut Wanted) {
         if !self.refused.0.is_empty() {
             let held =
                 self.holds.iter().filter(|hold| hold.stripe >= GATES).map(|hold| (hold.stripe, hold.mode()));
@@ -335,6 +335,9 @@ impl Held<'_> {
             }
             wanted.busy = self.busy;
         }
+    }
+
+    pub fn release(&mut self) {
         self.holds.clear();
     }
 }

@@ -20,8 +20,12 @@ mod recent;
 mod records;
 mod retry;
 mod rows;
+mod small_map;
 #[cfg(test)]
 pub mod tests;
+
+use std::cell::OnceCell;
+use std::sync::Arc;
 
 use fanfs_layout::{Epoch, FileId, ObjectId};
 use fanfs_store::{Sequence, Transaction};
@@ -36,6 +40,7 @@ pub use self::records::Changed;
 use self::records::Tracked;
 pub use self::retry::{Pending, Retry};
 pub use self::rows::Scanned;
+pub use self::small_map::{SmallMap, SmallSet};
 use crate::error::{FsError, MayWait};
 use crate::schema::{Inode, Object};
 
@@ -48,14 +53,16 @@ pub struct Txn<'a> {
     held: Held<'a>,
     inodes: Tracked<FileId, Inode>,
     objects: Tracked<ObjectId, Object>,
-    effects: Vec<Effect<'a>>,
+    /// The inode that was last read under its lock.
+    last_read: Option<Arc<Inode>>,
+    effects: SmallVec<[Effect<'a>; 4]>,
     /// The files whose facts have changed, and to which the policies are applied before the commit.
     to_review: Vec<FileId>,
     /// The first epoch that this run has taken.
     first_epoch: Option<Epoch>,
     /// The directory at which a walk towards the root has missed.
     missed_ancestor: Option<FileId>,
-    now: Instant,
+    now: OnceCell<Instant>,
     /// The locks of the files and objects whose ids this run has taken.
     new_ids: SmallVec<[Lock; 2]>,
     has_taken_ids: bool,
@@ -66,18 +73,19 @@ pub struct Txn<'a> {
 }
 
 impl<'a> Txn<'a> {
-    fn new(db: &'a Db, rows: Transaction<'a>, held: Held<'a>) -> Self {
+    fn new(db: &'a Db) -> Self {
         Self {
             db,
-            rows,
-            held,
+            rows: db.store().begin(),
+            held: Held::new(&db.locks),
             inodes: Tracked::default(),
             objects: Tracked::default(),
-            effects: Vec::new(),
+            last_read: None,
+            effects: SmallVec::new(),
             to_review: Vec::new(),
             first_epoch: None,
             missed_ancestor: None,
-            now: db.now(),
+            now: OnceCell::new(),
             new_ids: SmallVec::new(),
             has_taken_ids: false,
             has_reshaped_tree: false,
@@ -91,9 +99,9 @@ impl<'a> Txn<'a> {
         self.db
     }
 
-    /// Gives the time at which this run began, by [`Db::now`].
+    /// Gives one time for the whole run, by [`Db::now`]. Many runs never ask.
     pub fn now(&self) -> Instant {
-        self.now
+        *self.now.get_or_init(|| self.db.now())
     }
 
     /// Has the body run again. This run is void, even if the body passes over the error.
@@ -199,13 +207,15 @@ impl<'a> Txn<'a> {
     /// Queues the changes as one batch, and runs the effects.
     fn commit(&mut self) -> Sequence {
         let (db, added_files) = (self.db, self.write_records());
-        if self.rows.has_changes() {
+        let sequence = if self.rows.has_changes() {
             db.note_changed(&self.rows, self.objects.replaced());
-        }
-        let has_counted = self.has_taken_ids || added_files != 0;
-        let written = self.staged_inodes();
-        let sequence = self.rows.enqueue(|| has_counted.then(|| db.ids.counters_row(added_files)));
-        self.note_written_inodes(&written, sequence);
+            let (has_counted, written) = (self.has_taken_ids || added_files != 0, self.staged_inodes());
+            let sequence = self.rows.enqueue(|| has_counted.then(|| db.ids.counters_row(added_files)));
+            self.note_written_inodes(&written, sequence);
+            sequence
+        } else {
+            self.rows.roll_back()
+        };
         if self.has_reshaped_tree {
             db.note_tree_reshaped();
         }

@@ -8,6 +8,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use arc_swap::ArcSwap;
+use crossbeam_utils::CachePadded;
 use fanfs_layout::FileId;
 use foldhash::fast::FixedState;
 
@@ -26,12 +27,12 @@ struct Filter {
     word_count: usize,
     /// The words are allocated with the first name.
     words: OnceLock<Box<[AtomicU64]>>,
-    name_count: AtomicUsize,
+    name_count: CachePadded<AtomicUsize>,
 }
 
 impl Filter {
     fn new(word_count: usize, last_uncovered: FileId) -> Self {
-        Self { last_uncovered, word_count, words: OnceLock::new(), name_count: AtomicUsize::new(0) }
+        Self { last_uncovered, word_count, words: OnceLock::new(), name_count: CachePadded::default() }
     }
 
     /// Gives a word of the filter and four of its bits, if the filter covers the directory.

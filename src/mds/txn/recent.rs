@@ -1,6 +1,6 @@
 //! The inodes that each thread has used last, decoded.
 //!
-//! The operations of one COMPOUND read the same few inodes, each in a transaction of its own. This spares all but the
+//! Calls that follow each other read the same few inodes. This spares all but the
 //! first the store's cache, whose locks all threads share, and the decoding.
 
 use std::sync::Arc;

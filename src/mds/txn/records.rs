@@ -1,7 +1,6 @@
 //! The tracked records, which are inodes and objects. A transaction has one copy of each, and writes those that have
 //! changed when it commits.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use fanfs_layout::{FileId, ObjectId};
@@ -12,20 +11,27 @@ use tracing::error;
 
 use super::Txn;
 use super::locks::{Lock, Mode};
+use super::small_map::SmallMap;
 use crate::error::FsError;
 use crate::schema::{FileBody, INODES, Inode, OBJECTS, Object, Row};
 
 /// A record as it is stored and as the transaction has it. `None` means that it does not exist.
+#[derive(Clone)]
 pub struct Changed<T> {
     pub old: Option<Arc<T>>,
     pub new: Option<Arc<T>>,
 }
 
-pub(super) struct Tracked<Id, T>(BTreeMap<Id, Changed<T>>);
+/// The records that a transaction has changed.
+pub type Changes<Id, T> = SmallVec<[(Id, Changed<T>); 4]>;
 
-impl<Id, T> Default for Tracked<Id, T> {
+type Records<Id, T> = SmallMap<Id, Changed<T>, [(Id, Changed<T>); 4]>;
+
+pub(super) struct Tracked<Id: Ord + Copy, T: Clone>(Records<Id, T>);
+
+impl<Id: Ord + Copy, T: Clone> Default for Tracked<Id, T> {
     fn default() -> Self {
-        Self(BTreeMap::new())
+        Self(SmallMap::default())
     }
 }
 
@@ -34,13 +40,18 @@ impl<Id: Ord + Copy, T: Clone + Eq> Tracked<Id, T> {
         self.0.get(&id).map(|record| record.new.clone())
     }
 
-    fn track(&mut self, id: Id, old: Option<Arc<T>>) -> Option<Arc<T>> {
-        self.0.entry(id).or_insert(Changed { new: old.clone(), old }).new.clone()
+    /// Begins to track a record as it is stored.
+    fn track(&mut self, id: Id, old: Option<Arc<T>>) {
+        self.0.insert(id, Changed { new: old.clone(), old });
     }
 
     /// Replaces a record. A record that is not tracked yet is taken to be new.
     fn set(&mut self, id: Id, record: Option<T>) {
-        self.0.entry(id).or_insert(Changed { old: None, new: None }).new = record.map(Arc::new);
+        let new = record.map(Arc::new);
+        match self.0.get_mut(&id) {
+            Some(tracked) => tracked.new = new,
+            None => self.0.insert(id, Changed { old: None, new }),
+        }
     }
 
     fn get_mut(&mut self, id: Id) -> Option<&mut T> {
@@ -57,10 +68,8 @@ impl<Id: Ord + Copy, T: Clone + Eq> Tracked<Id, T> {
         self.0.iter().filter(move |(_, it)| address(&it.old) != address(&it.new)).map(|(&id, _)| id)
     }
 
-    fn changes(&self) -> Vec<(Id, Changed<T>)> {
-        self.changed()
-            .map(|(id, Changed { old, new })| (id, Changed { old: old.clone(), new: new.clone() }))
-            .collect()
+    fn changes(&self) -> Changes<Id, T> {
+        self.changed().map(|(id, record)| (id, record.clone())).collect()
     }
 }
 
@@ -76,8 +85,14 @@ impl Txn<'_> {
         if let Some(tracked) = self.inodes.get(id) {
             return Ok(tracked);
         }
-        self.lock(Lock::File(id), Mode::Shared)?;
-        self.peek_inode(id)
+        if self.last_read.as_ref().is_none_or(|inode| inode.id != id) {
+            self.lock(Lock::File(id), Mode::Shared)?;
+            let stored = self.peek_inode(id)?;
+            // A damaged record could pass for another file's.
+            self.last_read = stored.clone().filter(|inode| inode.id == id);
+            return Ok(stored);
+        }
+        Ok(self.last_read.clone())
     }
 
     /// Gives the inode without its lock and without this transaction's changes, so it may be out of date by the commit.
@@ -107,7 +122,7 @@ impl Txn<'_> {
 
     /// Tracks an inode that is about to be changed. Those that are only read need no record.
     fn track_inode(&mut self, id: FileId) -> Result<(), FsError> {
-        if self.inodes.get(id).flatten().is_none() {
+        if self.inodes.0.get(&id).is_none_or(|tracked| tracked.new.is_none()) {
             let stored = self.inode_for_update(id)?;
             self.inodes.track(id, Some(stored));
         }
@@ -160,8 +175,9 @@ impl Txn<'_> {
         if let Some(tracked) = self.objects.get(id) {
             return Ok(tracked);
         }
-        let stored = self.get(&OBJECTS.at(id))?;
-        Ok(self.objects.track(id, stored.map(Arc::new)))
+        let stored = self.get(&OBJECTS.at(id))?.map(Arc::new);
+        self.objects.track(id, stored.clone());
+        Ok(stored)
     }
 
     /// Gives an object that another record refers to, as it is now.
@@ -179,11 +195,11 @@ impl Txn<'_> {
         Ok(())
     }
 
-    pub fn changed_inodes(&self) -> Vec<(FileId, Changed<Inode>)> {
+    pub fn changed_inodes(&self) -> Changes<FileId, Inode> {
         self.inodes.changes()
     }
 
-    pub fn changed_objects(&self) -> Vec<(ObjectId, Changed<Object>)> {
+    pub fn changed_objects(&self) -> Changes<ObjectId, Object> {
         self.objects.changes()
     }
 
@@ -207,9 +223,6 @@ impl Txn<'_> {
     }
 
     pub(super) fn staged_inodes(&self) -> SmallVec<[FileId; 4]> {
-        if !self.rows.has_changes() {
-            return SmallVec::new();
-        }
         let inodes = INODES.all();
         self.rows.staged(inodes.prefix()).map(|(key, _)| inodes.first().sibling(key).file()).collect()
     }

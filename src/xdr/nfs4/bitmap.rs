@@ -89,6 +89,7 @@ impl fmt::Debug for Bitmap {
 }
 
 impl Xdr for Bitmap {
+    #[inline]
     fn encode(&self, out: &mut Encoder) {
         let words = WORDS_KEPT - self.bits.leading_zeros() / u32::BITS;
         out.put(&words);
@@ -97,6 +98,7 @@ impl Xdr for Bitmap {
         }
     }
 
+    #[inline]
     fn decode(input: &mut Decoder) -> Result<Self, XdrError> {
         let words: u32 = input.get()?;
         if words > WORDS_MAX {

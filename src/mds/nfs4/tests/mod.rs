@@ -9,6 +9,7 @@ mod locks;
 mod open;
 mod recovery;
 mod sessions;
+mod sightings;
 mod times;
 mod writers;
 
