@@ -14,7 +14,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::clock::ClusterClock;
 use super::disk::{Disk, LocalDisk};
-use super::drive::{self, Drive, Journalling, Loaded, Setting};
+use super::drive::{self, Bundling, Drive, Journalling, Loaded, Setting};
 use super::engine::Workers;
 use super::metadata_copy::MetadataDirectory;
 use super::metrics::Metrics;
@@ -59,7 +59,7 @@ pub async fn open_all(
         disks.push(disk);
     }
     // Over half is left for connections, and for a metadata server in the same process. A large object
-    // has two files, and packs of checksums take a few more.
+    // has two files, and bundles and packs of checksums take a few more.
     let descriptors_max = (descriptor_limit() / 5 / drive_count.max(1))
         .clamp(DESCRIPTORS_PER_DRIVE_MIN, DESCRIPTORS_PER_DRIVE_MAX);
     try_join_all(paths.iter().zip(disks).map(|(path, disk)| async move {
@@ -73,6 +73,7 @@ pub async fn open_all(
             open_entries_max: OPEN_ENTRIES_MAX,
             closed_entries_max: CLOSED_ENTRIES_MAX,
             journalling: Journalling::default(),
+            bundling: Bundling::default(),
             changed: changed.clone(),
             clock: clock.clone(),
         };

@@ -19,7 +19,8 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::DataServer;
 pub use super::disk::memory::{MemoryDisk, Stall};
 pub use super::drive::INLINE_COVERED_BYTES;
-use super::drive::{Journalling, Setting};
+pub use super::drive::replicas::{Replica, replicas};
+use super::drive::{Bundling, Journalling, Setting};
 use super::drive_slot::DriveSlot;
 use super::engine::Workers;
 use super::metrics::Metrics;
@@ -29,6 +30,7 @@ use super::remote::Gateway;
 const JOURNAL_BYTES: u64 = 512 << 10;
 const DESCRIPTORS_MAX: usize = 16;
 const JOURNALLING: Journalling = Journalling { bulky_bytes_min: 2 << 10, busy_objects_min: 2 };
+const BUNDLING: Bundling = Bundling { object_bytes_max: INLINE_COVERED_BYTES, bundle_bytes: 32 << 10 };
 const CHUNK_BYTES: u64 = 256 << 10;
 
 /// How many objects each drive keeps entries for.
@@ -86,6 +88,7 @@ impl SimulatedServer {
                 open_entries_max: tables.open_max,
                 closed_entries_max: tables.closed_max,
                 journalling: JOURNALLING,
+                bundling: BUNDLING,
                 changed: changed.clone(),
                 clock: Arc::clone(&clock),
             };

@@ -107,13 +107,12 @@ impl Cluster {
         let findings = run(FSCK).await;
         assert!(findings.ends_with("found 0 faults."), "{findings}");
         until(|| {
-            self.objects().into_iter().try_for_each(|(name, holders)| {
+            self.objects().into_iter().try_for_each(|(object, holders)| {
                 let mut hosts: Vec<_> = holders.iter().map(|(host, _)| *host).collect();
                 hosts.dedup();
-                let are_equal =
-                    holders.iter().all(|(_, disk)| disk.contents(&name) == holders[0].1.contents(&name));
+                let are_equal = holders.iter().all(|(_, replica)| replica.bytes() == holders[0].1.bytes());
                 let is_sound = are_equal && hosts.len() == copies && holders.len() == copies;
-                if is_sound { Ok(()) } else { Err(format!("{name} is on {hosts:?}; equal: {are_equal}")) }
+                if is_sound { Ok(()) } else { Err(format!("{object} is on {hosts:?}; equal: {are_equal}")) }
             })
         })
         .await;
@@ -124,7 +123,9 @@ impl Cluster {
         until(|| {
             let (rows, objects) =
                 (self.at_once(self.metadata().leftovers()), self.objects().into_keys().collect::<Vec<_>>());
-            if rows.is_empty() && objects.is_empty() { Ok(()) } else { Err((rows, objects)) }
+            let mut disks = self.nodes().into_iter().flat_map(|node| self.disks(node));
+            let is_empty = rows.is_empty() && objects.is_empty() && disks.all(|it| it.are_bundles_empty());
+            if is_empty { Ok(()) } else { Err((rows, objects)) }
         })
         .await;
         assert_eq!(self.bucket.keys().await, []);

@@ -8,8 +8,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use fanfs_config::{Config, DsConfig, Engine, Healing, MdsConfig, StoreLocation};
 use fanfs_control::{Bucket, Link};
-use fanfs_ds::simulated::{MemoryBucket, MemoryDisk, SimulatedServer, Tables};
-use fanfs_layout::{NamespacePath, Rule, Stripe, Tier};
+use fanfs_ds::simulated::{MemoryBucket, MemoryDisk, Replica, SimulatedServer, Tables, replicas};
+use fanfs_layout::{NamespacePath, ObjectId, Rule, Stripe, Tier};
 use fanfs_mds::harness::{CONTROL_ADDRESS, NFS_ADDRESS, SECOND, SEGMENT_BYTES, address, export, secret};
 use fanfs_mds::{MetadataServer, OfflineStore, Recovery, RecoveryOptions, ServerLimits, Witnesses};
 use fanfs_rpc::net::Listener;
@@ -313,14 +313,14 @@ impl Cluster {
         self.start(host);
     }
 
-    /// For the name of each object's file, the nodes and disks that have one.
-    pub fn objects(&self) -> BTreeMap<String, Vec<(Host, MemoryDisk)>> {
+    /// For each object, its replicas and their nodes.
+    pub fn objects(&self) -> BTreeMap<ObjectId, Vec<(Host, Replica)>> {
         let mut objects = BTreeMap::<_, Vec<_>>::new();
         for (&host, node) in self.nodes.borrow().iter() {
             for disk in &node.disks {
-                disk.objects()
-                    .into_iter()
-                    .for_each(|it| objects.entry(it).or_default().push((host, disk.clone())));
+                for (object, replica) in replicas(disk) {
+                    objects.entry(object).or_default().push((host, replica));
+                }
             }
         }
         objects

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fanfs_control::{StageTarget, Task};
-use fanfs_ds::simulated::{Condition, MemoryDisk, Stall};
+use fanfs_ds::simulated::{Condition, Replica, Stall, replicas};
 use fanfs_mds::harness::SECOND;
 use fanfs_rt::rng::{one_in, pick, within};
 use futures_util::future::join_all;
@@ -70,11 +70,11 @@ pub struct Faults<'a> {
 }
 
 /// Damages one copy of an object behind its drive's back.
-pub fn damage(disk: &MemoryDisk, name: &str) {
-    let Some(length) = disk.contents(name).map(|bytes| bytes.len()).filter(|&length| length > 0) else {
+pub fn damage(Replica { disk, file: name, range }: &Replica) {
+    if range.is_empty() || disk.contents(name).is_none() {
         return;
-    };
-    let (kind, at) = (within(0..4), within(0..length));
+    }
+    let (kind, at) = (within(0..4), within(range.clone()));
     info!("{name} is damaged in way {kind} at {at:#x}");
     match kind {
         0 => disk.rot(name, at),
@@ -353,7 +353,7 @@ impl Faults<'_> {
         self.until_healthy().await;
         let victim = pick(&self.cluster.nodes());
         for disk in self.cluster.disks(victim) {
-            disk.objects().into_iter().filter(|_| one_in(2)).for_each(|name| damage(&disk, &name));
+            replicas(&disk).values().filter(|_| one_in(2)).for_each(damage);
         }
         sleep_up_to(3 * SECOND).await;
         admin::attempt(Task::Scrub).await.unwrap();

@@ -186,8 +186,8 @@ async fn run() -> Tally {
     }
     if comes_back && one_in(4) {
         // With no good copy left, the only wrong answer is wrong bytes.
-        for (name, holders) in cluster.objects() {
-            holders.iter().filter(|_| !one_in(4)).for_each(|(_, disk)| damage(disk, &name));
+        for holders in cluster.objects().values() {
+            holders.iter().filter(|_| !one_in(4)).for_each(|(_, replica)| damage(replica));
         }
         for job in &mut jobs {
             assert!(job.read_back().await.iter().all(|&error| error == Status::Io));

@@ -189,9 +189,19 @@ impl MemoryDisk {
         state.names.get(name).map(|&inode| state.inodes[inode].cached.clone())
     }
 
-    /// The names of the objects' files.
+    pub fn length(&self, name: &str) -> Option<usize> {
+        let state = self.state();
+        state.names.get(name).map(|&inode| state.inodes[inode].cached.len())
+    }
+
+    /// The names of the objects' own files.
     pub fn objects(&self) -> Vec<String> {
         self.names_in("objects/")
+    }
+
+    pub fn are_bundles_empty(&self) -> bool {
+        let is_hole = |bytes: Vec<u8>| bytes == vec![0; bytes.len()];
+        self.names_in("bundles/").iter().filter_map(|name| self.contents(name)).all(is_hole)
     }
 
     pub fn names_in(&self, directory: &str) -> Vec<String> {

@@ -1,12 +1,11 @@
-//! What scrubbing and fsck ask of a drive.
+//! What scrubbing asks of a drive.
 
 use std::ops::Range;
 
-use fanfs_control::{ListedObject, ObjectRef, ObjectState, PAGE_OBJECTS_MAX, Page};
-use fanfs_layout::ObjectId;
+use fanfs_control::{ObjectRef, ObjectState};
 
 use super::error::as_damage;
-use super::identity::{SHARDS, object_name, shard_name, shard_of};
+
 use super::integrity::Guarded;
 use super::intents::state_of;
 use super::resum::CHUNK_BLOCKS;
@@ -52,31 +51,5 @@ impl<D: Disk> Drive<D> {
             InlineSums::decode(*object, &inline).ok_or(DriveError::Damaged)?;
         }
         Ok(())
-    }
-
-    /// The objects after `cursor`, by directory and then by id. Files with other names are left out.
-    pub async fn list(&self, cursor: Option<ObjectId>) -> Result<Page, DriveError> {
-        self.check_working()?;
-        let place = |object| (shard_of(object), object);
-        let mut objects = Vec::new();
-        for shard in cursor.map_or(0, shard_of)..SHARDS {
-            let names = self.disk.names(&shard_name(shard)).await?;
-            let ids = names.iter().filter_map(|name| {
-                let object = ObjectId(u64::from_str_radix(name, 16).ok()?);
-                (shard_of(object) == shard && object.to_string() == *name).then_some(object)
-            });
-            objects.extend(ids.filter(|&object| Some(place(object)) > cursor.map(place)));
-            if objects.len() >= PAGE_OBJECTS_MAX {
-                break;
-            }
-        }
-        objects.sort_unstable_by_key(|&object| place(object));
-        objects.truncate(PAGE_OBJECTS_MAX);
-        let next = objects.get(PAGE_OBJECTS_MAX - 1).copied();
-        let sizes = self.disk.allocated_bytes(objects.iter().copied().map(object_name).collect()).await?;
-        let listed = objects.into_iter().zip(sizes);
-        let listed =
-            listed.filter_map(|(object, bytes)| Some(ListedObject { object, allocated_bytes: bytes? }));
-        Ok(Page { objects: listed.collect(), next })
     }
 }

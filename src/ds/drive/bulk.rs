@@ -22,8 +22,8 @@ enum Change {
 impl<D: Disk> Drive<D> {
     /// The first offset of data or of a hole from `offset` on. Beyond its end, an object is one hole.
     pub async fn seek(&self, ticket: Ticket, offset: u64, sought: Sought) -> Result<Option<u64>, DriveError> {
-        let at = match &self.find(ticket).await?.file {
-            Some(file) => self.disk.seek(file, offset, sought).await?,
+        let at = match &self.find(ticket).await?.body {
+            Some(body) => body.seek(&self.disk, offset, sought).await?,
             None => None,
         };
         self.check_readable(ticket)?;
@@ -51,9 +51,9 @@ impl<D: Disk> Drive<D> {
         let mut at = range.start;
         while at < range.end {
             let offset = source_start + (at - range.start);
-            let distance = async |sought| match &found.file {
-                Some(file) => {
-                    io::Result::Ok(drive.disk.seek(file, offset, sought).await?.map(|at| at - offset))
+            let distance = async |sought| match &found.body {
+                Some(body) => {
+                    io::Result::Ok(body.seek(&drive.disk, offset, sought).await?.map(|at| at - offset))
                 }
                 None => Ok(None),
             };
@@ -81,7 +81,10 @@ impl<D: Disk> Drive<D> {
     async fn change(&self, ticket: Ticket, range: Range<u64>, change: Change) -> Result<(), DriveError> {
         let changed = self.change_object(ticket, range, change).await;
         self.note_change(ticket);
-        changed
+        match changed {
+            Err(DriveError::Io(error)) if is_out_of_space(&error) => Err(DriveError::Full),
+            changed => changed,
+        }
     }
 
     async fn change_object(
@@ -96,6 +99,7 @@ impl<D: Disk> Drive<D> {
         let length_before =
             self.admit_write(ticket, range.start, length)?.durable_length.max(ticket.stored_length);
         let (mut guarded, found) = self.open_to_change(object, &slot, length_before).await?;
+        let file = guarded.body.to_change()?;
         let changed = match change {
             Change::Allocate => {
                 self.look_at_space()?;
@@ -104,7 +108,7 @@ impl<D: Disk> Drive<D> {
                 }
                 let allocated = async {
                     guarded.sums.grow(&self.disk, range.end).await?;
-                    Ok(self.disk.allocate(&guarded.file, range).await?)
+                    Ok(self.disk.allocate(file, range).await?)
                 };
                 allocated.await
             }
@@ -117,9 +121,9 @@ impl<D: Disk> Drive<D> {
                 let zeroed = async {
                     zeroing.apply(&self.disk, &mut guarded.sums).await?;
                     guarded.sums.grow(&self.disk, range.end).await?;
-                    zero_data(&self.disk, &guarded.file, range.clone()).await?;
+                    zero_data(&self.disk, file, range.clone()).await?;
                     if range.end > found.length {
-                        self.disk.truncate(&guarded.file, range.end).await?;
+                        self.disk.truncate(file, range.end).await?;
                     }
                     Ok(())
                 };
@@ -131,10 +135,7 @@ impl<D: Disk> Drive<D> {
         // Also after a failure, which may have changed a part of the file.
         self.descriptors.lock().mark_unstable(object, &slot);
         self.table.lock().update(object, |entry| entry.written_at = now.but_after(entry.written_at));
-        match self.count_damage(changed) {
-            Err(DriveError::Io(error)) if is_out_of_space(&error) => Err(DriveError::Full),
-            changed => changed,
-        }
+        self.count_damage(changed)
     }
 }
 

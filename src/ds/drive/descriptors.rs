@@ -8,6 +8,7 @@ use fanfs_rt::rng::HashMap;
 use hashlink::LinkedHashMap;
 use parking_lot::Mutex;
 
+use super::body::Body;
 use super::sums::Sums;
 
 #[derive(Clone)]
@@ -28,10 +29,26 @@ pub struct Slot<F> {
     /// The object's lock. It is held to open, change or sync the file, and while journalling that. It gives the file
     /// and the journal one order, and whoever takes it has drained the writes before. Reads go without.
     pub lock: tokio::sync::Mutex<()>,
-    pub file: Mutex<Option<F>>,
+    pub body: Mutex<Option<Body<F>>>,
     pub sums: Mutex<Checksums<F>>,
     /// The bytes written since the kernel was last told to write the file out.
     pub fresh_bytes: AtomicU64,
+}
+
+impl<F> Slot<F> {
+    /// The object's own file, if that is open.
+    pub fn file(&self) -> Option<F>
+    where
+        F: Clone,
+    {
+        self.body.lock().as_ref().and_then(Body::own).cloned()
+    }
+
+    /// Has the object's next user look for it afresh.
+    pub fn close(&self) {
+        *self.body.lock() = None;
+        *self.sums.lock() = Checksums::Unread;
+    }
 }
 
 pub struct Descriptors<F> {
@@ -55,7 +72,7 @@ impl<F> Descriptors<F> {
         self.make_room();
         let slot = Arc::new(Slot {
             lock: tokio::sync::Mutex::new(()),
-            file: Mutex::new(None),
+            body: Mutex::new(None),
             sums: Mutex::new(Checksums::Unread),
             fresh_bytes: AtomicU64::new(0),
         });
@@ -108,7 +125,7 @@ impl<F> Descriptors<F> {
             self.unstable.values().filter(|slot| slot.fresh_bytes.load(Ordering::Relaxed) >= bytes_min);
         let take = |slot: &Arc<Slot<F>>| {
             slot.fresh_bytes.store(0, Ordering::Relaxed);
-            slot.file.lock().clone()
+            slot.file()
         };
         streams.filter_map(take).collect()
     }

@@ -12,18 +12,19 @@ use std::ops::Range;
 use bytes::Bytes;
 use fanfs_layout::ObjectId;
 
+use super::body::Body;
 use super::descriptors::{Checksums, Slot};
-use super::identity::object_name;
+
 use super::sums::{BLOCK_BYTES, Source, Sum, Sums, ZEROS, blocks_of, bytes_of, whole};
 use super::{Drive, DriveError};
 use crate::disk::Disk;
 use crate::journal::{Blocks, Redo};
 
-/// An object's file, and a working copy of its checksums.
+/// An object's bytes, and a working copy of its checksums.
 #[derive(Clone)]
 pub struct Guarded<F> {
     pub object: ObjectId,
-    pub file: F,
+    pub body: Body<F>,
     pub sums: Sums<F>,
 }
 
@@ -40,6 +41,11 @@ impl Summed {
         let start = data.len().min((offset.next_multiple_of(BLOCK_BYTES) - offset) as usize);
         let whole = start..data.len() - (data.len() - start) % ZEROS.len();
         Self { sums: Sum::of_each(&data[whole.clone()]).collect(), whole, data }
+    }
+
+    /// The sums of an object that has only these bytes, which begin at its start.
+    pub fn sums_alone(&self) -> Vec<Sum> {
+        self.sums.iter().copied().chain(Sum::of_each(&self.data[self.whole.end..])).collect()
     }
 }
 
@@ -94,7 +100,7 @@ impl<D: Disk> Drive<D> {
     /// Reads the bytes of `blocks`, as far as the sums reach, and fails unless they match.
     pub(super) async fn read_blocks(
         &self,
-        Guarded { object, file, sums }: &Guarded<D::File>,
+        Guarded { object, body, sums }: &Guarded<D::File>,
         blocks: Range<u64>,
         source: Source,
     ) -> Result<Vec<u8>, DriveError> {
@@ -103,11 +109,7 @@ impl<D: Disk> Drive<D> {
         if count == 0 {
             return Ok(Vec::new());
         }
-        let read = match source {
-            Source::Cache => self.disk.read(file, bytes.start, count).await,
-            Source::Medium => self.disk.read_medium(&object_name(*object), bytes.start, count).await,
-        };
-        let data = whole(read, &bytes)?;
+        let data = whole(body.read(&self.disk, *object, (bytes.start, count), source).await, &bytes)?;
         let expected = sums.get(&self.disk, blocks_of(&bytes), source).await?;
         if !Sum::of_each(&data).eq(expected) {
             return Err(DriveError::Damaged);

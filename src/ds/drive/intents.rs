@@ -4,11 +4,13 @@
 
 use std::ops::Range;
 
+use bytes::Bytes;
 use fanfs_control::{Action, Contents, Intent, ObjectRef, ObjectState};
 use fanfs_layout::{Epoch, ObjectId};
 use futures_util::{StreamExt, stream};
 use hashlink::LinkedHashMap;
 
+use super::bundles::IfUnreadable;
 use super::descriptors::{Checksums, Slot};
 use super::error::is_shortage;
 use super::integrity::{Guarded, Zeroing};
@@ -156,7 +158,7 @@ impl<D: Disk> Drive<D> {
     /// Frees what the file system has set aside by itself, which would count against quotas for good. The caller has
     /// the object's lock.
     async fn trim(&self, mut found: Found<D::File>) -> Result<Found<D::File>, DriveError> {
-        if let Some(file) = found.file.as_ref().filter(|_| self.disk.speculates(found.allocated_bytes)) {
+        if let Some(file) = found.file().filter(|_| self.disk.speculates(found.allocated_bytes)) {
             // The bytes are as good as before, and an intent cannot be refused.
             if let Err(error) = self.disk.trim(file).await {
                 tracing::debug!("cannot free an object's spare blocks: {error}");
@@ -198,6 +200,11 @@ impl<D: Disk> Drive<D> {
         length: u64,
     ) -> Result<(), DriveError> {
         let object = target.object;
+        if length > 0 {
+            self.unbundle(object, slot, IfUnreadable::Leave).await?;
+        } else if self.find_bundled(object).await?.is_some() {
+            return self.delete(object, slot, epoch).await;
+        }
         let found = match self.examine(target, slot, IfMissing::Fail).await {
             // Whatever was wrong with the object, it can be written afresh.
             Ok(Found { sums: None, .. }) | Err(DriveError::Io(_)) if length == 0 => {
@@ -219,7 +226,7 @@ impl<D: Disk> Drive<D> {
             }
         });
         self.journal.flush().await?;
-        let Some(file) = &found.file else {
+        let Some(file) = found.file() else {
             self.table.lock().finish(object);
             return Ok(());
         };
@@ -242,8 +249,10 @@ impl<D: Disk> Drive<D> {
         epoch: Epoch,
         range: Range<u64>,
     ) -> Result<(), DriveError> {
-        let (object, found) = (target.object, self.examine(target, slot, IfMissing::Fail).await?);
-        if let Some(file) = &found.file {
+        let object = target.object;
+        self.unbundle(object, slot, IfUnreadable::Leave).await?;
+        let found = self.examine(target, slot, IfMissing::Fail).await?;
+        if let Some(file) = found.file() {
             if range.start < range.end.min(found.length) {
                 if let Some(guarded) = found.guarded(object) {
                     let zeroing = self.plan_zeroing(&guarded, range.clone()).await?;
@@ -287,15 +296,18 @@ impl<D: Disk> Drive<D> {
     }
 
     async fn delete(&self, object: ObjectId, slot: &Slot<D::File>, epoch: Epoch) -> Result<(), DriveError> {
-        self.record(object, Redo::Remove, |entry| {
+        let empty = |entry: &mut Entry| {
             entry.fence_all(epoch);
             entry.durable_length = 0;
             entry.dirty = Blocks::default();
-        });
+        };
+        if let Some((extent, _)) = self.find_bundled(object).await? {
+            return self.leave_bundle(object, slot, (extent, Bytes::new()), empty).await;
+        }
+        self.record(object, Redo::Remove, empty);
         self.journal.flush().await?;
         // An open file would keep its space.
-        *slot.file.lock() = None;
-        *slot.sums.lock() = Checksums::Unread;
+        slot.close();
         self.descriptors.lock().mark_stable(object);
         let removed = self.remove_files(object).await;
         removed.map_err(|error| self.fail(&format!("cannot remove object {object}"), error))?;

@@ -1,4 +1,4 @@
-//! One drive: objects as plain files, and a journal for what the files cannot say.
+//! One drive: objects as plain files or in [`bundles`], and a journal for what the files cannot say.
 //!
 //! A write goes to the file first and is journalled after; a truncation or removal is journalled first. Either way
 //! a checkpoint that syncs the file system after copying the table needs no earlier record.
@@ -8,17 +8,23 @@
 //! the write verifier, so that both stable and unstable bytes are written again.
 
 mod audit;
+mod body;
 mod bulk;
+mod bundles;
 mod changes;
 mod descriptors;
 mod error;
 mod identity;
 mod integrity;
 mod intents;
+mod listing;
 mod objects;
+mod open_files;
 mod reads;
 mod reattach;
 mod recovery;
+#[cfg(any(test, feature = "sim"))]
+pub mod replicas;
 mod resum;
 mod space;
 mod sums;
@@ -37,6 +43,8 @@ use fanfs_layout::{Epoch, ObjectId};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 
+use self::bundles::Bundles;
+pub use self::bundles::Bundling;
 use self::descriptors::Descriptors;
 pub use self::error::DriveError;
 pub use self::objects::{Found, Ticket};
@@ -45,17 +53,22 @@ use self::space::Space;
 pub use self::space::journal_bytes;
 #[cfg(any(test, feature = "sim"))]
 pub use self::sums::INLINE_COVERED_BYTES;
-use self::sums::Packs;
+use self::sums::{INLINE_SUMS_BYTES_MAX, Packs};
 use self::table::Table;
 pub use self::writes::Journalling;
 pub use self::writes::Persistence;
 use super::clock::ClusterClock;
 use super::disk::{Disk, Watched};
-use super::journal::{Entry, Journal, Record, Redo, Shape};
+use super::journal::{Entry, Journal, PLAIN_RECORD_BYTES_MAX, Record, Redo, Shape};
 use super::metrics::DriveMetrics;
 
 /// How many objects' truncations, removals and syncs overlap.
 const PARALLEL_OBJECTS_MAX: usize = 64;
+
+/// How many objects enter or leave bundles at once.
+const MOVES_MAX: usize = 256;
+/// The room that a move takes in a snapshot, in plain records: one with its checksums, and one for its extent.
+const RECORDS_PER_MOVE: usize = 2 + INLINE_SUMS_BYTES_MAX / PLAIN_RECORD_BYTES_MAX as usize;
 
 /// What a drive gets from its server.
 #[derive(Clone)]
@@ -68,6 +81,7 @@ pub struct Setting {
     /// The most entries of closed objects. More cost memory, and fewer put handles out of date more often.
     pub closed_entries_max: usize,
     pub journalling: Journalling,
+    pub bundling: Bundling,
     /// Is notified when the drive's condition changes.
     pub changed: Arc<Notify>,
     pub clock: Arc<ClusterClock>,
@@ -78,14 +92,17 @@ pub struct Setting {
 struct TableLimits {
     open_max: usize,
     closed_max: usize,
+    moves_max: usize,
 }
 
 impl TableLimits {
     fn new(shape: Shape, setting: &Setting) -> Self {
-        // The floor and the unfinished truncations have records too.
-        let entries_max = shape.snapshot_records_max() - 1 - PARALLEL_OBJECTS_MAX;
+        let moves_max = MOVES_MAX.min(shape.snapshot_records_max() / 8 / RECORDS_PER_MOVE);
+        // The floor, the bundles' end and the unfinished steps have records too.
+        let entries_max =
+            shape.snapshot_records_max() - 2 - PARALLEL_OBJECTS_MAX - moves_max * RECORDS_PER_MOVE;
         let closed_max = setting.closed_entries_max.min(entries_max / 4);
-        Self { open_max: setting.open_entries_max.min(entries_max - closed_max), closed_max }
+        Self { open_max: setting.open_entries_max.min(entries_max - closed_max), closed_max, moves_max }
     }
 }
 
@@ -110,6 +127,7 @@ pub struct Drive<D: Disk> {
     limits: TableLimits,
     journal: Journal<Watched<D>>,
     packs: Packs<Watched<D>>,
+    bundles: Bundles<Watched<D>>,
     /// The objects' entries. Records are appended under this lock, so the journal has them in the table's order.
     table: Mutex<Table>,
     descriptors: Mutex<Descriptors<D::File>>,
@@ -193,8 +211,16 @@ impl<D: Disk> Drive<D> {
     fn record(&self, object: ObjectId, redo: Redo, change: impl FnOnce(&mut Entry)) {
         let mut table = self.table.lock();
         let entry = table.update(object, change);
-        match redo {
-            Redo::Truncate { .. } => table.begin(object, redo.clone()),
+        match &redo {
+            Redo::Truncate { .. } | Redo::Unbundle { .. } => table.begin(object, redo.clone()),
+            Redo::Bundle { extent, inline, .. } => {
+                table.extend_bundles(extent.end());
+                // A checkpoint syncs the data before its snapshot carries this step.
+                table.begin(
+                    object,
+                    Redo::Bundle { extent: *extent, inline: inline.clone(), data: Bytes::new() },
+                );
+            }
             Redo::Remove => {
                 table.begin(object, Redo::Remove);
                 table.set_inline_sums(object, Bytes::new());

@@ -8,6 +8,7 @@ use fanfs_layout::{DataHandle, Epoch, FileId, ObjectId, Rights, Timestamp};
 use tokio::sync::MutexGuard;
 use tokio::time::{Instant, timeout_at};
 
+use super::body::Body;
 use super::descriptors::{Checksums, Slot};
 use super::identity::object_name;
 use super::integrity::Guarded;
@@ -49,9 +50,9 @@ impl Ticket {
     }
 }
 
-/// An object at one moment. It has no file if it was never written.
+/// An object at one moment. It has no body if it was never written.
 pub struct Found<F> {
-    pub(super) file: Option<F>,
+    pub(super) body: Option<Body<F>>,
     /// The object's checksums. They are `None` also if they are damaged.
     pub(super) sums: Option<Sums<F>>,
     pub length: u64,
@@ -60,6 +61,15 @@ pub struct Found<F> {
 }
 
 impl<F> Found<F> {
+    /// The object's own file, if it has one.
+    pub(super) fn file(&self) -> Option<&F> {
+        self.body.as_ref()?.own()
+    }
+
+    pub(super) fn is_bundled(&self) -> bool {
+        matches!(self.body, Some(Body::Bundled(..)))
+    }
+
     pub fn is_marked_not_last(&self) -> bool {
         self.entry.marked_not_last.is_some()
     }
@@ -78,7 +88,7 @@ impl<F> Found<F> {
     }
 
     pub(super) fn state(&self) -> ObjectState {
-        if self.file.is_some() { ObjectState::Present(self.contents()) } else { ObjectState::Absent }
+        if self.body.is_some() { ObjectState::Present(self.contents()) } else { ObjectState::Absent }
     }
 
     fn is_lost(&self, stored_length: u64) -> bool {
@@ -89,7 +99,7 @@ impl<F> Found<F> {
     pub(super) fn check(&self, stored_length: u64) -> Result<(), DriveError> {
         match self {
             _ if self.is_lost(stored_length) => Err(DriveError::Lost),
-            Self { file: Some(_), sums: None, .. } => Err(DriveError::Damaged),
+            Self { body: Some(_), sums: None, .. } => Err(DriveError::Damaged),
             _ => Ok(()),
         }
     }
@@ -98,7 +108,7 @@ impl<F> Found<F> {
     where
         F: Clone,
     {
-        Some(Guarded { object, file: self.file.clone()?, sums: self.sums.clone()? })
+        Some(Guarded { object, body: self.body.clone()?, sums: self.sums.clone()? })
     }
 }
 
@@ -123,16 +133,16 @@ impl<D: Disk> Drive<D> {
 
     /// The object, if its file is open already and still has its name.
     fn peek(&self, object: ObjectId, slot: &Slot<D::File>) -> io::Result<Option<Found<D::File>>> {
-        let Some(file) = slot.file.lock().clone() else { return Ok(None) };
+        let Some(body) = slot.body.lock().clone() else { return Ok(None) };
         let sums = match slot.sums.lock().clone() {
             Checksums::Unread => return Ok(None),
             sums => sums.sound(),
         };
-        let status = self.disk.status(&file)?;
+        let status = body.status(&self.disk)?;
         // After the length: an object that was not marked_not_last now did end the file then.
         let entry = self.table.lock().get(object);
         let (length, allocated_bytes) = (status.length, status.allocated_bytes);
-        Ok(status.is_linked.then_some(Found { file: Some(file), sums, length, allocated_bytes, entry }))
+        Ok(status.is_linked.then_some(Found { body: Some(body), sums, length, allocated_bytes, entry }))
     }
 
     /// The object, opened if need be. The caller holds its lock.
@@ -158,18 +168,27 @@ impl<D: Disk> Drive<D> {
         let object = target.object;
         // If the file was removed behind the server's back, this records the length that is now lost.
         let if_missing = if self.stabilise(object, slot).await? { IfMissing::Fail } else { if_missing };
-        let file = match self.disk.open(&object_name(object), if_missing).await {
-            Err(error) if error.kind() == io::ErrorKind::NotFound && if_missing == IfMissing::Fail => None,
-            opened => Some(opened?),
-        };
-        *slot.sums.lock() = Checksums::Unread;
-        slot.file.lock().clone_from(&file);
-        if let Some(file) = &file {
-            self.load_sums(target, slot, file).await?;
+        if let Some((extent, inline)) = self.find_bundled(object).await? {
+            let body = self.bundles.body(extent).await?;
+            let sums = Sums::open(&self.disk, object, inline, u64::MAX).await?;
+            *slot.sums.lock() = Checksums::Sound(sums);
+            *slot.body.lock() = body;
+        } else {
+            let file = match self.disk.open(&object_name(object), if_missing).await {
+                Err(error) if error.kind() == io::ErrorKind::NotFound && if_missing == IfMissing::Fail => {
+                    None
+                }
+                opened => Some(opened?),
+            };
+            *slot.sums.lock() = Checksums::Unread;
+            *slot.body.lock() = file.clone().map(Body::Own);
+            if let Some(file) = &file {
+                self.load_sums(target, slot, file).await?;
+            }
         }
         Ok(self.peek(object, slot)?.unwrap_or_else(|| {
             let entry = self.table.lock().get(object);
-            Found { file: None, sums: None, length: 0, allocated_bytes: 0, entry }
+            Found { body: None, sums: None, length: 0, allocated_bytes: 0, entry }
         }))
     }
 

@@ -21,8 +21,10 @@ impl<D: Disk> Drive<D> {
 
     /// Puts all of `bytes` in a pipe, if they are cached and match their checksums. Otherwise it returns `None`, and
     /// the outcome is left to [`Self::read`].
+    ///
+    /// A bundled object is not piped. If it left its bundle, the hole would zero its part of a large folio in the pipe.
     pub async fn pipe(&self, ticket: Ticket, found: &Found<D::File>, bytes: Range<u64>) -> Option<Piped> {
-        let (file, sums) = (found.file.as_ref()?, found.sums.as_ref().filter(|it| it.length() >= bytes.end)?);
+        let (file, sums) = (found.file()?, found.sums.as_ref().filter(|it| it.length() >= bytes.end)?);
         let blocks = blocks_of(&bytes);
         let checked = bytes_of(&blocks, sums.length());
         let mut expected = sums.get(&self.disk, blocks, Source::Cache).await.ok()?.into_iter();

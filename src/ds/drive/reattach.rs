@@ -9,6 +9,7 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::identity::JOURNAL;
+use super::recovery::Plan;
 use super::{Drive, DriveError, Failure, Loaded};
 use crate::disk::Disk;
 use crate::journal::Record;
@@ -40,13 +41,17 @@ impl<D: Disk> Drive<D> {
             anyhow::bail!("it has lost its identity");
         };
         loaded.table = self.table.lock().clone();
-        let plans = loaded.table.unfinished().map(|(object, step)| (object, vec![step])).collect();
+        let (unfinished, mut plan) = (Vec::from_iter(loaded.table.unfinished()), Plan::default());
         let drive = loaded.into_drive(self.setting.clone());
         let recovery = async {
             // The table is ahead of the journal. The record makes its snapshot count as the newer one.
             drive.journal.append(&Record::Floor(drive.table.lock().floor()));
             drive.checkpoint().await?;
-            drive.restore(JOURNAL, plans).await
+            // Only now are the moves among them durable.
+            for (object, step) in unfinished {
+                plan.add(&mut drive.table.lock(), object, step);
+            }
+            drive.restore(JOURNAL, plan).await
         };
         drive.prepare(recovery).await;
         Ok(drive)

@@ -11,6 +11,7 @@ use fanfs_layout::ObjectId;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 
+use super::bundles::{BundleSteps, Bundles};
 use super::descriptors::Descriptors;
 pub use super::identity::format;
 use super::identity::{self, JOURNAL, NEW_JOURNAL, object_name, sums_name};
@@ -20,7 +21,41 @@ use super::{Drive, DriveError, PARALLEL_OBJECTS_MAX, Setting, TableLimits};
 use crate::disk::{Disk, Durability, IfMissing, Watched};
 use crate::journal::{self, End, Journal, Record, Redo, Shape};
 
-const OBJECTS_PER_OPEN_PACK: usize = 16;
+/// How many objects may be open for each pack that is, and for each bundle.
+const OBJECTS_PER_SHARED_FILE: usize = 16;
+
+/// What a crash may have undone.
+#[derive(Default)]
+pub(super) struct Plan {
+    files: BTreeMap<ObjectId, Vec<Redo>>,
+    bundles: BundleSteps,
+}
+
+impl Plan {
+    /// Adds a record's step, and makes the change to the table that goes with it.
+    pub(super) fn add(&mut self, table: &mut Table, object: ObjectId, redo: Redo) {
+        self.bundles.note(&redo);
+        // Checksums are copied, so as not to keep the whole ring in memory.
+        let step = match redo {
+            Redo::Nothing => return,
+            Redo::Bundle { extent, inline, .. } => {
+                table.extend_bundles(extent.end());
+                table.set_inline_sums(object, Bytes::copy_from_slice(&inline));
+                Redo::Nothing
+            }
+            Redo::Unbundle { inline, .. } if !inline.is_empty() => {
+                table.set_inline_sums(object, Bytes::copy_from_slice(&inline));
+                Redo::Synced
+            }
+            Redo::Unbundle { .. } | Redo::Remove => {
+                table.set_inline_sums(object, Bytes::new());
+                Redo::Remove
+            }
+            step => step,
+        };
+        add_step(self.files.entry(object).or_default(), step);
+    }
+}
 
 /// A drive that has been read and not yet changed.
 pub struct Loaded<D: Disk> {
@@ -31,7 +66,7 @@ pub struct Loaded<D: Disk> {
     journal_file: D::File,
     end: End,
     pub(super) table: Table,
-    redo: BTreeMap<ObjectId, Vec<Redo>>,
+    plan: Plan,
 }
 
 impl<D: Disk> Loaded<D> {
@@ -45,33 +80,29 @@ impl<D: Disk> Loaded<D> {
         let (records, end) = journal::load(&disk, &journal_file, shape)
             .await
             .context("its journal cannot be trusted; take it out of `drives` to start without it")?;
-        let (mut table, mut plans) = (Table::default(), BTreeMap::new());
+        let (mut table, mut plan) = (Table::default(), Plan::default());
         for record in records {
             match record {
                 Record::Floor(floor) => table.raise_floor(floor),
+                Record::BundlesEnd(end) => table.extend_bundles(end),
                 // A copy, so as not to keep the whole ring in memory.
                 Record::InlineSums { object, inline } => {
                     table.set_inline_sums(object, Bytes::copy_from_slice(&inline))
                 }
                 Record::Object { object, entry, redo } => {
-                    if redo == Redo::Remove {
-                        table.set_inline_sums(object, Bytes::new());
-                    }
                     table.update(object, |known| *known = entry);
-                    if redo != Redo::Nothing {
-                        plan(plans.entry(object).or_default(), redo);
-                    }
+                    plan.add(&mut table, object, redo);
                 }
             }
         }
-        Ok(Some(Self { disk, identity, shape, journal_name, journal_file, end, table, redo: plans }))
+        Ok(Some(Self { disk, identity, shape, journal_name, journal_file, end, table, plan }))
     }
 
     /// Redoes the journal. If that fails, so does the drive, and the server's other drives go on.
     pub async fn recover(mut self, setting: Setting) -> Drive<D> {
-        let (journal_name, plans) = (self.journal_name, std::mem::take(&mut self.redo));
+        let (journal_name, plan) = (self.journal_name, std::mem::take(&mut self.plan));
         let drive = self.into_drive(setting);
-        drive.prepare(drive.restore(journal_name, plans)).await;
+        drive.prepare(drive.restore(journal_name, plan)).await;
         drive
     }
 
@@ -82,9 +113,11 @@ impl<D: Disk> Loaded<D> {
             self.table.suspect(object);
         }
         let (disk, syncs) = (Watched::new(self.disk), setting.metrics.journal_syncs.clone());
+        let shared_max = setting.descriptors_max.div_ceil(OBJECTS_PER_SHARED_FILE);
         Drive {
             journal: Journal::resume(disk.for_journal(), self.journal_file, self.shape, self.end, syncs),
-            packs: Packs::new(disk.clone(), setting.descriptors_max.div_ceil(OBJECTS_PER_OPEN_PACK)),
+            packs: Packs::new(disk.clone(), shared_max),
+            bundles: Bundles::new(disk.clone(), shared_max, limits.moves_max),
             disk,
             identity: self.identity,
             limits,
@@ -102,7 +135,7 @@ impl<D: Disk> Loaded<D> {
 }
 
 /// Adds a record to the steps that an object's file needs.
-fn plan(steps: &mut Vec<Redo>, redo: Redo) {
+fn add_step(steps: &mut Vec<Redo>, redo: Redo) {
     match redo {
         Redo::Synced => return steps.clear(),
         Redo::Remove => steps.clear(),
@@ -114,7 +147,8 @@ fn plan(steps: &mut Vec<Redo>, redo: Redo) {
                 }
             }
         }
-        Redo::Nothing | Redo::Write { .. } => {}
+        Redo::Write { .. } => {}
+        Redo::Nothing | Redo::Bundle { .. } | Redo::Unbundle { .. } => return,
     }
     steps.push(redo);
 }
@@ -128,18 +162,16 @@ impl<D: Disk> Drive<D> {
         }
     }
 
-    pub(super) async fn restore(
-        &self,
-        journal_name: &str,
-        plans: BTreeMap<ObjectId, Vec<Redo>>,
-    ) -> Result<(), DriveError> {
+    pub(super) async fn restore(&self, journal_name: &str, plan: Plan) -> Result<(), DriveError> {
         if journal_name != JOURNAL {
             self.disk.rename(journal_name, JOURNAL).await?;
         }
+        identity::upgrade(&self.disk).await?;
         self.disk.make_directories(identity::directory_names()).await?;
         // A killed server's last records may be in the cache only, and must not be lost once acted on.
         self.disk.sync(&self.disk.open(JOURNAL, IfMissing::Fail).await?).await?;
-        let mut plans = Vec::from_iter(plans);
+        self.free_bundles_again(&plan.bundles).await?;
+        let mut plans = Vec::from_iter(plan.files);
         // On a full disk the writes need the space that the others free.
         plans.sort_by_key(|(_, steps)| matches!(steps.last(), Some(Redo::Write { .. })));
         for (object, steps) in plans {
@@ -152,6 +184,7 @@ impl<D: Disk> Drive<D> {
                 self.sum_redone_writes(object).await?;
             }
         }
+        self.write_bundles_again(plan.bundles).await?;
         self.disk.prepare_pulse().await;
         // This also syncs what a killed server left unstable, so that a file's length can be trusted.
         self.checkpoint().await?;
@@ -166,7 +199,7 @@ impl<D: Disk> Drive<D> {
 
     async fn redo(&self, object: ObjectId, step: Redo) -> io::Result<()> {
         let if_missing = match step {
-            Redo::Nothing | Redo::Synced => return Ok(()),
+            Redo::Nothing | Redo::Synced | Redo::Bundle { .. } | Redo::Unbundle { .. } => return Ok(()),
             Redo::Remove => return self.remove_files(object).await,
             Redo::Write { length_before: 0, .. } => IfMissing::Create,
             Redo::Write { .. } | Redo::Truncate { .. } => IfMissing::Fail,

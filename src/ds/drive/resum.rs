@@ -8,6 +8,7 @@ use fanfs_layout::ObjectId;
 use futures_util::{StreamExt, stream};
 use tokio::time::sleep;
 
+use super::body::Body;
 use super::descriptors::{Checksums, Slot};
 use super::error::as_damage;
 use super::identity::object_name;
@@ -68,25 +69,26 @@ impl<D: Disk> Drive<D> {
         file: D::File,
     ) -> Result<(Sums<D::File>, bool), DriveError> {
         let length = self.disk.status(&file)?.length;
-        let (entry, is_suspect, inline) = {
+        let (entry, is_suspect) = {
             let table = self.table.lock();
-            (table.get(object), table.is_suspect(object), table.inline(object))
+            (table.get(object), table.is_suspect(object))
         };
-        let inline = match inline {
-            _ if length == 0 => Default::default(),
-            Some(inline) => inline,
-            None => self.packs.read(object).await.map_err(as_damage)?,
+        let inline = match length {
+            0 => Default::default(),
+            _ => self.published_sums(object, IfMissing::Fail).await.map_err(as_damage)?,
         };
         let may_lack_inline_sums = length == 0 || is_suspect || entry.durable_length.max(stored_length) == 0;
         let inline = if inline.is_empty() && may_lack_inline_sums {
             InlineSums::default()
         } else {
-            InlineSums::decode(object, &inline).ok_or(DriveError::Damaged)?
+            InlineSums::decode(object, &inline)
+                .filter(|inline| inline.place.is_none())
+                .ok_or(DriveError::Damaged)?
         };
         // An unfinished truncation has shortened the file. Any other short file is lost, and must go on looking so.
         let length_max = if is_suspect { length } else { u64::MAX };
         let sums = Sums::open(&self.disk, object, inline, length_max).await?;
-        let (mut guarded, dirty) = (Guarded { object, file, sums }, entry.dirty.range());
+        let (mut guarded, dirty) = (Guarded { object, body: Body::Own(file), sums }, entry.dirty.range());
         let has_grown = length > guarded.sums.length();
         if has_grown {
             self.sum_appended(&mut guarded, length, &dirty).await?;
@@ -122,7 +124,7 @@ impl<D: Disk> Drive<D> {
 
     /// Computes the sums of `blocks` anew, from their bytes as they are.
     async fn sum_again(&self, guarded: &mut Guarded<D::File>, blocks: Range<u64>) -> Result<(), DriveError> {
-        let Guarded { file, sums, .. } = guarded;
+        let (file, sums) = (guarded.body.to_change()?, &mut guarded.sums);
         let (mut at, end) = (blocks.start, blocks.end.min(sums.length().div_ceil(BLOCK_BYTES)));
         while at < end {
             if end - at > CHUNK_BLOCKS {
@@ -141,8 +143,7 @@ impl<D: Disk> Drive<D> {
         Ok(())
     }
 
-    /// Leaves nothing of the object unstable or dirty. Returns its length, if it has a file. The caller
-    /// holds its lock.
+    /// Leaves nothing of the object unstable or dirty. Returns its length, if it exists. The caller holds its lock.
     pub(super) async fn settle(
         &self,
         target: ObjectRef,
@@ -151,7 +152,7 @@ impl<D: Disk> Drive<D> {
         let (object, found) = (target.object, self.examine(target, slot, IfMissing::Fail).await?);
         let is_dirty = !found.entry.dirty.range().is_empty();
         let is_unstable = self.descriptors.lock().is_unstable(object);
-        match &found.file {
+        match found.file() {
             Some(file) if is_dirty || is_unstable => self.sync(object, slot, file).await?,
             None if is_dirty => {
                 self.table.lock().trust(object);
@@ -159,7 +160,7 @@ impl<D: Disk> Drive<D> {
             }
             _ => {}
         }
-        Ok(found.file.map(|_| found.length))
+        Ok(found.body.map(|_| found.length))
     }
 
     pub(super) async fn settle_all(&self, objects: Vec<ObjectId>, parallel_max: usize) {

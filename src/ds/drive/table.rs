@@ -10,14 +10,15 @@ use fanfs_layout::{Epoch, ObjectId};
 use fanfs_rt::rng::{HashMap, HashSet};
 
 use super::sums::Change;
-use crate::journal::{Blocks, Entry, Record, Redo};
+use crate::journal::{Blocks, Entry, Place, Record, Redo};
 
 #[derive(Clone, Default)]
 pub struct Table {
     entries: HashMap<ObjectId, Entry>,
     open_count: usize,
     floor: Epoch,
-    /// Truncations and removals that are journalled but not yet done. A snapshot must carry them over.
+    bundles_end: Place,
+    /// Truncations, removals and moves that are journalled but not yet done. A snapshot must carry them over.
     unfinished: HashMap<ObjectId, Redo>,
     /// Published inline checksums that no checkpoint has stored yet. Each has a record in the ring, which bounds them.
     inline_sums: HashMap<ObjectId, Bytes>,
@@ -68,6 +69,14 @@ impl Table {
 
     pub fn raise_floor(&mut self, floor: Epoch) {
         self.floor = self.floor.max(floor);
+    }
+
+    pub fn bundles_end(&self) -> Place {
+        self.bundles_end
+    }
+
+    pub fn extend_bundles(&mut self, end: Place) {
+        self.bundles_end = self.bundles_end.max(end);
     }
 
     /// Drops the oldest entries of closed objects until at most `keep` are left, and raises the floor.
@@ -143,6 +152,6 @@ impl Table {
             self.unfinished.iter().map(|(&object, redo)| (object, self.get(object), redo.clone()));
         let objects =
             entries.chain(unfinished).map(|(object, entry, redo)| Record::Object { object, entry, redo });
-        std::iter::once(Record::Floor(self.floor)).chain(objects).collect()
+        [Record::Floor(self.floor), Record::BundlesEnd(self.bundles_end)].into_iter().chain(objects).collect()
     }
 }

@@ -31,6 +31,7 @@ impl<D: Disk> Drive<D> {
             biased;
             _ = self.fail_on_hang() => {}
             error = self.journal.write_frames() => drop(self.fail("cannot write its journal", error)),
+            _ = self.fill_bundles() => {}
             _ = self.take_checkpoints() => {}
             _ = self.watch() => {}
             () = self.settle_regularly() => {}
@@ -51,7 +52,7 @@ impl<D: Disk> Drive<D> {
     pub(super) async fn checkpoint(&self) -> Result<(), DriveError> {
         let _only_one = self.checkpointing.lock().await;
         self.check_working()?;
-        let (mark, mut records, inline_sums) = {
+        let (mark, records, inline_sums) = {
             let table = self.table.lock();
             (self.journal.mark(), table.snapshot(), table.inline_sums())
         };
@@ -60,8 +61,10 @@ impl<D: Disk> Drive<D> {
         self.disk.sync_all().await.map_err(|error| self.fail("cannot sync its file system", error))?;
         self.check_working()?;
         // Only now is all that they cover durable.
-        records.extend(self.store_inline_sums(&inline_sums).await?);
-        let written = self.journal.write_snapshot(mark, records).await;
+        let mut snapshot = self.store_inline_sums(&inline_sums).await?;
+        // After them, as an unfinished move has newer checksums.
+        snapshot.extend(records);
+        let written = self.journal.write_snapshot(mark, snapshot).await;
         written.map_err(|error| self.fail("cannot write its journal", error))
     }
 

@@ -1,4 +1,4 @@
-//! Writes, and the two ways in which they become stable: through the journal, or by a sync of the object.
+//! Writes, and the ways in which they become stable: in a bundle, through the journal, or by a sync of the object.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -8,6 +8,7 @@ use fanfs_control::ObjectRef;
 use fanfs_layout::ObjectId;
 use futures_util::future::{OptionFuture, join};
 
+use super::bundles::IfUnreadable;
 use super::descriptors::{Checksums, Slot};
 use super::error::is_out_of_space;
 use super::integrity::{Guarded, Summed};
@@ -39,6 +40,15 @@ pub enum Persistence {
     Stable,
 }
 
+/// How far a write has got when it lets go of its object's lock.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stored {
+    Cached,
+    /// The journal's queue has all that the write needs to be stable.
+    Journalled,
+    Durable,
+}
+
 impl Ticket {
     /// Whether a write at `offset` is allowed on a full drive. A client asks for a layout at the start of a page. If it
     /// got one there and were then refused, it would ask for ever, so the rest of the largest page counts too.
@@ -66,7 +76,7 @@ impl<D: Disk> Drive<D> {
         let written = self.write_locked(ticket, &slot, offset, data, persistence).await;
         // Also after a failure, which may have changed a part of the file or found it lost.
         self.note_change(ticket);
-        let is_journalled = match written {
+        let stored = match written {
             Err(DriveError::Io(error)) if is_out_of_space(&error) => {
                 self.change_space(|space| space.was_refused = true);
                 return Err(DriveError::Full);
@@ -74,8 +84,8 @@ impl<D: Disk> Drive<D> {
             result => result?,
         };
         drop(guard);
-        if persistence == Persistence::Stable {
-            if !is_journalled {
+        if persistence == Persistence::Stable && stored != Stored::Durable {
+            if stored == Stored::Cached {
                 // Queueing again lets the writes that were waiting go first and share one sync.
                 let _guard = slot.lock.lock().await;
                 self.stabilise(ticket.object, &slot).await?;
@@ -85,7 +95,7 @@ impl<D: Disk> Drive<D> {
         Ok(persistence)
     }
 
-    /// Writes with the object's lock held. Returns whether the journal has all that the write needs to be stable.
+    /// Writes with the object's lock held.
     async fn write_locked(
         &self,
         ticket: Ticket,
@@ -93,12 +103,16 @@ impl<D: Disk> Drive<D> {
         offset: u64,
         summed: Summed,
         persistence: Persistence,
-    ) -> Result<bool, DriveError> {
+    ) -> Result<Stored, DriveError> {
         let (object, data) = (ticket.object, summed.data.clone());
         let bytes = data.len() as u64;
         let length_before = self.admit_write(ticket, offset, bytes)?.durable_length.max(ticket.stored_length);
         if bytes == 0 {
-            return Ok(true);
+            return Ok(Stored::Journalled);
+        }
+        let may_be_whole = persistence == Persistence::Stable && offset == 0 && length_before == 0;
+        if may_be_whole && Box::pin(self.bundle(object, slot, &summed)).await? {
+            return Ok(Stored::Durable);
         }
         let (mut guarded, _) = self.open_to_change(object, slot, length_before).await?;
         let sums = self.count_damage(self.sums_with(&guarded, offset, summed).await)?;
@@ -106,7 +120,10 @@ impl<D: Disk> Drive<D> {
         // The sums first: on a full disk, bytes without room for their sums could not be read.
         let written = async {
             guarded.sums.put(&self.disk, offset / BLOCK_BYTES, &sums, offset + bytes).await?;
-            Ok(self.disk.write(&guarded.file, offset, vec![data.clone()], Durability::Cached).await?)
+            Ok(self
+                .disk
+                .write(guarded.body.to_change()?, offset, vec![data.clone()], Durability::Cached)
+                .await?)
         };
         let written = self.count_damage(written.await);
         let is_journalled = written.is_ok()
@@ -125,14 +142,14 @@ impl<D: Disk> Drive<D> {
                 stamp(entry);
                 entry.durable_length = length_before.max(offset + bytes);
             });
-            return Ok(true);
+            return Ok(Stored::Journalled);
         }
         // A write that failed may have changed a part of the file.
         self.descriptors.lock().mark_unstable(object, slot);
         slot.fresh_bytes.fetch_add(bytes, Ordering::Relaxed);
         self.table.lock().update(object, stamp);
         written?;
-        Ok(false)
+        Ok(Stored::Cached)
     }
 
     fn is_busy(&self) -> bool {
@@ -140,7 +157,7 @@ impl<D: Disk> Drive<D> {
             || self.journal.has_backlog()
     }
 
-    /// Opens the object, which is created unless `length_before` says that it existed.
+    /// Opens the object's own file, which is created unless `length_before` says that it existed.
     pub(super) async fn open_to_change(
         &self,
         object: ObjectId,
@@ -148,9 +165,14 @@ impl<D: Disk> Drive<D> {
         length_before: u64,
     ) -> Result<(Guarded<D::File>, Found<D::File>), DriveError> {
         let if_missing = if length_before == 0 { IfMissing::Create } else { IfMissing::Fail };
-        let found =
-            self.examine(ObjectRef { object, stored_length: length_before }, slot, if_missing).await?;
+        let target = ObjectRef { object, stored_length: length_before };
+        let mut found = self.examine(target, slot, if_missing).await?;
         found.check(length_before)?;
+        if found.is_bundled() {
+            Box::pin(self.unbundle(object, slot, IfUnreadable::Stay)).await?;
+            found = self.examine(target, slot, IfMissing::Fail).await?;
+            found.check(length_before)?;
+        }
         Ok((found.guarded(object).ok_or(DriveError::Lost)?, found))
     }
 
@@ -197,7 +219,7 @@ impl<D: Disk> Drive<D> {
     /// Syncs the object if it has unstable bytes, and says whether it had. The caller holds its lock.
     pub(super) async fn stabilise(&self, object: ObjectId, slot: &Slot<D::File>) -> Result<bool, DriveError> {
         let is_unstable = self.descriptors.lock().is_unstable(object);
-        let Some(file) = slot.file.lock().clone().filter(|_| is_unstable) else { return Ok(false) };
+        let Some(file) = slot.file().filter(|_| is_unstable) else { return Ok(false) };
         Box::pin(self.load_sums(ObjectRef { object, stored_length: 0 }, slot, &file)).await?;
         if self.descriptors.lock().is_unstable(object) {
             self.sync(object, slot, &file).await?;

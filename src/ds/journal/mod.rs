@@ -24,7 +24,7 @@ use tokio::sync::Notify;
 use self::frame::{Area, frame_bytes};
 pub use self::frame::{BLOCK_BYTES, Framing, HEADER_BYTES, Header, Mark, Shape};
 pub use self::load::{End, load};
-pub use self::record::{Blocks, Entry, Record, Redo};
+pub use self::record::{Blocks, Entry, Extent, PLAIN_RECORD_BYTES_MAX, Place, Record, Redo};
 use super::disk::{Disk, Durability};
 
 /// The largest write that is journalled. Up to here, one sync of the journal is quicker than one of the file and
@@ -138,6 +138,11 @@ impl<D: Disk> Journal<D> {
 
     pub fn close(&self) {
         let _ = self.durable.send_replace(Err(Closed));
+    }
+
+    pub async fn closed(&self) -> Closed {
+        let _ = self.durable.subscribe().wait_for(Result::is_err).await;
+        Closed
     }
 
     /// Writes frames until that fails.

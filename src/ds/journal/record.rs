@@ -4,8 +4,12 @@ use bytes::Bytes;
 use fanfs_layout::{Epoch, ObjectId, Timestamp};
 use fanfs_xdr::{xdr_struct, xdr_union};
 
-/// The size of the largest record that carries no data.
+use super::BLOCK_BYTES;
+
+/// The size of the largest record that carries neither data nor checksums.
 pub const PLAIN_RECORD_BYTES_MAX: u64 = 100;
+/// The low bits of a [`Place`], which are its offset.
+const OFFSET_BITS: u32 = 32;
 
 xdr_struct! {
     /// A range of an object's blocks.
@@ -13,6 +17,17 @@ xdr_struct! {
     pub struct Blocks {
         pub start: u64,
         pub end: u64,
+    }
+
+    /// A bundle's number, and an offset in it. Bundles count from 1, so this is never 0.
+    #[derive(Copy, PartialOrd, Ord)]
+    pub struct Place(pub u64);
+
+    /// An object's bytes in a bundle. They begin a block, and have the rest of their last one.
+    #[derive(Copy)]
+    pub struct Extent {
+        pub start: Place,
+        pub length: u64,
     }
 
     /// What a drive knows about an object besides its file.
@@ -45,6 +60,10 @@ xdr_union! {
         Remove = 3,
         /// The file was synced, and may hold newer bytes than earlier records: those must not be redone.
         Synced = 4,
+        /// Puts the checksums in force that name `extent`, and writes `data` there. It has none if the bundle was synced.
+        Bundle { extent: Extent, inline: Bytes, data: Bytes } = 5,
+        /// Frees `extent`. The object has a synced file and these checksums now, or has none and is removed.
+        Unbundle { extent: Extent, inline: Bytes } = 6,
     }
 
     pub enum Record {
@@ -54,6 +73,35 @@ xdr_union! {
         Floor(Epoch) = 1,
         /// An object's inline checksums, or nothing if it has none any more. What they cover is durable.
         InlineSums { object: ObjectId, inline: Bytes } = 2,
+        /// Where the next object is bundled. A snapshot has it, and each [`Redo::Bundle`] moves it on.
+        BundlesEnd(Place) = 3,
+    }
+}
+
+impl Place {
+    pub fn bundle(self) -> u64 {
+        self.0 >> OFFSET_BITS
+    }
+
+    pub fn offset(self) -> u64 {
+        self.0 % (1 << OFFSET_BITS)
+    }
+
+    pub fn next_bundle(self) -> Self {
+        Self((self.bundle() + 1) << OFFSET_BITS)
+    }
+}
+
+impl Default for Place {
+    fn default() -> Self {
+        Self(0).next_bundle()
+    }
+}
+
+impl Extent {
+    pub fn end(self) -> Place {
+        let blocks = self.length.div_ceil(BLOCK_BYTES);
+        Place(self.start.0.saturating_add(blocks.saturating_mul(BLOCK_BYTES)))
     }
 }
 

@@ -198,12 +198,7 @@ fn an_expired_client_cannot_write_once_its_lock_has_passed_on() {
         site.cluster.start(head);
         assert!(timeout(5 * SECOND, expiring.write(0, b"bad", Stability::FileSync)).await.is_err());
         assert_eq!(heir.read(0, 3).await.unwrap(), b"old");
-        assert!(
-            site.objects()
-                .iter()
-                .flat_map(|(name, it)| it.iter().map(|(_, disk)| disk.contents(name)))
-                .all(|it| it.unwrap() == b"old")
-        );
+        assert!(site.objects().values().flatten().all(|(_, replica)| replica.bytes() == b"old"));
     });
 }
 

@@ -153,7 +153,7 @@ impl Site {
     }
 
     fn object_count(&self, node: Host) -> usize {
-        self.disks(node).iter().map(|disk| disk.objects().len()).sum()
+        self.disks(node).iter().map(|disk| fanfs_ds::simulated::replicas(disk).len()).sum()
     }
 
     /// How many files' worth of bytes the data servers have sent each other.

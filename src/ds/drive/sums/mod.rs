@@ -18,8 +18,8 @@ use xxhash_rust::xxh3::xxh3_64;
 pub use self::block::{BLOCK_BYTES, Sum, ZEROS, blocks_of, bytes_of};
 use self::block::{SUM_BYTES, fingerprint};
 use self::inline::INLINE_BLOCKS;
-pub use self::inline::InlineSums;
-pub use self::packs::{Change, Packs, pack_of};
+pub use self::inline::{INLINE_SUMS_BYTES_MAX, InlineSums};
+pub use self::packs::{Change, OBJECTS_PER_PACK, Packs, inline_sums_in_pack, pack_of};
 use super::DriveError;
 use super::error::as_damage;
 use super::identity::sums_name;
@@ -51,7 +51,6 @@ fn digest(length: u64, fingerprint: u64) -> Digest {
 }
 
 /// The length up to which an object needs no file for its checksums.
-#[cfg(any(test, feature = "sim"))]
 pub const INLINE_COVERED_BYTES: u64 = INLINE_BLOCKS * BLOCK_BYTES;
 
 #[cfg(test)]

@@ -8,15 +8,14 @@ use std::io;
 use bytes::Bytes;
 use fanfs_control::Sought;
 use fanfs_layout::ObjectId;
-use hashlink::LinkedHashMap;
-use parking_lot::Mutex;
 
-use super::inline::INLINE_SUMS_BYTES_MAX;
+use super::inline::{INLINE_SUMS_BYTES_MAX, InlineSums};
 use crate::disk::{Disk, Durability, IfMissing};
 use crate::drive::error::is_unreadable;
 use crate::drive::identity::pack_name;
+use crate::drive::open_files::OpenFiles;
 
-const OBJECTS_PER_PACK: u64 = 1024;
+pub const OBJECTS_PER_PACK: u64 = 1024;
 const PAGE_BYTES: u64 = 4096;
 
 /// An object and its encoded inline checksums, which are empty if the object was removed.
@@ -43,37 +42,33 @@ fn inline_sums_in(read: io::Result<Vec<u8>>) -> io::Result<Bytes> {
     }
 }
 
+/// The objects that have sound inline checksums in `bytes`, which are a part of a pack from the sector of `first` on.
+pub fn inline_sums_in_pack(first: ObjectId, bytes: &[u8]) -> impl Iterator<Item = (ObjectId, InlineSums)> {
+    let sectors = bytes.chunks(INLINE_SUMS_BYTES_MAX).zip((first.0..=u64::MAX).map(ObjectId));
+    sectors.filter_map(|(sector, object)| Some((object, InlineSums::decode(object, sector)?)))
+}
+
 pub struct Packs<D: Disk> {
     disk: D,
-    /// The open packs. The least recently used comes first.
-    open: Mutex<LinkedHashMap<u64, D::File>>,
-    open_max: usize,
+    files: OpenFiles<D>,
 }
 
 impl<D: Disk> Packs<D> {
     pub fn new(disk: D, open_max: usize) -> Self {
-        Self { disk, open: Mutex::default(), open_max }
+        Self { files: OpenFiles::new(disk.clone(), pack_name, open_max), disk }
     }
 
-    async fn file(&self, pack: u64, if_missing: IfMissing) -> io::Result<D::File> {
-        let known = self.open.lock().to_back(&pack).cloned();
-        if let Some(file) = known
-            && self.disk.status(&file)?.is_linked
-        {
-            return Ok(file);
-        }
-        let file = self.disk.open(&pack_name(pack), if_missing).await?;
-        let mut open = self.open.lock();
-        open.insert(pack, file.clone());
-        if open.len() > self.open_max {
-            open.pop_front();
-        }
-        Ok(file)
+    pub async fn read(&self, object: ObjectId, if_missing: IfMissing) -> io::Result<Bytes> {
+        self.read_run(object, 1, if_missing).await
     }
 
-    pub async fn read(&self, object: ObjectId) -> io::Result<Bytes> {
-        inline_sums_in(match self.file(pack_of(object), IfMissing::Fail).await {
-            Ok(file) => self.disk.read(&file, offset_of(object), INLINE_SUMS_BYTES_MAX).await,
+    /// Reads the sectors of `count` objects of one pack.
+    pub async fn read_run(&self, first: ObjectId, count: u64, if_missing: IfMissing) -> io::Result<Bytes> {
+        inline_sums_in(match self.files.get(pack_of(first), if_missing).await {
+            Ok((_, length)) if length <= offset_of(first) => Ok(Vec::new()),
+            Ok((file, _)) => {
+                self.disk.read(&file, offset_of(first), count as usize * INLINE_SUMS_BYTES_MAX).await
+            }
             Err(error) => Err(error),
         })
     }
@@ -89,8 +84,8 @@ impl<D: Disk> Packs<D> {
     /// Writes changes durably. They all belong to `pack`.
     pub async fn write(&self, pack: u64, changes: &[Change]) -> io::Result<()> {
         let only_removes = changes.iter().all(|(_, inline)| inline.is_empty());
-        let file = match self.file(pack, if only_removes { IfMissing::Fail } else { IfMissing::Create }).await
-        {
+        let if_missing = if only_removes { IfMissing::Fail } else { IfMissing::Create };
+        let (file, _) = match self.files.get(pack, if_missing).await {
             Err(error) if only_removes && error.kind() == io::ErrorKind::NotFound => return Ok(()),
             file => file?,
         };

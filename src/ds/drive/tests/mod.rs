@@ -1,5 +1,6 @@
 //! A drive on a disk in memory.
 
+mod bundles;
 mod changes;
 mod damage;
 mod hangs;
@@ -26,6 +27,8 @@ const CLOSED_ENTRIES_MAX: usize = 4;
 /// Thresholds so low that writes which fit the journal both take it and bypass it.
 const JOURNALLING: Journalling = Journalling { bulky_bytes_min: 2 << 10, busy_objects_min: 2 };
 
+const BUNDLING: Bundling = Bundling { object_bytes_max: INLINE_COVERED_BYTES, bundle_bytes: 24 << 10 };
+
 const FILE: FileId = FileId(1);
 
 type TestDrive = Drive<MemoryDisk>;
@@ -36,14 +39,24 @@ async fn formatted(seed: u64) -> MemoryDisk {
     disk
 }
 
-/// Recovers the drive and runs it during `work`. Then the server is as good as killed.
+/// Serves with a file for every object.
 async fn serve<D: Disk, T>(disk: &D, work: impl AsyncFnOnce(&Drive<D>) -> T) -> T {
+    serve_with(disk, Bundling { object_bytes_max: 0, ..BUNDLING }, work).await
+}
+
+async fn serve_bundling<D: Disk, T>(disk: &D, work: impl AsyncFnOnce(&Drive<D>) -> T) -> T {
+    serve_with(disk, BUNDLING, work).await
+}
+
+/// Recovers the drive and runs it during `work`. Then the server is as good as killed.
+async fn serve_with<D: Disk, T>(disk: &D, bundling: Bundling, work: impl AsyncFnOnce(&Drive<D>) -> T) -> T {
     let setting = Setting {
         path: "test".into(),
         descriptors_max: DESCRIPTORS_MAX,
         open_entries_max: usize::MAX,
         closed_entries_max: CLOSED_ENTRIES_MAX,
         journalling: JOURNALLING,
+        bundling,
         changed: Arc::default(),
         clock: Arc::default(),
         metrics: Metrics::new(&Registry::new()).unwrap().for_drive("test"),

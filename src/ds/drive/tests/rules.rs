@@ -221,8 +221,8 @@ async fn a_directory_that_is_not_blank_or_whole_is_refused() {
     serve(&disk, async |_| ()).await;
     let identity = disk.contents("identity").unwrap();
 
-    disk.tamper("identity", |text| *text = br#"{"format": 2}"#.to_vec());
-    assert!(refusal(&disk).await.contains("drive format 2"));
+    disk.tamper("identity", |text| *text = br#"{"format": 3}"#.to_vec());
+    assert!(refusal(&disk).await.contains("drive format 3"));
     disk.tamper("identity", |text| *text = identity[..20].to_vec());
     assert!(refusal(&disk).await.contains("identity file is damaged"));
     disk.tamper("identity", |text| *text = identity);

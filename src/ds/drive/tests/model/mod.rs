@@ -107,7 +107,9 @@ impl<'a> User<'a> {
 
     async fn write(&mut self, drive: &TestDrive, asked: Persistence) {
         let length = self.random.random_range(1..JOURNALLED_BYTES_MAX * 3 / 2);
-        let offset = self.window_start + self.random.random_range(0..WINDOW_BYTES - length);
+        let may_be_bundled = self.current.is_empty() && self.random.random_bool(0.8);
+        let offset = if may_be_bundled { 0 } else { self.random.random_range(0..WINDOW_BYTES - length) }
+            + self.window_start;
         let data = vec![self.random.random_range(1..=u8::MAX); length];
         self.unstable.push((offset, vec![Some(data[0]); length]));
         let write = async |handle| {
@@ -285,6 +287,9 @@ impl<'a> User<'a> {
     async fn work(&mut self, drive: &TestDrive) {
         self.check_after_crash(drive).await;
         loop {
+            if self.current.is_empty() && self.random.random() {
+                self.write(drive, Persistence::Stable).await;
+            }
             match self.random.random_range(0..29) {
                 0..5 => self.write(drive, Persistence::Stable).await,
                 5..9 => self.write(drive, Persistence::Unstable).await,
@@ -297,7 +302,7 @@ impl<'a> User<'a> {
                     let length = self.some_range(1).start as u64;
                     self.intend(drive, Action::Truncate { length }).await;
                 }
-                15 => self.intend(drive, Action::Delete).await,
+                15 | 18 => self.intend(drive, Action::Delete).await,
                 16 => self.intend(drive, Action::MarkNotLast).await,
                 20..22 => {
                     let range = self.some_range(WINDOW_BYTES / 2);
@@ -345,7 +350,9 @@ async fn crash_repeatedly(seed: u64) {
     let mut users: Vec<_> =
         (0..USERS).map(|user| User::new(random.random(), WINDOW_STARTS[user % 2], &counter)).collect();
     for _ in 0..CRASHES {
-        let work = serve(&disk, async |drive| join_all(users.iter_mut().map(|user| user.work(drive))).await);
+        let work = serve_bundling(&disk, async |drive| {
+            join_all(users.iter_mut().map(|user| user.work(drive))).await
+        });
         let steps_max = [60, 400, 800, 1200][random.random_range(0..4)];
         let run = disk.run_for(random.random_range(0..steps_max), work);
         assert!(run.await.is_none());
@@ -353,8 +360,14 @@ async fn crash_repeatedly(seed: u64) {
             disk.cut_power();
         }
     }
-    serve(&disk, async |drive| join_all(users.iter_mut().map(|user| user.check_after_crash(drive))).await)
-        .await;
+    serve_bundling(&disk, async |drive| {
+        for user in &mut users {
+            user.check_after_crash(drive).await;
+            user.intend(drive, Action::Delete).await;
+        }
+    })
+    .await;
+    assert!(disk.are_bundles_empty(), "a deleted object takes space");
 }
 
 proptest! {

@@ -20,7 +20,13 @@ impl User<'_> {
         if self.current.get(at).is_none_or(|&byte| byte == 0) {
             return;
         }
-        drive.disk.unwatched().tamper(&object_name(self.handle.object), |bytes| bytes[at] ^= 1);
+        let (name, start) = match drive.find_bundled(self.handle.object).await.unwrap() {
+            Some((extent, _)) => {
+                (identity::bundle_name(extent.start.bundle()), extent.start.offset() as usize)
+            }
+            None => (object_name(self.handle.object), 0),
+        };
+        drive.disk.unwatched().tamper(&name, |bytes| bytes[start + at] ^= 1);
         self.is_rotten = true;
         if self.random.random_bool(0.3) {
             return std::future::pending().await;
