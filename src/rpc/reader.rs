@@ -11,6 +11,7 @@ use super::limits::{FRAGMENTS_MAX, READ_BUFFER_BYTES, SMALL_RECORD_BYTES_MAX};
 
 pub const MARK_BYTES: usize = 4;
 pub const LAST_FRAGMENT: u32 = 1 << 31;
+const PAGE_BYTES: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum RecordError {
@@ -115,8 +116,16 @@ impl Reader {
     }
 
     /// Allocates for the record that [`Next::Large`] announced.
+    ///
+    /// It is to end where a page does. A WRITE's data comes last, so whole pages of it can go straight to a disk.
     pub fn admit(&mut self, bytes_max: usize) {
-        self.record.reserve(bytes_max - self.record.len());
+        let mut buffer = BytesMut::with_capacity(bytes_max + PAGE_BYTES);
+        let end = buffer.as_ptr().addr() + bytes_max;
+        let skipped = end.next_multiple_of(PAGE_BYTES) - end;
+        buffer.put_bytes(0, skipped);
+        buffer.advance(skipped);
+        buffer.extend_from_slice(&self.record);
+        self.record = buffer;
         self.is_admitted = true;
     }
 

@@ -1,7 +1,7 @@
 //! A directory on a local file system, locked against other servers.
 
 use std::ffi::CString;
-use std::io;
+use std::io::{self, IoSlice};
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -13,11 +13,11 @@ use bytes::{Buf, Bytes};
 use fanfs_control::Sought;
 use fanfs_rpc::Piped;
 use rustix::fs::{self, Access, Advice, AtFlags, FallocateFlags, FlockOperation, Mode, OFlags, SeekFrom};
-use rustix::io::{Errno, pread, retry_on_intr};
+use rustix::io::{Errno, pread, pwritev, retry_on_intr};
 use tokio::time::{Instant, sleep};
 
 use super::{Disk, DiskSpace, Durability, FileStatus, IfMissing, linux, zero_data};
-use crate::engine::{Operation, blocking, perform};
+use crate::engine::{Operation, blocking, perform, read_from_cache};
 
 /// How long a locked drive is tried again. A killed server's io_uring can hold its descriptors, and so its lock, for a
 /// moment.
@@ -161,6 +161,10 @@ impl Disk for LocalDisk {
         Ok(buffer)
     }
 
+    fn read_cached(&self, file: &Self::File, offset: u64, length: usize) -> Option<Vec<u8>> {
+        read_from_cache(file, offset, length)
+    }
+
     async fn read_medium(&self, name: &str, offset: u64, length: usize) -> io::Result<Vec<u8>> {
         let (directory, name) = (self.directory.clone(), name.to_owned());
         blocking(move || {
@@ -206,6 +210,22 @@ impl Disk for LocalDisk {
             offset += bytes as u64;
         }
         Ok(())
+    }
+
+    async fn write_medium(&self, name: &str, offset: u64, chunks: Vec<Bytes>) -> io::Result<bool> {
+        if chunks.iter().any(|chunk| !chunk.as_ptr().addr().is_multiple_of(ALIGNMENT)) {
+            return Ok(false);
+        }
+        let (directory, name) = (self.directory.clone(), name.to_owned());
+        blocking(move || {
+            let flags = OFlags::WRONLY | OFlags::DIRECT | OFlags::CLOEXEC | OFlags::NOFOLLOW;
+            let slices = Vec::from_iter(chunks.iter().map(|chunk| IoSlice::new(chunk)));
+            let written = fs::openat(&directory, &name, flags, Mode::empty())
+                .and_then(|file| retry_on_intr(|| pwritev(&file, &slices, offset)));
+            // An error of the medium is left to the write-back and the sync, which fail the drive and not the object.
+            Ok(written == Ok(chunks.iter().map(Bytes::len).sum()))
+        })
+        .await
     }
 
     async fn truncate(&self, file: &Self::File, length: u64) -> io::Result<()> {

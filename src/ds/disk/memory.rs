@@ -104,6 +104,7 @@ pub struct State {
     /// Whether the next sync of a file drops its unsynced changes and says so, once.
     pub fails_a_sync: bool,
     pub stall: Stall,
+    pub medium_writes: usize,
 }
 
 #[derive(Clone)]
@@ -127,6 +128,7 @@ impl MemoryDisk {
             refuses_growth: false,
             fails_a_sync: false,
             stall: Stall::Nothing,
+            medium_writes: 0,
         };
         Self { state: Arc::new(Mutex::new(state)), halt: Arc::default(), attached_in: None }
     }
@@ -336,6 +338,12 @@ impl Disk for MemoryDisk {
             change.apply(&mut inode.durable);
         }
         Ok(())
+    }
+
+    async fn write_medium(&self, name: &str, offset: u64, chunks: Vec<Bytes>) -> io::Result<bool> {
+        self.state().medium_writes += 1;
+        let file = self.open(name, IfMissing::Fail).await?;
+        self.write(&file, offset, chunks, Durability::Cached).await.map(|()| true)
     }
 
     async fn truncate(&self, &file: &usize, length: u64) -> io::Result<()> {

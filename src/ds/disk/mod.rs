@@ -52,6 +52,10 @@ pub trait Disk: Clone + Send + Sync + 'static {
     fn open(&self, name: &str, if_missing: IfMissing) -> impl Pending<Self::File>;
     /// Reads a range, which is short only at the end of the file.
     fn read(&self, file: &Self::File, offset: u64, length: usize) -> impl Pending<Vec<u8>>;
+    /// Reads a range if the page cache has all of it. Does not wait for the disk.
+    fn read_cached(&self, _file: &Self::File, _offset: u64, _length: usize) -> Option<Vec<u8>> {
+        None
+    }
     /// Reads a range past the page cache, which it leaves as it is.
     fn read_medium(&self, name: &str, offset: u64, length: usize) -> impl Pending<Vec<u8>>;
     /// Takes hold of `bytes` for sending, if they are in the page cache and `is_sound` accepts each piece of `checked`,
@@ -73,6 +77,9 @@ pub trait Disk: Clone + Send + Sync + 'static {
         chunks: Vec<Bytes>,
         durability: Durability,
     ) -> impl Pending<()>;
+    /// Writes whole blocks past the page cache, but only as far as the disk's own cache. Returns false if they are
+    /// still to be written, as when the file system or a buffer's address rules that out.
+    fn write_medium(&self, name: &str, offset: u64, chunks: Vec<Bytes>) -> impl Pending<bool>;
     fn truncate(&self, file: &Self::File, length: u64) -> impl Pending<()>;
     /// Lets `range` be written on a full disk, and lengthens the file to its end.
     fn allocate(&self, file: &Self::File, range: Range<u64>) -> impl Pending<()>;

@@ -237,11 +237,15 @@ impl<D: Disk> Disk for Watched<D> {
     }
 
     async fn read(&self, file: &D::File, offset: u64, length: usize) -> io::Result<Vec<u8>> {
-        self.ask(self.disk.read(file, offset, length)).await
+        match self.disk.read_cached(file, offset, length) {
+            Some(data) => Ok(data),
+            // Boxed, so that its state does not enlarge the future of every read.
+            None => Box::pin(self.ask(self.disk.read(file, offset, length))).await,
+        }
     }
 
     async fn read_medium(&self, name: &str, offset: u64, length: usize) -> io::Result<Vec<u8>> {
-        self.ask(self.disk.read_medium(name, offset, length)).await
+        Box::pin(self.ask(self.disk.read_medium(name, offset, length))).await
     }
 
     fn pipe(
@@ -263,6 +267,12 @@ impl<D: Disk> Disk for Watched<D> {
     ) -> io::Result<()> {
         let file = file.clone();
         self.change(durability, |disk| async move { disk.write(&file, offset, chunks, durability).await })
+            .await
+    }
+
+    async fn write_medium(&self, name: &str, offset: u64, chunks: Vec<Bytes>) -> io::Result<bool> {
+        let name = name.to_owned();
+        self.change(Durability::Cached, |disk| async move { disk.write_medium(&name, offset, chunks).await })
             .await
     }
 

@@ -9,6 +9,7 @@ use hashlink::LinkedHashMap;
 use parking_lot::Mutex;
 
 use super::body::Body;
+use super::streams::Followers;
 use super::sums::Sums;
 
 #[derive(Clone)]
@@ -33,6 +34,7 @@ pub struct Slot<F> {
     pub sums: Mutex<Checksums<F>>,
     /// The bytes written since the kernel was last told to write the file out.
     pub fresh_bytes: AtomicU64,
+    pub followers: Followers,
 }
 
 impl<F> Slot<F> {
@@ -75,6 +77,7 @@ impl<F> Descriptors<F> {
             body: Mutex::new(None),
             sums: Mutex::new(Checksums::Unread),
             fresh_bytes: AtomicU64::new(0),
+            followers: Followers::default(),
         });
         self.slots.insert(object, slot.clone());
         slot

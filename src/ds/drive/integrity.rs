@@ -29,6 +29,7 @@ pub struct Guarded<F> {
 }
 
 /// Bytes to write, with the sums of the blocks that they fill.
+#[derive(Clone)]
 pub struct Summed {
     pub data: Bytes,
     /// Where the whole blocks lie in `data`.
@@ -43,7 +44,7 @@ impl Summed {
         Self { sums: Sum::of_each(&data[whole.clone()]).collect(), whole, data }
     }
 
-    /// The sums of an object that has only these bytes, which begin at its start.
+    /// The sums of the blocks that hold these bytes and nothing else. They must begin a block.
     pub fn sums_alone(&self) -> Vec<Sum> {
         self.sums.iter().copied().chain(Sum::of_each(&self.data[self.whole.end..])).collect()
     }

@@ -27,6 +27,7 @@ mod recovery;
 pub mod replicas;
 mod resum;
 mod space;
+mod streams;
 mod sums;
 mod table;
 #[cfg(test)]

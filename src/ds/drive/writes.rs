@@ -1,5 +1,6 @@
 //! Writes, and the ways in which they become stable: in a bundle, through the journal, or by a sync of the object.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -11,7 +12,9 @@ use futures_util::future::{OptionFuture, join};
 use super::bundles::IfUnreadable;
 use super::descriptors::{Checksums, Slot};
 use super::error::is_out_of_space;
+use super::identity::object_name;
 use super::integrity::{Guarded, Summed};
+use super::streams::{Follower, is_streamed};
 use super::sums::{BLOCK_BYTES, Sums};
 use super::{Drive, DriveError, Found, Ticket};
 use crate::disk::{Disk, Durability, IfMissing};
@@ -70,10 +73,20 @@ impl<D: Disk> Drive<D> {
         let slot = self.slot(ticket.object);
         // Before the lock, so that another core can sum while this object is being written.
         let data = Summed::new(offset, data);
-        let guard = ticket.lock_object(&slot).await?;
+        let guard = if asked == Persistence::Unstable && is_streamed(offset, data.data.len() as u64) {
+            let Some(guard) = ticket.lock_or_follow(&slot, offset, &data).await? else { return Ok(asked) };
+            guard
+        } else {
+            ticket.lock_object(&slot).await?
+        };
         let may_stay_unstable = self.descriptors.lock().has_room_for_unstable(ticket.object);
         let persistence = if may_stay_unstable { asked } else { Persistence::Stable };
-        let written = self.write_locked(ticket, &slot, offset, data, persistence).await;
+        let (bytes, mut followers) = (data.data.len() as u64, Vec::new());
+        // On a full drive, each write has to show that it has room.
+        if is_streamed(offset, bytes) && !self.space.lock().is_full() {
+            followers = slot.followers.take(ticket.epoch, offset + bytes);
+        }
+        let written = self.write_locked(ticket, &slot, offset, (data, &followers), persistence).await;
         // Also after a failure, which may have changed a part of the file or found it lost.
         self.note_change(ticket);
         let stored = match written {
@@ -83,6 +96,7 @@ impl<D: Disk> Drive<D> {
             }
             result => result?,
         };
+        followers.into_iter().for_each(Follower::release);
         drop(guard);
         if persistence == Persistence::Stable && stored != Stored::Durable {
             if stored == Stored::Cached {
@@ -95,17 +109,20 @@ impl<D: Disk> Drive<D> {
         Ok(persistence)
     }
 
-    /// Writes with the object's lock held.
+    /// Writes the bytes, and after them those of the followers, with the object's lock held.
     async fn write_locked(
         &self,
         ticket: Ticket,
         slot: &Arc<Slot<D::File>>,
         offset: u64,
-        summed: Summed,
+        (summed, followers): (Summed, &[Follower]),
         persistence: Persistence,
     ) -> Result<Stored, DriveError> {
         let (object, data) = (ticket.object, summed.data.clone());
-        let bytes = data.len() as u64;
+        let later = followers.iter().map(|follower| &follower.summed);
+        let chunks =
+            Vec::from_iter([data.clone()].into_iter().chain(later.clone().map(|it| it.data.clone())));
+        let bytes = chunks.iter().map(|chunk| chunk.len() as u64).sum();
         let length_before = self.admit_write(ticket, offset, bytes)?.durable_length.max(ticket.stored_length);
         if bytes == 0 {
             return Ok(Stored::Journalled);
@@ -115,15 +132,13 @@ impl<D: Disk> Drive<D> {
             return Ok(Stored::Durable);
         }
         let (mut guarded, _) = self.open_to_change(object, slot, length_before).await?;
-        let sums = self.count_damage(self.sums_with(&guarded, offset, summed).await)?;
+        let mut sums = self.count_damage(self.sums_with(&guarded, offset, summed).await)?;
+        sums.extend(later.flat_map(Summed::sums_alone));
         self.announce(&guarded, &(offset..offset + bytes)).await?;
         // The sums first: on a full disk, bytes without room for their sums could not be read.
         let written = async {
             guarded.sums.put(&self.disk, offset / BLOCK_BYTES, &sums, offset + bytes).await?;
-            Ok(self
-                .disk
-                .write(guarded.body.to_change()?, offset, vec![data.clone()], Durability::Cached)
-                .await?)
+            self.store(&guarded, slot, offset..offset + bytes, chunks).await
         };
         let written = self.count_damage(written.await);
         let is_journalled = written.is_ok()
@@ -146,10 +161,27 @@ impl<D: Disk> Drive<D> {
         }
         // A write that failed may have changed a part of the file.
         self.descriptors.lock().mark_unstable(object, slot);
-        slot.fresh_bytes.fetch_add(bytes, Ordering::Relaxed);
+
         self.table.lock().update(object, stamp);
         written?;
         Ok(Stored::Cached)
+    }
+
+    /// Writes to the object's file. Stable bytes that are overwritten are likely to be in use, so they are cached.
+    async fn store(
+        &self,
+        Guarded { object, body, sums }: &Guarded<D::File>,
+        slot: &Slot<D::File>,
+        Range { start, end }: Range<u64>,
+        chunks: Vec<Bytes>,
+    ) -> Result<(), DriveError> {
+        let file = body.to_change()?;
+        let is_direct = is_streamed(start, end - start) && start >= sums.published_length();
+        if !is_direct || !self.disk.write_medium(&object_name(*object), start, chunks.clone()).await? {
+            slot.fresh_bytes.fetch_add(end - start, Ordering::Relaxed);
+            self.disk.write(file, start, chunks, Durability::Cached).await?;
+        }
+        Ok(())
     }
 
     fn is_busy(&self) -> bool {

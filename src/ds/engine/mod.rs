@@ -27,11 +27,6 @@ const BLOCKED_THREADS_MAX: u32 = 512;
 
 /// Carries out `operation`, and returns it with the count of bytes that it moved.
 pub async fn perform(mut operation: Operation) -> io::Result<(Operation, usize)> {
-    if let Operation::Read { file, offset, buffer } = &mut operation
-        && let Some(bytes) = read_from_cache(file, *offset, buffer)
-    {
-        return Ok((operation, bytes));
-    }
     match ring::of_this_thread() {
         Some(ring) => ring.perform(operation).await,
         None => blocking(move || operation.run().map(|bytes| (operation, bytes))).await,

@@ -75,16 +75,15 @@ impl Operation {
     }
 }
 
-/// Appends to `buffer` what the page cache has, which spares a read its task and the trip to a ring or a thread.
-pub fn read_from_cache(file: &OwnedFd, offset: u64, buffer: &mut Vec<u8>) -> Option<usize> {
-    let offset = libc::off_t::try_from(offset).ok()?;
-    let spare = buffer.spare_capacity_mut();
-    let vector = libc::iovec { iov_base: spare.as_mut_ptr().cast(), iov_len: spare.len() };
+/// Reads a range if the page cache has all of it, which spares a read its task and the trip to a ring or a thread.
+pub fn read_from_cache(file: &OwnedFd, offset: u64, length: usize) -> Option<Vec<u8>> {
+    let (offset, mut buffer) = (libc::off_t::try_from(offset).ok()?, Vec::<u8>::with_capacity(length));
+    let vector = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: length };
     // SAFETY: the one vector is the buffer's spare capacity, which nothing else borrows during the call.
     let result = unsafe { libc::preadv2(file.as_raw_fd(), &vector, 1, offset, libc::RWF_NOWAIT) };
-    // Linux 5.9 and 5.10 can return 0 before the end of the file, so that answer is not believed.
-    let bytes = usize::try_from(result).ok().filter(|&bytes| bytes > 0)?;
-    // SAFETY: the kernel has filled this many bytes of the spare capacity.
-    unsafe { buffer.set_len(buffer.len() + bytes) };
-    Some(bytes)
+    (usize::try_from(result) == Ok(length)).then(|| {
+        // SAFETY: the kernel has filled this many bytes of the capacity.
+        unsafe { buffer.set_len(length) };
+        buffer
+    })
 }

@@ -218,14 +218,14 @@ impl<D: Disk> Nfs3Service<D> {
     ) -> Result<(Bytes, Option<Piped>), Status> {
         let mut data = Vec::new();
         if let Some(((drive, ticket), found)) = access.object()?.zip(found) {
-            // Both are boxed, so that their state does not enlarge the future of every call.
+            // Boxed, so that its state does not enlarge the future of every call.
             if length >= PIPED_BYTES_MIN
                 && call.takes_pipes()
                 && let Some(piped) = Box::pin(drive.pipe(ticket, found, offset..offset + length as u64)).await
             {
                 return Ok((Bytes::new(), Some(piped)));
             }
-            data = match Box::pin(drive.read(ticket, found, offset, length)).await {
+            data = match drive.read(ticket, found, offset, length).await {
                 Ok(data) => data,
                 Err(error) => return Err(self.status(access, ticket, error).await),
             };

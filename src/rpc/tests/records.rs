@@ -41,6 +41,7 @@ fn read(mut stream: &[u8], read_sizes: &[usize]) -> (Vec<Bytes>, bool) {
                 if let Some((bytes_max, start)) = announced.take() {
                     assert!((SMALL_RECORD_BYTES_MAX..=bytes_max).contains(&record.len()));
                     assert_eq!(record.first_chunk(), Some(&start));
+                    assert!(record.len() < bytes_max || record.as_ptr_range().end.addr() % 4096 == 0);
                 }
                 records.push(record);
             }

@@ -11,6 +11,12 @@ from harness.lab import SAMPLE_BYTES, Lab
 from harness.machines import Machine
 
 SEGMENTS = SAMPLE_BYTES // STRIPE_BYTES
+# Files that arrive whole, and so are bundled. Some then grow, shrink, get a hole or go.
+SMALL_FILES = (
+    "for size in 1 4096 5000 112640 200000 300000 491520 491521; do "
+    "dd if=/run/a of=$size bs=$size count=1 skip=7 status=none || exit; done && "
+    "echo more >>5000 && truncate -s 9 200000 && fallocate -p -o 5 -l 9000 300000 && rm 4096"
+)
 
 
 def case_a_data_server_fails(lab: Lab) -> None:
@@ -116,6 +122,23 @@ def case_copies_heal_and_move(lab: Lab) -> None:
     client.run("same f /run/a && same g /run/b")
 
 
+def case_a_drive_stalls(lab: Lab) -> None:
+    cluster = Cluster(lab)
+    slow = cluster.data_servers[-1]
+    lab.mount_disk(slow.directory, 1024)
+    cluster.start()
+    client = Client(lab).mount()
+    lab.shell(f"fsfreeze -f {slow.directory}")
+    try:
+        with client.background("for name in $(seq 4); do put a during$name || exit; done"):
+            until(lambda: "has lately stalled" in str(cluster.ask("status")["warnings"]), "status names the drive")
+            lab.shell(f"fsfreeze -u {slow.directory}")
+    finally:
+        lab.shell(f"fsfreeze -u {slow.directory} 2>/dev/null || true")
+    client.run("put b after && same after /run/b && for name in during?; do same $name /run/a || exit; done")
+    expect(set().union(*cluster.holders("/after")), {"ds1", "ds2"}, "the nodes that get new data")
+
+
 def case_power_cut(lab: Lab) -> None:
     """Both servers run in a guest, whose kernel loses all that it had not written to its disk."""
     image, host = lab.home / "disk.image", "192.0.2.102"
@@ -132,8 +155,9 @@ def case_power_cut(lab: Lab) -> None:
     client = Client(lab).mount(host=host)
     with job(lab, client, "every server loses power, and boots again"):
         client.run("put a f && put b f count=3 && put b f bs=1000 count=7 skip=9000 seek=9000 && cp f /run/model")
+        client.run(f"mkdir small /run/small && for at in small /run/small; do (cd $at && {SMALL_FILES}) || exit; done")
         server.cut_power()
         server = boot()
         # A client that waits for an answer would notice only with its next keepalive.
         client.run("stat -f .")
-    client.run("same f /run/model")
+    client.run("same f /run/model && cold && diff -r small /run/small")

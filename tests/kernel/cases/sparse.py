@@ -1,5 +1,7 @@
 """Holes, preallocation, clones and copies."""
 
+import itertools
+
 from harness.checks import expect, until
 from harness.client import Client
 from harness.cluster import Cluster
@@ -31,7 +33,8 @@ def clone(source, offset, target, to, length):
 def object_bytes(cluster: Cluster) -> int:
     """What the objects take on the drives, or -1 if one went while they were counted."""
     try:
-        paths = (path for node in cluster.data_servers for path in node.directory.glob("objects/*/*"))
+        patterns = itertools.product(cluster.data_servers, ["objects/*/*", "bundles/*"])
+        paths = (path for node, pattern in patterns for path in node.directory.glob(pattern))
         return sum(path.stat().st_blocks * 512 for path in paths)
     except FileNotFoundError:
         return -1

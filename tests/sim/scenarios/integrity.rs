@@ -2,7 +2,7 @@
 
 use fanfs_control::Task;
 use fanfs_control::reports::Health;
-use fanfs_ds::simulated::{MemoryDisk, Stall};
+use fanfs_ds::simulated::{MemoryDisk, Stall, replicas};
 
 use super::admin::{FSCK, attempt, run};
 use super::*;
@@ -10,11 +10,11 @@ use super::*;
 const ORPHAN: &str = "objects/01/0000000000000040";
 
 impl Site {
-    /// The disk of `node`, and the name of the oldest object there.
+    /// The disk of `node`, and the name of the file with the oldest object there.
     fn first_object(&self, node: Host) -> (MemoryDisk, String) {
         let disk = self.disks(node).remove(0);
-        let name = disk.objects().remove(0);
-        (disk, name)
+        let (_, oldest) = replicas(&disk).pop_first().unwrap();
+        (disk, oldest.file)
     }
 
     fn flip_a_bit(&self, node: Host) {

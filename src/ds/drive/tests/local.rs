@@ -68,6 +68,24 @@ async fn a_sealed_object_takes_the_space_that_was_written_or_allocated() {
 }
 
 #[tokio::test]
+async fn a_stream_goes_past_the_page_cache_and_replaces_a_hole_that_is_cached() {
+    let (_directory, disk) = local_disk().await;
+    serve(&disk, async |drive| {
+        let (ticket, buffer) = (ticket(1, 1), Bytes::from(vec![1; 2 * MIB as usize]));
+        let data = buffer.slice(buffer.as_ptr().align_offset(4096)..).slice(..MIB as usize);
+        write_mebibytes(drive, ticket, 0..1).await;
+        assert!(disk.write_medium(&object_name(ticket.object), 0, vec![data.clone()]).await.unwrap());
+        for index in [6, 5] {
+            drive.write(ticket, index * MIB, data.clone(), Unstable).await.unwrap();
+            let bytes = drive.read_all(ticket).await.unwrap();
+            let filled = (0..7).filter(|&it| bytes[(it * MIB) as usize..].starts_with(&data));
+            assert!(filled.eq([0].into_iter().chain(index..7)));
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn damage_in_the_page_cache_is_never_served() {
     let (directory, disk) = local_disk().await;
     serve(&disk, async |drive| {

@@ -7,6 +7,7 @@ mod hangs;
 mod local;
 mod model;
 mod rules;
+mod streams;
 
 use std::sync::Arc;
 
@@ -92,7 +93,7 @@ fn ticket(object: u64, epoch: u64) -> Ticket {
     }
 }
 
-impl TestDrive {
+impl<D: Disk> Drive<D> {
     async fn put(
         &self,
         ticket: Ticket,
