@@ -6,7 +6,7 @@ use tracing_subscriber::EnvFilter;
 
 /// The default filter, on top of which `RUST_LOG` is applied. The storage engine narrates its routine work at the level
 /// `info`.
-const LOG_FILTER: &str = "info,fjall=warn,lsm_tree=warn,tokio_postgres=warn";
+const LOG_FILTER: &str = "info,lsm_tree=warn,tokio_postgres=warn";
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
 pub enum LogFormat {

@@ -27,6 +27,7 @@ pub type Key = byteview::ByteView;
 pub type Row = (Key, Bytes);
 
 /// A new value for a key, or its deletion.
+#[derive(Clone)]
 pub struct Change {
     pub key: Key,
     /// `None` deletes the key.

@@ -67,10 +67,10 @@ use shards::Shards;
 pub use transaction::{ReadError, Transaction};
 
 /// The version of everything in a store, the metadata server's records included.
-const FORMAT_VERSION: u32 = 4;
+const FORMAT_VERSION: u32 = 5;
 /// Version 3 added tables and longer stamps. In version 4 a record ends in a byte that gives its own version, and one
-/// without it is read as it is. The first commit raises the number, since an older release would leave those tables
-/// out of date and could not read those records.
+/// without it is read as it is. In version 5 the embedded engine has a journal of its own. The first commit raises the
+/// number, since an older release would leave those tables out of date and could not read those records or commits.
 const READABLE_VERSIONS: RangeInclusive<u32> = 2..=FORMAT_VERSION;
 
 /// Refuses the rows of a backup or a copy that this release cannot read.

@@ -1,220 +1,103 @@
-//! Every call into fjall, and its settings.
+//! The rows as readers see them: the active memtable, over the sealed one, over the tables.
 //!
-//! One keyspace holds the [`Header`] under key 0 and each row under 1 followed by its key.
+//! A row only ever moves down that order, and leaves one place after it has reached the next. So a reader that looks
+//! from the top finds every commit that had ended when it began, and needs no snapshot.
 
-use std::ops::Bound;
-use std::path::{Path, PathBuf};
+use std::iter::Peekable;
 use std::sync::Arc;
 
-use bytes::{Buf, BufMut, Bytes};
-use byteview::ByteView;
-use fjall::compaction::Leveled;
-use fjall::config::{CompressionPolicy, PartitioningPolicy};
-use fjall::{AbstractTree, CompressionType, Keyspace, KeyspaceCreateOptions, PersistMode, Slice};
-use parking_lot::{MappedRwLockReadGuard, RwLock, RwLockReadGuard};
+use bytes::Bytes;
+use parking_lot::RwLock;
 
 use super::Fault;
-use crate::engine::{Change, Generation, Row};
+use super::memtable::{Memtable, Size};
+use super::record::Header;
+use super::tables::Tables;
+use crate::engine::{Change, Row};
 
-pub const HEADER_KEY: &[u8] = &[0];
-const ROW_TAG: &[u8] = &[1];
-
-const TABLE_BYTES: u64 = 16 << 20;
-const MEMTABLE_BYTES_MAX: u64 = 32 << 20;
-/// The most memtables beside the one that takes writes.
-const SEALED_MEMTABLES_MAX: usize = 2;
-/// The most runs on level 0. At 20, fjall stalls commits in a loop that never notices a dead worker.
-const LEVEL_0_RUNS_MAX: usize = 16;
-/// How many threads flush and compact. With two, fjall's first worker spins while the other compacts.
-const WORKER_THREADS: usize = 3;
-const OPEN_TABLES_MAX: usize = 256;
 /// What a table spends on a row beside its key and value: lengths, sequence, index and filter.
 const ROW_OVERHEAD_BYTES: u64 = 8;
 
-/// The header is part of every commit.
-#[derive(Clone, Copy)]
-pub struct Header {
-    pub version: u32,
-    pub generation: Generation,
-    /// Counts commits from 1, across restarts.
-    pub commit: u64,
-}
-
-impl Header {
-    pub const BYTES: usize = 20;
-
-    fn encode(self) -> Vec<u8> {
-        let mut bytes = Vec::with_capacity(Self::BYTES);
-        bytes.put_u32(self.version);
-        bytes.put_u64(self.generation.0);
-        bytes.put_u64(self.commit);
-        bytes
-    }
-
-    pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let mut bytes = bytes.get(..Self::BYTES)?;
-        Some(Self {
-            version: bytes.get_u32(),
-            generation: Generation(bytes.get_u64()),
-            commit: bytes.get_u64(),
-        })
-    }
-}
-
-/// The mode says who flushes and compacts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
-    /// fjall's workers, in the background.
-    Roomy,
-    /// The committer, in small steps that it has the space for.
-    Tight,
-}
-
-/// A fjall database that can be closed and opened again under its readers.
-#[derive(Clone)]
 pub struct Database {
-    pub path: PathBuf,
-    memory_bytes: u64,
-    open: Arc<RwLock<Option<Open>>>,
+    memtables: RwLock<Memtables>,
+    tables: Tables,
 }
 
-struct Open {
-    rows: Keyspace,
-    fjall: fjall::Database,
-}
-
-impl Open {
-    /// Versions older than this are hidden from every reader.
-    fn watermark(&self) -> u64 {
-        self.fjall.supervisor.snapshot_tracker.get_seqno_safe_to_gc()
-    }
+#[derive(Clone, Default)]
+pub struct Memtables {
+    /// Takes the commits of the journal's active file.
+    pub active: Arc<Memtable>,
+    /// Holds all earlier commits that the tables lack.
+    pub sealed: Option<Arc<Memtable>>,
 }
 
 impl Database {
-    pub fn closed(path: &Path, memory_bytes: u64) -> Self {
-        Self { path: path.into(), memory_bytes, open: Arc::default() }
+    pub fn new(memtables: Memtables, tables: Tables) -> Self {
+        Self { memtables: RwLock::new(memtables), tables }
     }
 
-    /// Closes the database, runs `while_closed` and opens it, replaying the journal and deleting
-    /// unused tables. Readers wait meanwhile.
-    pub fn reopen<T>(&self, mode: Mode, while_closed: impl FnOnce() -> Result<T, Fault>) -> Result<T, Fault> {
-        let mut open = self.open.write();
-        *open = None;
-        let result = while_closed()?;
-        let memtables_bytes = self.memtable_bytes_max() * (1 + SEALED_MEMTABLES_MAX as u64);
-        let fjall = fjall::Database::builder(&self.path)
-            .cache_size(self.memory_bytes.saturating_sub(memtables_bytes))
-            .journal_compression(CompressionType::None)
-            .max_cached_files(Some(OPEN_TABLES_MAX))
-            .worker_threads_unchecked(if mode == Mode::Roomy { WORKER_THREADS } else { 0 })
-            .open()?;
-        *open = Some(Open { rows: fjall.keyspace("rows", keyspace_options)?, fjall });
-        Ok(result)
+    pub fn tables(&self) -> &Tables {
+        &self.tables
     }
 
-    pub fn close(&self) {
-        *self.open.write() = None;
-    }
-
-    fn open(&self) -> Result<MappedRwLockReadGuard<'_, Open>, Fault> {
-        RwLockReadGuard::try_map(self.open.read(), Option::as_ref).map_err(|_| Fault::Closed)
-    }
-
-    pub fn header(&self) -> Result<Option<Header>, Fault> {
-        Ok(self.open()?.rows.get(HEADER_KEY)?.and_then(|value| Header::decode(&value)))
-    }
-
-    /// Values are copied, since fjall's own keep a whole block alive.
     pub fn get(&self, key: &[u8]) -> Result<Option<Bytes>, Fault> {
-        Ok(self.open()?.rows.get(row_key(key))?.map(|value| Bytes::copy_from_slice(&value)))
+        let memtables = self.memtables.read();
+        let changed = memtables.active.get(key).or_else(|| memtables.sealed.as_ref()?.get(key));
+        drop(memtables);
+        changed.map_or_else(|| self.tables.get(key), Ok)
     }
 
-    pub fn scan(&self, prefix: &[u8], from: &[u8], limit: usize) -> Result<Vec<Row>, Fault> {
-        let (_, end) = fjall::util::prefix_to_range(&row_key(prefix));
-        let open = self.open()?;
-        let rows = open.rows.range((Bound::Included(row_key(from)), end)).take(limit).map(|row| {
-            let (key, value) = row.into_inner()?;
-            Ok((key[ROW_TAG.len()..].into(), Bytes::copy_from_slice(&value)))
-        });
-        rows.collect()
+    /// Gives the rows whose keys have `prefix`, from the key `from` on.
+    pub fn walk(
+        &self,
+        prefix: &[u8],
+        from: &[u8],
+    ) -> Result<impl Iterator<Item = Result<Row, Fault>>, Fault> {
+        let Memtables { active, sealed } = self.memtables.read().clone();
+        let sealed = sealed.into_iter().flat_map(|sealed| sealed.walk(prefix, from));
+        Ok(overlay(active.walk(prefix, from), overlay(sealed, self.tables.walk(prefix, from)?)))
     }
 
-    pub fn commit(&self, header: Header, changes: &[&Change]) -> Result<(), Fault> {
-        let open = self.open()?;
-        let mut batch = fjall::OwnedWriteBatch::with_capacity(open.fjall.clone(), 1 + changes.len());
-        batch.insert(&open.rows, HEADER_KEY, header.encode());
-        for Change { key, value } in changes {
-            match value {
-                Some(value) => batch.insert(&open.rows, row_key(key), &value[..]),
-                None => batch.remove(&open.rows, row_key(key)),
-            }
-        }
-        Ok(batch.durability(Some(PersistMode::SyncData)).commit()?)
+    pub fn apply(&self, header: Header, changes: &[&Change]) {
+        self.memtables.read().active.apply(header, changes.iter().map(|&change| change.clone()));
     }
 
-    fn memtable_bytes_max(&self) -> u64 {
-        (self.memory_bytes / 6).clamp(1 << 18, MEMTABLE_BYTES_MAX)
+    pub fn active_size(&self) -> Size {
+        self.memtables.read().active.size()
     }
 
-    pub fn is_memtable_full(&self) -> Result<bool, Fault> {
-        Ok(self.open()?.rows.tree.active_memtable().size() >= self.memtable_bytes_max())
+    pub fn has_sealed(&self) -> bool {
+        self.memtables.read().sealed.is_some()
     }
 
-    /// Hands the memtable to the workers, or returns false if they are too far behind.
-    pub fn try_seal_memtable(&self) -> Result<bool, Fault> {
-        let open = self.open()?;
-        // This fails if a worker has died.
-        open.fjall.persist(PersistMode::Buffer)?;
-        let has_room = open.rows.sealed_memtable_count() < SEALED_MEMTABLES_MAX
-            && open.rows.tree.l0_run_count() < LEVEL_0_RUNS_MAX;
-        if has_room {
-            open.rows.rotate_memtable()?;
-        }
-        Ok(has_room)
+    /// Begins a new memtable. The one that was sealed before must have been flushed.
+    pub fn seal(&self) {
+        let memtables = &mut *self.memtables.write();
+        assert!(memtables.sealed.is_none(), "a sealed memtable is kept until it is in a table");
+        let successor = Arc::new(memtables.active.successor());
+        memtables.sealed = Some(std::mem::replace(&mut memtables.active, successor));
     }
 
-    /// Writes all memtables to a table, or returns false if a compaction must come first.
-    pub fn try_flush(&self) -> Result<bool, Fault> {
-        let open = self.open()?;
-        let has_room = open.rows.tree.l0_run_count() < LEVEL_0_RUNS_MAX;
-        if has_room {
-            open.rows.rotate_memtable()?;
-            open.rows.tree.flush_active_memtable(open.watermark())?;
-        }
-        Ok(has_room)
+    /// Moves the sealed memtable into a table.
+    pub fn flush(&self) -> Result<(), Fault> {
+        let Some(sealed) = self.memtables.read().sealed.clone() else { return Ok(()) };
+        self.tables.flush(&sealed)?;
+        self.memtables.write().sealed = None;
+        Ok(())
     }
 
-    /// Runs one compaction, if one is due. Its inputs are deleted when the database is reopened.
-    pub fn compact_once(&self, table_bytes: u64) -> Result<bool, Fault> {
-        let open = self.open()?;
-        let before = open.rows.tree.current_version().id();
-        open.rows
-            .tree
-            .compact(Arc::new(Leveled::default().with_table_target_size(table_bytes)), open.watermark())?;
-        Ok(open.rows.tree.current_version().id() != before)
-    }
-
-    /// Rewrites all tables without their dead rows.
-    pub fn compact_all(&self, table_bytes: u64) -> Result<(), Fault> {
-        let open = self.open()?;
-        Ok(open.rows.tree.major_compact(table_bytes, open.watermark())?)
-    }
-
-    pub fn tables_bytes(&self) -> Result<u64, Fault> {
-        Ok(self.open()?.rows.disk_space())
-    }
-
-    /// Gives an upper bound on what all memtables take as a table.
-    pub fn unflushed_bytes(&self) -> Result<u64, Fault> {
-        Ok(self.open()?.fjall.write_buffer_size())
+    /// Gives about what the oldest memtable will take as a table.
+    pub fn next_flush_bytes(&self) -> u64 {
+        let memtables = self.memtables.read();
+        let size = memtables.sealed.as_ref().unwrap_or(&memtables.active).size();
+        size.data_bytes + size.row_count * ROW_OVERHEAD_BYTES
     }
 
     /// Whether the live rows would fit in tables of `bytes_max`. Stops reading once they do not.
     pub fn fits_in(&self, bytes_max: u64) -> Result<bool, Fault> {
         let mut bytes = 0;
-        let open = self.open()?;
-        for row in open.rows.iter() {
-            let (key, value) = row.into_inner()?;
+        for row in self.walk(b"", b"")? {
+            let (key, value) = row?;
             bytes += (key.len() + value.len()) as u64 + ROW_OVERHEAD_BYTES;
             if bytes > bytes_max {
                 return Ok(false);
@@ -224,20 +107,29 @@ impl Database {
     }
 }
 
-fn row_key(key: &[u8]) -> Slice {
-    ByteView::fused(ROW_TAG, key).into()
+/// Gives `rows` as they are after `changes`. Both are in the order of their keys.
+fn overlay(
+    changes: impl Iterator<Item = Change>,
+    rows: impl Iterator<Item = Result<Row, Fault>>,
+) -> impl Iterator<Item = Result<Row, Fault>> {
+    let (mut changes, mut rows) = (changes.peekable(), rows.peekable());
+    std::iter::from_fn(move || next_row(&mut changes, &mut rows))
 }
 
-/// Gives the options of the keyspace. fjall stores these when the database is created. Its default bloom filters, on
-/// every level, answer the lookup of the absent name that precedes each create.
-fn keyspace_options() -> KeyspaceCreateOptions {
-    KeyspaceCreateOptions::default()
-        // Memtables are sealed by the committer, which knows today's memory budget.
-        .max_memtable_size(u64::MAX)
-        // Most reads happen on a thread that serves calls, and `fits_in` must predict sizes.
-        .data_block_compression_policy(CompressionPolicy::disabled())
-        // A whole table's filter or index could be too large for the block cache to keep.
-        .filter_block_partitioning_policy(PartitioningPolicy::new([false, true]))
-        .index_block_partitioning_policy(PartitioningPolicy::new([false, true]))
-        .compaction_strategy(Arc::new(Leveled::default().with_table_target_size(TABLE_BYTES)))
+fn next_row(
+    changes: &mut Peekable<impl Iterator<Item = Change>>,
+    rows: &mut Peekable<impl Iterator<Item = Result<Row, Fault>>>,
+) -> Option<Result<Row, Fault>> {
+    loop {
+        let is_first = |change: &Change| match rows.peek() {
+            Some(Ok((key, _))) => change.key <= *key,
+            Some(Err(_)) => false,
+            None => true,
+        };
+        let Some(change) = changes.next_if(is_first) else { return rows.next() };
+        rows.next_if(|row| row.as_ref().is_ok_and(|(key, _)| *key == change.key));
+        if let Some(value) = change.value {
+            return Some(Ok((change.key, value)));
+        }
+    }
 }

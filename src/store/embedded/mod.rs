@@ -1,22 +1,31 @@
-//! The embedded engine: fjall in a directory.
+//! The embedded engine: a journal and a log-structured merge tree in a directory.
 //!
-//! fjall alone falls short in two ways, and most of this module is about them:
-//! - It takes a damaged journal block for the end of the journal, and drops every later commit
-//!   without a word. [`guard`] records how far commits went, and [`journal`] checks that first.
-//! - It needs hundreds of megabytes to work in, and stops for good at the first failed write.
-//!   [`space`] keeps room aside, and [`upkeep`] does fjall's housekeeping when room is short.
+//! A commit is one synced write to the [`journal`], and an update of the [`memtable`]. Full memtables become
+//! [`tables`] in the background, so a row that every commit changes reaches those once for each. The rest of this module
+//! is about two hazards:
+//! - A damaged journal block looks like the end of the journal. [`guard`] records how far commits went, and
+//!   [`recovery`] checks that.
+//! - Flushes and compactions need room, and removals need both to make any. [`space`] keeps room aside, and [`upkeep`]
+//!   works in small steps when that is short.
 
 mod database;
 mod directory;
+mod fjall_journal;
 mod guard;
 mod journal;
+mod memtable;
+mod record;
+mod recovery;
 mod space;
+mod tables;
 #[cfg(test)]
 mod tests;
 mod upkeep;
+mod worker;
 mod writer;
 
 use std::path::Path;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use database::Database;
@@ -29,7 +38,7 @@ use super::StoreError;
 use super::engine::{BACKLOG_BYTES_MAX, Change, Distance, Engine, Generation, Row, Space};
 
 pub struct Embedded {
-    database: Database,
+    database: Arc<Database>,
     writer: Mutex<Writer>,
 }
 
@@ -50,7 +59,8 @@ impl Engine for Embedded {
     }
 
     fn scan(&self, prefix: &[u8], from: &[u8], limit: usize) -> Result<Vec<Row>, StoreError> {
-        self.database.scan(prefix, from, limit).map_err(|fault| StoreError::failed("read", fault))
+        let rows = self.database.walk(prefix, from).and_then(|rows| rows.take(limit).collect());
+        rows.map_err(|fault| StoreError::failed("read", fault))
     }
 
     fn distance(&self) -> Distance {
@@ -74,8 +84,7 @@ impl Engine for Embedded {
     }
 
     fn space(&self) -> Result<Space, StoreError> {
-        let writer = self.writer.lock();
-        writer.space().map_err(|fault| writer.directory.error("measure", fault))
+        Ok(self.writer.lock().space())
     }
 
     fn maintain(&self) -> Result<(), StoreError> {
@@ -97,8 +106,8 @@ impl Engine for Embedded {
 enum Fault {
     #[error(transparent)]
     Io(#[from] std::io::Error),
-    #[error("a flush or compaction in the background failed")]
-    Poisoned,
+    #[error("a flush or compaction in the background failed: {0}")]
+    Background(Box<Fault>),
     #[error("the database is closed")]
     Closed,
     #[error("{0}")]
@@ -106,7 +115,7 @@ enum Fault {
     #[error("its format version is {0}")]
     OtherFormat(u32),
     #[error(transparent)]
-    Fjall(fjall::Error),
+    Tree(lsm_tree::Error),
 }
 
 impl Fault {
@@ -116,19 +125,12 @@ impl Fault {
     }
 }
 
-impl From<fjall::Error> for Fault {
-    fn from(error: fjall::Error) -> Self {
+impl From<lsm_tree::Error> for Fault {
+    fn from(error: lsm_tree::Error) -> Self {
         match error {
-            fjall::Error::Io(error) | fjall::Error::Storage(fjall::LsmError::Io(error)) => Self::Io(error),
-            fjall::Error::Poisoned => Self::Poisoned,
-            other => Self::Fjall(other),
+            lsm_tree::Error::Io(error) => Self::Io(error),
+            other => Self::Tree(other),
         }
-    }
-}
-
-impl From<fjall::LsmError> for Fault {
-    fn from(error: fjall::LsmError) -> Self {
-        fjall::Error::from(error).into()
     }
 }
 

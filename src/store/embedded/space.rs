@@ -69,11 +69,11 @@ impl Ballast {
         usage.ballast_bytes().saturating_sub(self.bytes)
     }
 
-    /// Grows to full size if that leaves the working space free.
-    pub fn restore(&mut self, usage: Usage) -> Result<(), Fault> {
+    /// Grows to full size if that leaves the working space free, and says whether it has grown.
+    pub fn restore(&mut self, usage: Usage) -> Result<bool, Fault> {
         let missing = self.missing_bytes(usage);
         if missing == 0 || usage.free_bytes < missing + usage.working_bytes() {
-            return Ok(());
+            return Ok(false);
         }
         match rustix::fs::fallocate(&self.file, FallocateFlags::empty(), self.bytes, missing) {
             Ok(()) => self.bytes += missing,
@@ -83,7 +83,7 @@ impl Ballast {
             }
             Err(errno) => return Err(errno.into()),
         }
-        Ok(())
+        Ok(true)
     }
 
     /// Gives up `bytes`, and no more: whoever filled the disk may take the rest. False if empty.

@@ -1,36 +1,42 @@
 //! Opening the store and committing to it, on a full disk too.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::database::{Database, Header, Mode};
+use super::database::Database;
 use super::directory::{self, BALLAST, DATABASE, Directory, GUARD};
-use super::guard::{Guard, Mark};
+use super::guard::Guard;
 use super::journal::{self, Journal};
+use super::record::Header;
+use super::recovery::{self, Recovered};
 use super::space::{Ballast, Measure, Usage};
+use super::tables::Tables;
 use super::upkeep::Upkeep;
 use super::{Fault, StoreError};
-use crate::engine::{Change, Generation, Space};
-use crate::{FORMAT_VERSION, READABLE_VERSIONS};
+use crate::FORMAT_VERSION;
+use crate::engine::{Change, Space};
 
 /// How long a commit waits for space once the ballast is gone, before the store fails.
 const FULL_DISK_TIMEOUT: Duration = Duration::from_secs(10);
 const FULL_DISK_RETRY_INTERVAL: Duration = Duration::from_millis(200);
+/// Each of the two memtables gets this share of the engine's memory, within the two bounds. The rest caches blocks.
+const MEMTABLES_PER_BUDGET: u64 = 4;
+const MEMTABLE_BYTES_MIN: u64 = 256 << 10;
+const MEMTABLE_BYTES_MAX: u64 = 64 << 20;
 
 pub struct Writer {
-    pub database: Database,
-    pub mode: Mode,
+    pub upkeep: Upkeep,
+    pub database: Arc<Database>,
     /// The header of the last commit, with the current generation.
     pub header: Header,
     pub journal: Journal,
     pub ballast: Ballast,
-    pub upkeep: Upkeep,
     /// The disk's usage, as last measured.
     pub usage: Usage,
     measure: Measure,
     guard: Guard,
-    mark: Mark,
-    /// The directory comes last, so that the lock outlives the other files.
+    /// The directory comes last, so that the lock outlives the workers and the other files.
     pub directory: Directory,
 }
 
@@ -41,31 +47,42 @@ impl Writer {
     }
 
     fn open_locked(directory: Directory, memory_bytes: u64, measure: Measure) -> Result<Self, Fault> {
-        let database = Database::closed(&directory.path.join(DATABASE), memory_bytes);
+        let path = directory.path.join(DATABASE);
         let usage = measure(&directory.path)?;
-        let mode = Mode::Roomy.next(usage);
-        let (guard, mark) = open_guard(&directory, &database)?;
-        let (journal, header) = if mark.commit == 0 {
-            create(&database, mode)?
-        } else {
-            recover(&database, mode, mark, u64::MAX)?
+        let (guard, acknowledged) = open_guard(&directory, &path)?;
+        if acknowledged == 0 {
+            remove_unfinished(&path)?;
+        } else if !Tables::exist(&path)? {
+            return Err(Fault::Damaged("its database is missing".into()));
+        } else if !guard.has_older_format() && !Journal::exists(&path)? {
+            return Err(Fault::Damaged("its journal is missing".into()));
+        }
+        let memtable_bytes =
+            (memory_bytes / MEMTABLES_PER_BUDGET).clamp(MEMTABLE_BYTES_MIN, MEMTABLE_BYTES_MAX);
+        let cache_bytes = memory_bytes.saturating_sub(2 * memtable_bytes);
+        let Recovered { database, header, position } = recovery::recover(&path, cache_bytes, acknowledged)?;
+        let mut ballast = Ballast::open(&directory.path.join(BALLAST))?;
+        // A store of an older format gets two empty files here, which can take a block.
+        let journal = loop {
+            match Journal::open(&path, position).map_err(Fault::from) {
+                Err(fault) if fault.is_no_space() && ballast.release(journal::STEP_BYTES)? => {}
+                outcome => break outcome?,
+            }
         };
         let mut writer = Self {
-            ballast: Ballast::open(&directory.path.join(BALLAST))?,
-            upkeep: Upkeep::new(),
-            database,
-            mode,
-            header,
+            upkeep: Upkeep::new(usage, memtable_bytes),
+            database: Arc::new(database),
+            header: Header { version: FORMAT_VERSION, ..header },
             journal,
+            ballast,
             usage,
             measure,
             guard,
-            mark,
             directory,
         };
-        if mark.commit == 0 {
-            writer.commit(&[])?;
+        if acknowledged == 0 {
             writer.directory.sync()?;
+            writer.commit(&[])?;
             // Both slots, so that losing one can never make the store look unfinished.
             writer.sync_guard()?;
             writer.sync_guard()?;
@@ -73,37 +90,21 @@ impl Writer {
         Ok(writer)
     }
 
-    pub fn commit(&mut self, changes: &[&Change]) -> Result<(), Fault> {
-        let header = Header { commit: self.header.commit + 1, ..self.header };
-        let bytes = journal::batch_bytes(changes);
-        let mut is_poisoned = false;
-        self.with_ballast(bytes, |writer| {
-            loop {
-                if is_poisoned {
-                    writer.reopen_after_failure()?;
-                    is_poisoned = false;
-                }
-                if writer.mode == Mode::Tight {
-                    writer.journal.claim(bytes)?;
-                }
-                is_poisoned = true;
-                match writer.database.commit(header, changes) {
-                    Err(Fault::Poisoned) => continue,
-                    result => return result,
-                }
-            }
-        })?;
-        self.header = header;
-        self.mark = Mark { commit: header.commit, journal: self.journal.advance(bytes)? };
-        self.with_ballast(0, |writer| Ok(writer.guard.write(writer.mark)?))
+    pub fn has_older_format(&self) -> bool {
+        self.guard.has_older_format()
     }
 
-    /// Closes and opens fjall. A batch whose commit failed is cut from the journal even if it
-    /// looks whole, since after a failed sync the page cache proves nothing about the disk.
-    pub fn reopen(&mut self, mode: Mode) -> Result<(), Fault> {
-        (self.journal, _) = recover(&self.database, mode, self.mark, self.header.commit)?;
-        self.mode = mode;
-        Ok(())
+    pub fn commit(&mut self, changes: &[&Change]) -> Result<(), Fault> {
+        // An older release would not look in the journal, so both slots must refuse it first.
+        while self.has_older_format() {
+            self.sync_guard()?;
+        }
+        let header = Header { commit: self.header.commit + 1, ..self.header };
+        let bytes = changes.iter().map(|change| change.bytes() as u64).sum();
+        self.with_ballast(bytes, |writer| Ok(writer.journal.append(header, changes)?))?;
+        self.header = header;
+        self.database.apply(header, changes);
+        self.with_ballast(0, |writer| Ok(writer.guard.write(header.commit)?))
     }
 
     /// Repeats `attempt`, which needs about `bytes`, with more space until it has enough.
@@ -135,7 +136,7 @@ impl Writer {
     fn sync_guard(&mut self) -> Result<(), Fault> {
         // A failed sync may drop the page, so each attempt writes it again.
         self.with_ballast(0, |writer| {
-            Ok(writer.guard.write(writer.mark).and_then(|()| writer.guard.sync())?)
+            Ok(writer.guard.write(writer.header.commit).and_then(|()| writer.guard.sync())?)
         })
     }
 
@@ -144,66 +145,35 @@ impl Writer {
         Ok(())
     }
 
-    pub fn space(&self) -> Result<Space, Fault> {
-        let usage = self.usage;
-        let needed = usage.reserve_bytes(self.database.tables_bytes()?) + self.ballast.missing_bytes(usage);
-        Ok(Space { free_bytes: usage.free_bytes, is_low: usage.free_bytes < needed })
+    pub fn space(&self) -> Space {
+        let (usage, tables_bytes) = (self.usage, self.database.tables().shape().bytes);
+        let needed = usage.reserve_bytes(tables_bytes) + self.ballast.missing_bytes(usage);
+        Space { free_bytes: usage.free_bytes, is_low: usage.free_bytes < needed }
     }
 }
 
-impl Drop for Writer {
-    fn drop(&mut self) {
-        self.database.close();
-    }
-}
-
-/// The guard is made first and says "commit 0" until the database is whole. So a crash while
-/// creating the store is told apart from the loss of either.
-fn open_guard(directory: &Directory, database: &Database) -> Result<(Guard, Mark), Fault> {
+/// Gives the guard and the last commit that it knows. The guard is made first and says "commit 0" until the database
+/// is whole. So a crash while creating the store is told apart from the loss of either.
+fn open_guard(directory: &Directory, database: &Path) -> Result<(Guard, u64), Fault> {
     let path = directory.path.join(GUARD);
-    let has_database = database.path.try_exists()?;
-    let has_guard = path.try_exists()? && path.metadata()?.len() > 0;
-    if !has_guard {
-        if has_database {
-            return Err(Fault::Damaged("its guard file is missing or empty".into()));
-        }
-        let guard = Guard::create(&path)?;
-        directory.sync()?;
-        return Ok((guard, Mark::default()));
+    if path.try_exists()? && path.metadata()?.len() > 0 {
+        return Guard::open(&path);
     }
-    let (guard, mark) = Guard::open(&path)?;
-    if mark.commit > 0 && !database.path.join("version").try_exists()? {
-        return Err(Fault::Damaged("its database is missing".into()));
+    if database.try_exists()? {
+        return Err(Fault::Damaged("its guard file is missing or empty".into()));
     }
-    Ok((guard, mark))
+    let guard = Guard::create(&path)?;
+    directory.sync()?;
+    Ok((guard, 0))
 }
 
-fn create(database: &Database, mode: Mode) -> Result<(Journal, Header), Fault> {
-    if database.path.try_exists()? {
+fn remove_unfinished(database: &Path) -> Result<(), Fault> {
+    if database.try_exists()? {
         // Creating a store takes one commit. More means that the guard belongs to another.
-        if journal::has_commits_after(&database.path, 1)? {
+        if recovery::has_commits_after(database, 1)? {
             return Err(Fault::Damaged("its guard file is older than its database".into()));
         }
-        std::fs::remove_dir_all(&database.path)?;
+        std::fs::remove_dir_all(database)?;
     }
-    database.reopen(mode, || Ok(()))?;
-    let header = Header { version: FORMAT_VERSION, generation: Generation::default(), commit: 0 };
-    Ok((Journal::follow(&database.path, 0, 0)?, header))
-}
-
-fn recover(database: &Database, mode: Mode, mark: Mark, commit_max: u64) -> Result<(Journal, Header), Fault> {
-    let journal = database.reopen(mode, || Journal::recover(&database.path, mark, commit_max))?;
-    match database.header()? {
-        Some(header) if !READABLE_VERSIONS.contains(&header.version) => {
-            Err(Fault::OtherFormat(header.version))
-        }
-        Some(header) if header.commit >= mark.commit => {
-            Ok((journal, Header { version: FORMAT_VERSION, ..header }))
-        }
-        header => Err(Fault::Damaged(format!(
-            "commits up to {} were acknowledged, but its database ends at commit {}",
-            mark.commit,
-            header.map_or(0, |header| header.commit)
-        ))),
-    }
+    Ok(())
 }

@@ -6,12 +6,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
 
 use prometheus::Registry;
 use tempfile::TempDir;
 
-use super::{assert_holds, key, open, put};
+use super::{assert_holds, key, open, put, until};
 use crate::embedded::Embedded;
 use crate::embedded::directory::{BALLAST, DATABASE};
 use crate::embedded::space::Usage;
@@ -28,14 +27,6 @@ fn used_bytes(path: &Path) -> u64 {
 fn open_measured(directory: &Path, measure: impl Fn(&Path) -> Usage + Send + 'static) -> Store {
     let engine = Embedded::open_measured(directory, MIB, Box::new(move |path| Ok(measure(path)))).unwrap();
     Store::start(Arc::new(engine), MIB, &Registry::new(), Driver::spawn).unwrap()
-}
-
-async fn until(condition: impl Fn() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(120);
-    while !condition() {
-        assert!(Instant::now() < deadline, "waited in vain");
-        tokio::time::sleep(Duration::from_millis(10)).await;
-    }
 }
 
 async fn delete(store: &Store, numbers: impl IntoIterator<Item = u32>) {
@@ -129,7 +120,7 @@ async fn a_real_disk_fills_up_and_recovers() {
     assert!(usage.total_bytes <= 1024 * MIB, "{disk:?} is not a small file system");
     let ballast_bytes = || directory.join(BALLAST).metadata().unwrap().len();
 
-    // statvfs hides the full disk, as it does a quota, so that fjall itself runs into it.
+    // statvfs hides the full disk, as it does a quota, so that the workers run into it.
     let open_blind = || open_measured(&directory, move |_| Usage { free_bytes: 4096 * MIB, ..usage });
     let store = open_blind();
     put(&store, 0..200).await;

@@ -110,7 +110,7 @@ fn a_database_of_version_0_1_0_is_converted_only_by_the_holder_of_its_lease() {
     commit(&store, "a", "new").unwrap();
     assert_eq!(
         database.sql("SELECT format, (SELECT max(number) FROM fanfs_journal) FROM fanfs_head"),
-        "4|42"
+        "5|42"
     );
     wait(lease.release());
     let (_lease, store) = lead(&database.url());
@@ -130,7 +130,7 @@ fn a_database_of_format_3_keeps_its_journal_and_is_raised_by_the_holder_of_its_l
 
     wait(lease.release());
     let (_lease, store) = lead(&database.url());
-    assert_eq!(database.sql("SELECT format FROM fanfs_head"), "4");
+    assert_eq!(database.sql("SELECT format FROM fanfs_head"), "5");
     let values = store.all_rows().into_iter().map(|(_, value)| value);
     assert_eq!(Vec::from_iter(values), ["in the rows", "in the journal"]);
 }
