@@ -1,4 +1,7 @@
 //! Reading from the engine what a transaction has missed, while that holds no lock.
+//!
+//! While a local engine answers from this machine's memory, a few single rows are read directly instead, since running
+//! the transaction again would cost as much as the read.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,6 +21,8 @@ use crate::{StoreError, key_after};
 const PAGE_ROWS_MAX: usize = 4096;
 /// A fetch that takes longer has waited for a disk. Handing one to another thread costs a tenth of this.
 const QUICK_FETCH_MAX: Duration = Duration::from_micros(500);
+/// A fetch that takes no longer was answered from memory: even a fast drive needs more.
+const CACHED_FETCH_MAX: Duration = Duration::from_micros(50);
 
 /// The first `limit` rows whose keys have `prefix`, from the key `from` on.
 pub struct PageRequest {
@@ -47,6 +52,8 @@ pub struct Fetcher {
     readers: Arc<Semaphore>,
     /// The last fetch has waited for a disk, so the next one is not made on a thread that serves calls.
     was_slow: AtomicBool,
+    /// The engine is local and has answered the last fetch from memory, so the next row may be read directly.
+    was_cached: AtomicBool,
     misses: IntCounter,
 }
 
@@ -59,6 +66,7 @@ impl Requests {
 impl Fetcher {
     pub fn new(engine: Arc<dyn Engine>, misses: IntCounter) -> Self {
         Self {
+            was_cached: (engine.distance() == Distance::Local).into(),
             engine,
             run: Mutex::default(),
             readers: Semaphore::new(READERS_MAX).into(),
@@ -119,8 +127,42 @@ impl Fetcher {
     fn read_timed(&self, requests: Requests) -> Fetched {
         let began = Instant::now();
         let fetched = self.read(requests);
-        self.was_slow.store(began.elapsed() > QUICK_FETCH_MAX, Ordering::Relaxed);
+        self.note_time(began.elapsed());
         fetched
+    }
+
+    fn note_time(&self, time: Duration) {
+        let was_cached = time <= CACHED_FETCH_MAX && self.engine.distance() == Distance::Local;
+        // All threads read the flags, which seldom change.
+        for (flag, value) in [(&self.was_slow, time > QUICK_FETCH_MAX), (&self.was_cached, was_cached)] {
+            if flag.load(Ordering::Relaxed) != value {
+                flag.store(value, Ordering::Relaxed);
+            }
+        }
+    }
+
+    /// Says whether to use [`Self::read_directly`] for this key. A key that completes a run is left to a fetch, which
+    /// reads ahead.
+    pub fn admit_direct_read(&self, key: &[u8], has_neighbours: bool) -> bool {
+        if !self.was_cached.load(Ordering::Relaxed) {
+            return false;
+        }
+        if has_neighbours {
+            let mut run = self.run.lock();
+            if run.would_complete(key) {
+                return false;
+            }
+            run.note_miss(key);
+        }
+        true
+    }
+
+    pub fn read_directly(&self, key: &[u8]) -> Result<Option<Bytes>, StoreError> {
+        self.misses.inc();
+        let began = Instant::now();
+        let value = self.engine.get(key);
+        self.note_time(began.elapsed());
+        value
     }
 
     /// Blocks until the engine has answered.

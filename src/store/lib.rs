@@ -5,9 +5,9 @@
 //! reply may leave. Later operations see the batch at once, and inherit that dependency if they read from it.
 //!
 //! The store locks no rows. A batch comes into view one key at a time, so its caller keeps others away from those
-//! keys until the commit returns. So that nobody holds such a lock for long, a transaction never waits for the
-//! [`Engine`]: a read that memory cannot answer is a [`ReadError::Miss`]. The caller rolls back, unlocks, awaits
-//! [`Transaction::fetch`] and tries again.
+//! keys until the commit returns. So that nobody holds such a lock for long, a transaction asks the [`Engine`] for at
+//! most a few rows, and only while that answers from this machine's memory. Any other read that the store's own memory
+//! cannot answer is a [`ReadError::Miss`]. The caller rolls back, unlocks, awaits [`Transaction::fetch`] and tries again.
 //!
 //! A read looks in four places, newest first: the staged changes, the cache, the uncommitted changes and what the
 //! transaction has fetched. A change stays among the uncommitted ones until it is durable and every transaction that

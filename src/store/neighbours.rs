@@ -18,15 +18,24 @@ pub struct Run {
 }
 
 impl Run {
-    /// Says whether the misses now form a run. It starts afresh in each group, so one that has ended costs nothing.
-    pub fn note_miss(&mut self, key: &[u8]) -> bool {
+    /// The run's length after a miss of `key`. It starts afresh in each group, so one that has ended costs nothing.
+    fn length_with(&self, key: &[u8]) -> u32 {
         let follows = match (key.split_last(), self.last_miss.split_last()) {
             (Some((end, group)), Some((last_end, last_group))) => {
                 group == last_group && matches!(end.checked_sub(*last_end), Some(1..=GAP_MAX))
             }
             _ => false,
         };
-        self.length = if follows { self.length + 1 } else { 1 };
+        if follows { self.length + 1 } else { 1 }
+    }
+
+    pub fn would_complete(&self, key: &[u8]) -> bool {
+        self.length_with(key) == RUN_MIN
+    }
+
+    /// Says whether the misses now form a run.
+    pub fn note_miss(&mut self, key: &[u8]) -> bool {
+        self.length = self.length_with(key);
         key.clone_into(&mut self.last_miss);
         self.length == RUN_MIN
     }

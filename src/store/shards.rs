@@ -138,12 +138,14 @@ impl Shards {
         }
     }
 
-    /// Caches what the engine gave after the pin was taken, unless the key has changed since.
-    pub fn fill(&self, _: &Pin, key: &[u8], value: Option<&[u8]>) {
+    /// Caches what the engine gave after the pin was taken. If the key has changed since, gives that change instead.
+    pub fn fill(&self, _: &Pin, key: &[u8], value: Option<&[u8]>) -> Option<Version> {
         let shard = &mut *self.lock(key);
-        if !shard.uncommitted.since(self.horizon()).contains_key(key) {
+        let change = shard.uncommitted.since(self.horizon()).get(key).cloned();
+        if change.is_none() {
             shard.cache.insert(key, value, Sequence::default());
         }
+        change
     }
 
     /// Caches the absence of a key that nobody else can know yet.

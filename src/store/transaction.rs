@@ -12,6 +12,9 @@ use crate::fetch::{Fetched, PageRequest, Requests};
 use crate::shards::Pin;
 use crate::{Caching, Sequence, Store, StoreError, Version, key_after};
 
+/// The most rows that a transaction reads from the engine directly, in all its attempts. It may hold locks meanwhile.
+const DIRECT_READS_MAX: u8 = 4;
+
 #[derive(Clone, Debug)]
 pub enum ReadError {
     /// Only the engine knows. The operation must be rolled back, and run again after [`Transaction::fetch`].
@@ -19,7 +22,7 @@ pub enum ReadError {
     Failed(StoreError),
 }
 
-/// A transaction never waits for the engine, and takes no lock on rows: keeping others off them is its caller's job.
+/// A transaction leaves slow reads to [`Self::fetch`], and takes no lock on rows: keeping others off them is its caller's job.
 /// It can be used for several attempts, and keeps what it has fetched. From its first fetch until it is dropped, all
 /// changes to the store stay in memory, so it must not be kept for long.
 pub struct Transaction<'a> {
@@ -35,6 +38,7 @@ pub struct Transaction<'a> {
     dependency: Sequence,
     /// The hits are counted here, since all threads share the metric.
     hit_count: u64,
+    direct_read_count: u8,
     has_enqueued: bool,
 }
 
@@ -57,6 +61,7 @@ impl<'a> Transaction<'a> {
             pin: None,
             dependency: Sequence::default(),
             hit_count: 0,
+            direct_read_count: 0,
             has_enqueued: false,
         }
     }
@@ -105,11 +110,26 @@ impl<'a> Transaction<'a> {
         match self.fetched.values.get(key) {
             Some(value) => value.clone().map_err(ReadError::Failed),
             None if self.unused.iter().any(|unused| **unused == *key) => Ok(None),
-            None => {
-                self.missing.keys.insert(key.into(), has_neighbours);
-                Err(ReadError::Miss)
-            }
+            None => self.read_cold(key, has_neighbours),
         }
+    }
+
+    /// Reads a row that only the engine knows, or leaves it to the next fetch.
+    fn read_cold(&mut self, key: &[u8], has_neighbours: bool) -> Result<Option<Bytes>, ReadError> {
+        let Store { fetcher, shards, .. } = self.store;
+        if self.has_missed()
+            || self.direct_read_count == DIRECT_READS_MAX
+            || !fetcher.admit_direct_read(key, has_neighbours)
+        {
+            self.missing.keys.insert(key.into(), has_neighbours);
+            return Err(ReadError::Miss);
+        }
+        self.direct_read_count += 1;
+        let pin = shards.pin();
+        let stored = fetcher.read_directly(key).map_err(ReadError::Failed)?;
+        let Some(change) = shards.fill(&pin, key, stored.as_deref()) else { return Ok(stored) };
+        self.depend_on(change.sequence);
+        Ok(change.value)
     }
 
     /// The first `limit` rows whose keys have `prefix` and are not below `from`. A scan bypasses the cache, so that

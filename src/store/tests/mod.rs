@@ -1,6 +1,7 @@
 //! The store's promises, whatever the engine.
 
 mod blocking;
+mod direct_reads;
 mod engines;
 mod model;
 mod threads;
