@@ -12,11 +12,8 @@ use parking_lot::RwLock;
 use super::Fault;
 use super::memtable::{Memtable, Size};
 use super::record::Header;
-use super::tables::Tables;
+use super::tables::{self, Tables};
 use crate::engine::{Change, Row};
-
-/// What a table spends on a row beside its key and value: lengths, sequence, index and filter.
-const ROW_OVERHEAD_BYTES: u64 = 8;
 
 pub struct Database {
     memtables: RwLock<Memtables>,
@@ -89,17 +86,17 @@ impl Database {
     /// Gives about what the oldest memtable will take as a table.
     pub fn next_flush_bytes(&self) -> u64 {
         let memtables = self.memtables.read();
-        let size = memtables.sealed.as_ref().unwrap_or(&memtables.active).size();
-        size.data_bytes + size.row_count * ROW_OVERHEAD_BYTES
+        tables::bytes_for(memtables.sealed.as_ref().unwrap_or(&memtables.active).size())
     }
 
     /// Whether the live rows would fit in tables of `bytes_max`. Stops reading once they do not.
     pub fn fits_in(&self, bytes_max: u64) -> Result<bool, Fault> {
-        let mut bytes = 0;
+        let mut size = Size::default();
         for row in self.walk(b"", b"")? {
             let (key, value) = row?;
-            bytes += (key.len() + value.len()) as u64 + ROW_OVERHEAD_BYTES;
-            if bytes > bytes_max {
+            size.row_count += 1;
+            size.data_bytes += (key.len() + value.len()) as u64;
+            if tables::bytes_for(size) > bytes_max {
                 return Ok(false);
             }
         }

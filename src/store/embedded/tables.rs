@@ -2,17 +2,22 @@
 //!
 //! The tree holds the [`Header`] of its last commit under key 0, and each row under 1 followed by its key. Its own
 //! memtable stays empty, and nothing reads an earlier state than the latest, so a compaction may drop all others.
+//!
+//! A cold read is quickest if each table's filter and index stay in memory, whole. So tables are written that way until
+//! those take half of the cache. From then on they are written in partitions, which are cached like any other block.
 
 use std::fs::File;
 use std::ops::Bound;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
 use byteview::ByteView;
 use lsm_tree::compaction::Leveled;
 use lsm_tree::config::{
-    BloomConstructionPolicy, CompressionPolicy, FilterPolicy, FilterPolicyEntry, PartitioningPolicy,
+    BlockSizePolicy, BloomConstructionPolicy, CompressionPolicy, FilterPolicy, FilterPolicyEntry,
+    HashRatioPolicy, PartitioningPolicy, PinningPolicy, RestartIntervalPolicy,
 };
 use lsm_tree::{
     AbstractTree, AnyTree, Cache, Config, DescriptorTable, Guard, InternalValue, SeqNo,
@@ -21,7 +26,7 @@ use lsm_tree::{
 use parking_lot::{MappedRwLockReadGuard, Mutex, RwLock, RwLockReadGuard};
 
 use super::Fault;
-use super::memtable::Memtable;
+use super::memtable::{Memtable, Size};
 use super::record::Header;
 use crate::engine::Row;
 
@@ -31,10 +36,21 @@ pub const ROW_TAG: &[u8] = &[1];
 const TREE: &str = "keyspaces/1";
 const LATEST: SeqNo = SeqNo::MAX;
 const OPEN_TABLES_MAX: usize = 256;
+/// A cold read copies and checks a whole block. Smaller ones would cost more in their index than they save.
+const BLOCK_BYTES: u32 = 2048;
+/// Within a block, a hash of the key leads to a run of this many rows, which is searched in order.
+const RUN_ROWS: u8 = 4;
+const HASH_BUCKETS_PER_ROW: f32 = 2.0;
+/// What a table spends on a row beside its key and value: lengths, sequence, hash and filter.
+const ROW_OVERHEAD_BYTES: u64 = 8;
+/// What it spends on a block: header, trailer and the entry in the index.
+const BLOCK_OVERHEAD_BYTES: u64 = 112;
 
 pub struct Tables {
     path: PathBuf,
-    cache_bytes: u64,
+    /// The limit for the block cache, and again for whole filters and indexes.
+    half_cache_bytes: u64,
+    writes_partitions: AtomicBool,
     open: RwLock<Option<Open>>,
     /// A copy of the tree's shape, since the tree's own lock is held during syncs.
     shape: Mutex<Shape>,
@@ -53,6 +69,8 @@ pub struct Shape {
     pub bytes: u64,
     /// The flushes that have not been merged yet. A read searches each of them.
     pub level_0_run_count: usize,
+    /// The size of the filters and indexes that stay in memory.
+    pinned_bytes: u64,
 }
 
 impl Tables {
@@ -70,7 +88,13 @@ impl Tables {
     pub fn open(database: &Path, cache_bytes: u64) -> Result<Self, Fault> {
         let path = database.join(TREE);
         std::fs::create_dir_all(&path)?;
-        let tables = Self { path, cache_bytes, open: RwLock::default(), shape: Mutex::default() };
+        let tables = Self {
+            path,
+            half_cache_bytes: cache_bytes / 2,
+            writes_partitions: false.into(),
+            open: RwLock::default(),
+            shape: Mutex::default(),
+        };
         tables.reopen()?;
         for directory in tables.path.ancestors().take_while(|directory| directory.starts_with(database)) {
             File::open(directory)?.sync_all()?;
@@ -82,6 +106,7 @@ impl Tables {
     pub fn reopen(&self) -> Result<(), Fault> {
         let mut open = self.open.write();
         *open = None;
+        self.writes_partitions.store(self.has_pinned_enough(), Ordering::Relaxed);
         // After a kill or a failure, the latest list of tables may have its name only in the page cache.
         File::open(&self.path)?.sync_all()?;
         let sequence = SequenceNumberCounter::default();
@@ -92,18 +117,34 @@ impl Tables {
         Ok(())
     }
 
+    fn has_pinned_enough(&self) -> bool {
+        self.shape().pinned_bytes > self.half_cache_bytes
+    }
+
+    /// Whether the tree must be reopened before the next compaction, so that it goes over to partitions.
+    pub fn needs_partitions(&self) -> bool {
+        !self.writes_partitions.load(Ordering::Relaxed) && self.has_pinned_enough()
+    }
+
     fn config(&self, sequence: SequenceNumberCounter) -> Config {
         let filter = |bits| FilterPolicyEntry::Bloom(BloomConstructionPolicy::BitsPerKey(bits));
+        // Level 0 is small and is searched by every read, so it is never in partitions.
+        let partitioning = PartitioningPolicy::new([false, self.writes_partitions.load(Ordering::Relaxed)]);
         Config::new(&self.path, sequence, SequenceNumberCounter::default())
-            .use_cache(Arc::new(Cache::with_capacity_bytes(self.cache_bytes)))
+            .use_cache(Arc::new(Cache::with_capacity_bytes(self.half_cache_bytes)))
             .use_descriptor_table(Some(Arc::new(DescriptorTable::new(OPEN_TABLES_MAX))))
             // Most reads happen on a thread that serves calls, and the search for dead rows must predict sizes.
             .data_block_compression_policy(CompressionPolicy::disabled())
+            .data_block_size_policy(BlockSizePolicy::all(BLOCK_BYTES))
+            .data_block_restart_interval_policy(RestartIntervalPolicy::all(RUN_ROWS))
+            .data_block_hash_ratio_policy(HashRatioPolicy::all(HASH_BUCKETS_PER_ROW))
             // The filters answer the lookup of the absent name that precedes each create.
             .filter_policy(FilterPolicy::new([filter(16.0), filter(10.0)]))
-            // A whole table's filter or index could be too large for the block cache to keep.
-            .filter_block_partitioning_policy(PartitioningPolicy::new([false, true]))
-            .index_block_partitioning_policy(PartitioningPolicy::new([false, true]))
+            .filter_block_partitioning_policy(partitioning.clone())
+            .index_block_partitioning_policy(partitioning)
+            // A whole filter or index could be too large for the block cache to keep.
+            .filter_block_pinning_policy(PinningPolicy::all(true))
+            .index_block_pinning_policy(PinningPolicy::all(true))
     }
 
     fn lock(&self) -> Result<MappedRwLockReadGuard<'_, Open>, Fault> {
@@ -192,10 +233,67 @@ impl Shape {
             version: version.id(),
             bytes: version.iter_levels().map(|level| level.size()).sum(),
             level_0_run_count: version.l0().run_count(),
+            pinned_bytes: (tree.pinned_filter_size() + tree.pinned_block_index_size()) as u64,
         }
     }
 }
 
+/// Gives about what rows of this size take as tables.
+pub fn bytes_for(Size { row_count, data_bytes }: Size) -> u64 {
+    let rows_bytes = data_bytes + row_count * ROW_OVERHEAD_BYTES;
+    rows_bytes + row_count.min(data_bytes.div_ceil(BLOCK_BYTES.into())) * BLOCK_OVERHEAD_BYTES
+}
+
 fn row_key(key: &[u8]) -> Slice {
     ByteView::fused(ROW_TAG, key).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::Change;
+
+    const ROWS: u32 = 20_000;
+
+    fn key(number: u32) -> [u8; 8] {
+        xxhash_rust::xxh3::xxh3_64(&number.to_be_bytes()).to_be_bytes()
+    }
+
+    fn fill(tables: &Tables, value_bytes: usize) -> Size {
+        let (memtable, value) = (Memtable::default(), Bytes::from(vec![0; value_bytes]));
+        let changes = (0..ROWS).map(|number| Change { key: key(number).into(), value: Some(value.clone()) });
+        memtable.apply(Header::default(), changes);
+        tables.flush(&memtable).unwrap();
+        tables.compact_all(1 << 20).unwrap();
+        memtable.size()
+    }
+
+    #[test]
+    fn filters_and_indexes_stay_whole_in_memory_only_while_they_fit() {
+        for (cache_bytes, fits) in [(1 << 20, true), (32 << 10, false)] {
+            let directory = tempfile::tempdir().unwrap();
+            let tables = Tables::open(directory.path(), cache_bytes).unwrap();
+            fill(&tables, 100);
+            assert_eq!(tables.needs_partitions(), !fits);
+            tables.reopen().unwrap();
+            tables.compact_all(1 << 20).unwrap();
+            assert!(!tables.needs_partitions() && tables.shape().pinned_bytes <= cache_bytes / 2);
+            assert_eq!(tables.shape().pinned_bytes > ROWS.into(), fits);
+            assert!(
+                (0..2 * ROWS)
+                    .step_by(97)
+                    .all(|number| tables.get(&key(number)).unwrap().is_some() == (number < ROWS))
+            );
+        }
+    }
+
+    #[test]
+    fn the_size_of_tables_is_predicted_to_a_tenth() {
+        for value_bytes in [30, 220, 1000] {
+            let directory = tempfile::tempdir().unwrap();
+            let tables = Tables::open(directory.path(), 1 << 20).unwrap();
+            let (predicted, bytes) = (bytes_for(fill(&tables, value_bytes)), tables.shape().bytes);
+            assert!(predicted.abs_diff(bytes) < bytes / 10, "{predicted} for {bytes}");
+        }
+    }
 }

@@ -167,9 +167,18 @@ impl Writer {
             self.upkeep.flusher.start(move || database.flush().map(|()| true))?;
         }
         if self.upkeep.compactor.is_idle() && self.upkeep.is_compaction_due {
+            self.prepare_compaction()?;
             self.upkeep.is_compaction_due = false;
             let database = self.database.clone();
             self.upkeep.compactor.start(move || database.tables().compact_once(TABLE_BYTES))?;
+        }
+        Ok(())
+    }
+
+    fn prepare_compaction(&mut self) -> Result<(), Fault> {
+        if self.database.tables().needs_partitions() {
+            self.upkeep.stop_workers()?;
+            self.database.tables().reopen()?;
         }
         Ok(())
     }
@@ -187,6 +196,7 @@ impl Writer {
     fn take_tight_step(&mut self) -> Result<(), Fault> {
         let step_bytes = self.usage.step_bytes();
         if self.upkeep.is_compaction_due && self.usage.free_bytes >= self.usage.working_bytes() / 2 {
+            self.prepare_compaction()?;
             self.upkeep.is_compaction_due = self.database.tables().compact_once(step_bytes)?;
         } else if (self.database.has_sealed() || self.journal.bytes() >= step_bytes) && self.checkpoint()? {
             self.upkeep.is_compaction_due = true;
@@ -227,6 +237,7 @@ impl Writer {
             if self.journal.bytes() > 0 {
                 self.checkpoint()?;
             }
+            self.prepare_compaction()?;
             self.database.tables().compact_all(step_bytes)?;
         }
         self.upkeep.searched_at = state;
