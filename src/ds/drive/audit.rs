@@ -5,7 +5,6 @@ use std::ops::Range;
 use fanfs_control::{ObjectRef, ObjectState};
 
 use super::error::as_damage;
-
 use super::integrity::Guarded;
 use super::intents::state_of;
 use super::resum::CHUNK_BLOCKS;

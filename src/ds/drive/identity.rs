@@ -23,6 +23,7 @@ pub const NEW_JOURNAL: &str = "journal.new";
 const OBJECTS: &str = "objects";
 const SUMS: &str = "sums";
 pub const BUNDLES: &str = "bundles";
+pub const SPARE: &str = "spare";
 const PACK_SUFFIX: &str = ".heads";
 const IDENTITY_BYTES_MAX: usize = 4096;
 
@@ -74,7 +75,7 @@ pub fn directory_names() -> Vec<String> {
     let tree = |top: &'static str| {
         std::iter::once(top.to_owned()).chain((0..SHARDS).map(move |shard| format!("{top}/{shard:02x}")))
     };
-    tree(OBJECTS).chain(tree(SUMS)).chain([BUNDLES.to_owned()]).collect()
+    tree(OBJECTS).chain(tree(SUMS)).collect()
 }
 
 #[derive(Deserialize)]

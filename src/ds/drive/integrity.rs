@@ -14,7 +14,6 @@ use fanfs_layout::ObjectId;
 
 use super::body::Body;
 use super::descriptors::{Checksums, Slot};
-
 use super::sums::{BLOCK_BYTES, Source, Sum, Sums, ZEROS, blocks_of, bytes_of, whole};
 use super::{Drive, DriveError};
 use crate::disk::Disk;

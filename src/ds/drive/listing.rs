@@ -40,7 +40,7 @@ impl<D: Disk> Drive<D> {
             if shard == first_shard || shard.is_multiple_of(SHARDS_PER_PACK) {
                 packs = self.packs_of(shard).await?;
             }
-            let mut found = self.packed_objects(shard, &packs).await?;
+            let mut found = self.packed_objects(shard, &packs, cursor, &pending).await?;
             found.extend(pending.range((shard, ObjectId(0))..=(shard, ObjectId(u64::MAX))));
             found.retain(|_, extent| extent.is_some());
             // After the bundled ones, so that one which gets its own file meanwhile is not missed.
@@ -78,7 +78,7 @@ impl<D: Disk> Drive<D> {
         Ok(objects.collect())
     }
 
-    /// The packs that have a run of the shard's objects.
+    /// The packs that have a run of the shard's objects, in order.
     async fn packs_of(&self, shard: u64) -> io::Result<Vec<u64>> {
         let mut packs = Vec::new();
         for first in (shard / SHARDS_PER_PACK..SHARDS).step_by((SHARDS / SHARDS_PER_PACK) as usize) {
@@ -87,22 +87,33 @@ impl<D: Disk> Drive<D> {
                 names.iter().filter_map(|name| pack_number(name)).filter(|pack| pack % SHARDS == first),
             );
         }
+        packs.sort_unstable();
         Ok(packs)
     }
 
-    /// The shard's objects that have sound checksums in `packs`.
-    async fn packed_objects(&self, shard: u64, packs: &[u64]) -> io::Result<Listed> {
-        let mut found = Listed::new();
+    /// The shard's objects after `cursor` that `packs` show as bundled and that are not `pending`, until they fill a
+    /// page.
+    async fn packed_objects(
+        &self,
+        shard: u64,
+        packs: &[u64],
+        cursor: Option<ObjectId>,
+        pending: &Listed,
+    ) -> io::Result<Listed> {
+        let (mut found, is_later) = (Listed::new(), |object| Some(position(object)) > cursor.map(position));
         for start in packs.iter().filter_map(|pack| pack.checked_mul(OBJECTS_PER_PACK)) {
             let first = ObjectId(start + shard % SHARDS_PER_PACK * IDS_PER_RUN);
+            if found.len() >= PAGE_OBJECTS_MAX || !is_later(ObjectId(first.0 + (IDS_PER_RUN - 1))) {
+                continue;
+            }
             let run = match self.packs.read_run(first, IDS_PER_RUN, IfMissing::Fail).await {
                 // Whoever verifies those objects finds that.
                 Err(error) if is_unreadable(&error) => continue,
                 run => run?,
             };
-            found.extend(
-                inline_sums_in_pack(first, &run).map(|(object, inline)| (position(object), inline.extent())),
-            );
+            let sums = inline_sums_in_pack(first, &run).filter(|&(object, _)| is_later(object));
+            let objects = sums.map(|(object, inline)| (position(object), inline.extent()));
+            found.extend(objects.filter(|(at, extent)| extent.is_some() && !pending.contains_key(at)));
         }
         Ok(found)
     }

@@ -26,7 +26,7 @@ pub struct Ticket {
     pub stored_length: u64,
     /// Whether the stored length has its blocks set aside.
     pub is_reserved: bool,
-    /// The time after which a write or commit that has not got the object's lock is not run.
+    /// The time after which a write or commit that has not begun is not run.
     pub deadline: Option<Instant>,
 }
 

@@ -191,7 +191,7 @@ impl<D: Disk> Drive<D> {
         self.look_at_space()
     }
 
-    /// Removes an object's files. The data goes last, since only that is listed.
+    /// Removes an object's files. The data goes last, since a checksum file is not listed.
     pub(super) async fn remove_files(&self, object: ObjectId) -> io::Result<()> {
         self.disk.remove(&sums_name(object)).await?;
         self.disk.remove(&object_name(object)).await

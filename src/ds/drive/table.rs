@@ -20,7 +20,7 @@ pub struct Table {
     bundles_end: Place,
     /// Truncations, removals and moves that are journalled but not yet done. A snapshot must carry them over.
     unfinished: HashMap<ObjectId, Redo>,
-    /// Published inline checksums that no checkpoint has stored yet. Each has a record in the ring, which bounds them.
+    /// Published inline checksums that no checkpoint has stored yet. The journal's size bounds them.
     inline_sums: HashMap<ObjectId, Bytes>,
     /// Objects whose last change may have been done in part.
     suspects: HashSet<ObjectId>,

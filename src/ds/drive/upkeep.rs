@@ -128,6 +128,7 @@ impl<D: Disk> Drive<D> {
             if self.space.lock().needs_test_write() && self.takes_a_write().await {
                 self.change_space(|space| space.was_refused = false);
             }
+            self.keep_spare().await;
         }
     }
 

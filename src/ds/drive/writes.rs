@@ -161,7 +161,6 @@ impl<D: Disk> Drive<D> {
         }
         // A write that failed may have changed a part of the file.
         self.descriptors.lock().mark_unstable(object, slot);
-
         self.table.lock().update(object, stamp);
         written?;
         Ok(Stored::Cached)

@@ -3,25 +3,25 @@
 use std::io;
 
 use bytes::Bytes;
-use fanfs_layout::ObjectId;
-use rustix::io::Errno;
+use fanfs_layout::{ObjectId, Timestamp};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::disk::{Disk, Durability, IfMissing};
 use crate::drive::body::Body;
 use crate::drive::descriptors::{Checksums, Slot};
-use crate::drive::error::is_unreadable;
+use crate::drive::error::{is_shortage, is_unreadable};
 use crate::drive::integrity::Summed;
 use crate::drive::sums::{InlineSums, Sum, Sums, ZEROS};
 use crate::drive::{Drive, DriveError};
-use crate::journal::{Blocks, Extent, Place, Redo};
+use crate::journal::{Extent, Place, Redo};
 
 /// An object on its way into a bundle.
 pub struct Parcel<F> {
     object: ObjectId,
     data: Bytes,
     sums: Vec<Sum>,
-    done: oneshot::Sender<io::Result<(Body<F>, InlineSums)>>,
+    /// It is dropped if the object cannot be bundled.
+    done: oneshot::Sender<(Body<F>, InlineSums)>,
 }
 
 /// A parcel whose bytes the page cache has.
@@ -52,25 +52,23 @@ impl<D: Disk> Drive<D> {
         let (done, outcome) = oneshot::channel();
         self.bundles.arrivals.lock().push(Parcel { object, data: summed.data.clone(), sums, done });
         self.bundles.arrived.notify_one();
-        let (body, inline) = tokio::select! {
+        let outcome = tokio::select! {
             biased;
             closed = self.journal.closed() => return Err(closed.into()),
-            outcome = outcome => outcome.map_err(|_| DriveError::Failed)??,
+            outcome = outcome => outcome,
         };
+        let Ok((body, inline)) = outcome else { return self.check_working().map(|()| false) };
         let sums = Sums::open(&self.disk, object, inline, u64::MAX).await?;
         *slot.sums.lock() = Checksums::Sound(sums);
         *slot.body.lock() = Some(body);
         Ok(true)
     }
 
-    /// Whether the object has no bytes that this run has seen or that were ever stable. It may have a file with
-    /// unstable ones from before a crash, which its extent then hides.
+    /// Whether the object has no bytes that were written since the server started, or that were ever stable. It may
+    /// have a file with unstable ones from before a crash, which its extent then hides.
     async fn is_unwritten(&self, object: ObjectId, slot: &Slot<D::File>) -> io::Result<bool> {
-        let is_in_doubt = {
-            let table = self.table.lock();
-            table.is_suspect(object) || table.get(object).dirty != Blocks::default()
-        };
-        if is_in_doubt || slot.body.lock().is_some() || self.descriptors.lock().is_unstable(object) {
+        // The entry knows of unstable writes also after a hang, which the descriptors do not outlast.
+        if self.table.lock().get(object).written_at != Timestamp::default() || slot.body.lock().is_some() {
             return Ok(false);
         }
         // The next checkpoint needs the pack anyway, and one that stays open spares its other objects a search.
@@ -109,7 +107,7 @@ impl<D: Disk> Drive<D> {
         }
     }
 
-    /// Writes the parcels at `end`, and moves that on. If that fails, it tells their writers and returns none.
+    /// Writes the parcels at `end`, and moves that on. If that fails, it returns none, and their writers try files.
     async fn write_parcels(&self, parcels: Vec<Parcel<D::File>>, end: &mut Place) -> Vec<Written<D::File>> {
         if parcels.is_empty() {
             return Vec::new();
@@ -131,9 +129,9 @@ impl<D: Disk> Drive<D> {
                 parcels.into_iter().zip(extents).map(written).collect()
             }
             Err(error) => {
-                for parcel in parcels {
-                    let copy = Errno::from_io_error(&error).map_or(error.kind().into(), io::Error::from);
-                    let _ = parcel.done.send(Err(copy));
+                if !is_shortage(&error) {
+                    tracing::warn!("drive {:?} gives up bundle {:08x}: {error}", self.path(), start.bundle());
+                    *end = start.next_bundle();
                 }
                 Vec::new()
             }
@@ -141,7 +139,7 @@ impl<D: Disk> Drive<D> {
     }
 
     async fn append_to_bundle(&self, start: Place, chunks: Vec<Bytes>) -> io::Result<D::File> {
-        let (file, _) = self.bundles.files.get(start.bundle(), IfMissing::Create).await?;
+        let file = self.bundles.file_to_fill(start.bundle()).await?;
         if let Err(error) = self.disk.write(&file, start.offset(), chunks, Durability::Cached).await {
             // A full disk gets back the part that fitted.
             self.disk.truncate(&file, start.offset()).await?;
@@ -180,7 +178,7 @@ impl<D: Disk> Drive<D> {
             table.set_inline_sums(object, encoded);
             table.finish(object);
             drop(table);
-            let _ = done.send(Ok(bundled));
+            let _ = done.send(bundled);
         }
         let last_bundle = self.table.lock().bundles_end().bundle();
         for full in first_bundle..last_bundle {

@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use crate::disk::{Disk, Durability, IfMissing};
 use crate::drive::descriptors::Slot;
-use crate::drive::error::{is_shortage, is_unreadable};
+use crate::drive::error::{is_out_of_space, is_shortage, is_unreadable};
 use crate::drive::identity::{bundle_name, object_name};
 use crate::drive::sums::{InlineSums, Source};
 use crate::drive::{Drive, DriveError};
@@ -47,17 +47,28 @@ impl<D: Disk> Drive<D> {
             Err(error) if is_unreadable(&error) => return self.count_damage(Err(DriveError::Damaged)),
             data => data?,
         };
-        let file = self.disk.open(&object_name(object), IfMissing::Create).await?;
-        if self.disk.status(&file)?.length > 0 {
-            self.disk.truncate(&file, 0).await?;
-        }
-        self.disk.write(&file, 0, vec![data.into()], Durability::Cached).await?;
+        let file = match self.write_own_file(object, data.into()).await {
+            Err(error) if is_out_of_space(&error) => {
+                self.disk.remove(&object_name(object)).await?;
+                self.bundles.release_spare().await?;
+                return Err(error.into());
+            }
+            file => file?,
+        };
         self.setting.metrics.object_syncs.inc();
         let synced = self.disk.sync(&file).await;
         synced.map_err(|error| self.fail(&format!("cannot sync object {object}"), error))?;
         let inline = InlineSums { place: None, ..inline }.encode(object);
         let keep_length = |entry: &mut Entry| entry.durable_length = extent.length;
         self.leave_bundle(object, slot, (extent, inline), keep_length).await
+    }
+
+    async fn write_own_file(&self, object: ObjectId, data: Bytes) -> io::Result<D::File> {
+        let file = self.disk.open(&object_name(object), IfMissing::Create).await?;
+        if self.disk.status(&file)?.length > 0 {
+            self.disk.truncate(&file, 0).await?;
+        }
+        self.disk.write(&file, 0, vec![data], Durability::Cached).await.map(|()| file)
     }
 
     /// Puts `inline` in force in place of the checksums that name `extent`, and frees that. Without any, the object is
@@ -77,8 +88,8 @@ impl<D: Disk> Drive<D> {
         self.table.lock().set_inline_sums(object, inline);
         self.vacate(extent).await?;
         if is_removed {
-            // A crash may have left a file that the extent hid.
-            let removed = self.disk.remove(&object_name(object)).await;
+            // A crash may have left files that the extent hid.
+            let removed = self.remove_files(object).await;
             removed.map_err(|error| self.fail(&format!("cannot remove object {object}"), error))?;
         }
         self.table.lock().finish(object);

@@ -10,8 +10,10 @@
 mod append;
 mod leave;
 mod redo;
+mod spare;
 
 use std::io;
+use std::sync::atomic::AtomicBool;
 
 use bytes::Bytes;
 use fanfs_layout::ObjectId;
@@ -24,7 +26,7 @@ pub use self::redo::BundleSteps;
 use super::Drive;
 use super::body::Body;
 use super::error::is_unreadable;
-use super::identity::bundle_name;
+use super::identity::{BUNDLES, bundle_name};
 use super::open_files::OpenFiles;
 use super::sums::{INLINE_COVERED_BYTES, InlineSums};
 use crate::disk::{Disk, IfMissing};
@@ -45,6 +47,7 @@ impl Default for Bundling {
 }
 
 pub struct Bundles<D: Disk> {
+    disk: D,
     files: OpenFiles<D>,
     /// A permit for each move that a snapshot has room to carry. They also bound the two lists.
     moves: Semaphore,
@@ -53,24 +56,39 @@ pub struct Bundles<D: Disk> {
     /// The extents that are left and not yet freed.
     vacated: Mutex<Vec<Extent>>,
     freeing: tokio::sync::Mutex<()>,
+    has_spare: AtomicBool,
 }
 
 impl<D: Disk> Bundles<D> {
     pub fn new(disk: D, open_max: usize, moves_max: usize) -> Self {
         Self {
-            files: OpenFiles::new(disk, bundle_name, open_max),
+            files: OpenFiles::new(disk.clone(), bundle_name, open_max),
+            disk,
             moves: Semaphore::new(moves_max),
             arrivals: Mutex::default(),
             arrived: Notify::new(),
             vacated: Mutex::default(),
             freeing: tokio::sync::Mutex::new(()),
+            has_spare: AtomicBool::new(false),
         }
     }
 
-    /// The bundle's file, or `None` if it is gone.
+    /// The bundle's file, which is created if need be. So is its directory, for which a full drive of format 1 would
+    /// have no room at its start.
+    async fn file_to_fill(&self, bundle: u64) -> io::Result<D::File> {
+        match self.files.get(bundle, IfMissing::Create).await {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                self.disk.make_directories(vec![BUNDLES.to_owned()]).await?;
+                Ok(self.files.get(bundle, IfMissing::Create).await?.0)
+            }
+            opened => Ok(opened?.0),
+        }
+    }
+
+    /// The bundle's file, or `None` if it is gone or its inode is damaged.
     async fn file(&self, bundle: u64) -> io::Result<Option<D::File>> {
         match self.files.get(bundle, IfMissing::Fail).await {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) if error.kind() == io::ErrorKind::NotFound || is_unreadable(&error) => Ok(None),
             opened => Ok(Some(opened?.0)),
         }
     }

@@ -1,10 +1,11 @@
 //! What recovery does to the bundles.
 
 use std::collections::BTreeMap;
+use std::io;
 
 use bytes::Bytes;
 
-use crate::disk::{Disk, Durability, IfMissing};
+use crate::disk::{Disk, Durability};
 use crate::drive::identity::{BUNDLES, bundle_name, bundle_number};
 use crate::drive::{Drive, DriveError};
 use crate::journal::{Extent, Place, Redo};
@@ -40,7 +41,11 @@ impl<D: Disk> Drive<D> {
         {
             self.disk.truncate(&file, end.offset()).await?;
         }
-        for name in self.disk.names(BUNDLES).await? {
+        let names = match self.disk.names(BUNDLES).await {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+            names => names?,
+        };
+        for name in names {
             if let Some(later) = bundle_number(&name).filter(|&bundle| bundle > end.bundle()) {
                 self.disk.remove(&bundle_name(later)).await?;
             }
@@ -52,7 +57,7 @@ impl<D: Disk> Drive<D> {
 
     pub(in crate::drive) async fn write_bundles_again(&self, steps: BundleSteps) -> Result<(), DriveError> {
         for (start, data) in steps.writes {
-            let (file, _) = self.bundles.files.get(start.bundle(), IfMissing::Create).await?;
+            let file = self.bundles.file_to_fill(start.bundle()).await?;
             self.disk.write(&file, start.offset(), vec![data], Durability::Cached).await?;
         }
         Ok(())

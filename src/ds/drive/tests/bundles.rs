@@ -1,10 +1,13 @@
 //! The cases of bundles that the model does not reach.
 
+use std::time::Duration;
+
 use futures_util::future::join_all;
 
 use super::Persistence::{Stable, Unstable};
 use super::*;
-use crate::drive::identity::{IDENTITY, bundle_name, pack_name};
+use crate::disk::memory::Stall;
+use crate::drive::identity::{IDENTITY, SPARE, bundle_name, pack_name};
 
 const BYTES: usize = 5000;
 
@@ -115,10 +118,30 @@ async fn damage_to_a_bundle_is_found_outlasts_a_move_and_can_be_repaired() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
+async fn unstable_bytes_from_before_a_hang_are_not_hidden_by_a_small_stable_write() {
+    let disk = formatted(0).await;
+    serve_bundling(&disk, async |drive| {
+        drive.put(ticket(1, 1), 0, b"unstable", Unstable).await.unwrap();
+        disk.state().stall = Stall::Everything;
+        assert!(matches!(drive.put(ticket(2, 1), 0, b"hangs", Stable).await, Err(DriveError::Failed)));
+        disk.state().stall = Stall::Nothing;
+        let successor = drive.reattach().await.unwrap();
+        run_during(&successor, async {
+            successor.put(ticket(1, 1), 0, b"st", Stable).await.unwrap();
+            assert_eq!(successor.read_all(ticket(1, 1)).await.unwrap(), b"ststable");
+        })
+        .await;
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_disk_without_a_free_block_deletes_and_loses_nothing() {
     let disk = three_objects().await;
     serve_bundling(&disk, async |drive| {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        assert!(disk.length(SPARE).is_some());
         disk.state().refuses_growth = true;
         assert!(matches!(drive.put(ticket(4, 1), 0, b"new", Stable).await, Err(DriveError::Full)));
         let truncate =
@@ -129,6 +152,7 @@ async fn a_disk_without_a_free_block_deletes_and_loses_nothing() {
         assert_eq!(drive.state(ticket(2, 3)).await, ObjectState::Absent);
         assert_eq!(drive.read_all(stored(1, 1)).await.unwrap(), bytes_of(1));
 
+        assert!(disk.length(SPARE).is_none(), "the next try has room");
         disk.state().refuses_growth = false;
         drive.apply(&intents).await.unwrap();
         assert_eq!(drive.read_all(ticket(1, 2)).await.unwrap(), [1]);
