@@ -13,9 +13,13 @@ impl Site {
     /// Which of these files' contents some object on the drive has.
     fn on_drive<'a>(&self, names: &[&'a str]) -> BTreeSet<&'a str> {
         let directories = fs::read_dir(self.home.path().join("drive/objects")).unwrap().flatten();
-        let files = directories.flat_map(|directory| fs::read_dir(directory.path()).unwrap().flatten());
-        let objects: Vec<_> = files.filter_map(|file| fs::read(file.path()).ok()).collect();
-        let is_there = |name: &&str| objects.iter().any(|object| object.starts_with(&contents(name)));
+        let directories = directories.map(|it| it.path()).chain([self.home.path().join("drive/bundles")]);
+        let files = directories.flat_map(|directory| fs::read_dir(directory).unwrap().flatten());
+        let files: Vec<_> = files.filter_map(|file| fs::read(file.path()).ok()).collect();
+        let is_there = |name: &&str| {
+            let contents = contents(name);
+            files.iter().any(|file| file.windows(FILE_BYTES).step_by(4096).any(|bytes| bytes == contents))
+        };
         names.iter().copied().filter(is_there).collect()
     }
 }
