@@ -7,13 +7,13 @@ use fanfs_layout::FileId;
 use fanfs_rt::rng::HashMap;
 use fanfs_store::Sequence;
 use futures_util::{FutureExt, StreamExt};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::error::FsError;
 use crate::fs::{FileSystem, Tx};
 use crate::io::DataPath;
 use crate::limits::PAGE_ROWS;
-use crate::schema::ORPHANS;
+use crate::schema::{Fence, ORPHANS};
 use crate::state::{FileState, SweptClients, Use};
 use crate::txn::Retry;
 
@@ -25,6 +25,9 @@ const IDLE_BEFORE_SEAL: Duration = Duration::from_secs(5);
 
 /// The same while a drive is at its limit of open objects, which is long enough for a writer that was redirected to get some writes in.
 const IDLE_BEFORE_PRESSED_SEAL: Duration = Duration::from_millis(500);
+
+/// How long sealing waits for the drives to catch up before its next page, so that one which is stuck does not stop it.
+const SEAL_BACKLOG_WAIT_MAX: Duration = Duration::from_millis(500);
 
 /// After a change of the secret, a writer's layout is recalled once its file has not changed for this long.
 const IDLE_BEFORE_RENEWAL: Duration = Duration::from_secs(1);
@@ -121,7 +124,7 @@ impl Upkeep {
     /// Seals the files that have been idle for a while. While a drive is at its limit of open objects, that includes its
     /// files which are still open.
     async fn seal_idle_files(&self) {
-        let fs = &self.fs;
+        let (fs, mut earlier) = (&self.fs, Vec::new());
         loop {
             let is_pressed = fs.cluster().view().space().has_saturated_drive();
             let idle_time = if is_pressed { IDLE_BEFORE_PRESSED_SEAL } else { IDLE_BEFORE_SEAL };
@@ -129,14 +132,16 @@ impl Upkeep {
                 fs.objects().activities().take_idle(idle_time, PAGE_ROWS, fs.db().now()),
                 Sequence::default(),
             );
+            let mut fences = Vec::new();
             for &file in &files {
-                let _ = fs
-                    .run(Retry::Never, |tx| seal_if_unused(tx, file, is_pressed))
-                    .await
-                    .merge_into(&mut dependency);
+                let seal = fs.run(Retry::Never, |tx| seal_if_unused(tx, file, is_pressed));
+                fences.extend(seal.await.merge_into(&mut dependency).unwrap_or_default());
             }
             // One commit at a time, so that sealing a great many files leaves room for clients.
             fs.db().commits().durable(dependency).await;
+            // A drive takes its intents in order, so a client's truncate would wait for all that are queued.
+            let _ =
+                timeout(SEAL_BACKLOG_WAIT_MAX, fs.wait_for(&std::mem::replace(&mut earlier, fences))).await;
             if files.is_empty() { sleep(TICK).await } else { tokio::task::yield_now().await }
         }
     }
@@ -174,18 +179,16 @@ impl Upkeep {
     }
 }
 
-fn seal_if_unused(tx: &mut Tx, file: FileId, is_pressed: bool) -> Result<(), FsError> {
+fn seal_if_unused(tx: &mut Tx, file: FileId, is_pressed: bool) -> Result<Vec<Fence>, FsError> {
     if !tx.state().may_be_written(file)? {
-        return tx.objects().seal(file).map(drop);
+        return tx.objects().seal(file);
     }
     match tx.find_inode(file)? {
-        Some(inode) if is_pressed && tx.objects().saturates_a_drive(&inode)? => {
-            tx.objects().seal(file).map(drop)
-        }
+        Some(inode) if is_pressed && tx.objects().saturates_a_drive(&inode)? => tx.objects().seal(file),
         // Its only copy should not wait for a client to tire of its delegation.
         Some(inode) if inode.file()?.placement.writes_locally => {
-            tx.state().clear_delegations(None, file, Use::Read)
+            tx.state().clear_delegations(None, file, Use::Read).map(|()| Vec::new())
         }
-        _ => Ok(()),
+        _ => Ok(Vec::new()),
     }
 }
