@@ -125,7 +125,9 @@ def case_copies_heal_and_move(lab: Lab) -> None:
 def case_a_drive_stalls(lab: Lab) -> None:
     cluster = Cluster(lab)
     slow = cluster.data_servers[-1]
-    lab.mount_disk(slow.directory, 1024)
+    # New data goes by free space, so all need the same.
+    for node in cluster.data_servers:
+        lab.mount_disk(node.directory, 1024)
     cluster.start()
     client = Client(lab).mount()
     lab.shell(f"fsfreeze -f {slow.directory}")
